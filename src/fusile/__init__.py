@@ -1,0 +1,1 @@
+"""NumPy-style code as fused kernels on CUDA, OpenCL and the CPU."""
