@@ -1,0 +1,114 @@
+"""What an elementwise op is. The ops themselves are declared in `ops`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from fusile._dtypes import DType
+
+if TYPE_CHECKING:
+    from fusile._compiler.builder import Builder, Scalar
+
+#: An operand's type. `int`, `float` and `complex` stand for Python's numbers, which are weak.
+Type: TypeAlias = DType | type
+
+#: Gives the dtypes that the operands are converted to, then the dtype of the result. Raises TypeError.
+Typing: TypeAlias = Callable[["Op", tuple[Type, ...]], tuple[DType, ...]]
+
+#: Called with a builder and the operands. Half precision arrives as float32 and is rounded afterwards.
+Code: TypeAlias = Callable[..., "Scalar"]
+
+OPS: dict[str, Op] = {}
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Typed:
+    """An op at fixed dtypes. There is one object for each, so it hashes by identity."""
+
+    op: Op
+    inputs: tuple[DType, ...]
+    output: DType
+
+    @property
+    def name(self) -> str:
+        return self.op.name
+
+    @property
+    def cost(self) -> int:
+        return self.op.cost
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
+        return builder.emit(self, operands)
+
+
+class Slope:
+    """The derivative of an op in one operand, written once for arrays and for scalars in kernels.
+
+    The formula names what it needs: `xp` (a namespace with every op, and `astype`), the operands `x`, `y`
+    and `z`, and the result `out`. Autodiff saves only those. It returns the slope, which may be a Python
+    number. A map that is linear but no multiplication, such as `where` or `conj`, names `g` too and
+    returns the cotangent `g` pulled back through it. On real values that is also the pushed tangent.
+    """
+
+    def __init__(self, formula: Callable[..., Any]) -> None:
+        self.formula = formula
+        self.needs = tuple(inspect.signature(formula).parameters)
+
+    def times(self, xp: Any, g: Any, values: Mapping[str, Any]) -> Any:
+        """`g` times the slope, where a zero `g` gives zero whatever the slope is."""
+        known = {"xp": xp, "g": g, **values}
+        slope = self.formula(*[known[name] for name in self.needs])
+        if "g" in self.needs:
+            return slope
+        if isinstance(slope, int | float):
+            return g if slope == 1 else g * slope
+        return xp.chain(g, slope)
+
+
+class Op:
+    """One entry of the op table.
+
+    `code` maps kind letters of the last converted operand ("b", "iu", "fc"...) to the code for them.
+    `slopes` has a formula for each operand, or None where the result is constant in it.
+    `cost` is roughly the number of instructions, which decides whether to recompute or to store.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arity: int,
+        typing: Typing,
+        reference: Callable[..., Any],
+        code: Mapping[str, Code],
+        slopes: Sequence[Callable[..., Any] | None] = (),
+        *,
+        cost: int = 1,
+        public: bool = True,
+    ) -> None:
+        self.name = name
+        self.arity = arity
+        self.reference = reference
+        self.code = {kind: emit for kinds, emit in code.items() for kind in kinds}
+        self.slopes = tuple(slope and Slope(slope) for slope in slopes or [None] * arity)
+        self.cost = cost
+        self.public = public
+        self.resolved: dict[tuple[Type, ...], Typed] = {}
+        self._typing = typing
+        self._typed: dict[tuple[DType, ...], Typed] = {}
+        OPS[name] = self
+
+    def resolve(self, types: tuple[Type, ...]) -> Typed:
+        """The op for operands of these types, by NumPy's promotion."""
+        # NumPy says that `float == float64`, but their hashes differ, so the dictionary tells them apart.
+        typed = self.resolved.get(types)
+        if typed is None:
+            dtypes = self._typing(self, types)
+            typed = self._typed.setdefault(dtypes, Typed(self, dtypes[:-1], dtypes[-1]))
+            self.resolved[types] = typed
+        return typed
+
+    def __repr__(self) -> str:
+        return f"Op({self.name!r})"

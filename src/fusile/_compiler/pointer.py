@@ -1,0 +1,92 @@
+"""Memory as a kernel under construction sees it: elements of any dtype, over the IR's plain buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fusile import _dtypes as dt
+from fusile._compiler import ir
+from fusile._compiler.scalar import Scalar
+from fusile._dtypes import DType
+
+if TYPE_CHECKING:
+    from fusile._compiler.builder import Builder
+
+ACCESS_BYTES = 16
+
+
+def stored_as(dtype: DType) -> DType:
+    """The type of the words that hold `dtype` in memory. A complex number takes two."""
+    if dtype is dt.bool_:
+        return dt.uint8
+    return dt.uint16 if dtype in dt.HALVES else dt.real_part(dtype)
+
+
+class Pointer:
+    """A flat array of `dtype`. Indices are not checked."""
+
+    def __init__(self, builder: Builder, dtype: DType, buffer: ir.Buffer) -> None:
+        self.builder = builder
+        self.dtype = dtype
+        self.buffer = buffer
+        self._words = dtype.itemsize // buffer.dtype.itemsize
+
+    def __getitem__(self, index: Scalar | int) -> Scalar:
+        return self.load(index, 1)[0]
+
+    def __setitem__(self, index: Scalar | int, value: Any) -> None:
+        self.store(index, [value])
+
+    def load(self, index: Scalar | int, count: int) -> list[Scalar]:
+        """`count` neighbours, in as few accesses as can be.
+
+        `count` is a power of two, and the index is aligned to it or to 16 bytes, whichever is less.
+        """
+        words = [ir.Register(self.buffer.dtype) for _ in range(count * self._words)]
+        for start, part in self._accesses(index, words):
+            self.builder.add_statement(ir.Load(part, self.buffer, start))
+        return [self._decode(words[i : i + self._words]) for i in range(0, len(words), self._words)]
+
+    def store(self, index: Scalar | int, values: Sequence[Any]) -> None:
+        """The mirror of `load`. Values are converted to the pointer's dtype."""
+        self.buffer.written = True
+        words = [word for value in values for word in self._encode(self.builder.astype(value, self.dtype))]
+        for start, part in self._accesses(index, words):
+            self.builder.add_statement(ir.Store(self.buffer, start, part))
+
+    def atomic(self, kind: str, index: Scalar | int, *values: Any) -> Scalar:
+        """One of the IR's atomics, on a real dtype of 32 or 64 bits. Gives the old value."""
+        self.buffer.written = True
+        old = ir.Register(self.dtype)
+        operands = tuple(self.builder.astype(value, self.dtype).operand for value in values)
+        self.builder.add_statement(ir.Atomic(old, kind, self.buffer, self._index(index).operand, operands))
+        return Scalar(self.builder, self.dtype, old)
+
+    def _index(self, index: Scalar | int) -> Scalar:
+        return index if isinstance(index, Scalar) else self.builder.constant(index, self.builder.index)
+
+    def _accesses(self, index: Scalar | int, words: Sequence[Any]) -> list[tuple[ir.Operand, Any]]:
+        first = self._index(index)
+        if self._words > 1:
+            first = first * self._words
+        width = ACCESS_BYTES // self.buffer.dtype.itemsize
+        return [
+            ((first + i if i else first).operand, tuple(words[i : i + width]))
+            for i in range(0, len(words), width)
+        ]
+
+    def _decode(self, words: Sequence[ir.Operand]) -> Scalar:
+        builder = self.builder
+        if self.dtype is dt.bool_:
+            words = [builder.compute("ne", dt.bool_, words[0], ir.Literal(dt.uint8, 0))]
+        elif self.dtype in dt.HALVES:
+            words = [builder.from_half_bits(words[0], self.dtype)]
+        return Scalar(builder, self.dtype, *words)
+
+    def _encode(self, value: Scalar) -> Sequence[ir.Operand]:
+        if self.dtype is dt.bool_:
+            return [self.builder.compute("convert", dt.uint8, value.operand)]
+        if self.dtype in dt.HALVES:
+            return [self.builder.to_half_bits(value.operand, self.dtype)]
+        return value.parts
