@@ -64,6 +64,12 @@ def widened(dtype: DType) -> DType:
     return float32 if dtype is float16 or dtype is bfloat16 else dtype
 
 
+def integer_range(dtype: DType) -> range:
+    """The values that an integer dtype holds."""
+    count = 1 << 8 * dtype.itemsize
+    return range(count) if dtype.kind == "u" else range(-count // 2, count // 2)
+
+
 def convert(value: Number, dtype: DType) -> Number:
     """A Python number rounded to `dtype`, with NumPy's error for an integer that does not fit."""
     with np.errstate(all="ignore"):

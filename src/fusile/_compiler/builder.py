@@ -66,7 +66,7 @@ class Builder:
 
     def parameter(self, dtype: DType, name: str = "") -> Scalar:
         """The next scalar argument. It may be declared at any point, and used in any scope."""
-        registers = [ir.Register(parameter_type(dtype), name) for _ in range(1 + (dtype in dt.COMPLEX))]
+        registers = [ir.Register(parameter_type(dtype), name) for _ in range(1 + (dtype.kind == "c"))]
         self.kernel.scalars += registers
         if dt.kind(dtype) in "fc" or registers[0].dtype is dtype:
             return Scalar(self, dtype, *registers)
@@ -90,6 +90,8 @@ class Builder:
         return Pointer(self, dtype, buffer)
 
     def constant(self, value: Number, dtype: DType) -> Scalar:
+        if type(value) is int and dtype.kind in "iu" and 0 <= value < 128:  # spares most calls NumPy's check
+            return Scalar(self, dtype, ir.Literal(dtype, value))
         exact = dt.convert(value, dtype)
         register = dt.widened(dt.real_part(dtype))
         if isinstance(exact, complex):
@@ -115,11 +117,18 @@ class Builder:
         return self.emit(op.resolve(tuple(map(_type_of, operands))), operands)
 
     def emit(self, typed: Typed, operands: Sequence[Any]) -> Scalar:
-        values = [
-            self.astype(self.astype(operand, dtype), dt.widened(dtype))
-            for operand, dtype in zip(operands, typed.inputs, strict=True)
-        ]
-        return self.astype(typed.op.code[dt.kind(typed.inputs[-1])](self, *values), typed.output)
+        values = []
+        for operand, dtype in zip(operands, typed.inputs, strict=True):
+            value = self.astype(operand, dtype)
+            if typed.op.widens and (dtype is dt.float16 or dtype is dt.bfloat16):
+                value = Scalar(self, dt.float32, *value.parts)
+            values.append(value)
+        result = self.astype(typed.op.code[dt.kind(typed.inputs[-1])](self, *values), typed.output)
+        for operand in operands:
+            # Ops such as `real` hand back their operand's register, which a later assignment would change.
+            if isinstance(operand, Variable) and not set(operand.parts).isdisjoint(result.parts):
+                return Variable(self, result.dtype, *result.parts).get()
+        return result
 
     def primitive(self, name: str, *operands: Any, dtype: DType | None = None) -> Scalar:
         """One of `ir.PRIMITIVES`, with no promotion: Python numbers take the type of the last scalar."""
@@ -176,7 +185,7 @@ class Builder:
         if dtype is dt.bool_:
             flags = [self.compute("ne", dtype, part, _zero(part.dtype)) for part in value.parts]
             return Scalar(self, dtype, flags[0] if len(flags) == 1 else self.compute("or", dtype, *flags))
-        if dtype in dt.COMPLEX:
+        if dtype.kind == "c":
             part = dt.real_part(dtype)
             imag = self.astype(value.imag, part) if len(value.parts) == 2 else 0
             return self.complex(self.astype(value.real, part), imag)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import cmath
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from fusile._dtypes import DType
 
 if TYPE_CHECKING:
-    from fusile._compiler.builder import Builder, Scalar
+    from fusile._compiler.builder import Builder
+    from fusile._compiler.scalar import Scalar
 
 #: An operand's type. `int`, `float` and `complex` stand for Python's numbers, which are weak.
 Type: TypeAlias = DType | type
@@ -51,21 +52,36 @@ class Slope:
     and `z`, and the result `out`. Autodiff saves only those. It returns the slope, which may be a Python
     number. A map that is linear but no multiplication, such as `where` or `conj`, names `g` too and
     returns the cotangent `g` pulled back through it. On real values that is also the pushed tangent.
+
+    `g` has the dtype of the result. A formula that names it gets the operands as they were passed; any
+    other gets them converted to that dtype, so `xp.astype` must take Python numbers too.
     """
 
     def __init__(self, formula: Callable[..., Any]) -> None:
         self.formula = formula
-        self.needs = tuple(inspect.signature(formula).parameters)
+        self.needs = formula.__code__.co_varnames[: formula.__code__.co_argcount]
 
     def times(self, xp: Any, g: Any, values: Mapping[str, Any]) -> Any:
         """`g` times the slope, where a zero `g` gives zero whatever the slope is."""
         known = {"xp": xp, "g": g, **values}
-        slope = self.formula(*[known[name] for name in self.needs])
         if "g" in self.needs:
-            return slope
-        if isinstance(slope, int | float):
-            return g if slope == 1 else g * slope
-        return xp.chain(g, slope)
+            return self.formula(*[known[name] for name in self.needs])
+        operands = [xp if name == "xp" else _promoted(xp, known[name], g.dtype) for name in self.needs]
+        return chained(xp, g, self.formula(*operands))
+
+
+def _promoted(xp: Any, value: Any, dtype: DType) -> Any:
+    own = getattr(value, "dtype", None)
+    if own is dtype or (own is not None and own.kind == "c" and dtype.kind != "c"):
+        return value
+    return xp.astype(value, dtype)
+
+
+def chained(xp: Any, g: Any, slope: Any) -> Any:
+    """The `chain` op, or less where the slope is a finite Python number."""
+    if isinstance(slope, int | float | complex) and cmath.isfinite(slope):
+        return g if slope == 1 else g * slope
+    return xp.chain(g, slope)
 
 
 class Op:
@@ -74,6 +90,7 @@ class Op:
     `code` maps kind letters of the last converted operand ("b", "iu", "fc"...) to the code for them.
     `slopes` has a formula for each operand, or None where the result is constant in it.
     `cost` is roughly the number of instructions, which decides whether to recompute or to store.
+    `simplifies` says whether `ops.simplify` can change it. Unless it `widens`, its code sees half precision.
     """
 
     def __init__(
@@ -87,14 +104,18 @@ class Op:
         *,
         cost: int = 1,
         public: bool = True,
+        simplifies: bool = False,
+        widens: bool = True,
     ) -> None:
         self.name = name
         self.arity = arity
         self.reference = reference
         self.code = {kind: emit for kinds, emit in code.items() for kind in kinds}
-        self.slopes = tuple(slope and Slope(slope) for slope in slopes or [None] * arity)
+        self.slopes = tuple(Slope(slope) if slope else None for slope in slopes or [None] * arity)
         self.cost = cost
         self.public = public
+        self.simplifies = simplifies
+        self.widens = widens
         self.resolved: dict[tuple[Type, ...], Typed] = {}
         self._typing = typing
         self._typed: dict[tuple[DType, ...], Typed] = {}

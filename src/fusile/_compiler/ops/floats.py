@@ -1,0 +1,92 @@
+"""Code for the real floating ops that are not one primitive or one call. All of it is free of branches."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._compiler.scalar import Scalar
+
+if TYPE_CHECKING:
+    from fusile._compiler.builder import Builder
+
+
+def _bits(b: Builder, x: Scalar) -> Scalar:
+    """The bits of `x` as a signed integer of its own width."""
+    if x.dtype in dt.HALVES:
+        return Scalar(b, dt.uint16, b.to_half_bits(x.operand, x.dtype)).astype(dt.int16)
+    return b.primitive("bitcast", x, dtype=dt.int32 if x.dtype is dt.float32 else dt.int64)
+
+
+def _from_bits(b: Builder, bits: Scalar, dtype: dt.DType) -> Scalar:
+    if dtype in dt.HALVES:
+        return Scalar(b, dtype, b.from_half_bits(bits.astype(dt.uint16).operand, dtype))
+    return b.primitive("bitcast", bits, dtype=dtype)
+
+
+def signbit(b: Builder, x: Scalar) -> Scalar:
+    return _bits(b, x) < 0
+
+
+def sign(b: Builder, x: Scalar) -> Scalar:
+    return b.select(x > 0, 1, b.select(x < 0, -1, abs(x)))
+
+
+def heaviside(b: Builder, x: Scalar, y: Scalar) -> Scalar:
+    return b.select(x > 0, 1, b.select(x < 0, 0, b.select(x == 0, y, x)))
+
+
+def _wrong_sign(rest: Scalar, y: Scalar) -> Scalar:
+    return (rest != 0) & ((rest < 0) ^ (y < 0))
+
+
+def remainder(b: Builder, x: Scalar, y: Scalar) -> Scalar:
+    rest = b.fmod(x, y)
+    return b.select(rest == 0, b.copysign(0, y), b.select(_wrong_sign(rest, y), rest + y, rest))
+
+
+def floor_divide(b: Builder, x: Scalar, y: Scalar) -> Scalar:
+    """Python's algorithm, which NumPy shares: consistent with the remainder, where `floor(x / y)` is not."""
+    rest, plain = b.fmod(x, y), x / y
+    nearly = (x - rest) / y
+    nearly = b.select(_wrong_sign(rest, y), nearly - 1, nearly)
+    whole = b.floor(nearly)
+    whole = b.select(nearly - whole > 0.5, whole + 1, whole)
+    return b.select(y == 0, plain, b.select(nearly == 0, b.copysign(0, plain), whole))
+
+
+def logaddexp(b: Builder, x: Scalar, y: Scalar) -> Scalar:
+    return b.maximum(x, y) + b.select(x == y, math.log(2), b.log1p(b.exp(-abs(x - y))))
+
+
+def logaddexp2(b: Builder, x: Scalar, y: Scalar) -> Scalar:
+    return b.maximum(x, y) + b.select(x == y, 1, b.log1p(b.exp2(-abs(x - y))) * math.log2(math.e))
+
+
+def nextafter(b: Builder, x: Scalar, y: Scalar) -> Scalar:
+    """Neighbouring floats of one sign have neighbouring bits, in half precision too."""
+    bits = _bits(b, b.select(x == 0, b.copysign(x, y), x))
+    outwards = (x == 0) | ((x < y) ^ (x < 0))
+    stepped = _from_bits(b, b.select(outwards, bits + 1, bits - 1), x.dtype)
+    return b.select(b.isnan(x), x, b.select(b.isnan(y) | (x == y), y, stepped))
+
+
+def ldexp(b: Builder, x: Scalar, n: Scalar) -> Scalar:
+    """Three exact powers of two. Steps down stop short of the subnormals, so that only the last rounds."""
+    info = np.finfo(x.dtype)
+    top, bottom = info.maxexp - 1, info.minexp
+    down = bottom + info.nmant + 1
+    n = b.minimum(b.maximum(n, 2 * down + bottom), 3 * top).astype(dt.int32)
+    for _ in range(2):
+        step = b.select(n > top, top, b.select(n < bottom, down, b.constant(0, dt.int32)))
+        x, n = x * _power_of_two(b, step, x.dtype), n - step
+    return x * _power_of_two(b, n, x.dtype)
+
+
+def _power_of_two(b: Builder, n: Scalar, dtype: dt.DType) -> Scalar:
+    info = np.finfo(dtype)
+    biased = (n + (info.maxexp - 1)).astype(dt.int32 if dtype is dt.float32 else dt.int64)
+    return _from_bits(b, biased << info.nmant, dtype)
