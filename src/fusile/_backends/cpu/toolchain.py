@@ -1,0 +1,92 @@
+"""From a kernel to code that this process can call, through llvmlite.
+
+llvmlite runs each of its calls under one lock of its own and without the GIL, so any thread may use this.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as binding
+
+from fusile._compiler import ir, llvm
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    """Machine code in memory. It is unloaded when this object goes."""
+
+    address: int  #: of the entry that `fusile._compiler.llvm.module` describes
+    library: object
+
+
+class _Host:
+    def __init__(self) -> None:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        self.triple = binding.get_process_triple()
+        self.cpu = binding.get_host_cpu_name()
+        try:
+            self.features = ",".join(sorted(binding.get_host_cpu_features().flatten().split(",")))
+        except RuntimeError:  # LLVM can't ask every system; the CPU's name implies a safe set
+            self.features = ""
+        self.machine = binding.Target.from_triple(self.triple).create_target_machine(
+            self.cpu, self.features, opt=2, reloc="pic", codemodel="small"
+        )
+        # JITLink keeps an object's sections together, which the small code model relies on.
+        self.linker = binding.create_lljit_compiler(self.machine, use_jit_link=True, suppress_errors=True)
+        self.library_numbers = itertools.count()
+
+
+_HOST = _Host()
+_compiling = threading.Lock()  # a target machine serves one module at a time
+
+
+def identity() -> str:
+    """All that the machine code depends on besides its source."""
+    version = ".".join(map(str, binding.llvm_version_info))
+    return f"LLVM {version} {_HOST.triple} {_HOST.cpu} {_HOST.features}"
+
+
+def translate(kernel: ir.Kernel) -> str:
+    converts_half = _HOST.triple.startswith(("aarch64", "arm64")) or "+f16c" in _HOST.features
+    return llvm.translate(kernel, converts_half=converts_half)
+
+
+def compile(source: str) -> bytes:
+    """An optimized object file for this CPU."""
+    with _optimized(source) as module:
+        return _HOST.machine.emit_object(module)
+
+
+def assembly(source: str) -> str:
+    """What `compile` gives, as text."""
+    with _optimized(source) as module:
+        return _HOST.machine.emit_assembly(module)
+
+
+def load(binary: bytes, kernel: ir.Kernel) -> Loaded:
+    builder = binding.JITLibraryBuilder().add_object_img(binary).add_current_process()
+    name = f"{kernel.name!a} {next(_HOST.library_numbers)}"
+    library = builder.export_symbol(llvm.ENTRY).link(_HOST.linker, name)
+    return Loaded(library[llvm.ENTRY], library)
+
+
+@contextmanager
+def _optimized(source: str) -> Iterator[Any]:
+    # A context never forgets a constant or a metadata node, so each module has its own.
+    with _compiling, binding.create_context() as context, binding.parse_assembly(source, context) as module:
+        module.triple = _HOST.triple
+        module.data_layout = str(_HOST.machine.target_data)
+        module.verify()
+        options = binding.create_pipeline_tuning_options(speed_level=2)
+        options.loop_vectorization = options.slp_vectorization = True
+        with binding.create_pass_builder(_HOST.machine, options) as passes:
+            with passes.getModulePassManager() as pipeline:
+                pipeline.run(module, passes)
+        yield module

@@ -1,0 +1,297 @@
+"""Prints a kernel as CUDA C or OpenCL C, one line for each statement.
+
+Equal kernels give equal text, which keys the disk cache. The text includes no header. NVRTC has to be told
+`--fmad=false`; in OpenCL a pragma says the same.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._compiler import flow, ir, text
+from fusile._compiler.c_dialects import DIALECTS, UNSIGNED, Dialect
+from fusile._dtypes import DType
+
+_WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
+_INFIX = {
+    **_WRAPPING,
+    **{"div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^", "shr": ">>"},
+    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<="},
+}
+
+
+def translate(kernel: ir.Kernel, dialect: str) -> str:
+    """The source of `kernel` in the dialect "cuda" or "opencl".
+
+    Its parameters are the buffers and then the scalars. In OpenCL the scalars, if any, are one struct,
+    padded to a multiple of 8 bytes.
+    """
+    return _Printer(kernel, DIALECTS[dialect]()).source()
+
+
+def entry_name(kernel: ir.Kernel) -> str:
+    """The name of the function that `translate` defines."""
+    return f"fs_{text.identifier(kernel.name) or 'kernel'}"
+
+
+class _Printer:
+    def __init__(self, kernel: ir.Kernel, dialect: Dialect) -> None:
+        self.kernel = kernel
+        self.dialect = dialect
+        self.type = dialect.type
+        self.names = text.Names()
+        self.lines: list[str] = []
+        self.indent = "    "
+        self.declared = set(kernel.scalars)
+        self.loop: ir.Loop | ir.For | None = None  # the innermost
+        self.labels: dict[flow.Scope, str] = {}
+
+    def source(self) -> str:
+        kernel, dialect = self.kernel, self.dialect
+        body = flow.pruned(kernel.body)
+        self.lines += dialect.signature(kernel, entry_name(kernel), self.parameters(body), self.names)
+        for buffer in kernel.scratch:
+            space = f"{dialect.shared} " if buffer.space == "shared" else ""
+            self.line(f"{space}{self.type(buffer.dtype)} {self.names.of(buffer)}[{max(buffer.length, 1)}];")
+        for register in flow.exposed(body, kernel.scalars):
+            self.assign(register, "0")
+        for statement in body:
+            self.statement(statement)
+        return "\n".join([*dialect.preamble, "", *self.lines, "}", ""])
+
+    def parameters(self, body: Sequence[ir.Statement]) -> list[str]:
+        written = {s.buffer for s in ir.walk(body) if isinstance(s, ir.Store | ir.Atomic)}
+        # Compilers move accesses through a restricted pointer across barriers.
+        cooperates = flow.contains(body, ir.Barrier)
+        parameters = []
+        for buffer in self.kernel.buffers:
+            constant = not self.kernel.aliased and buffer not in written
+            exclusive = constant or not (self.kernel.aliased or cooperates)
+            pointer = self.pointer(buffer, self.type(buffer.dtype), constant)
+            restrict = f"{self.dialect.restrict} " if exclusive else ""
+            parameters.append(f"{pointer}{restrict}{self.names.of(buffer)}")
+        return parameters
+
+    # Statements
+
+    def line(self, line: str) -> None:
+        self.lines.append(self.indent + line)
+
+    def target(self, register: ir.Register) -> str:
+        if register in self.declared:
+            return self.names.of(register)
+        self.declared.add(register)
+        return f"{self.type(register.dtype)} {self.names.of(register)}"
+
+    def assign(self, register: ir.Register, value: str) -> None:
+        self.line(f"{self.target(register)} = {value};")
+
+    def nested(self, opening: str, body: Sequence[ir.Statement]) -> None:
+        self.line(opening)
+        indent, declared = self.indent, self.declared
+        self.indent, self.declared = indent + "    ", set(declared)
+        for statement in body:
+            self.statement(statement)
+        self.indent, self.declared = indent, declared
+
+    def statement(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Compute():
+                self.assign(statement.target, self.expression(statement))
+            case ir.Load():
+                self.load(statement)
+            case ir.Store():
+                self.store(statement)
+            case ir.Call(target, function, args):
+                self.assign(target, self.call(function, args))
+            case ir.Position(target, kind, axis):
+                known = self.kernel.group and kind == "group_size" and str(self.kernel.group[axis])
+                self.assign(target, known or self.dialect.position(kind, axis))
+            case ir.Atomic():
+                self.atomic(statement)
+            case ir.Shuffle(target, value, mask):
+                word = f"(int){self.value(value)}" if value.dtype.itemsize < 4 else self.value(value)
+                self.assign(target, self.dialect.shuffle(word, mask))
+            case ir.Barrier():
+                self.line(self.dialect.barrier)
+            case ir.Print():
+                self.print(statement)
+            case ir.Comment():
+                self.line(f"// {text.comment(statement.text)}")
+            case ir.If(condition, body, otherwise):
+                self.nested(f"if ({self.value(condition)}) {{", body)
+                if otherwise:
+                    self.nested("} else {", otherwise)
+                self.line("}")
+            case ir.Leave(scope):
+                self.leave(scope)
+            case _:
+                self.scope(statement)
+
+    def scope(self, scope: flow.Scope) -> None:
+        outer, declared = self.loop, set(self.declared)
+        opening = "for (;;) {" if isinstance(scope, ir.Loop) else "{"
+        if isinstance(scope, ir.For):
+            if scope.unroll:
+                self.line(f"#pragma unroll {scope.unroll}")
+            start, stop, step = map(self.value, (scope.start, scope.stop, scope.step))
+            counter = self.names.of(scope.counter)
+            opening = f"for ({self.target(scope.counter)} = {start}; {counter} < {stop}; {counter} += {step}) {{"
+        if not isinstance(scope, ir.Block):
+            self.loop = scope
+        self.nested(opening, scope.body)
+        self.line("}")
+        self.loop, self.declared = outer, declared
+        if scope in self.labels:
+            self.line(f"{self.labels[scope]}:;")
+
+    def leave(self, scope: flow.Scope) -> None:
+        if scope is self.loop:
+            self.line("break;")
+        elif self.loop is not None and scope is self.loop.body[-1]:
+            self.line("continue;")
+        else:
+            self.line(f"goto {self.labels.setdefault(scope, f'done{len(self.labels) + 1}')};")
+
+    def print(self, statement: ir.Print) -> None:
+        for template, operands in text.printf_calls(statement.pieces, self.dialect.long):
+            arguments = ['"' + text.escaped(template, "\\{:03o}") + '"']
+            for operand in operands:
+                is_wide = operand.dtype.kind == "f" or operand.dtype is dt.uint64
+                arguments.append(self.value(operand) if is_wide else self.cast(operand, dt.int64))
+            self.line(f"printf({', '.join(arguments)});")
+
+    # Memory
+
+    def pointer(self, buffer: ir.Buffer, element: str, constant: bool = False) -> str:
+        return f"{self.dialect.spaces[buffer.space]}{'const ' if constant else ''}{element} *"
+
+    def element(self, buffer: ir.Buffer, index: ir.Operand, offset: int = 0) -> str:
+        return f"{self.names.of(buffer)}[{self.value(index)}{f' + {offset}' if offset else ''}]"
+
+    def packing(self, buffer: ir.Buffer, count: int) -> tuple[DType, int, str]:
+        """How neighbours move in one access: the dtype of the words, their number, and the type of them all.
+
+        Narrow integers travel in 32-bit words, because compilers split vectors of more than four lanes.
+        """
+        size = count * buffer.dtype.itemsize
+        word = buffer.dtype if buffer.dtype.itemsize >= 4 else UNSIGNED[min(size, 4)]
+        words = size // word.itemsize
+        return word, words, self.dialect.vector(word, words) if words > 1 else self.type(word)
+
+    def load(self, load: ir.Load) -> None:
+        buffer, targets = load.buffer, load.targets
+        if len(targets) == 1 or buffer.space == "local":
+            for offset, target in enumerate(targets):
+                self.assign(target, self.element(buffer, load.index, offset))
+            return
+        _, words, whole = self.packing(buffer, len(targets))
+        pack = self.names.fresh()
+        self.line(f"{whole} {pack} = *({self.pointer(buffer, whole, True)})&{self.element(buffer, load.index)};")
+        for i, target in enumerate(targets):
+            lane, place = divmod(i, len(targets) // words)
+            word = f"{pack}.{'xyzw'[lane]}" if words > 1 else pack
+            self.assign(target, f"{word} >> {8 * place * buffer.dtype.itemsize}" if place else word)
+
+    def store(self, store: ir.Store) -> None:
+        buffer, values = store.buffer, store.values
+        if len(values) == 1 or buffer.space == "local":
+            for offset, value in enumerate(values):
+                self.line(f"{self.element(buffer, store.index, offset)} = {self.value(value)};")
+            return
+        word, words, whole = self.packing(buffer, len(values))
+        share = len(values) // words
+        parts = [self.joined(values[i : i + share], word) for i in range(0, len(values), share)]
+        pack = self.dialect.gather(whole, parts) if words > 1 else parts[0]
+        self.line(f"*({self.pointer(buffer, whole)})&{self.element(buffer, store.index)} = {pack};")
+
+    def joined(self, values: Sequence[ir.Operand], word: DType) -> str:
+        """The word that holds `values`, the first of them lowest."""
+        if len(values) == 1:
+            return self.value(values[0])
+        size = values[0].dtype.itemsize
+        return " | ".join(
+            f"({self.type(word)}){self.cast(value, UNSIGNED[size])} << {8 * size * place}"
+            for place, value in enumerate(values)
+        )
+
+    def atomic(self, atomic: ir.Atomic) -> None:
+        dtype, buffer = atomic.target.dtype, atomic.buffer
+        # Where only the bits matter, the unsigned function is the one that both dialects have.
+        is_arithmetic = atomic.kind in ("min", "max") or (atomic.kind == "add" and dtype.kind == "f")
+        word = dtype if is_arithmetic else UNSIGNED[dtype.itemsize]
+        address = f"&{self.element(buffer, atomic.index)}"
+        if word is not buffer.dtype:
+            address = f"({self.pointer(buffer, self.type(word))}){address}"
+        values = [self.bitcast(self.value(value), value.dtype, word) for value in atomic.args]
+        old = f"{self.dialect.atomic(atomic.kind, word, buffer.space)}({', '.join([address, *values])})"
+        self.assign(atomic.target, self.bitcast(old, word, dtype))
+
+    # Expressions
+
+    def value(self, operand: ir.Operand) -> str:
+        if isinstance(operand, ir.Register):
+            return self.names.of(operand)
+        dtype, value = operand.dtype, operand.value
+        if dtype is dt.bool_:
+            return "true" if value else "false"
+        if dtype.kind == "f":
+            self.type(dtype)  # a literal may be all that needs the type
+            if math.isfinite(value):
+                return repr(float(value)) if dtype is dt.float64 else f"{float(value):#.9g}f"
+            word = UNSIGNED[dtype.itemsize]
+            bits = np.array(value, dtype).view(word).item()
+            return self.dialect.bitcast(f"{bits:#x}{self.suffix(word)}", word, dtype)
+        if dtype.itemsize >= 4 and value == -(1 << 8 * dtype.itemsize - 1):
+            return f"({int(value) + 1}{self.suffix(dtype)} - 1)"  # its magnitude is no literal of the type
+        return f"{int(value)}{self.suffix(dtype)}"
+
+    def suffix(self, dtype: DType) -> str:
+        sign = "u" if dtype.kind == "u" and dtype.itemsize >= 4 else ""
+        return sign + self.dialect.long if dtype.itemsize == 8 else sign
+
+    def cast(self, operand: ir.Operand, dtype: DType) -> str:
+        return self.value(operand) if operand.dtype is dtype else f"({self.type(dtype)}){self.value(operand)}"
+
+    def bitcast(self, value: str, source: DType, target: DType) -> str:
+        if source is target:
+            return value
+        if "f" in (source.kind, target.kind):
+            return self.dialect.bitcast(value, source, target)
+        return f"({self.type(target)}){value}"
+
+    def call(self, function: str, args: Sequence[ir.Operand]) -> str:
+        return f"{self.dialect.function(function, args[0].dtype)}({', '.join(map(self.value, args))})"
+
+    def expression(self, compute: ir.Compute) -> str:
+        primitive, args, dtype = compute.primitive, compute.args, compute.args[0].dtype
+        first, *rest = map(self.value, args)
+        if dtype.kind in "iu" and (primitive in _WRAPPING or primitive == "neg"):
+            # Only unsigned arithmetic may overflow, and narrow unsigned types would be promoted to int.
+            first = self.cast(args[0], UNSIGNED[max(dtype.itemsize, 4)])
+        if primitive in _INFIX:
+            return f"{first} {_INFIX[primitive]} {rest[0]}"
+        match primitive:
+            case "move":
+                return first
+            case "convert":
+                return self.cast(args[0], compute.target.dtype)
+            case "bitcast":
+                return self.bitcast(first, dtype, compute.target.dtype)
+            case "select":
+                return f"{first} ? {rest[0]} : {rest[1]}"
+            case "min" | "max":
+                return f"{first} {'<' if primitive == 'min' else '>'} {rest[0]} ? {first} : {rest[0]}"
+            case "neg":
+                return f"-({first})" if first.startswith("-") else f"-{first}"
+            case "not":
+                return f"!{first}" if dtype is dt.bool_ else f"~{first}"
+            case "popcount":
+                return f"{self.dialect.function(primitive, dtype)}({self.cast(args[0], UNSIGNED[dtype.itemsize])})"
+            case "fma" | "mulhi":
+                return self.call(primitive, args)
+        return f"{self.dialect.helper(primitive)}({first})"

@@ -1,0 +1,275 @@
+"""Everything that CUDA C and OpenCL C spell differently. A dialect object serves one translation."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from math import prod
+from typing import ClassVar
+
+from fusile import _dtypes as dt
+from fusile._compiler import flow, ir
+from fusile._compiler.text import Names
+from fusile._dtypes import DType
+
+UNSIGNED = {dtype.itemsize: dtype for dtype in dt.UNSIGNED}
+
+#: OpenCL's names, which are also the stems of CUDA's vector types.
+_TYPES = {
+    dt.bool_: "bool",
+    dt.int8: "char",
+    dt.int16: "short",
+    dt.int32: "int",
+    dt.int64: "long",
+    dt.uint8: "uchar",
+    dt.uint16: "ushort",
+    dt.uint32: "uint",
+    dt.uint64: "ulong",
+    dt.float32: "float",
+    dt.float64: "double",
+}
+
+_ROUND_TO_BFLOAT = "x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16"
+
+_CUDA_HELPERS = {
+    "float_to_half": """\
+static __device__ inline ushort float_to_half(float x) {
+    ushort bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+}""",
+    "half_to_float": """\
+static __device__ inline float half_to_float(ushort bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}""",
+    "float_to_bfloat": f"""\
+static __device__ inline ushort float_to_bfloat(float x) {{
+#if __CUDA_ARCH__ >= 800
+    ushort bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+#else
+    uint bits = __float_as_uint(x);
+    return {_ROUND_TO_BFLOAT};
+#endif
+}}""",
+}
+
+_OPENCL_HELPERS = {
+    "float_to_half": """\
+ushort float_to_half(float x) {
+    ushort bits;
+    vstore_half_rte(x, 0, (half *)&bits);
+    return bits;
+}""",
+    "half_to_float": """\
+float half_to_float(ushort bits) {
+    return vload_half(0, (const half *)&bits);
+}""",
+    "float_to_bfloat": f"""\
+ushort float_to_bfloat(float x) {{
+    uint bits = as_uint(x);
+    return {_ROUND_TO_BFLOAT};
+}}""",
+}
+
+_SWAP_UNTIL_ADDED = """\
+    volatile {space} {word} *bits = (volatile {space} {word} *)address;
+    {word} expected, found = *bits;
+    do {{
+        expected = found;
+        found = {prefix}_cmpxchg(bits, expected, as_{word}(as_{real}(expected) + x));
+    }} while (found != expected);
+    return as_{real}(found);"""
+
+# NVIDIA has the instruction but no extension for it, and under contention the loop is far slower.
+_NVIDIA_ATOMIC_ADD = """\
+#ifdef cl_nv_pragma_unroll
+    float old;
+    __asm__ volatile("atom.global.add.f32 %0, [%1], %2;" : "=f"(old) : "l"(address), "f"(x) : "memory");
+    return old;
+#else
+{portable}
+#endif"""
+
+
+class Dialect(ABC):
+    types: ClassVar[dict[DType, str]]
+    helpers: ClassVar[dict[str, str]]
+    spaces: ClassVar[dict[str, str]]  #: what a pointer into each space is qualified with
+    long: ClassVar[str]  #: of 64-bit integers, in literals and in formats
+    restrict: ClassVar[str]
+    shared: ClassVar[str]
+    barrier: ClassVar[str]
+
+    def __init__(self) -> None:
+        self.preamble: dict[str, None] = {}  #: what the code so far needs ahead of it, in order
+
+    def type(self, dtype: DType) -> str:
+        return self.types[dtype]
+
+    def helper(self, name: str) -> str:
+        self.preamble[self.helpers[name]] = None
+        return name
+
+    @abstractmethod
+    def signature(self, kernel: ir.Kernel, entry: str, buffers: list[str], names: Names) -> list[str]:
+        """The lines that open the kernel and bring its scalars into scope."""
+
+    @abstractmethod
+    def vector(self, dtype: DType, count: int) -> str: ...
+
+    @abstractmethod
+    def gather(self, vector: str, parts: Sequence[str]) -> str: ...
+
+    @abstractmethod
+    def bitcast(self, value: str, source: DType, target: DType) -> str:
+        """Between a float and an integer."""
+
+    @abstractmethod
+    def function(self, name: str, dtype: DType) -> str:
+        """A function of C's math library, "mulhi" or "popcount"."""
+
+    @abstractmethod
+    def atomic(self, kind: str, dtype: DType, space: str) -> str: ...
+
+    @abstractmethod
+    def position(self, kind: str, axis: int) -> str: ...
+
+    @abstractmethod
+    def shuffle(self, value: str, mask: int) -> str: ...
+
+
+class Cuda(Dialect):
+    types: ClassVar = {**_TYPES, dt.int8: "signed char", dt.int64: "long long", dt.uint64: "ulonglong"}
+    helpers = _CUDA_HELPERS
+    spaces: ClassVar = {"global": "", "shared": ""}
+    long = "ll"
+    restrict = "__restrict__"
+    shared = "__shared__ __align__(16)"
+    barrier = "__syncthreads();"
+
+    def type(self, dtype: DType) -> str:
+        if dtype.kind == "u":
+            signed = "long long" if dtype is dt.uint64 else self.types[dtype][1:]
+            self.preamble[f"typedef unsigned {signed} {self.types[dtype]};"] = None
+        return self.types[dtype]
+
+    def helper(self, name: str) -> str:
+        self.type(dt.uint16)
+        self.type(dt.uint32)
+        return super().helper(name)
+
+    def signature(self, kernel: ir.Kernel, entry: str, buffers: list[str], names: Names) -> list[str]:
+        scalars = [f"{self.type(scalar.dtype)} {names.of(scalar)}" for scalar in kernel.scalars]
+        bounds = f"__launch_bounds__({prod(kernel.group)}) " if kernel.group else ""
+        return [f'extern "C" __global__ void {bounds}{entry}({_listed(buffers + scalars)}) {{']
+
+    def vector(self, dtype: DType, count: int) -> str:
+        return f"{'longlong' if dtype is dt.int64 else self.types[dtype]}{count}"
+
+    def gather(self, vector: str, parts: Sequence[str]) -> str:
+        return f"make_{vector}({', '.join(parts)})"
+
+    def bitcast(self, value: str, source: DType, target: DType) -> str:
+        if source.itemsize == 4:
+            return f"__{self.types[source]}_as_{self.types[target]}({value})"
+        return f"__double_as_longlong({value})" if source is dt.float64 else f"__longlong_as_double({value})"
+
+    def function(self, name: str, dtype: DType) -> str:
+        if name == "mulhi":
+            return "__umul64hi" if dtype.itemsize == 8 else "__umulhi"
+        if name == "popcount":
+            return "__popcll" if dtype.itemsize == 8 else "__popc"
+        return f"{name}f" if dtype is dt.float32 else name
+
+    def atomic(self, kind: str, dtype: DType, space: str) -> str:
+        return "atomic" + {"exchange": "Exch", "cas": "CAS"}.get(kind, kind.title())
+
+    def position(self, kind: str, axis: int) -> str:
+        names = {
+            "local_id": "threadIdx",
+            "group_id": "blockIdx",
+            "group_size": "blockDim",
+            "group_count": "gridDim",
+        }
+        return f"{names[kind]}.{'xyz'[axis]}"
+
+    def shuffle(self, value: str, mask: int) -> str:
+        return f"__shfl_xor_sync(0xffffffff, {value}, {mask})"
+
+
+class OpenCL(Dialect):
+    types = _TYPES
+    helpers = _OPENCL_HELPERS
+    spaces: ClassVar = {"global": "__global ", "shared": "__local "}
+    long = "l"
+    restrict = "restrict"
+    shared = "__local __attribute__((aligned(16)))"
+    barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
+
+    def __init__(self) -> None:
+        self.preamble = {"#pragma OPENCL FP_CONTRACT OFF": None}
+
+    def _enable(self, extension: str) -> None:
+        self.preamble[f"#pragma OPENCL EXTENSION cl_khr_{extension} : enable"] = None
+
+    def type(self, dtype: DType) -> str:
+        if dtype is dt.float64:
+            self._enable("fp64")
+        return self.types[dtype]
+
+    def signature(self, kernel: ir.Kernel, entry: str, buffers: list[str], names: Names) -> list[str]:
+        fields = [f"{self.type(scalar.dtype)} {names.of(scalar)}" for scalar in kernel.scalars]
+        unpack = [f"    {f} = scalars.{names.of(s)};" for f, s in zip(fields, kernel.scalars, strict=True)]
+        if fields:
+            if flow.scalar_offsets(kernel.scalars)[-1] % 8:
+                fields.append("int padding")
+            members = "".join(f"    {field};\n" for field in fields)
+            self.preamble[f"typedef struct {{\n{members}}} Scalars;"] = None
+            buffers = [*buffers, "Scalars scalars"]
+        size = f"__attribute__((reqd_work_group_size{tuple(map(int, kernel.group))})) " if kernel.group else ""
+        return [f"__kernel {size}void {entry}({_listed(buffers)}) {{", *unpack]
+
+    def vector(self, dtype: DType, count: int) -> str:
+        return f"{self.type(dtype)}{count}"
+
+    def gather(self, vector: str, parts: Sequence[str]) -> str:
+        return f"({vector})({', '.join(parts)})"
+
+    def bitcast(self, value: str, source: DType, target: DType) -> str:
+        return f"as_{self.type(target)}({value})"
+
+    def function(self, name: str, dtype: DType) -> str:
+        return {"mulhi": "mul_hi", "nearbyint": "rint"}.get(name, name)
+
+    def atomic(self, kind: str, dtype: DType, space: str) -> str:
+        prefix = "atomic"
+        if dtype.itemsize == 8:
+            prefix = "atom"
+            self._enable(f"int64_{'base' if kind in ('add', 'exchange', 'cas') else 'extended'}_atomics")
+        if dtype.kind != "f":
+            return f"{prefix}_" + {"exchange": "xchg", "cas": "cmpxchg"}.get(kind, kind)
+        real, word, qualifier = self.type(dtype), self.type(UNSIGNED[dtype.itemsize]), self.spaces[space].strip()
+        body = _SWAP_UNTIL_ADDED.format(space=qualifier, word=word, real=real, prefix=prefix)
+        if dtype is dt.float32 and space == "global":
+            body = _NVIDIA_ATOMIC_ADD.format(portable=body)
+        name = f"add_to_{space}_{real}"
+        self.preamble[f"{real} {name}({qualifier} {real} *address, {real} x) {{\n{body}\n}}"] = None
+        return name
+
+    def position(self, kind: str, axis: int) -> str:
+        name = {"group_size": "local_size", "group_count": "num_groups"}.get(kind, kind)
+        return f"get_{name}({axis})"
+
+    def shuffle(self, value: str, mask: int) -> str:
+        raise ValueError("OpenCL C 1.2 has no warps to shuffle within")
+
+
+def _listed(parameters: Sequence[str]) -> str:
+    return ",".join(f"\n        {parameter}" for parameter in parameters)
+
+
+DIALECTS: dict[str, type[Cuda | OpenCL]] = {"cuda": Cuda, "opencl": OpenCL}

@@ -1,0 +1,28 @@
+"""The functions that the CPU gets as inlined, branch-free code, so that loops over them vectorize."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+
+from fusile import _dtypes as dt
+from fusile._compiler import ir
+from fusile._compiler.builder import Builder
+from fusile._compiler.llvm import halves
+from fusile._compiler.scalar import Scalar
+from fusile._dtypes import DType
+
+#: By the name of a primitive or of a function of C's math library, and the type of the operands.
+ROUTINES: dict[tuple[str, DType], Callable[..., Scalar]] = {
+    ("float_to_half", dt.float32): halves.float_to_half,
+    ("half_to_float", dt.uint16): halves.half_to_float,
+    ("float_to_bfloat", dt.float32): halves.float_to_bfloat,
+}
+
+
+def build(name: str, dtype: DType) -> tuple[ir.Kernel, ir.Operand]:
+    """A routine as a kernel whose scalars are the operands, and the operand that holds its result."""
+    routine, b = ROUTINES[name, dtype], Builder(name)
+    b.kernel.scalars = [ir.Register(dtype, operand) for operand in inspect.signature(routine).parameters]
+    result = routine(*[Scalar(b, dtype, register) for register in b.kernel.scalars])
+    return b.finish(), result.operand
