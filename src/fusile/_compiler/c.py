@@ -140,7 +140,9 @@ class _Printer:
                 self.line(f"#pragma unroll {scope.unroll}")
             start, stop, step = map(self.value, (scope.start, scope.stop, scope.step))
             counter = self.names.of(scope.counter)
-            opening = f"for ({self.target(scope.counter)} = {start}; {counter} < {stop}; {counter} += {step}) {{"
+            opening = (
+                f"for ({self.target(scope.counter)} = {start}; {counter} < {stop}; {counter} += {step}) {{"
+            )
         if not isinstance(scope, ir.Block):
             self.loop = scope
         self.nested(opening, scope.body)
@@ -191,7 +193,9 @@ class _Printer:
             return
         _, words, whole = self.packing(buffer, len(targets))
         pack = self.names.fresh()
-        self.line(f"{whole} {pack} = *({self.pointer(buffer, whole, True)})&{self.element(buffer, load.index)};")
+        self.line(
+            f"{whole} {pack} = *({self.pointer(buffer, whole, True)})&{self.element(buffer, load.index)};"
+        )
         for i, target in enumerate(targets):
             lane, place = divmod(i, len(targets) // words)
             word = f"{pack}.{'xyzw'[lane]}" if words > 1 else pack

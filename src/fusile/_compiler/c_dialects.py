@@ -230,7 +230,9 @@ class OpenCL(Dialect):
             members = "".join(f"    {field};\n" for field in fields)
             self.preamble[f"typedef struct {{\n{members}}} Scalars;"] = None
             buffers = [*buffers, "Scalars scalars"]
-        size = f"__attribute__((reqd_work_group_size{tuple(map(int, kernel.group))})) " if kernel.group else ""
+        size = (
+            f"__attribute__((reqd_work_group_size{tuple(map(int, kernel.group))})) " if kernel.group else ""
+        )
         return [f"__kernel {size}void {entry}({_listed(buffers)}) {{", *unpack]
 
     def vector(self, dtype: DType, count: int) -> str:
@@ -252,7 +254,11 @@ class OpenCL(Dialect):
             self._enable(f"int64_{'base' if kind in ('add', 'exchange', 'cas') else 'extended'}_atomics")
         if dtype.kind != "f":
             return f"{prefix}_" + {"exchange": "xchg", "cas": "cmpxchg"}.get(kind, kind)
-        real, word, qualifier = self.type(dtype), self.type(UNSIGNED[dtype.itemsize]), self.spaces[space].strip()
+        real, word, qualifier = (
+            self.type(dtype),
+            self.type(UNSIGNED[dtype.itemsize]),
+            self.spaces[space].strip(),
+        )
         body = _SWAP_UNTIL_ADDED.format(space=qualifier, word=word, real=real, prefix=prefix)
         if dtype is dt.float32 and space == "global":
             body = _NVIDIA_ATOMIC_ADD.format(portable=body)

@@ -89,4 +89,16 @@ def _optimized(source: str) -> Iterator[Any]:
         with binding.create_pass_builder(_HOST.machine, options) as passes:
             with passes.getModulePassManager() as pipeline:
                 pipeline.run(module, passes)
+            _inline_vector_versions(module, passes)
         yield module
+
+
+def _inline_vector_versions(module: Any, passes: Any) -> None:
+    """The vector versions of a function had to stay visible, in case the vectorizer came to call them."""
+    for function in module.functions:
+        if not function.is_declaration and function.name != llvm.ENTRY:
+            function.linkage = "internal"
+    with binding.create_new_module_pass_manager() as pipeline:
+        pipeline.add_always_inliner_pass()
+        pipeline.add_global_dead_code_eliminate_pass()
+        pipeline.run(module, passes)

@@ -67,7 +67,9 @@ class Function(Instructions):
                 case ir.Compute(target, name, args) | ir.Call(target, name, args):
                     dtype, values = args[-1].dtype, [self.value(arg) for arg in args]
                     value = self.module.apply(self, name, dtype, values)
-                    self.assign(target, value or self.primitive(name, target.dtype, dtype, values, target.name))
+                    self.assign(
+                        target, value or self.primitive(name, target.dtype, dtype, values, target.name)
+                    )
                 case ir.Load(targets, buffer, index):
                     addresses = self.addresses(buffer, index, len(targets))
                     for target, address in zip(targets, addresses, strict=True):

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from fusile import _dtypes as dt
+from fusile._compiler.llvm.floats import bits_of, from_bits
 from fusile._compiler.scalar import Scalar
-from fusile._dtypes import DType
 
 _REBIAS = (127 - 15) << 23
-
-
-def _as(x: Scalar, dtype: DType) -> Scalar:
-    return x.builder.primitive("bitcast", x, dtype=dtype)
 
 
 def _round_off(bits: Scalar, count: int) -> Scalar:
@@ -19,22 +15,22 @@ def _round_off(bits: Scalar, count: int) -> Scalar:
 
 
 def float_to_bfloat(x: Scalar) -> Scalar:
-    return x.builder.select(x != x, 0x7FC0, _round_off(_as(x, dt.uint32), 16)).astype(dt.uint16)
+    return x.builder.select(x != x, 0x7FC0, _round_off(bits_of(x), 16)).astype(dt.uint16)
 
 
 def float_to_half(x: Scalar) -> Scalar:
     b, size = x.builder, abs(x)
-    normal = b.primitive("min", _round_off(_as(size, dt.uint32) - _REBIAS, 13), 0x7C00)
+    normal = b.primitive("min", _round_off(bits_of(size) - _REBIAS, 13), 0x7C00)
     # The spacing of float32 above 0.5 is that of the subnormal halves, so the addition does the rounding.
-    subnormal = _as(size + 0.5, dt.uint32) & 0x7FF
+    subnormal = bits_of(size + 0.5) & 0x7FF
     magnitude = b.select(x != x, 0x7E00, b.select(size < 2.0**-14, subnormal, normal))
-    return (magnitude | (_as(x, dt.uint32) >> 16 & 0x8000)).astype(dt.uint16)
+    return (magnitude | (bits_of(x) >> 16 & 0x8000)).astype(dt.uint16)
 
 
 def half_to_float(bits: Scalar) -> Scalar:
     b, wide = bits.builder, bits.astype(dt.uint32)
     size = wide & 0x7FFF
     normal = (size << 13) + _REBIAS
-    subnormal = _as(size.astype(dt.int32).astype(dt.float32) * 2.0**-24, dt.uint32)
+    subnormal = bits_of(size.astype(dt.int32).astype(dt.float32) * 2.0**-24)
     magnitude = b.select(size < 0x400, subnormal, b.select(size < 0x7C00, normal, normal + _REBIAS))
-    return _as(magnitude | (wide & 0x8000) << 16, dt.float32)
+    return from_bits(magnitude | (wide & 0x8000) << 16)

@@ -50,6 +50,10 @@ def literal(constant: ir.Literal) -> str:
     return str(int(constant.value))
 
 
+def libm_name(function: str, dtype: DType) -> str:
+    return f"{function}f" if dtype is dt.float32 else function
+
+
 class Instructions:
     """A growing list of instructions. Values are the text that names them."""
 
@@ -66,15 +70,20 @@ class Instructions:
         self.lines.append(f"  {name} = {instruction}")
         return name
 
-    def call(self, function: str, result: DType, dtype: DType, args: Sequence[str], attributes: str = "") -> str:
+    def call(
+        self, function: str, result: DType, dtype: DType, args: Sequence[str], attributes: str = ""
+    ) -> str:
         arguments = ", ".join(f"{TYPES[dtype]} {arg}" for arg in args)
         return self.let(f"call {TYPES[result]} @{function}({arguments}){attributes}")
 
     def external(self, function: str, dtype: DType, args: Sequence[str]) -> str:
         """Calls a pure function that is defined elsewhere."""
-        parameters = ", ".join([TYPES[dtype]] * len(args))
-        self.declarations[f"declare {TYPES[dtype]} @{function}({parameters}) nounwind willreturn memory(none)"] = None
+        self.declare(function, dtype, len(args))
         return self.call(function, dtype, dtype, args)
+
+    def declare(self, function: str, dtype: DType, arity: int) -> None:
+        signature = f"{TYPES[dtype]} @{function}({', '.join([TYPES[dtype]] * arity)})"
+        self.declarations[f"declare {signature} nounwind willreturn memory(none)"] = None
 
     def intrinsic(self, name: str, dtype: DType, args: Sequence[str]) -> str:
         suffix = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else TYPES[dtype]
@@ -97,7 +106,9 @@ class Instructions:
             case "bitcast":
                 return self.let(f"bitcast {kind} {first} to {TYPES[result]}", hint)
             case "neg":
-                return self.let(f"fneg {kind} {first}" if dtype.kind == "f" else f"sub {kind} 0, {first}", hint)
+                return self.let(
+                    f"fneg {kind} {first}" if dtype.kind == "f" else f"sub {kind} 0, {first}", hint
+                )
             case "not":
                 return self.let(f"xor {kind} {first}, -1", hint)
             case "mulhi":

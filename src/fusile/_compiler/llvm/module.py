@@ -9,13 +9,14 @@ Groups are numbered with x varying fastest.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 
 from fusile import _dtypes as dt
 from fusile._compiler import flow, ir, text
 from fusile._compiler.llvm import routines
 from fusile._compiler.llvm.function import Function
-from fusile._compiler.llvm.instructions import TYPES, Instructions
+from fusile._compiler.llvm.instructions import TYPES, Instructions, libm_name
+from fusile._compiler.llvm.rescue import rescued
 from fusile._compiler.llvm.work_items import serialize
 from fusile._dtypes import DType
 
@@ -68,6 +69,10 @@ class _Module:
             self.nodes.append(f"!{{{', '.join(items)}}}")
         return name if distinct else self._shared_nodes[items]
 
+    @cached_property
+    def _rolled(self) -> str:
+        return self.node(self.node('!"llvm.loop.unroll.disable"'), distinct=True)
+
     def string(self, data: bytes) -> str:
         name, content = f"@text{len(self.declarations)}", text.escaped(data + b"\0", "\\{:02X}")
         self.declarations[f'{name} = private constant [{len(data) + 1} x i8] c"{content}"'] = None
@@ -79,12 +84,15 @@ class _Module:
         if (name, dtype) in routines.ROUTINES and not is_native:
             symbol, result, needed = _routine(name, dtype)
             self.declarations.update(needed)
-            return code.call(symbol, result, dtype, args)
+            value = code.call(symbol, result, dtype, args)
+            if name not in routines.LIMITS:
+                return value
+            return rescued(code, name, dtype, args[0], value, routines.LIMITS[name], self._rolled)
         if name in ir.PRIMITIVES:
             return None
         if name in _EXACT:
             return code.intrinsic(name, dtype, args)
-        return code.external(f"{name}f" if dtype is dt.float32 else name, dtype, args)
+        return code.external(libm_name(name, dtype), dtype, args)
 
     def kernel(self, kernel: ir.Kernel) -> list[str]:
         """The function for one group, and the entry. They are two because only parameters can be `noalias`."""

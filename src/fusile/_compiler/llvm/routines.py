@@ -8,16 +8,31 @@ from collections.abc import Callable
 from fusile import _dtypes as dt
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
-from fusile._compiler.llvm import halves
+from fusile._compiler.llvm import exponential, halves, trigonometric
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
+
+_MATH: list[Callable[..., Scalar]] = [
+    *(exponential.exp, exponential.exp2, exponential.expm1, exponential.erf),
+    *(exponential.log, exponential.log2, exponential.log10, exponential.log1p),
+    *(exponential.sinh, exponential.cosh, exponential.tanh),
+    *(exponential.asinh, exponential.acosh, exponential.atanh),
+    *(trigonometric.sin, trigonometric.cos),
+    *(trigonometric.asin, trigonometric.acos, trigonometric.atan, trigonometric.atan2),
+]
 
 #: By the name of a primitive or of a function of C's math library, and the type of the operands.
 ROUTINES: dict[tuple[str, DType], Callable[..., Scalar]] = {
     ("float_to_half", dt.float32): halves.float_to_half,
     ("half_to_float", dt.uint16): halves.half_to_float,
     ("float_to_bfloat", dt.float32): halves.float_to_bfloat,
+    ("tan", dt.float32): trigonometric.tan,  # in float64 the quotient would come too near 4 ulp
+    ("pow", dt.float32): exponential.pow_float32,
+    **{(routine.__name__, dtype): routine for routine in _MATH for dtype in (dt.float32, dt.float64)},
 }
+
+#: The routines that hold only for operands up to some size.
+LIMITS = dict.fromkeys(["sin", "cos", "tan"], trigonometric.LARGEST_ANGLE)
 
 
 def build(name: str, dtype: DType) -> tuple[ir.Kernel, ir.Operand]:

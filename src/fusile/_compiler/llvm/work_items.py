@@ -56,7 +56,9 @@ class _Group:
         self.sources = flow.definitions(body)
         # An item that assigns to an argument must not change it for the next item.
         self.scalars = [replace(s) if s in self.sources else s for s in kernel.scalars]
-        copies = [_move(s, given) for s, given in zip(kernel.scalars, self.scalars, strict=True) if s is not given]
+        copies = [
+            _move(s, given) for s, given in zip(kernel.scalars, self.scalars, strict=True) if s is not given
+        ]
         self.recipes: dict[ir.Register, ir.Statement] = {}
         self.uniform = set(self.scalars)
         self.held: dict[ir.Register, ir.Register] = {}  # the group's copy of each of its counters
@@ -81,11 +83,15 @@ class _Group:
             finished = _compute(dispatch.body, "eq", dt.bool_, self.stopped_at, _FINISHED)
             dispatch.body.append(ir.If(finished, [ir.Leave(dispatch)]))
             for number, region in enumerate(regions[1:]):
-                is_next = _compute(dispatch.body, "eq", dt.bool_, self.stopped_at, ir.Literal(dt.int32, number))
+                is_next = _compute(
+                    dispatch.body, "eq", dt.bool_, self.stopped_at, ir.Literal(dt.int32, number)
+                )
                 dispatch.body.append(ir.If(is_next, self.over_items(region, first=False)))
             body.append(dispatch)
         scratch = [buffer for buffer in self.kernel.scratch if buffer not in self.arrays]
-        return replace(self.kernel, body=body, scalars=self.scalars, scratch=[*scratch, *self.arrays.values()])
+        return replace(
+            self.kernel, body=body, scalars=self.scalars, scratch=[*scratch, *self.arrays.values()]
+        )
 
     # Cutting at barriers
 
@@ -94,7 +100,9 @@ class _Group:
         if not isinstance(statement, ir.For) or not flow.contains(statement.body, ir.Barrier):
             return [statement]
         counter, loop = statement.counter, ir.Loop()
-        is_uniform = all(isinstance(x, ir.Literal) or x in self.uniform for x in (statement.start, statement.step))
+        is_uniform = all(
+            isinstance(x, ir.Literal) or x in self.uniform for x in (statement.start, statement.step)
+        )
         if is_uniform and len(self.sources[counter]) == 1:
             self.held[counter] = replace(counter)
         finished = _compute(loop.body, "le", dt.bool_, statement.stop, counter)
@@ -175,7 +183,9 @@ class _Group:
         body: list[ir.Statement] = []
         if self.barriers:
             row = _compute(body, "add", dt.int64, _compute(body, "mul", dt.int64, z, self.sizes[1]), y)
-            body.append(ir.Compute(self.item, "add", (_compute(body, "mul", dt.int64, row, self.sizes[0]), x)))
+            body.append(
+                ir.Compute(self.item, "add", (_compute(body, "mul", dt.int64, row, self.sizes[0]), x))
+            )
             body.append(_move(self.stopped_at, _FINISHED))
         body += [_move(counter, held) for counter, held in self.held.items()]
         body += self.restore(region, first)
@@ -206,7 +216,9 @@ class _Group:
         if isinstance(statement, ir.Load | ir.Store) and statement.buffer in self.arrays:
             body: list[ir.Statement] = []
             start = _compute(body, "mul", dt.int64, self.item, _index(statement.buffer.length))
-            index = _compute(body, "add", dt.int64, start, _compute(body, "convert", dt.int64, statement.index))
+            index = _compute(
+                body, "add", dt.int64, start, _compute(body, "convert", dt.int64, statement.index)
+            )
             return [*body, replace(statement, buffer=self.arrays[statement.buffer], index=index)]
         return [statement]
 
