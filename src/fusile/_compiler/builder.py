@@ -295,9 +295,11 @@ class Builder:
         """Records a fault with up to 15 integers, unless the launch has one already. The item goes on."""
         self.kernel.faults.append(site)
         table, record = self._fault_table, Scalar(self, dt.uint32, self._fault_record)
-        with self.when(table.atomic("cas", record, 0, len(self.kernel.faults)) == 0):
-            for i, detail in enumerate(details, start=1):
-                wide = self.astype(detail, dt.int64)
+        wides = [self.astype(detail, dt.int64) for detail in details]
+        fault = ir.Fault(number=len(self.kernel.faults), details=tuple(wide.operand for wide in wides))
+        self.add_statement(fault)
+        with self._inside(fault.body, None), self.when(table.atomic("cas", record, 0, fault.number) == 0):
+            for i, wide in enumerate(wides, start=1):
                 table[record + 2 * i] = wide
                 table[record + (2 * i + 1)] = wide >> 32
 

@@ -187,6 +187,14 @@ class Block:
 
 
 @dataclass(eq=False, slots=True)
+class Fault(Block):
+    """A block that records a fault as `Kernel` describes. A target may do that its own way instead."""
+
+    number: int = 0  #: of the site, plus one
+    details: tuple[Operand, ...] = ()  #: as int64
+
+
+@dataclass(eq=False, slots=True)
 class Loop:
     """Runs its body until it is left."""
 

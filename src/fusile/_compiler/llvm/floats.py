@@ -66,8 +66,10 @@ def polynomial(x: Scalar, table: Mapping[DType, Sequence[float]]) -> Scalar:
     coefficients = table[x.dtype]
     if len(coefficients) <= 6:
         return _horner(x, coefficients)
-    square = x * x  # two chains of half the length, which a core runs side by side
-    return fma(_horner(square, coefficients[1::2]), x, _horner(square, coefficients[::2]))
+    # Two chains of half the length run side by side. They round worse, so the leading terms stay out of them.
+    square = x * x
+    tail = fma(_horner(square, coefficients[3::2]), x, _horner(square, coefficients[2::2]))
+    return fma(fma(tail, x, coefficients[1]), x, coefficients[0])
 
 
 def _horner(x: Scalar, coefficients: Sequence[float]) -> Scalar:

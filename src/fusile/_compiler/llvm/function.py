@@ -4,15 +4,14 @@ value; any other gets a stack slot, which LLVM promotes."""
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Protocol
 
 from fusile import _dtypes as dt
 from fusile._compiler import flow, ir, text
+from fusile._compiler.llvm import rare
 from fusile._compiler.llvm.instructions import TYPES, Instructions, literal
 from fusile._dtypes import DType
-
-#: Longer loop bodies keep a core busy as they are, and copying them only costs compile time.
-_INTERLEAVED_STATEMENTS = 24
 
 
 class Context(Protocol):
@@ -26,18 +25,19 @@ class Context(Protocol):
 
 
 class Function(Instructions):
-    def __init__(self, module: Context, body: Sequence[ir.Statement], given: Sequence[ir.Register]) -> None:
+    def __init__(self, module: Context, kernel: ir.Kernel) -> None:
         super().__init__(module.declarations)
         self.module = module
+        self.kernel = kernel
         self.values: dict[ir.Register, str] = {}
         self.positions: dict[tuple[str, int], str] = {}  #: as int32
         self._exits: dict[flow.Scope, str] = {}
         self._independent: list[str] = []  # the access groups of the enclosing independent loops
         self._slots: dict[ir.Register, str] = {}
-        unset = flow.exposed(body, given)
+        unset = flow.exposed(kernel.body, kernel.scalars)
         reassigned = [
             register
-            for register, sources in flow.definitions(body).items()
+            for register, sources in flow.definitions(kernel.body).items()
             if len(sources) > 1 or isinstance(sources[0], ir.For)
         ]
         for register in dict.fromkeys(unset + reassigned):
@@ -88,6 +88,8 @@ class Function(Instructions):
                     self.do(f"; {text.comment(statement.text)}")
                 case ir.If():
                     self.branch(statement)
+                case ir.Fault():
+                    self.fault(statement)
                 case ir.Block() | ir.Loop() | ir.For():
                     self.scope(statement)
                 case ir.Leave(scope):
@@ -121,6 +123,18 @@ class Function(Instructions):
         elif dtype.kind == "f" or (dtype.kind == "u" and kind in ("min", "max")):
             kind = dtype.kind + kind
         self.assign(atomic.target, self.let(f"atomicrmw {kind} {operands} monotonic"))
+
+    @cached_property
+    def _most_details(self) -> int:
+        return max(len(s.details) for s in ir.walk(self.kernel.body) if isinstance(s, ir.Fault))
+
+    def fault(self, fault: ir.Fault) -> None:
+        (record,) = self.addresses(self.kernel.buffers[-1], self.kernel.scalars[-1], 1)
+        details = [*map(self.value, fault.details), *["0"] * (self._most_details - len(fault.details))]
+        self.let(
+            rare.fault_call(self, self.let(f"ptrtoint {record} to i64"), fault.number, details)
+            + self.access()
+        )
 
     def print(self, statement: ir.Print) -> None:
         self.declarations["declare i32 @printf(ptr, ...)\ndeclare i32 @fflush(ptr)"] = None
@@ -189,7 +203,4 @@ class Function(Instructions):
             return [*hints, hint("unroll.count", f"i32 {loop.unroll}")]
         if not loop.independent:
             return [*hints, hint("unroll.runtime.disable")]
-        inner = list(ir.walk(loop.body))
-        if len(inner) > _INTERLEAVED_STATEMENTS or any(isinstance(s, ir.Call) for s in inner):
-            hints.append(hint("interleave.count", "i32 1"))
         return [*hints, hint("unroll.disable")]  # or a short loop is unrolled before the vectorizer sees it

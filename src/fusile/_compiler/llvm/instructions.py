@@ -70,11 +70,9 @@ class Instructions:
         self.lines.append(f"  {name} = {instruction}")
         return name
 
-    def call(
-        self, function: str, result: DType, dtype: DType, args: Sequence[str], attributes: str = ""
-    ) -> str:
+    def call(self, function: str, result: DType, dtype: DType, args: Sequence[str]) -> str:
         arguments = ", ".join(f"{TYPES[dtype]} {arg}" for arg in args)
-        return self.let(f"call {TYPES[result]} @{function}({arguments}){attributes}")
+        return self.let(f"call {TYPES[result]} @{function}({arguments})")
 
     def external(self, function: str, dtype: DType, args: Sequence[str]) -> str:
         """Calls a pure function that is defined elsewhere."""

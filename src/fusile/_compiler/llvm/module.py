@@ -9,14 +9,13 @@ Groups are numbered with x varying fastest.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache
 
 from fusile import _dtypes as dt
 from fusile._compiler import flow, ir, text
-from fusile._compiler.llvm import routines
+from fusile._compiler.llvm import rare, routines
 from fusile._compiler.llvm.function import Function
 from fusile._compiler.llvm.instructions import TYPES, Instructions, libm_name
-from fusile._compiler.llvm.rescue import rescued
 from fusile._compiler.llvm.work_items import serialize
 from fusile._dtypes import DType
 
@@ -69,10 +68,6 @@ class _Module:
             self.nodes.append(f"!{{{', '.join(items)}}}")
         return name if distinct else self._shared_nodes[items]
 
-    @cached_property
-    def _rolled(self) -> str:
-        return self.node(self.node('!"llvm.loop.unroll.disable"'), distinct=True)
-
     def string(self, data: bytes) -> str:
         name, content = f"@text{len(self.declarations)}", text.escaped(data + b"\0", "\\{:02X}")
         self.declarations[f'{name} = private constant [{len(data) + 1} x i8] c"{content}"'] = None
@@ -84,10 +79,7 @@ class _Module:
         if (name, dtype) in routines.ROUTINES and not is_native:
             symbol, result, needed = _routine(name, dtype)
             self.declarations.update(needed)
-            value = code.call(symbol, result, dtype, args)
-            if name not in routines.LIMITS:
-                return value
-            return rescued(code, name, dtype, args[0], value, routines.LIMITS[name], self._rolled)
+            return code.call(symbol, result, dtype, args)
         if name in ir.PRIMITIVES:
             return None
         if name in _EXACT:
@@ -96,7 +88,7 @@ class _Module:
 
     def kernel(self, kernel: ir.Kernel) -> list[str]:
         """The function for one group, and the entry. They are two because only parameters can be `noalias`."""
-        code = Function(self, kernel.body, kernel.scalars)
+        code = Function(self, kernel)
         pointer = "ptr align 16" if kernel.aliased else "ptr noalias align 16"
         parameters = [f"{pointer} %{code.names.of(buffer)}" for buffer in kernel.buffers]
         heap = _allocate(code, kernel.scratch)
@@ -155,11 +147,20 @@ def _locate(code: Function, group: tuple[int, int, int] | None) -> None:
         rest = code.let(f"udiv i64 {rest}, {wide}")
 
 
+class _InsideRoutine(_Module):
+    """Here a math function means the C library's, for the operands that the routine can't handle."""
+
+    def apply(self, code: Instructions, name: str, dtype: DType, args: Sequence[str]) -> str | None:
+        if (name, dtype) in routines.ROUTINES:
+            return code.let(rare.library_call(code, name, dtype, *args))
+        return super().apply(code, name, dtype, args)
+
+
 @cache
 def _routine(name: str, dtype: DType) -> tuple[str, DType, dict[str, None]]:
     """The symbol of one of our own functions, the type of its result, and the text that defines it."""
     kernel, result = routines.build(name, dtype)
-    code = Function(_Module(converts_half=False), kernel.body, kernel.scalars)
+    code = Function(_InsideRoutine(converts_half=False), kernel)
     code.values.update({scalar: f"%{code.names.of(scalar)}" for scalar in kernel.scalars})
     parameters = ", ".join(map(code.typed, kernel.scalars))
     code.statements(kernel.body)

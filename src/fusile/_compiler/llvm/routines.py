@@ -31,9 +31,6 @@ ROUTINES: dict[tuple[str, DType], Callable[..., Scalar]] = {
     **{(routine.__name__, dtype): routine for routine in _MATH for dtype in (dt.float32, dt.float64)},
 }
 
-#: The routines that hold only for operands up to some size.
-LIMITS = dict.fromkeys(["sin", "cos", "tan"], trigonometric.LARGEST_ANGLE)
-
 
 def build(name: str, dtype: DType) -> tuple[ir.Kernel, ir.Operand]:
     """A routine as a kernel whose scalars are the operands, and the operand that holds its result."""

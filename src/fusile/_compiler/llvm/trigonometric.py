@@ -1,4 +1,4 @@
-"""Trigonometric functions and their inverses, without branches and within 4 ulp."""
+"""Trigonometric functions and their inverses, within 4 ulp. Only huge angles take a branch."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from fusile._compiler.llvm.floats import (
 )
 from fusile._compiler.scalar import Scalar
 
-#: `sin`, `cos` and `tan` hold up to this size. Beyond it, `rescue` asks the C library.
-LARGEST_ANGLE = 2.0**20
+#: Up to here the number of quarter turns times a 33-bit piece of pi / 2 is exact.
+_LARGEST_ANGLE = 2.0**20
 
 
 def _split_angle(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
@@ -42,19 +42,28 @@ def _turned(sine: Scalar, cosine: Scalar, quarter_turns: Scalar) -> Scalar:
     return from_bits(bits_of(where(quarter_turns & 1 == 0, sine, cosine)) ^ sign)
 
 
+def _unless_huge(function: str, x: Scalar, ordinary: Scalar) -> Scalar:
+    b = x.builder
+    result = b.variable(ordinary)
+    with b.when(abs(x) > _LARGEST_ANGLE):
+        result.set(b.call(function, x))
+    return result
+
+
 def sin(x: Scalar) -> Scalar:
-    return where(x == 0, x, _turned(*_split_angle(x)))
+    return _unless_huge("sin", x, where(x == 0, x, _turned(*_split_angle(x))))
 
 
 def cos(x: Scalar) -> Scalar:
     sine, cosine, quarter_turns = _split_angle(x)
-    return _turned(sine, cosine, quarter_turns + 1)
+    return _unless_huge("cos", x, _turned(sine, cosine, quarter_turns + 1))
 
 
 def tan(x: Scalar) -> Scalar:
     sine, cosine, quarter_turns = _split_angle(x)
     is_even = quarter_turns & 1 == 0
-    return where(x == 0, x, where(is_even, sine, -cosine) / where(is_even, cosine, sine))
+    quotient = where(is_even, sine, -cosine) / where(is_even, cosine, sine)
+    return _unless_huge("tan", x, where(x == 0, x, quotient))
 
 
 def atan(x: Scalar) -> Scalar:

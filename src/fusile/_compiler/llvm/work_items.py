@@ -206,7 +206,8 @@ class _Group:
         """Whether items that run one after another may meet in the memory that `statement` writes."""
         if isinstance(statement, ir.Store):
             return statement.buffer.space == "local" and statement.buffer not in self.arrays
-        return isinstance(statement, ir.Atomic)
+        fault_table = self.kernel.buffers[-1] if self.kernel.faults else None
+        return isinstance(statement, ir.Atomic) and statement.buffer is not fault_table
 
     def for_one_item(self, statement: ir.Statement) -> list[ir.Statement]:
         if isinstance(statement, ir.Position) and statement.kind == "local_id":
