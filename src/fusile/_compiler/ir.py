@@ -273,6 +273,15 @@ class Kernel:
         supplied = self.scalars[:-1] if self.faults else self.scalars
         return struct.Struct("@" + "".join(scalar.dtype.char for scalar in supplied))
 
+    def open_ended(self) -> bool:
+        """Whether a group's running time may be out of all proportion to the memory that it is given."""
+        for statement in walk(self.body):
+            if isinstance(statement, Loop | Print):
+                return True
+            if isinstance(statement, For) and not any(isinstance(s, Load | Store) for s in walk(statement.body)):
+                return True
+        return False
+
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:
     """Every statement, outer ones first."""

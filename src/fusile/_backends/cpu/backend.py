@@ -1,0 +1,129 @@
+"""The CPU back end. A handle is a NumPy array of bytes, and an event is a count of commands."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusile import _dtypes as dt
+from fusile._errors import DeviceError
+from fusile._runtime import _native
+from fusile._runtime.protocol import Bytes, Gemm, Limits, Matrix, Toolchain
+from fusile._runtime.workers import Workers
+
+ALIGNMENT = 64
+
+
+class CpuBackend:
+    queue_depth = 4096
+    host_memory = True
+    loads_when_idle = False
+    calls_later = True
+
+    def __init__(self, threads: int, memory_bytes: int) -> None:
+        self.limits = Limits(
+            simt=False,
+            gpu=False,
+            cores=threads,
+            warp=0,
+            group_size=1024,
+            shared_bytes=1 << 20,
+            argument_bytes=_native.MAX_ARGUMENT_BYTES,
+            allocation_bytes=memory_bytes,
+            memory_bytes=memory_bytes,
+            float64=True,
+            blas=frozenset({dt.float32, dt.float64, *dt.COMPLEX}),
+        )
+
+    def versions(self) -> dict[str, str]:
+        import llvmlite.binding
+
+        llvm = ".".join(map(str, llvmlite.binding.llvm_version_info))
+        return {"llvmlite": llvmlite.__version__, "LLVM": llvm}
+
+    def toolchain(self) -> Toolchain:
+        from fusile._backends.cpu import toolchain
+
+        return toolchain
+
+    def new_queue(self) -> CpuQueue:
+        return CpuQueue(self.limits.cores)
+
+    def allocate(self, nbytes: int) -> tuple[Bytes, int]:
+        # NumPy asks for huge pages for a large array.
+        padded = np.empty(nbytes + ALIGNMENT, np.uint8)
+        address = padded.ctypes.data
+        skip = -address % ALIGNMENT
+        return padded[skip : skip + nbytes], address + skip
+
+    def adopt(self, address: int, nbytes: int) -> Bytes:
+        return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+
+    def free(self, handles: list[Bytes]) -> None:
+        handles.clear()
+
+    def pin(self, nbytes: int) -> Bytes:
+        return np.empty(nbytes, np.uint8)
+
+    def seconds_between(self, start: ctypes.c_double, end: ctypes.c_double) -> float:
+        return end.value - start.value
+
+
+class CpuQueue(_native.CpuQueue):
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self._caller = Workers("library", 1)
+
+    def upload(self, handle: Bytes, host: Bytes) -> None:
+        self.copy(handle, host)
+
+    def download(self, handle: Bytes, offset: int, host: Bytes) -> None:
+        self.copy(host, handle[offset:])
+
+    def call(self, function: Callable[[], None], brief: bool) -> None:
+        earlier = self.pushed
+        if brief and self.poll(earlier, 0):
+            function()
+            return
+
+        # The pool's threads run no Python. They hold the queue while an ordinary thread does.
+        def run_in_turn() -> None:
+            while not self.poll(earlier, 0.05):
+                if Workers.stopped:
+                    return
+            try:
+                function()
+            finally:
+                self.release()
+
+        self._caller.submit(run_in_turn)
+        self.hold()
+
+    def gemm(self, spec: Gemm, out: Bytes, a: Bytes, b: Bytes, tf32: bool) -> None:
+        def view(handle: Bytes, matrix: Matrix, rows: int, columns: int) -> NDArray[Any]:
+            size = spec.dtype.itemsize
+            steps = (size, size * matrix.leading) if matrix.transposed else (size * matrix.leading, size)
+            strides = (size * matrix.batch_stride, *steps)
+            return np.ndarray((spec.batch, rows, columns), spec.dtype, handle, size * matrix.offset, strides)
+
+        left, right = view(a, spec.a, spec.m, spec.k), view(b, spec.b, spec.k, spec.n)
+        with np.errstate(all="ignore"):
+            np.matmul(left, right, out=view(out, spec.out, spec.m, spec.n))
+
+    def record(self) -> int:
+        return self.pushed
+
+    def stamp(self) -> ctypes.c_double:
+        time = ctypes.c_double()
+        self.write_time(ctypes.addressof(time))
+        return time
+
+    def follow(self, other: CpuQueue, event: int) -> None:
+        self.wait_for(other, event)
+
+    def error(self, call: str, status: int) -> Exception:
+        return DeviceError(f"{call} failed with status {status}")

@@ -1,0 +1,53 @@
+"""The GPUs that NVIDIA's driver shows to this process."""
+
+from __future__ import annotations
+
+import ctypes
+from importlib.util import find_spec
+
+from fusile._errors import DeviceError
+from fusile._runtime.protocol import Backend, Description
+
+INSTALL = "Run: pip install 'fusile[cuda]'"
+OLDEST_DRIVER = 13000
+
+
+def discover() -> list[Description]:
+    # Plain ctypes, so that a machine with no GPU imports nothing, and one with no bindings is told so.
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise DeviceError(
+            "NVIDIA's driver (libcuda.so.1) was not found. "
+            "With an NVIDIA GPU, install the driver, then: pip install 'fusile[cuda]'"
+        ) from None
+    if not (find_spec("cuda") and find_spec("cuda.bindings")):
+        raise DeviceError(f"NVIDIA's driver is there, but cuda-bindings is not installed. {INSTALL}")
+
+    version, count = ctypes.c_int(), ctypes.c_int()
+    if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        text = ctypes.c_char_p()
+        driver.cuGetErrorString(status, ctypes.byref(text))
+        reason = text.value.decode() if text.value else f"status {status}"
+        raise DeviceError(
+            f"NVIDIA's driver did not start: {reason}. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    if version.value < OLDEST_DRIVER:
+        raise DeviceError(
+            f"NVIDIA's driver supports CUDA {version.value // 1000}.{version.value % 1000 // 10}, "
+            "and Fusile needs CUDA 13. Install driver 580 or later."
+        )
+
+    descriptions = []
+    for index in range(count.value):
+        name = ctypes.create_string_buffer(256)
+        driver.cuDeviceGetName(name, len(name), index)
+        descriptions.append(Description(name.value.decode(), gpu=True))
+    return descriptions
+
+
+def open_device(index: int) -> Backend:
+    from fusile._backends.cuda.backend import CudaBackend
+
+    return CudaBackend(index)

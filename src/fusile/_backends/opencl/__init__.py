@@ -1,0 +1,1 @@
+"""Any vendor's device, through pyopencl."""

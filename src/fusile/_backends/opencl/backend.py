@@ -1,0 +1,189 @@
+"""The OpenCL back end. A handle is a pyopencl buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from fusile._compiler import c
+from fusile._errors import CompileError, DeviceError, OutOfMemoryError
+from fusile._runtime import _native
+from fusile._runtime.protocol import Bytes, Gemm, Limits
+
+if TYPE_CHECKING:
+    from fusile._compiler.ir import Kernel
+
+OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+
+
+def _error(call: str, status: int) -> Exception:
+    message = f"{call} failed with {cl.status_code.to_string(status, 'status %d')}"
+    return OutOfMemoryError(message) if status in OUT_OF_MEMORY else DeviceError(message)
+
+
+@contextmanager
+def _driver_errors() -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        raise _error(error.routine, error.code) from None
+
+
+class OpenClBackend:
+    queue_depth = 256
+    host_memory = False
+    loads_when_idle = False
+    calls_later = False
+
+    def __init__(self, device: Any) -> None:
+        with _driver_errors():
+            self._device = device
+            self._context = cl.Context([device])
+            self._mapping_queue = cl.CommandQueue(self._context)
+            self._toolchain = OpenClToolchain(self._context, device)
+            self.limits = Limits(
+                simt=True,
+                gpu=bool(device.type & cl.device_type.GPU),
+                cores=device.max_compute_units,
+                warp=0,
+                group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+                shared_bytes=device.local_mem_size,
+                argument_bytes=min(device.max_parameter_size, _native.MAX_ARGUMENT_BYTES),
+                allocation_bytes=device.max_mem_alloc_size,
+                memory_bytes=device.global_mem_size,
+                float64="cl_khr_fp64" in device.extensions.split(),
+                blas=frozenset(),
+            )
+
+    def versions(self) -> dict[str, str]:
+        platform = self._device.platform
+        return {
+            platform.name: platform.version,
+            "driver": self._device.driver_version,
+            "pyopencl": cl.VERSION_TEXT,
+        }
+
+    def toolchain(self) -> OpenClToolchain:
+        return self._toolchain
+
+    def new_queue(self) -> OpenClQueue:
+        with _driver_errors():
+            queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        # Spinning while a CPU device works would take a core from it.
+        return OpenClQueue(queue, spin_seconds=20e-3 if self.limits.gpu else 50e-6)
+
+    def allocate(self, nbytes: int) -> tuple[Any, int]:
+        with _driver_errors():
+            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+        return buffer, buffer.int_ptr
+
+    def adopt(self, address: int, nbytes: int) -> Any:
+        raise BufferError("an OpenCL device cannot share memory with other libraries. Copy it through NumPy.")
+
+    def free(self, handles: list[Any]) -> None:
+        handles.clear()
+
+    def pin(self, nbytes: int) -> Bytes:
+        if not self.limits.gpu:
+            return np.empty(nbytes, np.uint8)
+        with _driver_errors():
+            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+            access = cl.map_flags.READ | cl.map_flags.WRITE
+            return cl.enqueue_map_buffer(self._mapping_queue, buffer, access, 0, (nbytes,), np.uint8)[0]
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        with _driver_errors():
+            return (end.profile.end - start.profile.end) * 1e-9
+
+
+class OpenClQueue(_native.OpenClQueue):
+    def __init__(self, queue: Any, spin_seconds: float) -> None:
+        super().__init__(cl._cl.__file__, queue.int_ptr, spin_seconds)
+        self._queue = queue
+
+    def upload(self, handle: Any, host: Bytes) -> None:
+        self.transfer(handle.int_ptr, 0, host, False)
+
+    def download(self, handle: Any, offset: int, host: Bytes) -> None:
+        self.transfer(handle.int_ptr, offset, host, True)
+
+    def call(self, function: Callable[[], None], brief: bool) -> None:
+        function()
+
+    def gemm(self, spec: Gemm, out: Any, a: Any, b: Any, tf32: bool) -> None:
+        raise DeviceError("OpenCL devices have no BLAS")
+
+    def record(self) -> Any:
+        with _driver_errors():
+            event = cl.enqueue_marker(self._queue)
+            self._queue.flush()  # or nobody else could wait for it
+        return event
+
+    def stamp(self) -> Any:
+        return self.record()
+
+    def follow(self, other: OpenClQueue, event: Any) -> None:
+        with _driver_errors():
+            cl.enqueue_barrier(self._queue, wait_for=[event])
+
+    def poll(self, event: Any, seconds: float) -> bool:
+        return self.poll_event(event.int_ptr, seconds)
+
+    def notify(self, event: Any, mailbox: _native.Mailbox, token: int) -> None:
+        self.watch_event(event.int_ptr, mailbox, token)
+
+    def error(self, call: str, status: int) -> Exception:
+        return _error(call, status)
+
+
+class _Loaded(NamedTuple):
+    address: int
+    kernel: Any
+
+
+class OpenClToolchain:
+    """It uses pyopencl's plain program objects, since the usual ones bring a cache and warnings of their own."""
+
+    def __init__(self, context: Any, device: Any) -> None:
+        self._context = context
+        self._device = device
+        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = b"-cl-fp32-correctly-rounded-divide-sqrt" if exact else b""
+
+    def identity(self) -> str:
+        device = self._device
+        return f"{device.platform.version} {device.name} {device.driver_version} {self._options!r}"
+
+    def translate(self, kernel: Kernel) -> str:
+        return c.translate(kernel, "opencl")
+
+    def compile(self, source: str) -> bytes:
+        with _driver_errors():
+            program = self._build(cl._cl._Program(self._context, source))
+            return bytes(program.get_info(cl.program_info.BINARIES)[0])
+
+    def load(self, binary: bytes, kernel: Kernel) -> _Loaded:
+        with _driver_errors():
+            program = self._build(cl._cl._Program(self._context, [self._device], [binary]))
+            function = cl._cl.Kernel(program, c.entry_name(kernel))
+        return _Loaded(function.int_ptr, function)
+
+    def assembly(self, source: str) -> str:
+        binary = self.compile(source).rstrip(b"\0")
+        if b"\0" in binary:
+            return f"// The driver gives this kernel only as a binary, of {len(binary):,} bytes."
+        return binary.decode(errors="replace")
+
+    def _build(self, program: Any) -> Any:
+        try:
+            program._build(options=self._options, devices=[self._device])
+        except cl.Error as error:
+            log = program.get_build_info(self._device, cl.program_build_info.LOG).strip()
+            raise CompileError(
+                f"the OpenCL driver of {self._device.name} refused a kernel: {log or error}"
+            ) from None
+        return program

@@ -1,0 +1,34 @@
+"""Devices, streams, memory and waiting: everything between a kernel's IR and a back end."""
+
+from fusile._runtime._native import Memory
+from fusile._runtime.device_table import Device, default_device, device, devices, memory_stats, reclaim
+from fusile._runtime.engine import Engine, allow_tf32
+from fusile._runtime.profiling import profile
+from fusile._runtime.programs import Program
+from fusile._runtime.protocol import Gemm, Limits, Matrix
+from fusile._runtime.streams import Event, Stream, current_stream, wait, wait_later
+from fusile._runtime.transfers import forbid_transfers, implicit_transfer
+
+__all__ = [
+    "Device",
+    "Engine",
+    "Event",
+    "Gemm",
+    "Limits",
+    "Matrix",
+    "Memory",
+    "Program",
+    "Stream",
+    "allow_tf32",
+    "current_stream",
+    "default_device",
+    "device",
+    "devices",
+    "forbid_transfers",
+    "implicit_transfer",
+    "memory_stats",
+    "profile",
+    "reclaim",
+    "wait",
+    "wait_later",
+]

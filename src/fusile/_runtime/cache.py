@@ -1,0 +1,85 @@
+"""Compiled kernels on disk.
+
+The cache is only ever a shortcut: whatever is wrong with it costs a compile and nothing else. Its files are
+code that will be run, so a folder that anybody else could write to is not used.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+MAX_BYTES = 256 << 20
+DIGEST_BYTES = 32
+
+
+class KernelCache:
+    def __init__(self, root: Path, max_bytes: int = MAX_BYTES) -> None:
+        self.folder = root / f"kernels-{os.getuid()}"
+        self._max_bytes = max_bytes
+        self._unpruned_bytes = max_bytes  # so that the first write looks at the size
+
+    @classmethod
+    def from_environment(cls) -> KernelCache:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        return cls(Path(os.environ.get("FUSILE_CACHE_DIR") or Path(home, "fusile")).absolute())
+
+    def read(self, key: str) -> bytes | None:
+        try:
+            if not self._is_private():
+                return None
+            contents = (self.folder / key).read_bytes()
+        except OSError:
+            return None
+        digest, binary = contents[:DIGEST_BYTES], contents[DIGEST_BYTES:]
+        if digest != _digest(key, binary):
+            return None
+        with suppress(OSError):
+            os.utime(self.folder / key)  # pruning goes by last use
+        return binary
+
+    def write(self, key: str, binary: bytes) -> None:
+        draft = self.folder / f"{key}.{os.getpid()}.{threading.get_ident()}"
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not self._is_private():
+                return
+            with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(_digest(key, binary) + binary)
+            draft.replace(self.folder / key)
+            self._unpruned_bytes += len(binary)
+            if self._unpruned_bytes > self._max_bytes // 8:
+                self._prune()
+        except OSError:
+            with suppress(OSError):
+                draft.unlink()
+
+    def _is_private(self) -> bool:
+        status = self.folder.stat()
+        return status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+    def _prune(self) -> None:
+        """Removes the files that were used longest ago, leaving room for the writes until the next time."""
+        self._unpruned_bytes = 0
+        files = []
+        for entry in list(os.scandir(self.folder)):
+            with suppress(OSError):  # another process may be pruning too
+                status = entry.stat()
+                files.append((status.st_mtime, status.st_size, entry.path))
+        room = self._max_bytes * 3 // 4
+        for _, size, path in sorted(files, reverse=True):
+            room -= size
+            if room < 0:
+                with suppress(OSError):
+                    os.unlink(path)
+
+
+def cache_key(identity: str, source: str) -> str:
+    return hashlib.sha256(f"{identity}\0{source}".encode(errors="surrogatepass")).hexdigest()
+
+
+def _digest(key: str, binary: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + binary).digest()

@@ -1,0 +1,177 @@
+"""Devices as users name them. There is one `Device` for each name, and it opens on first use."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from fusile._errors import DeviceError
+from fusile._runtime import discovery, lifecycle
+from fusile._runtime.discovery import KINDS
+from fusile._runtime.engine import Engine
+from fusile._runtime.streams import Event, current_stream
+
+_lock = threading.RLock()
+_by_name: dict[str, Device] = {}
+_chosen: ContextVar[Device | None] = ContextVar("fusile.default_device", default=None)
+_best: Device | None = None
+
+
+class Device:
+    """A GPU or the CPU. Get one from `fs.device` or `fs.devices`. It compares equal to its name."""
+
+    _engine: Engine
+
+    def __init__(self, kind: str, index: int) -> None:
+        self._kind = kind
+        self._index = index
+        self._description = discovery.findings[kind].descriptions[index]
+
+    @property
+    def name(self) -> str:
+        """Such as "cuda:0", "opencl:1" or "cpu"."""
+        return "cpu" if self._kind == "cpu" else f"{self._kind}:{self._index}"
+
+    def synchronize(self) -> None:
+        """Waits for the work that every stream has launched on this device.
+
+        It raises the faults of the current stream only.
+        """
+        if "_engine" in vars(self):
+            ledger = current_stream()._ledger.copy()
+            Event([lane.fence() for lane in self._engine.lanes], [], ledger).wait()
+
+    def _open(self) -> Engine:
+        with _lock:
+            if "_engine" not in vars(self):
+                lifecycle.refuse_if_forked(self._kind)
+                backend = discovery.backend_module(self._kind).open_device(self._index)
+                self._engine = Engine(self, self._kind, backend)
+                lifecycle.engines.append(self._engine)
+            return self._engine
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, str) and self.name == other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return device, (self.name,)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"Device({self.name!r})"
+
+
+class _OpenOnFirstUse:
+    """Stands in for `Device._engine` until the instance has its own, which then costs nothing to read."""
+
+    def __get__(self, instance: Device | None, owner: type) -> object:
+        return self if instance is None else instance._open()
+
+
+Device._engine = _OpenOnFirstUse()  # type: ignore[assignment]
+
+
+def devices() -> list[Device]:
+    """Every device that was found. Listing them starts no driver in this process."""
+    found = discovery.find_all()
+    return [_device_at(kind, index) for kind in KINDS for index in range(len(found[kind].descriptions))]
+
+
+def device(name: str | Device | None = None) -> Device:
+    """The device of that name ("cuda" means "cuda:0"), or with no name the default device.
+
+    The default is that of `with default_device(...)`, or else of the environment variable FUSILE_DEVICE,
+    or else a CUDA GPU, an OpenCL GPU or the CPU, in that order.
+    """
+    if name is None:
+        return _chosen.get() or _best or _choose_best()
+    if isinstance(name, Device):
+        return name
+    if not isinstance(name, str):
+        raise TypeError(f'device: expected a Device or a name such as "cuda:0" or "cpu", got {name!r}')
+    return _by_name.get(name) or _look_up(name)
+
+
+@contextmanager
+def default_device(name: str | Device) -> Iterator[Device]:
+    """Makes a device the default within a block, for this thread or task and the tasks that it starts."""
+    chosen = device(name)
+    token = _chosen.set(chosen)
+    try:
+        yield chosen
+    finally:
+        _chosen.reset(token)
+
+
+_resolve = device  # for functions with a parameter of that name
+
+
+def _device_at(kind: str, index: int) -> Device:
+    return _by_name.setdefault(f"{kind}:{index}", Device(kind, index))
+
+
+def _find(kind: str) -> discovery.Finding:
+    with _lock:
+        return discovery.find(kind)
+
+
+def _look_up(name: str) -> Device:
+    kind, colon, number = name.partition(":")
+    if kind not in KINDS or (colon and not number.isdecimal()):
+        problem = f'"{name}" is not the name of a device: names look like "cuda:0", "opencl:0" and "cpu".'
+    else:
+        index = int(number or 0)
+        descriptions, reason = _find(kind)
+        if index < len(descriptions):
+            return _by_name.setdefault(name, _device_at(kind, index))
+        problem = f'there is no device "{name}"' + (f": {reason}" if reason else ".")
+    found = ", ".join(f"{each} ({each._description.model})" for each in devices())
+    raise DeviceError(f"{problem}\nFound: {found}.")
+
+
+def _choose_best() -> Device:
+    global _best
+    if name := os.environ.get("FUSILE_DEVICE"):
+        try:
+            _best = device(name)
+        except DeviceError as error:
+            raise DeviceError(f"FUSILE_DEVICE: {error}") from None
+    else:
+        kinds = (kind for kind in KINDS if any(each.gpu for each in _find(kind).descriptions))
+        _best = device(next(kinds, "cpu"))
+    return _best
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    """Bytes of one device's memory."""
+
+    used: int  #: held by arrays
+    cached: int  #: freed, and kept for reuse
+    peak: int  #: the most that `used` has been since the last `reclaim()`
+
+
+def memory_stats(device: str | Device | None = None) -> MemoryStats:
+    """How much memory Fusile holds on a device, by default on the default one."""
+    engine = _resolve(device)._engine
+    return MemoryStats(engine.used, engine.cached, engine.peak)
+
+
+def reclaim() -> None:
+    """Waits for every device, returns the cached memory to the drivers, and starts the peaks afresh."""
+    for engine in lifecycle.engines:
+        if engine.failure is None:
+            engine.drain()
+            engine.allocator.release(0)
+            engine.staging.clear()
+            engine.peak = engine.used

@@ -1,0 +1,261 @@
+"""An open device, as the layers above use it.
+
+Every operation passes through `submit`, which orders it, marks its outputs, and hands it to the driver or the
+backlog. The one exception is the C extension's warm launch, for when none of that needs a decision.
+The lock is never held while waiting.
+"""
+
+from __future__ import annotations
+
+import copy
+import struct
+import threading
+from collections.abc import Callable, Coroutine, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from fusile._errors import DeviceError
+from fusile._runtime import _native, profiling, transfers
+from fusile._runtime._native import Memory
+from fusile._runtime.backlog import Action, Backlog, Gate, SimpleGate
+from fusile._runtime.cache import KernelCache
+from fusile._runtime.faults import RECORD_WORDS, Check, Mark, Sheet, pass_marks
+from fusile._runtime.lanes import Lane
+from fusile._runtime.memory import Allocator, Staging
+from fusile._runtime.profiling import Label
+from fusile._runtime.programs import Build, Program
+from fusile._runtime.protocol import Backend, Bytes, Extents, Gemm, Queue
+from fusile._runtime.streams import Stream, current_stream
+
+if TYPE_CHECKING:
+    from fusile._compiler.ir import Kernel
+    from fusile._runtime.device_table import Device
+
+#: A product of this many multiplications takes a CPU about as long as waking a thread.
+BRIEF_PRODUCT = 1 << 20
+
+_tf32 = ContextVar("fusile.allow_tf32", default=False)
+
+
+@contextmanager
+def allow_tf32() -> Iterator[None]:
+    """Lets float32 matrix products on NVIDIA GPUs round their inputs to 10 bits, to use the tensor cores."""
+    token = _tf32.set(True)
+    try:
+        yield
+    finally:
+        _tf32.reset(token)
+
+
+class Engine(_native.Core):
+    """`launch` and `allocate` are inherited. They call the `_slowly` methods when they need to."""
+
+    def __init__(self, device: Device, kind: str, backend: Backend) -> None:
+        super().__init__(current_stream)
+        self.device = device
+        self.kind = kind
+        self.backend = backend
+        self.limits = backend.limits
+        self.lock = threading.RLock()
+        self.failure: DeviceError | None = None
+        self.lanes: list[Lane] = []
+        self.backlog = Backlog(self)
+        self.allocator = Allocator(self)
+        self.staging = Staging(backend)
+        self.cache = KernelCache.from_environment()
+        self.builds: dict[str, Build] = {}
+        self.clean_sheets: list[Sheet] = []
+        self._first_uses: dict[Hashable, Gate] = {}
+
+    def __repr__(self) -> str:
+        return f"<Engine {self.device}>"
+
+    # Memory
+
+    def allocate_slowly(self, nbytes: int, lane: Lane) -> Memory:
+        return self.allocator.allocate(nbytes, lane)
+
+    def adopt(self, pointer: int, nbytes: int, owner: object) -> Memory:
+        """Foreign memory. Its owner is let go at the first wait after its last use."""
+        return self.wrap(self.backend.adopt(pointer, nbytes), pointer, nbytes, 0, owner)
+
+    def upload(self, host: NDArray[Any]) -> Memory:
+        """A snapshot in C order, taken before this returns."""
+        return transfers.upload(self, host, current_stream())
+
+    def upload_later(self, host: NDArray[Any]) -> Coroutine[Any, Any, Memory]:
+        """The snapshot is begun now, and is complete when the coroutine is."""
+        return transfers.start_upload(self, host).result_later()
+
+    def download(self, memory: Memory, offset: int, nbytes: int) -> Bytes:
+        return transfers.Download(memory, offset, nbytes).result()
+
+    def download_later(self, memory: Memory, offset: int, nbytes: int) -> Coroutine[Any, Any, Bytes]:
+        return transfers.Download(memory, offset, nbytes).result_later()
+
+    def fetch(self, memory: Memory) -> Memory:
+        """A copy of another engine's memory."""
+        return transfers.fetch(self, memory)
+
+    # Kernels and libraries
+
+    def program(self, kernel: Kernel) -> Program:
+        self.raise_if_lost()
+        program = Program(self, kernel)
+        profiling.note_program(program)
+        return program
+
+    def launch_slowly(
+        self,
+        program: Program,
+        grid: Extents,
+        group: Extents,
+        memories: Sequence[Memory],
+        scalars: bytes,
+        overwritten: int,
+    ) -> None:
+        reads, writes, addresses, nbytes = [], [], [], 0
+        for index, (memory, written) in enumerate(zip(memories, program.writes, strict=True)):
+            if written:
+                writes.append(memory)
+            if not overwritten >> index & 1:
+                reads.append(memory)
+            addresses.append(memory.address)
+            nbytes += memory.nbytes
+
+        def run(queue: Queue) -> None:
+            queue.launch(program.address, grid, group, addresses, scalars, nbytes < program.brief_bytes)
+
+        def add_fault_record(lane: Lane, check: Check) -> None:
+            nonlocal scalars
+            sheet = lane.current_sheet()
+            addresses.append(sheet.table.address)
+            scalars += struct.pack("I", RECORD_WORDS * len(sheet.entries))
+            sheet.entries.append((check, program.kernel.faults))
+
+        label = Label(program.kernel.name, nbytes, program=program)
+        checker = add_fault_record if program.kernel.faults else None
+        self.submit(current_stream(), label, run, reads, writes, gate=program, checker=checker)
+
+    def call(
+        self,
+        name: str,
+        function: Callable[[Any], None],
+        reads: Sequence[Memory],
+        writes: Sequence[Memory],
+        *,
+        variant: Hashable = None,
+        brief: bool = False,
+    ) -> None:
+        """Runs `function(queue)`, a library's work, in the order of the current stream.
+
+        Memory that is written but not replaced whole belongs in `reads` as well. The function should hold
+        handles, not memory. Libraries load code as they go, so the first call of each name and `variant` is
+        made on the backlog's thread. An exception of the function may surface as a fault.
+        """
+        gate = None
+        if self.backend.loads_when_idle:
+            gate = self._first_uses.get((name, variant))
+            if gate is None:
+                gate = self._first_uses[name, variant] = SimpleGate(self.backlog.wait_for_idle_device)
+
+        def run(queue: Queue) -> None:
+            queue.call(lambda: function(queue), brief)
+
+        def catch_errors(lane: Lane, check: Check) -> None:
+            nonlocal function
+            function = check.guard(function)
+
+        label = Label(name, sum(memory.nbytes for memory in {*reads, *writes}))
+        checker = catch_errors if self.backend.calls_later else None
+        self.submit(current_stream(), label, run, [*reads], [*writes], gate=gate, checker=checker)
+
+    def gemm(self, spec: Gemm, out: Memory, a: Memory, b: Memory, whole: bool) -> None:
+        """`whole` says that the product replaces all of `out`."""
+        handles, tf32 = (out.handle, a.handle, b.handle), _tf32.get()
+        dtype, batch, m, n, k, left, right, _ = spec
+        # Roughly what a BLAS chooses its kernel by: the layout, the magnitudes, and the alignment.
+        magnitudes = batch.bit_length(), m.bit_length(), n.bit_length(), k.bit_length()
+        aligned = not (left.leading | right.leading | left.offset | right.offset | n) & 7
+        self.call(
+            "gemm",
+            lambda queue: queue.gemm(spec, *handles, tf32),
+            [a, b] if whole else [a, b, out],
+            [out],
+            variant=(dtype, left.transposed, right.transposed, magnitudes, aligned, tf32),
+            brief=batch * m * n * k <= BRIEF_PRODUCT,
+        )
+
+    # The door
+
+    def submit(
+        self,
+        stream: Stream,
+        label: Label,
+        action: Action,
+        reads: list[Memory],
+        writes: list[Memory],
+        *,
+        inherits: Mark | None = None,
+        gate: Gate | None = None,
+        keep: object = None,
+        checker: Callable[[Lane, Check], None] | None = None,
+    ) -> Mark | None:
+        """Puts one operation on a stream, and returns the mark of its results.
+
+        `keep` lives until the operation has run. An operation that can fail as it runs has a `checker`,
+        which is given a check and sees to it that it is settled.
+        """
+        self.backlog.hold_back_caller()
+        with self.lock:
+            self.raise_if_lost()
+            lane = stream._lanes[self]
+            lane.limit = 0  # keeps other threads' warm launches off this lane until the operation is in
+            lane.order(reads, writes)
+            if profiling.active:
+                action = profiling.note_operation(label, action, stream, lane)
+            if keep is not None:
+                lane.kept.append(keep)
+
+            ran = sent = None
+            if checker is not None:
+                ran = Check(stream._ledger)
+                checker(lane, ran)
+            if self.backlog.admits(lane, gate):
+                action(lane.queue)
+            else:
+                sent = Check(stream._ledger)
+                self.backlog.defer(lane, lane.issued, action, gate, sent)
+            mark = pass_marks(reads, writes, [inherits, sent, ran])
+
+            lane.reopen()
+            if keep is not None or lane.issued > lane.limit:
+                lane.catch_up()
+                lane.fence()
+            return mark
+
+    # Progress and failure
+
+    def catch_up(self) -> None:
+        """Notices what has finished, without waiting."""
+        for lane in self.lanes:
+            if lane.fences:
+                lane.catch_up()
+
+    def drain(self) -> None:
+        """Waits for every stream. It raises no fault."""
+        for fence in [lane.fence() for lane in self.lanes]:
+            fence.block()
+
+    def lose(self, error: Exception) -> None:
+        """The driver has failed. That lasts: every wait and every operation raises from now on."""
+        if self.failure is None:
+            self.failure = DeviceError(f"{self.device} can no longer be used in this process: {error}")
+            self.diverted = True
+
+    def raise_if_lost(self) -> None:
+        if self.failure is not None:
+            raise copy.copy(self.failure)

@@ -1,0 +1,178 @@
+"""Errors that are found after their line has returned, and who gets to see them.
+
+An operation that can fail late has a `Check`. Its outputs, and whatever is computed from them, carry a `Mark`
+that settles when the checks behind it have. Marks point only forward, at what depends on them, and only
+until they settle, so a loop of any length keeps no history.
+"""
+
+from __future__ import annotations
+
+import copy
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from fusile._compiler.ir import FaultSite
+    from fusile._runtime._native import Memory
+    from fusile._runtime.protocol import Bytes
+
+RECORD_WORDS = 32
+LEDGER_LENGTH = 64
+
+#: A stream's checks that are open, or that failed and have not been raised yet, oldest first.
+Ledger: TypeAlias = dict["Check", None]
+
+_lock = threading.RLock()
+_faults: weakref.WeakSet[Fault] = weakref.WeakSet()
+
+
+class Fault:
+    """An exception in waiting. If it is dropped unseen, it goes to `sys.unraisablehook`."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error.with_traceback(None)
+        self.observed = False
+        _faults.add(self)
+
+    def observe(self) -> Exception:
+        """A fresh copy of the exception, for one raise."""
+        self.observed = True
+        error = copy.copy(self._error)
+        error.__cause__ = self._error.__cause__
+        if hasattr(error, "__notes__"):
+            error.__notes__ = list(error.__notes__)
+        return error
+
+    def __del__(self) -> None:
+        if not self.observed:
+            raise self._error
+
+
+def report_unobserved() -> None:
+    """Reports the faults that are still unseen, as if they had been dropped."""
+    for fault in list(_faults):
+        if not fault.observed:
+            Fault(fault.observe())
+
+
+class Mark:
+    __slots__ = ("_dependents", "fault", "open")
+
+    def __init__(self, sources: int) -> None:
+        self.open = sources  #: how many calls of `settle` are still to come
+        self.fault: Fault | None = None
+        self._dependents: list[Mark] = []
+
+    def settle(self, fault: Fault | None = None) -> None:
+        with _lock:
+            news = [(self, fault)]
+            while news:
+                mark, fault = news.pop()
+                mark.fault = mark.fault or fault
+                mark.open -= 1
+                if not mark.open:
+                    news += [(dependent, mark.fault) for dependent in mark._dependents]
+                    mark._dependents.clear()
+
+
+def _join(marks: Iterable[Mark | None]) -> Mark | None:
+    """The mark of something computed from things that bear these."""
+    with _lock:
+        parents = {}
+        for mark in marks:
+            if mark is not None and mark.fault:
+                return mark
+            if mark is not None and mark.open:
+                parents[mark] = None
+        if len(parents) < 2:
+            return next(iter(parents), None)
+        joined = Mark(len(parents))
+        for parent in parents:
+            parent._dependents.append(joined)
+        return joined
+
+
+def pass_marks(reads: list[Memory], writes: list[Memory], own: list[Mark | None]) -> Mark | None:
+    """Marks what an operation writes, given what it reads and what may go wrong in it."""
+    marks: list[Mark | None] = []
+    for memory in reads:
+        if (mark := memory.mark) is not None:
+            if mark.open or mark.fault:
+                marks.append(mark)
+            else:
+                memory.mark = None
+    mark = _join(marks + own) if marks or any(own) else None
+    for memory in writes:
+        memory.mark = mark
+    return mark
+
+
+class Check(Mark):
+    """Whether one operation failed by itself."""
+
+    __slots__ = ("_ledger",)
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__(1)
+        self._ledger = ledger
+        with _lock:
+            ledger[self] = None
+
+    def fail(self, error: Exception) -> None:
+        self.settle(Fault(error))
+
+    def guard(self, function: Callable[[Any], None]) -> Callable[[Any], None]:
+        """The function, made to settle this check rather than raise."""
+
+        def guarded(argument: Any) -> None:
+            try:
+                function(argument)
+            except Exception as error:
+                self.fail(error)
+            else:
+                self.settle()
+
+        return guarded
+
+    def settle(self, fault: Fault | None = None) -> None:
+        with _lock:
+            super().settle(fault)
+            if self not in self._ledger:
+                return
+            if self.fault is None:
+                self.withdraw()
+            elif len(self._ledger) > LEDGER_LENGTH:
+                # A loop that fails at every step and never waits is spoken for by its first faults.
+                first = next(iter(self._ledger))
+                if first is not self and first.fault:
+                    self.fault.observed = True
+                    self.withdraw()
+
+    def withdraw(self) -> None:
+        with _lock:
+            self._ledger.pop(self, None)
+
+
+class Sheet:
+    """A table of zeroed records on the device, one for each launch that can fault, and its copy on the host."""
+
+    def __init__(self, table: Memory, copy: Bytes) -> None:
+        self.table = table
+        self.copy = copy
+        self.entries: list[tuple[Check, Sequence[FaultSite]]] = []
+
+    def settle(self) -> bool:
+        """Reads the copy. Returns whether the table is still all zeros."""
+        entries, self.entries = self.entries, []
+        records = self.copy.view(np.uint32).reshape(-1, RECORD_WORDS)
+        claims = records[: len(entries), 0].tolist()
+        for index, ((check, sites), claim) in enumerate(zip(entries, claims, strict=True)):
+            if claim:
+                check.fail(sites[claim - 1](records[index, 2:].view(np.int64).tolist()))
+            else:
+                check.settle()
+        return not any(claims)

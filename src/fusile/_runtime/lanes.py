@@ -1,0 +1,168 @@
+"""Lanes: the in-order queues of one device, which streams borrow.
+
+Each operation on a lane takes the next ticket. A fence is a driver's event that covers the tickets up to its
+own; fences are placed when somebody waits, and at intervals so that progress is always known. All that
+changes a lane happens under its engine's lock.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from fusile._runtime import _native
+from fusile._runtime.faults import RECORD_WORDS, Sheet
+from fusile._runtime.protocol import Queue
+from fusile._runtime.waiting import Waitable
+from fusile._runtime.workers import Signal
+
+if TYPE_CHECKING:
+    from fusile._runtime.engine import Engine
+
+FENCE_INTERVAL = 64
+SHEET_BYTES = 4 * RECORD_WORDS * FENCE_INTERVAL  # a sheet is read at each fence, so it never fills
+
+
+class Fence(Waitable):
+    """It also counts as ended once the device is lost: look at `engine.failure` after waiting."""
+
+    __slots__ = ("event", "kept", "lane", "sent", "sheet", "ticket")
+
+    def __init__(self, lane: Lane, sheet: Sheet | None, kept: list[object]) -> None:
+        self.lane = lane
+        self.ticket = lane.issued
+        self.sheet = sheet
+        self.kept = kept
+        self.event: Any = None
+        self.sent: Signal | None = None  #: only if it went into the backlog
+
+    def record(self, queue: Queue) -> None:
+        try:
+            if self.sheet is not None:
+                queue.download(self.sheet.table.handle, 0, self.sheet.copy)
+            self.event = queue.record()
+        except Exception as error:
+            self.lane.engine.lose(error)
+        if self.sent is not None:
+            self.sent.set()
+
+    def poll(self, seconds: float) -> bool:
+        lane = self.lane
+        if lane.engine.failure is not None:
+            return True
+        if self.event is None and self.sent is not None and not self.sent.poll(seconds):
+            return False
+        try:
+            if self.event is not None and not lane.queue.poll(self.event, seconds):
+                return False
+        except Exception as error:
+            lane.engine.lose(error)
+            return True
+        if self.event is not None and lane.finished < self.ticket:
+            lane.retire(self.ticket)
+        return True
+
+    def notify(self, mailbox: _native.Mailbox, token: int) -> None:
+        def hand_over() -> None:
+            if self.event is None or self.lane.engine.failure is not None:
+                mailbox.post(token)
+            else:
+                self.lane.queue.notify(self.event, mailbox, token)
+
+        if self.sent is None:
+            hand_over()
+        else:
+            self.sent.then(hand_over)
+
+    def abort(self, status: int) -> None:
+        self.lane.engine.lose(self.lane.queue.error("waiting for an event", status))
+
+
+class Lane(_native.Lane):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine, engine.backend.new_queue())
+        self.borrowers = 0
+        self.fences: deque[Fence] = deque()  #: those not known to have passed
+        self.kept: list[object] = []  #: what must live until the operations since the last fence have run
+        self.sheet: Sheet | None = None
+        self.last_fence = Fence(self, None, [])
+
+    def order(self, reads: list[_native.Memory], writes: list[_native.Memory]) -> None:
+        """Issues a ticket, after making this lane wait for the other lanes' conflicting uses."""
+        while conflict := self.claim(reads, writes):
+            other, ticket = conflict
+            fence = other.fence(ticket)
+            self._follow(fence)
+            self.note_following(other, fence.ticket)
+
+    def _follow(self, fence: Fence) -> None:
+        self.engine.backlog.send(self, lambda queue: queue.follow(fence.lane.queue, fence.event))
+
+    def fence(self, ticket: int | None = None) -> Fence:
+        """A fence that covers the ticket, and as little more as can be. By default it covers everything."""
+        with self.engine.lock:
+            if ticket is not None:
+                for fence in self.fences:
+                    if fence.ticket >= ticket:
+                        return fence
+            if self.last_fence.ticket < self.issued:
+                self._place_fence()
+            return self.last_fence
+
+    def _place_fence(self) -> None:
+        self.limit = 0  # recording lets other threads run, and the warm path must stay out meanwhile
+        fence = Fence(self, self.sheet, self.kept)
+        self.sheet, self.kept = None, []
+        if self.engine.backlog.entries:
+            fence.sent = Signal()
+        self.engine.backlog.send(self, fence.record)
+        self.fences.append(fence)
+        self.last_fence = fence
+        self.reopen()
+
+    def reopen(self) -> None:
+        """Lets the warm path run up to where the next fence is due."""
+        self.limit = self.last_fence.ticket + FENCE_INTERVAL - 1
+
+    def catch_up(self) -> None:
+        """Retires the fences that have passed, without waiting."""
+        with self.engine.lock:
+            while self.fences and self.engine.failure is None and self.fences[0].poll(0):
+                pass
+
+    def retire(self, ticket: int) -> None:
+        with self.engine.lock:
+            while self.fences and self.fences[0].ticket <= ticket:
+                fence = self.fences[0]
+                sheet, fence.sheet = fence.sheet, None
+                if sheet is not None and sheet.settle():
+                    self.engine.clean_sheets.append(sheet)
+                self.finished = fence.ticket
+                self.fences.popleft()
+                fence.kept.clear()
+
+    def current_sheet(self) -> Sheet:
+        engine = self.engine
+        if self.sheet is None and engine.clean_sheets:
+            self.sheet = engine.clean_sheets.pop()
+        elif self.sheet is None:
+            sheet = self.sheet = Sheet(*engine.allocator.private_pair(SHEET_BYTES))
+            sheet.copy.fill(0)
+            engine.backlog.send(self, lambda queue: queue.upload(sheet.table.handle, sheet.copy))
+        return self.sheet
+
+
+def borrow_lane(engine: Engine) -> Lane:
+    """An idle lane if there is one or room for one. Past that, streams share lanes."""
+    with engine.lock:
+        engine.raise_if_lost()
+        spare = [lane for lane in engine.lanes if not lane.borrowers]
+        chosen = next((lane for lane in spare if lane.finished == lane.issued), None)
+        # The last borrower may have left without waiting.
+        chosen = chosen or next((lane for lane in spare if lane.fence().poll(0)), None)
+        if chosen is None and len(engine.lanes) < _native.MAX_LANES:
+            chosen = Lane(engine)
+            engine.lanes.append(chosen)
+        chosen = chosen or min(engine.lanes, key=lambda lane: (lane.borrowers, lane.issued - lane.finished))
+        chosen.borrowers += 1
+        return chosen

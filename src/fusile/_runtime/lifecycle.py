@@ -1,0 +1,73 @@
+"""What happens to open devices when the process forks or exits."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import time
+
+from fusile._errors import DeviceError
+from fusile._runtime import discovery, faults, waiting
+from fusile._runtime.engine import Engine
+from fusile._runtime.programs import compilers
+from fusile._runtime.workers import Workers
+
+#: Work in flight gets this long at exit, to print and to report its faults.
+EXIT_SECONDS = 5.0
+
+USE_SPAWN = 'Start the process with "spawn": multiprocessing.get_context("spawn").'
+
+engines: list[Engine] = []
+_spoiled: set[str] = set()  # the kinds whose driver was started by a parent
+
+
+def refuse_if_forked(kind: str) -> None:
+    if kind in _spoiled:
+        raise DeviceError(f"the {kind} driver was started before this process was forked. {USE_SPAWN}")
+
+
+def _before_fork() -> None:
+    # The child gets no threads, so the CPU device can carry on there only if it has nothing under way.
+    for engine in engines:
+        if engine.kind == "cpu":
+            engine.drain()
+    while compilers.unfinished and threading.current_thread().name != "fusile-compile":
+        time.sleep(0.0005)
+
+
+def _after_fork() -> None:
+    _spoiled.update(discovery.started - {"cpu"})
+    compiling = compilers.unfinished
+    for workers in Workers.everyone:
+        workers.reset()
+    for engine in engines:
+        engine.lock = threading.RLock()
+        engine.backlog.forget_helper()
+        if engine.kind != "cpu":
+            engine.lose(DeviceError(f"its driver does not survive a fork. {USE_SPAWN}"))
+        elif compiling or any(lane.finished < lane.issued for lane in engine.lanes):
+            engine.lose(DeviceError(f"another thread was using it during a fork. {USE_SPAWN}"))
+
+
+def _at_exit() -> None:
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    deadline = time.monotonic() + (0 if interrupted else EXIT_SECONDS)
+    for engine in engines:
+        if engine.failure is None:
+            for fence in [lane.fence() for lane in engine.lanes]:
+                while not fence.poll(0.01) and time.monotonic() < deadline:
+                    pass
+    waiting.finish_callbacks(deadline)
+    faults.report_unobserved()
+
+    # A compiler or a library that is still running when its static data is destroyed crashes the process.
+    Workers.stopped = True
+    deadline = time.monotonic() + EXIT_SECONDS
+    while any(workers.running for workers in Workers.everyone) and time.monotonic() < deadline:
+        time.sleep(0.0005)
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+atexit.register(_at_exit)

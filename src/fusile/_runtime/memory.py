@@ -1,0 +1,157 @@
+"""The policy around a device's pool: when to grow, when to shrink, and what to do when nothing is left.
+
+The pool itself, with the warm path through it, is in the C extension.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+from fusile._errors import OutOfMemoryError
+from fusile._runtime._native import Memory, size_class
+from fusile._runtime.protocol import Backend, Bytes
+
+if TYPE_CHECKING:
+    from fusile._runtime.engine import Engine
+    from fusile._runtime.lanes import Lane
+
+SMALLEST_STAGED = 4 << 10
+SLAB_BYTES = 1 << 20
+LARGEST_STAGED = 256 << 20
+MAX_PINNED_BYTES = 1 << 30
+
+
+def format_bytes(nbytes: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB", "TiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.4g} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.4g} PiB"
+
+
+class Allocator:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        limits = engine.limits
+        #: Hosts and OpenCL drivers promise memory that they do not have, so the pool keeps count itself.
+        self.capacity = limits.memory_bytes
+        #: A wait leaves at most this much cached. A host's memory has more claimants than a GPU's.
+        self.threshold = limits.memory_bytes // (2 if limits.gpu else 8)
+
+    def allocate(self, nbytes: int, lane: Lane | None) -> Memory:
+        """Memory that `lane` can write without waiting for another. With no lane, memory that is idle."""
+        engine = self._engine
+        engine.raise_if_lost()
+        if memory := engine.reuse(nbytes, lane):
+            return memory
+        largest = min(engine.limits.allocation_bytes, self.capacity)
+        if nbytes > largest:
+            raise self._refusal(nbytes, f"its largest possible array is {format_bytes(largest)}")
+
+        engine.catch_up()
+        if memory := engine.reuse(nbytes, lane):
+            return memory
+        self.trim()
+        if engine.cached > 2 * self.threshold:
+            # What is left is in use by queued work: the caller is far ahead of the device.
+            engine.drain()
+            self.trim()
+        size = min(size_class(nbytes), largest)
+        if memory := self._grow(nbytes, size):
+            return memory
+
+        # In order of cost. The last tries drop the rounding too.
+        for remedy in (engine.catch_up, engine.drain, gc.collect):
+            remedy()
+            self.release(0)
+            if memory := self._grow(nbytes, size) or self._grow(nbytes, max(nbytes, 1)):
+                return memory
+        raise self._refusal(
+            nbytes, f"arrays hold {format_bytes(engine.used)} of its {format_bytes(self.capacity)}"
+        )
+
+    def _grow(self, nbytes: int, size: int) -> Memory | None:
+        engine = self._engine
+        if engine.used + engine.cached + size > self.capacity:
+            return None
+        try:
+            handle, address = engine.backend.allocate(size)
+        except MemoryError:
+            return None
+        return engine.wrap(handle, address, nbytes, size)
+
+    def _refusal(self, nbytes: int, reason: str) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"cannot allocate {format_bytes(nbytes)} ({nbytes:,} bytes) on {self._engine.device}: {reason}.\n"
+            "Drop arrays that are no longer needed, work in smaller pieces, or use a narrower dtype."
+        )
+
+    def private_pair(self, nbytes: int) -> tuple[Memory, Bytes]:
+        """A little device memory and as much pinned memory, for the runtime's own use. It counts nowhere."""
+        engine = self._engine
+        handle, address = engine.backend.allocate(nbytes)
+        staged = engine.staging.take(nbytes, grow=True)
+        host = engine.backend.pin(nbytes) if staged is None else staged.array
+        return engine.wrap(handle, address, nbytes, 0, _Private(engine.backend, handle, staged)), host
+
+    def trim(self) -> None:
+        engine = self._engine
+        if handles := engine.evict(self.threshold):
+            engine.backend.free(handles)
+
+    def release(self, keep_bytes: int) -> None:
+        self._engine.backend.free(self._engine.evict(keep_bytes))
+
+
+class _Private:
+    def __init__(self, backend: Backend, handle: Any, staged: Staged | None) -> None:
+        self._backend, self._handle, self._staged = backend, handle, staged
+
+    def __del__(self) -> None:
+        self._backend.free([self._handle])
+
+
+class Staged:
+    """A loan of pinned memory, which ends with the last reference."""
+
+    __slots__ = ("_piece", "_shelf", "array")
+
+    def __init__(self, shelf: list[Bytes], piece: Bytes, nbytes: int) -> None:
+        self._shelf = shelf
+        self._piece = piece
+        self.array = piece[:nbytes]
+
+    def __del__(self) -> None:
+        self._shelf.append(self._piece)
+
+
+class Staging:
+    """Pinned host memory for copies. Pinning is slow, so it is kept until `clear`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.clear()
+
+    def clear(self) -> None:
+        self._shelves: defaultdict[int, list[Bytes]] = defaultdict(list)
+        self.pinned_bytes = 0
+
+    def take(self, nbytes: int, *, grow: bool) -> Staged | None:
+        size = max(1 << (nbytes - 1).bit_length(), SMALLEST_STAGED)
+        shelf = self._shelves[size]
+        try:
+            return Staged(shelf, shelf.pop(), nbytes)
+        except IndexError:
+            pass
+        slab_bytes = max(size, SLAB_BYTES)
+        if not grow or size > LARGEST_STAGED or self.pinned_bytes + slab_bytes > MAX_PINNED_BYTES:
+            return None
+        try:
+            first, *rest = self._backend.pin(slab_bytes).reshape(-1, size)
+        except MemoryError:
+            return None
+        self.pinned_bytes += slab_bytes
+        shelf += rest
+        return Staged(shelf, first, nbytes)

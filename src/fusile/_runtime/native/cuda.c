@@ -1,0 +1,126 @@
+/* The part of a CUDA stream that is native: launching, and waiting without the interpreter.
+ *
+ * Completion is reported by a thread that sleeps on the stream's events, one after another. A host
+ * function would be simpler, but it never runs once the context has faulted. Queues are never freed. */
+#include "native.h"
+
+#include <errno.h>
+
+#define NOT_READY 600
+#define STACK_BYTES (1 << 20)
+#define SPIN_SECONDS 20e-3 /* being woken by the driver takes 0.3 ms, so short blocking waits spin */
+
+static struct {
+    int (*set_context)(void *context);
+    int (*launch)(void *function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                  unsigned shared_bytes, void *stream, void **parameters, void **extra);
+    int (*query)(void *event);
+    int (*synchronize)(void *event);
+} driver;
+
+static const char *const names[] = {"cuCtxSetCurrent", "cuLaunchKernel", "cuEventQuery", "cuEventSynchronize",
+                                    NULL};
+
+typedef struct {
+    Queue base;
+    void *context, *stream;
+    pthread_mutex_t mutex;
+    pthread_cond_t wanted;
+    Notice *head, *tail;
+    bool watching;
+    atomic_long watched; /* how many of the latest notices still use their event */
+} CudaQueue;
+
+static int cuda_launch(Queue *base, const Launch *launch) {
+    CudaQueue *queue = (CudaQueue *)base;
+    size_t size = argument_bytes(launch);
+    _Alignas(16) char arguments[size + 1];
+    pack_arguments(launch, arguments);
+    /* CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE, CU_LAUNCH_PARAM_END */
+    void *extra[] = {(void *)1, arguments, (void *)2, &size, NULL};
+    const uint32_t *shape = launch->shape;
+    int status = driver.set_context(queue->context);
+    if (!status)
+        status = driver.launch(launch->function, shape[0], shape[1], shape[2], shape[3], shape[4], shape[5], 0,
+                               queue->stream, NULL, size ? extra : NULL);
+    return status ? raise_status(base, "cuLaunchKernel", status) : 0;
+}
+
+static PyObject *queue_poll_event(CudaQueue *self, PyObject *args) {
+    unsigned long long address;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "Kd", &address, &seconds)) return NULL;
+    void *event = (void *)(uintptr_t)address;
+    int status = driver.set_context(self->context);
+    if (!status) status = poll_status(driver.query, event, NOT_READY, seconds, SPIN_SECONDS);
+    if (status == NOT_READY) Py_RETURN_FALSE;
+    /* It returns at once, but only a real synchronization delivers what kernels printed. */
+    if (!status) status = driver.synchronize(event);
+    fflush(stdout);
+    if (!status) Py_RETURN_TRUE;
+    raise_status(&self->base, "cuEventSynchronize", status);
+    return NULL;
+}
+
+static void *watch(void *argument) {
+    CudaQueue *queue = argument;
+    driver.set_context(queue->context);
+    for (;;) {
+        pthread_mutex_lock(&queue->mutex);
+        while (!queue->head) pthread_cond_wait(&queue->wanted, &queue->mutex);
+        Notice *notice = queue->head;
+        queue->head = notice->next;
+        pthread_mutex_unlock(&queue->mutex);
+
+        int status = driver.synchronize((void *)(uintptr_t)notice->subject);
+        queue->watched--;
+        post_notice(notice, status);
+    }
+    return NULL;
+}
+
+static PyObject *queue_watch_event(CudaQueue *self, PyObject *args) {
+    unsigned long long event, token;
+    PyObject *mailbox;
+    if (!PyArg_ParseTuple(args, "KO!K", &event, &MailboxType, &mailbox, &token)) return NULL;
+    if (!self->watching && (errno = start_thread(watch, self, STACK_BYTES))) return PyErr_SetFromErrno(PyExc_OSError);
+    self->watching = true;
+
+    Notice *notice = new_notice(mailbox, token, event);
+    if (!notice) return NULL;
+    pthread_mutex_lock(&self->mutex);
+    *(self->head ? &self->tail->next : &self->head) = notice;
+    self->tail = notice;
+    long watched = ++self->watched;
+    pthread_mutex_unlock(&self->mutex);
+    pthread_cond_signal(&self->wanted);
+    return PyLong_FromLong(watched);
+}
+
+static int queue_init(CudaQueue *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    unsigned long long context, stream;
+    if (!PyArg_ParseTuple(args, "KK", &context, &stream)) return -1;
+    if (!driver.synchronize && load_symbols("libcuda.so.1", names, (void **)&driver) < 0) return -1;
+    self->base.launch = cuda_launch;
+    self->context = (void *)(uintptr_t)context;
+    self->stream = (void *)(uintptr_t)stream;
+    pthread_mutex_init(&self->mutex, NULL);
+    pthread_cond_init(&self->wanted, NULL);
+    Py_INCREF(self);
+    return 0;
+}
+
+PyTypeObject CudaQueueType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "fusile._runtime._native.CudaQueue",
+    .tp_base = &QueueType,
+    .tp_basicsize = sizeof(CudaQueue),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = PyType_GenericNew,
+    .tp_init = (initproc)queue_init,
+    .tp_methods = (PyMethodDef[]){
+        {"poll_event", (PyCFunction)queue_poll_event, METH_VARARGS, NULL},
+        {"watch_event", (PyCFunction)queue_watch_event, METH_VARARGS, NULL},
+        {0},
+    },
+};

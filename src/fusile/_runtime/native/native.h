@@ -1,0 +1,76 @@
+/* What the parts of the extension share.
+ *
+ * The extension holds the warm launch path, which runs under the GIL from start to end, and the
+ * threads and callbacks that report completion, which never touch the interpreter. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+/* ---- Launching ---- */
+
+typedef struct {
+    void *function;
+    bool brief;        /* known to end within microseconds if it is a single group */
+    uint32_t shape[6]; /* the grid in groups, then the group */
+    void **buffers;
+    size_t buffer_count;
+    const char *scalars;
+    size_t scalar_bytes;
+} Launch;
+
+/* The base of each back end's queue. `launch` keeps the GIL, and returns -1 with an exception set. */
+typedef struct Queue {
+    PyObject_HEAD
+    int (*launch)(struct Queue *, const Launch *);
+} Queue;
+
+/* Fills in the shape and the scalars. */
+int describe_launch(Launch *launch, PyObject *grid, PyObject *group, PyObject *scalars);
+
+/* Writes the buffers' addresses and then the scalars, `argument_bytes` in all. */
+void pack_arguments(const Launch *launch, char *block);
+
+static inline size_t argument_bytes(const Launch *launch) {
+    return launch->buffer_count * sizeof(void *) + launch->scalar_bytes;
+}
+
+/* Raises what the queue's `error` method makes of a driver's status. Returns -1. */
+int raise_status(Queue *queue, const char *call, int status);
+
+/* ---- Completion ---- */
+
+typedef struct Inbox Inbox;
+
+/* One request to be told of completion. Whoever holds it must post it, exactly once. */
+typedef struct Notice {
+    struct Notice *next;
+    Inbox *inbox;
+    uint64_t token;
+    uint64_t subject; /* what is awaited, in the holder's terms */
+    int status;
+} Notice;
+
+Notice *new_notice(PyObject *mailbox, uint64_t token, uint64_t subject);
+void post_notice(Notice *notice, int status); /* from any thread */
+
+/* ---- Threads and libraries ---- */
+
+double monotonic_seconds(void);
+int start_thread(void *(*main)(void *), void *argument, size_t stack_bytes); /* 0, or an errno */
+
+/* Calls `query` until it gives something other than `pending`, or `seconds` have passed. It spins
+ * for the first `spin` seconds and naps from then on. */
+int poll_status(int (*query)(void *), void *subject, int pending, double seconds, double spin);
+
+/* Looks up a NULL-terminated list of names in a shared library and what that depends on. */
+int load_symbols(const char *library, const char *const *names, void **functions);
+
+extern PyTypeObject QueueType, CpuQueueType, CudaQueueType, OpenClQueueType, MailboxType;
+extern PyTypeObject CodeType, CoreType, LaneType, MemoryType;

@@ -1,0 +1,109 @@
+"""From a kernel to something that can be launched, without keeping the caller waiting.
+
+Translating, the disk cache and compiling happen on a pool of threads. The first launch of a program passes
+through the backlog, which waits for them. Loaded code stays for good, since queued work may refer to it.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import TYPE_CHECKING
+
+from fusile._runtime import _native
+from fusile._runtime.cache import cache_key
+from fusile._runtime.protocol import Loaded
+from fusile._runtime.workers import Job, Workers
+
+if TYPE_CHECKING:
+    from fusile._compiler.ir import Kernel
+    from fusile._runtime.engine import Engine
+
+#: One group of a kernel with no open-ended loop gets through this much memory in some tens of microseconds.
+BRIEF_BYTES = 128 << 10
+
+compilers = Workers("compile", min(8, os.cpu_count() or 1))
+
+
+class Build:
+    """One source text, on one device."""
+
+    def __init__(self, engine: Engine, kernel: Kernel, source: str, key: str) -> None:
+        self._engine = engine
+        self._kernel = kernel
+        self._key = key
+        self.source = source
+        self.job: Job[None] = Job()
+        self.compile_seconds: float | None = None  #: None if it came from the disk
+        self._loaded: Loaded | None = None
+
+    def make(self) -> None:
+        self._binary = self._engine.cache.read(self._key) or self._compile()
+        if not self._engine.backend.loads_when_idle:
+            self.load()
+
+    def load(self) -> Loaded:
+        if self._loaded is None:
+            if self._engine.backend.loads_when_idle:
+                # The load would wait for the running kernels anyway, but with the driver locked.
+                self._engine.backlog.wait_for_idle_device()
+            toolchain = self._engine.backend.toolchain()
+            try:
+                self._loaded = toolchain.load(self._binary, self._kernel)
+            except Exception:
+                if self.compile_seconds is not None:
+                    raise
+                self._loaded = toolchain.load(self._compile(), self._kernel)
+            self._binary = b""
+        return self._loaded
+
+    def _compile(self) -> bytes:
+        start = time.perf_counter()
+        binary = self._engine.backend.toolchain().compile(self.source)
+        self.compile_seconds = time.perf_counter() - start
+        self._engine.cache.write(self._key, binary)
+        return binary
+
+
+class Program(_native.Code):
+    """A kernel on a device. It is the gate of its own launches."""
+
+    def __init__(self, engine: Engine, kernel: Kernel) -> None:
+        self.engine = engine
+        self.kernel = kernel
+        self.is_open = False
+        self.address = 0
+        self.build: Build | None = None
+        self.is_first = False  #: no earlier program had the same source
+        supplied = kernel.buffers[:-1] if kernel.faults else kernel.buffers
+        self.writes = [buffer.written for buffer in supplied]
+        self.written = sum(1 << index for index, written in enumerate(self.writes[:64]) if written)
+        self.job = compilers.submit(self._make)
+
+    @property
+    def source(self) -> str:
+        self.job.block()
+        return (self.build or self.job.result()).source
+
+    def assembly(self) -> str:
+        return self.engine.backend.toolchain().assembly(self.source)
+
+    def open(self) -> None:
+        self.address = self.job.result().load().address
+        if not self.kernel.faults:
+            self.entry = self.address
+        self.is_open = True
+
+    def _make(self) -> Build:
+        engine, kernel = self.engine, self.kernel
+        self.brief_bytes = 0 if kernel.open_ended() else BRIEF_BYTES
+        toolchain = engine.backend.toolchain()
+        source = toolchain.translate(kernel)
+        key = cache_key(toolchain.identity(), source)
+        fresh = Build(engine, kernel, source, key)
+        build = self.build = engine.builds.setdefault(key, fresh)
+        self.is_first = build is fresh
+        if self.is_first:
+            build.job.run(build.make)
+        build.job.result()
+        return build

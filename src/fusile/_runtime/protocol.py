@@ -1,0 +1,168 @@
+"""The contract between the runtime and a back end.
+
+A back end allocates, copies, compiles, launches, multiplies matrices and reports completion. It decides
+nothing: ordering, caching, faults and waiting are the runtime's. It is the package `fusile._backends.<kind>`,
+whose module `discovery` is a `Discovery`. Its methods may be called from any thread, and raise `DeviceError`
+when the driver fails.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusile._dtypes import DType
+
+if TYPE_CHECKING:
+    from fusile._compiler.ir import Kernel
+    from fusile._runtime._native import Mailbox
+
+Bytes: TypeAlias = NDArray[np.uint8]
+Extents: TypeAlias = tuple[int, int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Limits:
+    """What a schedule needs to know about a device."""
+
+    simt: bool  #: work-items run side by side, rather than as a loop
+    gpu: bool
+    cores: int  #: multiprocessors, compute units or threads
+    warp: int  #: 0 where there is no `Shuffle`
+    group_size: int
+    shared_bytes: int
+    argument_bytes: int
+    allocation_bytes: int
+    memory_bytes: int
+    float64: bool
+    blas: frozenset[DType]
+
+
+class Matrix(NamedTuple):
+    """A batch of row-major matrices within a buffer, in elements."""
+
+    offset: int
+    leading: int
+    batch_stride: int
+    transposed: bool  #: the unit stride runs down the rows
+
+
+class Gemm(NamedTuple):
+    """`out = a @ b` for `batch` pairs of shapes (m, k) and (k, n). No size is 0; `out` is not transposed."""
+
+    dtype: DType
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: Matrix
+    b: Matrix
+    out: Matrix
+
+
+class Description(NamedTuple):
+    model: str
+    gpu: bool
+
+
+class Discovery(Protocol):
+    def discover(self) -> list[Description]:
+        """The devices, best first. If there are none, a `DeviceError` says why and what to install."""
+
+    def open_device(self, index: int) -> Backend: ...
+
+
+class Toolchain(Protocol):
+    def identity(self) -> str:
+        """All that a binary depends on besides its source: options, target and compiler version."""
+
+    def translate(self, kernel: Kernel) -> str: ...
+
+    def compile(self, source: str) -> bytes: ...
+
+    def load(self, binary: bytes, kernel: Kernel) -> Loaded: ...
+
+    def assembly(self, source: str) -> str: ...
+
+
+class Loaded(Protocol):
+    @property
+    def address(self) -> int:
+        """What `Queue.launch` takes as its entry. It is valid while this object lives."""
+
+
+class Backend(Protocol):
+    """One open device. A handle is whatever `allocate` gave."""
+
+    limits: Limits
+    queue_depth: int  #: how many operations a queue takes before submitting one more could block
+    host_memory: bool  #: handles are `Bytes`, which the host can use directly
+    loads_when_idle: bool  #: loading code waits for running kernels, and blocks other threads meanwhile
+    calls_later: bool  #: `Queue.call` can return before its function has run
+
+    def versions(self) -> dict[str, str]:
+        """The driver and the libraries, for people."""
+
+    def toolchain(self) -> Toolchain:
+        """May be slow the first time."""
+
+    def new_queue(self) -> Queue: ...
+
+    def allocate(self, nbytes: int) -> tuple[Any, int]:
+        """A handle, and the address that a launch takes. Usable on every queue. Raises `MemoryError`."""
+
+    def adopt(self, address: int, nbytes: int) -> Any:
+        """A handle for memory that someone else owns."""
+
+    def free(self, handles: list[Any]) -> None:
+        """Hands idle memory back to the driver."""
+
+    def pin(self, nbytes: int) -> Bytes:
+        """Host memory that copies can use without blocking. It is freed with its last view."""
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        """The time between two stamps that have passed."""
+
+
+class Queue(Protocol):
+    """Runs operations in order. It extends a queue type of the C extension, which supplies `launch`.
+
+    Nothing but `poll` waits for the device, unless a copy is given memory that is not pinned.
+    The caller keeps host arrays and stamps alive until their operation has run.
+    """
+
+    def launch(
+        self, entry: int, grid: Extents, group: Extents, addresses: list[int], scalars: bytes, brief: bool, /
+    ) -> None: ...
+
+    def upload(self, handle: Any, host: Bytes) -> None: ...
+
+    def download(self, handle: Any, offset: int, host: Bytes) -> None: ...
+
+    def call(self, function: Callable[[], None], brief: bool) -> None:
+        """Runs a function that uses a library on this queue. A brief one is not worth another thread."""
+
+    def gemm(self, spec: Gemm, out: Any, a: Any, b: Any, tf32: bool) -> None:
+        """For use within `call`, and only with the dtypes of `Limits.blas`."""
+
+    def record(self) -> Any:
+        """An event that passes once everything before it has run."""
+
+    def stamp(self) -> Any:
+        """Notes the time at which everything before it has run."""
+
+    def follow(self, other: Any, event: Any) -> None:
+        """Makes later operations wait for an event of another queue."""
+
+    def poll(self, event: Any, seconds: float, /) -> bool:
+        """Waits that long at most, without the GIL. Success ends with the driver's real synchronization."""
+
+    def notify(self, event: Any, mailbox: Mailbox, token: int, /) -> None:
+        """Has native code post the token once the event has passed or failed."""
+
+    def error(self, call: str, status: int) -> Exception:
+        """The exception for a driver's status code."""

@@ -1,0 +1,230 @@
+"""Streams, events, and the waits that end in raising faults.
+
+A stream belongs to no device: it borrows a lane from each device that it uses, for as long as it lives.
+Streams are looked up by task and not through a context variable, which a child task would inherit.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fusile._runtime._native import Memory
+from fusile._runtime.faults import Ledger, Mark
+from fusile._runtime.lanes import Fence, Lane, borrow_lane
+from fusile._runtime.waiting import Waitable, running_loop
+from fusile._runtime.workers import Signal
+
+if TYPE_CHECKING:
+    from asyncio import Task
+
+    from fusile._runtime.engine import Engine
+
+_numbers = itertools.count()
+
+
+class _Lanes(dict["Engine", Lane]):
+    def __missing__(self, engine: Engine) -> Lane:
+        with engine.lock:
+            return self.get(engine) or self.setdefault(engine, borrow_lane(engine))
+
+    def __del__(self) -> None:
+        for lane in self.values():
+            lane.borrowers -= 1
+
+
+class Stream:
+    """A sequence of work that runs in order on each device, and alongside other streams.
+
+    Every thread and every asyncio task has one already. `with Stream():` gives a block another.
+    """
+
+    def __init__(self) -> None:
+        self._lanes = _Lanes()
+        self._ledger: Ledger = {}
+        self._number = next(_numbers)
+
+    def record(self) -> Event:
+        """An event that is done once the work launched on this stream so far is. It launches nothing."""
+        return _event_for(self, ())
+
+    def __enter__(self) -> Stream:
+        _owner().streams.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # A generator can leave its block in another task than the one that entered it.
+        streams = _owner().streams
+        if len(streams) > 1 and streams[-1] is self:
+            streams.pop()
+
+    def __repr__(self) -> str:
+        return f"<Stream {self._number}>"
+
+
+class _Owner:
+    """A thread or a task."""
+
+    def __init__(self) -> None:
+        self.streams = [Stream()]
+
+
+class _ThreadOwner(_Owner, threading.local):
+    pass
+
+
+_thread = _ThreadOwner()
+_tasks: weakref.WeakKeyDictionary[Task[Any], _Owner] = weakref.WeakKeyDictionary()
+
+
+def _owner() -> _Owner:
+    loop = running_loop()
+    task = loop and sys.modules["asyncio"].current_task(loop)
+    if task is None:
+        return _thread
+    owner = _tasks.get(task)
+    if owner is None:
+        owner = _tasks[task] = _Owner()
+        task.add_done_callback(_tasks.pop)
+    return owner
+
+
+def current_stream() -> Stream:
+    """The stream of the innermost `with Stream():`, or else this task's or this thread's own."""
+    if "_asyncio" not in sys.modules:
+        return _thread.streams[-1]
+    return _owner().streams[-1]
+
+
+class Event:
+    """A point in a stream, made by `Stream.record`. It can be awaited, from any task or loop."""
+
+    def __init__(self, fences: Sequence[Fence], marks: Sequence[Mark], ledger: Ledger) -> None:
+        self._fences = fences
+        self._marks = marks
+        self._checks = list(ledger)
+
+    def done(self) -> bool:
+        """Whether the work has ended, well or badly. It does not wait."""
+        return all(fence.poll(0) for fence in self._fences)
+
+    def wait(self) -> None:
+        """Blocks until the work has ended, and raises its error if it had one."""
+        for fence in self._fences:
+            fence.block()
+        self._conclude()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._wait_later().__await__()
+
+    def exception(self) -> Exception | None:
+        """The error that the work ended in, or None. It blocks if the event is not done."""
+        for fence in self._fences:
+            fence.block()
+        return self._error()
+
+    def add_done_callback(self, fn: Callable[[Event], object]) -> None:
+        """Calls `fn(event)` once, after the work has ended.
+
+        It runs on the event loop of the caller or, if there is none, on Fusile's callback thread.
+        An exception that it raises is logged.
+        """
+        if not callable(fn):
+            raise TypeError(f"add_done_callback: expected a function of the event, got {fn!r}")
+        remaining = self._waitables()
+
+        def advance() -> None:
+            if remaining:
+                remaining.pop().call_when_done(advance)
+            else:
+                fn(self)
+
+        advance()
+
+    def __repr__(self) -> str:
+        return f"<Event {'done' if self.done() else 'pending'}>"
+
+    def _waitables(self) -> list[Waitable]:
+        return [*self._fences] or [_ALREADY_DONE]
+
+    async def _wait_later(self) -> None:
+        for waitable in self._waitables():
+            await waitable.suspend()
+        self._conclude()
+
+    def _conclude(self) -> None:
+        error = self._error()
+        for fence in self._fences:
+            fence.lane.engine.allocator.trim()
+        if error is not None:
+            for check in self._checks:
+                if check.fault and check.fault.observed:
+                    check.withdraw()
+            try:
+                raise error
+            finally:
+                del error  # or the traceback's frames, and their arrays, would wait for the collector
+
+    def _error(self) -> Exception | None:
+        for fence in self._fences:
+            engine = fence.lane.engine
+            if engine.failure is not None:
+                return copy.copy(engine.failure)
+            if any(mark.open for mark in self._marks):
+                # The launches behind a mark have run, but their own lanes may not have noticed.
+                engine.catch_up()
+        faults = dict.fromkeys(mark.fault for mark in (*self._marks, *self._checks) if mark.fault)
+        if not faults:
+            return None
+        error, *others = (fault.observe() for fault in faults)
+        if others:
+            error.add_note(f"{len(others)} more failed. The next: {others[0]}")
+        return error
+
+
+_ALREADY_DONE = Signal()
+_ALREADY_DONE.set()
+
+
+def _event_for(stream: Stream, memories: Iterable[Memory]) -> Event:
+    """Covers the stream, and the writes to some memory."""
+    # The checks are noted first: one that another thread adds later may lie beyond the fences.
+    ledger = stream._ledger.copy()
+    fences, marks, engines = {}, [], set()
+    for memory in memories:
+        engines.add(memory.engine)
+        if write := memory.pending_write:
+            lane, ticket = write
+            fences[lane.fence(ticket)] = None
+        if memory.mark is not None:
+            marks.append(memory.mark)
+    for engine, lane in list(stream._lanes.items()):
+        # A lost device is no reason to withhold what another one has computed.
+        if engine.failure is None or not engines:
+            fences[lane.fence()] = None
+    for engine in engines:
+        engine.raise_if_lost()
+    return Event(list(fences), marks, ledger)
+
+
+def wait(memories: Iterable[Memory] = ()) -> None:
+    """Blocks for the work that writes this memory, and for the current stream. Then raises faults."""
+    stream = current_stream()
+    if not memories and not stream._ledger:
+        for engine, lane in stream._lanes.copy().items():
+            if lane.finished < lane.issued or not lane.last_fence.poll(0) or engine.failure:
+                break
+            engine.allocator.trim()
+        else:
+            return
+    _event_for(stream, memories).wait()
+
+
+def wait_later(memories: Iterable[Memory] = ()) -> Coroutine[Any, Any, None]:
+    """The same as a coroutine. What it covers is settled now, and not when it is awaited."""
+    return _event_for(current_stream(), memories)._wait_later()

@@ -1,0 +1,186 @@
+"""Copies between the host and a device, and between devices.
+
+A copy through pinned memory never blocks its caller. When none can be had, the copy may block in the driver,
+so a gate sends it to the backlog's thread.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusile._runtime import profiling
+from fusile._runtime._native import Memory
+from fusile._runtime.backlog import Gate, SimpleGate
+from fusile._runtime.faults import Mark
+from fusile._runtime.memory import Staged
+from fusile._runtime.protocol import Bytes, Queue
+from fusile._runtime.streams import Event, Stream, current_stream
+from fusile._runtime.workers import Job, Workers
+
+if TYPE_CHECKING:
+    from fusile._runtime.engine import Engine
+
+#: An event loop copies this much itself, in the time that handing it to a thread would take.
+INLINE_BYTES = 512 << 10
+
+_copiers = Workers("copy", 6)
+_forbidden = ContextVar("fusile.forbid_transfers", default=False)
+
+
+@contextmanager
+def forbid_transfers() -> Iterator[None]:
+    """Makes implicit copies between the host and a device errors, such as `float(x)` or a NumPy operand."""
+    token = _forbidden.set(True)
+    try:
+        yield
+    finally:
+        _forbidden.reset(token)
+
+
+def implicit_transfer(what: str) -> None:
+    if _forbidden.get():
+        raise RuntimeError(
+            f"{what} copies between the host and a device, inside fs.forbid_transfers().\n"
+            "If the copy is meant, spell it fs.to_numpy(x) or fs.asarray(host)."
+        )
+
+
+def _snapshot(target: Bytes, host: NDArray[Any]) -> None:
+    np.copyto(target[: host.nbytes].view(host.dtype).reshape(host.shape), host)
+
+
+def upload(engine: Engine, host: NDArray[Any], stream: Stream) -> Memory:
+    nbytes = host.nbytes
+    label = profiling.Label("upload", nbytes, transfer=True)
+    if engine.backend.host_memory or not nbytes:
+        memory = engine.allocator.allocate(nbytes, None)
+        if nbytes:
+            _snapshot(memory.handle, host)
+        if profiling.active:
+            engine.submit(stream, label, lambda queue: None, [], [memory])
+        return memory
+
+    memory = engine.allocator.allocate(nbytes, stream._lanes[engine])
+    staged = engine.staging.take(nbytes, grow=True)
+    source = np.empty(nbytes, np.uint8) if staged is None else staged.array
+    _snapshot(source, host)
+    gate = None
+    if staged is None:
+        gate = SimpleGate()
+        _count_in_backlog(engine, gate, nbytes)
+    handle = memory.handle
+    engine.submit(
+        stream,
+        label,
+        lambda queue: queue.upload(handle, source),
+        [],
+        [memory],
+        gate=gate,
+        keep=staged or source,
+    )
+    return memory
+
+
+def _count_in_backlog(engine: Engine, gate: Gate, nbytes: int) -> None:
+    def add(change: int) -> None:
+        engine.backlog.host_bytes += change
+
+    engine.backlog.hold_back_caller()
+    add(min(nbytes, 1 << 30))
+    weakref.finalize(gate, add, -min(nbytes, 1 << 30))
+
+
+def start_upload(engine: Engine, host: NDArray[Any]) -> Job[Memory]:
+    stream = current_stream()
+    if host.nbytes > INLINE_BYTES:
+        return _copiers.submit(lambda: upload(engine, host, stream))
+    job: Job[Memory] = Job()
+    job.run(lambda: upload(engine, host, stream))
+    return job
+
+
+class _Landing:
+    """Where a download arrives. As a gate, it pins memory on the backlog's thread."""
+
+    def __init__(self, engine: Engine, nbytes: int) -> None:
+        self._engine = engine
+        self._nbytes = nbytes
+        self.staged: Staged | None = None
+        self.is_open = False
+        if engine.backend.host_memory or not nbytes:
+            self.array, self.is_open = np.empty(nbytes, np.uint8), True
+        elif staged := engine.staging.take(nbytes, grow=False):
+            self.staged, self.array, self.is_open = staged, staged.array, True
+
+    def open(self) -> None:
+        self.staged = self._engine.staging.take(self._nbytes, grow=True)
+        self.array = np.empty(self._nbytes, np.uint8) if self.staged is None else self.staged.array
+        self.is_open = True
+
+    def collect(self) -> Bytes:
+        return self.array if self.staged is None else self.array.copy()
+
+
+def _start_download(memory: Memory, offset: int, nbytes: int) -> tuple[_Landing, Mark | None]:
+    if offset < 0 or nbytes < 0 or (nbytes and offset + nbytes > memory.nbytes):
+        raise ValueError(f"download: {nbytes} bytes at {offset} are not within {memory.nbytes} bytes")
+    engine, handle = memory.engine, memory.handle
+    landing = _Landing(engine, nbytes)
+
+    def copy(queue: Queue) -> None:
+        if nbytes:
+            queue.download(handle, offset, landing.array)
+
+    label = profiling.Label("download", nbytes, transfer=True)
+    return landing, engine.submit(current_stream(), label, copy, [memory], [], gate=landing, keep=landing)
+
+
+class Download:
+    """A copy to the host, under way on the current stream."""
+
+    def __init__(self, memory: Memory, offset: int, nbytes: int) -> None:
+        self._landing, mark = _start_download(memory, offset, nbytes)
+        stream = current_stream()
+        ledger = stream._ledger.copy()
+        self._event = Event([stream._lanes[memory.engine].fence()], [] if mark is None else [mark], ledger)
+
+    def result(self) -> Bytes:
+        self._event.wait()
+        return self._landing.collect()
+
+    async def result_later(self) -> Bytes:
+        await self._event
+        landing = self._landing
+        if landing.staged is not None and landing.array.nbytes > INLINE_BYTES:
+            return await _copiers.submit(landing.collect).result_later()
+        return landing.collect()
+
+
+def fetch(engine: Engine, source: Memory) -> Memory:
+    """Copies another device's memory by way of the host. The backlog's thread waits for the first half."""
+    stream, nbytes = current_stream(), source.nbytes
+    memory = engine.allocate(nbytes)
+    landing, mark = _start_download(source, 0, nbytes)
+    origin, handle = source.engine, memory.handle
+    arrival = Event([stream._lanes[origin].fence()], [], {})
+
+    def wait_for_source() -> None:
+        arrival.wait()
+        origin.catch_up()
+
+    def copy(queue: Queue) -> None:
+        if nbytes:
+            queue.upload(handle, landing.array)
+
+    label = profiling.Label("upload", nbytes, transfer=True)
+    engine.submit(
+        stream, label, copy, [], [memory], inherits=mark, gate=SimpleGate(wait_for_source), keep=landing
+    )
+    return memory

@@ -1,0 +1,202 @@
+"""Three ways to wait for one thing: block, await, or be called back.
+
+Foreign threads never run Python. They post a token to a mailbox, whose descriptor an event loop or the
+callback thread watches, and the rest happens there.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import selectors
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from fusile._runtime._native import Mailbox
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+#: A blocking wait comes up this often, so that Python can handle Ctrl-C.
+SLICE_SECONDS = 0.05
+#: A loop polls this long before it sleeps: being woken costs about as much.
+POLL_SECONDS = 30e-6
+#: Some OpenCL runtimes never call back for a failed event, so pending waits are also polled, slowly.
+WATCHDOG_SECONDS = 0.25
+
+
+class Waitable:
+    """Something that ends once, well or badly."""
+
+    __slots__ = ()
+
+    def poll(self, seconds: float) -> bool:
+        """Whether it has ended, after waiting that long at most."""
+        raise NotImplementedError
+
+    def notify(self, mailbox: Mailbox, token: int) -> None:
+        """Has the token posted when it ends."""
+        raise NotImplementedError
+
+    def abort(self, status: int) -> None:
+        """Takes the failure status that a driver posted with the token."""
+        raise NotImplementedError
+
+    def block(self) -> None:
+        while not self.poll(SLICE_SECONDS):
+            pass
+
+    async def suspend(self) -> None:
+        import asyncio
+
+        # Even a wait that is already over gives the other tasks a turn.
+        await asyncio.sleep(0)
+        loop = asyncio.get_running_loop()
+        board = _LoopBoard.of(loop)
+        if self.poll(0 if board.pending else POLL_SECONDS):
+            return
+
+        def wake() -> None:
+            if not future.done():
+                future.set_result(None)
+
+        # Each waiter has a future of its own, so cancelling one disturbs no other.
+        future: asyncio.Future[None] = loop.create_future()
+        token = board.add(self, wake)
+        try:
+            await future
+        finally:
+            board.pending.pop(token, None)
+
+    def call_when_done(self, callback: Callable[[], None]) -> None:
+        """Calls back later, once: on this thread's running loop, or else on the callback thread."""
+        loop = running_loop()
+        board = _ThreadBoard.get() if loop is None else _LoopBoard.of(loop)
+        board.add(self, callback)
+
+
+def running_loop() -> AbstractEventLoop | None:
+    # A program that has not imported asyncio has no loop, and should not pay for the import.
+    accelerator = sys.modules.get("_asyncio")
+    return accelerator._get_running_loop() if accelerator else None
+
+
+def finish_callbacks(deadline: float) -> None:
+    """Gives the callback thread until then to deliver what is pending."""
+    board = _ThreadBoard.instance
+    while board and (board.pending or board.delivering) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+class _Board:
+    """Matches posted tokens to callbacks. Whoever removes an entry calls it, so it is called once."""
+
+    def __init__(self) -> None:
+        self.mailbox = Mailbox()
+        self.pending: dict[int, tuple[Waitable, Callable[[], None]]] = {}
+        self.delivering = False
+        self._tokens = itertools.count()
+
+    def add(self, waitable: Waitable, callback: Callable[[], None]) -> int:
+        token = next(self._tokens)
+        self.pending[token] = waitable, callback
+        waitable.notify(self.mailbox, token)
+        return token
+
+    def read_mail(self) -> None:
+        for token, status in self.mailbox.take():
+            self._deliver(token, status, POLL_SECONDS)
+
+    def poll_all(self) -> None:
+        for token in list(self.pending):
+            self._deliver(token, 0, 0)
+
+    def _deliver(self, token: int, status: int, seconds: float) -> None:
+        entry = self.pending.get(token)
+        if entry is None:
+            return
+        waitable, callback = entry
+        if status:
+            waitable.abort(status)
+        if not waitable.poll(seconds):
+            return
+        self.delivering = True
+        del self.pending[token]
+        try:
+            callback()
+        except Exception:
+            import logging
+
+            logging.getLogger("fusile").exception("Exception in an event's callback")
+        finally:
+            self.delivering = False
+
+
+class _LoopBoard(_Board):
+    """Only its loop keeps it alive, so closing the loop drops the pending waits and the descriptor."""
+
+    instances: weakref.WeakValueDictionary[int, _LoopBoard] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def of(cls, loop: AbstractEventLoop) -> _LoopBoard:
+        board = cls.instances.get(id(loop))
+        if board is None:
+            board = cls.instances[id(loop)] = cls(loop)
+        return board
+
+    def __init__(self, loop: AbstractEventLoop) -> None:
+        import contextvars
+
+        super().__init__()
+        self._loop = loop
+        self._watching = False
+        # A handle keeps the context that it was made in, and the first waiter's should not live on.
+        contextvars.Context().run(loop.add_reader, self.mailbox.fileno(), self.read_mail)
+
+    def add(self, waitable: Waitable, callback: Callable[[], None]) -> int:
+        if not self._watching:
+            self._watching = True
+            self._loop.call_later(WATCHDOG_SECONDS, self._watch)
+        return super().add(waitable, callback)
+
+    def _watch(self) -> None:
+        self._watching = bool(self.pending)
+        if self._watching:
+            self._loop.call_later(WATCHDOG_SECONDS, self._watch)
+            self.poll_all()
+
+
+class _ThreadBoard(_Board):
+    instance: _ThreadBoard | None = None
+    _creating = threading.Lock()
+
+    @classmethod
+    def get(cls) -> _ThreadBoard:
+        with cls._creating:
+            if cls.instance is None:
+                cls.instance = cls()
+                threading.Thread(target=cls.instance._serve, name="fusile-callbacks", daemon=True).start()
+            return cls.instance
+
+    @classmethod
+    def forget(cls) -> None:
+        cls.instance = None
+        cls._creating = threading.Lock()
+
+    def _serve(self) -> None:
+        selector = selectors.DefaultSelector()
+        selector.register(self.mailbox, selectors.EVENT_READ)
+        next_watch = time.monotonic()
+        while True:
+            selector.select(WATCHDOG_SECONDS)
+            self.read_mail()
+            if time.monotonic() >= next_watch:
+                self.poll_all()
+                next_watch = time.monotonic() + WATCHDOG_SECONDS
+
+
+os.register_at_fork(after_in_child=_ThreadBoard.forget)

@@ -1,0 +1,27 @@
+"""Runs each test that takes `device` once for each back end, with that device as the default.
+
+A back end with no device is skipped, with the reason. FUSILE_TEST_DEVICES=cpu,opencl runs on exactly those
+devices, and fails if one is missing.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from fusile import _runtime
+from fusile._runtime import discovery
+
+os.environ.setdefault("FUSILE_CACHE_DIR", str(Path(__file__).parent.parent / ".kernel-cache"))
+
+REQUIRED = [name.strip() for name in os.environ.get("FUSILE_TEST_DEVICES", "").split(",") if name.strip()]
+
+
+@pytest.fixture(params=REQUIRED or discovery.KINDS)
+def device(request):
+    if not REQUIRED:
+        descriptions, reason = discovery.find(request.param)
+        if not descriptions:
+            pytest.skip(f"no {request.param} device: {reason}")
+    with _runtime.default_device(request.param) as chosen:
+        yield chosen
