@@ -1,7 +1,7 @@
 """The one FIFO of a device's work that could not be handed to the driver at once.
 
-An operation waits here if something slow must come first (its `Gate`) or its queue is nearly full, and so does
-everything after it, which keeps the order of submission. A helper thread does the waiting. Entries hold
+An operation waits here if something slow must come first (its `Gate`) or its queue is nearly full, and so
+does everything after it, which keeps the order of submission. A helper thread does the waiting. Entries hold
 addresses rather than memory, so blocks are reused in a backlog just as they are in a driver's queue.
 """
 

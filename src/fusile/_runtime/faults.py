@@ -82,7 +82,7 @@ class Mark:
 def _join(marks: Iterable[Mark | None]) -> Mark | None:
     """The mark of something computed from things that bear these."""
     with _lock:
-        parents = {}
+        parents: dict[Mark, None] = {}
         for mark in marks:
             if mark is not None and mark.fault:
                 return mark
@@ -158,7 +158,7 @@ class Check(Mark):
 
 
 class Sheet:
-    """A table of zeroed records on the device, one for each launch that can fault, and its copy on the host."""
+    """Zeroed records on the device, one for each launch that can fault, and their copy on the host."""
 
     def __init__(self, table: Memory, copy: Bytes) -> None:
         self.table = table

@@ -123,9 +123,8 @@ class Profile:
             )
             for row in rows
         ]
-        lines.append(
-            f"launches: {len(self.launches)}, transfers: {len(self.transfers)}, compiles: {len(self.compiles)}"
-        )
+        counts = {"launches": self.launches, "transfers": self.transfers, "compiles": self.compiles}
+        lines.append(", ".join(f"{name}: {len(entries)}" for name, entries in counts.items()))
         return "\n".join(lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -84,7 +84,7 @@ _tasks: weakref.WeakKeyDictionary[Task[Any], _Owner] = weakref.WeakKeyDictionary
 
 def _owner() -> _Owner:
     loop = running_loop()
-    task = loop and sys.modules["asyncio"].current_task(loop)
+    task = None if loop is None else sys.modules["asyncio"].current_task(loop)
     if task is None:
         return _thread
     owner = _tasks.get(task)
@@ -195,7 +195,8 @@ def _event_for(stream: Stream, memories: Iterable[Memory]) -> Event:
     """Covers the stream, and the writes to some memory."""
     # The checks are noted first: one that another thread adds later may lie beyond the fences.
     ledger = stream._ledger.copy()
-    fences, marks, engines = {}, [], set()
+    fences: dict[Fence, None] = {}
+    marks, engines = [], set()
     for memory in memories:
         engines.add(memory.engine)
         if write := memory.pending_write:

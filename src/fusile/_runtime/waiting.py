@@ -14,7 +14,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from fusile._runtime._native import Mailbox
 
@@ -139,7 +139,7 @@ class _Board:
 class _LoopBoard(_Board):
     """Only its loop keeps it alive, so closing the loop drops the pending waits and the descriptor."""
 
-    instances: weakref.WeakValueDictionary[int, _LoopBoard] = weakref.WeakValueDictionary()
+    instances: ClassVar[weakref.WeakValueDictionary[int, _LoopBoard]] = weakref.WeakValueDictionary()
 
     @classmethod
     def of(cls, loop: AbstractEventLoop) -> _LoopBoard:

@@ -61,7 +61,7 @@ class CpuBackend:
         return padded[skip : skip + nbytes], address + skip
 
     def adopt(self, address: int, nbytes: int) -> Bytes:
-        return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+        return np.asarray((ctypes.c_uint8 * nbytes).from_address(address))
 
     def free(self, handles: list[Bytes]) -> None:
         handles.clear()

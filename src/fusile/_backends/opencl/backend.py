@@ -146,7 +146,7 @@ class _Loaded(NamedTuple):
 
 
 class OpenClToolchain:
-    """It uses pyopencl's plain program objects, since the usual ones bring a cache and warnings of their own."""
+    """It uses pyopencl's plain programs, since the usual ones bring a cache and warnings of their own."""
 
     def __init__(self, context: Any, device: Any) -> None:
         self._context = context

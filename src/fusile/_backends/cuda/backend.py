@@ -1,0 +1,223 @@
+"""The CUDA back end. A handle is a device pointer.
+
+It works in the device's primary context, which other libraries share. The current context belongs to the OS
+thread, so every method begins by setting it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from fusile._backends.cuda.blas import DATA_TYPES, Blas
+from fusile._backends.cuda.driver import call, error
+from fusile._backends.cuda.toolchain import CudaToolchain
+from fusile._runtime import _native
+from fusile._runtime.protocol import Bytes, Gemm, Limits
+
+NON_BLOCKING = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+TIMED = int(driver.CUevent_flags.CU_EVENT_DEFAULT)
+#: Without blocking synchronization, a thread that waits for the event spins.
+UNTIMED = int(driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC) | int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+
+class CudaBackend:
+    queue_depth = 384  # the driver blocks at about 1,000 commands, and an operation can be two
+    host_memory = False
+    loads_when_idle = True
+    calls_later = False
+
+    def __init__(self, index: int) -> None:
+        call(driver.cuInit, 0)
+        device = call(driver.cuDeviceGet, index)
+        self.context = call(driver.cuDevicePrimaryCtxRetain, device)
+        self.enter()
+
+        def attribute(name: str) -> int:
+            key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return call(driver.cuDeviceGetAttribute, key, device)
+
+        memory_bytes = call(driver.cuDeviceTotalMem, device)
+        self.limits = Limits(
+            simt=True,
+            gpu=True,
+            cores=attribute("MULTIPROCESSOR_COUNT"),
+            warp=attribute("WARP_SIZE"),
+            group_size=attribute("MAX_THREADS_PER_BLOCK"),
+            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK"),
+            argument_bytes=_native.MAX_ARGUMENT_BYTES,
+            allocation_bytes=memory_bytes,
+            memory_bytes=memory_bytes,
+            float64=True,
+            blas=frozenset(DATA_TYPES),
+        )
+        self._architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute(
+            "COMPUTE_CAPABILITY_MINOR"
+        )
+        self._toolchain: CudaToolchain | None = None
+        self._loading = threading.Lock()
+
+        # Unlike cuMemFree, a pool frees without waiting for the device. Its stream never has any work.
+        self._pool = _new_pool(index) if attribute("MEMORY_POOLS_SUPPORTED") else None
+        self._pool_stream = call(driver.cuStreamCreate, NON_BLOCKING)
+
+    def enter(self) -> None:
+        call(driver.cuCtxSetCurrent, self.context)
+
+    def versions(self) -> dict[str, str]:
+        import cuda.bindings
+
+        version = call(driver.cuDriverGetVersion)
+        return {
+            "driver for CUDA": f"{version // 1000}.{version % 1000 // 10}",
+            "target": f"sm_{self._architecture}",
+            "cuda-bindings": cuda.bindings.__version__,
+            "NVRTC": self.toolchain().version,
+            "cuBLAS": self.blas.version,
+        }
+
+    def toolchain(self) -> CudaToolchain:
+        with self._loading:
+            if self._toolchain is None:
+                self._toolchain = CudaToolchain(self._architecture, self.context)
+            return self._toolchain
+
+    @cached_property
+    def blas(self) -> Blas:
+        return Blas()
+
+    def new_queue(self) -> CudaQueue:
+        self.enter()
+        return CudaQueue(self, call(driver.cuStreamCreate, NON_BLOCKING))
+
+    def allocate(self, nbytes: int) -> tuple[int, int]:
+        self.enter()
+        if self._pool is None:
+            pointer = int(call(driver.cuMemAlloc, nbytes))
+        else:
+            pointer = int(call(driver.cuMemAllocFromPoolAsync, nbytes, self._pool, self._pool_stream))
+            call(driver.cuStreamSynchronize, self._pool_stream)  # now every stream may use it
+        return pointer, pointer
+
+    def adopt(self, address: int, nbytes: int) -> int:
+        return address
+
+    def free(self, handles: list[int]) -> None:
+        self.enter()
+        if self._pool is None:
+            for pointer in handles:
+                call(driver.cuMemFree, pointer)
+        else:
+            for pointer in handles:
+                call(driver.cuMemFreeAsync, pointer, self._pool_stream)
+            call(driver.cuStreamSynchronize, self._pool_stream)
+            call(driver.cuMemPoolTrimTo, self._pool, 0)
+
+    def pin(self, nbytes: int) -> Bytes:
+        self.enter()
+        address = int(call(driver.cuMemHostAlloc, nbytes, 0))
+        buffer = (ctypes.c_uint8 * nbytes).from_address(address)
+        weakref.finalize(buffer, self._unpin, address).atexit = False
+        return np.asarray(buffer)
+
+    def _unpin(self, address: int) -> None:
+        # A finalizer has nobody to tell of an error, and a lost context has freed the memory anyway.
+        driver.cuCtxSetCurrent(self.context)
+        driver.cuMemFreeHost(address)
+
+    def seconds_between(self, start: _Event, end: _Event) -> float:
+        self.enter()
+        return call(driver.cuEventElapsedTime, start.handle, end.handle) / 1000
+
+
+def _new_pool(index: int) -> Any:
+    properties = driver.CUmemPoolProps()
+    properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = index
+    return call(driver.cuMemPoolCreate, properties)
+
+
+class _Event:
+    """A driver's event, on loan from a list of spares."""
+
+    __slots__ = ("_spares", "address", "handle")
+
+    def __init__(self, handle: Any, spares: list[Any]) -> None:
+        self.handle = handle
+        self.address = int(handle)
+        self._spares = spares
+
+    def __del__(self) -> None:
+        self._spares.append(self.handle)
+
+
+class CudaQueue(_native.CudaQueue):
+    def __init__(self, backend: CudaBackend, handle: Any) -> None:
+        super().__init__(int(backend.context), int(handle))
+        self.stream = int(handle)  #: a CUstream, for libraries
+        self._handle = handle
+        self._backend = backend
+        self._spares: dict[int, list[Any]] = {TIMED: [], UNTIMED: []}
+        self._watched: deque[_Event] = deque()
+        self._watching = threading.Lock()
+
+    def upload(self, handle: int, host: Bytes) -> None:
+        self._backend.enter()
+        call(driver.cuMemcpyHtoDAsync, handle, host, host.nbytes, self._handle)
+
+    def download(self, handle: int, offset: int, host: Bytes) -> None:
+        self._backend.enter()
+        call(driver.cuMemcpyDtoHAsync, host, handle + offset, host.nbytes, self._handle)
+
+    def call(self, function: Callable[[], None], brief: bool) -> None:
+        self._backend.enter()
+        function()
+
+    def gemm(self, spec: Gemm, out: int, a: int, b: int, tf32: bool) -> None:
+        self._backend.blas.gemm(self.stream, self._workspace, spec, out, a, b, tf32)
+
+    @cached_property
+    def _workspace(self) -> tuple[int, int]:
+        """cuBLAS's scratch memory. One for each stream lets products overlap, and repeat bit for bit."""
+        nbytes = 32 << 20 if self._backend.limits.memory_bytes > 64 << 30 else 4 << 20
+        return self._backend.allocate(nbytes)[1], nbytes
+
+    def record(self) -> _Event:
+        return self._record(UNTIMED)
+
+    def stamp(self) -> _Event:
+        return self._record(TIMED)
+
+    def _record(self, flags: int) -> _Event:
+        self._backend.enter()
+        spares = self._spares[flags]
+        event = _Event(spares.pop() if spares else call(driver.cuEventCreate, flags), spares)
+        call(driver.cuEventRecord, event.handle, self._handle)
+        return event
+
+    def follow(self, other: CudaQueue, event: _Event) -> None:
+        self._backend.enter()
+        call(driver.cuStreamWaitEvent, self._handle, event.handle, 0)
+
+    def poll(self, event: _Event, seconds: float) -> bool:
+        return self.poll_event(event.address, seconds)
+
+    def notify(self, event: _Event, mailbox: _native.Mailbox, token: int) -> None:
+        # Even if its waiter gives up, the event must not be recorded again while the native thread has it.
+        with self._watching:
+            self._watched.append(event)
+            in_use = self.watch_event(event.address, mailbox, token)
+            while len(self._watched) > in_use:
+                self._watched.popleft()
+
+    def error(self, call: str, status: int) -> Exception:
+        return error(call, status)

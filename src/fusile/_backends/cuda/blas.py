@@ -1,0 +1,86 @@
+"""Matrix products through cuBLAS, accumulated in at least float32.
+
+One handle serves every stream of a device, which the runtime allows: it makes one call at a time.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusile import _dtypes as dt
+from fusile._backends.cuda.discovery import INSTALL
+from fusile._backends.cuda.driver import preload
+from fusile._errors import DeviceError, OutOfMemoryError
+from fusile._runtime.protocol import Gemm, Matrix
+
+#: cudaDataType_t
+DATA_TYPES = {dt.float32: 0, dt.float64: 1, dt.float16: 2, dt.complex64: 4, dt.complex128: 5, dt.bfloat16: 14}
+
+#: cublasComputeType_t
+COMPUTE_32F, COMPUTE_64F, COMPUTE_TF32 = 68, 70, 77
+DEFAULT_ALGORITHM = -1
+
+# Alpha and beta, as complex numbers: the real part of each serves for a real product.
+_SCALARS: dict[int, NDArray[Any]] = {
+    COMPUTE_32F: np.array([1, 0], np.complex64),
+    COMPUTE_64F: np.array([1, 0], np.complex128),
+}
+_ONE_AND_ZERO = {
+    kind: (pair.ctypes.data, pair.ctypes.data + pair.itemsize) for kind, pair in _SCALARS.items()
+}
+
+
+class Blas:
+    def __init__(self) -> None:
+        preload("libcublas.so.13")
+        try:
+            from nvmath.bindings import cublas
+
+            self.version = ".".join(str(cublas.get_property(part)) for part in range(3))
+        except (ImportError, RuntimeError, OSError) as error:
+            raise DeviceError(f"matmul: cuBLAS or its bindings were not found ({error}). {INSTALL}") from None
+        self._cublas = cublas
+        self._handle = 0
+        self._stream = 0
+
+    def gemm(
+        self, stream: int, workspace: tuple[int, int], spec: Gemm, out: int, a: int, b: int, tf32: bool
+    ) -> None:
+        cublas = self._cublas
+        try:
+            if not self._handle:
+                self._handle = cublas.create()
+                cublas.set_math_mode(self._handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
+            if self._stream != stream:
+                cublas.set_stream(self._handle, stream)  # which forgets the workspace
+                cublas.set_workspace(self._handle, *workspace)
+                self._stream = stream
+            self._multiply(spec, out, a, b, tf32)
+        except cublas.cuBLASError as error:
+            kind = OutOfMemoryError if "ALLOC_FAILED" in str(error) else DeviceError
+            raise kind(f"matmul: cuBLAS failed with {error} for {spec}") from None
+
+    def _multiply(self, spec: Gemm, out: int, a: int, b: int, tf32: bool) -> None:
+        dtype, batch, m, n, k = spec[:5]
+        compute = COMPUTE_64F if dt.real_part(dtype) is dt.float64 else COMPUTE_32F
+        one, zero = _ONE_AND_ZERO[compute]
+        if tf32 and dt.real_part(dtype) is dt.float32:
+            compute = COMPUTE_TF32
+
+        def operand(address: int, matrix: Matrix, rows: int, columns: int) -> tuple[int, ...]:
+            lines, length = (columns, rows) if matrix.transposed else (rows, columns)
+            # cuBLAS checks the leading dimension even where there is one line, and it means nothing.
+            leading = length if lines == 1 else matrix.leading
+            described = address + matrix.offset * dtype.itemsize, DATA_TYPES[dtype], leading
+            return described if batch == 1 else (*described, matrix.batch_stride)
+
+        # cuBLAS is column-major, so it is asked for the transpose: out' = b' a'.
+        head = self._handle, spec.b.transposed, spec.a.transposed, n, m, k, one
+        matrices = *operand(b, spec.b, k, n), *operand(a, spec.a, m, k), zero, *operand(out, spec.out, m, n)
+        if batch == 1:
+            self._cublas.gemm_ex_64(*head, *matrices, compute, DEFAULT_ALGORITHM)
+        else:
+            self._cublas.gemm_strided_batched_ex_64(*head, *matrices, batch, compute, DEFAULT_ALGORITHM)

@@ -1,0 +1,81 @@
+"""From a kernel to a function on the GPU, through NVRTC. Only `load` needs a driver."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cuda.bindings import driver, nvrtc
+
+from fusile._backends.cuda.discovery import INSTALL
+from fusile._backends.cuda.driver import call, preload
+from fusile._compiler import c
+from fusile._errors import CompileError, DeviceError
+
+if TYPE_CHECKING:
+    from fusile._compiler.ir import Kernel
+
+# NVRTC's own cache would duplicate the runtime's, and starts the driver.
+OPTIONS = ("--std=c++17", "--no-cache", "--fmad=false", "--prec-div=true", "--prec-sqrt=true", "--ftz=false")
+
+
+class _Loaded(NamedTuple):
+    address: int
+    module: Any
+
+
+class CudaToolchain:
+    def __init__(self, architecture: int, context: Any = None) -> None:
+        """`architecture` is the compute capability without its dot: 90 for an H100."""
+        self._context = context
+        preload("libnvrtc.so.13", "libnvrtc-builtins.so.*")
+        try:
+            self.version = "{}.{}".format(*nvrtc.nvrtcVersion()[1:])
+        except (RuntimeError, OSError) as error:
+            raise DeviceError(f"NVRTC, the CUDA compiler, was not found. {INSTALL}") from error
+        # A GPU that is newer than NVRTC gets PTX, which its driver finishes.
+        known = _checked(nvrtc.nvrtcGetSupportedArchs())
+        self._native = architecture in known or architecture < min(known)
+        target = (
+            f"sm_{architecture}" if self._native else f"compute_{max(a for a in known if a < architecture)}"
+        )
+        self._options = [option.encode() for option in (f"--gpu-architecture={target}", *OPTIONS)]
+
+    def identity(self) -> str:
+        return f"NVRTC {self.version} {self._options}"
+
+    def translate(self, kernel: Kernel) -> str:
+        return c.translate(kernel, "cuda")
+
+    def compile(self, source: str) -> bytes:
+        return self._build(source, "CUBIN" if self._native else "PTX")
+
+    def assembly(self, source: str) -> str:
+        return self._build(source, "PTX").rstrip(b"\0").decode()
+
+    def load(self, binary: bytes, kernel: Kernel) -> _Loaded:
+        call(driver.cuCtxSetCurrent, self._context)
+        module = call(driver.cuModuleLoadData, binary)
+        return _Loaded(int(call(driver.cuModuleGetFunction, module, c.entry_name(kernel).encode())), module)
+
+    def _build(self, source: str, product: str) -> bytes:
+        program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(self._options), self._options)
+            if status:
+                log = _fetch(program, "ProgramLog").rstrip(b"\0\n").decode(errors="replace")
+                raise CompileError(f"NVRTC refused a kernel: {log or status.name}")
+            return _fetch(program, product)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+
+def _fetch(program: Any, product: str) -> bytes:
+    contents = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{product}Size")(program)))
+    _checked(getattr(nvrtc, f"nvrtcGet{product}")(program, contents))
+    return bytes(contents)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise CompileError(f"NVRTC failed with {result[0].name}")
+    return result[-1]
