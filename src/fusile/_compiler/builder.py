@@ -223,7 +223,7 @@ class Builder:
     # Control flow
 
     @contextmanager
-    def _inside(self, body: list[ir.Statement], result: T) -> Iterator[T]:
+    def inside(self, body: list[ir.Statement], result: T) -> Iterator[T]:
         outer, self._body = self._body, body
         self._scopes.append({})
         try:
@@ -235,10 +235,10 @@ class Builder:
     def when(self, condition: Scalar) -> AbstractContextManager[ir.If]:
         branch = ir.If(condition.operand)
         self.add_statement(branch)
-        return self._inside(branch.body, branch)
+        return self.inside(branch.body, branch)
 
     def otherwise(self, branch: ir.If) -> AbstractContextManager[None]:
-        return self._inside(branch.otherwise, None)
+        return self.inside(branch.otherwise, None)
 
     def range(
         self, start: Any, stop: Any, step: Any = 1, *, independent: bool = False, unroll: int = 0
@@ -248,17 +248,17 @@ class Builder:
         first, last, stride = (self.astype(bound, self.index).operand for bound in (start, stop, step))
         loop = ir.For(counter, first, last, stride, independent, unroll)
         self.add_statement(loop)
-        return self._inside(loop.body, Scalar(self, self.index, counter))
+        return self.inside(loop.body, Scalar(self, self.index, counter))
 
     def loop(self) -> AbstractContextManager[ir.Loop]:
         loop = ir.Loop()
         self.add_statement(loop)
-        return self._inside(loop.body, loop)
+        return self.inside(loop.body, loop)
 
     def block(self) -> AbstractContextManager[ir.Block]:
         block = ir.Block()
         self.add_statement(block)
-        return self._inside(block.body, block)
+        return self.inside(block.body, block)
 
     def leave(self, scope: ir.Block | ir.Loop | ir.For) -> None:
         self.add_statement(ir.Leave(scope))
