@@ -56,12 +56,30 @@ class Pointer:
             self.builder.add_statement(ir.Store(self.buffer, start, part))
 
     def atomic(self, kind: str, index: Scalar | int, *values: Any) -> Scalar:
-        """One of the IR's atomics, on a real dtype of 32 or 64 bits. Gives the old value."""
+        """An atomic on a real dtype of 32 or 64 bits. Floats have all but the bitwise. Gives the old value."""
         self.buffer.written = True
-        old = ir.Register(self.dtype)
-        operands = tuple(self.builder.astype(value, self.dtype).operand for value in values)
-        self.builder.add_statement(ir.Atomic(old, kind, self.buffer, self._index(index).operand, operands))
-        return Scalar(self.builder, self.dtype, old)
+        operands = [self.builder.astype(value, self.dtype) for value in values]
+        if self.dtype.kind != "f" or kind in ("add", "exchange"):
+            return self._atomic(kind, index, operands)
+        b, word = self.builder, dt.int32 if self.dtype is dt.float32 else dt.int64
+        if kind == "cas":
+            old = self._atomic(kind, index, [b.primitive("bitcast", x, dtype=word) for x in operands])
+            return b.primitive("bitcast", old, dtype=self.dtype)
+        # "min" and "max" of floats. The first guess is a plain load, which the exchange then confirms.
+        seen = b.variable(b.primitive("bitcast", self[index], dtype=word))
+        with b.loop() as loop:
+            guess = seen.get()
+            new = b.apply(f"{kind}imum", b.primitive("bitcast", guess, dtype=self.dtype), *operands)
+            seen.set(self._atomic("cas", index, [guess, b.primitive("bitcast", new, dtype=word)]))
+            with b.when(seen == guess):
+                b.leave(loop)
+        return b.primitive("bitcast", seen, dtype=self.dtype)
+
+    def _atomic(self, kind: str, index: Scalar | int, operands: Sequence[Scalar]) -> Scalar:
+        old, args = ir.Register(operands[0].dtype), tuple(x.operand for x in operands)
+        bits = old.dtype is not self.dtype
+        self.builder.add_statement(ir.Atomic(old, kind, self.buffer, self._index(index).operand, args, bits))
+        return Scalar(self.builder, old.dtype, old)
 
     def _index(self, index: Scalar | int) -> Scalar:
         return index if isinstance(index, Scalar) else self.builder.constant(index, self.builder.index)

@@ -35,6 +35,11 @@ class Storage:
     name: str = ""
     space: str = "global"
     length: int = 0
+    origin: Any = None  #: the user's line that made it
+
+    @property
+    def nbytes(self) -> int:
+        return self.length * self.dtype.itemsize
 
 
 Term: TypeAlias = Cell | Storage | Number
@@ -59,7 +64,7 @@ class Assign:
 class Effect:
     """Anything else: `code` gets a builder and the operands. No derivative passes through it.
 
-    With a target, the kind is "uniform" or "varying" across a group, "load" or "atomic". Without, it is
+    With a target, the kind is "pure", "load" or "atomic". Without, it is
     "store", "barrier", "print", "comment", "fault", or "stop" for a fault that ends the item's work.
     """
 

@@ -176,6 +176,8 @@ def atomic(cx: Context, kind: str, element: View, *values: Value) -> Value:
     if element.storage.space == "local":
         raise CompileError("a local array belongs to one work-item and needs no atomics. Use plain assignment.")
     operands = [_written(cx, element, value) for value in values]
+    if kind == "sub":
+        kind, operands = "add", [cx.apply("negative", *operands)]
     return _access(cx, element, "atomic", lambda b, pointer, i, *xs: pointer.atomic(kind, i, *xs), *operands)
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._compiler.builder import Builder
+from fusile._compiler.frontend import prelude
 from fusile._compiler.frontend.arithmetic import Arithmetic
 from fusile._compiler.frontend.source import Location
 from fusile._compiler.frontend.values import (
@@ -31,6 +32,9 @@ from fusile._dtypes import DType
 from fusile._errors import CompileError, KernelError
 
 _FAULT_DETAILS = 15
+
+#: `(a, offset, b)` says that `a + offset < b`. None stands for zero.
+Assumption: TypeAlias = tuple[Input | None, int, Input | None]
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,8 @@ class Context(Arithmetic):
         self.bounds_check = bounds_check
         self.location = location
         self.active: list[object] = []  #: the functions that are being inlined
-        #: `(a, offset, b)`: checks were left out because `a + offset < b`. None stands for zero.
-        self.assumptions: dict[tuple[Input | None, int, Input | None], None] = {}
+        self.assumptions: dict[Assumption, None] = {}  #: what checks were left out for
+        self.cooperative = False
 
     def number(self, value: Value) -> Value:
         value = read(value)
@@ -89,6 +93,15 @@ class Context(Arithmetic):
             source.pinned = True
         raise Restart
 
+    def dtype(self, value: Value) -> DType:
+        value = read(value)
+        if not (isinstance(value, str) or is_dtype(value)):
+            raise self.unexpected(value, "a dtype")
+        try:
+            return dt.canonical(value.identity() if isinstance(value, Reference) else value)
+        except TypeError as error:
+            raise CompileError(str(error)) from None
+
     def truth(self, value: Value) -> Value:
         value = read(value)
         if value is None or isinstance(value, tuple | str):
@@ -118,6 +131,8 @@ class Context(Arithmetic):
             pieces = [*pieces, ", in work-item ", *(item if len(item) == 1 else spelled(item))]
         unknown = [piece for piece in pieces if type(piece) is Computed][:_FAULT_DETAILS]
         location = self.location
+        while location.caller and location.filename == prelude.__file__:
+            location = location.caller
 
         def site(details: Sequence[int]) -> Exception:
             known = {id(value): _decoded(value.cell.dtype, bits) for value, bits in zip(unknown, details, strict=False)}
@@ -125,6 +140,10 @@ class Context(Arithmetic):
             return error(f"{message}\n{location}", location.filename, location.lineno)
 
         self.effect(kind, lambda b, *values: b.fault(site, *[_encoded(b, x) for x in values]), *unknown)
+
+
+def is_dtype(value: Value) -> bool:
+    return isinstance(value, np.dtype) or (isinstance(value, Reference) and isinstance(value.target, type))
 
 
 def spelled(values: Sequence[Sequence[Value] | Value]) -> list[Value]:

@@ -9,13 +9,14 @@ from functools import partial, reduce
 from typing import Any
 
 from fusile._compiler.frontend import arrays, flow, library, spans
-from fusile._compiler.frontend.context import Context
+from fusile._compiler.frontend.context import Context, is_dtype
 from fusile._compiler.frontend.flow import RESULT, Edge, Variables
 from fusile._compiler.frontend.source import Location, Source
 from fusile._compiler.frontend.values import (
     WEAK,
     Computed,
     Reference,
+    Text,
     Unusable,
     Value,
     View,
@@ -93,9 +94,6 @@ class Expressions(ABC):
             raise cx.location.mark(error) from None
         finally:
             cx.location = outer
-
-    def number(self, node: ast.expr) -> Value:
-        return self.visit(node, lambda node: self.cx.number(self.visit(node)))
 
     def test(self, node: ast.expr) -> Value:
         if isinstance(node, ast.BoolOp):
@@ -184,8 +182,8 @@ class Expressions(ABC):
         elif isinstance(op, ast.Eq | ast.NotEq) and isinstance(left, tuple) and isinstance(right, tuple):
             pairs = zip(left, right, strict=False)
             matches = [self._compare(ast.NotEq(), read(x), read(y)) for x, y in pairs] + [len(left) != len(right)]
-        elif isinstance(op, ast.Eq | ast.NotEq) and library.is_dtype(left) and library.is_dtype(right):
-            matches = [library.as_dtype(cx, left) is not library.as_dtype(cx, right)]
+        elif isinstance(op, ast.Eq | ast.NotEq) and is_dtype(left) and is_dtype(right):
+            matches = [cx.dtype(left) is not cx.dtype(right)]
         else:
             return self.operate(op, left, right)
         found = cx.truth(reduce(partial(cx.apply, "logical_or"), matches, False))
@@ -217,7 +215,7 @@ class Expressions(ABC):
         raise CompileError(f"{node.value!r} is not supported in a kernel. Use numbers, tuples and arrays.")
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> Value:
-        pieces = library.Text()
+        pieces = Text()
         for part in node.values:
             if isinstance(part, ast.FormattedValue) and part.format_spec:
                 raise CompileError("a format specification is not supported in a kernel. Leave it out.")
@@ -251,7 +249,7 @@ class Expressions(ABC):
             part = arrays.select(cx, container, key)
             return part if part.shape else arrays.load(cx, part)
         if isinstance(container, tuple):
-            return usable(arrays.pick(cx, container, key), "this item")
+            return arrays.pick(cx, container, key)
         if isinstance(container, Reference):
             return container.item(key if isinstance(key, str) else cx.constant(key, "a key"))
         advice = "" if cx.grid else " Array arguments arrive one element at a time: capture an array to index it."

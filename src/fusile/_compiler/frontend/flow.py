@@ -73,7 +73,7 @@ def join(values: Sequence[Value], name: str, fresh: bool = False) -> Value:
     values = [read(value) for value in values]
     first = values[0]
     if all(isinstance(value, tuple) and len(value) == len(first) for value in values):
-        return tuple(join(items, name, fresh) for items in zip(*values, strict=True))
+        return _packed([join(items, name, fresh) for items in zip(*values, strict=True)])
     agree = all(_same(value, first) for value in values)
     if agree and not (fresh and is_number(first)):
         return first
@@ -84,6 +84,10 @@ def join(values: Sequence[Value], name: str, fresh: bool = False) -> Value:
     if isinstance(first, View) and isinstance(other, View):
         return Unusable("is a different array on each path that leads here. Index each array on its own path")
     return Unusable(f"is {describe(first)} on one path and {describe(other)} on another. Make them agree")
+
+
+def _packed(items: Sequence[Value]) -> Value:
+    return next((item for item in items if isinstance(item, Unusable)), tuple(items))
 
 
 def _same(x: Value, y: Value) -> bool:
@@ -138,7 +142,7 @@ def widen(head: Value, again: Value, name: str) -> Value:
         return head
     if isinstance(head, tuple) and isinstance(items := read(again), tuple) and len(items) == len(head):
         wider = tuple(widen(old, new, name) for old, new in zip(head, items, strict=True))
-        return head if all(old is new for old, new in zip(head, wider, strict=True)) else wider
+        return head if all(old is new for old, new in zip(head, wider, strict=True)) else _packed(wider)
     joined = join([head, again], name, fresh=True)
     if type(joined) is not Computed or type(head) is not Computed:
         return joined

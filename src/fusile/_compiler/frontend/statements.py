@@ -20,6 +20,7 @@ from fusile._compiler.frontend.flow import RESULT, Edge, Variables
 from fusile._compiler.frontend.source import Location, Source, source_of
 from fusile._compiler.frontend.values import (
     Computed,
+    Range,
     Reference,
     Unusable,
     Value,
@@ -170,10 +171,10 @@ class Frame(Expressions):
     def visit_For(self, node: ast.For) -> None:
         sequence = read(self.visit(node.iter))
         with self._loop_ends(node):
-            if isinstance(sequence, library.Range):
+            if isinstance(sequence, Range):
                 self._count(node, sequence, lambda i: i)
             elif isinstance(sequence, View) and sequence.shape:
-                self._count(node, library.Range(0, sequence.shape[0], 1), partial(self._row, sequence))
+                self._count(node, Range(0, sequence.shape[0], 1), partial(self._row, sequence))
             else:
                 for item in library.items(self.cx, sequence):
                     self._heads = {}  # each item may have types of its own
@@ -195,7 +196,7 @@ class Frame(Expressions):
             self.run(node.orelse)
             self._landings = inner
 
-    def _count(self, node: ast.For, values: library.Range, item: Callable[[Value], Value]) -> None:
+    def _count(self, node: ast.For, values: Range, item: Callable[[Value], Value]) -> None:
         cx, start, stop, step = self.cx, values.start, values.stop, values.step
         forwards = span_of(step)[0] > 0
         bounds = (start, stop, step) if forwards else (0, arrays.count(cx, start, stop, step), 1)
@@ -266,13 +267,16 @@ class Frame(Expressions):
             return library.invoke(self.cx, callee, found, args, keywords)
         if not isinstance(found.target, FunctionType):
             return self.call(found, args, keywords)
-        caller = self.cx.location
         try:
-            return inline(self.cx, found, args, keywords, caller)
+            variables = parameters(found, args, keywords)
+        except TypeError as error:
+            raise CompileError(str(error)) from None
+        try:
+            return inline(self.cx, found, variables, self.cx.location)
         except (CompileError, KernelArgumentError) as error:
-            if not library.is_ours(found.target):
+            reason = library.explained(found.target, error)
+            if reason is None:
                 raise
-            reason = str(error).splitlines()[0] if found.target.__module__ == library.PRELUDE else "it works on whole arrays."
             raise CompileError(f"{describe(callee)} cannot be called like this in a kernel: {reason}") from None
 
     def body(self, variables: Variables) -> Value:
@@ -286,19 +290,14 @@ class Frame(Expressions):
             else:
                 self.run(definition.body)
                 self.variables = {RESULT: None}
-        result = self.variables[RESULT]
-        for part in result if isinstance(result, tuple) else [result]:
-            if isinstance(part, Unusable):
-                usable(part, f"what {self.source.code.co_name} returns")
-        return result
+        return usable(self.variables[RESULT], f"what {self.source.code.co_name} returns")
 
 
-def inline(cx: Context, function: Reference, args: list[Value], keywords: dict[str, Value], caller: Location | None) -> Value:
+def inline(cx: Context, function: Reference, variables: Variables, caller: Location | None) -> Value:
     """Translates a call of a Python function. Raises `Unreachable` if it never returns."""
     source = source_of(function.identity())
     if function.target in cx.active:
         raise CompileError(f"{source.code.co_name} calls itself, and recursion is not supported. Write a loop.")
-    variables = _parameters(function, args, keywords)
     frame = Frame(cx, function, source, caller)
     cx.active.append(function.target)
     try:
@@ -307,13 +306,13 @@ def inline(cx: Context, function: Reference, args: list[Value], keywords: dict[s
         cx.active.pop()
 
 
-def _parameters(function: Reference, args: list[Value], keywords: dict[str, Value]) -> Variables:
+def parameters(function: Reference, args: list[Value], keywords: dict[str, Value]) -> Variables:
     target: Any = function.target
     signature = inspect.signature(target, follow_wrapped=False)
     try:
         variables = dict(signature.bind(*args, **keywords).arguments)
     except TypeError as error:
-        raise CompileError(f"{target.__name__}{signature}: {error}.") from None
+        raise TypeError(f"{target.__name__}({', '.join(signature.parameters)}): {error}.") from None
     for position, (name, parameter) in enumerate(signature.parameters.items()):
         if parameter.kind is parameter.VAR_KEYWORD:
             variables[name] = Unusable("cannot be read in a kernel. Name the parameters")

@@ -67,6 +67,17 @@ class Unusable:
     reason: str
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Range:
+    start: Value
+    stop: Value
+    step: Value
+
+
+class Text(list[Value]):
+    """An f-string: strings and numbers."""
+
+
 class Reference(ABC):
     """An object of the host, reached from an argument or a captured variable.
 
@@ -79,6 +90,10 @@ class Reference(ABC):
     @abstractmethod
     def read(self) -> Value:
         """A number, an array, a tuple or a constant, if the object is one. Otherwise the reference."""
+
+    @abstractmethod
+    def is_data(self) -> bool:
+        """Whether it is a number, an array or a dtype, whose attributes the front end knows itself."""
 
     @abstractmethod
     def attribute(self, name: str) -> Reference: ...

@@ -85,6 +85,11 @@ def part(op: Op, types: tuple[Type, ...]) -> tuple[DType, ...]:
     return dtype, dt.real_part(dtype)
 
 
+def assembly(op: Op, types: tuple[Type, ...]) -> tuple[DType, ...]:
+    whole = result_type(*types, complex)
+    return dt.real_part(whole), dt.real_part(whole), whole
+
+
 def rounding(op: Op, types: tuple[Type, ...]) -> tuple[DType, ...]:
     dtype = result_type(*types)
     return (dt.float16 if dtype is dt.bool_ else dtype,) * 2

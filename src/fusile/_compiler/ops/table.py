@@ -146,6 +146,17 @@ conj = _op(
     lambda xp, g: xp.conj(g),
 )
 
+complex_from = _op(
+    "complex_from",
+    np.vectorize(complex),
+    {"f": lambda b, x, y: b.complex(x, y)},
+    _one,
+    lambda: 1j,
+    typing=promotion.assembly,
+    arity=2,
+    public=False,
+)
+
 # Comparing and choosing
 
 

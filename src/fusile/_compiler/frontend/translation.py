@@ -1,0 +1,111 @@
+"""The front end's door: from a call with abstract arguments to the steps and results of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from fusile import _dtypes as dt
+from fusile._compiler import ops
+from fusile._compiler.frontend.containment import contain
+from fusile._compiler.frontend.context import Assumption, Context, Grid, Restart
+from fusile._compiler.frontend.expressions import Unreachable
+from fusile._compiler.frontend.source import Location, source_of
+from fusile._compiler.frontend.statements import inline, parameters
+from fusile._compiler.frontend.values import Reference, Value, describe, dtype_of, is_weak, kind_of, read, term_of, type_of
+from fusile._compiler.program import Apply, Assign, Cell, Step, Term, prune, walk
+from fusile._dtypes import DType
+from fusile._errors import CompileError, KernelArgumentError
+
+#: Makes the abstract arguments of the call, afresh for each attempt.
+Arguments = Callable[[], tuple[list[Value], dict[str, Value]]]
+
+
+@dataclass
+class Translation:
+    steps: list[Step]
+    outputs: list[Cell]
+    structure: Any  #: the results as they are nested in tuples, each given by its position among the outputs
+    live: set[Term]  #: what the steps read
+    assumptions: list[Assumption]
+    cooperative: bool  #: it has barriers or shared memory
+
+
+def translate(
+    function: Reference,
+    arguments: Arguments,
+    *,
+    grid: Grid | None = None,
+    bounds_check: bool = True,
+    floating: DType = dt.float64,
+) -> Translation:
+    """A kernel if there is a grid, else a scalar function, whose Python floats are returned as `floating`."""
+    source = source_of(function.identity())
+    while True:
+        cx = Context(grid, bounds_check, Location(source, source.definition, None))
+        variables = parameters(function, *arguments())
+        try:
+            with suppress(Restart):
+                return _attempt(cx, function, variables, floating)
+        except (CompileError, KernelArgumentError) as error:
+            raise cx.location.mark(error).with_traceback(None) from None
+        except RecursionError:
+            raise cx.location.mark(CompileError("calls or expressions nest too deeply. Write a loop.")) from None
+
+
+def _attempt(cx: Context, function: Reference, variables: dict[str, Value], floating: DType) -> Translation:
+    outputs: list[Cell] = []
+
+    def output(value: Value) -> Any:
+        value = read(value)
+        if isinstance(value, tuple):
+            return tuple(map(output, value))
+        if value is None:
+            raise CompileError("an elementwise function must return a number or a tuple of them. Add a return.")
+        number = cx.number(value)
+        dtype = dtype_of(type_of(number))
+        if is_weak(number) and kind_of(number) in "fc":
+            dtype = floating if kind_of(number) == "f" else ops.result_type(floating, complex)
+        outputs.append(Cell(dtype))
+        cx.copy(outputs[-1], number)
+        return len(outputs) - 1
+
+    try:
+        result = inline(cx, function, variables, None)
+    except Unreachable:  # it always raises
+        result = None if cx.grid else 0.0
+    if cx.grid and read(result) is not None:
+        raise CompileError(f"a kernel cannot return {describe(read(result))}. Write it to an array.")
+    structure = None if cx.grid else output(result)
+    prune(cx.steps, outputs)
+    varying = map(term_of, cx.grid.global_id + cx.grid.local_id) if cx.grid else ()
+    steps = contain(cx.steps, [cell for cell in varying if isinstance(cell, Cell)])
+    if steps is not cx.steps:
+        steps[:0] = [Assign(cell, (0,)) for cell in outputs]  # for an item that stops early
+    return Translation(steps, outputs, structure, prune(steps, outputs), [*cx.assumptions], cx.cooperative)
+
+
+def narrow_floats(steps: Sequence[Step], outputs: Collection[Cell], inputs: Collection[Cell]) -> None:
+    """Holds in float32 the Python floats that are only ever used as float32, among `inputs` and variables.
+
+    No value changes, and a kernel on float32 then runs on a device that has no float64.
+    """
+    reads: dict[Term, list[DType | Cell | None]] = {}
+    variables = set(inputs)
+    for step in walk(steps):
+        for i, operand in enumerate(step.operands):
+            use = step.typed.inputs[i] if isinstance(step, Apply) else step.target if isinstance(step, Assign) else None
+            reads.setdefault(operand, []).append(use)
+        if isinstance(step, Assign):
+            variables.add(step.target)
+    candidates = {cell for cell in variables if cell.dtype is dt.float64 and cell not in outputs}
+
+    def is_narrow(use: DType | Cell | None) -> bool:
+        return use is dt.float32 or (isinstance(use, Cell) and (use in candidates or use.dtype is dt.float32))
+
+    while wide := {cell for cell in candidates if not all(map(is_narrow, reads.get(cell, ())))}:
+        candidates -= wide
+    for cell in candidates:
+        cell.dtype = dt.float32

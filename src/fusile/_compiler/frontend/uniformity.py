@@ -1,0 +1,61 @@
+"""Finds what may differ between the work-items of a group, so that every barrier is known to be met by all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from fusile._compiler.program import Branch, Effect, Exit, Scope, Step, Storage, Term
+
+
+class Uniformity:
+    """`varying` cells may hold different values, and `divergent` steps may be run by only some items.
+
+    Each of those steps maps to the branch or the loop that is to blame.
+    """
+
+    def __init__(self, steps: Sequence[Step], varying: Iterable[Term], left_early: Iterable[Scope] = ()) -> None:
+        self.varying = set(varying)
+        self.divergent: dict[Step, Step] = {}
+        self._uneven: dict[Scope, Step] = {loop: loop for loop in left_early}  # items leave at different times
+        size = -1
+        while size != (size := len(self.varying) + len(self._uneven)):
+            self._visit(steps, None)
+
+    def stray_barrier(self) -> Effect | None:
+        return next((s for s in self.divergent if isinstance(s, Effect) and s.kind == "barrier"), None)
+
+    def is_uneven(self, loop: Scope) -> bool:
+        return loop in self.divergent or loop in self._uneven
+
+    def _visit(self, steps: Sequence[Step], outer: Step | None) -> dict[object, Step]:
+        """Gives the labels of the scopes that only some items have left."""
+        left: dict[object, Step] = {}
+        for step in steps:
+            blame = outer or next(iter(left.values()), None)
+            if blame:
+                self.divergent[step] = blame
+            differs = not self.varying.isdisjoint(step.operands)
+            if isinstance(step, Exit):
+                if blame:
+                    left[step.label] = blame
+            elif isinstance(step, Branch):
+                blame = blame or (step if differs else None)
+                left |= self._visit(step.body, blame) | self._visit(step.otherwise, blame)
+            elif isinstance(step, Scope):
+                if differs:
+                    self._uneven.setdefault(step, step)
+                blame = blame or self._uneven.get(step)
+                if blame and step.target:
+                    self.varying.add(step.target)
+                inner = self._visit(step.body, blame)
+                if inner and step.repeats:
+                    self._uneven.setdefault(step, next(iter(inner.values())))
+                left |= {label: cause for label, cause in inner.items() if label is not step.label}
+            elif step.target and (blame or differs or (isinstance(step, Effect) and _is_private(step))):
+                self.varying.add(step.target)
+        return left
+
+
+def _is_private(effect: Effect) -> bool:
+    storage = effect.operands[0]
+    return effect.kind == "atomic" or (isinstance(storage, Storage) and storage.space == "local")
