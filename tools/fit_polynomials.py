@@ -9,7 +9,7 @@ import numpy as np
 
 mp.mp.dps = 60
 NODES = 96
-HEADER = '''"""Polynomials of the CPU's math routines, lowest power first. Written by tools/fit_polynomials.py."""
+HEADER = '''"""The math routines' polynomials, lowest power first. Written by tools/fit_polynomials.py."""
 
 from fusile._dtypes import float32, float64'''
 

@@ -295,7 +295,8 @@ class _Printer:
             case "not":
                 return f"!{first}" if dtype is dt.bool_ else f"~{first}"
             case "popcount":
-                return f"{self.dialect.function(primitive, dtype)}({self.cast(args[0], UNSIGNED[dtype.itemsize])})"
+                unsigned = self.cast(args[0], UNSIGNED[dtype.itemsize])
+                return f"{self.dialect.function(primitive, dtype)}({unsigned})"
             case "fma" | "mulhi":
                 return self.call(primitive, args)
         return f"{self.dialect.helper(primitive)}({first})"

@@ -1,4 +1,4 @@
-"""Users' text in generated source. Whatever it holds, it comes out as ASCII that means nothing to a compiler."""
+"""Users' text in generated source. Whatever it holds, it comes out as ASCII that a compiler won't act on."""
 
 from __future__ import annotations
 

@@ -25,25 +25,30 @@ class Loaded:
     library: object
 
 
-class _Host:
-    def __init__(self) -> None:
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-        self.triple = binding.get_process_triple()
-        self.cpu = binding.get_host_cpu_name()
-        try:
-            self.features = ",".join(sorted(binding.get_host_cpu_features().flatten().split(",")))
-        except RuntimeError:  # LLVM can't ask every system; the CPU's name implies a safe set
-            self.features = ""
+class Host:
+    """LLVM, set up for one model of this machine's architecture."""
+
+    def __init__(self, cpu: str, features: str) -> None:
+        self.triple, self.cpu, self.features = binding.get_process_triple(), cpu, features
         self.machine = binding.Target.from_triple(self.triple).create_target_machine(
-            self.cpu, self.features, opt=2, reloc="pic", codemodel="small"
+            cpu, features, opt=2, reloc="pic", codemodel="small"
         )
-        # JITLink keeps an object's sections together, which the small code model relies on.
-        self.linker = binding.create_lljit_compiler(self.machine, use_jit_link=True, suppress_errors=True)
-        self.library_numbers = itertools.count()
 
 
-_HOST = _Host()
+def _this_host() -> Host:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    try:
+        features = ",".join(sorted(binding.get_host_cpu_features().flatten().split(",")))
+    except RuntimeError:  # LLVM can't ask every system; the CPU's name implies a safe set
+        features = ""
+    return Host(binding.get_host_cpu_name(), features)
+
+
+_HOST = _this_host()
+# JITLink keeps an object's sections together, which the small code model relies on.
+_LINKER = binding.create_lljit_compiler(_HOST.machine, use_jit_link=True, suppress_errors=True)
+_library_numbers = itertools.count()
 _compiling = threading.Lock()  # a target machine serves one module at a time
 
 
@@ -72,8 +77,8 @@ def assembly(source: str) -> str:
 
 def load(binary: bytes, kernel: ir.Kernel) -> Loaded:
     builder = binding.JITLibraryBuilder().add_object_img(binary).add_current_process()
-    name = f"{kernel.name!a} {next(_HOST.library_numbers)}"
-    library = builder.export_symbol(llvm.ENTRY).link(_HOST.linker, name)
+    name = f"{kernel.name!a} {next(_library_numbers)}"
+    library = builder.export_symbol(llvm.ENTRY).link(_LINKER, name)
     return Loaded(library[llvm.ENTRY], library)
 
 
@@ -87,8 +92,7 @@ def _optimized(source: str) -> Iterator[Any]:
         options = binding.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = True
         with binding.create_pass_builder(_HOST.machine, options) as passes:
-            with passes.getModulePassManager() as pipeline:
-                pipeline.run(module, passes)
+            _run(passes.getModulePassManager(), module, passes)
             _inline_vector_versions(module, passes)
         yield module
 
@@ -98,7 +102,14 @@ def _inline_vector_versions(module: Any, passes: Any) -> None:
     for function in module.functions:
         if not function.is_declaration and function.name != llvm.ENTRY:
             function.linkage = "internal"
-    with binding.create_new_module_pass_manager() as pipeline:
-        pipeline.add_always_inliner_pass()
-        pipeline.add_global_dead_code_eliminate_pass()
-        pipeline.run(module, passes)
+    pipeline = binding.create_new_module_pass_manager()
+    pipeline.add_always_inliner_pass()
+    pipeline.add_global_dead_code_eliminate_pass()
+    _run(pipeline, module, passes)
+
+
+def _run(pipeline: Any, module: Any, passes: Any) -> None:
+    pipeline.run(module, passes)
+    # Closing a pipeline frees nothing, since another base class hides this method: 90 kB for each kernel.
+    binding.NewPassManager._dispose(pipeline)
+    pipeline.detach()

@@ -1,4 +1,4 @@
-"""Polynomials of the CPU's math routines, lowest power first. Written by tools/fit_polynomials.py."""
+"""The math routines' polynomials, lowest power first. Written by tools/fit_polynomials.py."""
 
 from fusile._dtypes import float32, float64
 

@@ -87,7 +87,7 @@ class _Module:
         return code.external(libm_name(name, dtype), dtype, args)
 
     def kernel(self, kernel: ir.Kernel) -> list[str]:
-        """The function for one group, and the entry. They are two because only parameters can be `noalias`."""
+        """The function for one group, and the entry. They are two, as only parameters can be `noalias`."""
         code = Function(self, kernel)
         pointer = "ptr align 16" if kernel.aliased else "ptr noalias align 16"
         parameters = [f"{pointer} %{code.names.of(buffer)}" for buffer in kernel.buffers]
