@@ -181,7 +181,9 @@ class _Printer:
         Narrow integers travel in 32-bit words, because compilers split vectors of more than four lanes.
         """
         size = count * buffer.dtype.itemsize
-        word = buffer.dtype if buffer.dtype.itemsize >= 4 else UNSIGNED[min(size, 4)]
+        # OpenCL lets only vectors and chars stand for other types, so two shorts can't be one plain word.
+        is_plain = buffer.dtype.itemsize >= 4 or (buffer.dtype.itemsize, count) == (2, 2)
+        word = buffer.dtype if is_plain else UNSIGNED[min(size, 4)]
         words = size // word.itemsize
         return word, words, self.dialect.vector(word, words) if words > 1 else self.type(word)
 
@@ -246,7 +248,8 @@ class _Printer:
         if dtype.kind == "f":
             self.type(dtype)  # a literal may be all that needs the type
             if math.isfinite(value):
-                return repr(float(value)) if dtype is dt.float64 else f"{float(value):#.9g}f"
+                exact = repr(float(value))
+                return exact if dtype is dt.float64 else min(exact, f"{value:#.9g}", key=len) + "f"
             word = UNSIGNED[dtype.itemsize]
             bits = np.array(value, dtype).view(word).item()
             return self.dialect.bitcast(f"{bits:#x}{self.suffix(word)}", word, dtype)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusile import _dtypes as dt
+from fusile._compiler.llvm import MAX_GROUP
 from fusile._errors import DeviceError
 from fusile._runtime import _native
 from fusile._runtime.protocol import Bytes, Gemm, Limits, Matrix, Toolchain
@@ -30,7 +31,7 @@ class CpuBackend:
             gpu=False,
             cores=threads,
             warp=0,
-            group_size=1024,
+            group_size=MAX_GROUP,
             shared_bytes=1 << 20,
             argument_bytes=_native.MAX_ARGUMENT_BYTES,
             allocation_bytes=memory_bytes,

@@ -89,7 +89,7 @@ class _Module:
     def kernel(self, kernel: ir.Kernel) -> list[str]:
         """The function for one group, and the entry. They are two, as only parameters can be `noalias`."""
         code = Function(self, kernel)
-        pointer = "ptr align 16" if kernel.aliased else "ptr noalias align 16"
+        pointer = "ptr" if kernel.aliased else "ptr noalias"
         parameters = [f"{pointer} %{code.names.of(buffer)}" for buffer in kernel.buffers]
         heap = _allocate(code, kernel.scratch)
         for scalar, offset in zip(kernel.scalars, flow.scalar_offsets(kernel.scalars), strict=False):
