@@ -1,0 +1,341 @@
+"""Writes the IR for a spec's terms at the points that a schedule asks for.
+
+A schedule decides which work-item visits which point. Everything else is here: addresses, vector
+accesses, unrolled folds, and computing nothing twice.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from fusile import _dtypes as dt
+from fusile._compiler import ir
+from fusile._compiler.builder import Builder
+from fusile._compiler.pointer import Pointer
+from fusile._compiler.scalar import Scalar
+from fusile._dtypes import DType
+from fusile._fusion.nest import Kind, Output, ancestors, levels
+from fusile._fusion.spec import Geometry, Spec
+
+
+class Position:
+    """A place along one axis. In a pack, it is `lane` steps after `first` in the fastest dimension."""
+
+    __slots__ = ("_first", "flat", "lane", "packed")
+
+    def __init__(self, flat: Scalar | int, first: Position | None = None, lane: int = 0) -> None:
+        self.flat = flat
+        self.lane = lane
+        self.packed = False
+        self._first = first
+
+    @property
+    def first(self) -> Position:
+        return self._first or self
+
+
+def pack(flat: Scalar | int, width: int) -> list[Position]:
+    """`width` neighbours, which accesses that are aligned move together."""
+    first = Position(flat)
+    first.packed = width > 1
+    return [first, *[Position(flat, first, lane) for lane in range(1, width)]]
+
+
+Point: TypeAlias = tuple[Position, ...]
+
+ORIGIN = Position(0)
+
+
+class Patch(NamedTuple):
+    """An argument that is only known at the launch: one of its values, plus `base`."""
+
+    value: int
+    base: int | float
+
+
+class Template(NamedTuple):
+    """A kernel, and how its arguments follow from a geometry."""
+
+    kernel: ir.Kernel
+    buffers: list[int]
+    scalars: list[Callable[[Geometry], int | Patch]]
+
+
+class Pass(NamedTuple):
+    """What one walk over a row does."""
+
+    reductions: list[int]
+    outputs: list[Output]
+
+    def terms(self, spec: Spec) -> list[int]:
+        return [arg for r in self.reductions for arg in spec.terms[r].args] + [out.term for out in self.outputs]
+
+
+class Emitter:
+    def __init__(self, spec: Spec, group: int, index: DType | None = None, rows: Sequence[int] = ()) -> None:
+        """`rows` are the axes along which the result of a reduction differs."""
+        self.spec = spec
+        self.live = ancestors(spec.terms, [output.term for output in spec.outputs])
+        if index is None:
+            index = dt.int64 if spec.wide else dt.int32
+        self.builder = Builder(self._name(), index=index, group=(group, 1, 1))
+        self._template = Template(self.builder.kernel, [], [])
+        self._arguments: dict[str, Any] = {}
+        self._orders: dict[tuple[int, ...], list[int]] = {}
+        self._fold_positions = [[Position(i) for i in range(extent)] for extent in spec.folds]
+        self._moving = [[a for a, row in enumerate(p.strides) if any(s != 0 for s in row)] for p in spec.patterns]
+        self._axes: list[tuple[int, ...]] = []
+        for term in spec.terms:
+            axes = {axis for arg in term.args for axis in self._axes[arg]}
+            if term.kind in (Kind.LOAD, Kind.INDEX):
+                axes.update(self._moving[term.detail])
+            elif term.kind is Kind.FOLD:
+                axes -= {len(spec.ranks) + fold for fold in term.detail[1]}
+            elif term.kind is Kind.REDUCE:
+                axes = set(rows)
+            self._axes.append(tuple(sorted(axes)))
+        if any(output.access is None for output in spec.outputs):
+            self._axes[spec.outputs[0].term] = tuple(range(len(spec.ranks)))  # an effect happens at each point
+
+    def finish(self) -> Template:
+        self.builder.finish()
+        return self._template
+
+    def _name(self) -> str:
+        names: dict[str, None] = {}
+        for term in (self.spec.terms[number] for number in self.live):
+            if term.kind in (Kind.MAP, Kind.REDUCE, Kind.FOLD):
+                names[(term.detail[0] if term.kind is Kind.FOLD else term.detail).name] = None
+        return "_".join([name for name in names if name != "copy"][:6]) or "copy"
+
+    # Arguments
+
+    def _argument(self, name: str, dtype: DType, *recipes: Callable[[Geometry], int | Patch]) -> Scalar:
+        if name not in self._arguments:
+            self._arguments[name] = self.builder.parameter(dtype, name)
+            self._template.scalars.extend(recipes)
+        return self._arguments[name]
+
+    def size(self, name: str) -> Scalar:
+        """A number that the schedule chose for the launch."""
+        return self._argument(name, self.builder.index, lambda g: g.sizes[name])
+
+    def extent(self, axis: int) -> Scalar:
+        return self._argument(f"extent{axis}", self.builder.index, lambda g: g.size(axis))
+
+    def _pointer(self, access: int) -> Pointer:
+        pattern = self.spec.patterns[access]
+        name = f"array{pattern.buffer}"
+        if name not in self._arguments:
+            assert pattern.buffer is not None
+            self._arguments[name] = self.builder.buffer(pattern.dtype, name)
+            self._template.buffers.append(pattern.buffer)
+        return self._arguments[name]
+
+    def _constant(self, number: int, dtype: DType) -> Scalar:
+        base = -0.0 if dt.kind(dtype) in "fc" else 0  # adding -0.0 changes no float, not even a zero
+
+        def recipe(part: int, geometry: Geometry) -> Patch:
+            return Patch(geometry.nest.constants[number] + part, base)
+
+        parts = range(2 if dtype in dt.COMPLEX else 1)
+        return self._argument(f"scalar{number}", dtype, *[partial(recipe, part) for part in parts])
+
+    # Addresses
+
+    def _coordinates(self, axis: int, flat: Scalar) -> list[Scalar]:
+        coordinates = []
+        for dim in range(self.spec.ranks[axis] - 1, 0, -1):
+            flat, rest = self.divide(flat, f"{axis}_{dim}", partial(_extent_of, axis, dim))
+            coordinates.append(rest)
+        return [flat, *reversed(coordinates)]
+
+    def divide(self, n: Scalar, name: str, divisor: Callable[[Geometry], int]) -> tuple[Scalar, Scalar]:
+        """Quotient and remainder of n >= 0, by multiplying and shifting (Granlund and Montgomery, 1994)."""
+        b = self.builder
+        unsigned = dt.uint64 if b.index is dt.int64 else dt.uint32
+        bits = 8 * unsigned.itemsize
+
+        def magic(geometry: Geometry) -> int:
+            d = divisor(geometry)
+            return (((1 << (d - 1).bit_length()) - d) << bits) // d + 1
+
+        multiplier = self._argument(f"magic{name}", unsigned, magic)
+        shift = self._argument(f"shift{name}", unsigned, lambda g: (divisor(g) - 1).bit_length())
+        wide = n.astype(unsigned)
+        quotient = b.primitive("shr", b.primitive("mulhi", wide, multiplier) + wide, shift).astype(b.index)
+        return quotient, n - quotient * self._argument(f"divisor{name}", b.index, divisor)
+
+    def _stride(self, access: int, axis: int, dim: int) -> Scalar | int:
+        known = self.spec.patterns[access].strides[axis][dim]
+        if known is not None:
+            return known
+        name = f"stride{access}_{axis}_{dim}"
+        return self._argument(name, self.builder.index, lambda g: g.strides[access][axis][dim])
+
+    def _address(self, access: int, point: Point) -> Scalar:
+        b, pattern = self.builder, self.spec.patterns[access]
+
+        def offset(geometry: Geometry) -> int | Patch:
+            known = geometry.nest.accesses[access]
+            return known.offset if known.shift is None else Patch(known.shift, known.offset)
+
+        def along(axis: int, position: Position) -> Any:
+            flat, count = position.flat, len(pattern.strides[axis])
+            if position.lane:
+                return at(axis, position.first) + _times(position.lane, self._stride(access, axis, count - 1))
+            coordinates: Sequence[Any] = [flat]
+            if count > 1:
+                coordinates = b.once((axis, position), lambda: self._coordinates(axis, b.astype(flat, b.index)))
+            return _total(_times(c, self._stride(access, axis, dim)) for dim, c in enumerate(coordinates))
+
+        def at(axis: int, position: Position) -> Any:
+            return b.once(("along", access, axis, position), lambda: along(axis, position))
+
+        parts = [at(axis, point[axis]) for axis in self._moving[access]]
+        if pattern.has_offset:
+            parts.insert(0, self._argument(f"offset{access}", b.index, offset))
+        return b.astype(_total(parts), b.index)
+
+    # Values
+
+    def values(self, wanted: Sequence[int], point: Point, states: Callable[[int], Any] | None = None) -> list[Any]:
+        """The wanted terms at a point. `states` gives the result of a reduction there."""
+        key = tuple(wanted)
+        if key not in self._orders:
+            self._orders[key] = ancestors(self.spec.terms, wanted, stop=(Kind.FOLD, Kind.REDUCE))
+        point += (ORIGIN,) * (len(self.spec.ranks) + len(self.spec.folds) - len(point))
+        known: dict[int, Any] = {}
+        for number in self._orders[key]:
+            term = self.spec.terms[number]
+            if term.kind is Kind.REDUCE:
+                assert states is not None
+                known[number] = states(number)
+                continue
+            args = [] if term.kind is Kind.FOLD else [known[arg] for arg in term.args]
+            known[number] = self.builder.once(
+                self._identity(number, point), partial(self._compute, number, args, point, states)
+            )
+        return [known[number] for number in wanted]
+
+    def _identity(self, term: int, point: Point) -> tuple[Any, ...]:
+        return ("term", term, *[point[axis] for axis in self._axes[term]])
+
+    def provide(self, term: int, point: Point, value: Scalar) -> None:
+        """Supplies a term's value at a point, for a schedule that has a better way to get it."""
+        self.builder.once(self._identity(term, point), lambda: value)
+
+    def loads(self, wanted: Sequence[int]) -> list[int]:
+        """The loads that the wanted terms need, outside folds and reductions."""
+        needed = ancestors(self.spec.terms, wanted, stop=(Kind.FOLD, Kind.REDUCE))
+        return [number for number in needed if self.spec.terms[number].kind is Kind.LOAD]
+
+    def _compute(self, number: int, args: list[Any], point: Point, states: Callable[[int], Any] | None) -> Any:
+        kind, dtype, detail, operands = self.spec.terms[number]
+        b = self.builder
+        if kind is Kind.MAP:
+            return detail.emit(b, args)
+        if kind is Kind.LOAD:
+            return self._load(detail, point)
+        if kind is Kind.CONSTANT:
+            return self._constant(detail, dtype)
+        if kind is Kind.PART:
+            return args[0][detail]
+        if kind is Kind.INDEX:
+            return self._address(detail, point).astype(dtype)
+        if kind is Kind.TABLE:
+            return self._pointer(detail)
+        reducer, folds = detail
+        state = None
+        for positions in itertools.product(*[self._fold_positions[fold] for fold in folds]):
+            inner = list(point)
+            for fold, position in zip(folds, positions, strict=True):
+                inner[len(self.spec.ranks) + fold] = position
+            new = self.values(operands, tuple(inner), states)
+            state = new if state is None else reducer.merge(b, state, new)
+        return state
+
+    def _load(self, access: int, point: Point) -> Scalar:
+        pattern = self.spec.patterns[access]
+        axis, width = pattern.vector_axis, pattern.vector_width
+        position, lane, places = point[axis], 0, list(point)
+        if width > 1 and axis >= len(self.spec.ranks):
+            assert isinstance(position.flat, int)
+            lane = position.flat % width
+            places[axis] = self._fold_positions[axis - len(self.spec.ranks)][position.flat - lane]
+        elif width > 1 and position.first.packed:
+            lane, places[axis] = position.lane, position.first
+        else:
+            width = 1
+        for moving in self._moving[access]:
+            if pattern.strides[moving][-1] == 0:
+                places[moving] = places[moving].first
+        key = ("load", access, *[places[moving] for moving in self._moving[access]])
+        pointer = self._pointer(access)
+        return self.builder.once(key, lambda: pointer.load(self._address(access, tuple(places)), width))[lane]
+
+    def store(self, output: Output, points: Sequence[Point], values: Sequence[Scalar]) -> None:
+        """Stores at one point, or at the points of one pack."""
+        if output.access is None:
+            return
+        pattern, pointer = self.spec.patterns[output.access], self._pointer(output.access)
+        if len(points) == pattern.vector_width:
+            pointer.store(self._address(output.access, points[0]), values)
+            return
+        for point, value in zip(points, values, strict=True):
+            pointer[self._address(output.access, point)] = value
+
+    def compute_and_store(self, outputs: Sequence[Output], packs: Sequence[Sequence[Point]], states: Callable[[int], Any] | None = None) -> None:
+        """All loads come first, so that they are in flight together, and an output may overwrite one."""
+        terms = [output.term for output in outputs]
+        loads = self.loads(terms)
+        for point in itertools.chain(*packs):
+            self.values(loads, point)
+        results = [[self.values(terms, point, states) for point in points] for points in packs]
+        for points, rows in zip(packs, results, strict=True):
+            for output, values in zip(outputs, zip(*rows, strict=True), strict=True):
+                self.store(output, points, values)
+
+    # Reductions
+
+    def passes(self, reduced: Iterable[int]) -> tuple[list[Pass], list[Output]]:
+        """The walks over a row along the `reduced` axes, and the outputs that have one element a row."""
+        terms, depth, axes = self.spec.terms, levels(self.spec.terms), set(reduced)
+        full = [out for out in self.spec.outputs if out.access is not None and axes & {*self._moving[out.access]}]
+        reductions = [number for number in self.live if terms[number].kind is Kind.REDUCE]
+        passes = [
+            Pass([r for r in reductions if depth[r] == level + 1], [o for o in full if depth[o.term] == level])
+            for level in range(max(depth) + 1)
+        ]
+        return [p for p in passes if p.reductions or p.outputs], [o for o in self.spec.outputs if o not in full]
+
+    def identity(self, reduction: int) -> list[Scalar]:
+        term = self.spec.terms[reduction]
+        dtypes = [self.spec.terms[arg].dtype for arg in term.args]
+        values = term.detail.identity(dtypes)
+        return [self.builder.constant(value, dtype) for value, dtype in zip(values, dtypes, strict=True)]
+
+
+def _extent_of(axis: int, dim: int, geometry: Geometry) -> int:
+    return geometry.extents[axis][dim]
+
+
+def _times(a: Any, b: Any) -> Any:
+    for known, other in ((a, b), (b, a)):
+        if isinstance(known, int) and known in (0, 1):
+            return other if known else 0
+    return a * b
+
+
+def _total(parts: Iterable[Any]) -> Any:
+    """The sum with the known numbers last, where a compiler folds them into the instruction."""
+    known, total = 0, None
+    for part in parts:
+        if isinstance(part, int):
+            known += part
+        else:
+            total = part if total is None else total + part
+    return known if total is None else total + known if known else total

@@ -1,0 +1,203 @@
+"""A loop nest: what one kernel computes, with concrete sizes, before anyone decides how."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from fusile._dtypes import DType
+
+
+class Kind(enum.Enum):
+    """The kinds of term, and what each keeps in `Term.detail`."""
+
+    LOAD = "the number of an access"
+    INDEX = "the number of an access, whose position is the value"
+    TABLE = "the number of an access, whose buffer is the value"
+    CONSTANT = "the number of a constant"
+    MAP = "an elementwise operation"
+    FOLD = "a reducer, and the numbers of the folds that it runs over; the value is a state"
+    REDUCE = "a reducer, which runs over all reduced dimensions; the value is a state"
+    PART = "which part of a state"
+
+
+class Term(NamedTuple):
+    kind: Kind
+    dtype: DType
+    detail: Any
+    args: tuple[int, ...] = ()  #: earlier terms
+
+
+class Output(NamedTuple):
+    term: int
+    access: int | None  #: None for a term that is there for its effect
+
+
+class Access(NamedTuple):
+    """A strided walk over a buffer, with a stride for every dimension of the nest."""
+
+    slot: int | None  #: names the buffer within the plan; None for a bare index
+    dtype: DType
+    strides: tuple[int, ...]
+    offset: int = 0
+    shift: int | None = None  #: which of the launch's values is added to the offset
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Every dimension is kept, reduced or folded. Kept and reduced ones are listed slowest first."""
+
+    terms: Sequence[Term]
+    outputs: Sequence[Output]
+    accesses: Sequence[Access]
+    constants: Sequence[int]  #: which of the launch's values each constant is
+    extents: Sequence[int]
+    kept: Sequence[int]
+    reduced: Sequence[int]
+    folds: Sequence[int]
+    wide: bool  #: positions need 64 bits
+
+    def size(self, dims: Iterable[int]) -> int:
+        return math.prod(self.extents[dim] for dim in dims)
+
+    @cached_property
+    def live(self) -> list[int]:
+        return ancestors(self.terms, [output.term for output in self.outputs])
+
+    @cached_property
+    def cost(self) -> int:
+        """Roughly how many instructions one element takes, which bounds how far to unroll."""
+        terms = [self.terms[term] for term in self.live]
+        plain = sum(term.detail.cost if term.kind is Kind.MAP else 1 for term in terms)
+        folds = [self.size(self.folds[i] for i in term.detail[1]) for term in terms if term.kind is Kind.FOLD]
+        return plain * max(folds, default=1)
+
+    @cached_property
+    def traffic(self) -> list[Access]:
+        """The accesses that go to memory, the stores first."""
+        stores = [output.access for output in self.outputs if output.access is not None]
+        loads = [self.terms[term].detail for term in self.live if self.terms[term].kind is Kind.LOAD]
+        return [self.accesses[number] for number in stores + loads]
+
+    def reads(self, slot: int) -> bool:
+        terms = (self.terms[term] for term in self.live)
+        return any(t.kind in (Kind.LOAD, Kind.TABLE) and self.accesses[t.detail].slot == slot for t in terms)
+
+    def footprint(self, access: Access) -> int:
+        """How many elements an access touches."""
+        return self.size(dim for dim, stride in enumerate(access.strides) if stride)
+
+    @cached_property
+    def dominant(self) -> Access | None:
+        """The access that decides the order of the loops: the largest, and of those the first."""
+        return max(self.traffic, key=self.footprint, default=None)
+
+    @cached_property
+    def streams(self) -> list[Access]:
+        """The accesses that are large enough to matter for bandwidth."""
+        largest = self.footprint(self.dominant) if self.dominant else 0
+        return [access for access in self.traffic if self.footprint(access) * 8 > largest]
+
+    @property
+    def has_effects(self) -> bool:
+        return any(output.access is None for output in self.outputs)
+
+    @property
+    def reduces_innermost(self) -> bool:
+        """Whether memory runs fastest along a reduced dimension."""
+        if not self.kept or self.dominant is None:
+            return True
+        along, across = (abs(self.dominant.strides[dims[-1]]) for dims in (self.reduced, self.kept))
+        return along != 0 and (across == 0 or along <= across)
+
+    def is_full(self, output: Output) -> bool:
+        """Whether an output has an element for each reduced position too."""
+        return output.access is not None and any(self.accesses[output.access].strides[d] for d in self.reduced)
+
+    @cached_property
+    def revisits(self) -> bool:
+        """Whether a row is walked again with the result of a reduction in hand."""
+        depth = levels(self.terms)
+        return max(depth) > 1 or any(depth[out.term] and self.is_full(out) for out in self.outputs)
+
+    def simplified(self) -> Nest:
+        """The same nest with its loops in memory order, and neighbours that run on as one merged."""
+        extents = list(self.extents)
+
+        def simplify(dims: Sequence[int]) -> list[int]:
+            if self.dominant is not None:
+                strides = self.dominant.strides
+                dims = sorted(dims, key=lambda dim: -abs(strides[dim]) or -math.inf)
+            merged: list[int] = []
+            for dim in dims:
+                if merged and all(a.strides[merged[-1]] == a.strides[dim] * extents[dim] for a in self.accesses):
+                    outer = merged.pop()
+                    extents[dim], extents[outer] = extents[dim] * extents[outer], 1
+                merged.append(dim)
+            return merged
+
+        return replace(self, kept=simplify(self.kept), reduced=simplify(self.reduced), extents=extents)
+
+    def split(self, parts: int, first_slot: int) -> tuple[Nest, Nest, dict[int, int]]:
+        """Two nests that reduce in two stages, and the bytes of the new slots that lie between them.
+
+        Both have one more dimension, of `parts` positions. The first leaves it for its schedule to
+        place, and stores a state for each part of each row. The second reduces over it.
+        """
+        rows = self.size(self.kept)
+        row_step, part_step = (parts, 1) if self.reduces_innermost else (1, rows)
+        strides = [0] * len(self.extents) + [part_step]
+        for dim in reversed(self.kept):
+            strides[dim] = row_step
+            row_step *= self.extents[dim]
+
+        accesses = [access._replace(strides=(*access.strides, 0)) for access in self.accesses]
+        first_terms, second_terms = list(self.terms), list(self.terms)
+        outputs = [output for output in self.outputs if self.is_full(output)]
+        sizes: dict[int, int] = {}
+        loads: list[Term] = []
+        for number in self.live:
+            term = self.terms[number]
+            if term.kind is not Kind.REDUCE:
+                continue
+            for part, arg in enumerate(term.args):
+                dtype, slot = self.terms[arg].dtype, first_slot + len(sizes)
+                sizes[slot] = rows * parts * dtype.itemsize
+                outputs.append(Output(len(first_terms), len(accesses)))
+                first_terms.append(Term(Kind.PART, dtype, part, (number,)))
+                loads.append(Term(Kind.LOAD, dtype, len(accesses)))
+                accesses.append(Access(slot, dtype, tuple(strides)))
+            # The loads go in front, so their numbers are negative until all terms move up.
+            second_terms[number] = term._replace(args=tuple(-len(loads) + i for i in range(len(term.args)))[::-1])
+
+        count = len(loads)
+        moved = [term._replace(args=tuple(arg + count for arg in term.args)) for term in second_terms]
+        first = replace(self, terms=first_terms, outputs=outputs, accesses=accesses, extents=[*self.extents, parts])
+        second = replace(
+            first,
+            terms=loads[::-1] + moved,
+            outputs=[out._replace(term=out.term + count) for out in self.outputs if not self.is_full(out)],
+            reduced=[len(self.extents)],
+        )
+        return first, second, sizes
+
+
+def ancestors(terms: Sequence[Term], wanted: Iterable[int], stop: tuple[Kind, ...] = ()) -> list[int]:
+    """The wanted terms and those that they need, in order. The operands of `stop` kinds are left out."""
+    needed = set(wanted)
+    for number in range(max(needed, default=-1), -1, -1):
+        if number in needed and terms[number].kind not in stop:
+            needed.update(terms[number].args)
+    return sorted(needed)
+
+
+def levels(terms: Sequence[Term]) -> list[int]:
+    """For each term, how many walks over a row must be over before it is known."""
+    found: list[int] = []
+    for term in terms:
+        found.append(max((found[arg] for arg in term.args), default=0) + (term.kind is Kind.REDUCE))
+    return found

@@ -1,0 +1,113 @@
+"""What a pending node can compute."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._compiler.builder import Builder
+from fusile._compiler.scalar import Scalar
+from fusile._dtypes import DType, Number
+
+#: Reductions of up to this many elements are unrolled into their consumer, like an elementwise op.
+FOLD_LIMIT = 16
+
+
+class Elementwise(Protocol):
+    """Computes one element from one element of each operand. It must be hashable, as part of a key."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def cost(self) -> int:
+        """Roughly how many instructions it takes."""
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> Any:
+        """Operands are scalars, or a pointer for a `Table`. Gives a scalar, or None if run for its effect."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cast:
+    """Converts, broadcasts or plainly copies its operand."""
+
+    dtype: DType
+    name = "copy"
+    cost = 0
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
+        return builder.astype(operands[0], self.dtype)
+
+
+cast = cache(Cast)
+
+
+class Special(enum.Enum):
+    STORED = enum.auto()  #: its value is in memory
+    CONSTANT = enum.auto()
+    VIEW = enum.auto()
+    TABLE = enum.auto()
+    IOTA = enum.auto()  #: each element is its own position in C order
+    WRITE = enum.auto()  #: puts its second operand into its first, a view
+
+    __hash__ = object.__hash__  # the default is Python code, and keys are hashed on every launch
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """A commutative way to combine states. A state is a value, with its index where `indexed`."""
+
+    name: str
+    op: str
+    neutral: int | str
+    indexed: bool = False
+
+    def identity(self, dtypes: Sequence[DType]) -> list[Number]:
+        value = self.neutral if isinstance(self.neutral, int) else _extreme(dtypes[0], self.neutral)
+        return [value, *[_extreme(dtype, "highest") for dtype in dtypes[1:]]]
+
+    def merge(self, b: Builder, state: Sequence[Scalar], other: Sequence[Scalar]) -> list[Scalar]:
+        if not self.indexed:
+            return [b.apply(self.op, state[0], other[0])]
+        (old, old_index), (new, new_index) = state, other
+        better, tied = b.apply(self.op, new, old), new == old
+        if dt.kind(old.dtype) in "fc":  # the first NaN wins
+            old_nan, new_nan = old != old, new != new
+            better, tied = (better | new_nan) & ~old_nan, tied | (new_nan & old_nan)
+        wins = better | (tied & (new_index < old_index))
+        return [b.select(wins, new, old), b.select(wins, new_index, old_index)]
+
+
+SUM = Reducer("sum", "add", 0)
+PROD = Reducer("prod", "multiply", 1)
+MIN = Reducer("min", "minimum", "highest")
+MAX = Reducer("max", "maximum", "lowest")
+ANY = Reducer("any", "logical_or", 0)
+ALL = Reducer("all", "logical_and", 1)
+ARGMIN = Reducer("argmin", "less", "highest", indexed=True)
+ARGMAX = Reducer("argmax", "greater", "lowest", indexed=True)
+
+
+class Reduction(NamedTuple):
+    reducer: Reducer
+    axes: tuple[int, ...]
+    accumulator: DType
+    length: int  #: how many elements go into each result
+
+
+def _extreme(dtype: DType, which: str) -> Number:
+    highest = which == "highest"
+    kind = dt.kind(dtype)
+    if kind == "b":
+        return highest
+    if kind in "iu":
+        return int(np.iinfo(dtype).max if highest else np.iinfo(dtype).min)
+    infinity = math.inf if highest else -math.inf
+    return complex(infinity, infinity) if kind == "c" else infinity

@@ -1,0 +1,160 @@
+"""Decides which nodes get memory, and which of those share a kernel.
+
+First every node that must be stored is traced alone, and whatever cannot be inlined into it is
+stored as well. Long reductions always are. Then kernels are merged wherever their loops agree, which
+is how a softmax becomes one kernel, and what was stored only for a merged reader is dropped again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence, Set
+from dataclasses import dataclass, replace
+
+from fusile._fusion import schedules
+from fusile._fusion.flat import Entry
+from fusile._fusion.nest import Nest
+from fusile._fusion.operations import Reduction, Special
+from fusile._fusion.tracer import Context, Cut, Traced, is_fold, trace
+from fusile._runtime import Limits
+
+#: Compile time and register pressure grow faster than the gain beyond these.
+MOST_TERMS = 512
+MOST_ARGUMENT_BYTES = 4000
+MOST_UNRELATED_ACCESSES = 32
+
+#: How many kernels a merge is tried with, which keeps planning linear.
+MERGE_ATTEMPTS = 3
+
+
+@dataclass(eq=False)
+class Group:
+    members: list[Entry]
+    traced: Traced
+
+    @property
+    def touched(self) -> set[Entry]:
+        """What it reads or computes in bulk: a kernel that shares some saves traffic by merging."""
+        nest = self.traced.nest
+        rows = nest.size(nest.kept)
+        entries = (*self.members, *self.traced.reads, *self.traced.inlined)
+        return {entry for entry in entries if math.prod(entry.shape) >= rows}
+
+
+def partition(
+    entries: Sequence[Entry], wanted: Set[Entry], context: Context, limits: Limits
+) -> tuple[list[Nest], list[Entry]]:
+    """The nests in the order in which they run, and the nodes whose memory outlives the plan."""
+    results = {*wanted, *(e for e in entries if isinstance(e.op, Reduction) and not is_fold(e))}
+    partitioner = _Partitioner(entries, set(results), context, limits)
+    groups = partitioner.merged(partitioner.merged(partitioner.singles(), _related), _alike)
+
+    needed = results.union(*(group.traced.reads for group in groups))
+    nests = []
+    for group in groups:
+        nest = group.traced.nest
+        outputs = [out for member, out in zip(group.members, nest.outputs, strict=True) if member in needed]
+        nests.append(replace(nest, outputs=outputs).simplified())
+    return nests, sorted(results, key=lambda entry: entry.number)
+
+
+def _related(early: Group, late: Group) -> bool:
+    return not early.traced.reads.isdisjoint(late.touched) or not early.touched.isdisjoint(
+        {*late.traced.reads, *late.traced.inlined}
+    )
+
+
+def _alike(early: Group, late: Group) -> bool:
+    a, b = early.traced.nest, late.traced.nest
+    return a.extents == b.extents and len(a.accesses) + len(b.accesses) <= MOST_UNRELATED_ACCESSES
+
+
+class _Partitioner:
+    def __init__(self, entries: Sequence[Entry], stored: set[Entry], context: Context, limits: Limits) -> None:
+        self.entries = sorted(entries, key=lambda entry: entry.rank)
+        self.stored = stored
+        self.context = replace(context, stored=stored)
+        self.limits = limits
+
+    def singles(self) -> list[Group]:
+        """A kernel for each stored node, producers first."""
+        groups: dict[Entry, Group] = {}
+        self._count_costs()
+        while waiting := [e for e in self.entries if e in self.stored and e not in groups]:
+            for entry in reversed(waiting):
+                try:
+                    groups[entry] = self._group([entry])
+                except Cut as cut:
+                    assert cut.entry not in self.stored
+                    self.stored.add(cut.entry)
+                    self._count_costs()
+                    groups = {e: g for e, g in groups.items() if cut.entry not in g.traced.inlined}
+        return [groups[entry] for entry in self.entries if entry in groups]
+
+    def merged(self, groups: Iterable[Group], worthwhile: Callable[[Group, Group], bool]) -> list[Group]:
+        done: list[Group] = []
+        for group in groups:
+            done.append(group)
+            place: int | None = len(done) - 1
+            while place is not None:
+                place = self._merge_back(done, place, worthwhile)
+        return done
+
+    def _merge_back(self, groups: list[Group], place: int, worthwhile: Callable[[Group, Group], bool]) -> int | None:
+        """Merges the group at `place` with an earlier one, and says where the result went."""
+        late = groups[place]
+        attempts = 0
+        between: list[Group] = []
+        for early in groups[:place][::-1]:
+            # The merged kernel takes the place of one of the two; the other must be free to move there.
+            can_rise = not any(_depends(late, other) for other in between)
+            can_sink = not any(_depends(other, early) for other in between)
+            if (can_rise or can_sink) and worthwhile(early, late):
+                try:
+                    both = self._group(early.members + late.members)
+                except Cut:
+                    attempts += 1
+                    if attempts == MERGE_ATTEMPTS:
+                        break
+                else:
+                    stays, goes = (late, early) if can_sink else (early, late)
+                    groups[groups.index(stays)] = both
+                    groups.remove(goes)
+                    return groups.index(both)
+            between.append(early)
+        return None
+
+    def _group(self, members: list[Entry]) -> Group:
+        if len(members) > 1 and self.context.effect in members:
+            raise Cut(members[0])
+        traced = trace(members, self.context)
+        if len(members) > 1:
+            if self._too_large(traced.nest) or not schedules.suits(traced.nest.simplified(), self.limits):
+                raise Cut(members[0])
+        elif traced.inlined and self._too_large(traced.nest):
+            raise Cut(traced.inlined[len(traced.inlined) // 2])
+        return Group(members, traced)
+
+    def _too_large(self, nest: Nest) -> bool:
+        index = 8 if nest.wide or not self.limits.simt else 4
+        strides = sum(1 + sum(stride not in (0, 1) for stride in access.strides) for access in nest.accesses)
+        buffers = len({access.slot for access in nest.accesses})
+        constants = 16 * len(nest.constants)  # the widest; narrower ones may be padded
+        size = 8 * buffers + constants + index * (strides + 3 * len(nest.extents)) + 96
+        return len(nest.terms) > MOST_TERMS or size > min(self.limits.argument_bytes, MOST_ARGUMENT_BYTES)
+
+    def _count_costs(self) -> None:
+        costs = self.context.costs
+        for entry in self.entries:
+            below = sum(costs[arg.source] for arg in set(entry.args) if arg.source not in self.stored)
+            if isinstance(entry.op, Special):
+                costs[entry] = below + (entry.op is Special.STORED)
+            elif isinstance(entry.op, Reduction):
+                costs[entry] = (below + 1) * entry.op.length
+            else:
+                costs[entry] = below + entry.op.cost
+
+
+def _depends(late: Group, early: Group) -> bool:
+    """A write goes last, since any other kernel of the plan may read what it overwrites."""
+    return not late.traced.reads.isdisjoint(early.members) or any(m.op is Special.WRITE for m in late.members)

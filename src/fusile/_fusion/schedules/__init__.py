@@ -1,0 +1,41 @@
+"""Schedules: which work-item computes which point of a nest.
+
+Each comes in two halves. The first looks at the nest's sizes and picks a few options; the second builds
+the kernel from the spec and those options alone, and runs only when that pair is new.
+"""
+
+from __future__ import annotations
+
+from fusile._fusion.nest import Nest
+from fusile._fusion.schedules import cpu_map, cpu_reduce, simt_map, simt_reduce
+from fusile._fusion.schedules.launch import Launch
+from fusile._runtime import Limits
+
+__all__ = ["Launch", "schedule", "suits"]
+
+#: Up to this many elements, one more launch costs more than idle cores do.
+SMALL = 1 << 15
+
+
+def _parts(nest: Nest, limits: Limits) -> int:
+    if not nest.reduced or nest.size([*nest.kept, *nest.reduced]) <= SMALL:
+        return 1
+    return (simt_reduce if limits.simt else cpu_reduce).parts(nest, limits)
+
+
+def suits(nest: Nest, limits: Limits) -> bool:
+    """A row that is walked again must belong to one group, so there must be rows enough to go round."""
+    return not nest.revisits or _parts(nest, limits) <= 2
+
+
+def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[list[Launch], dict[int, int]]:
+    """The launches, and the bytes of each slot that they need besides the nest's own."""
+    if not nest.reduced:
+        return [(simt_map if limits.simt else cpu_map).schedule(nest, limits)], {}
+    reduce = (simt_reduce if limits.simt else cpu_reduce).schedule
+    parts = 1 if nest.revisits else _parts(nest, limits)
+    if parts == 1:
+        return [reduce(nest, limits, [])], {}
+    first, second, sizes = nest.split(parts, first_slot)
+    launches = [reduce(first, limits, second.reduced)]
+    return launches + [reduce(second, limits, [])], sizes

@@ -1,0 +1,184 @@
+"""Reductions on the CPU.
+
+The innermost loop always adds a run of elements to as many separate totals, which LLVM vectorizes
+without reordering any sum. Where memory runs along a row, the totals belong to one row and are
+combined at its end. Where it runs across the rows, each total is a row's own.
+How a row is cut into parts depends on the sizes alone, not on the number of threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from fusile import _dtypes as dt
+from fusile._compiler.pointer import Pointer
+from fusile._compiler.scalar import Scalar
+from fusile._fusion.emitter import ORIGIN, Emitter, Pass, Point, Position, Template
+from fusile._fusion.nest import Nest
+from fusile._fusion.operations import FOLD_LIMIT
+from fusile._fusion.schedules.cpu_map import share, task_elements
+from fusile._fusion.schedules.launch import Launch, ceil_div, power_above
+from fusile._fusion.spec import Spec, separate
+from fusile._runtime import Limits
+
+#: The axes. SLOW is reduced. FAST is the dimension along which memory runs, reduced or kept.
+ROWS, SLOW, FAST, PARTS = range(4)
+
+#: Rows that are reduced side by side.
+TILE = 1024
+
+#: Tasks that are enough for any number of cores.
+ENOUGH_TASKS = 64
+
+#: A longer row is cut in any case, since rounding errors grow with the length of a running sum.
+LONGEST_PART = 1 << 18
+
+
+class Along(NamedTuple):
+    totals: int
+    exact: int  #: the length of a row that is short enough to unroll, or 0
+
+
+def _tasks(nest: Nest) -> int:
+    """How many tasks there can be with whole rows."""
+    if nest.reduces_innermost:
+        return nest.size(nest.kept)
+    return nest.size(nest.kept[:-1]) * ceil_div(nest.size(nest.kept[-1:]), TILE)
+
+
+def parts(nest: Nest, limits: Limits) -> int:
+    """Into how many parts each row should be cut."""
+    length, tasks = nest.size(nest.reduced), _tasks(nest)
+    work = length * nest.size(nest.kept) // tasks
+    for_cores = min(ENOUGH_TASKS // tasks, work // (4 * task_elements(nest)), length // 64)
+    return max(for_cores, ceil_div(length, LONGEST_PART))
+
+
+def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Launch:
+    along, count = nest.reduces_innermost, nest.size(part_dims)
+    if along:
+        axes = [nest.kept, nest.reduced[:-1], nest.reduced[-1:], part_dims]
+    else:
+        axes = [nest.kept[:-1], nest.reduced, nest.kept[-1:], part_dims]
+    rows, slow, fast = (nest.size(dims) for dims in axes[:PARTS])
+
+    # Parts are taken from the slow axis first, and from a reduced fast axis as far as more are needed.
+    slow_parts = min(count, slow) if along else count
+    slow_share = ceil_div(slow, slow_parts)
+    fast_share = ceil_div(fast, count // slow_parts) if along else min(fast, TILE)
+    row_share = max(task_elements(nest) // (slow_share * fast_share), 1)
+    shares = {ROWS: row_share, SLOW: slow_share, FAST: fast_share}
+    sizes = {f"share{axis}": size for axis, size in shares.items()} | {"slow_parts": slow_parts}
+    spec, geometry = separate(nest, axes, sizes)
+    if not along:
+        return Launch(_build_across, None, spec, geometry, (ceil_div(fast, TILE), ceil_div(rows, row_share), count))
+    exact = fast if slow == 1 and fast <= FOLD_LIMIT and count == 1 else 0
+    options = Along(min(max(power_above(fast_share) // 16, 16), 256), exact)
+    return Launch(_build_along, options, spec, geometry, (ceil_div(rows, row_share), count, 1))
+
+
+class _Totals:
+    """A run of states for each reduction of a kernel."""
+
+    def __init__(self, emitter: Emitter, passes: Sequence[Pass], length: int) -> None:
+        self.emitter = emitter
+        self.arrays: dict[int, list[Pointer]] = {
+            reduction: [emitter.builder.local(part.dtype, length, "totals") for part in emitter.identity(reduction)]
+            for each in passes
+            for reduction in each.reductions
+        }
+
+    def get(self, reduction: int, at: Scalar | int) -> list[Scalar]:
+        return [array[at] for array in self.arrays[reduction]]
+
+    def put(self, reduction: int, at: Scalar, state: Sequence[Scalar]) -> None:
+        for array, part in zip(self.arrays[reduction], state, strict=True):
+            array[at] = part
+
+    def add(self, reduction: int, at: Scalar, state: Sequence[Scalar]) -> None:
+        reducer = self.emitter.spec.terms[reduction].detail
+        self.put(reduction, at, reducer.merge(self.emitter.builder, self.get(reduction, at), state))
+
+    def clear(self, each: Pass, count: Scalar | int) -> None:
+        with self.emitter.builder.range(0, count, independent=True) as at:
+            for reduction in each.reductions:
+                self.put(reduction, at, self.emitter.identity(reduction))
+
+    def visit(self, each: Pass, at: Scalar, point: Point, states: Callable[[int], Sequence[Scalar]]) -> None:
+        for reduction in each.reductions:
+            self.add(reduction, at, self.emitter.values(self.emitter.spec.terms[reduction].args, point, states))
+        self.emitter.compute_and_store(each.outputs, [[point]], states)
+
+
+def _build_along(spec: Spec, options: Along) -> Template:
+    emitter = Emitter(spec, 1, dt.int64, rows=[ROWS])
+    b = emitter.builder
+    passes, row_outputs = emitter.passes([SLOW, FAST])
+    states: dict[int, Sequence[Scalar]] = {}
+    number = b.position("group_id", 1)
+    part = Position(number)
+
+    def unrolled(row: Position) -> None:
+        points = [(row, ORIGIN, Position(k), part) for k in range(options.exact)]
+        for each in passes:
+            for reduction in each.reductions:
+                term = spec.terms[reduction]
+                state, *others = (emitter.values(term.args, point, states.__getitem__) for point in points)
+                for other in others:
+                    state = term.detail.merge(b, state, other)
+                states[reduction] = state
+            emitter.compute_and_store(each.outputs, [[point] for point in points], states.__getitem__)
+
+    def looped(row: Position) -> None:
+        totals = _Totals(emitter, passes, options.totals)
+        fast_part, slow_part = emitter.divide(number, "parts", lambda g: g.sizes["slow_parts"])
+        slow, (start, stop) = _part(emitter, SLOW, slow_part), _part(emitter, FAST, fast_part)
+        for each in passes:
+            totals.clear(each, options.totals)
+            run = options.totals if each.reductions else LONGEST_PART
+            with b.range(*slow) as i, b.range(start, stop, run) as first:
+                with b.range(0, b.minimum(stop - first, run), independent=True) as k:
+                    totals.visit(each, k, (row, Position(i), Position(first + k), part), states.__getitem__)
+            for reduction in each.reductions:
+                half = options.totals // 2
+                while half:
+                    with b.range(0, half, independent=half >= 8) as k:
+                        totals.add(reduction, k, totals.get(reduction, k + half))
+                    half //= 2
+                states[reduction] = totals.get(reduction, 0)
+
+    with b.range(*share(emitter, ROWS, 0)) as flat:
+        row = Position(flat)
+        (unrolled if options.exact else looped)(row)
+        emitter.compute_and_store(row_outputs, [[(row, ORIGIN, ORIGIN, part)]], states.__getitem__)
+    return emitter.finish()
+
+
+def _build_across(spec: Spec, options: None) -> Template:
+    emitter = Emitter(spec, 1, dt.int64, rows=[ROWS, FAST])
+    b = emitter.builder
+    passes, row_outputs = emitter.passes([SLOW])
+    totals = _Totals(emitter, passes, TILE)
+    number = b.position("group_id", 2)
+    part = Position(number)
+    start, stop = share(emitter, FAST, 0)
+    count = stop - start
+    with b.range(*share(emitter, ROWS, 1)) as flat:
+        row = Position(flat)
+        for each in passes:
+            totals.clear(each, count)
+            with b.range(*_part(emitter, SLOW, number)) as i, b.range(0, count, independent=True) as k:
+                point = (row, Position(i), Position(k + start), part)
+                totals.visit(each, k, point, lambda reduction: totals.get(reduction, k))
+        with b.range(0, count, independent=True) as k:
+            point = (row, ORIGIN, Position(k + start), part)
+            emitter.compute_and_store(row_outputs, [[point]], lambda reduction: totals.get(reduction, k))
+    return emitter.finish()
+
+
+def _part(emitter: Emitter, axis: int, number: Scalar) -> tuple[Scalar, Scalar]:
+    """One part of a reduced axis. The last parts may be empty."""
+    length = emitter.size(f"share{axis}")
+    start = number * length
+    return start, emitter.builder.minimum(start + length, emitter.extent(axis))

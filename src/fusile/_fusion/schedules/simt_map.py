@@ -1,0 +1,142 @@
+"""Elementwise nests on a GPU: every warp's accesses are contiguous, and several are in flight.
+
+Aligned operands move 16 bytes an item. Otherwise an item takes a few elements, a group apart.
+Operands that run across the output's rows are turned in shared memory, a tile at a time.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusile._compiler.pointer import ACCESS_BYTES
+from fusile._fusion.emitter import Emitter, Position, Template, pack
+from fusile._fusion.nest import Kind, Nest
+from fusile._fusion.schedules.launch import Launch, ceil_div, log2, power_below
+from fusile._fusion.spec import Axes, Spec, is_aligned, separate, strides_along
+from fusile._runtime import Limits
+
+GROUP = 256
+
+#: About how many instructions a kernel may grow to by unrolling.
+UNROLL_BUDGET = 2048
+
+
+class Flat(NamedTuple):
+    group: int
+    width: int  #: neighbours that an item takes together
+    items: int  #: packs that an item takes
+
+
+class Tiled(NamedTuple):
+    group: int
+    side: int
+    turned: tuple[int, ...]  #: the loads that go through shared memory
+
+
+def group_size(limits: Limits, wanted: int = GROUP) -> int:
+    return min(wanted, power_below(limits.group_size))
+
+
+def pack_width(nest: Nest, axes: Axes, axis: int, ragged: bool = False) -> int:
+    """How many neighbours along `axis` every large access can move at once. A `ragged` end is allowed for."""
+    dims = axes[axis]
+    streams = [access for access in nest.streams if dims and access.strides[dims[-1]]]
+    if not streams:
+        return 1
+    even = all(len(strides_along(nest, access, dims)) == 1 for access in nest.accesses)
+    widest = max(access.dtype.itemsize for access in streams)
+    width = min(ACCESS_BYTES // widest, power_below(UNROLL_BUDGET // nest.cost))
+    while width > 1:
+        whole = (ragged and even) or nest.extents[dims[-1]] % width == 0
+        if whole and all(is_aligned(nest, access, axes, axis, width) for access in streams):
+            break
+        width //= 2
+    return width
+
+
+def schedule(nest: Nest, limits: Limits) -> Launch:
+    group = group_size(limits)
+    tiled = _tiled(nest, limits, group)
+    if tiled:
+        return tiled
+    axes = [nest.kept]
+    width = pack_width(nest, axes, 0, ragged=True)
+    in_flight = width * max((access.dtype.itemsize for access in nest.streams), default=4)
+    items = min(4, ACCESS_BYTES // in_flight, power_below(UNROLL_BUDGET // (nest.cost * width)))
+    options = Flat(group, width, items if nest.kept else 1)
+    grid = ceil_div(nest.size(nest.kept), group * width * options.items)
+    return Launch(_build_flat, options, *separate(nest, axes, {}, 0, width), (grid, 1, 1))
+
+
+def _build_flat(spec: Spec, options: Flat) -> Template:
+    group, width, items = options
+    emitter = Emitter(spec, group)
+    b, count = emitter.builder, emitter.extent(0)
+    step = group * width
+    start = b.position("group_id") * (step * items) + b.position("local_id") * width
+    with b.when(start + (step * (items - 1) + width) <= count) as whole:
+        packs = [pack(start + step * item if item else start, width) for item in range(items)]
+        emitter.compute_and_store(spec.outputs, [[(position,) for position in each] for each in packs])
+    if width * items > 1:
+        with b.otherwise(whole), b.range(0, width * items, unroll=1) as k:
+            flat = start + (k >> log2(width)) * step + (k & (width - 1))
+            with b.when(flat < count):
+                emitter.compute_and_store(spec.outputs, [[(Position(flat),)]])
+    return emitter.finish()
+
+
+def _tiled(nest: Nest, limits: Limits, group: int) -> Launch | None:
+    if len(nest.kept) < 2 or nest.folds or nest.has_effects or group < 64:
+        return None
+    *outer, inner = nest.kept
+    loads = {term: nest.accesses[nest.terms[term].detail] for term in nest.live if nest.terms[term].kind is Kind.LOAD}
+    crossing = {term: a for term, a in loads.items() if a in nest.streams and abs(a.strides[inner]) >= 8}
+    across = next((dim for a in crossing.values() for dim in outer if abs(a.strides[dim]) == 1), None)
+    if across is None or min(nest.extents[inner], nest.extents[across]) < 16:
+        return None
+
+    turned = tuple(term for term, access in crossing.items() if abs(access.strides[across]) == 1)
+    itemsizes = sum(loads[term].dtype.itemsize for term in turned)
+    side = 64 if itemsizes <= 4 and len(loads) <= 3 and nest.cost <= 64 and nest.extents[inner] >= 256 else 32
+    if itemsizes * side * (side + 1) > limits.shared_bytes:
+        return None
+    rows = [*(dim for dim in outer if dim != across), across]
+    columns = ceil_div(nest.extents[inner], side)
+    grid = columns * ceil_div(nest.size(rows), side)
+    spec, geometry = separate(nest, [rows, [inner]], {"tiles": columns})
+    return Launch(_build_tiled, Tiled(group, side, turned), spec, geometry, (grid, 1, 1))
+
+
+def _build_tiled(spec: Spec, options: Tiled) -> Template:
+    group, side, turned = options
+    emitter = Emitter(spec, group)
+    b = emitter.builder
+    rows, columns = emitter.extent(0), emitter.extent(1)
+    tile_row, tile_column = emitter.divide(b.position("group_id"), "tiles", lambda g: g.sizes["tiles"])
+    top, left = tile_row * side, tile_column * side
+    item = b.position("local_id")
+    fast = item & (side - 1)
+    slow = [(item >> log2(side)) + k for k in range(0, side, group // side)]
+
+    # Points past the edge are moved onto it, so that only the stores need a guard.
+    row = Position(b.minimum(top + fast, rows - 1))
+    crossing = [emitter.values(turned, (row, Position(b.minimum(left + k, columns - 1)))) for k in slow]
+    column = Position(b.minimum(left + fast, columns - 1))
+    points = [(Position(b.minimum(top + k, rows - 1)), column) for k in slow]
+    terms = [output.term for output in spec.outputs]
+    straight = [term for term in emitter.loads(terms) if term not in turned]
+    for point in points:
+        emitter.values(straight, point)
+
+    pitch = side + 1  # so that a column of the tile is spread over all banks
+    tiles = [b.shared(spec.terms[term].dtype, side * pitch, "tile") for term in turned]
+    for k, values in zip(slow, crossing, strict=True):
+        for tile, value in zip(tiles, values, strict=True):
+            tile[k * pitch + fast] = value
+    b.barrier()
+    for k, point in zip(slow, points, strict=True):
+        with b.when((top + k < rows) & (left + fast < columns)):
+            for term, tile in zip(turned, tiles, strict=True):
+                emitter.provide(term, point, tile[fast * pitch + k])
+            emitter.compute_and_store(spec.outputs, [[point]])
+    return emitter.finish()

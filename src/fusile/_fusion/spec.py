@@ -1,0 +1,112 @@
+"""Separates a nest into what its kernel is compiled for, and what it is launched with.
+
+A `Spec` holds no sizes: only which strides are 0, 1 or something else, and how wide an access may be.
+A schedule is handed the spec alone, so that a kernel is right for every nest with that spec.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from fusile._compiler.pointer import ACCESS_BYTES
+from fusile._dtypes import DType
+from fusile._fusion.layout import c_strides
+from fusile._fusion.nest import Access, Nest, Output, Term
+from fusile._fusion.operations import FOLD_LIMIT
+
+#: A schedule loops over *axes*: runs of the nest's dimensions that it counts through with one number.
+Axes = Sequence[Sequence[int]]
+
+
+class Pattern(NamedTuple):
+    """The part of an access that a kernel is compiled for."""
+
+    buffer: int | None
+    dtype: DType
+    #: For each axis, a stride for each dimension, or a single one if the axis is walked evenly.
+    #: None stands for a stride that is an argument.
+    strides: tuple[tuple[int | None, ...], ...]
+    has_offset: bool
+    vector_axis: int  #: along which `vector_width` neighbours can be moved at once
+    vector_width: int
+
+
+class Spec(NamedTuple):
+    terms: tuple[Term, ...]
+    outputs: tuple[Output, ...]
+    patterns: tuple[Pattern, ...]
+    ranks: tuple[int, ...]  #: dimensions in each of the schedule's axes
+    folds: tuple[int, ...]  #: extents of the further axes that are unrolled
+    wide: bool
+
+
+class Geometry(NamedTuple):
+    """The numbers that a launch supplies."""
+
+    nest: Nest
+    extents: list[list[int]]  #: by axis and dimension
+    strides: list[list[list[int]]]  #: by access, axis and dimension
+    slots: list[int]  #: by buffer
+    sizes: Mapping[str, int]  #: what else the schedule has chosen
+
+    def size(self, axis: int) -> int:
+        return math.prod(self.extents[axis])
+
+
+def strides_along(nest: Nest, access: Access, dims: Sequence[int]) -> list[int]:
+    """One stride if the access walks `dims` evenly, so that no division is needed; else one for each."""
+    strides = [access.strides[dim] for dim in dims]
+    step = strides[-1] if strides else 0
+    dense = c_strides(tuple(nest.extents[dim] for dim in dims))
+    return [step] if strides == [step * unit for unit in dense] else strides
+
+
+def alignment(nest: Nest, access: Access, axes: Axes, axis: int) -> int:
+    """How many neighbours along `axis` the access can move at once, at most an access's worth."""
+    strides = [strides_along(nest, access, dims) for dims in [*axes, *([dim] for dim in nest.folds)]]
+    if strides[axis].pop() != 1:
+        return 1
+    return math.gcd(ACCESS_BYTES // access.dtype.itemsize, access.offset, *(s for row in strides for s in row))
+
+
+def is_aligned(nest: Nest, access: Access, axes: Axes, axis: int, width: int) -> bool:
+    if access.strides[axes[axis][-1]] != 1:
+        return False
+    return alignment(nest, access, axes, axis) >= min(width, ACCESS_BYTES // access.dtype.itemsize)
+
+
+def separate(
+    nest: Nest, axes: Axes, sizes: Mapping[str, int], packed_axis: int = 0, width: int = 1
+) -> tuple[Spec, Geometry]:
+    """`width` is how many neighbours along `packed_axis` the schedule takes together."""
+    every_axis = [*axes, *([dim] for dim in nest.folds)]
+    # The strides of small matrices are as fixed as their extents, and worth folding into addresses.
+    fixed = range(FOLD_LIMIT + 1 if nest.folds else 2)
+    slots: dict[int, int] = {}
+    patterns, all_strides = [], []
+    for access in nest.accesses:
+        strides = [strides_along(nest, access, dims) for dims in every_axis]
+        vectors = [
+            (math.gcd(nest.extents[dim], alignment(nest, access, axes, axis)), axis)
+            for axis, dim in enumerate(nest.folds, start=len(axes))
+        ]
+        if width > 1 and is_aligned(nest, access, axes, packed_axis, width):
+            vectors = [(width, packed_axis)]
+        vector_width, vector_axis = max(vectors, default=(1, 0))
+        pattern = Pattern(
+            buffer=None if access.slot is None else slots.setdefault(access.slot, len(slots)),
+            dtype=access.dtype,
+            strides=tuple(tuple(stride if stride in fixed else None for stride in row) for row in strides),
+            has_offset=access.offset != 0 or access.shift is not None,
+            vector_axis=vector_axis,
+            vector_width=vector_width,
+        )
+        patterns.append(pattern)
+        all_strides.append(strides)
+
+    folds = tuple(nest.extents[dim] for dim in nest.folds)
+    spec = Spec(tuple(nest.terms), tuple(nest.outputs), tuple(patterns), tuple(map(len, axes)), folds, nest.wide)
+    extents = [[nest.extents[dim] for dim in dims] for dims in every_axis]
+    return spec, Geometry(nest, extents, all_strides, list(slots), sizes)

@@ -1,0 +1,300 @@
+"""Turns nodes that are to be stored into the loop nest of one kernel, inlining what they read.
+
+Every node is asked for along a *walk*: a step through its C-order positions for each loop of the nest,
+and a start. Walks travel from consumers to producers, through broadcasts, views and reductions, until
+they reach memory, where they become strided accesses. So a view or a reshape of a pending expression
+costs nothing, and no kernel divides to find an element.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusile import _dtypes as dt
+from fusile._dtypes import DType
+from fusile._fusion.flat import Entry
+from fusile._fusion.layout import Misfit, Shape, broadcast_strides, c_strides, compose
+from fusile._fusion.nest import Access, Kind, Nest, Output, Term
+from fusile._fusion.operations import FOLD_LIMIT, Reduction, Special, cast
+
+#: Below this, every position and every loop bound fits an int32, with room for a group to overshoot.
+NARROW_LIMIT = (1 << 31) - (1 << 24)
+
+#: A node is stored for its readers when recomputing it would take this many more instructions.
+RECOMPUTE_LIMIT = 1 << 24
+
+
+class Cut(Exception):
+    """The nodes make no kernel unless `entry` is stored by an earlier one."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+
+
+class Walk(NamedTuple):
+    steps: Shape  #: with no zeros at the end, since folds add dimensions as they are met
+    start: int = 0
+
+
+@dataclass
+class Context:
+    """What the tracer needs to know of the whole graph."""
+
+    stored: Set[Entry]  #: pending nodes that get memory of their own
+    costs: dict[Entry, int]  #: instructions to compute one element from what is in memory
+    effect: Entry | None  #: the root that is run for its effect
+    aligned: Set[int]  #: operands whose offset has the same high bits as the written view's
+    apart: Set[int]  #: views of the written node that lie clear of the written one
+
+
+class Traced(NamedTuple):
+    nest: Nest  #: its outputs are the members, in order
+    reads: set[Entry]
+    inlined: list[Entry]
+
+
+def trace(members: Sequence[Entry], context: Context) -> Traced:
+    """Raises `Cut` if the members cannot share a kernel as things stand."""
+    dims = _domain(members)
+    while True:
+        try:
+            return _Tracer(members, context, dims).run()
+        except Misfit as misfit:
+            extent, reduced = dims[misfit.dim]
+            dims[misfit.dim : misfit.dim + 1] = [(extent // misfit.inner, reduced), (misfit.inner, reduced)]
+
+
+def is_fold(entry: Entry) -> bool:
+    return isinstance(entry.op, Reduction) and entry.op.length <= FOLD_LIMIT
+
+
+def _domain(members: Sequence[Entry]) -> list[tuple[int, bool]]:
+    """The extent of each loop, and whether it is reduced."""
+    sizes = {math.prod(member.shape) for member in members}
+    reductions = [member for member in members if isinstance(member.op, Reduction)]
+    long = [member for member in reductions if not is_fold(member)]
+    if not long and len(sizes) == 1:
+        return [(extent, False) for extent in members[0].shape if extent != 1]
+    anchors = long or [member for member in reductions if math.prod(member.args[0].shape) == max(sizes)]
+    if not anchors:
+        raise Cut(members[0])
+    shape, axes = anchors[0].args[0].shape, anchors[0].op.axes
+    return [(extent, axis in axes) for axis, extent in enumerate(shape) if extent != 1]
+
+
+class _Request(NamedTuple):
+    """How one node is computed along one walk."""
+
+    operands: list[tuple[Entry, Walk]]
+    index: Walk | None = None  #: the position within a reduction
+    folds: tuple[int, ...] | None = None  #: None for a reduction over the nest's reduced dimensions
+
+
+class _Tracer:
+    def __init__(self, members: Sequence[Entry], context: Context, dims: Sequence[tuple[int, bool]]) -> None:
+        self.members = members
+        self.context = context
+        self.extents = [extent for extent, _ in dims]
+        self.rank = len(dims)
+        self.kept = [dim for dim, (_, reduced) in enumerate(dims) if not reduced]
+        self.reduced = [dim for dim, (_, reduced) in enumerate(dims) if reduced]
+        self.full = self._dense(range(self.rank))
+        self.row = self._dense(self.kept)
+        self.requests: dict[Entry, dict[Walk, _Request]] = {}
+        self.terms: dict[Term, int] = {}
+        self.accesses: dict[Access, int] = {}
+        self.constants: dict[int, int] = {}
+        self.reads: set[Entry] = set()
+        self.written: tuple[Entry, Walk] | None = None
+
+    def run(self) -> Traced:
+        own = {member: self._own_walk(member) for member in self.members}
+        self._send_walks(own)
+        entries = list(self.requests)
+        sizes = [math.prod(entry.shape) * (1 + (entry.dtype in dt.COMPLEX)) for entry in [*entries, *self.reads]]
+        sizes += [math.prod(arg.source.shape) * 2 for e in entries for arg in e.args if arg.dtype in dt.COMPLEX]
+        sizes += [math.prod(arg.source.shape) for entry in entries for arg in entry.args]
+        wide = max(*sizes, self._size(range(self.rank))) > NARROW_LIMIT
+        self.index_type = dt.int64 if wide else dt.int32
+
+        made: dict[tuple[Entry, Walk], int] = {}
+        for entry in reversed(entries):
+            for walk, request in self.requests[entry].items():
+                made[entry, walk] = self._term(entry, walk, request, made)
+        outputs = [Output(made[member, walk], self._destination(member, walk)) for member, walk in own.items()]
+        rank = len(self.extents)
+        nest = Nest(
+            terms=list(self.terms),
+            outputs=outputs,
+            accesses=[a._replace(strides=a.strides + (0,) * (rank - len(a.strides))) for a in self.accesses],
+            constants=list(self.constants),
+            extents=self.extents,
+            kept=self.kept,
+            reduced=self.reduced,
+            folds=range(self.rank, rank),
+            wide=wide,
+        )
+        return Traced(nest, self.reads, [entry for entry in entries if entry not in own])
+
+    # From consumers to producers
+
+    def _own_walk(self, member: Entry) -> Walk:
+        size = math.prod(member.shape)
+        if size == self._size(self.kept):
+            return self.row
+        if size == self._size(range(self.rank)):
+            return self.full
+        raise Cut(member)
+
+    def _send_walks(self, own: dict[Entry, Walk]) -> None:
+        wanted = {member: {walk: None} for member, walk in own.items()}
+        queue = sorted((-member.rank, member) for member in own)
+        while queue:
+            _, entry = heapq.heappop(queue)
+            walks = list(wanted[entry])
+            if len(walks) > 1 if entry in own else self._better_stored(entry, walks):
+                raise Cut(entry)
+            self.requests[entry] = {walk: self._request(entry, walk, entry in own) for walk in walks}
+            for request in self.requests[entry].values():
+                for arg, walk in request.operands:
+                    source = arg.source
+                    if source.op is Special.CONSTANT:
+                        continue
+                    if source.op is Special.STORED or (source in self.context.stored and source not in own):
+                        self.reads.add(source)
+                        continue
+                    if source not in wanted:
+                        heapq.heappush(queue, (-source.rank, source))
+                    wanted.setdefault(source, {})[walk] = None
+
+    def _better_stored(self, entry: Entry, walks: Sequence[Walk]) -> bool:
+        size, cost = math.prod(entry.shape), self.context.costs[entry]
+        work = 0
+        for walk in walks:
+            moving = [dim for dim, step in enumerate(walk.steps) if step]
+            per_row = not any(dim in self.reduced for dim in moving)
+            work += self._size({*(self.kept if per_row else range(self.rank)), *moving})
+        if is_fold(entry):
+            unrolled = max(self._size(range(self.rank, len(walk.steps))) for walk in walks)
+            return work >= 2 * size or unrolled * entry.op.length > 4 * FOLD_LIMIT
+        if len(walks) > 2 and cost > 1 and work >= 2 * size:
+            return True  # stencils of stencils would otherwise grow without bound
+        return work >= 2 * size and cost >= 16 and (work - size) * cost > RECOMPUTE_LIMIT
+
+    def _request(self, entry: Entry, walk: Walk, is_member: bool) -> _Request:
+        if isinstance(entry.op, Reduction):
+            return self._reduction(entry, walk, is_member)
+        operands = [(arg, self._operand(entry, walk, entry.shape, arg)) for arg in entry.args]
+        if entry.op is Special.WRITE:
+            self.written = operands.pop(0)
+        return _Request(operands)
+
+    def _reduction(self, entry: Entry, walk: Walk, is_member: bool) -> _Request:
+        (arg,), axes = entry.args, entry.op.axes
+        shape = arg.shape
+        kept = [axis for axis in range(len(shape)) if axis not in axes]
+        if is_member and self.reduced and walk == self.row and math.prod(shape) == self._size(range(self.rank)):
+            if self._through(entry, self.full, shape, _dense_over(shape, kept)) == self.row:
+                index = self._through(entry, self.full, shape, _dense_over(shape, axes))
+                return _Request([(arg, self._operand(entry, self.full, shape, arg))], index)
+        if not is_fold(entry):
+            raise Cut(entry)
+
+        strides = c_strides(shape)
+        outer = self._through(entry, walk, tuple(shape[a] for a in kept), tuple(strides[a] for a in kept))
+        folded = [axis for axis in axes if shape[axis] != 1]
+        first = len(self.extents)
+        self.extents += [shape[axis] for axis in folded]
+        steps = outer.steps + (0,) * (first - len(outer.steps)) + tuple(strides[axis] for axis in folded)
+        inner = self._operand(entry, _walk(steps, outer.start), shape, arg)
+        dims = range(first, len(self.extents))
+        return _Request([(arg, inner)], self._dense(dims), tuple(dim - self.rank for dim in dims))
+
+    def _operand(self, entry: Entry, walk: Walk, shape: Shape, arg: Entry) -> Walk:
+        """The walk over the source of `arg` that goes with a walk over `shape`, to which it broadcasts."""
+        if arg.shape == shape and arg.op is not Special.VIEW:
+            return walk
+        steps, start = self._through(entry, walk, shape, broadcast_strides(arg.shape, arg.strides, shape))
+        return Walk(steps, start + arg.offset)
+
+    def _through(self, entry: Entry, walk: Walk, shape: Shape, strides: Shape) -> Walk:
+        try:
+            return _walk(*compose(self.extents, walk.steps, walk.start, shape, strides))
+        except Misfit as misfit:
+            if misfit.inner and misfit.dim < self.rank:
+                raise
+            raise Cut(entry) from None
+
+    # From producers to consumers
+
+    def _term(self, entry: Entry, walk: Walk, request: _Request, made: dict[tuple[Entry, Walk], int]) -> int:
+        args = tuple(
+            made[arg.source, along] if arg.source in self.requests else self._leaf(arg, along)
+            for arg, along in request.operands
+        )
+        if entry.op is Special.WRITE:
+            return args[0]
+        if entry.op is Special.IOTA:
+            return self._cast(self._index(walk), entry.dtype)
+        if request.index is None:
+            return self._add(Kind.MAP, entry.dtype, entry.op, args)
+
+        reducer, dtype = entry.op.reducer, entry.op.accumulator
+        state = (self._cast(args[0], dtype), *([self._index(request.index)] if reducer.indexed else []))
+        if request.folds is None:
+            whole = self._add(Kind.REDUCE, dtype, reducer, state)
+        else:
+            whole = self._add(Kind.FOLD, dtype, (reducer, request.folds), state)
+        result = self._add(Kind.PART, self.index_type if reducer.indexed else dtype, len(state) - 1, (whole,))
+        return self._cast(result, entry.dtype)
+
+    def _leaf(self, arg: Entry, walk: Walk) -> int:
+        if arg.op is Special.CONSTANT:
+            assert arg.value is not None
+            return self._add(Kind.CONSTANT, arg.dtype, self.constants.setdefault(arg.value, len(self.constants)))
+        if self.written and arg.source is self.written[0].source and arg.number not in self.context.apart:
+            # One item may read what another writes, unless each reads just the element that it writes.
+            if arg.op is Special.TABLE or arg.number not in self.context.aligned or walk != self.written[1]:
+                raise Cut(next(e for e in self.requests if e.op is Special.WRITE).args[1].source)
+        return self._add(Kind.TABLE if arg.op is Special.TABLE else Kind.LOAD, arg.dtype, self._access(arg, walk))
+
+    def _destination(self, member: Entry, walk: Walk) -> int | None:
+        if member is self.context.effect:
+            return None
+        return self._access(*self.written) if member.op is Special.WRITE and self.written else self._access(member, walk)
+
+    def _access(self, arg: Entry, walk: Walk) -> int:
+        access = Access(arg.source.number, arg.dtype, walk.steps, walk.start, arg.value)
+        return self.accesses.setdefault(access, len(self.accesses))
+
+    def _index(self, walk: Walk) -> int:
+        access = Access(None, self.index_type, walk.steps, walk.start)
+        return self._add(Kind.INDEX, self.index_type, self.accesses.setdefault(access, len(self.accesses)))
+
+    def _cast(self, term: int, dtype: DType) -> int:
+        return self._add(Kind.MAP, dtype, cast(dtype), (term,))
+
+    def _add(self, kind: Kind, dtype: DType, detail: object, args: tuple[int, ...] = ()) -> int:
+        return self.terms.setdefault(Term(kind, dtype, detail, args), len(self.terms))
+
+    def _size(self, dims: Sequence[int] | Set[int]) -> int:
+        return math.prod([self.extents[dim] for dim in dims])
+
+    def _dense(self, dims: Sequence[int]) -> Walk:
+        return _walk(_dense_over(self.extents, dims))
+
+
+def _dense_over(shape: Sequence[int], axes: Sequence[int]) -> Shape:
+    """Strides that count through `axes` in C order, and stand still along the others."""
+    dense = dict(zip(axes, c_strides(tuple(shape[axis] for axis in axes)), strict=True))
+    return tuple(dense.get(axis, 0) for axis in range(len(shape)))
+
+
+def _walk(steps: Shape, start: int = 0) -> Walk:
+    while steps and not steps[-1]:
+        steps = steps[:-1]
+    return Walk(steps, start)

@@ -1,0 +1,119 @@
+"""Changing memory. A write is submitted at once, after whatever still expects the old contents."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from fusile._fusion import plan
+from fusile._fusion.evaluation import HEAVY, evaluate, wanted_items
+from fusile._fusion.flat import ALIGNMENT_BITS, Flat
+from fusile._fusion.graph import Constant, Node, Operand, Value, View, lock, stored
+from fusile._fusion.layout import Shape, span
+from fusile._fusion.operations import Elementwise, Special, cast
+from fusile._runtime import Memory
+
+
+def write(target: View, value: Value | Constant) -> None:
+    """`target[...] = value`, which broadcasts and converts. The target's elements are distinct."""
+    if 0 in target.shape:
+        return
+    base, engine = target.base, target.engine
+    whole = math.prod(target.shape) == math.prod(base.shape)
+    with lock:
+        if not whole:
+            evaluate([base])
+        if isinstance(value, View) and value.base is base:
+            value = Node(engine, cast(value.dtype), (value,), value.dtype, value.shape)  # in case they overlap
+        root = Node(engine, Special.WRITE, (value,), target.dtype, target.shape)
+
+        # In `x[...] = x * 2` the caller still holds the product. It need not be saved: it is about to be x.
+        twin = (
+            isinstance(value, Node)
+            and value.memory is None
+            and value is not base
+            and (value.dtype, value.shape) == (target.dtype, target.shape)
+            and all(reader is root for reader in value.pending_readers())
+        )
+        _save_readers(base, spare=(root, value) if twin else (root,))
+
+        destination = target
+        if base.memory is None:  # its old value is inlined where it is read, and never stored
+            base.seen = False
+            fresh = stored(engine.allocate(base.nbytes), base.dtype, base.shape)
+            destination = View(fresh, target.shape, target.strides, target.offset)
+        root.args = (destination, value)
+        flat = Flat([root])
+        plan.run(engine, flat, wanted_items(flat, 1), _overlaps(flat, destination, whole))
+        if destination is not target:
+            assert destination.base.memory is not None
+            base.settle(destination.base.memory)
+        if twin and isinstance(value, Node) and value.memory is None:
+            value.define(cast(value.dtype), (target,))
+            if base.exposed:
+                evaluate([value])
+
+
+def apply_effect(target: Node, operation: Elementwise, args: tuple[Operand, ...], shape: Shape) -> None:
+    """Runs `operation` once at each position of `shape`. It may change `target`, through a `Table` of it.
+
+    No other operand may be the target or a view of it. Expressions that read it, such as a copy, run first.
+    """
+    if 0 in shape:
+        return
+    with lock:
+        writable(target)
+        flat = Flat([Node(target.engine, operation, args, target.dtype, shape)])
+        plan.run(target.engine, flat, wanted_items(flat, 1), plan.Writing())
+
+
+def writable(node: Node) -> Memory:
+    """The memory of `node`, which no pending expression reads any more."""
+    with lock:
+        evaluate([node])
+        _save_readers(node)
+    assert node.memory is not None
+    return node.memory
+
+
+def expose(node: Node) -> Memory:
+    """Like `writable`, for foreign code that may write at any time: later readers run at their line."""
+    with lock:
+        memory = writable(node)
+        node.exposed = True
+        node.weight = HEAVY  # any reader is too heavy, and finds the mark on the slow path
+    return memory
+
+
+def _save_readers(node: Node, spare: Collection[object] = ()) -> None:
+    """Evaluates the nearest readers that somebody holds. Those in between go when they do."""
+    if not node.readers:
+        return
+    held: list[Node] = []
+    found = dict.fromkeys(node.pending_readers())
+    queue = list(found)
+    for reader in queue:
+        above = [] if reader.owner() is not None else list(reader.pending_readers())
+        if not above and reader not in spare:
+            held.append(reader)
+        queue += [n for n in dict.fromkeys(above) if n not in found]
+        found.update(dict.fromkeys(above))
+    evaluate(held)
+    node.sweep()
+
+
+def _overlaps(flat: Flat, target: View, whole: bool) -> plan.Writing:
+    """How the graph's other uses of the target's node lie, which the key's offsets do not say."""
+    base, high_bits = target.base, target.offset & ~ALIGNMENT_BITS
+    first, last = span(target.shape, target.strides, target.offset)
+    aligned, apart = [], []
+    for number, item in enumerate(flat.items):
+        if type(item) is View and item.base is base:
+            low, high = span(item.shape, item.strides, item.offset)
+            if high < first or low > last:
+                apart.append(number)
+            elif item.offset & ~ALIGNMENT_BITS == high_bits:
+                aligned.append(number)
+        elif item is base and high_bits == 0:
+            aligned.append(number)
+    return plan.Writing(whole, tuple(aligned), tuple(apart))
