@@ -71,7 +71,9 @@ class Pass(NamedTuple):
     outputs: list[Output]
 
     def terms(self, spec: Spec) -> list[int]:
-        return [arg for r in self.reductions for arg in spec.terms[r].args] + [out.term for out in self.outputs]
+        return [arg for r in self.reductions for arg in spec.terms[r].args] + [
+            out.term for out in self.outputs
+        ]
 
 
 class Emitter:
@@ -86,7 +88,9 @@ class Emitter:
         self._arguments: dict[str, Any] = {}
         self._orders: dict[tuple[int, ...], list[int]] = {}
         self._fold_positions = [[Position(i) for i in range(extent)] for extent in spec.folds]
-        self._moving = [[a for a, row in enumerate(p.strides) if any(s != 0 for s in row)] for p in spec.patterns]
+        self._moving = [
+            [a for a, row in enumerate(p.strides) if any(s != 0 for s in row)] for p in spec.patterns
+        ]
         self._axes: list[tuple[int, ...]] = []
         for term in spec.terms:
             axes = {axis for arg in term.args for axis in self._axes[arg]}
@@ -98,7 +102,9 @@ class Emitter:
                 axes = set(rows)
             self._axes.append(tuple(sorted(axes)))
         if any(output.access is None for output in spec.outputs):
-            self._axes[spec.outputs[0].term] = tuple(range(len(spec.ranks)))  # an effect happens at each point
+            self._axes[spec.outputs[0].term] = tuple(
+                range(len(spec.ranks))
+            )  # an effect happens at each point
 
     def finish(self) -> Template:
         self.builder.finish()
@@ -189,7 +195,9 @@ class Emitter:
                 return at(axis, position.first) + _times(position.lane, self._stride(access, axis, count - 1))
             coordinates: Sequence[Any] = [flat]
             if count > 1:
-                coordinates = b.once((axis, position), lambda: self._coordinates(axis, b.astype(flat, b.index)))
+                coordinates = b.once(
+                    (axis, position), lambda: self._coordinates(axis, b.astype(flat, b.index))
+                )
             return _total(_times(c, self._stride(access, axis, dim)) for dim, c in enumerate(coordinates))
 
         def at(axis: int, position: Position) -> Any:
@@ -202,7 +210,9 @@ class Emitter:
 
     # Values
 
-    def values(self, wanted: Sequence[int], point: Point, states: Callable[[int], Any] | None = None) -> list[Any]:
+    def values(
+        self, wanted: Sequence[int], point: Point, states: Callable[[int], Any] | None = None
+    ) -> list[Any]:
         """The wanted terms at a point. `states` gives the result of a reduction there."""
         key = tuple(wanted)
         if key not in self._orders:
@@ -233,7 +243,9 @@ class Emitter:
         needed = ancestors(self.spec.terms, wanted, stop=(Kind.FOLD, Kind.REDUCE))
         return [number for number in needed if self.spec.terms[number].kind is Kind.LOAD]
 
-    def _compute(self, number: int, args: list[Any], point: Point, states: Callable[[int], Any] | None) -> Any:
+    def _compute(
+        self, number: int, args: list[Any], point: Point, states: Callable[[int], Any] | None
+    ) -> Any:
         kind, dtype, detail, operands = self.spec.terms[number]
         b = self.builder
         if kind is Kind.MAP:
@@ -288,7 +300,12 @@ class Emitter:
         for point, value in zip(points, values, strict=True):
             pointer[self._address(output.access, point)] = value
 
-    def compute_and_store(self, outputs: Sequence[Output], packs: Sequence[Sequence[Point]], states: Callable[[int], Any] | None = None) -> None:
+    def compute_and_store(
+        self,
+        outputs: Sequence[Output],
+        packs: Sequence[Sequence[Point]],
+        states: Callable[[int], Any] | None = None,
+    ) -> None:
         """All loads come first, so that they are in flight together, and an output may overwrite one."""
         terms = [output.term for output in outputs]
         loads = self.loads(terms)
@@ -304,13 +321,19 @@ class Emitter:
     def passes(self, reduced: Iterable[int]) -> tuple[list[Pass], list[Output]]:
         """The walks over a row along the `reduced` axes, and the outputs that have one element a row."""
         terms, depth, axes = self.spec.terms, levels(self.spec.terms), set(reduced)
-        full = [out for out in self.spec.outputs if out.access is not None and axes & {*self._moving[out.access]}]
+        full = [
+            out for out in self.spec.outputs if out.access is not None and axes & {*self._moving[out.access]}
+        ]
         reductions = [number for number in self.live if terms[number].kind is Kind.REDUCE]
         passes = [
-            Pass([r for r in reductions if depth[r] == level + 1], [o for o in full if depth[o.term] == level])
+            Pass(
+                [r for r in reductions if depth[r] == level + 1], [o for o in full if depth[o.term] == level]
+            )
             for level in range(max(depth) + 1)
         ]
-        return [p for p in passes if p.reductions or p.outputs], [o for o in self.spec.outputs if o not in full]
+        return [p for p in passes if p.reductions or p.outputs], [
+            o for o in self.spec.outputs if o not in full
+        ]
 
     def identity(self, reduction: int) -> list[Scalar]:
         term = self.spec.terms[reduction]

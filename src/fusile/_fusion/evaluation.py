@@ -47,7 +47,9 @@ def pending(engine: Engine, op: Any, args: tuple[Operand, ...], dtype: DType, sh
 def check_dtype(engine: Engine, dtype: DType) -> None:
     if dt.real_part(dtype) is dt.float64 and not engine.limits.float64:
         narrow = "complex64" if dtype is dt.complex128 else "float32"
-        raise TypeError(f"{engine.device} has no {dtype} arithmetic. Pass dtype=fs.{narrow}, or use another device.")
+        raise TypeError(
+            f"{engine.device} has no {dtype} arithmetic. Pass dtype=fs.{narrow}, or use another device."
+        )
 
 
 def _bound(node: Node) -> None:
@@ -95,7 +97,10 @@ def wanted_items(flat: Flat, roots: int) -> tuple[int, ...]:
     if not flat.repeated:
         return tuple(range(roots))
     numbers = flat.numbers
-    return (*range(roots), *[numbers[n] for n in flat.repeated if numbers[n] >= roots and flat.worth_storing(n)])
+    return (
+        *range(roots),
+        *[numbers[n] for n in flat.repeated if numbers[n] >= roots and flat.worth_storing(n)],
+    )
 
 
 def locate(values: Sequence[Value]) -> list[View]:
@@ -104,12 +109,13 @@ def locate(values: Sequence[Value]) -> list[View]:
     A result may therefore show another array's memory: it is for reading, and for now.
     """
     with lock:
-        views = [_through_copies(as_view(value)) for value in values]
+        views = [through_copies(as_view(value)) for value in values]
         evaluate([view.base for view in views])
     return views
 
 
-def _through_copies(view: View) -> View:
+def through_copies(view: View) -> View:
+    """The same elements, in the node that pending copies take them from."""
     while view.base.memory is None and is_copy(view.base):
         copy, (source,) = view.base, view.base.args
         assert isinstance(source, Node | View)

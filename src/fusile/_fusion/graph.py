@@ -28,7 +28,7 @@ lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-def _nobody() -> None:
+def nobody() -> None:
     return None
 
 
@@ -49,14 +49,16 @@ class Node:
         "weight",
     )
 
-    def __init__(self, engine: Engine, op: Any, args: tuple[Operand, ...], dtype: DType, shape: Shape) -> None:
+    def __init__(
+        self, engine: Engine, op: Any, args: tuple[Operand, ...], dtype: DType, shape: Shape
+    ) -> None:
         self.engine = engine
         self.dtype = dtype
         self.shape = shape
         self.memory: Memory | None = None
         self.readers: list[weakref.ref[Node]] = []
         self.sweep_at = 16
-        self.owner: Callable[[], object] = _nobody  #: gives the user's array, while there is one
+        self.owner: Callable[[], object] = nobody  #: gives the user's array, while there is one
         self.seen = False  #: a kernel has computed it without storing it
         self.exposed = False  #: foreign code can write its memory
         self.define(op, args)
@@ -136,7 +138,9 @@ class Constant:
     def __init__(self, value: Number, dtype: DType) -> None:
         self.dtype = dtype
         # Packing the argument rounds it to float32 anyway.
-        if not (type(value) is float and (dtype is dt.float64 or (dtype is dt.float32 and abs(value) < 1e38))):
+        if not (
+            type(value) is float and (dtype is dt.float64 or (dtype is dt.float32 and abs(value) < 1e38))
+        ):
             value = dt.convert(value, dtype)
         self.parts = (value.real, value.imag) if type(value) is complex else (value,)
 

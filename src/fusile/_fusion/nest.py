@@ -116,7 +116,9 @@ class Nest:
 
     def is_full(self, output: Output) -> bool:
         """Whether an output has an element for each reduced position too."""
-        return output.access is not None and any(self.accesses[output.access].strides[d] for d in self.reduced)
+        return output.access is not None and any(
+            self.accesses[output.access].strides[d] for d in self.reduced
+        )
 
     @cached_property
     def revisits(self) -> bool:
@@ -134,7 +136,9 @@ class Nest:
                 dims = sorted(dims, key=lambda dim: -abs(strides[dim]) or -math.inf)
             merged: list[int] = []
             for dim in dims:
-                if merged and all(a.strides[merged[-1]] == a.strides[dim] * extents[dim] for a in self.accesses):
+                if merged and all(
+                    a.strides[merged[-1]] == a.strides[dim] * extents[dim] for a in self.accesses
+                ):
                     outer = merged.pop()
                     extents[dim], extents[outer] = extents[dim] * extents[outer], 1
                 merged.append(dim)
@@ -172,11 +176,15 @@ class Nest:
                 loads.append(Term(Kind.LOAD, dtype, len(accesses)))
                 accesses.append(Access(slot, dtype, tuple(strides)))
             # The loads go in front, so their numbers are negative until all terms move up.
-            second_terms[number] = term._replace(args=tuple(-len(loads) + i for i in range(len(term.args)))[::-1])
+            second_terms[number] = term._replace(
+                args=tuple(-len(loads) + i for i in range(len(term.args)))[::-1]
+            )
 
         count = len(loads)
         moved = [term._replace(args=tuple(arg + count for arg in term.args)) for term in second_terms]
-        first = replace(self, terms=first_terms, outputs=outputs, accesses=accesses, extents=[*self.extents, parts])
+        first = replace(
+            self, terms=first_terms, outputs=outputs, accesses=accesses, extents=[*self.extents, parts]
+        )
         second = replace(
             first,
             terms=loads[::-1] + moved,

@@ -70,7 +70,9 @@ def _alike(early: Group, late: Group) -> bool:
 
 
 class _Partitioner:
-    def __init__(self, entries: Sequence[Entry], stored: set[Entry], context: Context, limits: Limits) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], stored: set[Entry], context: Context, limits: Limits
+    ) -> None:
         self.entries = sorted(entries, key=lambda entry: entry.rank)
         self.stored = stored
         self.context = replace(context, stored=stored)
@@ -100,7 +102,9 @@ class _Partitioner:
                 place = self._merge_back(done, place, worthwhile)
         return done
 
-    def _merge_back(self, groups: list[Group], place: int, worthwhile: Callable[[Group, Group], bool]) -> int | None:
+    def _merge_back(
+        self, groups: list[Group], place: int, worthwhile: Callable[[Group, Group], bool]
+    ) -> int | None:
         """Merges the group at `place` with an earlier one, and says where the result went."""
         late = groups[place]
         attempts = 0

@@ -68,7 +68,9 @@ def alignment(nest: Nest, access: Access, axes: Axes, axis: int) -> int:
     strides = [strides_along(nest, access, dims) for dims in [*axes, *([dim] for dim in nest.folds)]]
     if strides[axis].pop() != 1:
         return 1
-    return math.gcd(ACCESS_BYTES // access.dtype.itemsize, access.offset, *(s for row in strides for s in row))
+    return math.gcd(
+        ACCESS_BYTES // access.dtype.itemsize, access.offset, *(s for row in strides for s in row)
+    )
 
 
 def is_aligned(nest: Nest, access: Access, axes: Axes, axis: int, width: int) -> bool:
@@ -107,6 +109,8 @@ def separate(
         all_strides.append(strides)
 
     folds = tuple(nest.extents[dim] for dim in nest.folds)
-    spec = Spec(tuple(nest.terms), tuple(nest.outputs), tuple(patterns), tuple(map(len, axes)), folds, nest.wide)
+    spec = Spec(
+        tuple(nest.terms), tuple(nest.outputs), tuple(patterns), tuple(map(len, axes)), folds, nest.wide
+    )
     extents = [[nest.extents[dim] for dim in dims] for dims in every_axis]
     return spec, Geometry(nest, extents, all_strides, list(slots), sizes)

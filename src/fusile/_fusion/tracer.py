@@ -115,8 +115,12 @@ class _Tracer:
         own = {member: self._own_walk(member) for member in self.members}
         self._send_walks(own)
         entries = list(self.requests)
-        sizes = [math.prod(entry.shape) * (1 + (entry.dtype in dt.COMPLEX)) for entry in [*entries, *self.reads]]
-        sizes += [math.prod(arg.source.shape) * 2 for e in entries for arg in e.args if arg.dtype in dt.COMPLEX]
+        sizes = [
+            math.prod(entry.shape) * (1 + (entry.dtype in dt.COMPLEX)) for entry in [*entries, *self.reads]
+        ]
+        sizes += [
+            math.prod(arg.source.shape) * 2 for e in entries for arg in e.args if arg.dtype in dt.COMPLEX
+        ]
         sizes += [math.prod(arg.source.shape) for entry in entries for arg in entry.args]
         wide = max(*sizes, self._size(range(self.rank))) > NARROW_LIMIT
         self.index_type = dt.int64 if wide else dt.int32
@@ -125,7 +129,9 @@ class _Tracer:
         for entry in reversed(entries):
             for walk, request in self.requests[entry].items():
                 made[entry, walk] = self._term(entry, walk, request, made)
-        outputs = [Output(made[member, walk], self._destination(member, walk)) for member, walk in own.items()]
+        outputs = [
+            Output(made[member, walk], self._destination(member, walk)) for member, walk in own.items()
+        ]
         rank = len(self.extents)
         nest = Nest(
             terms=list(self.terms),
@@ -197,7 +203,12 @@ class _Tracer:
         (arg,), axes = entry.args, entry.op.axes
         shape = arg.shape
         kept = [axis for axis in range(len(shape)) if axis not in axes]
-        if is_member and self.reduced and walk == self.row and math.prod(shape) == self._size(range(self.rank)):
+        if (
+            is_member
+            and self.reduced
+            and walk == self.row
+            and math.prod(shape) == self._size(range(self.rank))
+        ):
             if self._through(entry, self.full, shape, _dense_over(shape, kept)) == self.row:
                 index = self._through(entry, self.full, shape, _dense_over(shape, axes))
                 return _Request([(arg, self._operand(entry, self.full, shape, arg))], index)
@@ -255,17 +266,25 @@ class _Tracer:
     def _leaf(self, arg: Entry, walk: Walk) -> int:
         if arg.op is Special.CONSTANT:
             assert arg.value is not None
-            return self._add(Kind.CONSTANT, arg.dtype, self.constants.setdefault(arg.value, len(self.constants)))
+            return self._add(
+                Kind.CONSTANT, arg.dtype, self.constants.setdefault(arg.value, len(self.constants))
+            )
         if self.written and arg.source is self.written[0].source and arg.number not in self.context.apart:
             # One item may read what another writes, unless each reads just the element that it writes.
             if arg.op is Special.TABLE or arg.number not in self.context.aligned or walk != self.written[1]:
                 raise Cut(next(e for e in self.requests if e.op is Special.WRITE).args[1].source)
-        return self._add(Kind.TABLE if arg.op is Special.TABLE else Kind.LOAD, arg.dtype, self._access(arg, walk))
+        return self._add(
+            Kind.TABLE if arg.op is Special.TABLE else Kind.LOAD, arg.dtype, self._access(arg, walk)
+        )
 
     def _destination(self, member: Entry, walk: Walk) -> int | None:
         if member is self.context.effect:
             return None
-        return self._access(*self.written) if member.op is Special.WRITE and self.written else self._access(member, walk)
+        return (
+            self._access(*self.written)
+            if member.op is Special.WRITE and self.written
+            else self._access(member, walk)
+        )
 
     def _access(self, arg: Entry, walk: Walk) -> int:
         access = Access(arg.source.number, arg.dtype, walk.steps, walk.start, arg.value)

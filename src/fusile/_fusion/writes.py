@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 
 from fusile._fusion import plan
 from fusile._fusion.evaluation import HEAVY, evaluate, wanted_items
@@ -24,34 +23,32 @@ def write(target: View, value: Value | Constant) -> None:
         if not whole:
             evaluate([base])
         if isinstance(value, View) and value.base is base:
-            value = Node(engine, cast(value.dtype), (value,), value.dtype, value.shape)  # in case they overlap
-        root = Node(engine, Special.WRITE, (value,), target.dtype, target.shape)
+            value = Node(
+                engine, cast(value.dtype), (value,), value.dtype, value.shape
+            )  # in case they overlap
 
-        # In `x[...] = x * 2` the caller still holds the product. It need not be saved: it is about to be x.
-        twin = (
-            isinstance(value, Node)
-            and value.memory is None
-            and value is not base
-            and (value.dtype, value.shape) == (target.dtype, target.shape)
-            and all(reader is root for reader in value.pending_readers())
-        )
-        _save_readers(base, spare=(root, value) if twin else (root,))
+        # The value need not be saved if only this write wants it, nor if it is about to equal the target:
+        # in `x[...] = x * 2` the caller still holds the product, which can then be read from x.
+        spare = None
+        if isinstance(value, Node) and value is not base and not any(value.pending_readers()):
+            if value.owner() is None or (value.dtype, value.shape) == (target.dtype, target.shape):
+                spare = value
+        stale = _save_readers(base, spare)
 
         destination = target
         if base.memory is None:  # its old value is inlined where it is read, and never stored
             base.seen = False
             fresh = stored(engine.allocate(base.nbytes), base.dtype, base.shape)
             destination = View(fresh, target.shape, target.strides, target.offset)
-        root.args = (destination, value)
-        flat = Flat([root])
+        flat = _rooted(destination.base, Special.WRITE, (destination, value), target.shape)
         plan.run(engine, flat, wanted_items(flat, 1), _overlaps(flat, destination, whole))
         if destination is not target:
             assert destination.base.memory is not None
             base.settle(destination.base.memory)
-        if twin and isinstance(value, Node) and value.memory is None:
-            value.define(cast(value.dtype), (target,))
+        if stale and stale.memory is None and stale.owner() is not None:
+            stale.define(cast(stale.dtype), (target,))
             if base.exposed:
-                evaluate([value])
+                evaluate([stale])
 
 
 def apply_effect(target: Node, operation: Elementwise, args: tuple[Operand, ...], shape: Shape) -> None:
@@ -63,7 +60,7 @@ def apply_effect(target: Node, operation: Elementwise, args: tuple[Operand, ...]
         return
     with lock:
         writable(target)
-        flat = Flat([Node(target.engine, operation, args, target.dtype, shape)])
+        flat = _rooted(target, operation, args, shape)
         plan.run(target.engine, flat, wanted_items(flat, 1), plan.Writing())
 
 
@@ -85,21 +82,31 @@ def expose(node: Node) -> Memory:
     return memory
 
 
-def _save_readers(node: Node, spare: Collection[object] = ()) -> None:
-    """Evaluates the nearest readers that somebody holds. Those in between go when they do."""
+def _rooted(target: Node, op: object, args: tuple[Operand, ...], shape: Shape) -> Flat:
+    root = Node(target.engine, op, (), target.dtype, shape)
+    root.args = args  # not as a reader of them, or a later write might run it again
+    return Flat([root])
+
+
+def _save_readers(node: Node, spare: Node | None = None) -> Node | None:
+    """Evaluates the nearest readers that somebody holds; those in between go when they do.
+
+    Gives `spare` back if it is a reader and was left pending.
+    """
     if not node.readers:
-        return
+        return None
     held: list[Node] = []
     found = dict.fromkeys(node.pending_readers())
     queue = list(found)
     for reader in queue:
         above = [] if reader.owner() is not None else list(reader.pending_readers())
-        if not above and reader not in spare:
+        if not above and reader is not spare:
             held.append(reader)
         queue += [n for n in dict.fromkeys(above) if n not in found]
         found.update(dict.fromkeys(above))
     evaluate(held)
     node.sweep()
+    return spare if spare in found else None
 
 
 def _overlaps(flat: Flat, target: View, whole: bool) -> plan.Writing:

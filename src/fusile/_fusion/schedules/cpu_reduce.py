@@ -72,7 +72,9 @@ def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Launch:
     sizes = {f"share{axis}": size for axis, size in shares.items()} | {"slow_parts": slow_parts}
     spec, geometry = separate(nest, axes, sizes)
     if not along:
-        return Launch(_build_across, None, spec, geometry, (ceil_div(fast, TILE), ceil_div(rows, row_share), count))
+        return Launch(
+            _build_across, None, spec, geometry, (ceil_div(fast, TILE), ceil_div(rows, row_share), count)
+        )
     exact = fast if slow == 1 and fast <= FOLD_LIMIT and count == 1 else 0
     options = Along(min(max(power_above(fast_share) // 16, 16), 256), exact)
     return Launch(_build_along, options, spec, geometry, (ceil_div(rows, row_share), count, 1))
@@ -84,7 +86,9 @@ class _Totals:
     def __init__(self, emitter: Emitter, passes: Sequence[Pass], length: int) -> None:
         self.emitter = emitter
         self.arrays: dict[int, list[Pointer]] = {
-            reduction: [emitter.builder.local(part.dtype, length, "totals") for part in emitter.identity(reduction)]
+            reduction: [
+                emitter.builder.local(part.dtype, length, "totals") for part in emitter.identity(reduction)
+            ]
             for each in passes
             for reduction in each.reductions
         }
@@ -107,7 +111,9 @@ class _Totals:
 
     def visit(self, each: Pass, at: Scalar, point: Point, states: Callable[[int], Sequence[Scalar]]) -> None:
         for reduction in each.reductions:
-            self.add(reduction, at, self.emitter.values(self.emitter.spec.terms[reduction].args, point, states))
+            self.add(
+                reduction, at, self.emitter.values(self.emitter.spec.terms[reduction].args, point, states)
+            )
         self.emitter.compute_and_store(each.outputs, [[point]], states)
 
 

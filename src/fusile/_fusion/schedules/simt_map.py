@@ -89,7 +89,11 @@ def _tiled(nest: Nest, limits: Limits, group: int) -> Launch | None:
     if len(nest.kept) < 2 or nest.folds or nest.has_effects or group < 64:
         return None
     *outer, inner = nest.kept
-    loads = {term: nest.accesses[nest.terms[term].detail] for term in nest.live if nest.terms[term].kind is Kind.LOAD}
+    loads = {
+        term: nest.accesses[nest.terms[term].detail]
+        for term in nest.live
+        if nest.terms[term].kind is Kind.LOAD
+    }
     crossing = {term: a for term, a in loads.items() if a in nest.streams and abs(a.strides[inner]) >= 8}
     across = next((dim for a in crossing.values() for dim in outer if abs(a.strides[dim]) == 1), None)
     if across is None or min(nest.extents[inner], nest.extents[across]) < 16:

@@ -52,7 +52,9 @@ def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
     else:
         side_by_side = min(power_above(ceil_div(nest.extents[nest.kept[-1]], width)), 32, group)
         missing = ceil_div(limits.cores * OCCUPANCY * width, nest.size(nest.kept))
-        lanes = min(group // side_by_side, max(length // 8, 1), group if side_by_side < 8 else power_above(missing))
+        lanes = min(
+            group // side_by_side, max(length // 8, 1), group if side_by_side < 8 else power_above(missing)
+        )
         items = length // lanes
     elements = items * width
     unroll = may_unroll and elements <= REGISTER_ELEMENTS and elements * nest.cost <= 2 * UNROLL_BUDGET
@@ -132,7 +134,9 @@ class _Kernel:
                 for columns, inside in packs:
                     self._visit(each, columns, inside, totals)
             else:
-                unroll = min(4 if options.width > 1 else 8, power_below(UNROLL_BUDGET // (16 * len(emitter.live))))
+                unroll = min(
+                    4 if options.width > 1 else 8, power_below(UNROLL_BUDGET // (16 * len(emitter.live)))
+                )
                 with b.range(first, stop, step, unroll=unroll) as start:
                     self._visit(each, pack(start, self.width), None, totals)
             for (row, reduction), total in totals.items():
@@ -163,7 +167,9 @@ class _Kernel:
 
     def _store(self, outputs: Sequence[Output], columns: Sequence[Position], allowed: Scalar) -> None:
         points = [(row, column, self.part) for row in self.rows for column in columns]
-        results = [self._values([output.term for output in outputs], row, column) for row, column, _ in points]
+        results = [
+            self._values([output.term for output in outputs], row, column) for row, column, _ in points
+        ]
         with self.b.when(allowed):
             for output, values in zip(outputs, zip(*results, strict=True), strict=True):
                 self.emitter.store(output, points, values)
@@ -193,5 +199,7 @@ class _Kernel:
     def _exchange(self, number: int, part: Scalar) -> Pointer:
         key = (number, part.dtype)
         if key not in self.exchanges:
-            self.exchanges[key] = self.b.shared(part.dtype, self.options.lanes * self.options.rows, "exchange")
+            self.exchanges[key] = self.b.shared(
+                part.dtype, self.options.lanes * self.options.rows, "exchange"
+            )
         return self.exchanges[key]

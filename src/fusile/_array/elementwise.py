@@ -1,0 +1,185 @@
+"""Elementwise operations on arrays. Each checks its operands and adds one pending node."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._array import arguments, creation, recording, transfer
+from fusile._array.arguments import DeviceLike
+from fusile._array.array import Array, Mode, own
+from fusile._compiler import ops
+from fusile._compiler.op import OPS, Op, Type
+from fusile._dtypes import DType
+from fusile._fusion.evaluation import pending
+from fusile._fusion.graph import Constant, Operand
+from fusile._fusion.layout import Shape
+from fusile._fusion.operations import cast
+from fusile._runtime import Engine
+
+__all__ = ["astype", "copy"]
+
+_PLAIN = frozenset([Array, float, int, complex])
+_tapes = recording.tapes
+
+
+def operate(op: Op, a: Any, b: Any) -> Array:
+    """A binary operator. The usual operands take a short cut, since this is most of the cost of an op."""
+    if not _tapes and not op.simplifies:
+        x, y = a._value if type(a) is Array else None, b._value if type(b) is Array else None
+        if x is not None and y is not None:
+            if x.shape == y.shape and x.engine is y.engine and (typed := op.resolved.get((x.dtype, y.dtype))):
+                return own(pending(x.engine, typed, (x, y), typed.output, x.shape), True)
+        elif x is not None and type(b) in _PLAIN and (typed := op.resolved.get((x.dtype, type(b)))):
+            return own(
+                pending(x.engine, typed, (x, Constant(b, typed.inputs[1])), typed.output, x.shape), True
+            )
+        elif y is not None and type(a) in _PLAIN and (typed := op.resolved.get((type(a), y.dtype))):
+            return own(
+                pending(y.engine, typed, (Constant(a, typed.inputs[0]), y), typed.output, y.shape), True
+            )
+    return apply(op, a, b) if arguments.is_operand(a) and arguments.is_operand(b) else NotImplemented
+
+
+def apply(op: Op, *operands: Any) -> Array:
+    """An op of the table on arrays, numbers and whatever `asarray` takes."""
+    engine, shape, operands = prepare(op.name, operands)
+    if op.simplifies:
+        op, operands = ops.simplify(op, operands)
+    typed = op.resolve(tuple([type_of(x) for x in operands]))
+    args = tuple(
+        [
+            x._value if type(x) is Array else constant(x, d)
+            for x, d in zip(operands, typed.inputs, strict=True)
+        ]
+    )
+    result = own(pending(engine, typed, args, typed.output, shape), True)
+    if _tapes and recording.is_differentiable(typed.output) and recording.is_tracked(*operands):
+        _record(op, operands, typed.inputs, result)
+    return result
+
+
+def prepare(name: str, operands: Sequence[Any]) -> tuple[Engine, Shape, tuple[Any, ...]]:
+    """The operands' device and broadcast shape, and the operands as arrays, Python numbers or NumPy scalars."""
+    engine, shape, plain = None, None, True
+    for x in operands:
+        if type(x) is Array:
+            value = x._value
+            if engine is None:
+                engine, shape = value.engine, value.shape
+            elif value.engine is not engine:
+                raise arguments.mixed_devices(name, engine, value.engine)
+            elif value.shape != shape and shape is not None:
+                shape = arguments.broadcast(name, shape, value.shape)
+        elif type(x) not in _PLAIN and not isinstance(x, np.generic):
+            plain = False
+    if not plain:
+        return prepare(name, [_adopt(name, x, engine) for x in operands])
+    return engine or arguments.engine_of(None), shape or (), tuple(operands)
+
+
+def _adopt(name: str, x: Any, engine: Engine | None) -> Any:
+    if isinstance(x, Array | np.generic):
+        return x
+    if isinstance(x, bool) or (isinstance(x, np.ndarray) and not x.shape):
+        return np.asarray(x)[()]
+    for number in (int, float, complex):
+        if isinstance(x, number):
+            return number(x)
+    return creation.implicit(name, x, engine)
+
+
+def type_of(x: Any) -> Type:
+    """The type of a prepared operand, for promotion."""
+    if type(x) is Array:
+        return x._value.dtype
+    return dt.canonical(x.dtype) if isinstance(x, np.generic) else type(x)
+
+
+def constant(x: Any, dtype: DType) -> Constant:
+    """A number that is about to be used as `dtype`. A NumPy scalar is converted as an array would be."""
+    if isinstance(x, np.generic):
+        with warnings.catch_warnings(action="ignore"):
+            x = (x if x.dtype == dtype else x.astype(dtype)).item()
+    return Constant(x, dtype)
+
+
+def operand(x: Any, dtype: DType) -> Operand:
+    """A prepared operand as the graph takes it."""
+    return x._value if type(x) is Array else constant(x, dtype)
+
+
+def copy(a: Any) -> Array:
+    """A copy in C order. It is made only when one of the two is written, or is asked for."""
+    x = creation.operand("copy", a)
+    return converted(x, x.dtype)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: DeviceLike = None) -> Array:
+    """The elements converted to `dtype` as NumPy's unsafe cast does it."""
+    x, dtype = creation.operand("astype", x), dt.canonical(dtype)
+    if x.dtype in dt.COMPLEX and dtype not in dt.COMPLEX and dtype is not dt.bool_:
+        message = f"astype: converting {x.dtype} to {dtype} discards the imaginary part"
+        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)
+    if copy or dtype is not x.dtype:
+        x = converted(x, dtype)
+    return x if device is None else transfer.move(x, arguments.engine_of(device))
+
+
+def converted(x: Array, dtype: DType, shape: Shape | None = None) -> Array:
+    """A new array with the elements of `x`, broadcast to `shape`."""
+    value = x._value
+    node = pending(value.engine, cast(dtype), (value,), dtype, value.shape if shape is None else shape)
+    result = own(node, x._mode is Mode.SCALAR)
+    if _tapes and recording.is_tracked(x):
+        recording.record(result, [x], recording.pass_through)
+    return result
+
+
+def as_dtype(x: Array, dtype: DType) -> Array:
+    return x if x._value.dtype is dtype else converted(x, dtype)
+
+
+class _Namespace:
+    """The op table over arrays, for the formulas of slopes."""
+
+    def __getattr__(self, name: str) -> Any:
+        op = OPS[name]
+        self.__dict__[name] = function = lambda *operands: apply(op, *operands)
+        return function
+
+    astype = staticmethod(as_dtype)
+
+
+_NAMESPACE = _Namespace()
+
+
+def _record(op: Op, operands: Sequence[Any], dtypes: Sequence[DType], result: Array) -> None:
+    slopes = [
+        slope if slope and recording.is_tracked(x) else None
+        for slope, x in zip(op.slopes, operands, strict=True)
+    ]
+    needs = {name for slope in slopes if slope for name in slope.needs}
+    saved: dict[str, Any] = {}
+
+    def pullback(g: Array, wanted: Sequence[bool]) -> list[Array | None]:
+        pairs = zip(slopes, wanted, strict=True)
+        return [slope.times(_NAMESPACE, g, saved) if slope and want else None for slope, want in pairs]
+
+    # A slope is computed in the op's own dtypes, which a Python number alone would not say.
+    engine = result._value.engine
+    for name, x, dtype in zip("xyz", operands, dtypes, strict=False):
+        if name in needs and type(x) is Array:
+            saved[name] = as_dtype(recording.save(x), dtype)
+        elif name in needs:
+            saved[name] = own(pending(engine, cast(dtype), (constant(x, dtype),), dtype, ()))
+    if any(slopes):
+        recording.record(
+            result, [x if slope else None for x, slope in zip(operands, slopes, strict=True)], pullback
+        )
+    if "out" in needs:
+        saved["out"] = recording.save(result)

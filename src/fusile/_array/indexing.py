@@ -1,0 +1,69 @@
+"""Indexing with integers, slices, `None` and `...`, which gives views."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from fusile._array import assignment
+from fusile._array.array import Array, Mode, window
+from fusile._fusion.graph import as_view
+
+
+def get(x: Array, index: Any) -> Array:
+    parts = index if type(index) is tuple else (index,)
+    result = basic(x, parts)
+    if result.shape or any(part is Ellipsis for part in parts):
+        return result
+    scalar = result.copy()  # a snapshot, so that `a[0], a[1] = a[1], a[0]` swaps
+    scalar._mode = Mode.SCALAR
+    return scalar
+
+
+def put(x: Array, index: Any, value: Any) -> None:
+    assignment.assign(basic(x, index if type(index) is tuple else (index,)), value)
+
+
+def basic(x: Array, parts: tuple[Any, ...]) -> Array:
+    view = as_view(x._value)
+    ellipses = sum(part is Ellipsis for part in parts)
+    unnamed = len(view.shape) - sum(part is not None for part in parts) + ellipses
+    if ellipses > 1:
+        raise IndexError("an index can have only one ellipsis (...)")
+    if unnamed < 0:
+        raise IndexError(f"too many indices for shape {view.shape}: {len(view.shape) - unnamed} were given")
+
+    shape: list[int] = []
+    strides: list[int] = []
+    offset, axis = view.offset, 0
+    for part in parts if ellipses else (*parts, ...):
+        if part is None:
+            shape.append(1)
+            strides.append(0)
+        elif part is Ellipsis:
+            shape += view.shape[axis : axis + unnamed]
+            strides += view.strides[axis : axis + unnamed]
+            axis += unnamed
+        elif type(part) is slice:
+            start, stop, step = part.indices(view.shape[axis])
+            count = len(range(start, stop, step))
+            shape.append(count)
+            strides.append(view.strides[axis] * (step if count > 1 else 1))
+            offset += start * view.strides[axis] if count else 0
+            axis += 1
+        else:
+            offset += _position(part, axis, view.shape[axis]) * view.strides[axis]
+            axis += 1
+    return window(x, tuple(shape), tuple(strides), offset)
+
+
+def _position(index: Any, axis: int, extent: int) -> int:
+    try:
+        position = operator.index(index)
+    except TypeError:
+        raise IndexError(
+            f"{index!r} is not an index: use integers, slices, `...`, None, or arrays of integers or booleans"
+        ) from None
+    if not -extent <= position < extent:
+        raise IndexError(f"index {position} is out of bounds for axis {axis} with size {extent}")
+    return position % extent

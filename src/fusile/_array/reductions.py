@@ -1,0 +1,213 @@
+"""Reductions over any axes. Each is one pending node, which absorbs the expression that feeds it."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusile import _dtypes as dt
+from fusile._array import arguments, assignment, creation, elementwise, recording
+from fusile._array.arguments import Axes
+from fusile._array.array import Array, own
+from fusile._compiler import ops
+from fusile._dtypes import DType
+from fusile._fusion import operations
+from fusile._fusion.evaluation import check_dtype, pending
+from fusile._fusion.graph import Constant
+from fusile._fusion.layout import Shape
+from fusile._fusion.operations import Reducer, Reduction, cast
+
+__all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"]
+
+
+def sum(
+    x: Any, /, axis: Axes = None, dtype: Any = None, out: Array | None = None, keepdims: bool = False
+) -> Array:
+    """The sum over `axis`. Small integers are summed in 64 bits, and half precision in float32."""
+    return assignment.store_result("sum", out, _arithmetic(operations.SUM, x, axis, dtype, keepdims))
+
+
+def prod(
+    x: Any, /, axis: Axes = None, dtype: Any = None, out: Array | None = None, keepdims: bool = False
+) -> Array:
+    """The product over `axis`."""
+    return assignment.store_result("prod", out, _arithmetic(operations.PROD, x, axis, dtype, keepdims))
+
+
+def min(x: Any, /, axis: Axes = None, out: Array | None = None, keepdims: bool = False) -> Array:
+    """The least element over `axis`, or NaN if there is one."""
+    return assignment.store_result("min", out, reduce(operations.MIN, x, axis, keepdims))
+
+
+def max(x: Any, /, axis: Axes = None, out: Array | None = None, keepdims: bool = False) -> Array:
+    """The greatest element over `axis`, or NaN if there is one."""
+    return assignment.store_result("max", out, reduce(operations.MAX, x, axis, keepdims))
+
+
+def any(x: Any, /, axis: Axes = None, out: Array | None = None, keepdims: bool = False) -> Array:
+    """Whether some element over `axis` is not zero."""
+    return assignment.store_result("any", out, reduce(operations.ANY, x, axis, keepdims, dt.bool_))
+
+
+def all(x: Any, /, axis: Axes = None, out: Array | None = None, keepdims: bool = False) -> Array:
+    """Whether no element over `axis` is zero."""
+    return assignment.store_result("all", out, reduce(operations.ALL, x, axis, keepdims, dt.bool_))
+
+
+def argmin(x: Any, /, axis: int | None = None, out: Array | None = None, *, keepdims: bool = False) -> Array:
+    """The index of the first least element along `axis`, or in the flattened array."""
+    return assignment.store_result("argmin", out, reduce(operations.ARGMIN, x, axis, keepdims))
+
+
+def argmax(x: Any, /, axis: int | None = None, out: Array | None = None, *, keepdims: bool = False) -> Array:
+    """The index of the first greatest element along `axis`, or in the flattened array."""
+    return assignment.store_result("argmax", out, reduce(operations.ARGMAX, x, axis, keepdims))
+
+
+def mean(
+    x: Any, /, axis: Axes = None, dtype: Any = None, out: Array | None = None, keepdims: bool = False
+) -> Array:
+    """The mean over `axis`. That of integers is a float64."""
+    x = creation.operand("mean", x)
+    axes, dtype = arguments.as_axes("mean", axis, x.ndim), _floating(x, dtype)
+    result = reduce(operations.SUM, x, axes, keepdims, dt.widened(dtype)) / _count(x.shape, axes)
+    return assignment.store_result("mean", out, elementwise.as_dtype(result, dtype))
+
+
+def var(
+    x: Any,
+    /,
+    axis: Axes = None,
+    dtype: Any = None,
+    out: Array | None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    correction: float | None = None,
+) -> Array:
+    """The variance over `axis`. The divisor is the count less `ddof`, which `correction` is another name for."""
+    variance, dtype = _variance("var", x, axis, dtype, ddof, correction, keepdims)
+    return assignment.store_result("var", out, elementwise.as_dtype(variance, dtype))
+
+
+def std(
+    x: Any,
+    /,
+    axis: Axes = None,
+    dtype: Any = None,
+    out: Array | None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    correction: float | None = None,
+) -> Array:
+    """The square root of `var`."""
+    variance, dtype = _variance("std", x, axis, dtype, ddof, correction, keepdims)
+    return assignment.store_result(
+        "std", out, elementwise.as_dtype(elementwise.apply(ops.sqrt, variance), dtype)
+    )
+
+
+def _variance(
+    name: str, x: Any, axis: Axes, dtype: Any, ddof: float, correction: float | None, keepdims: bool
+) -> tuple[Array, DType]:
+    """The variance in full precision, and the dtype that the caller gives it."""
+    if correction is not None and ddof:
+        raise ValueError(f"{name}: ddof and correction are the same thing. Pass one of them.")
+    x = creation.operand(name, x)
+    axes, dtype = arguments.as_axes(name, axis, x.ndim), _floating(x, dtype)
+    wide = dt.widened(ops.result_type(dtype, complex) if x.dtype in dt.COMPLEX else dtype)
+    deviation = elementwise.as_dtype(x, wide) - mean(x, axes, wide, keepdims=True)
+    squares = deviation.real**2 + deviation.imag**2 if wide in dt.COMPLEX else deviation * deviation
+    freedom = builtins.max(_count(x.shape, axes) - float(ddof if correction is None else correction), 0)
+    return sum(squares, axes, keepdims=keepdims) / freedom, dt.real_part(dtype)
+
+
+def _floating(x: Array, dtype: Any) -> DType:
+    if dtype is not None:
+        return dt.canonical(dtype)
+    return x.dtype if dt.kind(x.dtype) in "fc" else dt.float64
+
+
+def _count(shape: Shape, axes: Sequence[int]) -> int:
+    return math.prod([shape[axis] for axis in axes])
+
+
+def _arithmetic(reducer: Reducer, x: Any, axis: Axes, dtype: Any, keepdims: bool) -> Array:
+    x = creation.operand(reducer.name, x)
+    if dtype is not None:
+        return reduce(reducer, elementwise.as_dtype(x, dt.canonical(dtype)), axis, keepdims)
+    natural = {"b": dt.int64, "i": dt.int64, "u": dt.uint64}.get(dt.kind(x.dtype))
+    return reduce(reducer, x, axis, keepdims, natural)
+
+
+def reduce(reducer: Reducer, x: Any, axis: Axes, keepdims: bool, dtype: DType | None = None) -> Array:
+    """The reduction of `x`, converted to `dtype` first."""
+    name = reducer.name
+    x = creation.operand(name, x)
+    value = x._value
+    if reducer.indexed and axis is not None:
+        axis = arguments.as_axis(name, axis, builtins.max(x.ndim, 1))  # type: ignore[arg-type]
+    if not value.shape and axis in (0, -1):
+        axis = None
+    axes = tuple(sorted(arguments.as_axes(name, axis, len(value.shape))))
+    kept_shape = tuple([1 if a in axes else extent for a, extent in enumerate(value.shape)])
+    shape = kept_shape if keepdims else tuple([n for a, n in enumerate(value.shape) if a not in axes])
+    dtype = value.dtype if dtype is None else dtype
+    check_dtype(value.engine, dtype)
+    length = _count(value.shape, axes)
+    if length:
+        reduction = Reduction(reducer, axes, dt.widened(dtype), length)
+        node = pending(value.engine, reduction, (value,), dt.int64 if reducer.indexed else dtype, shape)
+    elif isinstance(reducer.neutral, int):
+        node = pending(value.engine, cast(dtype), (Constant(reducer.neutral, dtype),), dtype, shape)
+    else:
+        raise ValueError(f"{name}: there are no elements along axis {axes} of shape {value.shape}")
+    result = own(node, True)
+    if recording.tapes and reducer in _SLOPES and recording.is_tracked(x):
+        _record(_SLOPES[reducer], x, result, axes, kept_shape)
+    return result
+
+
+def _record(
+    slope: Callable[[Array, Array, Shape], Array] | None, x: Array, result: Array, axes: Shape, kept: Shape
+) -> None:
+    shape = x.shape
+
+    def pullback(g: Array, wanted: Sequence[bool]) -> list[Array]:
+        spread = elementwise.converted(g.reshape(kept), g.dtype, shape)
+        if slope is None:
+            return [spread]
+        return [elementwise.apply(ops.chain, spread, slope(saved[0], saved[1].reshape(kept), axes))]
+
+    recording.record(result, [x], pullback)
+    saved = [] if slope is None else [recording.save(x), recording.save(result)]
+
+
+def _share_of_extreme(x: Array, extreme: Array, axes: Shape) -> Array:
+    """Elements that tie share the gradient evenly."""
+    hits = (x == extreme).astype(dt.widened(x.dtype))
+    return hits / hits.sum(axes, keepdims=True)
+
+
+def _product_of_others(x: Array, product: Array, axes: Shape) -> Array:
+    """Zeros cannot be divided out, so they are kept apart, in a form that is right to second order."""
+    is_zero = x == 0
+    safe, zeros = elementwise.apply(ops.where, is_zero, 1, x), elementwise.apply(ops.where, is_zero, x, 0)
+    other_zeros = is_zero.sum(axes, keepdims=True) - is_zero
+    the_other_zero = elementwise.apply(ops.where, other_zeros == 1, zeros.sum(axes, keepdims=True) - zeros, 0)
+    return (
+        safe.prod(axes, keepdims=True)
+        / safe
+        * elementwise.apply(ops.where, other_zeros == 0, 1, the_other_zero)
+    )
+
+
+_SLOPES = {
+    operations.SUM: None,
+    operations.PROD: _product_of_others,
+    operations.MIN: _share_of_extreme,
+    operations.MAX: _share_of_extreme,
+}

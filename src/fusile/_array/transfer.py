@@ -1,0 +1,182 @@
+"""Running pending work, and moving arrays between the host and the devices."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile import _runtime, tree
+from fusile._array import arguments, creation, recording
+from fusile._array.arguments import DeviceLike
+from fusile._array.array import Array, own
+from fusile._dtypes import DType
+from fusile._fusion.evaluation import check_dtype, evaluate, pending, through_copies
+from fusile._fusion.graph import Constant, Node, View, as_view, base_of, lock, stored
+from fusile._fusion.layout import Shape, is_contiguous
+from fusile._fusion.operations import cast
+from fusile._runtime import Engine, Memory
+
+__all__ = ["cpu", "eval", "gpu", "synchronize", "to_device", "to_numpy"]
+
+Host: TypeAlias = np.ndarray[Any, Any]
+
+
+def eval(*trees: Any) -> None:
+    """Launches the pending work of every array in the trees, and returns without waiting for it."""
+    evaluate(_nodes(trees))
+
+
+def synchronize(*trees: Any) -> None:
+    """Launches the pending work of the trees, and waits for it and for the current stream."""
+    _runtime.wait(launched(trees) if trees else ())
+
+
+def launched(trees: Sequence[Any]) -> list[Memory]:
+    nodes = _nodes(trees)
+    evaluate(nodes)
+    return [node.memory for node in nodes if node.memory is not None]
+
+
+def _nodes(trees: Sequence[Any]) -> list[Node]:
+    nodes = []
+    for each in trees:
+        if type(each) is Array:
+            nodes.append(base_of(each._value))
+        else:
+            nodes += [base_of(leaf._value) for leaf in tree.leaves(each) if type(leaf) is Array]
+    return nodes
+
+
+# To the host
+
+
+class Staged(NamedTuple):
+    """A contiguous run of device memory that holds an array's elements."""
+
+    memory: Memory
+    offset: int
+    nbytes: int
+    dtype: DType
+    shape: Shape
+
+    def interpret(self, raw: Host) -> Host:
+        return raw.view(self.dtype).reshape(self.shape)
+
+    def download(self) -> Host:
+        return self.interpret(self.memory.engine.download(self.memory, self.offset, self.nbytes))
+
+
+def stage(arrays: Sequence[Array]) -> list[Staged]:
+    """Launches what makes each array contiguous in memory. Download before anything else is written."""
+    with lock:
+        views = [_contiguous(x) for x in arrays]
+        evaluate([view.base for view in views])
+    return [
+        Staged(view.base.memory, view.offset * x.itemsize if x.size else 0, x.nbytes, x.dtype, x.shape)
+        for x, view in zip(arrays, views, strict=True)
+        if view.base.memory is not None
+    ]
+
+
+def _contiguous(x: Array) -> View:
+    view = as_view(x._value)
+    source = through_copies(view)
+    if source.base.memory is not None and is_contiguous(source.shape, source.strides):
+        return source
+    return view if is_contiguous(view.shape, view.strides) else as_view(recording.detached(x)._value)
+
+
+def peek(x: Array, what: str) -> Host:
+    """The values on the host, for a purpose that has no gradient anyway."""
+    _runtime.implicit_transfer(what)
+    return stage([x])[0].download()
+
+
+def read(x: Array, what: str) -> Host:
+    """The values on the host, where the user did not call `to_numpy`."""
+    recording.refuse_tracked(x, what)
+    return peek(x, what)
+
+
+def stage_tree(values: Any) -> dict[int, Staged]:
+    """`stage` for each distinct array of a tree, by its id."""
+    arrays = {id(leaf): leaf for leaf in tree.leaves(values) if type(leaf) is Array}
+    for x in arrays.values():
+        recording.refuse_tracked(x, "to_numpy")
+    return dict(zip(arrays, stage(list(arrays.values())), strict=True))
+
+
+def to_numpy(tree_: Any, /) -> Any:
+    """The tree with each array copied to a NumPy array. Waits for the device."""
+    hosts = {key: staged.download() for key, staged in stage_tree(tree_).items()}
+    return tree.map(lambda leaf: hosts.get(id(leaf), leaf), tree_)
+
+
+# To a device
+
+
+def upload(host: Host, engine: Engine) -> Array:
+    dtype = dt.canonical(host.dtype)
+    check_dtype(engine, dtype)
+    if not host.shape:  # one number travels as an argument of whichever kernel reads it
+        return own(pending(engine, cast(dtype), (Constant(host.item(), dtype),), dtype, ()))
+    return own(stored(engine.upload(host), dtype, host.shape))
+
+
+def move(x: Array, engine: Engine) -> Array:
+    source = x._value.engine
+    if source is engine:
+        return x
+    check_dtype(engine, x.dtype)
+    node = base_of((x if x._base is None else recording.detached(x))._value)
+    evaluate([node])
+    assert node.memory is not None
+    result = own(stored(engine.fetch(node.memory), x.dtype, x.shape))
+    if recording.is_tracked(x):
+        recording.record(result, [x], lambda g, wanted: [move(g, source)])
+    return result
+
+
+def to_device(tree_: Any, device: DeviceLike, /, dtype: Any = None) -> Any:
+    """The tree with each array, NumPy's included, on `device`. `dtype` converts the floating ones.
+
+    An array that appears twice moves once and stays shared.
+    """
+    engine = arguments.engine_of(device)
+    dtype = None if dtype is None else dt.canonical(dtype)
+
+    def place(leaf: Any) -> Any:
+        if not isinstance(leaf, Array | np.ndarray) or (
+            type(leaf) is not Array and leaf.dtype.kind in "OSUMm"
+        ):
+            return leaf
+        converts = dtype is not None and dt.kind(dt.canonical(leaf.dtype)) == "f"
+        return creation.asarray(leaf, dtype if converts else None, device=engine.device)
+
+    return tree.map(place, tree_)
+
+
+def gpu(tree_: Any, /, dtype: Any = None) -> Any:
+    """`to_device` for the GPU. Where there is none it warns once, and uses the default device."""
+    device = _runtime.device(None)
+    if not device._engine.limits.gpu:
+        device = next((found for found in _runtime.devices() if found._engine.limits.gpu), device)
+    if not device._engine.limits.gpu:
+        _warn_of_no_gpu()
+    return to_device(tree_, device, dtype)
+
+
+def cpu(tree_: Any, /, dtype: Any = None) -> Any:
+    """`to_device` for the CPU."""
+    return to_device(tree_, "cpu", dtype)
+
+
+@cache
+def _warn_of_no_gpu() -> None:
+    message = f"fs.gpu: no GPU was found, so arrays go to {_runtime.device(None)}. `python -m fusile info` says why."
+    warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -1,0 +1,117 @@
+"""The backward pass: runs a tape's pullbacks in reverse, and adds up what they give.
+
+Pullbacks only build pending expressions, so the pass fuses like any other code.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from fusile import _dtypes as dt
+from fusile._array import creation, elementwise, reductions, views
+from fusile._array.array import Array, window
+from fusile._array.recording import Edge, Record, Tape, Variable, Window
+from fusile._fusion.layout import Shape, is_contiguous
+
+
+class Cotangents:
+    """The running sum for each variable."""
+
+    def __init__(self) -> None:
+        self._sums: dict[Variable, Array] = {}
+        self._owned: set[Variable] = set()  #: whose sum nobody else holds, so that it can be written
+
+    def take(self, variable: Variable | None, writable: bool = False) -> Array | None:
+        if variable not in self._sums:
+            return None
+        total = self._sums.pop(variable)
+        return total.copy() if writable and variable not in self._owned else total
+
+    def add(self, edge: Edge, g: Array, owned: bool = False) -> None:
+        variable, place = edge
+        if g.dtype in dt.COMPLEX and variable.dtype not in dt.COMPLEX:
+            g = g.real
+        g = elementwise.as_dtype(_summed_to(g, place.shape if place else variable.shape), variable.dtype)
+        if place is None:
+            self._add_whole(variable, g, owned)
+        elif g.size:
+            self._add_window(variable, *_in_memory_order(place, g))
+
+    def _add_whole(self, variable: Variable, g: Array, owned: bool = False) -> None:
+        total = self._sums.get(variable)
+        self._sums[variable] = g if total is None else total + g
+        if owned or total is not None:
+            self._owned.add(variable)
+
+    def _add_window(self, variable: Variable, place: Window, g: Array) -> None:
+        shape, strides, offset = place
+        if g.size == math.prod(variable.shape) and is_contiguous(shape, strides):
+            self._add_whole(variable, g.reshape(variable.shape))
+        elif (axis := _overlapping_axis(place)) is not None:
+            rest = shape[:axis] + shape[axis + 1 :], strides[:axis] + strides[axis + 1 :]
+            for i, part in enumerate(views.moveaxis(g, axis, 0)):
+                self._add_window(variable, Window(*rest, offset + i * strides[axis]), part)
+        else:
+            # In place, so that a loop over the rows of an array costs each row once.
+            total = self.take(variable, writable=True)
+            if total is None:
+                total = creation.zeros(variable.shape, variable.dtype, device=g.device)
+            part = window(total, shape, strides, offset)
+            part += g
+            self._add_whole(variable, total, owned=True)
+
+
+def backward(tape: Tape, records: Iterable[Record], cotangents: Cotangents) -> None:
+    """Pulls the cotangents back through the records, which come latest first."""
+    for outputs, inputs, pullback, consumes in records:
+        if isinstance(outputs, Variable):
+            g: Array | list[Array | None] | None = cotangents.take(outputs, consumes)
+        else:
+            parts = [cotangents.take(output) for output in outputs]
+            g = parts if any(part is not None for part in parts) else None
+        if g is None:
+            continue
+        wanted = [edge is not None and tape in edge.variable.tapes for edge in inputs]
+        for edge, want, pulled in zip(inputs, wanted, pullback(g, wanted), strict=True):
+            if want and edge and pulled is not None:
+                cotangents.add(edge, pulled, owned=consumes and pulled is g)
+
+
+def _summed_to(g: Array, shape: Shape) -> Array:
+    """Undoes a broadcast."""
+    if g.shape == shape:
+        return g
+    extra = g.ndim - len(shape)
+    axes = [axis for axis in range(g.ndim) if axis < extra or shape[axis - extra] != g.shape[axis]]
+    total = reductions.sum(g, axes, keepdims=len(axes) > extra)
+    return total if total.shape == shape else total.reshape(shape)
+
+
+def _in_memory_order(place: Window, g: Array) -> tuple[Window, Array]:
+    """The same window with positive, falling strides and no repeats, and its cotangent to match."""
+    shape, strides, offset = place
+    repeats = [axis for axis, stride in enumerate(strides) if stride == 0 and shape[axis] > 1]
+    if repeats:
+        g = reductions.sum(g, repeats, keepdims=True)
+    backwards = [axis for axis, stride in enumerate(strides) if stride < 0]
+    if backwards:
+        g = views.flip(g, backwards)
+        offset += sum((shape[axis] - 1) * strides[axis] for axis in backwards)
+    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+    if order != sorted(order):
+        g = views.transpose(g, order)
+    return Window(g.shape, tuple(abs(strides[axis]) for axis in order), offset), g
+
+
+def _overlapping_axis(place: Window) -> int | None:
+    """The shorter of two axes that may reach one element in two ways, as those of sliding windows do."""
+    reach = 0
+    inner: list[int] = []
+    for axis in reversed(range(len(place.shape))):
+        if place.shape[axis] > 1:
+            if place.strides[axis] <= reach:
+                return min(axis, inner[-1], key=place.shape.__getitem__)
+            reach += (place.shape[axis] - 1) * place.strides[axis]
+            inner.append(axis)
+    return None

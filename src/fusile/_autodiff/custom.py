@@ -1,0 +1,105 @@
+"""Telling autodiff what it cannot work out, or should leave alone."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusile import _trees, tree
+from fusile._array import creation, recording
+from fusile._array.array import Array
+
+
+def stop_gradient(x: Any) -> Any:
+    """The tree with the same values, which gradients treat as constants."""
+    return tree.map(lambda leaf: recording.detached(leaf) if type(leaf) is Array else leaf, x)
+
+
+class custom_vjp:
+    """Gives a function a gradient rule of your own, with `defvjp`.
+
+    Neither the function nor the rule's forward half is differentiated, so they may call kernels and NumPy.
+    Arguments at `nondiff_argnums` get no gradient, and are passed to the backward half first.
+    """
+
+    def __init__(self, fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
+        functools.update_wrapper(self, fun, updated=())
+        self._function = fun
+        self._signature = inspect.signature(fun)
+        self._name = getattr(fun, "__name__", repr(fun))
+        self._static = tuple(nondiff_argnums)
+        self._rule: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+        """`fwd(*args)` gives `(result, residuals)`; `bwd(residuals, cotangent)` a cotangent for each argument."""
+        self._rule = fwd, bwd
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not recording.tapes or not recording.is_tracked(*tree.leaves((args, kwargs))):
+            return self._function(*args, **kwargs)
+        if self._rule is None:
+            raise TypeError(f"{self._name} has no gradient rule yet. Call {self._name}.defvjp(fwd, bwd).")
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if bound.kwargs:
+            raise TypeError(f"{self._name}: a custom_vjp function takes no keyword-only arguments")
+        return self._recorded(bound.args, *self._rule)
+
+    def _recorded(self, args: tuple[Any, ...], fwd: Callable[..., Any], bwd: Callable[..., Any]) -> Any:
+        static = [args[number] for number in self._static]
+        for leaf in tree.leaves(static):
+            recording.refuse_tracked(leaf, f"{self._name}, at one of its nondiff_argnums,")
+        inputs, structure = _trees.flatten(tuple(a for n, a in enumerate(args) if n not in self._static))
+
+        # The innermost gradient uses the rule. Outer ones also need the residuals as functions of the
+        # arguments, so for them the forward half is differentiated as it stands.
+        *outer, innermost = recording.tapes_of(inputs)
+        result, residuals = fwd(*tree.map(lambda leaf: _hidden_from(innermost, leaf), args))
+        leaves, layout = _trees.flatten(result)
+        if any(tape not in outer for tape in recording.tapes_of(leaves)):
+            raise TypeError(f"{self._name} uses an array that a gradient depends on. Pass it as an argument.")
+        residuals = tree.map(recording.save, residuals)
+        leaves = [stop_gradient(leaf) for leaf in leaves]
+        zeros = [creation.zeros_like(leaf) if type(leaf) is Array else None for leaf in leaves]
+        shapes = [x.shape if type(x) is Array else None for x in inputs]
+
+        def pullback(gs: list[Array | None], wanted: Sequence[bool]) -> list[Array | None]:
+            given = iter(gs)
+            found = [None if zero is None else zero if (g := next(given)) is None else g for zero in zeros]
+            cotangent = layout.build(
+                [None if g is None else g.copy() for g in found]
+            )  # the rule may write to it
+            return self._checked(bwd(*static, residuals, cotangent), structure, shapes, wanted)
+
+        recording.record([leaf for leaf in leaves if type(leaf) is Array], inputs, pullback)
+        return layout.build(leaves)
+
+    def _checked(
+        self, pulled: Any, structure: _trees.Structure, shapes: list[Any], wanted: Sequence[bool]
+    ) -> list[Array | None]:
+        rule, count = f"the backward rule of {self._name}", len(structure.children)
+        if not isinstance(pulled, tuple | list) or len(pulled) != count:
+            raise TypeError(f"{rule} must return a tuple of {count} cotangent(s)")
+        found: list[Any] = []
+        for argument, g in zip(structure.children, pulled, strict=True):
+            found += [None] * len(argument.paths()) if g is None else argument.pick(g)
+        pairs = zip(found, wanted, strict=True)
+        grads = [
+            creation.operand(self._name, g).copy() if want and g is not None else None for g, want in pairs
+        ]
+        for g, shape in zip(grads, shapes, strict=True):
+            if g is not None and g.shape != shape:
+                raise ValueError(f"{rule} gave shape {g.shape} for an array of shape {shape}")
+        return grads
+
+
+def _hidden_from(tape: recording.Tape, leaf: Any) -> Any:
+    """A copy of an array that only the other tapes track."""
+    if type(leaf) is not Array:
+        return leaf
+    copy = leaf.copy()
+    if copy._variable is not None:
+        copy._variable.tapes = tuple(other for other in copy._variable.tapes if other is not tape)
+    return copy

@@ -1,0 +1,208 @@
+"""`grad`, `value_and_grad`, `vjp` and `jvp`, over trees."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile import _trees, tree
+from fusile._array import creation, recording
+from fusile._array.array import Array, Mode, owner_of
+from fusile._array.recording import Record, Tape, Variable
+from fusile._autodiff.backward import Cotangents, backward
+from fusile._fusion.graph import as_view
+from fusile._fusion.layout import is_contiguous
+
+
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the gradient of the scalar `f` in its argument `argnums`, or in several.
+
+    A gradient is a tree like its argument, with None for leaves that are not floating arrays. With
+    `has_aux`, `f` returns `(value, aux)` and the new function `(gradient, aux)`.
+    """
+    both = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, grads = both(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return gradient
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like `grad`, but the new function gives `(value, gradient)`, or `((value, aux), gradient)`."""
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+
+    @functools.wraps(f, updated=())
+    def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
+        if not all(-len(args) <= number < len(args) for number in numbers):
+            raise TypeError(f"grad: argnums is {argnums}, but there are {len(args)} positional arguments")
+
+        def chosen(*primals: Any) -> Any:
+            merged = list(args)
+            for number, primal in zip(numbers, primals, strict=True):
+                merged[number] = primal
+            return f(*merged, **kwargs)
+
+        forward = _Forward("grad", chosen, tuple(args[number] for number in numbers), has_aux)
+        value = forward.value
+        if isinstance(value, float | np.floating):
+            value = creation.asarray(value)
+        if type(value) is not Array or value.shape or dt.kind(value.dtype) != "f":
+            found = (
+                f"{value.dtype} of shape {value.shape}"
+                if type(value) is Array
+                else f"a {type(value).__name__}"
+            )
+            raise TypeError(
+                f"grad: the function must return a real scalar, not {found}. "
+                "Sum the result, pass has_aux=True for extra results, or use fs.vjp."
+            )
+        grads = forward.pull([creation.ones_like(value)], _drained(forward.records))
+        return (value, forward.aux) if has_aux else value, grads[0] if isinstance(argnums, int) else grads
+
+    return value_and_gradient
+
+
+def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`(f(*primals), pullback)`, and the auxiliary result with `has_aux`.
+
+    The pullback takes a cotangent like the result and gives a tuple of cotangents like the primals.
+    """
+    forward = _Forward("vjp", f, primals, has_aux)
+    outputs, structure = _trees.flatten(forward.value)
+
+    def pullback(cotangent: Any) -> Any:
+        given = zip(structure.pick(cotangent), outputs, strict=True)
+        return forward.pull(
+            [_matching("cotangent", g, output) for g, output in given], reversed(forward.records)
+        )
+
+    return (forward.value, pullback, forward.aux) if has_aux else (forward.value, pullback)
+
+
+def jvp(
+    f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`(f(*primals), tangent)`: the derivative of `f` along `tangents`. With `has_aux` a third result follows."""
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError(
+            "jvp: primals and tangents are tuples, with one entry for each argument of the function"
+        )
+
+    # A pullback is linear, and its own pullback is the pushforward. So each operation has one rule, and
+    # a custom_vjp works in both modes. Elementwise work on the stand-in cotangent stays pending, and is dropped.
+    forward = _Forward("jvp", f, tuple(primals), has_aux)
+    outputs, structure = _trees.flatten(forward.value)
+    given = forward.structure.pick(tuple(tangents))
+    directions = [_matching("tangent", v, x) for v, x in zip(given, forward.inputs, strict=True)]
+    stand_ins = [creation.zeros_like(output) if _is_floating(output) else None for output in outputs]
+
+    def pulled(*cotangents: Any) -> tuple[list[Array], list[Array]]:
+        grads = forward.structure.pick(forward.pull(cotangents, _drained(forward.records)))
+        distinct = {id(g): (g, v) for g, v in zip(grads, directions, strict=True) if v is not None}
+        return [g for g, _ in distinct.values()], [v for _, v in distinct.values()]
+
+    transposed = _Forward("jvp", pulled, tuple(stand_ins), has_aux=True)
+    tangent = structure.build(transposed.pull(transposed.aux, _drained(transposed.records)))
+    return (forward.value, tangent, forward.aux) if has_aux else (forward.value, tangent)
+
+
+class _Forward:
+    """One run of a function, with the records that it leaves."""
+
+    def __init__(self, name: str, f: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool) -> None:
+        self.tape = Tape()
+        self.inputs: list[Array | None] = []
+        leaves, self.structure = _trees.flatten(primals)
+        recording.tapes.append(self.tape)
+        try:
+            for primal in primals:  # leaves are tied within an argument, but not across arguments
+                self.inputs += tree.leaves(tree.map(self._alias, _promoted(primal)))
+            pairs = zip(leaves, self.inputs, strict=True)
+            result = f(*self.structure.build([leaf if alias is None else alias for leaf, alias in pairs]))
+        finally:
+            self.tape.is_open = False
+            recording.tapes.remove(self.tape)
+            self.records, self.tape.records = self.tape.records, []  # results must not keep them alive
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(f"{name}: with has_aux=True the function must return a pair (value, aux)")
+        self.value, self.aux = result if has_aux else (result, None)
+        self.edges = [recording.edge_to(output) for output in tree.leaves(self.value)]
+        self.variables = [None if alias is None else alias._variable for alias in self.inputs]
+        for alias in self.inputs:
+            if alias is not None:
+                alias._mode = Mode.WRITABLE
+
+    def _alias(self, leaf: Any) -> Array | None:
+        """A pending copy of an argument, which the tape starts from. An outer tape goes on through it."""
+        if not _is_floating(leaf):
+            return None
+        alias = creation.operand("grad", leaf).copy()
+        if alias._variable is None:
+            alias._variable = Variable(alias, ())
+        alias._variable.tapes += (self.tape,)
+        alias._mode = Mode.DIFFERENTIATED
+        return alias
+
+    def pull(self, seeds: Sequence[Array | None], records: Iterable[Record]) -> Any:
+        """The cotangents of the primals, for a cotangent of each leaf of the value."""
+        cotangents = Cotangents()
+        for edge, seed in zip(self.edges, seeds, strict=True):
+            if edge and seed is not None and self.tape in edge.variable.tapes:
+                cotangents.add(edge, seed)
+        backward(self.tape, records, cotangents)
+
+        grads: dict[Variable | None, Array | None] = {None: None}
+        claimed = {id(owner_of(seed)) for seed in seeds if seed is not None}
+        for x, variable in zip(self.inputs, self.variables, strict=True):
+            if x is None or variable in grads:
+                continue
+            g = cotangents.take(variable)
+            if g is None:
+                g = creation.zeros_like(x)
+            elif id(owner_of(g)) in claimed or not _is_whole(g):
+                g = g.copy()  # each gradient is an array of its own, in C order
+            claimed.add(id(owner_of(g)))
+            grads[variable] = g
+        return self.structure.build([grads[variable] for variable in self.variables])
+
+
+def _promoted(primal: Any) -> Any:
+    """A bare Python float is differentiated. Inside a tree it is a setting, such as a layer's epsilon."""
+    return creation.asarray(primal) if isinstance(primal, float | complex | np.inexact) else primal
+
+
+def _is_floating(leaf: Any) -> bool:
+    return isinstance(leaf, Array | np.ndarray) and (leaf.dtype.kind in "fc" or leaf.dtype == dt.bfloat16)
+
+
+def _is_whole(g: Array) -> bool:
+    if g._base is None:
+        return True
+    view = as_view(g._value)
+    return g._mode is Mode.WRITABLE and g.size == g._base.size and is_contiguous(view.shape, view.strides)
+
+
+def _matching(what: str, given: Any, primal: Any) -> Array | None:
+    if given is None or not _is_floating(primal):
+        return None
+    value = given if type(given) is Array else creation.asarray(given, primal.dtype, device=primal.device)
+    if value.shape != primal.shape:
+        raise ValueError(f"a {what} of shape {value.shape} does not match its array, of shape {primal.shape}")
+    return creation.operand(what, value, primal._value.engine)
+
+
+def _drained(records: list[Record]) -> Iterator[Record]:
+    """Latest first, letting go of each so that what it saved can be freed."""
+    while records:
+        yield records.pop()
