@@ -1,5 +1,7 @@
 """Barriers wherever they may stand. On the CPU these cut the loop over a group's items."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -95,3 +97,85 @@ def test_large_local_arrays_outlive_a_barrier(run):
     data[me] = mine[data[me]]
     start = np.arange(64, dtype=np.int32) * 16
     np.testing.assert_array_equal(run(b.finish(), [start])[0], start * np.arange(64))
+
+
+ITEMS, VARIABLES = 12, 3
+
+
+def random_program(rng, depth, uniform=True, scopes=0):
+    """Nested (kind, numbers, body, otherwise). Barriers and leaves stand only where all items agree."""
+    kinds = ["mix", "mix"] + ["if some", "for"] * (depth > 0)
+    if uniform:
+        kinds += ["rotate"] * 2 + ["if all", "block", "for"] * (depth > 0) + ["leave"] * (scopes > 0)
+    program = []
+    for kind in rng.choice(kinds, rng.integers(2, 5)):
+        inner = (depth - 1, uniform and kind != "if some", scopes + (kind in ("for", "block")))
+        count = {"if some": 2, "if all": 2, "for": 1, "block": 1}.get(kind, 0)
+        bodies = [random_program(rng, *inner) for _ in range(count)]
+        program.append((kind, *rng.integers(VARIABLES, size=2).tolist(), *bodies))
+    return program
+
+
+def interpret(program, values, active, turn, scopes=0):
+    """Runs all items in lockstep. Gives the number of scopes that are still to be left."""
+    for kind, i, j, *bodies in program:
+        leaving = 0
+        if kind == "mix":
+            values[i] = np.where(active, values[i] * 3 + values[j] + turn, values[i])
+        elif kind == "rotate":
+            values[i] = np.roll(values[j], -1)
+        elif kind == "leave":
+            leaving = (i % scopes + 1) * (turn % 3 == j)
+        elif kind == "if some":
+            chosen = values[i] & 2 == 0
+            interpret(bodies[0], values, active & chosen, turn)
+            interpret(bodies[1], values, active & ~chosen, turn)
+        elif kind == "if all":
+            leaving = interpret(bodies[(turn + i) % 2], values, active, turn, scopes)
+        else:
+            for step in range(i + 1) if kind == "for" else [0]:
+                if leaving := interpret(bodies[0], values, active, turn + step, scopes + 1):
+                    leaving -= 1
+                    break
+        if leaving:
+            return leaving
+    return 0
+
+
+def emit(b, program, values, tile, turn, scopes=()):
+    for kind, i, j, *bodies in program:
+        if kind == "mix":
+            values[i].set(values[i] * 3 + values[j] + turn)
+        elif kind == "rotate":
+            tile[b.position("local_id")] = values[j]
+            b.barrier()
+            values[i].set(tile[(b.position("local_id") + 1) % ITEMS])
+            b.barrier()
+        elif kind == "leave":
+            with b.when(turn % 3 == j):
+                b.leave(scopes[-1 - i % len(scopes)])
+        elif kind.startswith("if"):
+            with b.when(values[i] & 2 == 0 if kind == "if some" else (turn + i) % 2 == 0) as branch:
+                emit(b, bodies[0], values, tile, turn, scopes)
+            with b.otherwise(branch):
+                emit(b, bodies[1], values, tile, turn, scopes)
+        else:
+            with b.block() as scope, b.range(0, i + 1) if kind == "for" else nullcontext(0) as step:
+                emit(b, bodies[0], values, tile, turn + step, (*scopes, scope))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_control_flow(run, device, seed):
+    if device._kind == "opencl":
+        pytest.skip("PoCL stalls on barriers in such tangles")
+    program = random_program(np.random.default_rng(seed), depth=3)
+    b = Builder("tangle", group=(ITEMS, 1, 1))
+    data, me = b.buffer(dt.int32), b.position("local_id")
+    values = [b.variable(data[i * ITEMS + me]) for i in range(VARIABLES)]
+    emit(b, program, values, b.shared(dt.int32, ITEMS), b.parameter(dt.int32))
+    for i, value in enumerate(values):
+        data[i * ITEMS + me] = value
+    expected = np.arange(VARIABLES * ITEMS, dtype=np.int32).reshape(VARIABLES, ITEMS)
+    (found,) = run(b.finish(), [expected], [seed])
+    interpret(program, expected, np.ones(ITEMS, bool), seed)
+    np.testing.assert_array_equal(found, expected)
