@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+comma := ,
+GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),$(comma)cuda)
+NATIVE := $(wildcard src/fusile/_runtime/native/*) setup.py pyproject.toml
+
+.PHONY: demo test lint clean
+
+demo: $(VENV)/with-demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/with-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 12 -m "not pretrained" $(TESTS)
+
+lint: $(VENV)/with-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+clean:
+	rm -rf $(VENV) build .kernel-cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# `make .venv/with-NAME` installs the package, editable, with the extra NAME.
+$(VENV)/with-%: $(NATIVE) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*$(GPU)]"
+	touch $@
