@@ -71,10 +71,10 @@ class Backlog:
 
     def defer(self, lane: Lane, ticket: int, action: Action, gate: Gate | None, check: Check | None) -> None:
         self._engine.diverted = True
-        self.entries.append(_Entry(lane, ticket, action, gate, check))
         if not self._helper_called:
             self._helper.submit(self._drain)
             self._helper_called = True
+        self.entries.append(_Entry(lane, ticket, action, gate, check))
 
     def send(self, lane: Lane, action: Action) -> None:
         """Runs one of the runtime's own small actions, in its turn."""

@@ -43,8 +43,8 @@ class Device:
         It raises the faults of the current stream only.
         """
         if "_engine" in vars(self):
-            ledger = current_stream()._ledger.copy()
-            Event([lane.fence() for lane in self._engine.lanes], [], ledger).wait()
+            checks = list(current_stream()._ledger)
+            Event([lane.fence() for lane in self._engine.lanes], [], checks).wait()
 
     def _open(self) -> Engine:
         with _lock:

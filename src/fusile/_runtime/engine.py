@@ -224,18 +224,18 @@ class Engine(_native.Core):
             if checker is not None:
                 ran = Check(stream._ledger)
                 checker(lane, ran)
-            if self.backlog.admits(lane, gate):
-                action(lane.queue)
-            else:
-                sent = Check(stream._ledger)
-                self.backlog.defer(lane, lane.issued, action, gate, sent)
-            mark = pass_marks(reads, writes, [inherits, sent, ran])
-
-            lane.reopen()
-            if keep is not None or lane.issued > lane.limit:
-                lane.catch_up()
-                lane.fence()
-            return mark
+            try:
+                if self.backlog.admits(lane, gate):
+                    action(lane.queue)
+                else:
+                    sent = Check(stream._ledger)
+                    self.backlog.defer(lane, lane.issued, action, gate, sent)
+                return pass_marks(reads, writes, [inherits, sent, ran])
+            finally:
+                lane.reopen()
+                if keep is not None or lane.issued > lane.limit:
+                    lane.catch_up()
+                    lane.fence()
 
     # Progress and failure
 

@@ -11,7 +11,8 @@ import copy
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
 
 RECORD_WORDS = 32
 LEDGER_LENGTH = 64
-
-#: A stream's checks that are open, or that failed and have not been raised yet, oldest first.
-Ledger: TypeAlias = dict["Check", None]
 
 _lock = threading.RLock()
 _faults: weakref.WeakSet[Fault] = weakref.WeakSet()
@@ -50,6 +48,12 @@ class Fault:
     def __del__(self) -> None:
         if not self.observed:
             raise self._error
+
+
+def reset_lock() -> None:
+    """For a forked child, in which the thread that held the lock is gone."""
+    global _lock
+    _lock = threading.RLock()
 
 
 def report_unobserved() -> None:
@@ -111,6 +115,10 @@ def pass_marks(reads: list[Memory], writes: list[Memory], own: list[Mark | None]
     return mark
 
 
+class Ledger(dict["Check", None]):
+    """A stream's checks that are open, or that failed and have not been raised yet, oldest first."""
+
+
 class Check(Mark):
     """Whether one operation failed by itself."""
 
@@ -118,7 +126,7 @@ class Check(Mark):
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(1)
-        self._ledger = ledger
+        self._ledger = weakref.ref(ledger)  # so that faults are reported as soon as their stream goes
         with _lock:
             ledger[self] = None
 
@@ -141,20 +149,19 @@ class Check(Mark):
     def settle(self, fault: Fault | None = None) -> None:
         with _lock:
             super().settle(fault)
-            if self not in self._ledger:
-                return
+            ledger = self._ledger()
             if self.fault is None:
                 self.withdraw()
-            elif len(self._ledger) > LEDGER_LENGTH:
+            elif ledger is not None and len(ledger) > LEDGER_LENGTH:
                 # A loop that fails at every step and never waits is spoken for by its first faults.
-                first = next(iter(self._ledger))
-                if first is not self and first.fault:
+                if all(check.fault and check is not self for check in islice(ledger, LEDGER_LENGTH)):
                     self.fault.observed = True
                     self.withdraw()
 
     def withdraw(self) -> None:
         with _lock:
-            self._ledger.pop(self, None)
+            if (ledger := self._ledger()) is not None:
+                ledger.pop(self, None)
 
 
 class Sheet:

@@ -15,7 +15,7 @@ from fusile._runtime.programs import compilers
 from fusile._runtime.workers import Workers
 
 #: Work in flight gets this long at exit, to print and to report its faults.
-EXIT_SECONDS = 5.0
+GRACE_SECONDS = 5.0
 
 USE_SPAWN = 'Start the process with "spawn": multiprocessing.get_context("spawn").'
 
@@ -33,13 +33,15 @@ def _before_fork() -> None:
     for engine in engines:
         if engine.kind == "cpu":
             engine.drain()
-    while compilers.unfinished and threading.current_thread().name != "fusile-compile":
+    deadline = time.monotonic() + GRACE_SECONDS
+    while compilers.unfinished and time.monotonic() < deadline:
         time.sleep(0.0005)
 
 
 def _after_fork() -> None:
     _spoiled.update(discovery.started - {"cpu"})
     compiling = compilers.unfinished
+    faults.reset_lock()
     for workers in Workers.everyone:
         workers.reset()
     for engine in engines:
@@ -53,7 +55,7 @@ def _after_fork() -> None:
 
 def _at_exit() -> None:
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-    deadline = time.monotonic() + (0 if interrupted else EXIT_SECONDS)
+    deadline = time.monotonic() + (0 if interrupted else GRACE_SECONDS)
     for engine in engines:
         if engine.failure is None:
             for fence in [lane.fence() for lane in engine.lanes]:
@@ -63,8 +65,11 @@ def _at_exit() -> None:
     faults.report_unobserved()
 
     # A compiler or a library that is still running when its static data is destroyed crashes the process.
-    Workers.stopped = True
-    deadline = time.monotonic() + EXIT_SECONDS
+    Workers.stopped = any(workers.unfinished for workers in Workers.everyone)
+    for engine in engines:
+        if engine.backlog.entries:
+            engine.lose(DeviceError("the interpreter is exiting"))
+    deadline = time.monotonic() + GRACE_SECONDS
     while any(workers.running for workers in Workers.everyone) and time.monotonic() < deadline:
         time.sleep(0.0005)
 

@@ -6,6 +6,7 @@ Streams are looked up by task and not through a context variable, which a child 
 
 from __future__ import annotations
 
+import contextvars
 import copy
 import itertools
 import sys
@@ -15,7 +16,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fusile._runtime._native import Memory
-from fusile._runtime.faults import Ledger, Mark
+from fusile._runtime.faults import Check, Ledger, Mark
 from fusile._runtime.lanes import Fence, Lane, borrow_lane
 from fusile._runtime.waiting import Waitable, running_loop
 from fusile._runtime.workers import Signal
@@ -46,7 +47,7 @@ class Stream:
 
     def __init__(self) -> None:
         self._lanes = _Lanes()
-        self._ledger: Ledger = {}
+        self._ledger = Ledger()
         self._number = next(_numbers)
 
     def record(self) -> Event:
@@ -104,10 +105,10 @@ def current_stream() -> Stream:
 class Event:
     """A point in a stream, made by `Stream.record`. It can be awaited, from any task or loop."""
 
-    def __init__(self, fences: Sequence[Fence], marks: Sequence[Mark], ledger: Ledger) -> None:
+    def __init__(self, fences: Sequence[Fence], marks: Sequence[Mark], checks: list[Check]) -> None:
         self._fences = fences
         self._marks = marks
-        self._checks = list(ledger)
+        self._checks = checks
 
     def done(self) -> bool:
         """Whether the work has ended, well or badly. It does not wait."""
@@ -136,13 +137,13 @@ class Event:
         """
         if not callable(fn):
             raise TypeError(f"add_done_callback: expected a function of the event, got {fn!r}")
-        remaining = self._waitables()
+        remaining, context = self._waitables(), contextvars.copy_context()
 
         def advance() -> None:
             if remaining:
                 remaining.pop().call_when_done(advance)
             else:
-                fn(self)
+                context.run(fn, self)
 
         advance()
 
@@ -183,7 +184,7 @@ class Event:
             return None
         error, *others = (fault.observe() for fault in faults)
         if others:
-            error.add_note(f"{len(others)} more failed. The next: {others[0]}")
+            error.add_note(f"More has failed since. The next error: {others[0]}")
         return error
 
 
@@ -194,7 +195,7 @@ _ALREADY_DONE.set()
 def _event_for(stream: Stream, memories: Iterable[Memory]) -> Event:
     """Covers the stream, and the writes to some memory."""
     # The checks are noted first: one that another thread adds later may lie beyond the fences.
-    ledger = stream._ledger.copy()
+    checks = list(stream._ledger)
     fences: dict[Fence, None] = {}
     marks, engines = [], set()
     for memory in memories:
@@ -202,6 +203,8 @@ def _event_for(stream: Stream, memories: Iterable[Memory]) -> Event:
         if write := memory.pending_write:
             lane, ticket = write
             fences[lane.fence(ticket)] = None
+        elif memory.mark is not None and memory.mark.open:
+            memory.engine.catch_up()
         if memory.mark is not None:
             marks.append(memory.mark)
     for engine, lane in list(stream._lanes.items()):
@@ -210,7 +213,7 @@ def _event_for(stream: Stream, memories: Iterable[Memory]) -> Event:
             fences[lane.fence()] = None
     for engine in engines:
         engine.raise_if_lost()
-    return Event(list(fences), marks, ledger)
+    return Event(list(fences), marks, checks)
 
 
 def wait(memories: Iterable[Memory] = ()) -> None:

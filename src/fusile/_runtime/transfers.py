@@ -148,8 +148,8 @@ class Download:
     def __init__(self, memory: Memory, offset: int, nbytes: int) -> None:
         self._landing, mark = _start_download(memory, offset, nbytes)
         stream = current_stream()
-        ledger = stream._ledger.copy()
-        self._event = Event([stream._lanes[memory.engine].fence()], [] if mark is None else [mark], ledger)
+        checks = list(stream._ledger)
+        self._event = Event([stream._lanes[memory.engine].fence()], [] if mark is None else [mark], checks)
 
     def result(self) -> Bytes:
         self._event.wait()
@@ -169,7 +169,7 @@ def fetch(engine: Engine, source: Memory) -> Memory:
     memory = engine.allocate(nbytes)
     landing, mark = _start_download(source, 0, nbytes)
     origin, handle = source.engine, memory.handle
-    arrival = Event([stream._lanes[origin].fence()], [], {})
+    arrival = Event([stream._lanes[origin].fence()], [], [])
 
     def wait_for_source() -> None:
         arrival.wait()

@@ -6,6 +6,7 @@ callback thread watches, and the rest happens there.
 
 from __future__ import annotations
 
+import contextvars
 import itertools
 import os
 import selectors
@@ -95,6 +96,8 @@ def finish_callbacks(deadline: float) -> None:
 class _Board:
     """Matches posted tokens to callbacks. Whoever removes an entry calls it, so it is called once."""
 
+    LOGGED: type[BaseException] = Exception  # a loop has its own ways with the others
+
     def __init__(self) -> None:
         self.mailbox = Mailbox()
         self.pending: dict[int, tuple[Waitable, Callable[[], None]]] = {}
@@ -128,7 +131,7 @@ class _Board:
         del self.pending[token]
         try:
             callback()
-        except Exception:
+        except self.LOGGED:
             import logging
 
             logging.getLogger("fusile").exception("Exception in an event's callback")
@@ -149,8 +152,6 @@ class _LoopBoard(_Board):
         return board
 
     def __init__(self, loop: AbstractEventLoop) -> None:
-        import contextvars
-
         super().__init__()
         self._loop = loop
         self._watching = False
@@ -171,6 +172,7 @@ class _LoopBoard(_Board):
 
 
 class _ThreadBoard(_Board):
+    LOGGED = BaseException
     instance: _ThreadBoard | None = None
     _creating = threading.Lock()
 

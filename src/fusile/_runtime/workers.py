@@ -6,6 +6,7 @@ They are daemons, so that exit is decided by `lifecycle` and not by whatever is 
 from __future__ import annotations
 
 import copy
+import sys
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -89,17 +90,21 @@ class Workers:
     def reset(self) -> None:
         """Starts afresh, as a forked child must."""
         self._queue: SimpleQueue[tuple[Job[Any], Callable[[], Any]]] = SimpleQueue()
+        self._growing = threading.RLock()
         self._threads = 0
         self.unfinished = 0
         self.running = 0
 
     def submit(self, function: Callable[[], T]) -> Job[T]:
+        if self.stopped or sys.is_finalizing():
+            raise RuntimeError(f"Fusile's {self._name} thread has stopped: the interpreter is exiting")
+        with self._growing:
+            if self._threads < min(self._size, self.unfinished + 1):
+                threading.Thread(target=self._serve, name=f"fusile-{self._name}", daemon=True).start()
+                self._threads += 1
         job: Job[T] = Job()
         self.unfinished += 1
         self._queue.put((job, function))
-        if self._threads < min(self._size, self.unfinished):
-            self._threads += 1
-            threading.Thread(target=self._serve, name=f"fusile-{self._name}", daemon=True).start()
         return job
 
     def _serve(self) -> None:

@@ -1,4 +1,4 @@
-"""What the rest of the back end needs to call NVIDIA's libraries: checked results, and a gentle way to load."""
+"""Calling NVIDIA's libraries: checked results, and loading without the GIL."""
 
 from __future__ import annotations
 

@@ -1,0 +1,131 @@
+"""Launching never waits: not for a compile, a load, or room in the driver's queue."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+from runtime_rig import PATIENCE, add_kernel, novel_kernel, until
+
+from fusile import _runtime as rt
+from fusile._runtime import backlog, memory, programs
+
+
+def patch_compile(monkeypatch, engine, before):
+    toolchain = engine.backend.toolchain()
+    compile = toolchain.compile
+    monkeypatch.setattr(toolchain, "compile", lambda source: (before(), compile(source))[1])
+
+
+def test_work_behind_a_cold_compile_keeps_its_order(rig, monkeypatch):
+    go = threading.Event()
+    patch_compile(monkeypatch, rig.engine, lambda: go.wait(PATIENCE))
+
+    async def main():
+        x = rig.add(rig.full(1), 10, program=rig.engine.program(novel_kernel()))
+        rig.add(x, 100, out=x)
+        waiter = asyncio.ensure_future(rig.read_later(x))
+        rig.add(x, 1000, out=x)
+        await asyncio.sleep(0.01)
+        assert not waiter.done()
+        go.set()
+        return await waiter, rig.read(x)
+
+    assert asyncio.run(main()) == (111, 1111)
+
+
+def test_cold_kernels_compile_in_parallel(rig, monkeypatch):
+    if programs.compilers._size < 2:
+        pytest.skip("one core")
+    both = threading.Barrier(2)
+    patch_compile(monkeypatch, rig.engine, lambda: both.wait(PATIENCE))
+    x = rig.full(0)
+    for _ in range(2):
+        x = rig.add(x, 1, program=rig.engine.program(novel_kernel()))
+    assert rig.read(x) == 2
+
+
+def test_the_same_source_is_compiled_once(rig):
+    name = novel_kernel().name
+    with rt.profile() as p:
+        x = rig.full(0)
+        for _ in range(3):
+            x = rig.add(x, 1, program=rig.engine.program(add_kernel(name)))
+    assert rig.read(x) == 3
+    assert [entry.name for entry in p.compiles] == [name]
+
+
+def test_five_thousand_launches_behind_a_stall_return_and_reuse_memory(rig):
+    x = rig.full(0)
+    cached = rig.engine.cached
+    with rig.held():
+        stalled = rt.current_stream().record()
+        for _ in range(5000):
+            x = rig.add(x, 1)
+        assert not stalled.done()
+        assert rig.engine.backlog.entries
+    assert rig.read(x) == 5000
+    assert rig.engine.cached - cached < 4096
+    until(lambda: not rig.engine.diverted)
+
+
+def test_a_first_launch_and_new_memory_behind_a_stall_return(rig):
+    x = rig.full(0)
+    with rig.held():
+        stalled = rt.current_stream().record()
+        program = rig.engine.program(add_kernel("second_add"))
+        y = rig.add(x, 1, program=program)
+        program.job.block()
+        rig.engine.upload(np.zeros(3_333_333, np.uint8))
+        assert not stalled.done()
+    assert rig.read(y) == 1
+
+
+def test_a_load_that_would_lock_the_driver_waits_for_an_idle_device(mock):
+    x = mock.full(0)
+    with mock.held(), rt.Stream() as other:
+        program = mock.engine.program(add_kernel("second_add"))
+        y = mock.add(x, 1, program=program)
+        program.job.block()
+        assert not other.record()._fences[0].poll(0.02)
+        assert not program.is_open
+    assert mock.read(y) == 1
+
+
+def test_a_librarys_first_call_is_made_on_the_helper_thread(mock):
+    threads, x = [], mock.full(0)
+    for variant in ("a", "a", "b"):
+        rt.wait()
+        until(lambda: not mock.engine.backlog.entries)
+        note = lambda queue: threads.append(threading.current_thread().name)  # noqa: E731
+        mock.engine.call("library", note, [x], [x], variant=variant, brief=True)
+    rt.wait()
+    assert threads == ["fusile-backlog", threading.current_thread().name, "fusile-backlog"]
+
+
+def test_past_its_bound_the_backlog_blocks_the_caller(mock, monkeypatch):
+    monkeypatch.setattr(backlog, "MAX_ENTRIES", 200)
+    x, longest = mock.full(0), 0
+    threading.Timer(0.1, mock.hold()).start()
+    for _ in range(2000):
+        x = mock.add(x, 1)
+        longest = max(longest, len(mock.engine.backlog.entries))
+    assert mock.read(x) == 2000
+    assert longest <= 203
+
+
+def test_copies_that_cannot_be_pinned_return_too(rig, monkeypatch):
+    monkeypatch.setattr(memory, "LARGEST_STAGED", 0)
+    rt.reclaim()
+    host = np.arange(1 << 20, dtype=np.int32)
+
+    async def main():
+        with rig.held():
+            stalled = rt.current_stream().record()
+            download = rig.engine.download_later(rig.engine.upload(host), 0, host.nbytes)
+            await asyncio.sleep(0.01)
+            assert not stalled.done()
+        return await download
+
+    np.testing.assert_array_equal(asyncio.run(main()).view(np.int32), host)
+    until(lambda: rig.engine.backlog.host_bytes == 0)

@@ -1,0 +1,66 @@
+"""Each back end's BLAS, on the layouts that `Gemm` can describe."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from fusile import _dtypes as dt
+from fusile import _runtime as rt
+
+
+def multiply(engine, a, b, transposed=(False, False)):
+    """a @ b, with each operand inside a larger buffer, and a batch of one repeated by a stride of 0."""
+    memories, matrices = [], []
+    for operand, flip in zip((a, b), transposed, strict=True):
+        stored = np.pad(operand.mT if flip else operand, ((0, 0), (1, 0), (1, 2)))
+        _, rows, leading = stored.shape
+        memories.append(engine.upload(stored))
+        matrices.append(rt.Matrix(leading + 1, leading, rows * leading if len(operand) > 1 else 0, flip))
+    batch, (m, k), n = max(len(a), len(b)), a.shape[1:], b.shape[2]
+    out = engine.allocate(batch * m * n * a.itemsize)
+    engine.gemm(
+        rt.Gemm(a.dtype, batch, m, n, k, *matrices, rt.Matrix(0, n, m * n, False)), out, *memories, True
+    )
+    return engine.download(out, 0, out.nbytes).view(a.dtype).reshape(batch, m, n)
+
+
+def small_integers(shape, dtype):
+    values = np.random.default_rng(sum(shape)).integers(-3, 4, (2, *shape))
+    return (values[0] + 1j * values[1] if dtype.kind == "c" else values[0]).astype(dtype)
+
+
+@pytest.fixture
+def engine(rig):
+    if not rig.engine.limits.blas:
+        pytest.skip("no BLAS")
+    return rig.engine
+
+
+def test_every_dtype_and_layout(engine):
+    layouts = itertools.product([False, True], repeat=2)
+    batches = [(1, 1), (3, 3), (1, 3), (3, 1)]
+    for dtype, transposed, (left, right) in itertools.product(engine.limits.blas, layouts, batches):
+        for m, k, n in [(5, 7, 3), (1, 7, 1), (4, 1, 6)]:
+            a, b = small_integers((left, m, k), dtype), small_integers((right, k, n), dtype)
+            expected = a.astype(complex) @ b.astype(complex)
+            np.testing.assert_array_equal(multiply(engine, a, b, transposed).astype(complex), expected)
+
+
+def test_more_batches_than_a_grid_axis_holds(engine):
+    a, b = small_integers((70_000, 2, 3), dt.float32), small_integers((70_000, 3, 2), dt.float32)
+    np.testing.assert_array_equal(multiply(engine, a, b), a @ b)
+
+
+def test_float32_is_exact_unless_tf32_is_allowed(engine):
+    a, identity = np.full((1, 256, 256), 1 + 2**-15, np.float32), np.eye(256, dtype=np.float32)[None]
+    np.testing.assert_array_equal(multiply(engine, a, identity), a)
+    with rt.allow_tf32():
+        np.testing.assert_allclose(multiply(engine, a, identity), a, rtol=2**-10)
+
+
+def test_half_precision_is_accumulated_in_float32(engine):
+    if dt.float16 not in engine.limits.blas:
+        pytest.skip("no half-precision BLAS")
+    a = np.repeat(np.array([[[64, -64]] * 8], np.float16), 8192, axis=2)  # each half alone overflows
+    np.testing.assert_array_equal(multiply(engine, a, np.full((1, 16384, 8), 8, np.float16)), 0)
