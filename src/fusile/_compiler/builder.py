@@ -298,7 +298,7 @@ class Builder:
         wides = [self.astype(detail, dt.int64) for detail in details]
         fault = ir.Fault(number=len(self.kernel.faults), details=tuple(wide.operand for wide in wides))
         self.add_statement(fault)
-        with self._inside(fault.body, None), self.when(table.atomic("cas", record, 0, fault.number) == 0):
+        with self.inside(fault.body, None), self.when(table.atomic("cas", record, 0, fault.number) == 0):
             for i, wide in enumerate(wides, start=1):
                 table[record + 2 * i] = wide
                 table[record + (2 * i + 1)] = wide >> 32
