@@ -3,7 +3,7 @@
 # ruff: noqa: F403
 from math import e, inf, nan, pi
 
-from fusile import _dtypes, tree
+from fusile import _dtypes, aio, tree
 from fusile._array import Array
 from fusile._array.creation import *
 from fusile._array.elementwise import *

@@ -24,6 +24,7 @@ from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._errors import KernelIndexError
 from fusile._runtime.profiling import Label
+from fusile._runtime.transfers import Download
 
 LENGTH = 4
 ONE = (1, 1, 1)
@@ -101,10 +102,10 @@ class Rig:
         return _only_value(self.engine.download(memory, 0, 4 * LENGTH))
 
     def read_later(self, memory):
-        download = self.engine.download_later(memory, 0, 4 * LENGTH)
+        download = Download(memory, 0, 4 * LENGTH)
 
         async def value():
-            return _only_value(await download)
+            return _only_value(await download.result_later())
 
         return value()
 

@@ -9,6 +9,7 @@ from runtime_rig import PATIENCE, add_kernel, novel_kernel, until
 
 from fusile import _runtime as rt
 from fusile._runtime import backlog, memory, programs
+from fusile._runtime.transfers import Download
 
 
 def patch_compile(monkeypatch, engine, before):
@@ -122,7 +123,7 @@ def test_copies_that_cannot_be_pinned_return_too(rig, monkeypatch):
     async def main():
         with rig.held():
             stalled = rt.current_stream().record()
-            download = rig.engine.download_later(rig.engine.upload(host), 0, host.nbytes)
+            download = Download(rig.engine.upload(host), 0, host.nbytes).result_later()
             await asyncio.sleep(0.01)
             assert not stalled.done()
         return await download

@@ -1,6 +1,5 @@
 """The pool, running out of memory, and copies."""
 
-import asyncio
 import gc
 import threading
 import weakref
@@ -136,20 +135,6 @@ def test_a_download_takes_a_range_and_belongs_to_the_caller(rig):
     first[0] = 0
     with pytest.raises(ValueError, match="not within 100 bytes"):
         rig.engine.download(memory, 99, 2)
-
-
-def test_large_awaited_copies_reuse_pinned_buffers(rig):
-    async def round_trip(host):
-        memory = await rig.engine.upload_later(host)
-        np.testing.assert_array_equal(await rig.engine.download_later(memory, 0, host.nbytes), host)
-
-    async def main():
-        for seed in range(10):
-            await round_trip(np.random.default_rng(seed).integers(0, 256, 4 * MIB, np.uint8))
-
-    rt.reclaim()
-    asyncio.run(main())
-    assert rig.engine.staging.pinned_bytes <= 12 * MIB
 
 
 def test_implicit_transfers_can_be_forbidden():

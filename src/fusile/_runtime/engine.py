@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import struct
 import threading
-from collections.abc import Callable, Coroutine, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -86,15 +86,8 @@ class Engine(_native.Core):
         """A snapshot in C order, taken before this returns."""
         return transfers.upload(self, host, current_stream())
 
-    def upload_later(self, host: NDArray[Any]) -> Coroutine[Any, Any, Memory]:
-        """The snapshot is begun now, and is complete when the coroutine is."""
-        return transfers.start_upload(self, host).result_later()
-
     def download(self, memory: Memory, offset: int, nbytes: int) -> Bytes:
         return transfers.Download(memory, offset, nbytes).result()
-
-    def download_later(self, memory: Memory, offset: int, nbytes: int) -> Coroutine[Any, Any, Bytes]:
-        return transfers.Download(memory, offset, nbytes).result_later()
 
     def fetch(self, memory: Memory) -> Memory:
         """A copy of another engine's memory."""

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fusile._dtypes import DType
 from fusile._runtime import profiling
 from fusile._runtime._native import Memory
 from fusile._runtime.backlog import Gate, SimpleGate
@@ -97,13 +98,15 @@ def _count_in_backlog(engine: Engine, gate: Gate, nbytes: int) -> None:
     weakref.finalize(gate, add, -min(nbytes, 1 << 30))
 
 
-def start_upload(engine: Engine, host: NDArray[Any]) -> Job[Memory]:
+def start_upload(engine: Engine, host: NDArray[Any], dtype: DType) -> Job[Memory]:
+    """Converts and uploads on a helper thread, but on the caller's stream."""
     stream = current_stream()
-    if host.nbytes > INLINE_BYTES:
-        return _copiers.submit(lambda: upload(engine, host, stream))
-    job: Job[Memory] = Job()
-    job.run(lambda: upload(engine, host, stream))
-    return job
+
+    def convert_and_upload() -> Memory:
+        with np.errstate(all="ignore"):
+            return upload(engine, host.astype(dtype, copy=False), stream)
+
+    return _copiers.submit(convert_and_upload)
 
 
 class _Landing:

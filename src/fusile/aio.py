@@ -1,0 +1,69 @@
+"""The waits of Fusile, for asyncio.
+
+Each function launches its work and takes the current stream when it is called, and returns a coroutine that
+only waits. So it does not matter which task awaits it, and cancelling ends the wait and not the work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine
+from typing import Any
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile import _runtime, tree
+from fusile._array import arguments, creation, transfer
+from fusile._array.arguments import DeviceLike
+from fusile._array.array import Array, own
+from fusile._fusion.evaluation import check_dtype
+from fusile._fusion.graph import lock, stored
+from fusile._runtime.transfers import INLINE_BYTES, Download, start_upload
+
+__all__ = ["asarray", "synchronize", "to_numpy"]
+
+
+def synchronize(*trees: Any) -> Coroutine[Any, Any, None]:
+    """Launches the pending work of the trees. The coroutine waits for it and for the current stream."""
+    return _runtime.wait_later(transfer.launched(trees))
+
+
+def to_numpy(tree_: Any, /) -> Coroutine[Any, Any, Any]:
+    """Starts copying each array of the tree, as it is now. The coroutine gives the tree with NumPy arrays."""
+    with lock:
+        staged = transfer.stage_tree(tree_)
+        downloads = {key: Download(each.memory, each.offset, each.nbytes) for key, each in staged.items()}
+    layouts = {key: (each.dtype, each.shape) for key, each in staged.items()}
+    # The caller may change its containers before the coroutine runs.
+    frozen = tree.map(lambda leaf: leaf, tree_)
+
+    async def collect() -> Any:
+        hosts = {}
+        for key, (dtype, shape) in layouts.items():
+            hosts[key] = (await downloads.pop(key).result_later()).view(dtype).reshape(shape)
+        return tree.map(lambda leaf: hosts.get(id(leaf), leaf), frozen)
+
+    return collect()
+
+
+def asarray(host: Any, /, dtype: Any = None, *, device: DeviceLike = None) -> Coroutine[Any, Any, Array]:
+    """`fs.asarray`, with a large NumPy array copied off the event loop.
+
+    Leave `host` unchanged until the coroutine has finished.
+    """
+    if not isinstance(host, np.ndarray) or host.nbytes <= INLINE_BYTES:
+        return _ready(creation.asarray(host, dtype, device=device))
+
+    engine, shape = arguments.engine_of(device), host.shape
+    dtype = dt.canonical(host.dtype if dtype is None else dtype)
+    check_dtype(engine, dtype)
+    upload = start_upload(engine, np.asarray(host), dtype)
+
+    async def wrap() -> Array:
+        return own(stored(await upload.result_later(), dtype, shape))
+
+    return wrap()
+
+
+async def _ready(x: Array) -> Array:
+    return x
