@@ -194,7 +194,9 @@ BREAKERS = {
     "opencl": """
         import pyopencl as cl
         user_event = cl.UserEvent(rig.engine.backend._context)
-        rig.engine.call("doomed", lambda queue: queue.follow(None, user_event), [], [])
+        queue = rt.current_stream()._lanes[rig.engine].queue._queue
+        doomed = cl.enqueue_marker(queue, wait_for=[user_event])  # PoCL aborts if nobody holds this
+        rig.engine.call("doomed", lambda queue: None, [], [])
         trigger = lambda: user_event.set_status(-5)
     """,
 }

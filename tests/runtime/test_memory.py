@@ -40,6 +40,7 @@ def test_freed_memory_is_cached_reused_and_reclaimed(small):
     del memory
     stats = rt.memory_stats(small.device.name)
     assert (stats.used, stats.cached, stats.peak) == (start.used, MIB, start.used + MIB)
+    assert rt.memory_stats(reset_peak=True) == stats and rt.memory_stats().peak == start.used
     assert small.allocate(MIB - 100).address == address
     rt.reclaim()
     assert rt.memory_stats() == start
@@ -48,7 +49,7 @@ def test_freed_memory_is_cached_reused_and_reclaimed(small):
 def test_a_wait_releases_what_is_cached_above_the_threshold(small, monkeypatch):
     memories = [small.allocate(MIB) for _ in range(6)]
     del memories
-    monkeypatch.setattr(small.allocator, "threshold", 2 * MIB)
+    monkeypatch.setattr(small, "threshold", 2 * MIB)
     rt.wait()
     assert small.cached == 2 * MIB
 

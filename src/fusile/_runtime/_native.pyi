@@ -10,6 +10,9 @@ MAX_ARGUMENT_BYTES: int
 def divert(change: int, /) -> None:
     """While the sum of the changes is positive, every launch goes through `launch_slowly`."""
 
+def wait_if_idle(lanes: dict[engine.Engine, lanes.Lane], /) -> bool:
+    """Does the whole of a wait and returns True, if there is nothing to wait for or to release."""
+
 def preload(path: str, /) -> None:
     """Opens a shared library without the GIL, if it can."""
 
@@ -55,6 +58,7 @@ class Lane:
 class Core:
     diverted: bool
     peak: int
+    threshold: int
     def __init__(self, current_stream: Callable[[], object], /) -> None: ...
     @property
     def used(self) -> int: ...
@@ -105,6 +109,7 @@ class CpuQueue(Queue):
 
 class CudaQueue(Queue):
     def __init__(self, context: int, stream: int, /) -> None: ...
+    def record_event(self, event: int, /) -> None: ...
     def poll_event(self, event: int, seconds: float, /) -> bool: ...
     def watch_event(self, event: int, mailbox: Mailbox, token: int, /) -> int:
         """Returns how many of the latest events given to this method are still in use."""

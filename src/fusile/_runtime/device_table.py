@@ -158,13 +158,16 @@ class MemoryStats:
 
     used: int  #: held by arrays
     cached: int  #: freed, and kept for reuse
-    peak: int  #: the most that `used` has been since the last `reclaim()`
+    peak: int  #: the most that `used` has been since `reset_peak` or `reclaim()`
 
 
-def memory_stats(device: str | Device | None = None) -> MemoryStats:
-    """How much memory Fusile holds on a device, by default on the default one."""
+def memory_stats(device: str | Device | None = None, *, reset_peak: bool = False) -> MemoryStats:
+    """How much memory Fusile holds on a device. With `reset_peak`, the peak then starts afresh."""
     engine = _resolve(device)._engine
-    return MemoryStats(engine.used, engine.cached, engine.peak)
+    stats = MemoryStats(engine.used, engine.cached, engine.peak)
+    if reset_peak:
+        engine.peak = engine.used
+    return stats
 
 
 def reclaim() -> None:

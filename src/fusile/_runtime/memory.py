@@ -37,8 +37,8 @@ class Allocator:
         limits = engine.limits
         #: Hosts and OpenCL drivers promise memory that they do not have, so the pool keeps count itself.
         self.capacity = limits.memory_bytes
-        #: A wait leaves at most this much cached. A host's memory has more claimants than a GPU's.
-        self.threshold = limits.memory_bytes // (2 if limits.gpu else 8)
+        # A wait leaves at most this much cached. A host's memory has more claimants than a GPU's.
+        engine.threshold = limits.memory_bytes // (2 if limits.gpu else 8)
 
     def allocate(self, nbytes: int, lane: Lane | None) -> Memory:
         """Memory that `lane` can write without waiting for another. With no lane, memory that is idle."""
@@ -54,7 +54,7 @@ class Allocator:
         if memory := engine.reuse(nbytes, lane):
             return memory
         self.trim()
-        if engine.cached > 2 * self.threshold:
+        if engine.cached > 2 * engine.threshold:
             # What is left is in use by queued work: the caller is far ahead of the device.
             engine.drain()
             self.trim()
@@ -98,7 +98,7 @@ class Allocator:
 
     def trim(self) -> None:
         engine = self._engine
-        if handles := engine.evict(self.threshold):
+        if handles := engine.evict(engine.threshold):
             engine.backend.free(handles)
 
     def release(self, keep_bytes: int) -> None:

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fusile._runtime._native import Memory
+from fusile._runtime._native import Memory, wait_if_idle
 from fusile._runtime.faults import Check, Ledger, Mark
 from fusile._runtime.lanes import Fence, Lane, borrow_lane
 from fusile._runtime.waiting import Waitable, running_loop
@@ -55,12 +55,12 @@ class Stream:
         return _event_for(self, ())
 
     def __enter__(self) -> Stream:
-        _owner().streams.append(self)
+        _stack().append(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
         # A generator can leave its block in another task than the one that entered it.
-        streams = _owner().streams
+        streams = _stack()
         if len(streams) > 1 and streams[-1] is self:
             streams.pop()
 
@@ -68,38 +68,41 @@ class Stream:
         return f"<Stream {self._number}>"
 
 
-class _Owner:
-    """A thread or a task."""
-
+class _ThreadStreams(threading.local):
     def __init__(self) -> None:
-        self.streams = [Stream()]
+        self.stack = [Stream()]
 
 
-class _ThreadOwner(_Owner, threading.local):
-    pass
+_thread = _ThreadStreams()
+_tasks: dict[weakref.ref[Task[Any]], list[Stream]] = {}
 
 
-_thread = _ThreadOwner()
-_tasks: weakref.WeakKeyDictionary[Task[Any], _Owner] = weakref.WeakKeyDictionary()
-
-
-def _owner() -> _Owner:
+def _stack() -> list[Stream]:
+    """This task's or this thread's own stream, followed by those of the `with` blocks that it is in."""
     loop = running_loop()
     task = None if loop is None else sys.modules["asyncio"].current_task(loop)
     if task is None:
-        return _thread
-    owner = _tasks.get(task)
-    if owner is None:
-        owner = _tasks[task] = _Owner()
-        task.add_done_callback(_tasks.pop)
-    return owner
+        return _thread.stack
+    stack = _tasks.get(weakref.ref(task))
+    if stack is None:
+        # The entry goes when the task ends or, if its loop was closed on it, when the task is collected.
+        key = weakref.ref(task, _forget_task)
+        stack = _tasks[key] = [Stream()]
+        task.add_done_callback(lambda _: _forget_task(key))
+    return stack
+
+
+def _forget_task(key: weakref.ref[Task[Any]]) -> None:
+    _tasks.pop(key, None)
 
 
 def current_stream() -> Stream:
     """The stream of the innermost `with Stream():`, or else this task's or this thread's own."""
-    if "_asyncio" not in sys.modules:
-        return _thread.streams[-1]
-    return _owner().streams[-1]
+    # Every launch asks, so the usual answer is given without a further call.
+    accelerator = sys.modules.get("_asyncio")
+    if accelerator is None or accelerator._get_running_loop() is None:
+        return _thread.stack[-1]
+    return _stack()[-1]
 
 
 class Event:
@@ -219,14 +222,8 @@ def _event_for(stream: Stream, memories: Iterable[Memory]) -> Event:
 def wait(memories: Iterable[Memory] = ()) -> None:
     """Blocks for the work that writes this memory, and for the current stream. Then raises faults."""
     stream = current_stream()
-    if not memories and not stream._ledger:
-        for engine, lane in stream._lanes.copy().items():
-            if lane.finished < lane.issued or not lane.last_fence.poll(0) or engine.failure:
-                break
-            engine.allocator.trim()
-        else:
-            return
-    _event_for(stream, memories).wait()
+    if memories or stream._ledger or not wait_if_idle(stream._lanes):
+        _event_for(stream, memories).wait()
 
 
 def wait_later(memories: Iterable[Memory] = ()) -> Coroutine[Any, Any, None]:

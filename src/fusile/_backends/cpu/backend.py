@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +21,9 @@ from fusile._runtime.protocol import Bytes, Gemm, Limits, Matrix, Toolchain
 from fusile._runtime.workers import Workers
 
 ALIGNMENT = 64
+
+#: A library call uses every core. Several at once spin against each other, and all take far longer.
+_library_turn = threading.Lock()
 
 
 class CpuBackend:
@@ -47,9 +54,7 @@ class CpuBackend:
         return {"llvmlite": llvmlite.__version__, "LLVM": llvm}
 
     def toolchain(self) -> Toolchain:
-        from fusile._backends.cpu import toolchain
-
-        return toolchain
+        return _toolchain()
 
     def new_queue(self) -> CpuQueue:
         return CpuQueue(self.limits.cores)
@@ -72,6 +77,18 @@ class CpuBackend:
 
     def seconds_between(self, start: ctypes.c_double, end: ctypes.c_double) -> float:
         return end.value - start.value
+
+
+@cache
+def _toolchain() -> Toolchain:
+    # llvmlite would hold the GIL while it opens its large library.
+    import llvmlite
+
+    for library in Path(llvmlite.__file__).parent.glob("binding/libllvmlite.*"):
+        _native.preload(str(library))
+    from fusile._backends.cpu import toolchain
+
+    return toolchain
 
 
 class CpuQueue(_native.CpuQueue):
@@ -97,7 +114,8 @@ class CpuQueue(_native.CpuQueue):
                 if Workers.stopped:
                     return
             try:
-                function()
+                with nullcontext() if brief else _library_turn:
+                    function()
             finally:
                 self.release()
 

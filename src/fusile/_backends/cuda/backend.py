@@ -149,11 +149,10 @@ def _new_pool(index: int) -> Any:
 class _Event:
     """A driver's event, on loan from a list of spares."""
 
-    __slots__ = ("_spares", "address", "handle")
+    __slots__ = ("_spares", "handle")
 
-    def __init__(self, handle: Any, spares: list[Any]) -> None:
+    def __init__(self, handle: int, spares: list[int]) -> None:
         self.handle = handle
-        self.address = int(handle)
         self._spares = spares
 
     def __del__(self) -> None:
@@ -166,7 +165,7 @@ class CudaQueue(_native.CudaQueue):
         self.stream = int(handle)  #: a CUstream, for libraries
         self._handle = handle
         self._backend = backend
-        self._spares: dict[int, list[Any]] = {TIMED: [], UNTIMED: []}
+        self._spares: dict[int, list[int]] = {TIMED: [], UNTIMED: []}
         self._watched: deque[_Event] = deque()
         self._watching = threading.Lock()
 
@@ -198,10 +197,13 @@ class CudaQueue(_native.CudaQueue):
         return self._record(TIMED)
 
     def _record(self, flags: int) -> _Event:
-        self._backend.enter()
         spares = self._spares[flags]
-        event = _Event(spares.pop() if spares else call(driver.cuEventCreate, flags), spares)
-        call(driver.cuEventRecord, event.handle, self._handle)
+        try:
+            event = _Event(spares.pop(), spares)
+        except IndexError:
+            self._backend.enter()
+            event = _Event(int(call(driver.cuEventCreate, flags)), spares)
+        self.record_event(event.handle)
         return event
 
     def follow(self, other: CudaQueue, event: _Event) -> None:
@@ -209,13 +211,13 @@ class CudaQueue(_native.CudaQueue):
         call(driver.cuStreamWaitEvent, self._handle, event.handle, 0)
 
     def poll(self, event: _Event, seconds: float) -> bool:
-        return self.poll_event(event.address, seconds)
+        return self.poll_event(event.handle, seconds)
 
     def notify(self, event: _Event, mailbox: _native.Mailbox, token: int) -> None:
         # Even if its waiter gives up, the event must not be recorded again while the native thread has it.
         with self._watching:
             self._watched.append(event)
-            in_use = self.watch_event(event.address, mailbox, token)
+            in_use = self.watch_event(event.handle, mailbox, token)
             while len(self._watched) > in_use:
                 self._watched.popleft()
 

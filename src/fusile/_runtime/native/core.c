@@ -212,6 +212,20 @@ static int launch_warm(Core *core, PyObject *const *args) {
     return 1;
 }
 
+/* The whole of a wait on a stream's lanes, if there is nothing to wait for and nothing to release. */
+PyObject *wait_if_idle(PyObject *Py_UNUSED(module), PyObject *lanes) {
+    PyObject *value;
+    for (Py_ssize_t position = 0; PyDict_Next(lanes, &position, NULL, &value);) {
+        Lane *lane = (Lane *)value;
+        Core *core = lane->core;
+        Queue *queue = lane->queue;
+        if (lane->finished < lane->issued || core->diverted) Py_RETURN_FALSE;
+        if (core->cached > core->threshold || core->oldest[0]) Py_RETURN_FALSE;
+        if (queue->synchronize_idle && queue->synchronize_idle(queue)) Py_RETURN_FALSE;
+    }
+    Py_RETURN_TRUE;
+}
+
 static PyObject *core_launch(Core *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 6) return PyErr_Format(PyExc_TypeError, "launch takes 6 arguments, not %zd", count);
     int launched = launch_warm(self, args);
@@ -239,6 +253,7 @@ PyTypeObject CoreType = {
         {"diverted", T_BOOL, offsetof(Core, diverted), 0, NULL},
         {"used", T_PYSSIZET, offsetof(Core, used), READONLY, NULL},
         {"cached", T_PYSSIZET, offsetof(Core, cached), READONLY, NULL},
+        {"threshold", T_PYSSIZET, offsetof(Core, threshold), 0, NULL},
         {"peak", T_PYSSIZET, offsetof(Core, peak), 0, NULL},
         {0},
     },

@@ -51,6 +51,7 @@ struct Core {
     int lane_count;
     char diverted; /* launches must go through Python */
     Py_ssize_t used, cached, peak;
+    Py_ssize_t threshold; /* a wait leaves at most this much cached */
     Block *newest[SIZE_CLASSES], *oldest[SIZE_CLASSES]; /* class 0 is never reused */
 };
 
@@ -65,4 +66,5 @@ PyObject *core_reuse(Core *self, PyObject *args);
 PyObject *core_wrap(Core *self, PyObject *args);
 PyObject *core_evict(Core *self, PyObject *keep_bytes);
 PyObject *round_to_size_class(PyObject *module, PyObject *nbytes);
+PyObject *wait_if_idle(PyObject *module, PyObject *lanes);
 PyObject *divert_launches(PyObject *module, PyObject *change);

@@ -14,12 +14,14 @@ static struct {
     int (*set_context)(void *context);
     int (*launch)(void *function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                   unsigned shared_bytes, void *stream, void **parameters, void **extra);
+    int (*synchronize_stream)(void *stream);
+    int (*record)(void *event, void *stream);
     int (*query)(void *event);
     int (*synchronize)(void *event);
 } driver;
 
-static const char *const names[] = {"cuCtxSetCurrent", "cuLaunchKernel", "cuEventQuery", "cuEventSynchronize",
-                                    NULL};
+static const char *const names[] = {"cuCtxSetCurrent", "cuLaunchKernel", "cuStreamSynchronize",
+                                    "cuEventRecord", "cuEventQuery", "cuEventSynchronize", NULL};
 
 typedef struct {
     Queue base;
@@ -46,6 +48,20 @@ static int cuda_launch(Queue *base, const Launch *launch) {
     return status ? raise_status(base, "cuLaunchKernel", status) : 0;
 }
 
+static int cuda_synchronize_idle(Queue *base) {
+    CudaQueue *queue = (CudaQueue *)base;
+    int status = driver.set_context(queue->context);
+    return status ? status : driver.synchronize_stream(queue->stream);
+}
+
+static PyObject *queue_record_event(CudaQueue *self, PyObject *number) {
+    void *event = PyLong_AsVoidPtr(number);
+    if (PyErr_Occurred()) return NULL;
+    int status = driver.set_context(self->context);
+    if (!status) status = driver.record(event, self->stream);
+    return none_or_error(&self->base, "cuEventRecord", status);
+}
+
 static PyObject *queue_poll_event(CudaQueue *self, PyObject *args) {
     unsigned long long address;
     double seconds;
@@ -57,9 +73,7 @@ static PyObject *queue_poll_event(CudaQueue *self, PyObject *args) {
     /* It returns at once, but only a real synchronization delivers what kernels printed. */
     if (!status) status = driver.synchronize(event);
     fflush(stdout);
-    if (!status) Py_RETURN_TRUE;
-    raise_status(&self->base, "cuEventSynchronize", status);
-    return NULL;
+    return status ? none_or_error(&self->base, "cuEventSynchronize", status) : Py_NewRef(Py_True);
 }
 
 static void *watch(void *argument) {
@@ -102,6 +116,7 @@ static int queue_init(CudaQueue *self, PyObject *args, PyObject *Py_UNUSED(keywo
     if (!PyArg_ParseTuple(args, "KK", &context, &stream)) return -1;
     if (!driver.synchronize && load_symbols("libcuda.so.1", names, (void **)&driver) < 0) return -1;
     self->base.launch = cuda_launch;
+    self->base.synchronize_idle = cuda_synchronize_idle;
     self->context = (void *)(uintptr_t)context;
     self->stream = (void *)(uintptr_t)stream;
     pthread_mutex_init(&self->mutex, NULL);
@@ -119,6 +134,7 @@ PyTypeObject CudaQueueType = {
     .tp_new = PyType_GenericNew,
     .tp_init = (initproc)queue_init,
     .tp_methods = (PyMethodDef[]){
+        {"record_event", (PyCFunction)queue_record_event, METH_O, NULL},
         {"poll_event", (PyCFunction)queue_poll_event, METH_VARARGS, NULL},
         {"watch_event", (PyCFunction)queue_watch_event, METH_VARARGS, NULL},
         {0},

@@ -147,6 +147,7 @@ static PyModuleDef definition = {
     .m_size = -1,
     .m_methods = (PyMethodDef[]){
         {"divert", divert_launches, METH_O, NULL},
+        {"wait_if_idle", wait_if_idle, METH_O, NULL},
         {"preload", preload, METH_VARARGS, NULL},
         {"size_class", round_to_size_class, METH_O, NULL},
         {0},

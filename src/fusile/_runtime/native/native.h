@@ -25,10 +25,11 @@ typedef struct {
     size_t scalar_bytes;
 } Launch;
 
-/* The base of each back end's queue. `launch` keeps the GIL, and returns -1 with an exception set. */
+/* The base of each back end's queue. Both functions keep the GIL. */
 typedef struct Queue {
     PyObject_HEAD
-    int (*launch)(struct Queue *, const Launch *);
+    int (*launch)(struct Queue *, const Launch *); /* 0, or -1 with an exception set */
+    int (*synchronize_idle)(struct Queue *);       /* the driver's status; NULL if there is no driver */
 } Queue;
 
 /* Fills in the shape and the scalars. */
@@ -43,6 +44,10 @@ static inline size_t argument_bytes(const Launch *launch) {
 
 /* Raises what the queue's `error` method makes of a driver's status. Returns -1. */
 int raise_status(Queue *queue, const char *call, int status);
+
+static inline PyObject *none_or_error(Queue *queue, const char *call, int status) {
+    return status && raise_status(queue, call, status) ? NULL : Py_NewRef(Py_None);
+}
 
 /* ---- Completion ---- */
 

@@ -17,14 +17,15 @@ static struct {
                       const size_t *group, uint32_t wait_count, const void *wait_list, void **event);
     Transfer read, write;
     int32_t (*flush)(void *queue);
+    int32_t (*finish)(void *queue);
     int32_t (*event_info)(void *event, uint32_t name, size_t size, void *value, size_t *size_given);
     int32_t (*wait)(uint32_t count, void *const *events);
     int32_t (*set_callback)(void *event, int32_t when, Callback callback, void *data);
 } driver;
 
 static const char *const names[] = {"clSetKernelArg", "clEnqueueNDRangeKernel", "clEnqueueReadBuffer",
-                                    "clEnqueueWriteBuffer", "clFlush", "clGetEventInfo", "clWaitForEvents",
-                                    "clSetEventCallback", NULL};
+                                    "clEnqueueWriteBuffer", "clFlush", "clFinish", "clGetEventInfo",
+                                    "clWaitForEvents", "clSetEventCallback", NULL};
 
 typedef struct {
     Queue base;
@@ -57,11 +58,7 @@ static int opencl_launch(Queue *base, const Launch *launch) {
     return status ? raise_status(base, "clEnqueueNDRangeKernel", status) : 0;
 }
 
-static PyObject *none_or_error(OpenClQueue *queue, const char *call, int status) {
-    if (!status) Py_RETURN_NONE;
-    raise_status(&queue->base, call, status);
-    return NULL;
-}
+static int opencl_synchronize_idle(Queue *base) { return driver.finish(((OpenClQueue *)base)->queue); }
 
 /* pyopencl's own copies return an event whose finalizer blocks. The caller keeps `host` alive. */
 static PyObject *queue_transfer(OpenClQueue *self, PyObject *args) {
@@ -76,7 +73,7 @@ static PyObject *queue_transfer(OpenClQueue *self, PyObject *args) {
                       0, NULL, NULL);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&host);
-    return none_or_error(self, to_host ? "clEnqueueReadBuffer" : "clEnqueueWriteBuffer", status);
+    return none_or_error(&self->base, to_host ? "clEnqueueReadBuffer" : "clEnqueueWriteBuffer", status);
 }
 
 static int query(void *event) {
@@ -95,7 +92,7 @@ static PyObject *queue_poll_event(OpenClQueue *self, PyObject *args) {
     /* Some runtimes call a failed event complete, and own up only when it is waited for. */
     if (!status) status = driver.wait(1, &event);
     fflush(stdout); /* what kernels printed */
-    return status ? none_or_error(self, "clWaitForEvents", status) : Py_NewRef(Py_True);
+    return status ? none_or_error(&self->base, "clWaitForEvents", status) : Py_NewRef(Py_True);
 }
 
 static void on_completion(void *Py_UNUSED(event), int32_t status, void *notice) { post_notice(notice, status); }
@@ -117,6 +114,7 @@ static int queue_init(OpenClQueue *self, PyObject *args, PyObject *Py_UNUSED(key
     if (!PyArg_ParseTuple(args, "sKd", &library, &queue, &self->spin_seconds)) return -1;
     if (!driver.set_callback && load_symbols(library, names, (void **)&driver) < 0) return -1;
     self->base.launch = opencl_launch;
+    self->base.synchronize_idle = opencl_synchronize_idle;
     self->queue = (void *)(uintptr_t)queue;
     return 0;
 }
