@@ -56,7 +56,7 @@ class Fusile(Library):
 
     def peak_bytes(self, call):
         fs.reclaim()
-        before = fs.memory_stats(self.device, reset_peak=True).used
+        before = fs.memory_stats(self.device).used
         self.wait(call())
         return fs.memory_stats(self.device).peak - before
 

@@ -1,0 +1,204 @@
+"""Gradients agree with finite differences, in both modes and to second order."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from checks import assert_close, assert_same, compiles_slowly, draw, launches, pair
+
+import fusile as fs
+
+
+def written(xp, x, y):
+    out = xp.zeros((4, 5))
+    out[0] = y
+    for i in range(1, 4):
+        out[i] = xp.tanh(out[i - 1]) * x[i]
+    column = out[:, 1:3]
+    column *= x[:, :2]
+    out[2, 2] = 7
+    return out
+
+
+def overwritten_after_use(xp, x, y):
+    t = x * y
+    square = t * t
+    t[::2] = x[1::2]
+    t += square
+    return t * square
+
+
+FUNCTIONS = {
+    "broadcast": lambda xp, x, y: xp.sin(x * y) / (2 + y * y) + x[:, :1],
+    "views": lambda xp, x, y: x.T[::-1, 1:] * y[:, None] + x.reshape(5, 4)[:, :3] ** 2,
+    "copying reshape": lambda xp, x, y: x.T.reshape(2, 10) ** 2 * y[2],
+    "broadcast_to": lambda xp, x, y: xp.broadcast_to(y, (2, 4, 5)) * x,
+    "join": lambda xp, x, y: xp.concat([x, xp.stack([y, y * y])]) ** 2,
+    "sum and mean": lambda xp, x, y: x.sum(0) * y.mean() * x.mean((0, 1), keepdims=True),
+    "extremes": lambda xp, x, y: x.max(1) * y.min() + x.min() ** 2,
+    "prod": lambda xp, x, y: x.prod(0) * y,
+    "prod with zeros": lambda xp, x, y: (x - draw((4, 5), float) * np.tri(4, 5, -1)).prod(1) * y[0],
+    "var and std": lambda xp, x, y: x.var(0, ddof=1) * y.std(),
+    "matmul": lambda xp, x, y: (x.T @ x) @ y * (y @ y),
+    "batched matmul": lambda xp, x, y: (x.reshape(2, 2, 5) @ (x * y).T) @ x.reshape(1, 4, 5),
+    "blas": lambda xp, x, y: (m := xp.sin(x.reshape(20, 1) * x.reshape(20) + y[0])) @ m.T[:, 1:],
+    "complex": lambda xp, x, y: abs(xp.exp(x * 1j + y) + 2) * (xp.conj(x + 1j * y) ** 2).imag,
+    "writes": written,
+    "saved values are protected": overwritten_after_use,
+}
+
+
+def difference(f, points, directions, h=1e-6):
+    ahead, behind = (
+        f(*[x + sign * h * v for x, v in zip(points, directions, strict=True)]) for sign in (1, -1)
+    )
+    return (ahead - behind) / (2 * h)
+
+
+@pytest.mark.parametrize("f", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_against_finite_differences(device, f):
+    points, directions = [[draw(shape, float, seed) for shape in [(4, 5), (5,)]] for seed in (0, 1)]
+    weights = draw(f(np, *points).shape, float, 2)
+
+    def loss(xp, *args):
+        return (f(xp, *args) * weights).sum()
+
+    def along(*args):
+        grads = fs.grad(lambda *args: loss(fs, *args), (0, 1))(*args)
+        return sum((g * v).sum() for g, v in zip(grads, directions, strict=True))
+
+    arrays = [fs.asarray(x) for x in points]
+    assert_close(along(*arrays), difference(lambda *a: loss(np, *a), points, directions), 1e-6)
+    if compiles_slowly(device) and f is not written:
+        return
+    _, tangent = fs.jvp(lambda *args: f(fs, *args), arrays, directions)
+    assert_close(tangent, difference(lambda *a: f(np, *a), points, directions), 1e-6)
+    curvature = sum((g * v).sum() for g, v in zip(fs.grad(along, (0, 1))(*arrays), directions, strict=True))
+    assert_close(
+        curvature, difference(lambda *a: float(along(*map(fs.asarray, a))), points, directions), 1e-5
+    )
+
+
+def test_the_backward_pass_is_one_kernel(device):
+    (a, x), (b, y) = pair((64, 64)), pair((64, 64), seed=1)
+    grads = fs.grad(lambda x, y: (fs.tanh(x) * y + x * x).sum(), (0, 1))(x, y)
+    assert len(launches(grads)) == 1
+    assert_close(grads[0], (1 - np.tanh(a) ** 2) * b + 2 * a)
+    assert_close(grads[1], np.tanh(a))
+
+
+def test_the_untaken_branch_gives_no_nan(device):
+    def f(x):
+        return fs.where(x > 0, fs.sqrt(x), 0).sum()
+
+    x = fs.asarray([-1.0, 0.0, 4.0])
+    assert fs.grad(f)(x).tolist() == [0, 0, 0.25]
+    assert fs.grad(lambda x: fs.grad(f)(x).sum())(x).tolist() == [0, 0, -1 / 32]
+    assert float(fs.jvp(f, (x,), (fs.ones(3),))[1]) == 0.25
+
+
+def test_a_zero_cotangent_still_has_a_derivative(device):
+    assert float(fs.grad(fs.grad(lambda x: fs.sin(x) ** 2))(0.0)) == 2
+
+
+def test_ties_share_the_gradient(device):
+    assert fs.grad(fs.max)(fs.asarray([1.0, 3, 3])).tolist() == [0, 0.5, 0.5]
+
+
+def test_nested_gradients_do_not_confuse_their_variables(device):
+    assert float(fs.grad(lambda x: x * fs.grad(lambda y: x + y)(x))(1.0)) == 1
+    assert float(fs.grad(lambda x: x * fs.grad(lambda y: x * y)(2.0))(3.0)) == 6
+
+
+@dataclasses.dataclass
+class Parameters:
+    first: fs.Array
+    second: fs.Array
+    rest: dict
+
+
+def test_trees_ties_and_leaves_that_are_not_floating(device):
+    w = fs.asarray([1.0, 2.0], fs.float16)
+    parameters = Parameters(w, w, {"count": fs.arange(2), "name": "a", "rate": 0.5, "unused": fs.ones(3)})
+
+    def f(p):
+        return (p.first * p.second * p.rest["count"] * p.rest["rate"]).sum(), p.rest["name"]
+
+    (value, name), grads = fs.value_and_grad(f, has_aux=True)(parameters)
+    assert (float(value), name) == (2, "a")
+    assert grads.first is grads.second
+    assert_same(grads.first, np.float16([0, 2]))
+    assert [grads.rest[key] for key in ("count", "name", "rate")] == [None] * 3
+    assert grads.rest["unused"].tolist() == [0, 0, 0]
+
+
+def test_gradients_are_arrays_of_their_own(device):
+    x = fs.ones(3)
+    first, second = fs.grad(lambda a, b: (a + b).sum(), (0, 1))(x, x)
+    first += 1
+    assert (first.tolist(), second.tolist()) == ([2, 2, 2], [1, 1, 1])
+
+
+def test_a_pullback_can_be_reused_after_its_inputs_change(device):
+    x = fs.asarray([1.0, 2.0])
+    result, pullback = fs.vjp(lambda x: {"y": fs.exp(x) * x}, x)
+    x[...] = 0
+    result["y"][...] = 0
+    for scale in (1, 2):
+        assert_close(pullback({"y": fs.full(2, scale, float)})[0], scale * np.exp([1.0, 2]) * [2, 3])
+    with pytest.raises(ValueError, match=r"shape \(3,\) does not match"):
+        pullback({"y": fs.ones(3)})
+
+
+def test_a_gradient_crosses_devices(device):
+    grad = fs.grad(lambda x: (x.to_device("cpu") ** 2).sum())(fs.asarray([1.0, 2.0]))
+    assert (grad.device, grad.tolist()) == (device, [2, 4])
+
+
+def test_custom_vjp_and_stop_gradient(device):
+    @fs.custom_vjp
+    def on_the_host(x, scale):
+        return fs.asarray(np.sin(np.asarray(x))) * scale
+
+    on_the_host.defvjp(
+        lambda x, scale: (on_the_host(x, scale), (x, scale)), lambda r, g: (g * fs.cos(r[0]) * r[1], None)
+    )
+    host, x = pair(3, float)
+    assert_close(
+        fs.grad(lambda x: (on_the_host(x, 2) * fs.stop_gradient(x)).sum())(x), 2 * np.cos(host) * host
+    )
+    assert_close(fs.jvp(lambda x: on_the_host(x, scale=3), (x,), (x,))[1], 3 * np.cos(host) * host)
+
+
+def test_custom_vjp_to_second_order(device):
+    exp = fs.custom_vjp(lambda x: fs.exp(x))
+    exp.defvjp(lambda x: (y := exp(x), y), lambda y, g: (g * y,))
+    assert float(fs.grad(fs.grad(lambda x: exp(2 * x)))(0.0)) == 4
+
+
+@pytest.mark.parametrize(
+    ("f", "error", "message"),
+    [
+        (lambda x: x, TypeError, r"real scalar, not float64 of shape \(2,\)"),
+        (lambda x: (x > 0).sum(), TypeError, "real scalar, not int64"),
+        (lambda x: x[:1].__iadd__(1), ValueError, "being differentiated"),
+        (lambda x: np.asarray(x * 2), TypeError, "stop_gradient"),
+        (lambda x: fs.asarray(float(x[0])), TypeError, "stop_gradient"),
+        (lambda x: fs.to_numpy([x]), TypeError, "stop_gradient"),
+        (lambda x: fs.custom_vjp(fs.sum)(x), TypeError, "defvjp"),
+    ],
+)
+def test_a_gradient_is_never_lost_in_silence(device, f, error, message):
+    x = fs.asarray([1.0, 2.0])
+    with pytest.raises(error, match=message):
+        fs.grad(f)(x)
+    assert x.tolist() == [1, 2]
+
+
+def test_the_tape_does_not_outlive_the_gradient(device):
+    _, x = pair((200, 200))
+    fs.synchronize(x)
+    before = fs.memory_stats().used
+    value, grad = fs.value_and_grad(lambda x: fs.tanh(fs.tanh(x @ x) @ x).sum())(x)
+    fs.synchronize(value, grad)
+    assert fs.memory_stats().used - before < 1.5 * x.nbytes

@@ -1,0 +1,224 @@
+"""What fuses with what, how few kernels are compiled, and that graphs bound themselves."""
+
+import gc
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+from checks import assert_close, assert_same, draw, launches, pair
+
+import fusile as fs
+from fusile._fusion import plan
+
+
+def gelu(xp, x):
+    return 0.5 * x * (1 + xp.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
+
+
+def softmax(xp, x, axis=-1):
+    e = xp.exp(x - x.max(axis, keepdims=True))
+    return e / e.sum(axis, keepdims=True)
+
+
+def layernorm(xp, x):
+    return (x - x.mean(-1, keepdims=True)) / xp.sqrt(x.var(-1, keepdims=True) + 1e-5) * x[0] + x[1]
+
+
+ONE_KERNEL = {
+    "axpy": (lambda xp, x: x * x[::-1] + x, (257, 1024)),
+    "gelu": (gelu, (257, 1024)),
+    "softmax": (softmax, (600, 1000)),
+    "softmax of short rows": (softmax, (20_000, 10)),
+    "softmax of long rows": (softmax, (600, 20_001)),
+    "softmax down columns": (lambda xp, x: softmax(xp, x, 1), (300, 40, 52)),
+    "layernorm": (layernorm, (8, 75, 768)),
+    "stencil": (lambda xp, u: u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:], (500, 500)),
+    "transpose": (lambda xp, x: x + 2 * x.mT, (3, 301, 301)),
+    "views of an expression": (lambda xp, x: (x * 2 + x[0]).T[1:, ::2] - 1, (500, 500)),
+    "heads merged": (lambda xp, x: (x + 1).transpose(0, 2, 1, 3).reshape(8, 64, -1) * 2, (8, 12, 64, 32)),
+    "nearest": (lambda xp, x: ((x[:, None] - x[:64]) ** 2).sum(-1).argmin(1), (20_000, 8)),
+    "small matmul and epilogue": (lambda xp, x: xp.tanh(x @ x.mT + 1), (10_000, 4, 4)),
+}
+
+
+@pytest.mark.parametrize(("f", "shape"), ONE_KERNEL.values(), ids=ONE_KERNEL)
+def test_one_kernel_and_no_large_temporary(device, f, shape):
+    host, x = pair(shape)
+    result = f(fs, x)
+    fs.reclaim()
+    before = fs.memory_stats().used
+    assert len(launches(result)) == 1
+    assert fs.memory_stats().peak - before < 1.3 * result.nbytes + x.nbytes / 4
+    assert_close(result, f(np, host))
+
+
+def test_one_long_row_is_spread_over_the_device(device):
+    host, x = pair(3_000_001)
+    result = softmax(fs, x)
+    assert len(launches(result)) > 1
+    assert_close(result, softmax(np, host))
+
+
+def test_roots_of_one_shape_share_a_kernel(device):
+    (a, x), (b, y) = pair(100), pair(100, seed=1)
+    results = [x + 1, y * 2, x > y]
+    assert len(launches(results)) == 1
+    for found, expected in zip(results, [a + 1, b * 2, a > b], strict=True):
+        assert_same(found, expected)
+
+
+def test_a_held_intermediate_is_recomputed_once_then_stored(device):
+    _, x = pair(100)
+    shared = fs.exp(x)
+    assert [launches(shared + 1), launches(shared * 2), launches(shared - 3)] == [
+        ["exp_add"],
+        ["exp_multiply"],
+        ["subtract"],
+    ]
+
+
+def test_a_reduction_is_not_recomputed(device):
+    _, x = pair((50, 100))
+    centred = x - x.mean(1, keepdims=True)
+    fs.eval(centred * 2)
+    assert not any("sum" in name for name in launches(centred))
+
+
+def test_an_expensive_operand_is_not_recomputed_for_each_row_that_it_is_broadcast_to(device):
+    host, x = pair(2000)
+    result = fs.sin(fs.exp(x))[:, None] * x
+    assert launches(result) == ["exp_sin", "multiply"]
+    assert_close(result, np.sin(np.exp(host))[:, None] * host)
+
+
+@pytest.mark.parametrize(
+    "program",
+    ["x += 1", "x[...] = x * x + 1", "x -= x.mean(1, keepdims=True)", "x[1] = x[0] * 2", "x[::2] *= x[0, 0]"],
+)
+def test_writes_fuse_in_place(device, program):
+    host, x = pair((600, 256))
+    fs.reclaim()
+    before = fs.memory_stats().used
+    with fs.profile() as profile:
+        exec(program, {"x": x})
+    exec(program, {"x": host})
+    assert len(profile.launches) == 1 + ("x[0, 0]" in program)
+    assert fs.memory_stats().peak - before < x.nbytes / 8
+    assert_close(x, host)
+
+
+def test_each_op_rounds_and_none_is_contracted(device):
+    for dtype in (np.float16, fs.bfloat16, np.float32):
+        (a, x), (b, y) = pair(4096, dtype), pair(4096, dtype, seed=1)
+        assert_same((x * y + x) / y - fs.sqrt(abs(x)), (a * b + a) / b - np.sqrt(abs(a)))
+
+
+def kernels_built(work):
+    before = len(plan._kernels)
+    work()
+    return len(plan._kernels) - before
+
+
+def test_new_lengths_and_scalars_reuse_kernels(device):
+    def lengths():
+        for n in range(1, 101):
+            host, x = pair(n * 37)
+            assert_same(x * x - x[::-1] / 3, host * host - host[::-1] / 3)
+
+    def scalars():
+        host, x = pair(50)
+        for n in range(100):
+            assert_same(x * (n / 7) - n * x * x, host * (n / 7) - n * host * host)
+
+    assert 1 <= kernels_built(lengths) <= 8
+    assert kernels_built(scalars) == 1
+
+
+def test_a_long_loop_runs_in_flat_memory_and_stops_compiling(device):
+    def steps(x, v, count):
+        for _ in range(count):
+            v = v - x * 0.001
+            x = x + v * 0.001
+        return x, v
+
+    host, x = pair(64)
+    state = steps(x, x, 2000)
+    gc.collect()
+    objects, used, kernels = len(gc.get_objects()), fs.memory_stats().used, len(plan._kernels)
+    state = steps(*state, 98_000)
+    gc.collect()
+    assert len(gc.get_objects()) - objects < 5000
+    assert fs.memory_stats().used - used < 1 << 16
+    assert len(plan._kernels) - kernels <= 2
+    assert_same(state[0], steps(host, host, 100_000)[0])
+
+
+def test_readers_that_are_gone_are_forgotten(device):
+    _, x = pair(4)
+    tracemalloc.start()
+    for _ in range(20_000):
+        x + 1
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept < 100_000
+
+
+def test_a_graph_does_not_keep_large_arrays_alive(device):
+    host = draw(1 << 22)
+    total = fs.zeros(host.shape, fs.float32)
+    fs.reclaim()
+    before = fs.memory_stats().used
+    for _ in range(40):
+        total = total + fs.asarray(host)
+    assert fs.memory_stats().peak - before < 16 * host.nbytes
+    assert_close(total, host * 40)
+
+
+def test_many_operands_are_cut_to_fit_the_arguments(device):
+    pairs = [pair((6, 9), seed=seed) for seed in range(200)]
+    assert_same(sum(x[1:, ::2] for _, x in pairs), sum(host[1:, ::2] for host, _ in pairs))
+
+
+def test_stencils_of_stencils_stay_small(device):
+    def smooth(u):
+        for _ in range(12):
+            u = u[:-2, 1:-1] + u[2:, 1:-1] - u[1:-1, :-2] - u[1:-1, 2:]
+        return u
+
+    host, x = pair((64, 64))
+    with fs.profile() as profile:
+        assert_same(smooth(x), smooth(host))
+    assert len(profile.launches) == 12
+
+
+def test_threads_share_pending_expressions(device):
+    host, x = pair(1000)
+    shared = [x * scale + 1 for scale in range(50)]
+    results = {}
+
+    def work(number):
+        results[number] = [fs.to_numpy(y + number) for y in shared]
+
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
+    for thread in threads:
+        thread.start()
+    x[...] = 0
+    for thread in threads:
+        thread.join()
+    for number in range(4):
+        np.testing.assert_array_equal(results[number], [host * scale + 1 + number for scale in range(50)])
+
+
+def test_more_than_two_to_the_31_elements(device):
+    count = (1 << 31) + 5
+    if device._engine.limits.allocation_bytes < count:
+        pytest.skip(f"{device} cannot allocate {count:,} bytes")
+    x = (fs.arange(count) % 251).astype(fs.uint8)
+    fs.eval(x)
+    x[-2] = 255
+    assert x[-3:].tolist() == [(count - 3) % 251, 255, (count - 1) % 251]
+    assert int(x.argmax()) == count - 2
+    assert int((x[::-1] == 0).sum()) == (count + 250) // 251
+    del x
+    fs.reclaim()

@@ -1,0 +1,104 @@
+"""Reductions agree with NumPy in every layout that has a schedule of its own."""
+
+import numpy as np
+import pytest
+from checks import assert_close, assert_same, compiles_slowly, draw, pair
+
+import fusile as fs
+from fusile._dtypes import ALL
+
+LAYOUTS = [
+    ((1,), None),
+    ((13,), 0),
+    ((1_000_003,), None),
+    ((1 << 20,), 0),
+    ((3000, 3), 1),
+    ((3000, 17), 1),
+    ((700, 260), -1),
+    ((3, 70_001), 1),
+    ((70_001, 3), 0),
+    ((2000, 512), 0),
+    ((5, 3001), 0),
+    ((9, 400, 31), 1),
+    ((40, 7, 300), (0, 2)),
+    ((3, 50, 4), (0, 2)),
+    ((6, 7), ()),
+]
+
+
+@pytest.mark.parametrize(("shape", "axis"), LAYOUTS, ids=str)
+def test_layouts(device, shape, axis):
+    host, x = pair(shape)
+    counts, y = pair(shape, "int16")  # full of ties, which the first must win
+    found = [x.sum(axis), x.max(axis), y.sum(axis)]
+    expected = [host.sum(axis, np.float64).astype(np.float32), host.max(axis), counts.sum(axis)]
+    if not isinstance(axis, tuple):
+        found, expected = [*found, y.argmax(axis)], [*expected, counts.argmax(axis)]
+    fs.eval(found)
+    for pair_ in zip(found, expected, strict=True):
+        assert_close(*pair_)
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1, 2])
+def test_strided_and_broadcast_operands(device, axis):
+    host, x = pair((40, 50, 60), "int32")
+    for view in (
+        lambda xp, a: a.transpose(2, 0, 1)[::-1, 1:, ::2],
+        lambda xp, a: xp.broadcast_to(a[:, :1], a.shape),
+    ):
+        found = [view(fs, x).argmin(axis, keepdims=True), view(fs, x).sum(axis, keepdims=True)]
+        fs.eval(found)
+        assert_same(found[0], view(np, host).argmin(axis, keepdims=True))
+        assert_same(found[1], view(np, host).sum(axis, keepdims=True))
+
+
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+def test_every_reduction_of_every_dtype(device, dtype):
+    if compiles_slowly(device) and dtype not in (fs.bool, fs.uint8, fs.float16, fs.complex64):
+        pytest.skip("thinned out")
+    host, x = pair((6, 20), dtype)
+    names = ["sum", "prod", "min", "max", "any", "all", "argmin", "argmax", "mean", "var", "std"]
+    found = [getattr(x, name)(1) for name in names]
+    fs.eval(found)
+    half = dtype in (fs.float16, fs.bfloat16)
+    for name, result in zip(names, found, strict=True):
+        expected = getattr(host.astype(np.float32) if half else host, name)(1)
+        assert_close(result, expected.astype(dtype) if half and expected.dtype.kind == "f" else expected)
+
+
+@pytest.mark.parametrize("length", [9, 300])
+def test_nan_and_infinity(device, length):
+    host = draw((4, length))
+    host[0, [5, 7]], host[1], host[2] = np.nan, -np.inf, np.inf
+    x = fs.asarray(host)
+    names = ["min", "max", "argmin", "argmax"]
+    found = [getattr(x, name)(1) for name in names]
+    fs.eval(found)
+    for name, result in zip(names, found, strict=True):
+        assert_same(result, getattr(host, name)(1))
+
+
+def test_empty_reductions(device):
+    x = fs.zeros((0, 3))
+    assert [x.sum(0).tolist(), x.prod().item(), x.all().item(), x.any().item()] == [[0, 0, 0], 1, True, False]
+    assert x.max(1).shape == (0,) and np.isnan(x.mean().item())
+
+
+def test_sums_are_accurate_and_repeat(device):
+    assert float(fs.ones(5000, fs.float16).mean()) == 1
+    host = np.random.default_rng(0).random(1 << 24, np.float32)
+    x = fs.asarray(host)
+    sums = {float(x.sum()) for _ in range(5)}
+    assert len(sums) == 1
+    assert sums.pop() == pytest.approx(host.sum(dtype=np.float64), rel=1e-6)
+    assert float((x + 1000).var()) == pytest.approx(1 / 12, rel=1e-2)
+
+
+def test_options(device):
+    host, x = pair((4, 30))
+    assert_close(x.var(1, ddof=1), host.var(1, ddof=1))
+    assert_close(fs.std(x, axis=0, correction=2, keepdims=True), host.std(0, ddof=2, keepdims=True))
+    assert_close(x.sum(1, "int8"), host.sum(1, "int8"))
+    out = fs.empty(4, fs.float64)
+    assert x.max(1, out) is out
+    assert_same(out, host.max(1).astype(np.float64))
