@@ -8,10 +8,12 @@ Each result is compared with that of the first peer that can compute it.
 """
 
 import argparse
+import itertools
 import json
+import math
 import sys
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import awkward
@@ -31,10 +33,16 @@ def main_table(shrink):
     return {name: (*case, "float32") for name, case in (forward | workloads.gradient_cases(shrink)).items()}
 
 
+@cache
+def uniform():
+    return np.random.default_rng(0).random(1 << 28, np.float32)
+
+
 def inputs_for(shapes, dtype):
-    """Uniform in [0, 1), drawn on the default device since the host is slow at it."""
-    rng = fs.random.default_rng(0)
-    return [fs.to_numpy(rng.random(shape, dtype=fs.float32).astype(dtype)) for shape in shapes]
+    """Uniform in [0, 1): different stretches of one long draw."""
+    ends = itertools.accumulate(map(math.prod, shapes), initial=0)
+    stretches = [uniform()[start:stop] for start, stop in itertools.pairwise(ends)]
+    return [x.reshape(shape).astype(dtype, copy=False) for x, shape in zip(stretches, shapes, strict=True)]
 
 
 def sample(library, result):
@@ -95,7 +103,7 @@ def run_case(name, case, fusile, peers):
     with fs.profile() as profile:
         fusile.wait(fusile.function(case[0], case[3])(*[fusile.from_host(x) for x in hosts]))
     rows["fusile"]["launches"] = len(profile.launches)
-    if name == "mlp_grad":
+    if name == "mlp_grad" and hasattr(fs, "jit"):
         rows["fs.jit"] = measure(libraries.Fusile(fusile.device, replay=True), case, hosts)
     ours = list(rows)
     for peer, library in peers.items():

@@ -93,17 +93,23 @@ def test_an_expensive_operand_is_not_recomputed_for_each_row_that_it_is_broadcas
 
 
 @pytest.mark.parametrize(
-    "program",
-    ["x += 1", "x[...] = x * x + 1", "x -= x.mean(1, keepdims=True)", "x[1] = x[0] * 2", "x[::2] *= x[0, 0]"],
+    ("program", "count"),
+    [
+        ("x += 1", 1),
+        ("x[...] = x * x + 1", 1),
+        ("x[1] = x[0] * 2", 1),
+        ("x -= x.mean(1, keepdims=True)", 2),
+        ("x[::2] *= x[0, 0]", 2),
+    ],
 )
-def test_writes_fuse_in_place(device, program):
+def test_writes_fuse_in_place(device, program, count):
     host, x = pair((600, 256))
     fs.reclaim()
     before = fs.memory_stats().used
     with fs.profile() as profile:
         exec(program, {"x": x})
     exec(program, {"x": host})
-    assert len(profile.launches) == 1 + ("x[0, 0]" in program)
+    assert len(profile.launches) == count
     assert fs.memory_stats().peak - before < x.nbytes / 8
     assert_close(x, host)
 

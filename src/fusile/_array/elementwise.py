@@ -57,7 +57,7 @@ def apply(op: Op, *operands: Any) -> Array:
             for x, d in zip(operands, typed.inputs, strict=True)
         ]
     )
-    result = own(pending(engine, typed, args, typed.output, shape), True)
+    result = own(pending(engine, typed, args, typed.output, shape), op is not ops.where)
     if _tapes and recording.is_differentiable(typed.output) and recording.is_tracked(*operands):
         _record(op, operands, typed.inputs, result)
     return result
