@@ -160,7 +160,9 @@ def fusile_handler(host_weights):
 
 def peer_handler(library, host_weights):
     weights, run = [library.from_host(w) for w in host_weights], library.function(model, 0)
-    return lambda request: asyncio.to_thread(lambda: library.to_host(run(library.from_host(request), *weights)))
+    return lambda request: asyncio.to_thread(
+        lambda: library.to_host(run(library.from_host(request), *weights))
+    )
 
 
 async def serve(handle, request, expected):
@@ -211,7 +213,9 @@ async def measure(device, peer_names):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--device")
     parser.add_argument("--peers", help="of cupy, torch and jax, with commas")
     options = parser.parse_args()

@@ -6,14 +6,14 @@ only waits. So it does not matter which task awaits it, and cancelling ends the 
 
 from __future__ import annotations
 
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import numpy as np
 
 from fusile import _dtypes as dt
 from fusile import _runtime, tree
-from fusile._array import arguments, creation, transfer
+from fusile._array import arguments, creation, recording, transfer
 from fusile._array.arguments import DeviceLike
 from fusile._array.array import Array, own
 from fusile._fusion.evaluation import check_dtype
@@ -30,20 +30,30 @@ def synchronize(*trees: Any) -> Coroutine[Any, Any, None]:
 
 def to_numpy(tree_: Any, /) -> Coroutine[Any, Any, Any]:
     """Starts copying each array of the tree, as it is now. The coroutine gives the tree with NumPy arrays."""
+    if type(tree_) is Array:  # the usual case needs no walk
+        recording.refuse_tracked(tree_, "to_numpy")
+        with lock:
+            return _start_download(*transfer.stage([tree_]))()
     with lock:
         staged = transfer.stage_tree(tree_)
-        downloads = {key: Download(each.memory, each.offset, each.nbytes) for key, each in staged.items()}
-    layouts = {key: (each.dtype, each.shape) for key, each in staged.items()}
-    # The caller may change its containers before the coroutine runs.
-    frozen = tree.map(lambda leaf: leaf, tree_)
+        downloads = {key: _start_download(each) for key, each in staged.items()}
+    frozen = tree.map(lambda leaf: leaf, tree_)  # the caller may change its containers meanwhile
 
     async def collect() -> Any:
-        hosts = {}
-        for key, (dtype, shape) in layouts.items():
-            hosts[key] = (await downloads.pop(key).result_later()).view(dtype).reshape(shape)
+        hosts = {key: await finish() for key, finish in downloads.items()}
         return tree.map(lambda leaf: hosts.get(id(leaf), leaf), frozen)
 
     return collect()
+
+
+def _start_download(staged: transfer.Staged) -> Callable[[], Coroutine[Any, Any, transfer.Host]]:
+    memory, offset, nbytes, dtype, shape = staged
+    download = Download(memory, offset, nbytes)
+
+    async def finish() -> transfer.Host:
+        return (await download.result_later()).view(dtype).reshape(shape)
+
+    return finish
 
 
 def asarray(host: Any, /, dtype: Any = None, *, device: DeviceLike = None) -> Coroutine[Any, Any, Array]:

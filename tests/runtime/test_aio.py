@@ -18,7 +18,9 @@ def test_a_tree_comes_back_with_its_structure_and_sharing(device):
 
     async def main():
         y = x + 1
-        return await fs.aio.to_numpy({"twice": [y, y], "view": x.T, "sum": x.sum(), "none": x[:0], "name": "a"})
+        return await fs.aio.to_numpy(
+            {"twice": [y, y], "view": x.T, "sum": x.sum(), "none": x[:0], "name": "a"}
+        )
 
     result = asyncio.run(main())
     assert result["twice"][0] is result["twice"][1] and result["name"] == "a"
@@ -92,5 +94,5 @@ def test_many_requests_share_weights_from_tasks_and_threads(device):
 
 
 def test_importing_fusile_loads_no_driver_compiler_or_asyncio():
-    code = "import sys, fusile; fusile.aio; print(*{'asyncio', 'cuda', 'llvmlite', 'pyopencl'} & set(sys.modules))"
+    code = "import sys, fusile.aio; print(*{'asyncio', 'cuda', 'llvmlite', 'pyopencl'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""

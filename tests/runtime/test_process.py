@@ -14,7 +14,8 @@ IN_CHILD = """
             def use():
                 try:
                     rig = rig_for(name)
-                    print(rig.read(rig.add(rig.full(1), 1, program=rig.engine.program(add_kernel("second_add")))))
+                    cold = rig.engine.program(add_kernel("second_add"))
+                    print(rig.read(rig.add(rig.full(1), 1, program=cold)))
                 except RuntimeError as error:
                     print(error)
 

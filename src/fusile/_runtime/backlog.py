@@ -63,6 +63,8 @@ class Backlog:
 
     def admits(self, lane: Lane, gate: Gate | None) -> bool:
         """Whether the operation with the lane's latest ticket can go straight to the driver."""
+        if not self.entries:
+            return self._is_ready(lane, lane.issued, gate)
         # A busy caller hardly lets the helper have the GIL, so it removes more entries than it adds.
         for _ in range(3):
             if not (self.entries and self._run_head_if_ready()):

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -48,6 +49,16 @@ def allow_tf32() -> Iterator[None]:
         yield
     finally:
         _tf32.reset(token)
+
+
+@lru_cache(maxsize=1024)
+def _classify(spec: Gemm, tf32: bool) -> tuple[str, bool]:
+    """Roughly what a BLAS chooses its kernel by, and whether the product is brief."""
+    dtype, batch, m, n, k, a, b, _ = spec
+    magnitudes = [size.bit_length() for size in (batch, m, n, k)]
+    aligned = not (a.leading | b.leading | a.offset | b.offset | n) & 7
+    variant = f"{dtype} {a.transposed} {b.transposed} {magnitudes} {aligned} {tf32}"
+    return variant, batch * m * n * k <= BRIEF_PRODUCT
 
 
 class Engine(_native.Core):
@@ -129,7 +140,7 @@ class Engine(_native.Core):
             scalars += struct.pack("I", RECORD_WORDS * len(sheet.entries))
             sheet.entries.append((check, program.kernel.faults))
 
-        label = Label(program.kernel.name, nbytes, program=program)
+        label = Label(program.kernel.name, nbytes, program) if profiling.active else None
         checker = add_fault_record if program.kernel.faults else None
         self.submit(current_stream(), label, run, reads, writes, gate=program, checker=checker)
 
@@ -162,24 +173,21 @@ class Engine(_native.Core):
             nonlocal function
             function = check.guard(function)
 
-        label = Label(name, sum(memory.nbytes for memory in {*reads, *writes}))
+        label = Label(name, sum(each.nbytes for each in {*reads, *writes})) if profiling.active else None
         checker = catch_errors if self.backend.calls_later else None
         self.submit(current_stream(), label, run, [*reads], [*writes], gate=gate, checker=checker)
 
     def gemm(self, spec: Gemm, out: Memory, a: Memory, b: Memory, whole: bool) -> None:
         """`whole` says that the product replaces all of `out`."""
         handles, tf32 = (out.handle, a.handle, b.handle), _tf32.get()
-        dtype, batch, m, n, k, left, right, _ = spec
-        # Roughly what a BLAS chooses its kernel by: the layout, the magnitudes, and the alignment.
-        magnitudes = batch.bit_length(), m.bit_length(), n.bit_length(), k.bit_length()
-        aligned = not (left.leading | right.leading | left.offset | right.offset | n) & 7
+        variant, brief = _classify(spec, tf32)
         self.call(
             "gemm",
             lambda queue: queue.gemm(spec, *handles, tf32),
             [a, b] if whole else [a, b, out],
             [out],
-            variant=(dtype, left.transposed, right.transposed, magnitudes, aligned, tf32),
-            brief=batch * m * n * k <= BRIEF_PRODUCT,
+            variant=variant,
+            brief=brief,
         )
 
     # The door
@@ -187,7 +195,7 @@ class Engine(_native.Core):
     def submit(
         self,
         stream: Stream,
-        label: Label,
+        label: Label | None,
         action: Action,
         reads: list[Memory],
         writes: list[Memory],
@@ -202,13 +210,14 @@ class Engine(_native.Core):
         `keep` lives until the operation has run. An operation that can fail as it runs has a `checker`,
         which is given a check and sees to it that it is settled.
         """
-        self.backlog.hold_back_caller()
-        with self.lock:
+        if self.diverted:
+            self.backlog.hold_back_caller()
             self.raise_if_lost()
+        with self.lock:
             lane = stream._lanes[self]
             lane.limit = 0  # keeps other threads' warm launches off this lane until the operation is in
             lane.order(reads, writes)
-            if profiling.active:
+            if label is not None and profiling.active:
                 action = profiling.note_operation(label, action, stream, lane)
             if keep is not None:
                 lane.kept.append(keep)
@@ -227,7 +236,6 @@ class Engine(_native.Core):
             finally:
                 lane.reopen()
                 if keep is not None or lane.issued > lane.limit:
-                    lane.catch_up()
                     lane.fence()
 
     # Progress and failure

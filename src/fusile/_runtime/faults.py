@@ -149,14 +149,17 @@ class Check(Mark):
     def settle(self, fault: Fault | None = None) -> None:
         with _lock:
             super().settle(fault)
-            ledger = self._ledger()
             if self.fault is None:
                 self.withdraw()
-            elif ledger is not None and len(ledger) > LEDGER_LENGTH:
-                # A loop that fails at every step and never waits is spoken for by its first faults.
-                if all(check.fault and check is not self for check in islice(ledger, LEDGER_LENGTH)):
-                    self.fault.observed = True
-                    self.withdraw()
+            elif self._is_surplus():
+                self.fault.observed = True
+                self.withdraw()
+
+    def _is_surplus(self) -> bool:
+        """A loop that fails at every step and never waits is spoken for by its first faults."""
+        ledger = self._ledger() or ()
+        first = islice(ledger, LEDGER_LENGTH)
+        return len(ledger) > LEDGER_LENGTH and all(check.fault and check is not self for check in first)
 
     def withdraw(self) -> None:
         with _lock:

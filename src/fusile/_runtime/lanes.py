@@ -111,6 +111,8 @@ class Lane(_native.Lane):
 
     def _place_fence(self) -> None:
         self.limit = 0  # recording lets other threads run, and the warm path must stay out meanwhile
+        if len(self.fences) > 1:  # somebody has to look now and then, even if nobody ever waits
+            self.catch_up()
         fence = Fence(self, self.sheet, self.kept)
         self.sheet, self.kept = None, []
         if self.engine.backlog.entries:

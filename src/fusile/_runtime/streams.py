@@ -22,7 +22,7 @@ from fusile._runtime.waiting import Waitable, running_loop
 from fusile._runtime.workers import Signal
 
 if TYPE_CHECKING:
-    from asyncio import Task
+    from asyncio import AbstractEventLoop, Task
 
     from fusile._runtime.engine import Engine
 
@@ -55,12 +55,12 @@ class Stream:
         return _event_for(self, ())
 
     def __enter__(self) -> Stream:
-        _stack().append(self)
+        _stack(running_loop()).append(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
         # A generator can leave its block in another task than the one that entered it.
-        streams = _stack()
+        streams = _stack(running_loop())
         if len(streams) > 1 and streams[-1] is self:
             streams.pop()
 
@@ -77,9 +77,8 @@ _thread = _ThreadStreams()
 _tasks: dict[weakref.ref[Task[Any]], list[Stream]] = {}
 
 
-def _stack() -> list[Stream]:
+def _stack(loop: AbstractEventLoop | None) -> list[Stream]:
     """This task's or this thread's own stream, followed by those of the `with` blocks that it is in."""
-    loop = running_loop()
     task = None if loop is None else sys.modules["asyncio"].current_task(loop)
     if task is None:
         return _thread.stack
@@ -100,9 +99,9 @@ def current_stream() -> Stream:
     """The stream of the innermost `with Stream():`, or else this task's or this thread's own."""
     # Every launch asks, so the usual answer is given without a further call.
     accelerator = sys.modules.get("_asyncio")
-    if accelerator is None or accelerator._get_running_loop() is None:
+    if accelerator is None or (loop := accelerator._get_running_loop()) is None:
         return _thread.stack[-1]
-    return _stack()[-1]
+    return _stack(loop)[-1]
 
 
 class Event:
@@ -179,9 +178,12 @@ class Event:
             engine = fence.lane.engine
             if engine.failure is not None:
                 return copy.copy(engine.failure)
-            if any(mark.open for mark in self._marks):
-                # The launches behind a mark have run, but their own lanes may not have noticed.
-                engine.catch_up()
+        if not (self._marks or self._checks):
+            return None
+        if any(mark.open for mark in self._marks):
+            # The launches behind a mark have run, but their own lanes may not have noticed.
+            for fence in self._fences:
+                fence.lane.engine.catch_up()
         faults = dict.fromkeys(mark.fault for mark in (*self._marks, *self._checks) if mark.fault)
         if not faults:
             return None
@@ -198,19 +200,20 @@ _ALREADY_DONE.set()
 def _event_for(stream: Stream, memories: Iterable[Memory]) -> Event:
     """Covers the stream, and the writes to some memory."""
     # The checks are noted first: one that another thread adds later may lie beyond the fences.
-    checks = list(stream._ledger)
+    checks, lanes = list(stream._ledger), stream._lanes.copy()
     fences: dict[Fence, None] = {}
     marks, engines = [], set()
     for memory in memories:
         engines.add(memory.engine)
         if write := memory.pending_write:
             lane, ticket = write
-            fences[lane.fence(ticket)] = None
+            if lanes.get(lane.engine) is not lane:
+                fences[lane.fence(ticket)] = None
         elif memory.mark is not None and memory.mark.open:
             memory.engine.catch_up()
         if memory.mark is not None:
             marks.append(memory.mark)
-    for engine, lane in list(stream._lanes.items()):
+    for engine, lane in lanes.items():
         # A lost device is no reason to withhold what another one has computed.
         if engine.failure is None or not engines:
             fences[lane.fence()] = None

@@ -54,7 +54,7 @@ def implicit_transfer(what: str) -> None:
 
 
 def _snapshot(target: Bytes, host: NDArray[Any]) -> None:
-    np.copyto(target[: host.nbytes].view(host.dtype).reshape(host.shape), host)
+    np.ndarray(host.shape, host.dtype, target)[...] = host
 
 
 def upload(engine: Engine, host: NDArray[Any], stream: Stream) -> Memory:
@@ -131,7 +131,7 @@ class _Landing:
         return self.array if self.staged is None else self.array.copy()
 
 
-def _start_download(memory: Memory, offset: int, nbytes: int) -> tuple[_Landing, Mark | None]:
+def _start_download(stream: Stream, memory: Memory, offset: int, nbytes: int) -> tuple[_Landing, Mark | None]:
     if offset < 0 or nbytes < 0 or (nbytes and offset + nbytes > memory.nbytes):
         raise ValueError(f"download: {nbytes} bytes at {offset} are not within {memory.nbytes} bytes")
     engine, handle = memory.engine, memory.handle
@@ -142,15 +142,15 @@ def _start_download(memory: Memory, offset: int, nbytes: int) -> tuple[_Landing,
             queue.download(handle, offset, landing.array)
 
     label = profiling.Label("download", nbytes, transfer=True)
-    return landing, engine.submit(current_stream(), label, copy, [memory], [], gate=landing, keep=landing)
+    return landing, engine.submit(stream, label, copy, [memory], [], gate=landing, keep=landing)
 
 
 class Download:
     """A copy to the host, under way on the current stream."""
 
     def __init__(self, memory: Memory, offset: int, nbytes: int) -> None:
-        self._landing, mark = _start_download(memory, offset, nbytes)
         stream = current_stream()
+        self._landing, mark = _start_download(stream, memory, offset, nbytes)
         checks = list(stream._ledger)
         self._event = Event([stream._lanes[memory.engine].fence()], [] if mark is None else [mark], checks)
 
@@ -159,7 +159,7 @@ class Download:
         return self._landing.collect()
 
     async def result_later(self) -> Bytes:
-        await self._event
+        await self._event._wait_later()
         landing = self._landing
         if landing.staged is not None and landing.array.nbytes > INLINE_BYTES:
             return await _copiers.submit(landing.collect).result_later()
@@ -170,7 +170,7 @@ def fetch(engine: Engine, source: Memory) -> Memory:
     """Copies another device's memory by way of the host. The backlog's thread waits for the first half."""
     stream, nbytes = current_stream(), source.nbytes
     memory = engine.allocate(nbytes)
-    landing, mark = _start_download(source, 0, nbytes)
+    landing, mark = _start_download(stream, source, 0, nbytes)
     origin, handle = source.engine, memory.handle
     arrival = Event([stream._lanes[origin].fence()], [], [])
 

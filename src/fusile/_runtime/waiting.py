@@ -13,8 +13,9 @@ import selectors
 import sys
 import threading
 import time
+import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, ClassVar
 
 from fusile._runtime._native import Mailbox
@@ -52,13 +53,15 @@ class Waitable:
             pass
 
     async def suspend(self) -> None:
+        await _next_turn()  # even a wait that is already over lets the other tasks run
+        if self.poll(0):
+            return
+
         import asyncio
 
-        # Even a wait that is already over gives the other tasks a turn.
-        await asyncio.sleep(0)
         loop = asyncio.get_running_loop()
         board = _LoopBoard.of(loop)
-        if self.poll(0 if board.pending else POLL_SECONDS):
+        if not board.pending and self.poll(POLL_SECONDS):  # a loop with other waits has better things to do
             return
 
         def wake() -> None:
@@ -78,6 +81,11 @@ class Waitable:
         loop = running_loop()
         board = _ThreadBoard.get() if loop is None else _LoopBoard.of(loop)
         board.add(self, callback)
+
+
+@types.coroutine
+def _next_turn() -> Generator[None, None, None]:
+    yield
 
 
 def running_loop() -> AbstractEventLoop | None:

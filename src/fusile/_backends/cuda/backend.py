@@ -170,15 +170,15 @@ class CudaQueue(_native.CudaQueue):
         self._watching = threading.Lock()
 
     def upload(self, handle: int, host: Bytes) -> None:
-        self._backend.enter()
+        self.enter()
         call(driver.cuMemcpyHtoDAsync, handle, host, host.nbytes, self._handle)
 
     def download(self, handle: int, offset: int, host: Bytes) -> None:
-        self._backend.enter()
+        self.enter()
         call(driver.cuMemcpyDtoHAsync, host, handle + offset, host.nbytes, self._handle)
 
     def call(self, function: Callable[[], None], brief: bool) -> None:
-        self._backend.enter()
+        self.enter()
         function()
 
     def gemm(self, spec: Gemm, out: int, a: int, b: int, tf32: bool) -> None:
@@ -201,13 +201,13 @@ class CudaQueue(_native.CudaQueue):
         try:
             event = _Event(spares.pop(), spares)
         except IndexError:
-            self._backend.enter()
+            self.enter()
             event = _Event(int(call(driver.cuEventCreate, flags)), spares)
         self.record_event(event.handle)
         return event
 
     def follow(self, other: CudaQueue, event: _Event) -> None:
-        self._backend.enter()
+        self.enter()
         call(driver.cuStreamWaitEvent, self._handle, event.handle, 0)
 
     def poll(self, event: _Event, seconds: float) -> bool:

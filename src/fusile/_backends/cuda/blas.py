@@ -5,6 +5,7 @@ One handle serves every stream of a device, which the runtime allows: it makes o
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -64,23 +65,30 @@ class Blas:
             raise kind(f"matmul: cuBLAS failed with {error} for {spec}") from None
 
     def _multiply(self, spec: Gemm, out: int, a: int, b: int, tf32: bool) -> None:
-        dtype, batch, m, n, k = spec[:5]
-        compute = COMPUTE_64F if dt.real_part(dtype) is dt.float64 else COMPUTE_32F
-        one, zero = _ONE_AND_ZERO[compute]
-        if tf32 and dt.real_part(dtype) is dt.float32:
-            compute = COMPUTE_TF32
+        cublas = self._cublas
+        multiply = cublas.gemm_ex_64 if spec.batch == 1 else cublas.gemm_strided_batched_ex_64
+        head, (b_at, b_rest), (a_at, a_rest), zero, (out_at, out_rest), tail = _arguments(spec, tf32)
+        multiply(
+            self._handle, *head, b + b_at, *b_rest, a + a_at, *a_rest, zero, out + out_at, *out_rest, *tail
+        )
 
-        def operand(address: int, matrix: Matrix, rows: int, columns: int) -> tuple[int, ...]:
-            lines, length = (columns, rows) if matrix.transposed else (rows, columns)
-            # cuBLAS checks the leading dimension even where there is one line, and it means nothing.
-            leading = length if lines == 1 else matrix.leading
-            described = address + matrix.offset * dtype.itemsize, DATA_TYPES[dtype], leading
-            return described if batch == 1 else (*described, matrix.batch_stride)
 
-        # cuBLAS is column-major, so it is asked for the transpose: out' = b' a'.
-        head = self._handle, spec.b.transposed, spec.a.transposed, n, m, k, one
-        matrices = *operand(b, spec.b, k, n), *operand(a, spec.a, m, k), zero, *operand(out, spec.out, m, n)
-        if batch == 1:
-            self._cublas.gemm_ex_64(*head, *matrices, compute, DEFAULT_ALGORITHM)
-        else:
-            self._cublas.gemm_strided_batched_ex_64(*head, *matrices, batch, compute, DEFAULT_ALGORITHM)
+@lru_cache(maxsize=1024)
+def _arguments(spec: Gemm, tf32: bool) -> tuple[Any, ...]:
+    """cuBLAS's arguments, in order. It is column-major, so it is asked for the transpose: out' = b' a'."""
+    dtype, batch, m, n, k, a, b, out = spec
+    compute = COMPUTE_64F if dt.real_part(dtype) is dt.float64 else COMPUTE_32F
+    one, zero = _ONE_AND_ZERO[compute]
+    if tf32 and dt.real_part(dtype) is dt.float32:
+        compute = COMPUTE_TF32
+
+    def operand(matrix: Matrix, rows: int, columns: int) -> tuple[int, tuple[int, ...]]:
+        """Its offset in bytes, and what follows its address."""
+        lines, length = (columns, rows) if matrix.transposed else (rows, columns)
+        # cuBLAS checks the leading dimension even where there is one line, and it means nothing.
+        layout = DATA_TYPES[dtype], length if lines == 1 else matrix.leading
+        return matrix.offset * dtype.itemsize, layout if batch == 1 else (*layout, matrix.batch_stride)
+
+    head = b.transposed, a.transposed, n, m, k, one
+    tail = (compute, DEFAULT_ALGORITHM) if batch == 1 else (batch, compute, DEFAULT_ALGORITHM)
+    return head, operand(b, k, n), operand(a, m, k), zero, operand(out, m, n), tail

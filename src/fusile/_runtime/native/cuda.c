@@ -54,6 +54,10 @@ static int cuda_synchronize_idle(Queue *base) {
     return status ? status : driver.synchronize_stream(queue->stream);
 }
 
+static PyObject *queue_enter(CudaQueue *self, PyObject *Py_UNUSED(args)) {
+    return none_or_error(&self->base, "cuCtxSetCurrent", driver.set_context(self->context));
+}
+
 static PyObject *queue_record_event(CudaQueue *self, PyObject *number) {
     void *event = PyLong_AsVoidPtr(number);
     if (PyErr_Occurred()) return NULL;
@@ -134,6 +138,7 @@ PyTypeObject CudaQueueType = {
     .tp_new = PyType_GenericNew,
     .tp_init = (initproc)queue_init,
     .tp_methods = (PyMethodDef[]){
+        {"enter", (PyCFunction)queue_enter, METH_NOARGS, NULL},
         {"record_event", (PyCFunction)queue_record_event, METH_O, NULL},
         {"poll_event", (PyCFunction)queue_poll_event, METH_VARARGS, NULL},
         {"watch_event", (PyCFunction)queue_watch_event, METH_VARARGS, NULL},
