@@ -1,38 +1,75 @@
 """NumPy-style code as fused kernels on CUDA, OpenCL and the CPU, with gradients and asyncio."""
 
+# Whatever is imported here without a leading underscore is public, and lands in `__all__`.
+# `import x as x` and `import *` are the two forms that type checkers take as exports.
 # ruff: noqa: F403
-from math import e, inf, nan, pi
+import importlib as _importlib
+import math as _math
+import typing as _typing
 
-from fusile import _dtypes, aio, tree
-from fusile._array import Array
+from fusile import _missing
+from fusile import aio as aio
+from fusile import lib as lib
+from fusile import tree as tree
+from fusile._array import *
 from fusile._array.creation import *
 from fusile._array.elementwise import *
 from fusile._array.joining import *
+from fusile._array.methods import API_VERSIONS as _API_VERSIONS
 from fusile._array.products import *
 from fusile._array.reductions import *
 from fusile._array.transfer import *
-from fusile._array.ufuncs import UFUNCS as _UFUNCS
+from fusile._array.ufuncs import *
 from fusile._array.views import *
 from fusile._autodiff import *
-from fusile._errors import CompileError, DeviceError, KernelArgumentError, KernelError, OutOfMemoryError
-from fusile._runtime import (
-    Device,
-    Event,
-    Stream,
-    allow_tf32,
-    current_stream,
-    default_device,
-    device,
-    devices,
-    forbid_transfers,
-    memory_stats,
-    profile,
-    reclaim,
-)
+from fusile._errors import CompileError as CompileError
+from fusile._errors import DeviceError as DeviceError
+from fusile._errors import KernelArgumentError as KernelArgumentError
+from fusile._errors import KernelError as KernelError
+from fusile._errors import OutOfMemoryError as OutOfMemoryError
+from fusile._numpy.calculus import *
+from fusile._numpy.contractions import *
+from fusile._numpy.dtypes import *
+from fusile._numpy.grids import *
+from fusile._numpy.inspection import *
+from fusile._numpy.matrices import *
+from fusile._numpy.padding import *
+from fusile._numpy.pointwise import *
+from fusile._numpy.rearranging import *
+from fusile._numpy.spellings import *
+from fusile._numpy.stacking import *
+from fusile._runtime import Device as Device
+from fusile._runtime import Event as Event
+from fusile._runtime import Stream as Stream
+from fusile._runtime import allow_tf32 as allow_tf32
+from fusile._runtime import current_stream as current_stream
+from fusile._runtime import default_device as default_device
+from fusile._runtime import device as device
+from fusile._runtime import devices as devices
+from fusile._runtime import forbid_transfers as forbid_transfers
+from fusile._runtime import memory_stats as memory_stats
+from fusile._runtime import profile as profile
+from fusile._runtime import reclaim as reclaim
 
 __version__ = "0.1.0"
+__array_api_version__ = _API_VERSIONS[-1]
 
+e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
+euler_gamma = 0.5772156649015329
 newaxis = None
 
-globals().update(_UFUNCS)
-globals().update({dtype.name: dtype for dtype in _dtypes.ALL})
+if _typing.TYPE_CHECKING:
+    from fusile import simt as simt
+else:
+    #: Imported when they are first used.
+    _SUBMODULES = ["simt"]
+
+    __all__ = sorted({name for name in globals() if not name.startswith("_")}.union(_SUBMODULES))
+
+    def __getattr__(name):
+        if name in _SUBMODULES:
+            return _importlib.import_module(f"fusile.{name}")
+        raise AttributeError(_missing.explain(name))
+
+    def __dir__():
+        return [*__all__, "__array_api_version__", "__array_namespace_info__", "__version__"]

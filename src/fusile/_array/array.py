@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fusile import _dtypes as dt
+from fusile._array.methods import Methods
 from fusile._compiler import ops
 from fusile._compiler.op import Op
 from fusile._dtypes import DType
@@ -66,7 +67,7 @@ def _method(module: str, name: str) -> Callable[..., Array]:
     return method
 
 
-class Array:
+class Array(Methods):
     """An n-dimensional array on a device, with NumPy's semantics.
 
     Make one with `fs.asarray`, `fs.zeros` and their kin. Operations on arrays are recorded, and run as

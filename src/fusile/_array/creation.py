@@ -112,6 +112,11 @@ def _on_a_device(obj: Any, engine: Engine | None) -> Array | None:
     return next((found for importer in importers if (found := importer(obj)) is not None), None)
 
 
+def holds_arrays(obj: Any) -> bool:
+    """Whether `obj` is an array, or a nest of sequences with one inside."""
+    return _first_array([obj]) is not None
+
+
 def _first_array(items: list[Any] | tuple[Any, ...]) -> Array | None:
     if set(map(type, items)).isdisjoint((Array, list, tuple)):
         return None
@@ -214,7 +219,7 @@ def iota(shape: ShapeLike, dtype: Any, device: DeviceLike) -> Array:
 
 
 def arange(
-    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: DeviceLike = None
+    start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: DeviceLike = None
 ) -> Array:
     """Values from `start` up to but not including `stop`, `step` apart."""
     bounds = [0, start] if stop is None else [start, stop]
@@ -244,7 +249,6 @@ def arange(
 def linspace(
     start: Any,
     stop: Any,
-    /,
     num: int = 50,
     endpoint: bool = True,
     retstep: bool = False,

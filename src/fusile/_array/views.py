@@ -185,3 +185,14 @@ def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:
     found = creation.operands("broadcast_arrays", *arrays)
     shape = arguments.broadcast("broadcast_arrays", *[x.shape for x in found])
     return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in found)
+
+
+def cycled(x: Array, shape: Shape) -> Array:
+    """The elements of `x`, of which there are some, over and over in C order until they fill `shape`."""
+    size = math.prod(shape)
+    return broadcast_to(ravel(x), (-(-size // x.size), x.size)).flatten()[:size].reshape(shape)
+
+
+def along(x: Array, axis: int, index: int | slice) -> Array:
+    """`x` indexed along one axis, which is not negative."""
+    return x[(*[slice(None)] * axis, index)]

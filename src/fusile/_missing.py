@@ -1,0 +1,26 @@
+"""What to tell somebody who asks `fusile` for a name that it lacks."""
+
+from __future__ import annotations
+
+import numpy as np
+
+_ADVICE = {
+    "vectorize frompyfunc": "Use @fs.elementwise, which compiles a scalar function for the device.",
+    "matrix asmatrix bmat": "Use 2-d arrays and @.",
+    "ma": "Use fs.where, the nan-reductions, or where= of a reduction.",
+    "asfortranarray": "Arrays are made in C order. x.T.copy().T is a view in Fortran order.",
+    "nditer ndenumerate": "Loop over fs.ndindex(x.shape), or write the loop as a @fs.kernel.",
+    "testing": "Use numpy.testing on fs.to_numpy(x).",
+    "longdouble clongdouble float128 complex256 object_ str_ bytes_ void datetime64 timedelta64": (
+        "Devices hold booleans, integers, and real and complex floats of up to 64 bits a part."
+    ),
+}
+
+
+def explain(name: str) -> str:
+    message = f"module 'fusile' has no attribute {name!r}"
+    if name.startswith("_") or name not in dir(np):
+        return message
+    on_the_host = f"To use numpy.{name} on the host, move arrays with fs.to_numpy and fs.asarray."
+    advice = next((text for names, text in _ADVICE.items() if name in names.split()), on_the_host)
+    return f"{message}, although NumPy has. {advice}"

@@ -1,0 +1,136 @@
+"""Differences, integrals and convolutions of samples. Each is a formula in shifted views, so it fuses."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+from fusile import _dtypes as dt
+from fusile._array import Array, arguments, creation
+from fusile._array.arguments import Axes
+from fusile._array.joining import concat
+from fusile._array.ufuncs import conj
+from fusile._array.views import along, broadcast_to, moveaxis
+from fusile._numpy.contractions import summed_product
+from fusile._numpy.dtypes import inexact_type
+from fusile._numpy.padding import pad
+from fusile._numpy.stacking import with_rank
+from fusile._numpy.windows import sliding_window_view
+
+__all__ = ["convolve", "correlate", "diff", "ediff1d", "gradient", "trapezoid"]
+
+_LATER, _EARLIER = slice(1, None), slice(-1)
+
+
+def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:
+    """The `n`-th difference of neighbours along `axis`, after `prepend` and `append` are joined on."""
+    x = creation.operand("diff", x)
+    if operator.index(n) < 0:
+        raise ValueError(f"diff: the order, {n}, is negative")
+    if n == 0:
+        return x
+    axis = arguments.as_axis("diff", axis, x.ndim)
+    if prepend is not None or append is not None:
+        parts = creation.operands("diff", *[part for part in (prepend, x, append) if part is not None])
+        edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
+    for _ in range(n):
+        later, earlier = along(x, axis, _LATER), along(x, axis, _EARLIER)
+        x = later != earlier if x.dtype is dt.bool_ else later - earlier
+    return x
+
+
+def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Array:
+    """The differences of the flattened array, between `to_begin` and `to_end`."""
+    x = creation.operand("ediff1d", ary).ravel()
+    parts = [part for part in (to_begin, x[1:] - x[:-1], to_end) if part is not None]
+    return concat(parts, None, dtype=x.dtype)
+
+
+def gradient(f: Any, *varargs: Any, axis: Axes = None, edge_order: int = 1) -> Any:
+    """The derivative along each axis, by central differences inside and one-sided ones at the ends.
+
+    `varargs` is one spacing for all axes, or for each axis a spacing or the coordinates of its samples.
+    """
+    f = creation.operand("gradient", f)
+    axes = arguments.as_axes("gradient", axis, f.ndim)
+    spacings = [
+        h if isinstance(h, int | float) else creation.operand("gradient", h, f._value.engine) for h in varargs
+    ]
+    if not spacings or (len(spacings) == 1 and not getattr(spacings[0], "ndim", 0)):
+        spacings = (spacings or [1.0]) * len(axes)
+    if len(spacings) != len(axes):
+        raise TypeError(f"gradient: {len(spacings)} spacings do not go with {len(axes)} axes")
+    if edge_order not in (1, 2):
+        raise ValueError(f"gradient: edge_order is 1 or 2, not {edge_order}")
+    f = f.astype(inexact_type(f), copy=False)
+    slopes = []
+    for each, spacing in zip(axes, spacings, strict=True):
+        if f.shape[each] <= edge_order:
+            raise ValueError(
+                f"gradient: axis {each} of shape {f.shape} needs {edge_order + 1} samples or more"
+            )
+        runs = _derivative(moveaxis(f, each, -1), spacing, edge_order)
+        slopes.append(concat([moveaxis(run, -1, each) for run in runs], each, dtype=f.dtype))
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+
+
+def _derivative(f: Array, spacing: Any, edge_order: int) -> list[Array]:
+    """The slopes along the last axis: at the first sample, at the inner ones, and at the last."""
+    if getattr(spacing, "ndim", 0):
+        if spacing.shape != f.shape[-1:]:
+            raise ValueError(
+                f"gradient: coordinates of shape {spacing.shape} do not fit {f.shape[-1]} samples"
+            )
+        steps = diff(spacing.astype(inexact_type(spacing), copy=False))
+        chords, weights = diff(f) / steps, steps[:-1] / (steps[:-1] + steps[1:])
+        middle = chords[..., :-1] + weights * diff(chords)
+    else:
+        chords, middle = diff(f) / spacing, (f[..., 2:] - f[..., :-2]) / (2.0 * spacing)
+    first, last = chords[..., :1], chords[..., -1:]
+    if edge_order == 2:  # a chord of a parabola has the mean of the slopes at its ends
+        first, last = 2 * first - middle[..., :1], 2 * last - middle[..., -1:]
+    return [first, middle, last]
+
+
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
+    """The integral along `axis` by the trapezoidal rule, over the coordinates `x` or at a spacing of `dx`."""
+    y = creation.operand("trapezoid", y)
+    axis = arguments.as_axis("trapezoid", axis, y.ndim)
+    if x is not None:
+        x = creation.operand("trapezoid", x, y._value.engine)
+        dx = diff(x)[(..., *[None] * (y.ndim - 1 - axis))] if x.ndim == 1 else diff(x, axis=axis - y.ndim)
+    return (dx * (along(y, axis, _LATER) + along(y, axis, _EARLIER)) / 2.0).sum(axis - y.ndim)
+
+
+def _signals(name: str, a: Any, v: Any) -> list[Array]:
+    signals = [with_rank(x, 1) for x in creation.operands(name, a, v)]
+    if any(x.ndim != 1 or not x.size for x in signals):
+        raise ValueError(
+            f"{name}: needs two vectors that are not empty, got shapes {[x.shape for x in signals]}"
+        )
+    return signals
+
+
+def _slid(name: str, signal: Array, weights: Array, mode: str) -> Array:
+    """The dot product of `weights` with each window of `signal`, which is no shorter."""
+    reach = len(weights) - 1
+    margins = {"valid": (0, 0), "same": (math.ceil(reach / 2), reach // 2), "full": (reach, reach)}
+    if mode not in margins:
+        raise ValueError(f'{name}: mode is "valid", "same" or "full", not {mode!r}')
+    padded = signal if mode == "valid" else pad(signal, margins[mode])
+    return summed_product(sliding_window_view(padded, len(weights)), weights, -1)
+
+
+def convolve(a: Any, v: Any, mode: str = "full") -> Array:
+    """The convolution of two vectors: wherever they overlap, at the longer one's length, or where one fits."""
+    longer, shorter = sorted(_signals("convolve", a, v), key=len, reverse=True)
+    return _slid("convolve", longer, shorter[::-1], mode)
+
+
+def correlate(a: Any, v: Any, mode: str = "valid") -> Array:
+    """The cross-correlation `c[k] = sum(a[n + k] * conj(v[n]))`, with the modes of `convolve`."""
+    a, v = _signals("correlate", a, v)
+    v = conj(v) if v.dtype in dt.COMPLEX else v
+    return _slid("correlate", a, v, mode) if len(a) >= len(v) else _slid("correlate", v, a, mode)[::-1].copy()

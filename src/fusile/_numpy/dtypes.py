@@ -1,0 +1,120 @@
+"""The dtypes under their public names, and questions about them. NumPy answers, except about bfloat16."""
+
+from __future__ import annotations
+
+import builtins
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy import (
+    complexfloating,
+    dtype,
+    floating,
+    generic,
+    inexact,
+    integer,
+    number,
+    signedinteger,
+    unsignedinteger,
+)
+
+from fusile import _dtypes as dt
+from fusile._array import Array
+from fusile._array import casting as casts
+from fusile._compiler import ops
+from fusile._dtypes import (
+    DType,
+    bfloat16,
+    bool_,
+    complex64,
+    complex128,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+
+__all__ = [
+    "bfloat16", "bool", "bool_", "can_cast", "cdouble", "complex64", "complex128", "complexfloating", "csingle",
+    "double", "dtype", "finfo", "float16", "float32", "float64", "floating", "generic", "half", "iinfo",
+    "inexact", "int8", "int16", "int32", "int64", "int_", "intc", "integer", "intp", "isdtype", "issubdtype",
+    "number", "promote_types", "result_type", "signedinteger", "single", "uint", "uint8", "uint16", "uint32",
+    "uint64", "uintp", "unsignedinteger",
+]  # fmt: skip
+
+bool = bool_
+intc, intp, int_, uint, uintp = int32, int64, int64, uint64, uint64
+half, single, double, csingle, cdouble = float16, float32, float64, complex64, complex128
+
+_KINDS = {
+    "bool": "b",
+    "signed integer": "i",
+    "unsigned integer": "u",
+    "integral": "iu",
+    "real floating": "f",
+    "complex floating": "c",
+    "numeric": "iufc",
+}
+
+
+def _dtype_of(x: Any) -> DType:
+    return dt.canonical(x.dtype if isinstance(x, Array | np.ndarray | np.generic) else x)
+
+
+def finfo(type: Any, /) -> np.finfo[Any]:
+    """The limits of a floating dtype, or of an array's: `eps`, `max`, `min`, `smallest_normal` and more."""
+    return ml_dtypes.finfo(bfloat16) if _dtype_of(type) is bfloat16 else np.finfo(_dtype_of(type))
+
+
+def iinfo(type: Any, /) -> np.iinfo[Any]:
+    """The limits of an integer dtype, or of an array's: `bits`, `min` and `max`."""
+    return np.iinfo(_dtype_of(type))
+
+
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    """The dtype that arrays, dtypes and Python numbers promote to. Python numbers give only their kind."""
+    if not arrays_and_dtypes:
+        raise ValueError("result_type: needs at least one array or dtype")
+    numbers = (builtins.bool, int, float, complex)
+    return ops.result_type(*[type(x) if type(x) in numbers else _dtype_of(x) for x in arrays_and_dtypes])
+
+
+def promote_types(type1: Any, type2: Any, /) -> DType:
+    """The smallest dtype that both can be cast to safely."""
+    return ops.result_type(dt.canonical(type1), dt.canonical(type2))
+
+
+def can_cast(from_: Any, to: Any, casting: str = "safe") -> builtins.bool:
+    """Whether the rule `casting` allows a dtype, or an array's, to be cast to another."""
+    return casts.allows(_dtype_of(from_), dt.canonical(to), casting)
+
+
+def isdtype(dtype: Any, kind: Any) -> builtins.bool:
+    """Whether `dtype` is of a kind: a dtype, a name such as "real floating", or any of a tuple of these."""
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, each) for each in kind)
+    if not isinstance(kind, str):
+        return dt.canonical(dtype) is dt.canonical(kind)
+    if kind not in _KINDS:
+        raise ValueError(f"isdtype: {kind!r} is not a kind. The kinds are {', '.join(map(repr, _KINDS))}.")
+    return dt.kind(dt.canonical(dtype)) in _KINDS[kind]
+
+
+def issubdtype(arg1: Any, arg2: Any) -> builtins.bool:
+    """Whether a dtype is `arg2`, or belongs to an abstract type such as `floating`."""
+    if arg1 in (bfloat16, ml_dtypes.bfloat16) and any(arg2 is kind for kind in (floating, inexact, number)):
+        return True
+    return np.issubdtype(arg1, arg2)
+
+
+def inexact_type(*values: Any) -> DType:
+    """The dtype in which NumPy would average the values: integers become float64."""
+    return ops.result_type(result_type(*values), float)

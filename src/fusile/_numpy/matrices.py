@@ -1,0 +1,143 @@
+"""Triangles and diagonals. A triangle is a mask that is computed in place, and a diagonal is a strided view."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from fusile import _dtypes as dt
+from fusile._array import Array, arguments, creation, views
+from fusile._array.arguments import DeviceLike
+from fusile._array.array import Mode, window
+from fusile._fusion.graph import as_view
+from fusile._numpy.pointwise import choose_by
+
+__all__ = [
+    "diag", "diag_indices", "diag_indices_from", "diagflat", "diagonal", "fill_diagonal", "identity", "trace",
+    "tri", "tril", "tril_indices", "tril_indices_from", "triu", "triu_indices", "triu_indices_from",
+]  # fmt: skip
+
+
+def identity(n: int, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+    """The `n` by `n` identity matrix."""
+    return creation.eye(n, dtype=dtype, device=device)
+
+
+def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = float, *, device: DeviceLike = None) -> Array:
+    """A matrix with ones on and below the `k`-th diagonal, and zeros above."""
+    rows, columns = arguments.as_shape("tri", (N, N if M is None else M))
+    offsets = creation.iota(columns, dt.int64, device) - creation.iota((rows, 1), dt.int64, device)
+    return (offsets <= operator.index(k)).astype(dtype, copy=False)
+
+
+def _lower(name: str, x: Array, k: int) -> Array:
+    if not x.ndim:
+        raise TypeError(f"{name}: a 0-d array has no triangle")
+    return tri(x.shape[-2:][0], x.shape[-1], k, bool, device=x.device)
+
+
+def tril(x: Any, /, k: int = 0) -> Array:
+    """A copy with zeros above the `k`-th diagonal of the last two axes."""
+    x = creation.operand("tril", x)
+    return choose_by(_lower("tril", x, k), x, False)
+
+
+def triu(x: Any, /, k: int = 0) -> Array:
+    """A copy with zeros below the `k`-th diagonal of the last two axes."""
+    x = creation.operand("triu", x)
+    return choose_by(_lower("triu", x, k - 1), False, x)
+
+
+def diagonal_view(x: Array, offset: int, axis1: int, axis2: int, mode: Mode | None = None) -> Array:
+    if x.ndim < 2:
+        raise ValueError(f"diagonal: needs two axes or more, got shape {x.shape}")
+    offset = operator.index(offset)
+    corner = views.moveaxis(x, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    view = as_view(corner._value)
+    shape, strides = (*view.shape[:-2], min(view.shape[-2:])), (*view.strides[:-2], sum(view.strides[-2:]))
+    return window(x, shape, strides, view.offset, mode)
+
+
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
+    """A read-only view of a diagonal of two axes. It runs along the last axis of the result."""
+    return diagonal_view(creation.operand("diagonal", a), offset, axis1, axis2, Mode.READ_ONLY)
+
+
+def trace(
+    a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Array | None = None
+) -> Array:
+    """The sum along a diagonal."""
+    return diagonal(a, offset, axis1, axis2).sum(-1, dtype, out)
+
+
+def diag(v: Any, k: int = 0) -> Array:
+    """The `k`-th diagonal of a matrix, or the matrix that has a vector on that diagonal."""
+    x = creation.operand("diag", v)
+    if x.ndim == 2:
+        return diagonal(x, k)
+    if x.ndim != 1:
+        raise ValueError(f"diag: needs a vector or a matrix, got shape {x.shape}")
+    if k == 0:
+        return choose_by(identity(len(x), bool, device=x.device), x, False)
+    result = creation.zeros_like(x, shape=(len(x) + abs(k),) * 2)
+    diagonal_view(result, k, 0, 1)[...] = x
+    return result
+
+
+def diagflat(v: Any, k: int = 0) -> Array:
+    """The matrix that has the flattened `v` on its `k`-th diagonal."""
+    return diag(views.ravel(v), k)
+
+
+def fill_diagonal(a: Array, val: Any) -> None:
+    """Writes `val`, repeated as needed, to the places `a[i, ..., i]`."""
+    if not isinstance(a, Array):
+        raise TypeError(f"fill_diagonal: the destination must be a Fusile array, not {type(a).__name__}")
+    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+        raise ValueError(f"fill_diagonal: needs a matrix, or axes of one length, got shape {a.shape}")
+    view, values = as_view(a._value), creation.operand("fill_diagonal", val, a._value.engine)
+    places = window(a, (min(a.shape),), (sum(view.strides),), view.offset)
+    if values.size:
+        places[...] = views.cycled(values, places.shape)
+
+
+def diag_indices(n: int, ndim: int = 2, *, device: DeviceLike = None) -> tuple[Array, ...]:
+    """The indices of the main diagonal of an array with `ndim` axes of length `n`."""
+    return (creation.arange(n, device=device),) * ndim
+
+
+def diag_indices_from(arr: Any) -> tuple[Array, ...]:
+    """The indices of the main diagonal of `arr`."""
+    x = creation.operand("diag_indices_from", arr)
+    if x.ndim < 2 or len(set(x.shape)) > 1:
+        raise ValueError(f"diag_indices_from: needs two or more axes of one length, got shape {x.shape}")
+    return diag_indices(len(x), x.ndim, device=x.device)
+
+
+def tril_indices(n: int, k: int = 0, m: int | None = None, *, device: DeviceLike = None) -> tuple[Array, ...]:
+    """The rows and columns of the lower triangle of an `n` by `m` matrix."""
+    return tri(n, m, k, bool, device=device).nonzero()
+
+
+def triu_indices(n: int, k: int = 0, m: int | None = None, *, device: DeviceLike = None) -> tuple[Array, ...]:
+    """The rows and columns of the upper triangle of an `n` by `m` matrix."""
+    return (~tri(n, m, k - 1, bool, device=device)).nonzero()
+
+
+def _matrix(name: str, arr: Any) -> Array:
+    x = creation.operand(name, arr)
+    if x.ndim != 2:
+        raise ValueError(f"{name}: needs a matrix, got shape {x.shape}")
+    return x
+
+
+def tril_indices_from(arr: Any, k: int = 0) -> tuple[Array, ...]:
+    """The rows and columns of the lower triangle of `arr`."""
+    x = _matrix("tril_indices_from", arr)
+    return tril_indices(x.shape[0], k, x.shape[1], device=x.device)
+
+
+def triu_indices_from(arr: Any, k: int = 0) -> tuple[Array, ...]:
+    """The rows and columns of the upper triangle of `arr`."""
+    x = _matrix("triu_indices_from", arr)
+    return triu_indices(x.shape[0], k, x.shape[1], device=x.device)

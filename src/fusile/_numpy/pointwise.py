@@ -1,0 +1,260 @@
+"""Elementwise functions that are formulas in the ufuncs, so each fuses into its neighbours."""
+
+from __future__ import annotations
+
+import builtins
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._array import Array, arguments, assignment, creation, elementwise, ufunc, views
+from fusile._array import casting as casts
+from fusile._array.ufuncs import (
+    abs,
+    atan2,
+    copysign,
+    isfinite,
+    isinf,
+    isnan,
+    maximum,
+    minimum,
+    pow,
+    rint,
+    signbit,
+    sin,
+    trunc,
+)
+from fusile._compiler import ops
+from fusile._numpy.dtypes import finfo, inexact_type, result_type
+
+__all__ = [
+    "allclose", "angle", "array_equal", "array_equiv", "clip", "copyto", "divmod", "float_power", "isclose",
+    "iscomplex", "isneginf", "isposinf", "isreal", "modf", "nan_to_num", "piecewise", "putmask",
+    "real_if_close", "round", "select", "sinc", "where",
+]  # fmt: skip
+
+
+def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
+    """`x` where `condition` holds and `y` elsewhere. Given the condition alone, its `nonzero`."""
+    if x is None and y is None:
+        return creation.operand("where", condition).nonzero()
+    if x is None or y is None:
+        raise ValueError("where: pass both x and y, or neither")
+    return choose_by(condition, x, y)
+
+
+def choose_by(condition: Any, x: Any, y: Any) -> Array:
+    """`where` of three arguments, whose result is known to be one array."""
+    return elementwise.apply(ops.where, condition, x, y)
+
+
+def clip(
+    x: Any,
+    /,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Array | None = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Array:
+    """`x` limited to an interval. Either bound may be None, and `min` and `max` are other names for them."""
+    if (a_min is not None or a_max is not None) and (min is not None or max is not None):
+        raise ValueError("clip: pass the bounds as a_min and a_max, or as min and max, but not both ways")
+    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    result = x = x if type(x) in (int, float) and low is not None else creation.operand("clip", x)
+    if isinstance(x, Array) and dt.kind(x.dtype) in "iu":  # a bound beyond the dtype's range binds nothing
+        fitting = dt.integer_range(x.dtype)
+        low = None if type(low) is int and low <= fitting[0] else low
+        high = None if type(high) is int and high >= fitting[-1] else high
+    if low is not None:
+        result = maximum(result, low)
+    if high is not None:
+        result = minimum(result, high)
+    return assignment.store_result("clip", out, result.copy() if result is x else result)
+
+
+def round(x: Any, /, decimals: int = 0, out: Array | None = None) -> Array:
+    """`x` rounded to `decimals` places. Halves go to the even digit, and a negative count rounds to tens."""
+    x, decimals = creation.operand("round", x), operator.index(decimals)
+    kind = dt.kind(x.dtype)
+    scale = 10.0 ** builtins.abs(decimals) if builtins.abs(decimals) < 309 else math.inf
+    if decimals == 0 or (decimals > 0 and kind in "iu"):
+        result = elementwise.apply(ops.round, x)
+    elif kind == "b":
+        raise TypeError("round: booleans have no decimals. Convert to a number with astype.")
+    elif kind == "c":
+        result = _assembled(round(x.real, decimals), round(x.imag, decimals))
+    else:
+        result = rint(x * scale) / scale if decimals > 0 else rint(x / scale) * scale
+        result = result.astype(x.dtype, copy=False)
+    return assignment.store_result("round", out, result)
+
+
+def _assembled(real: Array, imag: Array) -> Array:
+    return elementwise.apply(ops.complex_from, real, imag)
+
+
+def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Array:
+    """At each place, the choice of the first condition that holds, or `default`."""
+    if len(condlist) != len(choicelist) or not len(condlist):
+        raise ValueError(
+            f"select: needs one choice for each of one or more conditions, got {len(condlist)} conditions "
+            f"and {len(choicelist)} choices"
+        )
+    engine, _, values = elementwise.prepare("select", [*condlist, *choicelist, default])
+    conditions, choices = values[: len(condlist)], values[len(condlist) :]
+    result = creation.asarray(choices[-1], result_type(*choices), device=engine.device)
+    for condition, choice in zip(conditions[::-1], choices[-2::-1], strict=True):
+        if result_type(condition) is not dt.bool_:
+            raise TypeError(f"select: a condition must be boolean, not {result_type(condition)}")
+        result = choose_by(condition, choice, result)
+    return result
+
+
+def piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Array:
+    """At each place, the function or number of the last condition that holds. One more is the default.
+
+    Each function is called on the whole of `x`, so it must work element by element.
+    """
+    x = creation.operand("piecewise", x)
+    conditions = creation.operand("piecewise", condlist, x._value.engine)
+    conditions = conditions[None] if conditions.ndim == x.ndim else conditions
+    if len(funclist) - len(conditions) not in (0, 1):
+        raise ValueError(f"piecewise: {len(conditions)} conditions do not go with {len(funclist)} functions")
+    pieces = [
+        creation.asarray(f(x, *args, **kw) if callable(f) else f, x.dtype, device=x.device) for f in funclist
+    ]
+    result = pieces.pop() if len(pieces) > len(conditions) else creation.zeros_like(x)
+    for condition, piece in zip(conditions, pieces, strict=True):
+        result = choose_by(condition, piece, result)
+    return result
+
+
+def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+    """Writes `src` to `dst`, at the places where `where` is true."""
+    if not isinstance(dst, Array):
+        raise TypeError(f"copyto: the destination must be a Fusile array, not {type(dst).__name__}")
+    _, _, (_, src) = elementwise.prepare("copyto", (dst, src))
+    casts.check("copyto", elementwise.type_of(src), dst.dtype, casting)
+    if where is not True:
+        src = creation.asarray(src, dst.dtype, device=dst.device)
+        src = choose_by(ufunc.as_mask("copyto", where, dst), src, dst)
+    dst[...] = src
+
+
+def putmask(a: Array, /, mask: Any, values: Any) -> None:
+    """Writes `values`, repeated to the size of `a`, at the places where `mask` is true."""
+    _, mask, values = creation.operands("putmask", a, mask, values)
+    if mask.size != a.size:
+        raise ValueError(f"putmask: a mask of shape {mask.shape} does not fit shape {a.shape}")
+    if values.size:
+        copyto(a, views.cycled(values, a.shape), "unsafe", mask.reshape(a.shape) != 0)
+
+
+def isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> Array:
+    """Whether `abs(a - b) <= atol + rtol * abs(b)`, at each place."""
+    engine, _, (a, b) = elementwise.prepare("isclose", (a, b))
+    b = creation.asarray(
+        b, inexact_type(a, b) if type(b) in (int, float) else inexact_type(b), device=engine.device
+    )
+    close = ((abs(a - b) <= atol + rtol * abs(b)) & isfinite(b)) | (b == a)
+    return close | (isnan(creation.operand("isclose", a, engine)) & isnan(b)) if equal_nan else close
+
+
+def allclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> bool:
+    """Whether `isclose` holds everywhere. It waits for the device."""
+    return bool(isclose(a, b, rtol, atol, equal_nan).all())
+
+
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+    """Whether the shapes and all elements are equal. It waits for the device."""
+    a, b = creation.operands("array_equal", a1, a2)
+    return a.shape == b.shape and bool(((a == b) | (isnan(a) & isnan(b)) if equal_nan else a == b).all())
+
+
+def array_equiv(a1: Any, a2: Any) -> bool:
+    """Whether the arrays broadcast together and are then equal. It waits for the device."""
+    a, b = creation.operands("array_equiv", a1, a2)
+    try:
+        arguments.broadcast("array_equiv", a.shape, b.shape)
+    except ValueError:
+        return False
+    return bool((a == b).all())
+
+
+def isposinf(x: Any, out: Array | None = None) -> Array:
+    """Whether `x` is plus infinity."""
+    return assignment.store_result("isposinf", out, isinf(x) & ~signbit(x))
+
+
+def isneginf(x: Any, out: Array | None = None) -> Array:
+    """Whether `x` is minus infinity."""
+    return assignment.store_result("isneginf", out, isinf(x) & signbit(x))
+
+
+def isreal(x: Any) -> Array:
+    """Whether the imaginary part is zero, at each place."""
+    return creation.operand("isreal", x).imag == 0
+
+
+def iscomplex(x: Any) -> Array:
+    """Whether the imaginary part is not zero, at each place."""
+    return creation.operand("iscomplex", x).imag != 0
+
+
+def real_if_close(a: Any, tol: float = 100) -> Array:
+    """The real part if every imaginary part is within `tol` epsilons of 0, else `a`. It waits for the device."""
+    x = creation.operand("real_if_close", a)
+    if x.dtype in dt.COMPLEX and (abs(x.imag) < (tol * finfo(x).eps if tol > 1 else tol)).all():
+        return x.real
+    return x
+
+
+def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+    """`x` with NaN replaced by `nan` and the infinities by the largest numbers. `copy=False` writes to `x`."""
+    x = creation.operand("nan_to_num", x)
+    if dt.kind(x.dtype) not in "fc":
+        return x.copy() if copy else x
+    if x.dtype in dt.COMPLEX:
+        result = _assembled(*[nan_to_num(part, True, nan, posinf, neginf) for part in (x.real, x.imag)])
+    else:
+        largest = float(finfo(x).max)
+        stand_ins = [nan, largest if posinf is None else posinf, -largest if neginf is None else neginf]
+        result = select([isnan(x), x == math.inf, x == -math.inf], stand_ins, x).astype(x.dtype, copy=False)
+    return assignment.store_result("nan_to_num", None if copy else x, result)
+
+
+def angle(z: Any, deg: bool = False) -> Array:
+    """The argument of a complex number, in radians or in degrees."""
+    z = creation.operand("angle", z)
+    radians = atan2(z.imag, z.real)
+    return radians * (180 / math.pi) if deg else radians
+
+
+def sinc(x: Any) -> Array:
+    """`sin(pi * x) / (pi * x)`, and 1 at 0."""
+    y = math.pi * creation.operand("sinc", x)
+    return choose_by(y == 0, 1 - y * y / 6, sin(y) / y)  # the series gives the derivatives at 0 too
+
+
+def float_power(x1: Any, x2: Any, /, out: Array | None = None) -> Array:
+    """`x1 ** x2` in double precision."""
+    _, _, operands = elementwise.prepare("float_power", (x1, x2))
+    return pow(*operands, out=out, dtype=result_type(*operands, np.float64))
+
+
+def divmod(x1: Any, x2: Any, /) -> tuple[Array, Array]:
+    """`x1 // x2` and `x1 % x2`."""
+    return elementwise.apply(ops.floor_divide, x1, x2), elementwise.apply(ops.remainder, x1, x2)
+
+
+def modf(x: Any, /) -> tuple[Array, Array]:
+    """The fractional and the whole part, both with the sign of `x`."""
+    x = creation.operand("modf", x)
+    x = x.astype(result_type(x, dt.float16) if dt.kind(x.dtype) != "f" else x.dtype, copy=False)
+    return copysign(choose_by(isinf(x), 0, x - trunc(x)), x), trunc(x)

@@ -1,0 +1,93 @@
+"""The same elements in another order or number."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fusile._array import Array, arguments, creation, views
+from fusile._array.arguments import Axes, ShapeLike
+from fusile._array.joining import concat
+from fusile._array.views import along, flip
+from fusile._fusion.graph import as_view
+from fusile._fusion.layout import is_contiguous
+from fusile._numpy.stacking import with_rank
+
+__all__ = ["ascontiguousarray", "fliplr", "flipud", "resize", "roll", "rollaxis", "rot90", "tile"]
+
+
+def roll(x: Any, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
+    """The elements moved `shift` places along `axis`. Those that leave at one end come in at the other."""
+    x = creation.operand("roll", x)
+    if axis is None:
+        return roll(x.ravel(), shift, 0).reshape(x.shape)
+    shifts, axes = arguments.integers("roll", shift), arguments.integers("roll", axis)
+    (count,) = arguments.broadcast("roll, in shift and axis", (len(shifts),), (len(axes),))
+    totals = [0] * x.ndim
+    for i in range(count):
+        totals[arguments.as_axis("roll", axes[i % len(axes)], x.ndim)] += shifts[i % len(shifts)]
+    result = x
+    for each, total in enumerate(totals):
+        if x.size and (cut := -total % x.shape[each]):
+            result = concat([along(result, each, slice(cut, None)), along(result, each, slice(cut))], each)
+    return x.copy() if result is x else result
+
+
+def tile(x: Any, /, reps: ShapeLike) -> Array:
+    """`x` laid side by side, `reps` times along each axis."""
+    counts = arguments.as_shape("tile", reps)
+    x = with_rank(creation.operand("tile", x), len(counts))
+    pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True))
+    single = x.reshape([n for extent in x.shape for n in (1, extent)])
+    repeated = views.broadcast_to(single, [n for pair in pairs for n in pair])
+    return repeated.copy().reshape([math.prod(pair) for pair in pairs])
+
+
+def resize(a: Any, new_shape: ShapeLike) -> Array:
+    """A new array that is filled with the elements of `a`, over and over."""
+    x, shape = creation.operand("resize", a), arguments.as_shape("resize", new_shape)
+    return views.cycled(x, shape) if x.size else creation.zeros_like(x, shape=shape)
+
+
+def _flipped(name: str, m: Any, axis: int) -> Array:
+    x = creation.operand(name, m)
+    if x.ndim <= axis:
+        raise ValueError(f"{name}: needs {axis + 1} or more axes, got shape {x.shape}")
+    return flip(x, axis)
+
+
+def flipud(m: Any) -> Array:
+    """A view with the rows in reverse order."""
+    return _flipped("flipud", m, 0)
+
+
+def fliplr(m: Any) -> Array:
+    """A view with the columns in reverse order."""
+    return _flipped("fliplr", m, 1)
+
+
+def rot90(m: Any, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
+    """A view turned `k` quarter turns, from the first of `axes` towards the second."""
+    x = creation.operand("rot90", m)
+    plane = arguments.as_axes("rot90", axes, x.ndim)
+    if len(plane) != 2:
+        raise ValueError(f"rot90: a plane has two axes, not {axes}")
+    x = x[...]
+    for _ in range(k % 4):
+        x = flip(x, plane[1]).swapaxes(*plane)
+    return x
+
+
+def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
+    """A view with `axis` moved to just before the axis `start`."""
+    x = creation.operand("rollaxis", a)
+    axis = arguments.as_axis("rollaxis", axis, x.ndim)
+    start = start if start == x.ndim else arguments.as_axis("rollaxis", start, x.ndim)
+    return views.moveaxis(x, axis, start - (axis < start))
+
+
+def ascontiguousarray(a: Any, dtype: Any = None) -> Array:
+    """`a` if its elements lie in C order without gaps, else a copy. It has one axis or more."""
+    x = with_rank(creation.asarray(a, dtype), 1)
+    return x if is_contiguous(x.shape, as_view(x._value).strides) else x.copy()
