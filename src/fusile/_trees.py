@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+
+class Role(enum.IntEnum):
+    """What a leaf is to a model. Where the nodes above it disagree, the greatest holds."""
+
+    PARAMETER = 0
+    FROZEN = 1  #: is not differentiated
+    BUFFER = 2  #: state that is written in place: not differentiated, and never narrowed to half precision
 
 
 class Kind(NamedTuple):
@@ -14,6 +23,7 @@ class Kind(NamedTuple):
     split: Callable[[Any], tuple[Iterable[Any], Any]]  #: node -> children, data
     join: Callable[[type, Any, list[Any]], Any]  #: type, data, children -> node
     keys: Callable[[type, Any, int], Sequence[Any]]  #: type, data, count -> the children's names or indices
+    role: Callable[[Any, Any], Role] | None = None  #: node, key -> the role of the leaves below that child
 
 
 class Structure(NamedTuple):
@@ -135,6 +145,37 @@ def children(node: Any) -> dict[Any, Any] | None:
     found, data = kind.split(node)
     values = list(found)
     return dict(zip(kind.keys(type(node), data, len(values)), values, strict=True))
+
+
+def roles(tree: Any) -> dict[int, Role]:
+    """The role of each leaf that is no parameter, by its id, so that tied leaves have one role."""
+    found: dict[int, Role] = {}
+    _find_roles(tree, Role.PARAMETER, found)
+    return found
+
+
+def _find_roles(node: Any, role: Role, found: dict[int, Role]) -> None:
+    kind = _kinds[type(node)]
+    if kind is None:
+        if role:
+            found[id(node)] = max(role, found.get(id(node), role))
+    elif kind.role is None:
+        for child in kind.split(node)[0]:
+            _find_roles(child, role, found)
+    else:
+        for key, child in (children(node) or {}).items():
+            _find_roles(child, max(role, kind.role(node, key)), found)
+
+
+def named(tree: Any) -> dict[str, Any]:
+    """The leaves by their dotted paths, such as "layers.0.weight"."""
+    leaves, structure = flatten(tree)
+    names = [".".join(map(str, path)) for path in structure.paths()]
+    found = dict(zip(names, leaves, strict=True))
+    if len(found) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"two leaves of the tree are both named {twice!r}. Rename one of the keys.")
+    return found
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:

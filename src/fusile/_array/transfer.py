@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile import _runtime, tree
+from fusile import _runtime, _trees, tree
 from fusile._array import arguments, creation, recording
 from fusile._array.arguments import DeviceLike
 from fusile._array.array import Array, own
@@ -145,10 +145,11 @@ def move(x: Array, engine: Engine) -> Array:
 def to_device(tree_: Any, device: DeviceLike, /, dtype: Any = None) -> Any:
     """The tree with each array, NumPy's included, on `device`. `dtype` converts the floating ones.
 
-    An array that appears twice moves once and stays shared.
+    An array that appears twice moves once and stays shared. A model's buffers keep at least float32.
     """
     engine = arguments.engine_of(device)
     dtype = None if dtype is None else dt.canonical(dtype)
+    roles = _trees.roles(tree_) if dtype is not None and dtype in dt.HALVES else {}
 
     def place(leaf: Any) -> Any:
         if not isinstance(leaf, Array | np.ndarray) or (
@@ -156,7 +157,8 @@ def to_device(tree_: Any, device: DeviceLike, /, dtype: Any = None) -> Any:
         ):
             return leaf
         converts = dtype is not None and dt.kind(dt.canonical(leaf.dtype)) == "f"
-        return creation.asarray(leaf, dtype if converts else None, device=engine.device)
+        target = dt.float32 if roles.get(id(leaf)) is _trees.Role.BUFFER else dtype
+        return creation.asarray(leaf, target if converts else None, device=engine.device)
 
     return tree.map(place, tree_)
 

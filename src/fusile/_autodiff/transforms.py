@@ -23,8 +23,9 @@ def grad(
 ) -> Callable[..., Any]:
     """A function that gives the gradient of the scalar `f` in its argument `argnums`, or in several.
 
-    A gradient is a tree like its argument, with None for leaves that are not floating arrays. With
-    `has_aux`, `f` returns `(value, aux)` and the new function `(gradient, aux)`.
+    A gradient is a tree like its argument, with None for leaves that are not floating arrays, and for
+    a model's buffers and frozen layers. With `has_aux`, `f` returns `(value, aux)` and the new function
+    `(gradient, aux)`.
     """
     both = value_and_grad(f, argnums, has_aux)
 
@@ -127,7 +128,7 @@ class _Forward:
         recording.tapes.append(self.tape)
         try:
             for primal in primals:  # leaves are tied within an argument, but not across arguments
-                self.inputs += tree.leaves(tree.map(self._alias, _promoted(primal)))
+                self.inputs += self._aliases(_promoted(primal))
             pairs = zip(leaves, self.inputs, strict=True)
             result = f(*self.structure.build([leaf if alias is None else alias for leaf, alias in pairs]))
         finally:
@@ -142,6 +143,17 @@ class _Forward:
         for alias in self.inputs:
             if alias is not None:
                 alias._mode = Mode.WRITABLE
+
+    def _aliases(self, primal: Any) -> list[Array | None]:
+        """One for each leaf. Frozen leaves and buffers have none, so the function gets the caller's own."""
+        if type(primal) is Array:
+            return [self._alias(primal)]
+        leaves = tree.leaves(primal)
+        made: dict[int, Array | None] = dict.fromkeys(_trees.roles(primal))
+        for leaf in leaves:
+            if id(leaf) not in made:
+                made[id(leaf)] = self._alias(leaf)
+        return [made[id(leaf)] for leaf in leaves]
 
     def _alias(self, leaf: Any) -> Array | None:
         """A pending copy of an argument, which the tape starts from. An outer tape goes on through it."""
