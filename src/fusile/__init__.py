@@ -59,10 +59,12 @@ euler_gamma = 0.5772156649015329
 newaxis = None
 
 if _typing.TYPE_CHECKING:
+    from fusile import nn as nn
+    from fusile import optim as optim
     from fusile import simt as simt
 else:
     #: Imported when they are first used.
-    _SUBMODULES = ["simt"]
+    _SUBMODULES = ["nn", "optim", "simt"]
 
     __all__ = sorted({name for name in globals() if not name.startswith("_")}.union(_SUBMODULES))
 

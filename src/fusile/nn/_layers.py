@@ -1,0 +1,82 @@
+"""The basic layers. One with weights computes in their dtype, and converts its input to it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusile import Array
+from fusile.nn._module import Module
+from fusile.nn._operands import as_array, check_sizes, filled, layer_input, uniform
+
+Activation: TypeAlias = Callable[[Array], Array] | None
+
+
+class Dense(Module):
+    """activation(x @ weight + bias), from shape (..., n_in) to (..., n_out)."""
+
+    def __init__(
+        self,
+        n_in: int,
+        n_out: int,
+        activation: Activation = None,
+        *,
+        bias: bool = True,
+        dtype: Any = np.float32,
+        rng: Any = None,
+    ) -> None:
+        check_sizes(self, n_in=n_in, n_out=n_out)
+        self.weight = uniform(rng, (n_in, n_out), math.sqrt(6 / (n_in + n_out)), dtype)
+        self.bias = filled(n_out, 0, dtype) if bias else None
+        self.activation = activation
+
+    def __call__(self, x: Any) -> Array:
+        y = layer_input(self, x, self.weight, (..., self.weight.shape[0])) @ self.weight
+        if self.bias is not None:
+            y = y + self.bias
+        return y if self.activation is None else self.activation(y)
+
+
+class Chain(Module):
+    """Layers and plain functions, applied one after the other. It indexes and slices like a list."""
+
+    def __init__(self, *layers: Callable[[Any], Any]) -> None:
+        for number, layer in enumerate(layers):
+            if not callable(layer):
+                raise TypeError(f"Chain: layer {number} is a {type(layer).__name__}, which cannot be called")
+        self.layers = list(layers)
+
+    def __call__(self, x: Any) -> Any:
+        for number, layer in enumerate(self.layers):
+            try:
+                x = layer(x)
+            except Exception as error:
+                error.add_note(f"in layer {number} of a {type(self).__name__}")
+                raise
+        return x
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.layers)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return Chain(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
+    def __setitem__(self, index: int, layer: Callable[[Any], Any]) -> None:
+        self.layers[index] = layer
+
+    def _shown(self) -> Iterable[tuple[str, Any]]:
+        return [("", layer) for layer in self.layers]
+
+
+class Flatten(Module):
+    """Joins all axes but the first: (batch, ...) becomes (batch, features)."""
+
+    def __call__(self, x: Any) -> Array:
+        x = as_array(x)
+        return x.reshape(len(x), math.prod(x.shape[1:]))

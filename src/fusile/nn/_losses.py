@@ -1,0 +1,106 @@
+"""Losses. They are computed and returned in at least float32, and never broadcast their two arguments."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypeAlias
+
+import fusile as fs
+from fusile import Array
+from fusile.nn._activations import log_softmax, softplus
+from fusile.nn._operands import as_array, as_floating, is_floating, widened
+
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
+
+
+def cross_entropy(logits: Any, labels: Any, reduction: Reduction = "mean") -> Array:
+    """-log softmax(logits)[label], for logits of shape (..., classes) and integer labels of shape (...).
+
+    Floating labels of the logits' own shape are probabilities.
+    """
+    logits = as_floating(logits)
+    labels = as_array(labels, logits)
+    if is_floating(labels) and labels.shape == logits.shape:
+        logits = widened(logits)
+        terms = labels.astype(logits.dtype, copy=False) * log_softmax(logits)
+        losses = -fs.where(fs.isnan(terms) & (labels == 0), 0, terms).sum(-1)  # 0 log 0 is 0
+    elif labels.dtype.kind in "iu" and logits.ndim and labels.shape == logits.shape[:-1]:
+        losses = _surprisal(logits, labels)
+    else:
+        raise ValueError(
+            f"cross_entropy: logits of shape {logits.shape} need integer labels of shape {logits.shape[:-1]} "
+            f"or probabilities of shape {logits.shape}, not {labels.dtype} of shape {labels.shape}"
+        )
+    return _reduced("cross_entropy", losses, reduction)
+
+
+def binary_cross_entropy(logits: Any, targets: Any, reduction: Reduction = "mean") -> Array:
+    """The cross-entropy of sigmoid(logits) against targets between 0 and 1."""
+    x, y = _paired("binary_cross_entropy", logits, targets)
+    return _reduced("binary_cross_entropy", softplus(x) - x * y, reduction)
+
+
+def mse_loss(predictions: Any, targets: Any, reduction: Reduction = "mean") -> Array:
+    """The squared error."""
+    x, y = _paired("mse_loss", predictions, targets)
+    return _reduced("mse_loss", abs(x - y) ** 2, reduction)
+
+
+def l1_loss(predictions: Any, targets: Any, reduction: Reduction = "mean") -> Array:
+    """The absolute error."""
+    x, y = _paired("l1_loss", predictions, targets)
+    return _reduced("l1_loss", abs(x - y), reduction)
+
+
+def huber_loss(predictions: Any, targets: Any, reduction: Reduction = "mean", *, delta: float = 1.0) -> Array:
+    """Half the squared error up to `delta`, and linear beyond."""
+    x, y = _paired("huber_loss", predictions, targets)
+    error = abs(x - y)
+    return _reduced(
+        "huber_loss", fs.where(error < delta, 0.5 * error**2, delta * (error - 0.5 * delta)), reduction
+    )
+
+
+def _paired(name: str, predictions: Any, targets: Any) -> tuple[Array, Array]:
+    x = widened(as_floating(predictions))
+    y = as_array(targets, x)
+    if x.shape != y.shape:
+        raise ValueError(
+            f"{name}: the predictions have shape {x.shape} but the targets {y.shape}. Reshape one."
+        )
+    return x, y.astype(x.dtype, copy=False)
+
+
+def _reduced(name: str, losses: Array, reduction: Reduction) -> Array:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'{name}: reduction is "mean", "sum" or "none", not {reduction!r}')
+    return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
+
+
+# Over a vocabulary the logits are the largest array of a step. With this rule the gradient is one
+# elementwise pass over them, and neither the probabilities nor a one-hot array is ever in memory.
+
+
+def _surprisal_forward(logits: Array, labels: Array) -> tuple[Array, tuple[Array, ...]]:
+    x = widened(logits)
+    top = fs.stop_gradient(x).max(-1, keepdims=True)
+    total = fs.exp(x - top).sum(-1, keepdims=True)
+    chosen = fs.where(_one_hot(labels, logits), x, 0).sum(-1, keepdims=True)
+    return (fs.log(total) - (chosen - top))[..., 0], (logits, labels, top, total)
+
+
+def _surprisal_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, None]:
+    logits, labels, top, total = saved
+    probabilities = fs.exp(widened(logits) - top) / total
+    return (probabilities - _one_hot(labels, logits)) * g[..., None], None
+
+
+def _one_hot(labels: Array, logits: Array) -> Array:
+    return labels[..., None] == fs.arange(logits.shape[-1], dtype=fs.int32, device=logits.device)
+
+
+@fs.custom_vjp
+def _surprisal(logits: Array, labels: Array) -> Array:
+    return _surprisal_forward(logits, labels)[0]
+
+
+_surprisal.defvjp(_surprisal_forward, _surprisal_backward)

@@ -1,0 +1,125 @@
+"""`Module`: an object whose attributes are its tree.
+
+Its two modes, `training` and `frozen`, belong to the tree's structure and are no leaves. So `fs.jit` tells
+them apart, while a model still lines up with its gradient and its checkpoint in either mode.
+"""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable
+from typing import Any, ClassVar, TypeVar
+
+from fusile import _trees, tree
+from fusile._trees import Role
+from fusile.nn._operands import is_array, is_floating
+
+_Tree = TypeVar("_Tree")
+
+_MODES = ("training", "frozen")
+
+
+class Module:
+    """The base of layers and models. Set attributes in `__init__`, and compute in `__call__`.
+
+    Floating arrays among the attributes, at any depth, are the parameters. Attributes that `buffers` names
+    are state instead: they get no gradient, can be written in place under `fs.grad`, and stay in float32
+    when the model goes to half precision.
+    """
+
+    buffers: ClassVar[tuple[str, ...]] = ()
+    training = True
+    frozen = False
+
+    def __repr__(self) -> str:
+        roles = _trees.roles(self)
+        arrays = {id(leaf): leaf for leaf in tree.leaves(self) if is_floating(leaf)}
+        sizes = [(roles.get(key, Role.PARAMETER), array.size) for key, array in arrays.items()]
+        total = sum(size for role, size in sizes if role is not Role.BUFFER)
+        frozen = sum(size for role, size in sizes if role is Role.FROZEN)
+
+        parts = [_labelled(name, value) for name, value in self._shown()]
+        parts += [
+            f"{mode}={getattr(self, mode)}" for mode in _MODES if getattr(self, mode) != getattr(Module, mode)
+        ]
+        count = f"  # {total:,} parameters" if total else ""
+        count += f", {frozen:,} frozen" if frozen else ""
+        return _bracketed(f"{type(self).__name__}(", parts, ")", _holds_module(_attributes(self))) + count
+
+    def _shown(self) -> Iterable[tuple[str, Any]]:
+        """What printing lists, with a label for each."""
+        return [(f"{name}=", value) for name, value in _attributes(self).items() if value is not None]
+
+
+def inference_mode(model: _Tree, on: bool = True) -> _Tree:
+    """The model with dropout off and batch norm using its running statistics. The arrays are shared."""
+    return _in_mode(model, "training", not on)
+
+
+def freeze(model: _Tree, on: bool = True) -> _Tree:
+    """The model or layer with no gradients, so that optimizers leave it alone. The arrays are shared."""
+    if not _holds_module(model):
+        raise TypeError(f"freeze: a {type(model).__name__} holds no Module. For arrays use fs.stop_gradient.")
+    return _in_mode(model, "frozen", on)
+
+
+def _in_mode(model: _Tree, mode: str, value: bool) -> _Tree:
+    copy = tree.map(lambda leaf: leaf, model)
+    for module in _modules(copy):
+        vars(module)[mode] = value
+    return copy
+
+
+def _modules(node: Any) -> list[Module]:
+    below = [module for child in (_trees.children(node) or {}).values() for module in _modules(child)]
+    return [node, *below] if isinstance(node, Module) else below
+
+
+def _holds_module(node: Any) -> bool:
+    return bool(_modules(node))
+
+
+# Printing
+
+
+def _labelled(label: str, value: Any) -> str:
+    if is_array(value):
+        return f"{label}{value.dtype}{list(value.shape)}"
+    if isinstance(value, list | tuple):
+        opening, closing = "[]" if isinstance(value, list) else "()"
+        items = [_labelled("", item) for item in value]
+        return _bracketed(label + opening, items, closing, _holds_module(value))
+    if isinstance(value, dict):
+        items = [_labelled(f"{key!r}: ", item) for key, item in value.items()]
+        return _bracketed(f"{label}{{", items, "}", _holds_module(value))
+    return label + (getattr(value, "__name__", None) or repr(value))
+
+
+def _bracketed(opening: str, parts: list[str], closing: str, tall: bool) -> str:
+    if not tall:
+        return opening + ", ".join(parts) + closing
+    return "\n".join([opening, *(textwrap.indent(part, "  ") for part in parts), closing])
+
+
+# As a node of trees
+
+
+def _attributes(module: Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _MODES}
+
+
+def _split(module: Module) -> tuple[Iterable[Any], Any]:
+    attributes = _attributes(module)
+    return attributes.values(), (tuple(attributes), module.training, module.frozen)
+
+
+def _join(cls: type, data: Any, values: list[Any]) -> Any:
+    names, *modes = data
+    return _trees.ATTRIBUTES.join(cls, (*names, *_MODES), [*values, *modes])
+
+
+def _role(module: Module, name: str) -> Role:
+    return Role.BUFFER if name in module.buffers else Role.FROZEN if module.frozen else Role.PARAMETER
+
+
+_trees.register(Module, _trees.Kind(_split, _join, lambda cls, data, count: data[0], _role))

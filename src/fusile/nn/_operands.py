@@ -1,0 +1,89 @@
+"""What the layers share: checking sizes and inputs, drawing weights, and float32 for half precision."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import fusile as fs
+from fusile import Array
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Array | np.ndarray)
+
+
+def is_floating(leaf: Any) -> bool:
+    return is_array(leaf) and (leaf.dtype.kind in "fc" or leaf.dtype == fs.bfloat16)
+
+
+def as_array(x: Any, beside: Array | None = None) -> Array:
+    """`x`, uploaded to the device of `beside` if it is on the host."""
+    return x if isinstance(x, Array) else fs.asarray(x, device=None if beside is None else beside.device)
+
+
+def as_floating(x: Any) -> Array:
+    x = as_array(x)
+    return x if is_floating(x) else x.astype(fs.float32)
+
+
+def wide_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return fs.float32 if dtype.itemsize == 2 else dtype
+
+
+def widened(x: Array) -> Array:
+    """A floating array in at least float32. The conversion fuses, so it costs no memory."""
+    return x.astype(wide_dtype(x.dtype), copy=False)
+
+
+def layer_input(layer: object, x: Any, weight: Array, expected: Sequence[Any]) -> Array:
+    """`x` in the dtype of the layer's weight, once its shape is checked.
+
+    `expected` holds extents, names that stand for any extent, and perhaps a leading `...`.
+    """
+    x = as_array(x, weight)
+    fixed = expected[1:] if expected[0] is ... else expected
+    ranks_agree = x.ndim >= len(fixed) if expected[0] is ... else x.ndim == len(fixed)
+    pairs = zip(reversed(fixed), reversed(x.shape), strict=False)
+    if not ranks_agree or any(want != got for want, got in pairs if not isinstance(want, str)):
+        pattern = ", ".join("..." if extent is ... else str(extent) for extent in expected)
+        raise ValueError(
+            f"{type(layer).__name__}: expected an input of shape ({pattern}) for a weight of shape "
+            f"{weight.shape}, got {x.shape}"
+        )
+    return x if x.dtype == weight.dtype or x.dtype.kind == "c" else x.astype(weight.dtype)
+
+
+def check_sizes(layer: object, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if operator.index(size) < 1:
+            raise ValueError(f"{type(layer).__name__}: {name} must be at least 1, not {size}")
+
+
+def generator(rng: Any) -> Any:
+    """`rng` as a generator. It may be one already, or a seed, or None for the default one."""
+    return np.random.default_rng(rng)
+
+
+def uniform(rng: Any, shape: tuple[int, ...], bound: float, dtype: Any) -> Array:
+    """Weights between -bound and bound."""
+    return _parameter((2 * generator(rng).random(shape, dtype=fs.float32) - 1) * bound, dtype)
+
+
+def normal(rng: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+    return _parameter(generator(rng).standard_normal(shape, dtype=fs.float32), dtype)
+
+
+def filled(size: int, value: float, dtype: Any) -> Array:
+    return _parameter(fs.full(size, value, fs.float32), dtype)
+
+
+def _parameter(values: Any, dtype: Any) -> Array:
+    parameter = fs.asarray(values, dtype, device=fs.device(None))
+    if not is_floating(parameter):
+        raise TypeError(f"a layer's dtype must be floating, not {parameter.dtype}")
+    fs.eval(parameter)  # left pending, it would give the first step kernels of its own
+    return parameter

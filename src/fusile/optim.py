@@ -1,0 +1,289 @@
+"""Optimizers, learning-rate schedules and gradient clipping.
+
+An optimizer holds only its settings. All that changes is in the state, as arrays, so a step has the same
+kernels and the same `fs.jit` signature every time, and `fs.nn.save` can store it.
+"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import fusile as fs
+from fusile import Array, _trees, tree
+from fusile.nn._operands import as_array, is_floating, wide_dtype, widened
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "clip_by_global_norm",
+    "clip_by_value",
+    "cosine_decay",
+    "exponential_decay",
+    "global_norm",
+    "linear_decay",
+]
+
+_Tree = TypeVar("_Tree")
+
+#: Takes the number of steps done so far, as a floating 0-d array, and gives the learning rate.
+_Schedule: TypeAlias = Callable[[Any], Array]
+_Slots: TypeAlias = dict[str, Array]
+
+
+class _State(NamedTuple):
+    step: Array  #: how many updates were made
+    slots: dict[str, _Slots]  #: by the dotted name of each parameter
+
+
+@dataclasses.dataclass(frozen=True)
+class _Optimizer(abc.ABC):
+    lr: float | Array | _Schedule = 1e-3
+
+    @abc.abstractmethod
+    def _slot_names(self) -> tuple[str, ...]:
+        """What is kept for each parameter. It starts as zeros."""
+
+    @abc.abstractmethod
+    def _moved(self, p: Array, g: Array, slots: _Slots, *scalars: Array) -> tuple[Array, _Slots]:
+        """A parameter and its slots after one step, all in at least float32."""
+
+    def _scalars(self, rate: Array, step: Array) -> tuple[Array, ...]:
+        """What `_moved` needs that is the same for all parameters. The first step is number 1."""
+        return (rate,)
+
+    def init(self, model: Any) -> _State:
+        """The state before the first step. Half-precision parameters get a float32 master copy in it."""
+        parameters = _parameters(model)
+        slots: dict[str, _Slots] = {}
+        for name, p in parameters.items():
+            slots[name] = {slot: fs.zeros_like(widened(p)) for slot in self._slot_names()}
+            if p.dtype != wide_dtype(p.dtype):
+                slots[name]["master"] = widened(p)
+        device = next((p.device for p in parameters.values()), None)
+        state = _State(fs.zeros((), fs.int32, device=device), slots)
+        fs.eval(state)
+        return state
+
+    def update(self, model: _Tree, grads: Any, state: _State) -> tuple[_Tree, _State]:
+        """The model and the state after one step. The arguments are left as they are.
+
+        Buffers, frozen layers and leaves whose gradient is None are passed on untouched.
+        """
+        leaves = _trees.named(model)
+        gradients, slots = _trees.named(grads), dict(state.slots)
+        scalars: dict[Any, tuple[Array, ...]] = {}
+        moved: dict[int, Array] = {}
+        for name, p in _parameters(model).items():
+            g = self._gradient(name, p, gradients, slots)
+            if g is None:
+                continue
+            wide = _resumed(p, slots[name].get("master"))
+            if (kind := (p.device, wide.dtype)) not in scalars:
+                scalars[kind] = self._shared(state.step.to_device(p.device), wide.dtype)
+            wide, slots[name] = self._moved(
+                wide, g.astype(wide.dtype, copy=False), slots[name], *scalars[kind]
+            )
+            if wide.dtype != p.dtype:
+                slots[name]["master"] = wide
+            moved[id(leaves[name])] = wide.astype(p.dtype, copy=False)
+
+        result = tree.map(lambda leaf: moved.get(id(leaf), leaf), model), _State(state.step + 1, slots)
+        fs.eval(result)  # together, so that parameters share kernels and no graph reaches into the next step
+        return result
+
+    def _shared(self, done: Array, dtype: Any) -> tuple[Array, ...]:
+        step = done.astype(dtype)
+        rate = fs.asarray(self.lr(step) if callable(self.lr) else self.lr, dtype, device=step.device)
+        scalars = self._scalars(rate, step + 1)
+        fs.eval(scalars)  # or each element of each parameter would compute them
+        return scalars
+
+    def _gradient(
+        self, name: str, p: Array, gradients: dict[str, Any], slots: dict[str, _Slots]
+    ) -> Array | None:
+        prefix = f"{type(self).__name__}.update:"
+        if name not in gradients:
+            raise ValueError(
+                f"{prefix} the gradients have no {name!r}. Take them with respect to this model."
+            )
+        if gradients[name] is None:
+            return None
+        g = as_array(gradients[name], p)
+        if g.shape != p.shape:
+            raise ValueError(f"{prefix} {name!r} has shape {p.shape}, but its gradient has {g.shape}")
+        kept = slots.get(name)
+        if kept is None or any(
+            slot not in kept or kept[slot].shape != p.shape for slot in self._slot_names()
+        ):
+            raise ValueError(
+                f"{prefix} the state has nothing for {name!r} of shape {p.shape}. "
+                "Call init again after changing the optimizer or the model, or unfreezing a layer."
+            )
+        return g
+
+    def _require(self, name: str, value: Any, below: float = math.inf) -> None:
+        if isinstance(value, int | float) and not 0 <= value < below:
+            raise ValueError(f"{type(self).__name__}: {name} must be in [0, {below}), not {value}")
+
+
+def _parameters(model: Any) -> dict[str, Array]:
+    """The leaves that are trained. A tied one is listed once, under its first name."""
+    passed = set(_trees.roles(model))
+    parameters = {}
+    for name, leaf in _trees.named(model).items():
+        if is_floating(leaf) and id(leaf) not in passed:
+            passed.add(id(leaf))
+            parameters[name] = as_array(leaf)
+    return parameters
+
+
+def _resumed(p: Array, master: Array | None) -> Array:
+    """The master copy keeps steps that half precision would round away, unless `p` was changed by hand."""
+    return widened(p) if master is None else fs.where(master.astype(p.dtype) == p, master, widened(p))
+
+
+@dataclasses.dataclass(frozen=True)
+class SGD(_Optimizer):
+    """Gradient descent: velocity = momentum * velocity + g, and p -= lr * velocity."""
+
+    momentum: float = 0.0
+    _: dataclasses.KW_ONLY
+    nesterov: bool = False
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._require("lr", self.lr)
+        self._require("momentum", self.momentum, below=1)
+        self._require("weight_decay", self.weight_decay)
+
+    def _slot_names(self) -> tuple[str, ...]:
+        return ("velocity",) if self.momentum else ()
+
+    def _moved(self, p: Array, g: Array, slots: _Slots, *scalars: Array) -> tuple[Array, _Slots]:
+        (rate,) = scalars
+        momentum = float(self.momentum)
+        if self.weight_decay:
+            g = g + float(self.weight_decay) * p
+        if not momentum:
+            return p - rate * g, {}
+        velocity = momentum * slots["velocity"] + g
+        return p - rate * (g + momentum * velocity if self.nesterov else velocity), {"velocity": velocity}
+
+
+@dataclasses.dataclass(frozen=True)
+class Adam(_Optimizer):
+    """Steps along the running mean of the gradient, divided by its running root mean square."""
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        self._require("lr", self.lr)
+        self._require("eps", self.eps)
+        for beta in self.betas:
+            self._require("betas", beta, below=1)
+
+    def _slot_names(self) -> tuple[str, ...]:
+        return "mean", "square"
+
+    def _scalars(self, rate: Array, step: Array) -> tuple[Array, ...]:
+        # This is 1 - beta**step, which as written would lose four of float32's seven digits.
+        first, second = (-fs.expm1(step * (math.log(beta) if beta else -math.inf)) for beta in self.betas)
+        return rate, rate / first, 1 / second
+
+    def _moved(self, p: Array, g: Array, slots: _Slots, *scalars: Array) -> tuple[Array, _Slots]:
+        _, unbiased_rate, unbias = scalars
+        beta1, beta2 = map(float, self.betas)
+        mean = beta1 * slots["mean"] + (1 - beta1) * g
+        square = beta2 * slots["square"] + (1 - beta2) * (abs(g) if g.dtype.kind == "c" else g) ** 2
+        p = p - unbiased_rate * mean / (fs.sqrt(square * unbias) + float(self.eps))
+        return p, {"mean": mean, "square": square}
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamW(Adam):
+    """Adam that also shrinks each parameter by lr * weight_decay, apart from the gradient."""
+
+    weight_decay: float = dataclasses.field(default=0.01, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("weight_decay", self.weight_decay)
+
+    def _moved(self, p: Array, g: Array, slots: _Slots, *scalars: Array) -> tuple[Array, _Slots]:
+        rate = scalars[0]
+        return super()._moved(p - rate * float(self.weight_decay) * p, g, slots, *scalars)
+
+
+# Schedules
+
+
+def cosine_decay(peak: float, steps: int, *, warmup: int = 0, final: float = 0.0) -> _Schedule:
+    """Rises in a line to `peak` over `warmup` steps, then falls along half a cosine to `final` at `steps`."""
+    return _decay("cosine_decay", lambda t: 0.5 + 0.5 * fs.cos(math.pi * t), peak, steps, warmup, final)
+
+
+def linear_decay(peak: float, steps: int, *, warmup: int = 0, final: float = 0.0) -> _Schedule:
+    """Rises in a line to `peak` over `warmup` steps, then falls in a line to `final` at `steps`."""
+    return _decay("linear_decay", lambda t: 1 - t, peak, steps, warmup, final)
+
+
+def exponential_decay(initial: float, steps: int, factor: float, *, staircase: bool = False) -> _Schedule:
+    """Shrinks by `factor` every `steps` steps: smoothly, or all at once with `staircase`."""
+    if steps < 1 or factor <= 0:
+        raise ValueError(f"exponential_decay: needs steps >= 1 and factor > 0, got {steps} and {factor}")
+
+    def schedule(step: Any) -> Array:
+        periods = as_array(step) / steps
+        return initial * factor ** (fs.floor(periods) if staircase else periods)
+
+    return schedule
+
+
+def _decay(name: str, curve: _Schedule, peak: float, steps: int, warmup: int, final: float) -> _Schedule:
+    if not 0 <= warmup < steps:
+        raise ValueError(f"{name}: needs 0 <= warmup < steps, got warmup={warmup} and steps={steps}")
+
+    def schedule(step: Any) -> Array:
+        step = as_array(step)
+        progress = fs.minimum((step - warmup) / (steps - warmup), 1)
+        return fs.where(
+            step < warmup, peak * (step + 1) / max(warmup, 1), final + (peak - final) * curve(progress)
+        )
+
+    return schedule
+
+
+# Clipping
+
+
+def global_norm(grads: Any) -> Array:
+    """The Euclidean norm of all floating leaves together, in at least float32. Tied leaves count once."""
+    distinct = {id(g): as_array(g) for g in tree.leaves(grads) if is_floating(g)}
+    squares = [(abs(widened(g)) ** 2).sum() for g in distinct.values()]
+    return fs.sqrt(sum(squares[1:], squares[0])) if squares else fs.zeros((), fs.float32)
+
+
+def clip_by_global_norm(grads: _Tree, max_norm: float) -> _Tree:
+    """The gradients, scaled down together if their `global_norm` is above `max_norm`."""
+    if not max_norm > 0:
+        raise ValueError(f"clip_by_global_norm: max_norm must be positive, not {max_norm}")
+    scale = fs.minimum(float(max_norm) / global_norm(grads), 1)
+    fs.eval(scale)
+    return _map_floating(lambda g: (widened(g) * scale).astype(g.dtype, copy=False), grads)
+
+
+def clip_by_value(grads: _Tree, limit: float) -> _Tree:
+    """The gradients with each element brought within [-limit, limit]."""
+    if not limit > 0:
+        raise ValueError(f"clip_by_value: limit must be positive, not {limit}")
+    return _map_floating(lambda g: fs.minimum(fs.maximum(g, -float(limit)), float(limit)), grads)
+
+
+def _map_floating(f: Callable[[Array], Array], grads: _Tree) -> _Tree:
+    return tree.map(lambda g: f(as_array(g)) if is_floating(g) else g, grads)
