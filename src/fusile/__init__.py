@@ -10,6 +10,7 @@ import typing as _typing
 from fusile import _missing
 from fusile import aio as aio
 from fusile import lib as lib
+from fusile import simt as simt
 from fusile import tree as tree
 from fusile._array import *
 from fusile._array.creation import *
@@ -27,6 +28,7 @@ from fusile._errors import DeviceError as DeviceError
 from fusile._errors import KernelArgumentError as KernelArgumentError
 from fusile._errors import KernelError as KernelError
 from fusile._errors import OutOfMemoryError as OutOfMemoryError
+from fusile._kernels import *
 from fusile._numpy.calculus import *
 from fusile._numpy.contractions import *
 from fusile._numpy.dtypes import *

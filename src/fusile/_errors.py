@@ -18,6 +18,10 @@ class CompileError(Exception):
     """A function cannot be turned into a kernel."""
 
 
+class LaunchError(CompileError, ValueError):
+    """The size and the group of a launch do not suit the kernel or the device."""
+
+
 class KernelArgumentError(TypeError):
     """A kernel reads an argument or a captured variable that cannot travel to the device."""
 

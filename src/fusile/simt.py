@@ -30,7 +30,9 @@ __all__ = [
 
 
 def _outside(name: str) -> RuntimeError:
-    return RuntimeError(f"fs.simt.{name} can only be called in a kernel. Decorate the function with @fs.kernel.")
+    return RuntimeError(
+        f"fs.simt.{name} can only be called in a kernel. Decorate the function with @fs.kernel."
+    )
 
 
 def global_id(axis: int = 0) -> int:

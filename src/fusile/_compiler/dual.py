@@ -15,7 +15,19 @@ from typing import Any, TypeAlias
 from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._compiler.op import OPS, Slope
-from fusile._compiler.program import Apply, Assign, Branch, Cell, Effect, Program, Scope, Step, Term, prune, walk
+from fusile._compiler.program import (
+    Apply,
+    Assign,
+    Branch,
+    Cell,
+    Effect,
+    Program,
+    Scope,
+    Step,
+    Term,
+    prune,
+    walk,
+)
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType, Number
 
@@ -33,10 +45,14 @@ def differentiate(program: Program, seeds: Sequence[Seed]) -> tuple[Program, lis
     for seed in seeds:
         source = program.inputs[seed[0]]
         assert isinstance(source, Cell)
-        partials[seed] = {cell: Cell(cell.dtype, cell.name and f"d_{cell.name}") for cell in _reach(program, source)}
+        partials[seed] = {
+            cell: Cell(cell.dtype, cell.name and f"d_{cell.name}") for cell in _reach(program, source)
+        }
         recorder.steps.append(Assign(partials[seed][source], (seed[1],)))
     steps = recorder.steps + _rewrite(program.steps, list(partials.values()))
-    found = [(i, seed) for i, output in enumerate(program.outputs) for seed in seeds if output in partials[seed]]
+    found = [
+        (i, seed) for i, output in enumerate(program.outputs) for seed in seeds if output in partials[seed]
+    ]
     outputs = [partials[seed][program.outputs[i]] for i, seed in found]
     prune(steps, outputs)
     return Program(f"d_{program.name}", program.inputs, steps, outputs), found

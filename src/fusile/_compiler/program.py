@@ -8,6 +8,7 @@ A cell is either computed by one step, or assigned by any number of `Assign` ste
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -65,7 +66,8 @@ class Effect:
     """Anything else: `code` gets a builder and the operands. No derivative passes through it.
 
     With a target, the kind is "pure", "load" or "atomic". Without, it is
-    "store", "barrier", "print", "comment", "fault", or "stop" for a fault that ends the item's work.
+    "store", "barrier", "print", "comment", "fault", "stop" for a fault that ends the item's work, or
+    "sweep", which only notes a store to a storage at the item's own position along the axes that follow.
     """
 
     target: Cell | None
@@ -117,7 +119,9 @@ class Program:
         """Takes a scalar for each cell among the inputs and a pointer for each storage."""
         emitter = _Emitter(builder, self.steps)
         for source, operand in zip(self.inputs, operands, strict=True):
-            emitter.values[source] = builder.astype(operand, source.dtype) if type(source) is Cell else operand
+            emitter.values[source] = (
+                builder.astype(operand, source.dtype) if type(source) is Cell else operand
+            )
         emitter.run(self.steps)
         results = [emitter.value(output) for output in self.outputs]
         return [Scalar(builder, result.dtype, *result.parts) for result in results]
@@ -168,6 +172,7 @@ class _Emitter:
     def __init__(self, builder: Builder, steps: Sequence[Step]) -> None:
         self.builder = builder
         self.values: dict[Cell | Storage, Any] = {}
+        self.assignments = Counter(step.target for step in walk(steps) if isinstance(step, Assign))
         self.scopes: dict[object, Any] = {step.label: None for step in walk(steps) if isinstance(step, Exit)}
 
     def value(self, term: Term) -> Any:
@@ -192,6 +197,12 @@ class _Emitter:
             if cell.name and isinstance(part, ir.Register):
                 part.name = cell.name
 
+    def _is_conversion(self, step: Assign, source: Any) -> bool:
+        """Whether the one assignment of a cell makes a new register anyway, and so needs no variable."""
+        if self.assignments[step.target] > 1 or not isinstance(source, Scalar):
+            return False
+        return source.dtype is not step.target.dtype and step.target.dtype.kind in "iu"
+
     def run(self, steps: Sequence[Step]) -> None:
         builder = self.builder
         for step in steps:
@@ -199,6 +210,8 @@ class _Emitter:
             match step:
                 case Apply():
                     self._define(step.target, builder.emit(step.typed, operands))
+                case Assign() if self._is_conversion(step, operands[0]):
+                    self._define(step.target, builder.astype(operands[0], step.target.dtype))
                 case Assign():
                     self.value(step.target).set(operands[0])
                 case Effect():
@@ -225,7 +238,9 @@ class _Emitter:
             return builder.loop() if scope.repeats else builder.block()
         dtype = scope.target.dtype
         # The body may assign the variables that the bounds came from.
-        start, stop, step = (builder.astype(x.get() if type(x) is Variable else x, dtype).operand for x in bounds)
+        start, stop, step = (
+            builder.astype(x.get() if type(x) is Variable else x, dtype).operand for x in bounds
+        )
         loop = ir.For(ir.Register(dtype, scope.target.name), start, stop, step)
         self.values[scope.target] = Scalar(builder, dtype, loop.counter)
         builder.add_statement(loop)

@@ -160,10 +160,14 @@ def _needs_uint64(operands: Sequence[Value]) -> bool:
     return holding(*map(span_of, operands)) is dt.uint64
 
 
-def _simplified(op: Op, operands: Sequence[Value], types: list[Type]) -> tuple[Op, Sequence[Value], list[Type]]:
+def _simplified(
+    op: Op, operands: Sequence[Value], types: list[Type]
+) -> tuple[Op, Sequence[Value], list[Type]]:
     if not op.simplifies or all(type(x) is not Computed for x in operands):
         return op, operands, types
-    stand_ins = [Cell(dtype_of(of)) if type(x) is Computed else x for x, of in zip(operands, types, strict=True)]
+    stand_ins = [
+        Cell(dtype_of(of)) if type(x) is Computed else x for x, of in zip(operands, types, strict=True)
+    ]
     simpler, kept = ops.simplify(op, stand_ins)
     if kept is stand_ins:
         return op, operands, types

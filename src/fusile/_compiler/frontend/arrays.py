@@ -22,6 +22,7 @@ from fusile._compiler.frontend.values import (
     limits_of,
     read,
     span_of,
+    term_of,
 )
 from fusile._compiler.program import Cell
 from fusile._errors import CompileError, KernelIndexError
@@ -46,11 +47,23 @@ def select(cx: Context, view: View, key: Value) -> View:
             within = _both(cx, within, inside)
         if span_of(position) != (0, 0):
             distance = _times(cx, view, position, stride)
-            offset = distance if span_of(offset) == (0, 0) else _in_index_type(cx, view, "add", offset, distance)
+            offset = (
+                distance if span_of(offset) == (0, 0) else _in_index_type(cx, view, "add", offset, distance)
+            )
     check(cx, within, indices, view.storage.name, view.shape)
     shape += view.shape[len(keys) :]
     strides += view.strides[len(keys) :]
-    return View(view.storage, tuple(shape), tuple(strides), offset, view.index, _both(cx, view.valid, within))
+    valid = _both(cx, view.valid, within)
+    return View(
+        view.storage, tuple(shape), tuple(strides), offset, view.index, valid, swept=_swept(cx, view, indices)
+    )
+
+
+def _swept(cx: Context, view: View, indices: list[Value]) -> tuple[int, ...] | None:
+    ids = [term_of(x) for x in cx.grid.global_id[: cx.grid.rank]] if cx.grid else []
+    if view.swept is None or not all(term_of(index) in ids for index in indices):
+        return None
+    return view.swept + tuple(ids.index(term_of(index)) for index in indices)
 
 
 def _times(cx: Context, view: View, x: Value, y: Value) -> Value:
@@ -63,7 +76,11 @@ def _in_index_type(cx: Context, view: View, name: str, *operands: Value) -> Valu
         return cx.apply(name, *operands)
     size = 1 << 8 * view.index.itemsize
     return cx.apply(
-        name, *[cx.cast(x, view.index) if type(x) is Computed else (x + size // 2) % size - size // 2 for x in operands]
+        name,
+        *[
+            cx.cast(x, view.index) if type(x) is Computed else (x + size // 2) % size - size // 2
+            for x in operands
+        ],
     )
 
 
@@ -164,7 +181,11 @@ def load(cx: Context, element: View) -> Value:
 
 
 def store(cx: Context, element: View, value: Value) -> None:
-    _access(cx, element, "store", lambda b, pointer, i, x: pointer.store(i, [x]), _written(cx, element, value))
+    if element.swept is not None:
+        cx.effect("sweep", lambda b, *operands: None, element.storage, *element.swept)
+    _access(
+        cx, element, "store", lambda b, pointer, i, x: pointer.store(i, [x]), _written(cx, element, value)
+    )
 
 
 def atomic(cx: Context, kind: str, element: View, *values: Value) -> Value:
@@ -174,7 +195,9 @@ def atomic(cx: Context, kind: str, element: View, *values: Value) -> Value:
         allowed = "integers" if kinds == "iu" else "integers or floats"
         raise CompileError(f"atomic_{kind} needs an array of 32-bit or 64-bit {allowed}, not of {dtype}.")
     if element.storage.space == "local":
-        raise CompileError("a local array belongs to one work-item and needs no atomics. Use plain assignment.")
+        raise CompileError(
+            "a local array belongs to one work-item and needs no atomics. Use plain assignment."
+        )
     operands = [_written(cx, element, value) for value in values]
     if kind == "sub":
         kind, operands = "add", [cx.apply("negative", *operands)]
@@ -183,7 +206,9 @@ def atomic(cx: Context, kind: str, element: View, *values: Value) -> Value:
 
 def _written(cx: Context, element: View, value: Value) -> Value:
     if cx.grid is None:
-        raise CompileError("an elementwise function cannot write to an array. Return the value, or use @fs.kernel.")
+        raise CompileError(
+            "an elementwise function cannot write to an array. Return the value, or use @fs.kernel."
+        )
     if element.shape:
         raise CompileError(f"cannot assign to {describe(element)}. Give an index for each axis.")
     return cx.cast(cx.number(value), element.storage.dtype)
@@ -192,7 +217,9 @@ def _written(cx: Context, element: View, value: Value) -> Value:
 def pick(cx: Context, items: tuple[Value, ...], key: Value) -> Value:
     """An item of a tuple. Only numbers can be picked by an index that is not known yet."""
     if isinstance(key, slice):
-        bounds = [x if x is None else cx.constant(x, "a slice of a tuple") for x in (key.start, key.stop, key.step)]
+        bounds = [
+            x if x is None else cx.constant(x, "a slice of a tuple") for x in (key.start, key.stop, key.step)
+        ]
         if bounds[2] == 0:
             raise CompileError("the step of a slice cannot be zero.")
         return items[slice(*bounds)]

@@ -63,7 +63,8 @@ class _Containment:
 
     def rewritten(self, steps: list[Step]) -> list[Step]:
         self.can_be_stopped = any(
-            self._is_alone(step) and (_may_run_long(step) or (isinstance(step, Effect) and step.kind == "stop"))
+            self._is_alone(step)
+            and (_may_run_long(step) or (isinstance(step, Effect) and step.kind == "stop"))
             for step in walk(steps)
         )
         self.whole.body = self._steps(steps)
@@ -73,7 +74,9 @@ class _Containment:
         """Whether an item may be here without the rest of a group that has barriers."""
         if self.uniformity is None:
             return False
-        return self.uniformity.is_uneven(step) if isinstance(step, Scope) else step in self.uniformity.divergent
+        return (
+            self.uniformity.is_uneven(step) if isinstance(step, Scope) else step in self.uniformity.divergent
+        )
 
     def _steps(self, steps: Sequence[Step]) -> list[Step]:
         return [new for step in steps for new in self._step(step)]

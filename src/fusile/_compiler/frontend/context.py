@@ -71,7 +71,9 @@ class Context(Arithmetic):
             if value.element:
                 return value.element
             if not value.shape:
-                return self.effect("load", lambda b, p, i: p[i], value.storage, value.offset, to=value.storage.dtype)
+                return self.effect(
+                    "load", lambda b, p, i: p[i], value.storage, value.offset, to=value.storage.dtype
+                )
             raise CompileError(f"expected a number, not {describe(value)}. Take one element, as in a[i].")
         raise self.unexpected(value, "a number")
 
@@ -135,7 +137,10 @@ class Context(Arithmetic):
             location = location.caller
 
         def site(details: Sequence[int]) -> Exception:
-            known = {id(value): _decoded(value.cell.dtype, bits) for value, bits in zip(unknown, details, strict=False)}
+            known = {
+                id(value): _decoded(value.cell.dtype, bits)
+                for value, bits in zip(unknown, details, strict=False)
+            }
             message = "".join(known.get(id(p), "?") if type(p) is Computed else str(p) for p in pieces)
             return error(f"{message}\n{location}", location.filename, location.lineno)
 
@@ -157,8 +162,8 @@ def spelled(values: Sequence[Sequence[Value] | Value]) -> list[Value]:
 def _encoded(b: Builder, value: Scalar) -> Scalar:
     if dt.kind(value.dtype) != "f":
         return value
-    wide = value.dtype is dt.float64
-    return b.primitive("bitcast", value.astype(dt.widened(value.dtype)), dtype=dt.int64 if wide else dt.int32)
+    word = dt.int64 if value.dtype is dt.float64 else dt.int32
+    return b.primitive("bitcast", value.astype(dt.widened(value.dtype)), dtype=word)
 
 
 def _decoded(dtype: DType, bits: int) -> str:

@@ -56,7 +56,10 @@ _UNSUPPORTED = {
     "Dict": ("a dict", "Build it outside and pass it in"),
     "Set": ("a set", "Use a tuple"),
     "ListComp SetComp DictComp GeneratorExp": ("a comprehension", "Write a for loop"),
-    "Lambda FunctionDef AsyncFunctionDef ClassDef": ("a nested definition", "Define it outside and call it here"),
+    "Lambda FunctionDef AsyncFunctionDef ClassDef": (
+        "a nested definition",
+        "Define it outside and call it here",
+    ),
     "Try TryStar": ("try", "Test for the case with if"),
     "With AsyncWith": ("with", "Put it around the call"),
     "Import ImportFrom": ("import", "Import outside the function"),
@@ -133,31 +136,45 @@ class Expressions(ABC):
             for operand in test.values:
                 self.assume(operand, holds)
         elif isinstance(test, ast.Compare) and (holds or len(test.ops) == 1):
-            for left, op, right in zip([test.left, *test.comparators], test.ops, test.comparators, strict=False):
+            for left, op, right in zip(
+                [test.left, *test.comparators], test.ops, test.comparators, strict=False
+            ):
                 if isinstance(op, ast.Lt | ast.LtE | ast.Gt | ast.GtE):
                     low, high = (left, right) if isinstance(op, ast.Lt | ast.LtE) == holds else (right, left)
                     strictly = isinstance(op, ast.Lt | ast.Gt) == holds
                     self._narrow(low, spans.below, high, strictly)
                     self._narrow(high, spans.above, low, strictly)
 
-    def _narrow(self, node: ast.expr, narrow: Callable[..., Computed], other: ast.expr, strictly: bool) -> None:
+    def _narrow(
+        self, node: ast.expr, narrow: Callable[..., Computed], other: ast.expr, strictly: bool
+    ) -> None:
         if isinstance(node, ast.Name) and node.id in self.variables:
             value, bound = read(self.variables[node.id]), self._compared.get(other)
-            if type(value) is Computed and is_number(bound) and {kind_of(value), kind_of(bound)} <= {"i", "u"}:
+            if (
+                type(value) is Computed
+                and is_number(bound)
+                and {kind_of(value), kind_of(bound)} <= {"i", "u"}
+            ):
                 self.variables[node.id] = narrow(value, bound, strictly)
 
     def visit_IfExp(self, node: ast.IfExp) -> Value:
-        return self.fork(self.test(node.test), node.test, lambda: self.visit(node.body), lambda: self.visit(node.orelse))
+        return self.fork(
+            self.test(node.test), node.test, lambda: self.visit(node.body), lambda: self.visit(node.orelse)
+        )
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Value:
         return self._short_circuit(node, node.values, self.visit)
 
-    def _short_circuit(self, node: ast.BoolOp, operands: list[ast.expr], evaluate: Callable[[Any], Value]) -> Value:
+    def _short_circuit(
+        self, node: ast.BoolOp, operands: list[ast.expr], evaluate: Callable[[Any], Value]
+    ) -> Value:
         first = evaluate(operands[0])
         if len(operands) == 1:
             return first
         paths = [lambda: self._short_circuit(node, operands[1:], evaluate), lambda: first]
-        return self.fork(self.cx.truth(first), operands[0], *(paths if isinstance(node.op, ast.And) else paths[::-1]))
+        return self.fork(
+            self.cx.truth(first), operands[0], *(paths if isinstance(node.op, ast.And) else paths[::-1])
+        )
 
     def visit_Compare(self, node: ast.Compare) -> Value:
         def chain(left: Value, position: int) -> Value:
@@ -181,7 +198,9 @@ class Expressions(ABC):
             matches = [self._compare(ast.Eq(), left, read(item)) for item in library.items(cx, right)]
         elif isinstance(op, ast.Eq | ast.NotEq) and isinstance(left, tuple) and isinstance(right, tuple):
             pairs = zip(left, right, strict=False)
-            matches = [self._compare(ast.NotEq(), read(x), read(y)) for x, y in pairs] + [len(left) != len(right)]
+            matches = [self._compare(ast.NotEq(), read(x), read(y)) for x, y in pairs] + [
+                len(left) != len(right)
+            ]
         elif isinstance(op, ast.Eq | ast.NotEq) and is_dtype(left) and is_dtype(right):
             matches = [cx.dtype(left) is not cx.dtype(right)]
         else:
@@ -193,7 +212,9 @@ class Expressions(ABC):
 
     def operate(self, op: ast.AST, *operands: Value) -> Value:
         if isinstance(op, ast.MatMult):
-            raise CompileError("@ works on whole arrays, not in a kernel. Write the loop, or multiply outside.")
+            raise CompileError(
+                "@ works on whole arrays, not in a kernel. Write the loop, or multiply outside."
+            )
         values = [read(operand) for operand in operands]
         if isinstance(op, ast.Add) and all(isinstance(value, tuple) for value in values):
             return values[0] + values[1]
@@ -219,7 +240,9 @@ class Expressions(ABC):
         for part in node.values:
             if isinstance(part, ast.FormattedValue) and part.format_spec:
                 raise CompileError("a format specification is not supported in a kernel. Leave it out.")
-            pieces += library.text(self.cx, self.visit(part.value if isinstance(part, ast.FormattedValue) else part))
+            pieces += library.text(
+                self.cx, self.visit(part.value if isinstance(part, ast.FormattedValue) else part)
+            )
         return pieces
 
     def visit_Name(self, node: ast.Name) -> Value:
@@ -234,7 +257,11 @@ class Expressions(ABC):
     def _spread(self, nodes: Sequence[ast.expr]) -> list[Value]:
         values: list[Value] = []
         for node in nodes:
-            values += library.items(self.cx, self.visit(node.value)) if isinstance(node, ast.Starred) else [self.visit(node)]
+            values += (
+                library.items(self.cx, self.visit(node.value))
+                if isinstance(node, ast.Starred)
+                else [self.visit(node)]
+            )
         return values
 
     def visit_Slice(self, node: ast.Slice) -> Value:
@@ -252,14 +279,18 @@ class Expressions(ABC):
             return arrays.pick(cx, container, key)
         if isinstance(container, Reference):
             return container.item(key if isinstance(key, str) else cx.constant(key, "a key"))
-        advice = "" if cx.grid else " Array arguments arrive one element at a time: capture an array to index it."
+        advice = (
+            "" if cx.grid else " Array arguments arrive one element at a time: capture an array to index it."
+        )
         raise CompileError(f"{describe(container)} cannot be indexed.{advice}")
 
     def visit_Call(self, node: ast.Call) -> Value:
         callee, args = self.visit(node.func), self._spread(node.args)
         if any(keyword.arg is None for keyword in node.keywords):
             raise CompileError("** in a call is not supported in a kernel. Name the arguments.")
-        return self.call(callee, args, {str(keyword.arg): self.visit(keyword.value) for keyword in node.keywords})
+        return self.call(
+            callee, args, {str(keyword.arg): self.visit(keyword.value) for keyword in node.keywords}
+        )
 
 
 def usable(value: Value, subject: str) -> Value:
@@ -272,4 +303,6 @@ def _unsupported(node: ast.AST) -> None:
     for names, (subject, advice) in _UNSUPPORTED.items():
         if type(node).__name__ in names.split():
             raise CompileError(f"{subject} is not supported in a kernel. {advice}.")
-    raise CompileError("this syntax is not supported in a kernel. Keep to numbers, tuples, arrays, if, for and while.")
+    raise CompileError(
+        "this syntax is not supported in a kernel. Keep to numbers, tuples, arrays, if, for and while."
+    )

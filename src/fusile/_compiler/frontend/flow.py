@@ -33,7 +33,9 @@ Variables: TypeAlias = dict[str, Value]
 
 #: The variable that carries the value of an expression, or of a call, along a path.
 RESULT = ""
-UNSET = Unusable("may be unset here. Give it a value on every path, for example before the branch or the loop")
+UNSET = Unusable(
+    "may be unset here. Give it a value on every path, for example before the branch or the loop"
+)
 
 
 @dataclass(frozen=True, slots=True)

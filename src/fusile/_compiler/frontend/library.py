@@ -56,7 +56,11 @@ def lookup(cx: Context, callee: Value) -> Handler | Reference:
     found = _known(target)
     if found is not None:
         callee.identity()
-        return callee.beside(found, callee.path) if getattr(found, "__module__", "") == prelude.__name__ else found
+        return (
+            callee.beside(found, callee.path)
+            if getattr(found, "__module__", "") == prelude.__name__
+            else found
+        )
     if isinstance(target, FunctionType):
         return callee
     if isinstance(inspect.getattr_static(type(target), "__call__", None), FunctionType):
@@ -79,7 +83,9 @@ def _known(target: Any) -> Handler | None:
     return _ARRAY_FUNCTIONS.get(name) if module.partition(".")[0] in ("fusile", "numpy") else None
 
 
-def invoke(cx: Context, callee: Value, handler: Handler, args: list[Value], keywords: dict[str, Value]) -> Value:
+def invoke(
+    cx: Context, callee: Value, handler: Handler, args: list[Value], keywords: dict[str, Value]
+) -> Value:
     try:
         inspect.signature(handler).bind(cx, *args, **keywords)
     except TypeError as error:
@@ -111,7 +117,9 @@ def attribute(cx: Context, value: Value, name: str) -> Value:
         if name == "size":
             return reduce(partial(cx.apply, "multiply"), value.shape or [1])
         if name == "T":
-            return replace(value, shape=value.shape[::-1], strides=value.strides[::-1], element=None)
+            return replace(
+                value, shape=value.shape[::-1], strides=value.strides[::-1], element=None, swept=None
+            )
         known = {"shape": value.shape, "ndim": len(value.shape), "dtype": value.storage.dtype}
         if name in known:
             return known[name]
@@ -329,7 +337,9 @@ _KNOWN: dict[Any, Handler] = {
     tuple: items,
     reversed: _reversed,
     zip: _zip,
-    enumerate: lambda cx, sequence, start=0: tuple(enumerate(items(cx, sequence), cx.constant(start, "the start"))),
+    enumerate: lambda cx, sequence, start=0: tuple(
+        enumerate(items(cx, sequence), cx.constant(start, "the start"))
+    ),
     print: _print,
 }
 if hasattr(math, "fma"):

@@ -10,7 +10,7 @@ from fusile._compiler.frontend import arrays
 from fusile._compiler.frontend.context import Context, Grid
 from fusile._compiler.frontend.values import Value, View, read
 from fusile._compiler.program import Storage
-from fusile._errors import CompileError
+from fusile._errors import CompileError, LaunchError
 
 #: Local arrays live in registers or on a small stack.
 LOCAL_BYTES = 32 << 10
@@ -24,7 +24,7 @@ def _grid(cx: Context, name: str) -> Grid:
 
 def _need_group(cx: Context, name: str) -> None:
     if not _grid(cx, name).grouped:
-        raise CompileError(f"fs.simt.{name} needs the size of the group. Launch with group=...")
+        raise LaunchError(f"fs.simt.{name} needs the size of the group. Launch with group=...")
     cx.cooperative = True
 
 
@@ -71,7 +71,10 @@ def _update(kind: str) -> Callable[..., Value]:
 HANDLERS: dict[str, Callable[..., Value]] = {
     **{name: partial(_position, name) for name in ("global_id", "local_id", "group_id", "group_size")},
     **{space: partial(_allocate, space) for space in ("shared", "local")},
-    **{f"atomic_{kind}": _update(kind) for kind in ("add", "sub", "min", "max", "and", "or", "xor", "exchange")},
+    **{
+        f"atomic_{kind}": _update(kind)
+        for kind in ("add", "sub", "min", "max", "and", "or", "xor", "exchange")
+    },
     "atomic_cas": lambda cx, array, index, expected, value: _atomic("cas", cx, array, index, expected, value),
     "barrier": _barrier,
     "fma": lambda cx, x, y, z: cx.apply("multiply_add", cx.number(x), cx.number(y), cx.number(z)),

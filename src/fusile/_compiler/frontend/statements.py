@@ -210,7 +210,9 @@ class Frame(Expressions):
                 value = cx.apply("add", start, cx.apply("multiply", counter, step))
                 low, high = hull(span_of(start), span_of(stop))
                 if span_of(step)[1] < 0:
-                    value = spans.below(replace(value, span=(min(span_of(stop)[0] + 1, high), high)), start, False)
+                    value = spans.below(
+                        replace(value, span=(min(span_of(stop)[0] + 1, high), high)), start, False
+                    )
                 else:
                     value = replace(value, span=(low, high))
             self._assign(node.target, item(value))
@@ -218,7 +220,9 @@ class Frame(Expressions):
         scope = Scope(True, counter.cell, tuple(map(term_of, bounds)))
         self._repeat(node, scope, begin, surely_runs=first[1] < last[0])
 
-    def _repeat(self, node: ast.For | ast.While, scope: Scope, begin: Callable[[], None], surely_runs: bool = False) -> None:
+    def _repeat(
+        self, node: ast.For | ast.While, scope: Scope, begin: Callable[[], None], surely_runs: bool = False
+    ) -> None:
         """Translates a loop again and again, until what comes back to its head is no wider than the head."""
         cx, before, landings = self.cx, self.variables, self._landings
         names = [n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
@@ -235,7 +239,11 @@ class Frame(Expressions):
                     self.run(node.body)
                 again = self.variables
             self._landings = landings
-            wider = {name: flow.widen(value, again[name], name) for name, value in head.items()} if again else head
+            wider = (
+                {name: flow.widen(value, again[name], name) for name, value in head.items()}
+                if again
+                else head
+            )
             if all(wider[name] is head[name] for name in head):
                 break
             head = wider
@@ -247,7 +255,11 @@ class Frame(Expressions):
         cx.steps.append(scope)
         if again is not None:
             if surely_runs:
-                head |= {name: flow.join([again[name]], name, fresh=True) for name in names if name not in head and name in again}
+                head |= {
+                    name: flow.join([again[name]], name, fresh=True)
+                    for name in names
+                    if name not in head and name in again
+                }
             with cx.into(scope.body):
                 flow.transfer(cx, [(value, again[name]) for name, value in head.items()])
         self.variables = {**before, **head}
@@ -277,7 +289,9 @@ class Frame(Expressions):
             reason = library.explained(found.target, error)
             if reason is None:
                 raise
-            raise CompileError(f"{describe(callee)} cannot be called like this in a kernel: {reason}") from None
+            raise CompileError(
+                f"{describe(callee)} cannot be called like this in a kernel: {reason}"
+            ) from None
 
     def body(self, variables: Variables) -> Value:
         definition = self.source.definition
@@ -297,7 +311,9 @@ def inline(cx: Context, function: Reference, variables: Variables, caller: Locat
     """Translates a call of a Python function. Raises `Unreachable` if it never returns."""
     source = source_of(function.identity())
     if function.target in cx.active:
-        raise CompileError(f"{source.code.co_name} calls itself, and recursion is not supported. Write a loop.")
+        raise CompileError(
+            f"{source.code.co_name} calls itself, and recursion is not supported. Write a loop."
+        )
     frame = Frame(cx, function, source, caller)
     cx.active.append(function.target)
     try:

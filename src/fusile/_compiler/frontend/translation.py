@@ -14,8 +14,18 @@ from fusile._compiler.frontend.context import Assumption, Context, Grid, Restart
 from fusile._compiler.frontend.expressions import Unreachable
 from fusile._compiler.frontend.source import Location, source_of
 from fusile._compiler.frontend.statements import inline, parameters
-from fusile._compiler.frontend.values import Reference, Value, describe, dtype_of, is_weak, kind_of, read, term_of, type_of
-from fusile._compiler.program import Apply, Assign, Cell, Step, Term, prune, walk
+from fusile._compiler.frontend.values import (
+    Reference,
+    Value,
+    describe,
+    dtype_of,
+    is_weak,
+    kind_of,
+    read,
+    term_of,
+    type_of,
+)
+from fusile._compiler.program import Apply, Assign, Branch, Cell, Effect, Exit, Scope, Step, Term, prune, walk
 from fusile._dtypes import DType
 from fusile._errors import CompileError, KernelArgumentError
 
@@ -29,6 +39,9 @@ class Translation:
     outputs: list[Cell]
     structure: Any  #: the results as they are nested in tuples, each given by its position among the outputs
     live: set[Term]  #: what the steps read
+    written: set[Term]
+    #: Storages that are never read, and in which every item stores at its own position along these axes.
+    swept: dict[Term, tuple[Any, ...]]
     assumptions: list[Assumption]
     cooperative: bool  #: it has barriers or shared memory
 
@@ -52,7 +65,9 @@ def translate(
         except (CompileError, KernelArgumentError) as error:
             raise cx.location.mark(error).with_traceback(None) from None
         except RecursionError:
-            raise cx.location.mark(CompileError("calls or expressions nest too deeply. Write a loop.")) from None
+            raise cx.location.mark(
+                CompileError("calls or expressions nest too deeply. Write a loop.")
+            ) from None
 
 
 def _attempt(cx: Context, function: Reference, variables: dict[str, Value], floating: DType) -> Translation:
@@ -63,7 +78,9 @@ def _attempt(cx: Context, function: Reference, variables: dict[str, Value], floa
         if isinstance(value, tuple):
             return tuple(map(output, value))
         if value is None:
-            raise CompileError("an elementwise function must return a number or a tuple of them. Add a return.")
+            raise CompileError(
+                "an elementwise function must return a number or a tuple of them. Add a return."
+            )
         number = cx.number(value)
         dtype = dtype_of(type_of(number))
         if is_weak(number) and kind_of(number) in "fc":
@@ -80,11 +97,33 @@ def _attempt(cx: Context, function: Reference, variables: dict[str, Value], floa
         raise CompileError(f"a kernel cannot return {describe(read(result))}. Write it to an array.")
     structure = None if cx.grid else output(result)
     prune(cx.steps, outputs)
+    effects = [step for step in walk(cx.steps) if isinstance(step, Effect)]
+    written = {effect.operands[0] for effect in effects if effect.kind in ("store", "atomic")}
+    loaded = {effect.operands[0] for effect in effects if effect.kind in ("load", "atomic")}
+    swept = {sweep[0]: sweep[1:] for sweep in _sure_sweeps(cx.steps) if sweep[0] not in loaded}
     varying = map(term_of, cx.grid.global_id + cx.grid.local_id) if cx.grid else ()
     steps = contain(cx.steps, [cell for cell in varying if isinstance(cell, Cell)])
     if steps is not cx.steps:
         steps[:0] = [Assign(cell, (0,)) for cell in outputs]  # for an item that stops early
-    return Translation(steps, outputs, structure, prune(steps, outputs), [*cx.assumptions], cx.cooperative)
+    live = prune(steps, outputs)
+    return Translation(steps, outputs, structure, live, written, swept, [*cx.assumptions], cx.cooperative)
+
+
+def _sure_sweeps(steps: Sequence[Step]) -> set[tuple[Term, ...]]:
+    found = set()
+    for step in steps:
+        if isinstance(step, Effect) and step.kind == "sweep":
+            found.add(step.operands)
+        elif isinstance(step, Branch):
+            found |= _sure_sweeps(step.body) & _sure_sweeps(step.otherwise)
+        elif isinstance(step, Scope) and not step.repeats:
+            found |= _sure_sweeps(step.body)
+        inside = list(walk([step]))
+        if {s.label for s in inside if isinstance(s, Exit)} - {
+            s.label for s in inside if isinstance(s, Scope)
+        }:
+            break  # some items may skip the rest
+    return found
 
 
 def narrow_floats(steps: Sequence[Step], outputs: Collection[Cell], inputs: Collection[Cell]) -> None:
@@ -96,7 +135,13 @@ def narrow_floats(steps: Sequence[Step], outputs: Collection[Cell], inputs: Coll
     variables = set(inputs)
     for step in walk(steps):
         for i, operand in enumerate(step.operands):
-            use = step.typed.inputs[i] if isinstance(step, Apply) else step.target if isinstance(step, Assign) else None
+            use = (
+                step.typed.inputs[i]
+                if isinstance(step, Apply)
+                else step.target
+                if isinstance(step, Assign)
+                else None
+            )
             reads.setdefault(operand, []).append(use)
         if isinstance(step, Assign):
             variables.add(step.target)

@@ -13,10 +13,14 @@ class Uniformity:
     Each of those steps maps to the branch or the loop that is to blame.
     """
 
-    def __init__(self, steps: Sequence[Step], varying: Iterable[Term], left_early: Iterable[Scope] = ()) -> None:
+    def __init__(
+        self, steps: Sequence[Step], varying: Iterable[Term], left_early: Iterable[Scope] = ()
+    ) -> None:
         self.varying = set(varying)
         self.divergent: dict[Step, Step] = {}
-        self._uneven: dict[Scope, Step] = {loop: loop for loop in left_early}  # items leave at different times
+        self._uneven: dict[Scope, Step] = {
+            loop: loop for loop in left_early
+        }  # items leave at different times
         size = -1
         while size != (size := len(self.varying) + len(self._uneven)):
             self._visit(steps, None)

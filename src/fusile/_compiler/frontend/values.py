@@ -58,6 +58,7 @@ class View:
     index: DType = dt.int32  #: holds the position of any element
     valid: Value = True  #: false for a row that was taken with a bad index
     element: Computed | None = None  #: what it stands for as a number, where it can be broadcast
+    swept: tuple[int, ...] | None = None  #: of an argument, the axes of the `global_id`s that have indexed it
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,4 +184,10 @@ def describe(value: Value) -> str:
         return value.path
     if isinstance(value, np.dtype):
         return "a dtype"
-    return "None" if value is None else "a string" if isinstance(value, str) else f"a {type(value).__name__.lower()}"
+    return (
+        "None"
+        if value is None
+        else "a string"
+        if isinstance(value, str)
+        else f"a {type(value).__name__.lower()}"
+    )

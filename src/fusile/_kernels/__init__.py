@@ -1,0 +1,6 @@
+"""Users' own code: `elementwise` makes pending nodes of it, and `kernel` launches it."""
+
+from fusile._kernels.elementwise import elementwise
+from fusile._kernels.kernel import kernel
+
+__all__ = ["elementwise", "kernel"]

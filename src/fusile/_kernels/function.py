@@ -1,0 +1,73 @@
+"""What both decorators make of a function: a callable with one compiled variant for each signature."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from types import FunctionType, MethodType
+from typing import Any, Generic, Protocol, TypeVar
+
+from fusile._array.array import Array
+from fusile._compiler.frontend.source import Source, source_of
+from fusile._errors import KernelArgumentError
+from fusile._kernels.binding import Bind
+
+#: Variants are tried in turn, so only the latest are kept.
+MOST_VARIANTS = 64
+
+
+class Variant(Protocol):
+    @property
+    def bind(self) -> Bind: ...
+
+
+V = TypeVar("V", bound=Variant)
+
+
+class DeviceFunction(Generic[V]):
+    __name__: str
+
+    def __init__(self, function: Callable[..., Any], bounds_check: bool) -> None:
+        if not callable(function):
+            raise TypeError(f"expected a function to decorate, not {function!r}. Give options by keyword.")
+        self.__name__ = type(function).__name__
+        functools.update_wrapper(self, function, updated=())
+        self._function = function if isinstance(function, FunctionType) else _calling(function)
+        self._bounds_check = bounds_check
+        self._variants: dict[Hashable, tuple[V, ...]] = _variants(
+            source_of(self._function), type(self), bounds_check
+        )
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<fusile {type(self).__name__.lower()} {self.__name__}>"
+
+    def _find(self, key: Hashable, *call: Any) -> tuple[V, list[Array], tuple[Any, ...]] | None:
+        for variant in self._variants.get(key, ()):
+            if bound := variant.bind(self._function, *call):
+                return variant, *bound
+        return None
+
+    def _keep(self, key: Hashable, variant: V, *call: Any) -> tuple[V, list[Array], tuple[Any, ...]]:
+        bound = variant.bind(self._function, *call)
+        if bound is None:
+            raise KernelArgumentError(
+                f"{self.__name__}: something that it reads differs each time it is read. Pass its value instead."
+            )
+        self._variants[key] = (variant, *self._variants.get(key, ())[: MOST_VARIANTS - 1])
+        return variant, *bound
+
+
+@functools.lru_cache(maxsize=1024)
+def _variants(source: Source, kind: type, bounds_check: bool) -> dict[Hashable, Any]:
+    """Closures of the same code share their variants, so making one in a loop compiles nothing."""
+    return {}
+
+
+def _calling(callee: Callable[..., Any]) -> Any:
+    def call(*args: Any) -> Any:
+        return callee(*args)
+
+    return call

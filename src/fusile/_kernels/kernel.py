@@ -1,0 +1,229 @@
+"""Users' kernels: compiled once for each signature, and submitted at the line of the call."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import math
+import struct
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, overload
+
+from fusile import _dtypes as dt
+from fusile._array import arguments, assignment, recording
+from fusile._array.array import Array
+from fusile._compiler import ir
+from fusile._compiler.builder import Builder, parameter_type
+from fusile._compiler.frontend.context import Grid
+from fusile._compiler.frontend.translation import narrow_floats, translate
+from fusile._compiler.frontend.values import Computed, Span, Value
+from fusile._compiler.program import Cell, Program, Storage, Term
+from fusile._compiler.scalar import Scalar
+from fusile._dtypes import DType
+from fusile._errors import CompileError, KernelArgumentError, LaunchError
+from fusile._fusion import writes
+from fusile._fusion.evaluation import check_dtype, evaluate
+from fusile._fusion.graph import Node, lock
+from fusile._kernels.arguments import Call
+from fusile._kernels.binding import NARROW
+from fusile._kernels.function import DeviceFunction
+from fusile._kernels.geometry import CPU_GROUP, Form, Launch, geometry_of, launch_of
+from fusile._runtime import Engine
+from fusile._runtime import Program as Executable
+
+_POSITIONS = ("global_id", "local_id", "group_id", "group_size")
+
+
+class _Variant:
+    def __init__(self, name: str, call: Call, launch: Launch, bounds_check: bool) -> None:
+        self.name = name
+        self.form = form = launch.form
+        self.index = dt.int32 if form.narrow else dt.int64
+        self.positions: dict[Cell, tuple[str, int]] = {}
+        done = translate(
+            call.function, call.arguments, grid=self._grid(call, launch), bounds_check=bounds_check
+        )
+        self.cooperative = done.cooperative
+        self.shared = [term for term in done.live if isinstance(term, Storage) and term.space == "shared"]
+        self.passed = {storage: passed for storage, passed in call.arrays.items() if storage in done.live}
+        self.written = [i for i, storage in enumerate(self.passed) if storage in done.written]
+        self.swept = {
+            i: done.swept[storage] for i, storage in enumerate(self.passed) if storage in done.swept
+        }
+        self.sizes = [call.inputs[f"size[{axis}]"].cell for axis in range(form.rank)]
+        used: set[Term] = {*done.live, *self.sizes}
+        numbers = {spelling: source.cell for spelling, source in call.inputs.items() if source.cell in used}
+        narrow_floats(done.steps, (), numbers.values())
+        self.numbers = list(numbers.values())
+        self.program = Program(name, [*self.passed, *self.numbers, *self.positions], done.steps, [])
+
+        words = [
+            (word, cell.dtype) for text, cell in numbers.items() for word in _words(call, text, cell.dtype)
+        ]
+        self.pack = struct.Struct("@" + "".join(parameter_type(dtype).char for _, dtype in words)).pack
+        arrays = [passed.variable for passed in self.passed.values()]
+        self.bind = call.finish(done.assumptions, arrays, [word for word, _ in words])
+        self.executables: dict[tuple[Engine, bool, bool], Executable] = {}
+
+    def _grid(self, call: Call, launch: Launch) -> Grid:
+        rank, group, narrow = launch.form
+        values: dict[str, list[Value]] = {kind: [int(kind == "group_size")] * 3 for kind in _POSITIONS}
+        for axis in range(rank):
+            size = call.extent(f"size[{axis}]", launch.size[axis], narrow, f"size{axis}")
+            most, width = NARROW if narrow else 1 << 62, group[axis] if group else CPU_GROUP
+            spans: list[Span] = [
+                (0, most - 1),
+                (0, width - 1),
+                (0, (most - 1) // (width if group else 1)),
+                (1, width),
+            ]
+            for kind, span in zip(_POSITIONS, spans, strict=True):
+                self.positions[cell := Cell(self.index, f"{kind}{axis}")] = kind, axis
+                values[kind][axis] = Computed(
+                    cell, int, span, dict.fromkeys(size.limits, -1) if kind == "global_id" else {}
+                )
+            if group:
+                values["group_size"][axis] = width
+        return Grid(rank, group is not None, *[tuple(values[kind]) for kind in _POSITIONS])
+
+    def build(self, engine: Engine, aliased: bool, folded: bool) -> Executable:
+        b = Builder(self.name, index=self.index, group=self.form.group)
+        b.kernel.aliased = aliased
+        pointers = [b.buffer(storage.dtype, storage.name) for storage in self.passed]
+        numbers = {cell: b.parameter(cell.dtype, cell.name) for cell in self.numbers}
+        sizes = [numbers[cell] for cell in self.sizes]
+        positions = _positions(b, self.form, sizes, folded)
+        inside = [index < size for index, size in zip(positions["global_id"], sizes, strict=True)]
+        with nullcontext() if self.cooperative else b.when(functools.reduce(b.bitwise_and, inside)):
+            places = [positions[kind][axis] for kind, axis in self.positions.values()]
+            self.program.emit(b, [*pointers, *numbers.values(), *places])
+        kernel = b.finish()
+        self._check(kernel, engine)
+        executable = self.executables[engine, aliased, folded] = engine.program(kernel)
+        return executable
+
+    def _check(self, kernel: ir.Kernel, engine: Engine) -> None:
+        limits, shared = engine.limits, sum(-(-storage.nbytes // 16) * 16 for storage in self.shared)
+        if shared > limits.shared_bytes:
+            raise max(self.shared, key=lambda storage: storage.nbytes).origin.mark(
+                CompileError(
+                    f"{self.name} needs {shared} bytes of shared memory, and {engine.device} has "
+                    f"{limits.shared_bytes}. Use smaller arrays."
+                )
+            )
+        if 8 * (len(kernel.buffers) + len(kernel.scalars)) > limits.argument_bytes:
+            raise KernelArgumentError(
+                f"{self.name} reads {len(kernel.buffers)} arrays and {len(kernel.scalars)} numbers, more than "
+                f"{engine.device} takes in one launch. Put them in one array."
+            )
+        for register in kernel.scalars:
+            check_dtype(engine, register.dtype)
+
+
+def _words(call: Call, number: str, dtype: DType) -> list[str]:
+    """Expressions for what a number travels as."""
+    if dtype is dt.float32:  # packing rounds it, but refuses to overflow
+        return [
+            f"{number} if abs({number}) < 1e38 else {call.constant(dt.convert)}({number}, {call.constant(dtype)})"
+        ]
+    return [f"{number}.real", f"{number}.imag"] if dtype.kind == "c" else [number]
+
+
+def _positions(b: Builder, form: Form, sizes: list[Scalar], folded: bool) -> dict[str, list[Any]]:
+    axes = range(form.rank)
+    widths: list[Any] = [form.group[axis] if form.group else b.position("group_size", axis) for axis in axes]
+    items = [b.position("local_id", axis) for axis in axes]
+    groups = [b.position("group_id", axis) for axis in axes]
+    for axis in axes[:-1] if folded else ():
+        count = (sizes[axis] - 1) // widths[axis] + 1
+        groups[axis : axis + 2] = groups[axis] % count, groups[axis] // count
+    indices = [group * width + item for group, width, item in zip(groups, widths, items, strict=True)]
+    return dict(zip(_POSITIONS, (indices, items, groups, widths), strict=True))
+
+
+def _covers(launch: Launch, axes: tuple[int, ...], array: Array, node: Node) -> bool:
+    """Whether a store by each item at its own position replaces everything in the array's memory."""
+    reached = all(launch.size[axis] >= extent for axis, extent in zip(axes, array.shape, strict=True))
+    return reached and len(set(axes)) == len(axes) and array.size == math.prod(node.shape)
+
+
+class Kernel(DeviceFunction[_Variant]):
+    """A function that every work-item of a launch runs."""
+
+    def __call__(self, /, *args: Any, size: Any, group: Any = None, **keywords: Any) -> None:
+        """Runs exactly `size` work-items, an integer or up to three, in groups of `group`."""
+        try:
+            launch = launch_of(size, group)
+            key, call = (launch.form, len(args), *keywords), (args, keywords, launch.size)
+            variant, arrays, numbers = self._find(key, *call) or self._keep(
+                key, self._compile(args, keywords, launch), *call
+            )
+            self._launch(variant, launch, arrays, variant.pack(*numbers))
+        except LaunchError as error:
+            raise self._at_caller(error).with_traceback(None) from None
+
+    def _compile(self, args: tuple[Any, ...], keywords: dict[str, Any], launch: Launch) -> _Variant:
+        call = Call(self._function, args, keywords, broadcasts=False)
+        return _Variant(self.__name__.strip("<>"), call, launch, self._bounds_check)
+
+    def _launch(self, variant: _Variant, launch: Launch, arrays: list[Array], scalars: bytes) -> None:
+        nodes: list[Any] = [value if type(value := x._value) is Node else value.base for x in arrays]  # type: ignore[union-attr]
+        engine = nodes[0].engine if nodes else arguments.engine_of(None)
+        for node in nodes:
+            if node.engine is not engine:
+                raise arguments.mixed_devices(self.__name__, engine, node.engine)
+        if recording.tapes:
+            for array, passed in zip(arrays, variant.passed.values(), strict=True):
+                passed.refuse_tracked(array, self.__name__)
+        for i in variant.written:
+            assignment.check_writable(arrays[i])
+        grid, group, folded = geometry_of(launch, engine.limits, variant.cooperative)
+        if 0 in grid:
+            return
+        aliased = len(set(nodes)) < len(nodes)
+        executable = variant.executables.get((engine, aliased, folded)) or variant.build(
+            engine, aliased, folded
+        )
+        with lock:
+            memories = [node.memory for node in nodes]
+            if None in memories:
+                evaluate(nodes)
+                memories = [node.memory for node in nodes]
+            for i in variant.written:
+                if nodes[i].readers:
+                    writes.writable(nodes[i])
+            overwritten = 0
+            for i, axes in variant.swept.items():
+                # It matters only to an array that a fault may have marked.
+                if (
+                    memories[i].mark is not None
+                    and not aliased
+                    and _covers(launch, axes, arrays[i], nodes[i])
+                ):
+                    overwritten |= 1 << i
+            engine.launch(executable, grid, group, memories, scalars, overwritten)
+
+    def _at_caller(self, error: LaunchError) -> LaunchError:
+        if hasattr(error, "lineno"):
+            return error
+        frame = sys._getframe(2)
+        filename, lineno = frame.f_code.co_filename, frame.f_lineno
+        line = linecache.getline(filename, lineno).strip()
+        return LaunchError(f'{self.__name__}: {error}\n  File "{filename}", line {lineno}\n    {line}')
+
+
+@overload
+def kernel(function: Callable[..., Any], /, *, bounds_check: bool = True) -> Kernel: ...
+@overload
+def kernel(*, bounds_check: bool = True) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(function: Callable[..., Any] | None = None, /, *, bounds_check: bool = True) -> Any:
+    """Makes a kernel of a function, to be launched as `k(*args, size=n_or_tuple, group=None)`.
+
+    Each work-item runs the function, finds its place with `fs.simt`, and writes to arrays. An index out of
+    range raises `fs.KernelError`. With `bounds_check=False` it is undefined behaviour instead.
+    """
+    if function is None:
+        return functools.partial(kernel, bounds_check=bounds_check)
+    return Kernel(function, bounds_check)
