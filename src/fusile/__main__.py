@@ -9,7 +9,10 @@ from importlib import metadata
 
 import numpy as np
 
-import fusile as fs
+from fusile import _runtime
+from fusile._array.creation import asarray
+from fusile._array.transfer import to_numpy
+from fusile._errors import DeviceError
 from fusile._runtime import Device, discovery
 from fusile._runtime.memory import format_bytes
 
@@ -31,8 +34,8 @@ def _describe(device: Device) -> None:
 
 def _try_kernel(device: Device) -> None:
     host = np.arange(1000, dtype=np.float32)
-    if not np.array_equal(fs.to_numpy(fs.asarray(host, device=device) * 2 + 1), host * 2 + 1):
-        raise fs.DeviceError("a test kernel gave wrong values")
+    if not np.array_equal(to_numpy(asarray(host, device=device) * 2 + 1), host * 2 + 1):
+        raise DeviceError("a test kernel gave wrong values")
 
 
 def info() -> int:
@@ -40,7 +43,7 @@ def info() -> int:
     packages = ", ".join(f"{name} {_version(name)}" for name in ("fusile", "numpy", "ml_dtypes"))
     print(f"{packages}, Python {platform.python_version()}")
     status = 0
-    for device in fs.devices():
+    for device in _runtime.devices():
         print(f"\n{device}: {device._description.model}")
         try:
             _describe(device)
@@ -53,8 +56,8 @@ def info() -> int:
         if not finding.descriptions:
             print(f"\n{kind}: not available\n  {finding.reason}")
     try:
-        print(f"\ndefault device: {fs.device()}")
-    except fs.DeviceError as error:
+        print(f"\ndefault device: {_runtime.device()}")
+    except DeviceError as error:
         print(f"\nno default device: {error}")
         status = 1
     return status

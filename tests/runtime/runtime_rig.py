@@ -240,7 +240,7 @@ def start_script(code, **environment):
 
 def finish_script(process):
     try:
-        output, errors = process.communicate(timeout=90)
+        output, errors = process.communicate(timeout=3 * PATIENCE)
     finally:
         process.kill()
     return subprocess.CompletedProcess(process.args, process.returncode, output, errors)

@@ -71,6 +71,25 @@ def test_awaiting_finished_work_still_yields(rig):
     assert asyncio.run(main()) == ["other"]
 
 
+def test_a_crowd_of_waiters_goes_on_a_few_at_a_time(rig, run):
+    turns, resumed_in = 0, Counter()
+
+    async def client():
+        for _ in range(5):
+            await rt.wait_later()
+            resumed_in[turns] += 1
+
+    async def main():
+        nonlocal turns
+        crowd = asyncio.gather(*(client() for _ in range(40)))
+        while not crowd.done():
+            turns += 1
+            await asyncio.sleep(0)
+
+    run(main())
+    assert resumed_in.total() == 200 and max(resumed_in.values()) <= 2 * waiting.BURST
+
+
 def test_cancelling_one_waiter_leaves_the_others_and_the_work(rig, run):
     async def wait(event):
         await event

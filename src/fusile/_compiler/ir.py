@@ -215,6 +215,7 @@ class For:
     independent: bool = False  #: no iteration touches memory that another writes: a CPU should vectorize
     unroll: int = 0  #: a hint; 0 leaves it to the compiler
     body: list[Statement] = field(default_factory=list)
+    open_ended: bool = False  #: a user chose the bounds, so they say nothing about the size of the data
 
 
 @dataclass(eq=False, slots=True)
@@ -275,12 +276,10 @@ class Kernel:
 
     def open_ended(self) -> bool:
         """Whether a group's running time may be out of all proportion to the memory that it is given."""
-        for statement in walk(self.body):
-            if isinstance(statement, Loop | Print):
-                return True
-            if isinstance(statement, For) and not any(isinstance(s, Load | Store) for s in walk(statement.body)):
-                return True
-        return False
+        return any(
+            isinstance(statement, Loop | Print) or (isinstance(statement, For) and statement.open_ended)
+            for statement in walk(self.body)
+        )
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:

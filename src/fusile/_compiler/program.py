@@ -241,7 +241,7 @@ class _Emitter:
         start, stop, step = (
             builder.astype(x.get() if type(x) is Variable else x, dtype).operand for x in bounds
         )
-        loop = ir.For(ir.Register(dtype, scope.target.name), start, stop, step)
+        loop = ir.For(ir.Register(dtype, scope.target.name), start, stop, step, open_ended=True)
         self.values[scope.target] = Scalar(builder, dtype, loop.counter)
         builder.add_statement(loop)
         return builder.inside(loop.body, loop)

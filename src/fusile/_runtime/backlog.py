@@ -100,7 +100,8 @@ class Backlog:
         for lane in list(self._engine.lanes):
             if lane.finished < lane.issued:
                 event = lane.queue.record()
-                while not lane.queue.poll(event, 0) and not Workers.stopped:
+                while not lane.queue.poll(event, 0):
+                    self._engine.raise_if_lost()
                     time.sleep(0.0002)
 
     def _is_ready(self, lane: Lane, ticket: int, gate: Gate | None) -> bool:

@@ -78,7 +78,7 @@ class Engine(_native.Core):
         self.staging = Staging(backend)
         self.cache = KernelCache.from_environment()
         self.builds: dict[str, Build] = {}
-        self.clean_sheets: list[Sheet] = []
+        self.spare_sheets: list[Sheet] = []
         self._first_uses: dict[Hashable, Gate] = {}
 
     def __repr__(self) -> str:
@@ -136,7 +136,7 @@ class Engine(_native.Core):
         def add_fault_record(lane: Lane, check: Check) -> None:
             nonlocal scalars
             sheet = lane.current_sheet()
-            addresses.append(sheet.table.address)
+            addresses.append(sheet.address)
             scalars += struct.pack("I", RECORD_WORDS * len(sheet.entries))
             sheet.entries.append((check, program.kernel.faults))
 

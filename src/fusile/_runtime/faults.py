@@ -19,7 +19,8 @@ import numpy as np
 if TYPE_CHECKING:
     from fusile._compiler.ir import FaultSite
     from fusile._runtime._native import Memory
-    from fusile._runtime.protocol import Bytes
+    from fusile._runtime.engine import Engine
+    from fusile._runtime.protocol import Queue
 
 RECORD_WORDS = 32
 LEDGER_LENGTH = 64
@@ -168,15 +169,25 @@ class Check(Mark):
 
 
 class Sheet:
-    """Zeroed records on the device, one for each launch that can fault, and their copy on the host."""
+    """Zeroed records on the device, one for each launch that can fault, and their copy on the host.
 
-    def __init__(self, table: Memory, copy: Bytes) -> None:
-        self.table = table
-        self.copy = copy
+    Sheets are never freed, since freeing pinned memory waits for the device.
+    """
+
+    def __init__(self, engine: Engine, records: int) -> None:
+        nbytes = 4 * RECORD_WORDS * records
+        self.handle, self.address = engine.backend.allocate(nbytes)
+        self._staged = engine.staging.take(nbytes, grow=True)
+        self.copy = engine.backend.pin(nbytes) if self._staged is None else self._staged.array
+        self.is_zero = False
         self.entries: list[tuple[Check, Sequence[FaultSite]]] = []
 
-    def settle(self) -> bool:
-        """Reads the copy. Returns whether the table is still all zeros."""
+    def zero(self, queue: Queue) -> None:
+        self.copy.fill(0)
+        queue.upload(self.handle, self.copy)
+
+    def settle(self) -> None:
+        """Reads the copy, once it has arrived."""
         entries, self.entries = self.entries, []
         records = self.copy.view(np.uint32).reshape(-1, RECORD_WORDS)
         claims = records[: len(entries), 0].tolist()
@@ -185,4 +196,4 @@ class Sheet:
                 check.fail(sites[claim - 1](records[index, 2:].view(np.int64).tolist()))
             else:
                 check.settle()
-        return not any(claims)
+        self.is_zero = not any(claims)

@@ -11,7 +11,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from fusile._runtime import _native
-from fusile._runtime.faults import RECORD_WORDS, Sheet
+from fusile._runtime.faults import Sheet
 from fusile._runtime.protocol import Queue
 from fusile._runtime.waiting import Waitable
 from fusile._runtime.workers import Signal
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from fusile._runtime.engine import Engine
 
 FENCE_INTERVAL = 64
-SHEET_BYTES = 4 * RECORD_WORDS * FENCE_INTERVAL  # a sheet is read at each fence, so it never fills
 
 
 class Fence(Waitable):
@@ -39,7 +38,7 @@ class Fence(Waitable):
     def record(self, queue: Queue) -> None:
         try:
             if self.sheet is not None:
-                queue.download(self.sheet.table.handle, 0, self.sheet.copy)
+                queue.download(self.sheet.handle, 0, self.sheet.copy)
             self.event = queue.record()
         except Exception as error:
             self.lane.engine.lose(error)
@@ -137,20 +136,21 @@ class Lane(_native.Lane):
             while self.fences and self.fences[0].ticket <= ticket:
                 fence = self.fences[0]
                 sheet, fence.sheet = fence.sheet, None
-                if sheet is not None and sheet.settle():
-                    self.engine.clean_sheets.append(sheet)
+                if sheet is not None:
+                    sheet.settle()
+                    self.engine.spare_sheets.append(sheet)
                 self.finished = fence.ticket
                 self.fences.popleft()
                 fence.kept.clear()
 
     def current_sheet(self) -> Sheet:
         engine = self.engine
-        if self.sheet is None and engine.clean_sheets:
-            self.sheet = engine.clean_sheets.pop()
-        elif self.sheet is None:
-            sheet = self.sheet = Sheet(*engine.allocator.private_pair(SHEET_BYTES))
-            sheet.copy.fill(0)
-            engine.backlog.send(self, lambda queue: queue.upload(sheet.table.handle, sheet.copy))
+        if self.sheet is None:
+            # Each fence takes the sheet with it, so it never fills.
+            sheet = engine.spare_sheets.pop() if engine.spare_sheets else Sheet(engine, FENCE_INTERVAL)
+            if not sheet.is_zero:
+                engine.backlog.send(self, sheet.zero)
+            self.sheet = sheet
         return self.sheet
 
 

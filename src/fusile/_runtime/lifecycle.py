@@ -16,6 +16,8 @@ from fusile._runtime.workers import Workers
 
 #: Work in flight gets this long at exit, to print and to report its faults.
 GRACE_SECONDS = 5.0
+#: A helper thread gets this long to finish the job that it has begun.
+HELPER_SECONDS = 10.0
 
 USE_SPAWN = 'Start the process with "spawn": multiprocessing.get_context("spawn").'
 
@@ -28,14 +30,18 @@ def refuse_if_forked(kind: str) -> None:
         raise DeviceError(f"the {kind} driver was started before this process was forked. {USE_SPAWN}")
 
 
+def _wait_for(pools: list[Workers]) -> None:
+    deadline = time.monotonic() + HELPER_SECONDS
+    while any(workers.unfinished for workers in pools) and time.monotonic() < deadline:
+        time.sleep(0.0005)
+
+
 def _before_fork() -> None:
     # The child gets no threads, so the CPU device can carry on there only if it has nothing under way.
     for engine in engines:
         if engine.kind == "cpu":
             engine.drain()
-    deadline = time.monotonic() + GRACE_SECONDS
-    while compilers.unfinished and time.monotonic() < deadline:
-        time.sleep(0.0005)
+    _wait_for([compilers])
 
 
 def _after_fork() -> None:
@@ -64,14 +70,12 @@ def _at_exit() -> None:
     waiting.finish_callbacks(deadline)
     faults.report_unobserved()
 
-    # A compiler or a library that is still running when its static data is destroyed crashes the process.
-    Workers.stopped = any(workers.unfinished for workers in Workers.everyone)
     for engine in engines:
         if engine.backlog.entries:
             engine.lose(DeviceError("the interpreter is exiting"))
-    deadline = time.monotonic() + GRACE_SECONDS
-    while any(workers.running for workers in Workers.everyone) and time.monotonic() < deadline:
-        time.sleep(0.0005)
+    # A compiler or a library that is still running when its static data is destroyed crashes the process.
+    Workers.stopped = any(workers.unfinished for workers in Workers.everyone)
+    _wait_for(Workers.everyone)
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fusile._errors import OutOfMemoryError
 from fusile._runtime._native import Memory, size_class
@@ -88,14 +88,6 @@ class Allocator:
             "Drop arrays that are no longer needed, work in smaller pieces, or use a narrower dtype."
         )
 
-    def private_pair(self, nbytes: int) -> tuple[Memory, Bytes]:
-        """A little device memory and as much pinned memory, for the runtime's own use. It counts nowhere."""
-        engine = self._engine
-        handle, address = engine.backend.allocate(nbytes)
-        staged = engine.staging.take(nbytes, grow=True)
-        host = engine.backend.pin(nbytes) if staged is None else staged.array
-        return engine.wrap(handle, address, nbytes, 0, _Private(engine.backend, handle, staged)), host
-
     def trim(self) -> None:
         engine = self._engine
         if handles := engine.evict(engine.threshold):
@@ -103,14 +95,6 @@ class Allocator:
 
     def release(self, keep_bytes: int) -> None:
         self._engine.backend.free(self._engine.evict(keep_bytes))
-
-
-class _Private:
-    def __init__(self, backend: Backend, handle: Any, staged: Staged | None) -> None:
-        self._backend, self._handle, self._staged = backend, handle, staged
-
-    def __del__(self) -> None:
-        self._backend.free([self._handle])
 
 
 class Staged:

@@ -123,8 +123,8 @@ class Profile:
             )
             for row in rows
         ]
-        counts = {"launches": self.launches, "transfers": self.transfers, "compiles": self.compiles}
-        lines.append(", ".join(f"{name}: {len(entries)}" for name, entries in counts.items()))
+        launches, transfers, compiles = len(self.launches), len(self.transfers), len(self.compiles)
+        lines.append(f"launches: {launches}, transfers: {transfers}, compiles: {compiles}")
         return "\n".join(lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:

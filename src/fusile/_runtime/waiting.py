@@ -15,18 +15,22 @@ import threading
 import time
 import types
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, ClassVar
 
 from fusile._runtime._native import Mailbox
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+    from asyncio import AbstractEventLoop, Future
 
 #: A blocking wait comes up this often, so that Python can handle Ctrl-C.
 SLICE_SECONDS = 0.05
 #: A loop polls this long before it sleeps: being woken costs about as much.
 POLL_SECONDS = 30e-6
+#: How many waiters go on in one turn of a loop. Each may run a whole request before it waits again, and
+#: timers and sockets are looked at only between turns.
+BURST = 4
 #: Some OpenCL runtimes never call back for a failed event, so pending waits are also polled, slowly.
 WATCHDOG_SECONDS = 0.25
 
@@ -53,28 +57,17 @@ class Waitable:
             pass
 
     async def suspend(self) -> None:
-        await _next_turn()  # even a wait that is already over lets the other tasks run
-        if self.poll(0):
-            return
-
-        import asyncio
-
-        loop = asyncio.get_running_loop()
-        board = _LoopBoard.of(loop)
-        if not board.pending and self.poll(POLL_SECONDS):  # a loop with other waits has better things to do
-            return
-
-        def wake() -> None:
-            if not future.done():
-                future.set_result(None)
-
-        # Each waiter has a future of its own, so cancelling one disturbs no other.
-        future: asyncio.Future[None] = loop.create_future()
-        token = board.add(self, wake)
+        """It always lets other tasks run, even if the wait is over already."""
+        board = _LoopBoard.of(sys.modules["asyncio"].get_running_loop())
+        board.waiters += 1
         try:
-            await future
+            if board.waiters <= BURST:
+                await _next_turn()
+                if self.poll(0 if board.pending else POLL_SECONDS):
+                    return
+            await board.sleep_until(self)
         finally:
-            board.pending.pop(token, None)
+            board.waiters -= 1
 
     def call_when_done(self, callback: Callable[[], None]) -> None:
         """Calls back later, once: on this thread's running loop, or else on the callback thread."""
@@ -163,6 +156,8 @@ class _LoopBoard(_Board):
         super().__init__()
         self._loop = loop
         self._watching = False
+        self._line: deque[Future[None]] = deque()  # the waiters whose wait is over
+        self.waiters = 0
         # A handle keeps the context that it was made in, and the first waiter's should not live on.
         contextvars.Context().run(loop.add_reader, self.mailbox.fileno(), self.read_mail)
 
@@ -171,6 +166,35 @@ class _LoopBoard(_Board):
             self._watching = True
             self._loop.call_later(WATCHDOG_SECONDS, self._watch)
         return super().add(waitable, callback)
+
+    async def sleep_until(self, waitable: Waitable) -> None:
+        # Each waiter has a future of its own, so cancelling one disturbs no other.
+        future = self._loop.create_future()
+        if waitable.poll(0):
+            self._join_line(future)
+            return await future
+        token = self.add(waitable, lambda: self._join_line(future))
+        try:
+            await future
+        finally:
+            self.pending.pop(token, None)
+
+    def _join_line(self, future: Future[None]) -> None:
+        self._line.append(future)
+        if len(self._line) > 1:
+            return
+        if self.waiters <= BURST:
+            self._let_some_go()
+        else:
+            self._loop.call_soon(self._let_some_go)
+
+    def _let_some_go(self) -> None:
+        for _ in range(min(BURST, len(self._line))):
+            future = self._line.popleft()
+            if not future.done():
+                future.set_result(None)
+        if self._line:
+            self._loop.call_soon(self._let_some_go)
 
     def _watch(self) -> None:
         self._watching = bool(self.pending)

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
 from fusile._runtime._native import Mailbox
 from fusile._runtime.waiting import Waitable
@@ -93,11 +93,10 @@ class Workers:
         self._growing = threading.RLock()
         self._threads = 0
         self.unfinished = 0
-        self.running = 0
 
     def submit(self, function: Callable[[], T]) -> Job[T]:
         if self.stopped or sys.is_finalizing():
-            raise RuntimeError(f"Fusile's {self._name} thread has stopped: the interpreter is exiting")
+            self._refuse()
         with self._growing:
             if self._threads < min(self._size, self.unfinished + 1):
                 threading.Thread(target=self._serve, name=f"fusile-{self._name}", daemon=True).start()
@@ -107,13 +106,12 @@ class Workers:
         self._queue.put((job, function))
         return job
 
+    def _refuse(self) -> NoReturn:
+        raise RuntimeError(f"Fusile's {self._name} thread has stopped: the interpreter is exiting")
+
     def _serve(self) -> None:
         while True:
             job, function = self._queue.get()
-            if self.stopped:
-                return
-            self.running += 1
-            job.run(function)
+            job.run(self._refuse if self.stopped else function)
             del job, function  # an idle thread must keep no array alive
-            self.running -= 1
             self.unfinished -= 1

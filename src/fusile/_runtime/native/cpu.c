@@ -206,7 +206,8 @@ typedef struct {
     size_t nbytes;
 } Copy;
 
-static void copy_chunks(const void *arguments, const uint32_t *Py_UNUSED(shape), uint64_t first, uint64_t last) {
+static void copy_chunks(const void *arguments, const uint32_t *Py_UNUSED(shape), uint64_t first,
+                        uint64_t last) {
     const Copy *copy = arguments;
     size_t start = first * COPY_CHUNK, stop = Py_MIN(last * COPY_CHUNK, copy->nbytes);
     memcpy(copy->to + start, copy->from + start, stop - start);

@@ -43,8 +43,8 @@ static int cuda_launch(Queue *base, const Launch *launch) {
     const uint32_t *shape = launch->shape;
     int status = driver.set_context(queue->context);
     if (!status)
-        status = driver.launch(launch->function, shape[0], shape[1], shape[2], shape[3], shape[4], shape[5], 0,
-                               queue->stream, NULL, size ? extra : NULL);
+        status = driver.launch(launch->function, shape[0], shape[1], shape[2], shape[3], shape[4], shape[5],
+                               0, queue->stream, NULL, size ? extra : NULL);
     return status ? raise_status(base, "cuLaunchKernel", status) : 0;
 }
 
@@ -101,7 +101,8 @@ static PyObject *queue_watch_event(CudaQueue *self, PyObject *args) {
     unsigned long long event, token;
     PyObject *mailbox;
     if (!PyArg_ParseTuple(args, "KO!K", &event, &MailboxType, &mailbox, &token)) return NULL;
-    if (!self->watching && (errno = start_thread(watch, self, STACK_BYTES))) return PyErr_SetFromErrno(PyExc_OSError);
+    if (!self->watching && (errno = start_thread(watch, self, STACK_BYTES)))
+        return PyErr_SetFromErrno(PyExc_OSError);
     self->watching = true;
 
     Notice *notice = new_notice(mailbox, token, event);

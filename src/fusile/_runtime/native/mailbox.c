@@ -93,7 +93,8 @@ static PyObject *mailbox_take(Mailbox *self, PyObject *Py_UNUSED(args)) {
     PyObject *taken = PyList_New(0);
     for (Notice *notice = atomic_exchange(&self->inbox->posted, NULL), *next; notice; notice = next) {
         next = notice->next;
-        PyObject *pair = taken ? Py_BuildValue("Ki", (unsigned long long)notice->token, notice->status) : NULL;
+        unsigned long long token = notice->token;
+        PyObject *pair = taken ? Py_BuildValue("Ki", token, notice->status) : NULL;
         if (!pair || PyList_Append(taken, pair) < 0) Py_CLEAR(taken);
         Py_XDECREF(pair);
         free(notice);

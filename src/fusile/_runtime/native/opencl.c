@@ -8,8 +8,8 @@
 #define EXECUTION_STATUS 0x11D3
 
 typedef void (*Callback)(void *event, int32_t status, void *data);
-typedef int32_t (*Transfer)(void *queue, void *buffer, uint32_t blocking, size_t offset, size_t size, void *host,
-                            uint32_t wait_count, const void *wait_list, void **event);
+typedef int32_t (*Transfer)(void *queue, void *buffer, uint32_t blocking, size_t offset, size_t size,
+                            void *host, uint32_t wait_count, const void *wait_list, void **event);
 
 static struct {
     int32_t (*set_argument)(void *kernel, uint32_t index, size_t size, const void *value);
@@ -69,8 +69,8 @@ static PyObject *queue_transfer(OpenClQueue *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "Knw*p", &buffer, &offset, &host, &to_host)) return NULL;
     Transfer transfer = to_host ? driver.read : driver.write;
     Py_BEGIN_ALLOW_THREADS
-    status = transfer(self->queue, (void *)(uintptr_t)buffer, false, (size_t)offset, (size_t)host.len, host.buf,
-                      0, NULL, NULL);
+    status = transfer(self->queue, (void *)(uintptr_t)buffer, false, (size_t)offset, (size_t)host.len,
+                      host.buf, 0, NULL, NULL);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&host);
     return none_or_error(&self->base, to_host ? "clEnqueueReadBuffer" : "clEnqueueWriteBuffer", status);
@@ -95,7 +95,9 @@ static PyObject *queue_poll_event(OpenClQueue *self, PyObject *args) {
     return status ? none_or_error(&self->base, "clWaitForEvents", status) : Py_NewRef(Py_True);
 }
 
-static void on_completion(void *Py_UNUSED(event), int32_t status, void *notice) { post_notice(notice, status); }
+static void on_completion(void *Py_UNUSED(event), int32_t status, void *notice) {
+    post_notice(notice, status);
+}
 
 static PyObject *queue_watch_event(OpenClQueue *Py_UNUSED(self), PyObject *args) {
     unsigned long long event, token;
