@@ -115,6 +115,25 @@ def test_past_its_bound_the_backlog_blocks_the_caller(mock, monkeypatch):
     assert longest <= 203
 
 
+def test_ctrl_c_while_the_caller_drains_the_backlog_loses_nothing_in_silence(mock, monkeypatch):
+    def interrupted(queue):
+        raise KeyboardInterrupt
+
+    x, lost, gate = mock.full(1), mock.full(0), backlog.SimpleGate()
+    until(lambda: not mock.engine.backlog._helper_called)
+    monkeypatch.setattr(mock.engine.backlog, "_helper_called", True)  # so that only the caller drains
+    mock.engine.submit(rt.current_stream(), None, interrupted, [], [lost], gate=gate)
+    y = mock.add(x, 1)
+    gate.open()
+    with pytest.raises(KeyboardInterrupt):
+        mock.add(x, 1)
+    mock.add(x, 1)
+    monkeypatch.undo()
+    with pytest.raises(RuntimeError, match="interrupted"):
+        mock.read(lost)
+    assert mock.read(y) == 2
+
+
 def test_copies_that_cannot_be_pinned_return_too(rig, monkeypatch):
     monkeypatch.setattr(memory, "LARGEST_STAGED", 0)
     rt.reclaim()

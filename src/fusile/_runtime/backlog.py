@@ -119,8 +119,15 @@ class Backlog:
         self._head_taken = True
         try:
             self._run(entry)
-        finally:
-            self._pop()
+        except BaseException:
+            # Ctrl-C, and no telling whether the action ran. The runtime's own actions can run twice.
+            self._head_taken = False
+            if entry.check is not None:
+                self._pop()
+                if entry.check.open:
+                    entry.check.fail(RuntimeError("an operation was interrupted on its way to the device"))
+            raise
+        self._pop()
         return True
 
     def _run(self, entry: _Entry) -> None:

@@ -113,12 +113,11 @@ class Lane(_native.Lane):
         if len(self.fences) > 1:  # somebody has to look now and then, even if nobody ever waits
             self.catch_up()
         fence = Fence(self, self.sheet, self.kept)
-        self.sheet, self.kept = None, []
         if self.engine.backlog.entries:
             fence.sent = Signal()
         self.engine.backlog.send(self, fence.record)
         self.fences.append(fence)
-        self.last_fence = fence
+        self.last_fence, self.sheet, self.kept = fence, None, []
         self.reopen()
 
     def reopen(self) -> None:
