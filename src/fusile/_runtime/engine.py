@@ -153,18 +153,22 @@ class Engine(_native.Core):
         *,
         variant: Hashable = None,
         brief: bool = False,
+        blocks: bool = False,
     ) -> None:
         """Runs `function(queue)`, a library's work, in the order of the current stream.
 
         Memory that is written but not replaced whole belongs in `reads` as well. The function should hold
         handles, not memory. Libraries load code as they go, so the first call of each name and `variant` is
-        made on the backlog's thread. An exception of the function may surface as a fault.
+        made on the backlog's thread, as is every call that `blocks` to wait for the device. An exception of
+        the function may surface as a fault.
         """
         gate = None
         if self.backend.loads_when_idle:
             gate = self._first_uses.get((name, variant))
             if gate is None:
                 gate = self._first_uses[name, variant] = SimpleGate(self.backlog.wait_for_idle_device)
+        if blocks:
+            gate = SimpleGate()
 
         def run(queue: Queue) -> None:
             queue.call(lambda: function(queue), brief)

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 Bytes: TypeAlias = NDArray[np.uint8]
 Extents: TypeAlias = tuple[int, int, int]
 
+#: Batched Jacobi methods, for eigenvalues and singular values, take matrices up to this order.
+JACOBI_ORDER = 32
+
 
 @dataclass(frozen=True, eq=False)
 class Limits:
@@ -62,6 +65,15 @@ class Gemm(NamedTuple):
     a: Matrix
     b: Matrix
     out: Matrix
+
+
+class Transform(NamedTuple):
+    """A batch of dense Fourier transforms. Where one side is real, the other holds half of its last axis."""
+
+    source: DType
+    target: DType
+    batch: int
+    lengths: tuple[int, ...]
 
 
 class Description(NamedTuple):

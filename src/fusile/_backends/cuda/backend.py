@@ -19,9 +19,12 @@ from cuda.bindings import driver
 
 from fusile._backends.cuda.blas import DATA_TYPES, Blas
 from fusile._backends.cuda.driver import call, error
+from fusile._backends.cuda.fourier import Fourier
+from fusile._backends.cuda.scratch import Scratch
+from fusile._backends.cuda.solver import Solver
 from fusile._backends.cuda.toolchain import CudaToolchain
 from fusile._runtime import _native
-from fusile._runtime.protocol import Bytes, Gemm, Limits
+from fusile._runtime.protocol import Bytes, Gemm, Limits, Transform
 
 NON_BLOCKING = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
 TIMED = int(driver.CUevent_flags.CU_EVENT_DEFAULT)
@@ -68,6 +71,7 @@ class CudaBackend:
         # Unlike cuMemFree, a pool frees without waiting for the device. Its stream never has any work.
         self._pool = _new_pool(index) if attribute("MEMORY_POOLS_SUPPORTED") else None
         self._pool_stream = call(driver.cuStreamCreate, NON_BLOCKING)
+        self._index = index
 
     def enter(self) -> None:
         call(driver.cuCtxSetCurrent, self.context)
@@ -93,6 +97,15 @@ class CudaBackend:
     @cached_property
     def blas(self) -> Blas:
         return Blas()
+
+    @cached_property
+    def fourier(self) -> Fourier:
+        return Fourier(self.scratch)
+
+    @cached_property
+    def scratch(self) -> Scratch:
+        pool = None if self._pool is None else _new_pool(self._index)
+        return Scratch(pool, kept_bytes=self.limits.memory_bytes // 64)
 
     def new_queue(self) -> CudaQueue:
         self.enter()
@@ -120,6 +133,8 @@ class CudaBackend:
                 call(driver.cuMemFreeAsync, pointer, self._pool_stream)
             call(driver.cuStreamSynchronize, self._pool_stream)
             call(driver.cuMemPoolTrimTo, self._pool, 0)
+        if "scratch" in vars(self):
+            self.scratch.trim()
 
     def pin(self, nbytes: int) -> Bytes:
         self.enter()
@@ -183,6 +198,13 @@ class CudaQueue(_native.CudaQueue):
 
     def gemm(self, spec: Gemm, out: int, a: int, b: int, tf32: bool) -> None:
         self._backend.blas.gemm(self.stream, self._workspace, spec, out, a, b, tf32)
+
+    def transform(self, spec: Transform, inverse: bool, source: int, target: int) -> None:
+        self._backend.fourier.transform(self.stream, spec, inverse, source, target)
+
+    @cached_property
+    def solver(self) -> Solver:
+        return Solver(self.stream, self._backend.scratch)
 
     @cached_property
     def _workspace(self) -> tuple[int, int]:

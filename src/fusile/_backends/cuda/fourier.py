@@ -1,0 +1,86 @@
+"""Fourier transforms through cuFFT: unscaled, out of place, over the last axes of dense arrays.
+
+Plans own no workspace, so one serves every stream of a device, which makes one call at a time.
+"""
+
+from __future__ import annotations
+
+import math
+
+from cuda.bindings import driver
+
+from fusile._backends.cuda.blas import DATA_TYPES
+from fusile._backends.cuda.discovery import INSTALL
+from fusile._backends.cuda.driver import call, preload
+from fusile._backends.cuda.scratch import Scratch
+from fusile._dtypes import COMPLEX
+from fusile._errors import DeviceError, OutOfMemoryError
+from fusile._runtime.protocol import Transform
+
+FORWARD, INVERSE = -1, 1
+MOST_PLANS = 64
+
+
+class Fourier:
+    def __init__(self, scratch: Scratch) -> None:
+        preload("libcufft.so.12")
+        try:
+            from nvmath.bindings import cufft
+
+            cufft.get_version()
+        except (ImportError, RuntimeError, OSError) as error:
+            raise DeviceError(f"fft: cuFFT or its bindings were not found ({error}). {INSTALL}") from None
+        self._cufft = cufft
+        self._scratch = scratch
+        self._plans: dict[Transform, tuple[int, int]] = {}  #: the latest used is last
+        self._captured: set[int] = set()  #: plans whose tables a graph may read at any time
+
+    def transform(self, stream: int, spec: Transform, inverse: bool, source: int, target: int) -> None:
+        """A transform to real numbers destroys its source."""
+        cufft = self._cufft
+        try:
+            plan, nbytes = self._plans[spec] = self._plans.pop(spec, None) or self._plan(spec)
+            if int(call(driver.cuStreamIsCapturing, stream)):
+                self._captured.add(plan)
+            cufft.set_stream(plan, stream)
+            if not nbytes:
+                cufft.xt_exec(plan, source, target, INVERSE if inverse else FORWARD)
+                return
+            with self._scratch.borrow(stream, nbytes) as workspace:
+                cufft.set_work_area(plan, workspace)
+                cufft.xt_exec(plan, source, target, INVERSE if inverse else FORWARD)
+        except cufft.cuFFTError as error:
+            kind = OutOfMemoryError if "ALLOC_FAILED" in str(error) else DeviceError
+            raise kind(f"fft: cuFFT failed with {error} for {spec}") from None
+
+    def _plan(self, spec: Transform) -> tuple[int, int]:
+        """A new plan, and the bytes of workspace that it needs."""
+        cufft = self._cufft
+        idle = [known for known, (plan, _) in self._plans.items() if plan not in self._captured]
+        if len(idle) >= MOST_PLANS:
+            call(driver.cuCtxSynchronize)
+            cufft.destroy(self._plans.pop(idle[0])[0])
+
+        whole = list(spec.lengths)
+        half = [*whole[:-1], whole[-1] // 2 + 1]
+        source = whole if spec.target in COMPLEX else half
+        target = whole if spec.source in COMPLEX else half
+        working = spec.source if spec.source in COMPLEX else spec.target
+        plan = cufft.create()
+        try:
+            cufft.set_auto_allocation(plan, 0)
+            nbytes = cufft.xt_make_plan_many(
+                plan,
+                len(whole),
+                whole,
+                *(source, 1, math.prod(source), DATA_TYPES[spec.source]),
+                *(target, 1, math.prod(target), DATA_TYPES[spec.target]),
+                spec.batch,
+                DATA_TYPES[working],
+            )
+        except BaseException:
+            cufft.destroy(plan)
+            raise
+        # Planning fills its tables on the default stream, which ours do not wait for.
+        call(driver.cuStreamSynchronize, 0)
+        return plan, nbytes

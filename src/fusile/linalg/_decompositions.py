@@ -1,0 +1,104 @@
+"""Cholesky, QR, eigenvalues and singular values."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple, overload
+
+from fusile._array.array import Array
+from fusile.linalg import _primitives
+from fusile.linalg._matrices import adjoint, from_lower, matrices, squares
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class QRResult(NamedTuple):
+    Q: Array
+    R: Array
+
+
+class SVDResult(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
+
+
+def cholesky(a: Any, /, *, upper: bool = False) -> Array:
+    """The lower triangular L with `L @ L.conj().mT == a`, or with `upper` its adjoint.
+
+    Only that triangle of `a` is read. A matrix that is not positive definite raises `LinAlgError`.
+    """
+    factor = _primitives.cholesky(_hermitian("cholesky", a, "U" if upper else "L"))
+    return adjoint(factor).copy() if upper else factor
+
+
+def qr(a: Any, mode: str = "reduced") -> Any:
+    """Orthonormal columns Q and an upper triangular R with `Q @ R == a`.
+
+    For (m, n) matrices Q has min(m, n) columns, or m in the mode "complete". The mode "r" gives R alone.
+    """
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f'qr: mode is "reduced", "complete" or "r", not {mode!r}')
+    x = matrices("qr", a)
+    factors = _primitives.qr(x, x.shape[-2] if mode == "complete" else min(x.shape[-2:]), mode != "r")
+    return factors[-1] if mode == "r" else QRResult(*factors)
+
+
+def eigh(a: Any, UPLO: str = "L") -> EighResult:
+    """The rising eigenvalues of Hermitian matrices, and their eigenvectors as columns.
+
+    Only the lower triangle is read, or with "U" the upper one.
+    """
+    return EighResult(*_primitives.eigh(_hermitian("eigh", a, UPLO), True))
+
+
+def eigvalsh(a: Any, UPLO: str = "L") -> Array:
+    """The eigenvalues of `eigh` alone."""
+    return _primitives.eigh(_hermitian("eigvalsh", a, UPLO), False)[0]
+
+
+def eig(a: Any) -> EigResult:
+    """The eigenvalues of square matrices, in no order, and unit eigenvectors as columns. Both are complex."""
+    return EigResult(*_primitives.eig(squares("eig", a), True))
+
+
+def eigvals(a: Any) -> Array:
+    """The eigenvalues of `eig` alone."""
+    return _primitives.eig(squares("eigvals", a), False)[0]
+
+
+@overload
+def svd(
+    a: Any, full_matrices: bool = ..., compute_uv: Literal[True] = ..., hermitian: bool = ...
+) -> SVDResult: ...
+@overload
+def svd(a: Any, full_matrices: bool = ..., *, compute_uv: Literal[False], hermitian: bool = ...) -> Array: ...
+def svd(
+    a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> SVDResult | Array:
+    """U, the falling singular values S, and Vh, with `(U * S[..., None, :]) @ Vh == a`.
+
+    That holds as written with `full_matrices=False`; otherwise U and Vh are completed to square matrices.
+    With `hermitian`, only the lower triangle is read.
+    """
+    x = _hermitian("svd", a, "L") if hermitian else matrices("svd", a)
+    return SVDResult(*_primitives.svd(x, bool(full_matrices))) if compute_uv else _primitives.svdvals(x)
+
+
+def svdvals(x: Any, /) -> Array:
+    """The singular values, falling."""
+    return _primitives.svdvals(matrices("svdvals", x))
+
+
+def _hermitian(name: str, a: Any, triangle: str) -> Array:
+    if str(triangle).upper() not in ("L", "U"):
+        raise ValueError(f'{name}: UPLO is "L" or "U", not {triangle!r}')
+    x = squares(name, a)
+    return from_lower(x if triangle.upper() == "L" else adjoint(x))
