@@ -61,12 +61,14 @@ euler_gamma = 0.5772156649015329
 newaxis = None
 
 if _typing.TYPE_CHECKING:
+    from fusile import fft as fft
+    from fusile import linalg as linalg
     from fusile import nn as nn
     from fusile import optim as optim
     from fusile import simt as simt
 else:
     #: Imported when they are first used.
-    _SUBMODULES = ["nn", "optim", "simt"]
+    _SUBMODULES = ["fft", "linalg", "nn", "optim", "simt"]
 
     __all__ = sorted({name for name in globals() if not name.startswith("_")}.union(_SUBMODULES))
 

@@ -41,7 +41,8 @@ def run(
 
     memories = [engine.allocate(math.prod(shape) * dtype.itemsize) for shape, dtype in results]
     views: list[Host] = [
-        np.ndarray(shape, dtype, memory.handle) for memory, (shape, dtype) in zip(memories, results, strict=True)
+        np.ndarray(shape, dtype, memory.handle)
+        for memory, (shape, dtype) in zip(memories, results, strict=True)
     ]
 
     def call(queue: object) -> None:
@@ -52,7 +53,9 @@ def run(
         places = access.for_reading(*inputs)
         sources = [_on_host(x, place) for x, place in zip(inputs, places, strict=True)]
         engine.call(name, call, [place.memory for place in places], memories, brief=work <= BRIEF_PRODUCT)
-    return [own(stored(memory, dtype, shape)) for memory, (shape, dtype) in zip(memories, results, strict=True)]
+    return [
+        own(stored(memory, dtype, shape)) for memory, (shape, dtype) in zip(memories, results, strict=True)
+    ]
 
 
 def _on_host(x: Array, place: access.Place) -> Host:

@@ -17,72 +17,100 @@ Integers: TypeAlias = Sequence[int] | None
 Step: TypeAlias = tuple[int, int]  #: an axis, and the length of the transform along it
 
 
-def fft(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None) -> Array:
+def fft(
+    a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None
+) -> Array:
     """The transform along one axis."""
     return _complex("fft", a, _length("fft", n), [axis], norm, out, inverse=False)
 
 
-def ifft(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None) -> Array:
+def ifft(
+    a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None
+) -> Array:
     """The inverse of `fft`."""
     return _complex("ifft", a, _length("ifft", n), [axis], norm, out, inverse=True)
 
 
-def rfft(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None) -> Array:
+def rfft(
+    a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None
+) -> Array:
     """The `n // 2 + 1` frequencies of a real signal that are not negative."""
     return _from_real("rfft", a, _length("rfft", n), [axis], norm, out, inverse=False)
 
 
-def irfft(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None) -> Array:
+def irfft(
+    a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None
+) -> Array:
     """The inverse of `rfft`. By default, m frequencies give 2 * (m - 1) samples."""
     return _to_real("irfft", a, _length("irfft", n), [axis], norm, out, inverse=True)
 
 
-def hfft(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None) -> Array:
+def hfft(
+    a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None
+) -> Array:
     """The real spectrum of a signal with Hermitian symmetry, given its first half."""
     return _to_real("hfft", a, _length("hfft", n), [axis], norm, out, inverse=False)
 
 
-def ihfft(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None) -> Array:
+def ihfft(
+    a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None
+) -> Array:
     """The inverse of `hfft`."""
     return _from_real("ihfft", a, _length("ihfft", n), [axis], norm, out, inverse=True)
 
 
-def fftn(a: Any, s: Integers = None, axes: Integers = None, norm: str | None = None, out: Array | None = None) -> Array:
+def fftn(
+    a: Any, s: Integers = None, axes: Integers = None, norm: str | None = None, out: Array | None = None
+) -> Array:
     """The transform along several axes, by default all."""
     return _complex("fftn", a, s, axes, norm, out, inverse=False)
 
 
-def ifftn(a: Any, s: Integers = None, axes: Integers = None, norm: str | None = None, out: Array | None = None) -> Array:
+def ifftn(
+    a: Any, s: Integers = None, axes: Integers = None, norm: str | None = None, out: Array | None = None
+) -> Array:
     """The inverse of `fftn`."""
     return _complex("ifftn", a, s, axes, norm, out, inverse=True)
 
 
-def rfftn(a: Any, s: Integers = None, axes: Integers = None, norm: str | None = None, out: Array | None = None) -> Array:
+def rfftn(
+    a: Any, s: Integers = None, axes: Integers = None, norm: str | None = None, out: Array | None = None
+) -> Array:
     """`fftn` of a real signal, without the negative frequencies of the last of `axes`."""
     return _from_real("rfftn", a, s, axes, norm, out, inverse=False)
 
 
-def irfftn(a: Any, s: Integers = None, axes: Integers = None, norm: str | None = None, out: Array | None = None) -> Array:
+def irfftn(
+    a: Any, s: Integers = None, axes: Integers = None, norm: str | None = None, out: Array | None = None
+) -> Array:
     """The inverse of `rfftn`."""
     return _to_real("irfftn", a, s, axes, norm, out, inverse=True)
 
 
-def fft2(a: Any, s: Integers = None, axes: Integers = (-2, -1), norm: str | None = None, out: Array | None = None) -> Array:
+def fft2(
+    a: Any, s: Integers = None, axes: Integers = (-2, -1), norm: str | None = None, out: Array | None = None
+) -> Array:
     """The transform along two axes, by default the last."""
     return _complex("fft2", a, s, axes, norm, out, inverse=False)
 
 
-def ifft2(a: Any, s: Integers = None, axes: Integers = (-2, -1), norm: str | None = None, out: Array | None = None) -> Array:
+def ifft2(
+    a: Any, s: Integers = None, axes: Integers = (-2, -1), norm: str | None = None, out: Array | None = None
+) -> Array:
     """The inverse of `fft2`."""
     return _complex("ifft2", a, s, axes, norm, out, inverse=True)
 
 
-def rfft2(a: Any, s: Integers = None, axes: Integers = (-2, -1), norm: str | None = None, out: Array | None = None) -> Array:
+def rfft2(
+    a: Any, s: Integers = None, axes: Integers = (-2, -1), norm: str | None = None, out: Array | None = None
+) -> Array:
     """`fft2` of a real signal, without the negative frequencies of the last of `axes`."""
     return _from_real("rfft2", a, s, axes, norm, out, inverse=False)
 
 
-def irfft2(a: Any, s: Integers = None, axes: Integers = (-2, -1), norm: str | None = None, out: Array | None = None) -> Array:
+def irfft2(
+    a: Any, s: Integers = None, axes: Integers = (-2, -1), norm: str | None = None, out: Array | None = None
+) -> Array:
     """The inverse of `rfft2`."""
     return _to_real("irfft2", a, s, axes, norm, out, inverse=True)
 

@@ -183,5 +183,7 @@ def _checked(failed: Array, message: str, *results: Array) -> list[Array]:
     checked = []
     for x in results:
         flags = failed.reshape(failed.shape + (1,) * (x.ndim - failed.ndim))
-        checked.append(own(pending(x._value.engine, _check(message), (x._value, flags._value), x.dtype, x.shape)))
+        checked.append(
+            own(pending(x._value.engine, _check(message), (x._value, flags._value), x.dtype, x.shape))
+        )
     return checked

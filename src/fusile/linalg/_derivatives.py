@@ -16,7 +16,15 @@ from fusile._array import elementwise, recording
 from fusile._array.array import Array
 from fusile._compiler import ops
 from fusile.linalg import _primitives
-from fusile.linalg._matrices import adjoint, conj, diagonal_of, from_diagonal, from_lower, identity, on_diagonal
+from fusile.linalg._matrices import (
+    adjoint,
+    conj,
+    diagonal_of,
+    from_diagonal,
+    from_lower,
+    identity,
+    on_diagonal,
+)
 
 
 def record(results: list[Array], operands: list[Array], rule: Callable[..., list[Array]]) -> None:

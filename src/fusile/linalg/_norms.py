@@ -80,7 +80,9 @@ def _of_matrices(x: Array, order: float | str | None) -> Array:
     if order == "nuc":
         return _primitives.svdvals(x).sum(-1)
     if isinstance(order, str) or abs(order or 0) not in (1, 2, math.inf):
-        raise ValueError(f'norm: the order of a matrix is "fro", "nuc", 1, 2 or inf, of either sign, not {order!r}')
+        raise ValueError(
+            f'norm: the order of a matrix is "fro", "nuc", 1, 2 or inf, of either sign, not {order!r}'
+        )
     assert order is not None
     sizes = _primitives.svdvals(x) if abs(order) == 2 else abs(x).sum(-2 if abs(order) == 1 else -1)
     return _of_vectors(sizes, math.copysign(math.inf, order), (-1,))

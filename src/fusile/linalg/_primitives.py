@@ -68,7 +68,12 @@ def eig(a: Array, vectors: bool) -> list[Array]:
 
 
 def _eigen(
-    name: str, a: Array, vectors: bool, of_values: dt.DType, of_vectors: dt.DType, rule: Callable[..., list[Array]]
+    name: str,
+    a: Array,
+    vectors: bool,
+    of_values: dt.DType,
+    of_vectors: dt.DType,
+    rule: Callable[..., list[Array]],
 ) -> list[Array]:
     if a.size:
         results = _run(name, [a], vectors or recording.is_tracked(a))

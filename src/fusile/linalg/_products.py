@@ -50,7 +50,9 @@ def outer(x1: Any, x2: Any, /) -> Array:
     """The outer product of two vectors."""
     a, b = creation.operands("outer", x1, x2)
     if a.ndim != 1 or b.ndim != 1:
-        raise ValueError(f"linalg.outer: needs two vectors, got shapes {a.shape} and {b.shape}. fs.outer flattens.")
+        raise ValueError(
+            f"linalg.outer: needs two vectors, got shapes {a.shape} and {b.shape}. fs.outer flattens."
+        )
     return a[:, None] * b
 
 
@@ -109,6 +111,8 @@ def _cheapest_cuts(sides: list[int]) -> dict[tuple[int, int], int]:
     for length in range(2, len(sides)):
         for i in range(len(sides) - length):
             j = i + length
-            options = [(costs[i, k] + costs[k, j] + sides[i] * sides[k] * sides[j], k) for k in range(i + 1, j)]
+            options = [
+                (costs[i, k] + costs[k, j] + sides[i] * sides[k] * sides[j], k) for k in range(i + 1, j)
+            ]
             costs[i, j], cuts[i, j] = min(options)
     return cuts

@@ -47,7 +47,9 @@ class Solver:
 
             cusolver.get_property(0)
         except (ImportError, RuntimeError, OSError) as error:
-            raise DeviceError(f"linalg: cuSOLVER or its bindings were not found ({error}). {INSTALL}") from None
+            raise DeviceError(
+                f"linalg: cuSOLVER or its bindings were not found ({error}). {INSTALL}"
+            ) from None
         self._cublas, self._cusolver = cublas, cusolverDn
         self._errors = cublas.cuBLASError, cusolver.cuSOLVERError
         self._stream, self._scratch = stream, scratch
@@ -137,7 +139,9 @@ class Solver:
                 problem = int(vectors), LOWER, n, a + i * step, n, w + i * w_step
                 size = self._typed(dtype, "syevj_batched_buffer_size", *problem, self._syevj, run)
                 with self._borrow(size * dtype.itemsize) as work:
-                    self._typed(dtype, "syevj_batched", *problem, work, size, info + i * INT, self._syevj, run)
+                    self._typed(
+                        dtype, "syevj_batched", *problem, work, size, info + i * INT, self._syevj, run
+                    )
             return
         kind = DATA_TYPES[dtype]
         # The batched routine wants a lot of workspace for each matrix, and counts their bytes in an int.
@@ -149,7 +153,9 @@ class Solver:
             else:
                 self._generic("xsyev_batched", arguments, info + i * INT, run)
 
-    def geev(self, dtype: DType, count: int, n: int, vectors: bool, a: int, w: int, v: int, info: int) -> None:
+    def geev(
+        self, dtype: DType, count: int, n: int, vectors: bool, a: int, w: int, v: int, info: int
+    ) -> None:
         """Complex eigenvalues. A real matrix has a conjugate pair of vectors as a real and an imaginary column."""
         wide = dt.complex64 if dt.real_part(dtype) is dt.float32 else dt.complex128
         step, kind = n * n * dtype.itemsize, DATA_TYPES[dtype]
@@ -160,7 +166,17 @@ class Solver:
             self._generic("xgeev", arguments, info + i * INT)
 
     def gesvd(
-        self, dtype: DType, count: int, m: int, n: int, columns: int, a: int, s: int, u: int, vh: int, info: int
+        self,
+        dtype: DType,
+        count: int,
+        m: int,
+        n: int,
+        columns: int,
+        a: int,
+        s: int,
+        u: int,
+        vh: int,
+        info: int,
     ) -> None:
         """The SVD of matrices with m >= n. U gets `columns` columns: m, n, or 0 for no vectors at all."""
         real, kind, size = dt.real_part(dtype), DATA_TYPES[dtype], dtype.itemsize
@@ -173,7 +189,17 @@ class Solver:
             self._generic("xgesvd", (job, job, m, n, *matrix, *values, *left, *right, kind), info + i * INT)
 
     def gesvdj(
-        self, dtype: DType, count: int, m: int, n: int, vectors: bool, a: int, s: int, u: int, v: int, info: int
+        self,
+        dtype: DType,
+        count: int,
+        m: int,
+        n: int,
+        vectors: bool,
+        a: int,
+        s: int,
+        u: int,
+        v: int,
+        info: int,
     ) -> None:
         """The full SVD of matrices up to `JACOBI_ORDER`. It gives V, not its adjoint, and always needs room for both."""
         size = dtype.itemsize
@@ -182,7 +208,9 @@ class Solver:
             problem = int(vectors), m, n, *matrices, values, u + i * m * m * size, m, v + i * n * n * size, n
             length = self._typed(dtype, "gesvdj_batched_buffer_size", *problem, self._gesvdj, run)
             with self._borrow(length * size) as work:
-                self._typed(dtype, "gesvdj_batched", *problem, work, length, info + i * INT, self._gesvdj, run)
+                self._typed(
+                    dtype, "gesvdj_batched", *problem, work, length, info + i * INT, self._gesvdj, run
+                )
 
     def _typed(self, dtype: DType, name: str, *args: int) -> Any:
         """A routine of cuSOLVER that has a name for each dtype."""

@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+from linalg_rig import assert_close, check_derivatives, sample
+
+import fusile as fs
+
+OF_REALS = {"rfft", "ihfft", "rfft2", "rfftn"}
+ONE_AXIS = ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"]
+SEVERAL_AXES = ["fftn", "ifftn", "rfftn", "irfftn"]
+TWO_AXES = ["fft2", "ifft2", "rfft2", "irfft2"]
+
+
+def signal(name, shape, single=False):
+    dtype = np.float32 if single else np.float64
+    return sample(shape, dtype if name in OF_REALS else np.result_type(dtype, 1j))
+
+
+def compare(name, host, *args, **kwargs):
+    x = fs.asarray(host)
+    assert_close(getattr(fs.fft, name)(x, *args, **kwargs), getattr(np.fft, name)(host, *args, **kwargs))
+    assert_close(x, host)
+
+
+@pytest.mark.parametrize("name", ONE_AXIS)
+@pytest.mark.parametrize("args", [(), (7, 0, "ortho"), (4, -1, "forward"), (1,), (1009,)])
+def test_one_axis(library_device, name, args):
+    compare(name, signal(name, (3, 10)), *args)
+
+
+@pytest.mark.parametrize("name", SEVERAL_AXES)
+@pytest.mark.parametrize(
+    "args", [(), ((3, 6), (2, 0), "ortho"), ((4, 1, 5), (0, 1, 3)), ((2, 3, 4), (1, 1, 2))]
+)
+def test_several_axes(library_device, name, args):
+    compare(name, signal(name, (2, 3, 4, 5)), *args)
+
+
+@pytest.mark.parametrize("name", TWO_AXES)
+def test_two_axes_in_single_precision(device, name):
+    compare(name, signal(name, (2, 6, 5), single=True))
+
+
+@pytest.mark.parametrize("name", ONE_AXIS)
+def test_empty_batches_and_other_dtypes(library_device, name):
+    compare(name, signal(name, (0, 4)))
+    compare(name, np.arange(6))
+
+
+def test_views_and_out(library_device):
+    host = sample((6, 9))
+    out = fs.empty((3, 5), fs.complex128)
+    assert fs.fft.rfft(fs.asarray(host)[::-2, 1:], out=out) is out
+    assert_close(out, np.fft.rfft(host[::-2, 1:]))
+
+
+def test_more_sizes_than_plans_are_kept(library_device):
+    for n in [*range(2, 72), 2]:
+        assert complex(fs.fft.fft(fs.ones(n, fs.complex64))[0]) == pytest.approx(n, rel=1e-5)
+
+
+def test_frequencies(device):
+    for n in (1, 6, 7):
+        assert_close(fs.fft.fftfreq(n, 0.5), np.fft.fftfreq(n, 0.5))
+        assert_close(fs.fft.rfftfreq(n, d=0.5, dtype=fs.float32), np.fft.rfftfreq(n, 0.5).astype(np.float32))
+    compare("fftshift", sample((4, 5)))
+    compare("ifftshift", sample((4, 5)), 1)
+
+
+@pytest.mark.parametrize("name", ONE_AXIS + TWO_AXES)
+def test_derivatives(library_device, name):
+    for n in (4, 7):
+        lengths = n if name in ONE_AXIS else (2, n)
+        transform = getattr(fs.fft, name)
+        check_derivatives(lambda x: transform(x, lengths), signal(name, (3, 5)), forward=n == 4)  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("fft", (np.ones(4), 0)),
+        ("fft", (np.ones(4), -1)),
+        ("fft", (np.ones(0),)),
+        ("fft", (np.ones(4), None, 1)),
+        ("fft", (np.ones(4), None, -1, "both")),
+        ("fft", (np.ones(4), 2.5)),
+        ("irfft", (np.ones(1),)),
+        ("rfft", (np.ones(4, complex),)),
+        ("fftn", (np.ones((2, 2)), (2,), (0, 1))),
+        ("fft2", (np.ones(4),)),
+        ("fftfreq", (2.5,)),
+    ],
+)
+def test_errors_have_numpys_type(device, name, args):
+    with pytest.raises(Exception) as expected:
+        getattr(np.fft, name)(*args)
+    with pytest.raises(expected.type, match=name):
+        getattr(fs.fft, name)(*args)
