@@ -1,8 +1,8 @@
 """Discrete Fourier transforms: the Array API's `fft` extension, with NumPy's arguments and its 2-d forms.
 
 `n` and `s` are the lengths of the transform, to which the input is cut or padded with zeros. `norm` says
-which direction is divided by the length: "backward" (the default), "forward", or "ortho" for both by its root.
-Single precision stays single, and half precision becomes it.
+which direction is divided by the length: "backward" (the default), "forward", or "ortho" for both by its
+root. Single precision stays single, and half precision becomes it.
 """
 
 from fusile.fft._frequencies import fftfreq, fftshift, ifftshift, rfftfreq

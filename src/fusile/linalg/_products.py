@@ -1,4 +1,4 @@
-"""Products. Where the top level has the same name, the one here works on the last axes, as the standard says."""
+"""Products. Unlike their namesakes at the top level, these work on the last axes."""
 
 from __future__ import annotations
 

@@ -156,7 +156,7 @@ class Solver:
     def geev(
         self, dtype: DType, count: int, n: int, vectors: bool, a: int, w: int, v: int, info: int
     ) -> None:
-        """Complex eigenvalues. A real matrix has a conjugate pair of vectors as a real and an imaginary column."""
+        """Complex eigenvalues. For a real matrix, two columns hold the parts of a conjugate pair."""
         wide = dt.complex64 if dt.real_part(dtype) is dt.float32 else dt.complex128
         step, kind = n * n * dtype.itemsize, DATA_TYPES[dtype]
         for i in range(count):
@@ -201,7 +201,7 @@ class Solver:
         v: int,
         info: int,
     ) -> None:
-        """The full SVD of matrices up to `JACOBI_ORDER`. It gives V, not its adjoint, and always needs room for both."""
+        """U, S and V (not its adjoint) up to `JACOBI_ORDER`. It always needs room for the full vectors."""
         size = dtype.itemsize
         for i, run in _runs(count):
             matrices, values = (a + i * m * n * size, m), s + i * min(m, n) * dt.real_part(dtype).itemsize
