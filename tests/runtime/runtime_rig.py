@@ -54,11 +54,13 @@ def endless_kernel():
     b = Builder("endless", group=ONE)
     out = b.buffer(dt.int32)
     state = b.variable(b.astype(out[0], dt.uint64) + 1)
+    steps = b.variable(0, dt.int32)  # a loop whose result is known may be left out
     with b.loop() as loop:
         state.set(state * 6364136223846793005 + 1442695040888963407)
+        steps.set(steps + 1)
         with b.when(state == 0):
             b.leave(loop)
-    out[0] = b.astype(state, dt.int32)
+    out[0] = steps
     return b.finish()
 
 

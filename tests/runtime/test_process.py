@@ -64,7 +64,7 @@ def test_exit_with_work_in_flight_finishes_it_and_reports_faults(device):
     assert result.stderr.count("bad amount -9") == 1
 
 
-def test_exit_does_not_wait_for_an_endless_kernel_or_queued_compiles(device):
+def test_exit_does_not_wait_for_an_endless_kernel(device):
     code = f"""
         from fusile._runtime import lifecycle
         lifecycle.GRACE_SECONDS = 0.1
@@ -72,8 +72,19 @@ def test_exit_does_not_wait_for_an_endless_kernel_or_queued_compiles(device):
         program, x = rig.engine.program(endless_kernel()), rig.full(0)
         rig.engine.launch(program, ONE, ONE, [x], b"", 0)
         until(lambda: program.is_open)
+        for _ in range(5000):
+            rig.add(x, 1)
+    """
+    assert run_script(code) == ""
+
+
+def test_exit_in_the_middle_of_compiles_is_clean(device):
+    code = f"""
+        from fusile._runtime import lifecycle
+        lifecycle.GRACE_SECONDS = 0.01
+        rig = rig_for({device.name!r})
         for _ in range(30):
-            rig.add(x, 1, program=rig.engine.program(novel_kernel()))
+            rig.add(rig.full(0), 1, program=rig.engine.program(novel_kernel()))
     """
     assert run_script(code) == ""
 

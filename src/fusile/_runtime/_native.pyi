@@ -1,8 +1,10 @@
+from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from typing import Any, Self, final
 
 from fusile._runtime import engine, faults, lanes, protocol
 from fusile._runtime.protocol import Bytes, Extents
+from fusile._runtime.streams import Stream
 
 MAX_LANES: int
 MAX_ARGUMENT_BYTES: int
@@ -10,8 +12,15 @@ MAX_ARGUMENT_BYTES: int
 def divert(change: int, /) -> None:
     """While the sum of the changes is positive, every launch goes through `launch_slowly`."""
 
-def wait_if_idle(lanes: dict[engine.Engine, lanes.Lane], /) -> bool:
-    """Does the whole of a wait and returns True, if there is nothing to wait for or to release."""
+def bind_streams(
+    thread_local: object, tasks: dict[int, list[Stream]], new_task_stack: Callable[[Any], list[Stream]], /
+) -> None: ...
+def running_loop() -> AbstractEventLoop | None: ...
+def stream_stack() -> list[Stream]:
+    """This task's or this thread's own stream, followed by those of the `with` blocks that it is in."""
+
+def wait_if_idle() -> bool:
+    """Does the whole wait for the current stream, if it has nothing to wait for, release or raise."""
 
 def preload(path: str, /) -> None:
     """Opens a shared library without the GIL, if it can."""
@@ -59,7 +68,6 @@ class Core:
     diverted: bool
     peak: int
     threshold: int
-    def __init__(self, current_stream: Callable[[], object], /) -> None: ...
     @property
     def used(self) -> int: ...
     @property

@@ -65,7 +65,6 @@ class Engine(_native.Core):
     """`launch` and `allocate` are inherited. They call the `_slowly` methods when they need to."""
 
     def __init__(self, device: Device, kind: str, backend: Backend) -> None:
-        super().__init__(current_stream)
         self.device = device
         self.kind = kind
         self.backend = backend

@@ -9,20 +9,19 @@ from __future__ import annotations
 import contextvars
 import copy
 import itertools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fusile._runtime._native import Memory, wait_if_idle
+from fusile._runtime._native import Memory, bind_streams, stream_stack, wait_if_idle
 from fusile._runtime.faults import Check, Ledger, Mark
 from fusile._runtime.lanes import Fence, Lane, borrow_lane
-from fusile._runtime.waiting import Waitable, running_loop
+from fusile._runtime.waiting import Waitable
 from fusile._runtime.workers import Signal
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop, Task
+    from asyncio import Task
 
     from fusile._runtime.engine import Engine
 
@@ -55,12 +54,12 @@ class Stream:
         return _event_for(self, ())
 
     def __enter__(self) -> Stream:
-        _stack(running_loop()).append(self)
+        stream_stack().append(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
         # A generator can leave its block in another task than the one that entered it.
-        streams = _stack(running_loop())
+        streams = stream_stack()
         if len(streams) > 1 and streams[-1] is self:
             streams.pop()
 
@@ -73,35 +72,24 @@ class _ThreadStreams(threading.local):
         self.stack = [Stream()]
 
 
-_thread = _ThreadStreams()
-_tasks: dict[weakref.ref[Task[Any]], list[Stream]] = {}
+_tasks: dict[int, list[Stream]] = {}
 
 
-def _stack(loop: AbstractEventLoop | None) -> list[Stream]:
-    """This task's or this thread's own stream, followed by those of the `with` blocks that it is in."""
-    task = None if loop is None else sys.modules["asyncio"].current_task(loop)
-    if task is None:
-        return _thread.stack
-    stack = _tasks.get(weakref.ref(task))
-    if stack is None:
-        # The entry goes when the task ends or, if its loop was closed on it, when the task is collected.
-        key = weakref.ref(task, _forget_task)
-        stack = _tasks[key] = [Stream()]
-        task.add_done_callback(lambda _: _forget_task(key))
+def _new_task_stack(task: Task[Any]) -> list[Stream]:
+    stack = _tasks[id(task)] = [Stream()]
+    # The entry goes when the task ends or, if its loop was closed on it, when the task is collected.
+    forget = weakref.finalize(task, _tasks.pop, id(task))
+    forget.atexit = False
+    task.add_done_callback(lambda _: forget())
     return stack
 
 
-def _forget_task(key: weakref.ref[Task[Any]]) -> None:
-    _tasks.pop(key, None)
+bind_streams(_ThreadStreams(), _tasks, _new_task_stack)
 
 
 def current_stream() -> Stream:
     """The stream of the innermost `with Stream():`, or else this task's or this thread's own."""
-    # Every launch asks, so the usual answer is given without a further call.
-    accelerator = sys.modules.get("_asyncio")
-    if accelerator is None or (loop := accelerator._get_running_loop()) is None:
-        return _thread.stack[-1]
-    return _stack(loop)[-1]
+    return stream_stack()[-1]
 
 
 class Event:
@@ -224,9 +212,8 @@ def _event_for(stream: Stream, memories: Iterable[Memory]) -> Event:
 
 def wait(memories: Iterable[Memory] = ()) -> None:
     """Blocks for the work that writes this memory, and for the current stream. Then raises faults."""
-    stream = current_stream()
-    if memories or stream._ledger or not wait_if_idle(stream._lanes):
-        _event_for(stream, memories).wait()
+    if memories or not wait_if_idle():
+        _event_for(current_stream(), memories).wait()
 
 
 def wait_later(memories: Iterable[Memory] = ()) -> Coroutine[Any, Any, None]:

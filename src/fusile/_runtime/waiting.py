@@ -10,7 +10,6 @@ import contextvars
 import itertools
 import os
 import selectors
-import sys
 import threading
 import time
 import types
@@ -19,7 +18,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, ClassVar
 
-from fusile._runtime._native import Mailbox
+from fusile._runtime._native import Mailbox, running_loop
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
@@ -58,7 +57,10 @@ class Waitable:
 
     async def suspend(self) -> None:
         """It always lets other tasks run, even if the wait is over already."""
-        board = _LoopBoard.of(sys.modules["asyncio"].get_running_loop())
+        loop = running_loop()
+        if loop is None:
+            raise RuntimeError("awaiting a device needs a running asyncio event loop")
+        board = _LoopBoard.of(loop)
         board.waiters += 1
         try:
             if board.waiters <= BURST:
@@ -79,12 +81,6 @@ class Waitable:
 @types.coroutine
 def _next_turn() -> Generator[None, None, None]:
     yield
-
-
-def running_loop() -> AbstractEventLoop | None:
-    # A program that has not imported asyncio has no loop, and should not pay for the import.
-    accelerator = sys.modules.get("_asyncio")
-    return accelerator._get_running_loop() if accelerator else None
 
 
 def finish_callbacks(deadline: float) -> None:

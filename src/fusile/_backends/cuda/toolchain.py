@@ -14,8 +14,13 @@ from fusile._errors import CompileError, DeviceError
 if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
 
-# NVRTC's own cache would duplicate the runtime's, and starts the driver.
-OPTIONS = ("--std=c++17", "--no-cache", "--fmad=false", "--prec-div=true", "--prec-sqrt=true", "--ftz=false")
+OPTIONS = (
+    "--std=c++17",
+    *("--fmad=false", "--prec-div=true", "--prec-sqrt=true", "--ftz=false"),
+    # Leaving out the declarations that no kernel uses saves 10 ms of every compile.
+    *("--minimal", "--builtin-move-forward=false", "--builtin-initializer-list=false"),
+    "--no-cache",  # NVRTC's own would duplicate the runtime's, and starts the driver
+)
 
 
 class _Loaded(NamedTuple):

@@ -142,31 +142,13 @@ PyTypeObject CodeType = {
 /* ---- Core ---- */
 
 static long diversions; /* how many observers want to see every launch of every engine */
-static PyObject *lanes_name, *launch_slowly_name;
+static PyObject *launch_slowly_name;
 
 PyObject *divert_launches(PyObject *Py_UNUSED(module), PyObject *number) {
     long change = PyLong_AsLong(number);
     if (change == -1 && PyErr_Occurred()) return NULL;
     diversions += change;
     Py_RETURN_NONE;
-}
-
-static int core_init(Core *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    if (!PyArg_ParseTuple(args, "O", &self->current_stream)) return -1;
-    Py_INCREF(self->current_stream);
-    if (!lanes_name) lanes_name = PyUnicode_InternFromString("_lanes");
-    if (!launch_slowly_name) launch_slowly_name = PyUnicode_InternFromString("launch_slowly");
-    return lanes_name && launch_slowly_name ? 0 : -1;
-}
-
-Lane *current_lane(Core *core) {
-    PyObject *stream = PyObject_CallNoArgs(core->current_stream);
-    PyObject *lanes = stream ? PyObject_GetAttr(stream, lanes_name) : NULL;
-    PyObject *lane = lanes ? PyObject_GetItem(lanes, (PyObject *)core) : NULL;
-    Py_XDECREF(stream);
-    Py_XDECREF(lanes);
-    Py_XDECREF(lane);
-    return (Lane *)lane;
 }
 
 /* Returns 1 if it launched, 0 if Python must, and -1 on an error. */
@@ -212,24 +194,12 @@ static int launch_warm(Core *core, PyObject *const *args) {
     return 1;
 }
 
-/* The whole of a wait on a stream's lanes, if there is nothing to wait for and nothing to release. */
-PyObject *wait_if_idle(PyObject *Py_UNUSED(module), PyObject *lanes) {
-    PyObject *value;
-    for (Py_ssize_t position = 0; PyDict_Next(lanes, &position, NULL, &value);) {
-        Lane *lane = (Lane *)value;
-        Core *core = lane->core;
-        Queue *queue = lane->queue;
-        if (lane->finished < lane->issued || core->diverted) Py_RETURN_FALSE;
-        if (core->cached > core->threshold || core->oldest[0]) Py_RETURN_FALSE;
-        if (queue->synchronize_idle && queue->synchronize_idle(queue)) Py_RETURN_FALSE;
-    }
-    Py_RETURN_TRUE;
-}
-
 static PyObject *core_launch(Core *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 6) return PyErr_Format(PyExc_TypeError, "launch takes 6 arguments, not %zd", count);
     int launched = launch_warm(self, args);
     if (launched) return launched < 0 ? NULL : Py_NewRef(Py_None);
+    if (!launch_slowly_name && !(launch_slowly_name = PyUnicode_InternFromString("launch_slowly")))
+        return NULL;
     PyObject *call[] = {(PyObject *)self, args[0], args[1], args[2], args[3], args[4], args[5]};
     return PyObject_VectorcallMethod(launch_slowly_name, call, 7, NULL);
 }
@@ -240,7 +210,6 @@ PyTypeObject CoreType = {
     .tp_basicsize = sizeof(Core),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = PyType_GenericNew,
-    .tp_init = (initproc)core_init,
     .tp_methods = (PyMethodDef[]){
         {"launch", (PyCFunction)(void (*)(void))core_launch, METH_FASTCALL, NULL},
         {"allocate", (PyCFunction)core_allocate, METH_O, NULL},

@@ -46,7 +46,6 @@ typedef struct {
 
 struct Core {
     PyObject_HEAD
-    PyObject *current_stream;
     Lane *lanes[MAX_LANES];
     int lane_count;
     char diverted; /* launches must go through Python */
@@ -66,5 +65,8 @@ PyObject *core_reuse(Core *self, PyObject *args);
 PyObject *core_wrap(Core *self, PyObject *args);
 PyObject *core_evict(Core *self, PyObject *keep_bytes);
 PyObject *round_to_size_class(PyObject *module, PyObject *nbytes);
-PyObject *wait_if_idle(PyObject *module, PyObject *lanes);
+PyObject *bind_streams(PyObject *module, PyObject *args);
+PyObject *running_loop(PyObject *module, PyObject *args);
+PyObject *stream_stack(PyObject *module, PyObject *args);
+PyObject *wait_if_idle(PyObject *module, PyObject *args);
 PyObject *divert_launches(PyObject *module, PyObject *change);

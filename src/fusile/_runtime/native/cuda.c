@@ -11,6 +11,7 @@
 #define SPIN_SECONDS 20e-3 /* being woken by the driver takes 0.3 ms, so short blocking waits spin */
 
 static struct {
+    int (*get_context)(void **context);
     int (*set_context)(void *context);
     int (*launch)(void *function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                   unsigned shared_bytes, void *stream, void **parameters, void **extra);
@@ -20,8 +21,9 @@ static struct {
     int (*synchronize)(void *event);
 } driver;
 
-static const char *const names[] = {"cuCtxSetCurrent", "cuLaunchKernel", "cuStreamSynchronize",
-                                    "cuEventRecord", "cuEventQuery", "cuEventSynchronize", NULL};
+static const char *const names[] = {"cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernel",
+                                    "cuStreamSynchronize", "cuEventRecord", "cuEventQuery",
+                                    "cuEventSynchronize", NULL};
 
 typedef struct {
     Queue base;
@@ -33,6 +35,12 @@ typedef struct {
     atomic_long watched; /* how many of the latest notices still use their event */
 } CudaQueue;
 
+static int enter(const CudaQueue *queue) {
+    void *current = NULL;
+    driver.get_context(&current);
+    return current == queue->context ? 0 : driver.set_context(queue->context);
+}
+
 static int cuda_launch(Queue *base, const Launch *launch) {
     CudaQueue *queue = (CudaQueue *)base;
     size_t size = argument_bytes(launch);
@@ -41,7 +49,7 @@ static int cuda_launch(Queue *base, const Launch *launch) {
     /* CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE, CU_LAUNCH_PARAM_END */
     void *extra[] = {(void *)1, arguments, (void *)2, &size, NULL};
     const uint32_t *shape = launch->shape;
-    int status = driver.set_context(queue->context);
+    int status = enter(queue);
     if (!status)
         status = driver.launch(launch->function, shape[0], shape[1], shape[2], shape[3], shape[4], shape[5],
                                0, queue->stream, NULL, size ? extra : NULL);
@@ -50,18 +58,18 @@ static int cuda_launch(Queue *base, const Launch *launch) {
 
 static int cuda_synchronize_idle(Queue *base) {
     CudaQueue *queue = (CudaQueue *)base;
-    int status = driver.set_context(queue->context);
+    int status = enter(queue);
     return status ? status : driver.synchronize_stream(queue->stream);
 }
 
 static PyObject *queue_enter(CudaQueue *self, PyObject *Py_UNUSED(args)) {
-    return none_or_error(&self->base, "cuCtxSetCurrent", driver.set_context(self->context));
+    return none_or_error(&self->base, "cuCtxSetCurrent", enter(self));
 }
 
 static PyObject *queue_record_event(CudaQueue *self, PyObject *number) {
     void *event = PyLong_AsVoidPtr(number);
     if (PyErr_Occurred()) return NULL;
-    int status = driver.set_context(self->context);
+    int status = enter(self);
     if (!status) status = driver.record(event, self->stream);
     return none_or_error(&self->base, "cuEventRecord", status);
 }
@@ -71,7 +79,7 @@ static PyObject *queue_poll_event(CudaQueue *self, PyObject *args) {
     double seconds;
     if (!PyArg_ParseTuple(args, "Kd", &address, &seconds)) return NULL;
     void *event = (void *)(uintptr_t)address;
-    int status = driver.set_context(self->context);
+    int status = enter(self);
     if (!status) status = poll_status(driver.query, event, NOT_READY, seconds, SPIN_SECONDS);
     if (status == NOT_READY) Py_RETURN_FALSE;
     /* It returns at once, but only a real synchronization delivers what kernels printed. */
@@ -82,7 +90,7 @@ static PyObject *queue_poll_event(CudaQueue *self, PyObject *args) {
 
 static void *watch(void *argument) {
     CudaQueue *queue = argument;
-    driver.set_context(queue->context);
+    enter(queue);
     for (;;) {
         pthread_mutex_lock(&queue->mutex);
         while (!queue->head) pthread_cond_wait(&queue->wanted, &queue->mutex);

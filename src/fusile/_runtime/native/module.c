@@ -147,7 +147,10 @@ static PyModuleDef definition = {
     .m_size = -1,
     .m_methods = (PyMethodDef[]){
         {"divert", divert_launches, METH_O, NULL},
-        {"wait_if_idle", wait_if_idle, METH_O, NULL},
+        {"bind_streams", bind_streams, METH_VARARGS, NULL},
+        {"running_loop", running_loop, METH_NOARGS, NULL},
+        {"stream_stack", stream_stack, METH_NOARGS, NULL},
+        {"wait_if_idle", wait_if_idle, METH_NOARGS, NULL},
         {"preload", preload, METH_VARARGS, NULL},
         {"size_class", round_to_size_class, METH_O, NULL},
         {0},
