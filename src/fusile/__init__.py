@@ -19,6 +19,11 @@ from fusile._array.joining import *
 from fusile._array.methods import API_VERSIONS as _API_VERSIONS
 from fusile._array.products import *
 from fusile._array.reductions import *
+from fusile._array.scans import *
+from fusile._array.searching import *
+from fusile._array.sets import *
+from fusile._array.sorting import *
+from fusile._array.taking import *
 from fusile._array.transfer import *
 from fusile._array.ufuncs import *
 from fusile._array.views import *

@@ -32,6 +32,10 @@ class Mode(enum.Enum):
     SCALAR = enum.auto()  #: stands where NumPy gives a scalar, so `+=` rebinds
     OVERLAPPING = "its elements share memory, as a broadcast array's do. Write to a copy."
     READ_ONLY = "it is read-only. Write to a copy."
+    PICKED = (
+        "it was picked by an index on the device, so it is a copy where NumPy gives a view. "
+        "Write x[i, j] rather than x[i][j], or index with int(i)."
+    )
     DIFFERENTIATED = "it is an argument that is being differentiated. Write to a copy."
 
 
@@ -52,7 +56,8 @@ def _in_place(op: Op) -> Callable[[Array, Any], Array]:
         result = elementwise.operate(op, self, other)
         if result is NotImplemented or self._mode is Mode.SCALAR:
             return result
-        return assignment.store_result(op.name, self, result)
+        # In `x[i] += 1` the result is about to be assigned to x.
+        return assignment.store_result(op.name, self.copy() if self._mode is Mode.PICKED else self, result)
 
     return method
 

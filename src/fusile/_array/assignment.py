@@ -14,6 +14,7 @@ from fusile._array.array import Array, Mode, owner_of, window
 from fusile._dtypes import DType
 from fusile._fusion import writes
 from fusile._fusion.graph import Constant, Value, View, as_view, nobody
+from fusile._fusion.layout import Shape
 
 _KIND_ORDER = {"b": 0, "u": 1, "i": 2, "f": 3, "c": 4}
 
@@ -35,19 +36,33 @@ def assign(target: Array, value: Any) -> None:
     if isinstance(value, int | float | complex | np.generic):
         _write(target, None, elementwise.constant(value, view.dtype))
         return
-    if type(value) is not Array:
-        value = creation.implicit("assignment", value, view.engine, view.dtype)
-    value = creation.operand("assignment", value, view.engine)
-    extra = value.ndim - len(view.shape)
-    if extra > 0 and all(extent == 1 for extent in value.shape[:extra]):
-        value = value.reshape(value.shape[extra:])
-    if not arguments.broadcasts_to(value.shape, view.shape):
-        raise ValueError(f"assignment: cannot broadcast a value of shape {value.shape} to shape {view.shape}")
-    if value.dtype in dt.COMPLEX and dt.kind(view.dtype) not in "bc":
-        message = f"assigning {value.dtype} to {view.dtype} discards the imaginary part"
-        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=4)
+    value = _broadcastable(value, view.shape, target, view.dtype)
     if not _same_window(as_view(value._value), view):  # as after `a[i] += b`
         _write(target, value, value._value)
+
+
+def fitted(value: Any, shape: Shape, target: Array, dtype: DType | None = None) -> Array:
+    """A value for elements of `target`, as an array that broadcasts to `shape`, by default in their dtype."""
+    dtype = target.dtype if dtype is None else dtype
+    if isinstance(value, int | float | complex | np.generic):
+        return creation.full((), value, dtype, device=target.device)
+    return elementwise.as_dtype(_broadcastable(value, shape, target, dtype), dtype)
+
+
+def _broadcastable(value: Any, shape: Shape, target: Array, dtype: DType) -> Array:
+    engine = target._value.engine
+    if type(value) is not Array:
+        value = creation.implicit("assignment", value, engine, dtype)
+    value = creation.operand("assignment", value, engine)
+    extra = value.ndim - len(shape)
+    if extra > 0 and all(extent == 1 for extent in value.shape[:extra]):
+        value = value.reshape(value.shape[extra:])
+    if not arguments.broadcasts_to(value.shape, shape):
+        raise ValueError(f"assignment: cannot broadcast a value of shape {value.shape} to shape {shape}")
+    if value.dtype in dt.COMPLEX and dt.kind(dtype) not in "bc":
+        message = f"assigning {value.dtype} to {dtype} discards the imaginary part"
+        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=5)
+    return value
 
 
 def store_result(name: str, out: Any, result: Array) -> Array:

@@ -46,7 +46,7 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: 
     """`obj` as an array. Host data is copied to `device`, by default the current one; an array stays put."""
     dtype = None if dtype is None else dt.canonical(dtype)
     engine = None if device is None else arguments.engine_of(device)
-    found = obj if type(obj) is Array else _on_a_device(obj, engine)
+    found = obj if type(obj) is Array else on_a_device(obj, engine)
     if found is None:
         if copy is False:
             raise ValueError(f"asarray: a {type(obj).__name__} cannot become an array without a copy")
@@ -84,7 +84,7 @@ def operands(name: str, *values: Any) -> list[Array]:
 
 def implicit(name: str, obj: Any, engine: Engine | None, dtype: DType | None = None) -> Array:
     """Uploads an operand that the user did not ask to have uploaded."""
-    found = _on_a_device(obj, engine)
+    found = on_a_device(obj, engine)
     if found is not None:
         return found
     host = _host(obj, dtype)
@@ -99,7 +99,7 @@ def _host(obj: Any, dtype: DType | None) -> np.ndarray[Any, Any]:
     return host.astype(dt.canonical(host.dtype), copy=False)
 
 
-def _on_a_device(obj: Any, engine: Engine | None) -> Array | None:
+def on_a_device(obj: Any, engine: Engine | None) -> Array | None:
     """`obj` as an array if it is on a device, or is a nest of sequences that holds arrays."""
     if isinstance(obj, list | tuple):
         inside = _first_array(obj)
@@ -167,7 +167,7 @@ def ones(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> A
 
 
 def _like(x: Any, dtype: Any, shape: ShapeLike | None, device: DeviceLike) -> dict[str, Any]:
-    found = x if type(x) is Array else _on_a_device(x, None)
+    found = x if type(x) is Array else on_a_device(x, None)
     x = np.asarray(x) if found is None else found
     if device is None and found is not None:
         device = found.device

@@ -1,17 +1,23 @@
-"""Indexing with integers, slices, `None` and `...`, which gives views."""
+"""Indexing. Integers, slices, `None` and `...` give views, here; arrays are left to `advanced`."""
 
 from __future__ import annotations
 
 import operator
+from types import EllipsisType, NoneType
 from typing import Any
 
-from fusile._array import assignment
+from fusile._algorithms.addressing import out_of_bounds
+from fusile._array import advanced, assignment
 from fusile._array.array import Array, Mode, window
 from fusile._fusion.graph import as_view
 
+_BASIC = frozenset([int, slice, NoneType, EllipsisType])
+
 
 def get(x: Array, index: Any) -> Array:
-    parts = index if type(index) is tuple else (index,)
+    parts = index if type(index) is tuple else as_parts(index)
+    if not _BASIC.issuperset(map(type, parts)) and any(map(advanced.is_array, parts)):
+        return advanced.get(x, parts)
     result = basic(x, parts)
     if result.shape or any(part is Ellipsis for part in parts):
         return result
@@ -21,7 +27,15 @@ def get(x: Array, index: Any) -> Array:
 
 
 def put(x: Array, index: Any, value: Any) -> None:
-    assignment.assign(basic(x, index if type(index) is tuple else (index,)), value)
+    parts = index if type(index) is tuple else as_parts(index)
+    if not _BASIC.issuperset(map(type, parts)) and any(map(advanced.is_array, parts)):
+        advanced.put(x, parts, value)
+    else:
+        assignment.assign(basic(x, parts), value)
+
+
+def as_parts(index: Any) -> tuple[Any, ...]:
+    return tuple(index) if isinstance(index, tuple) else (index,)
 
 
 def basic(x: Array, parts: tuple[Any, ...]) -> Array:
@@ -65,5 +79,5 @@ def _position(index: Any, axis: int, extent: int) -> int:
             f"{index!r} is not an index: use integers, slices, `...`, None, or arrays of integers or booleans"
         ) from None
     if not -extent <= position < extent:
-        raise IndexError(f"index {position} is out of bounds for axis {axis} with size {extent}")
+        raise IndexError(out_of_bounds(position, axis, extent))
     return position % extent

@@ -1,0 +1,148 @@
+"""Indexed reads and writes, as operations that fuse.
+
+An element's position in its node comes in two parts: `start`, which the index arrays decide, and `rest`, from
+the axes that are taken whole. A `start` of `NOWHERE` stands for a bad index, and touches no other memory.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from fusile import _dtypes as dt
+from fusile._compiler.builder import Builder
+from fusile._compiler.ops.integers import unsigned
+from fusile._compiler.pointer import Pointer
+from fusile._compiler.scalar import Scalar
+from fusile._dtypes import DType
+from fusile._errors import KernelIndexError
+
+NOWHERE = -1
+
+#: What becomes of an index that is out of range. With "trust" there is none.
+Bounds: TypeAlias = Literal["raise", "wrap", "clip", "trust"]
+
+_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_site_numbers: dict[tuple[str, int, int], int] = {}
+_sites: list[tuple[str, int, int]] = []
+_sites_lock = threading.Lock()
+
+
+def calling_site(axis: int) -> int:
+    """A number for the user's present line and an axis. It travels as an argument, so lines share kernels."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY):
+        frame = frame.f_back
+    site = frame.f_code.co_filename, frame.f_lineno, axis
+    if site not in _site_numbers:
+        with _sites_lock:
+            _sites.append(site)
+            _site_numbers[site] = len(_sites) - 1
+    return _site_numbers[site]
+
+
+def out_of_bounds(index: int, axis: int, extent: int) -> str:
+    return f"index {index} is out of bounds for axis {axis} with size {extent}"
+
+
+def _index_error(details: Sequence[int]) -> Exception:
+    site, index, extent = details[:3]
+    filename, lineno, axis = _sites[site]
+    return KernelIndexError(f"{filename}:{lineno}: {out_of_bounds(index, axis, extent)}", filename, lineno)
+
+
+@dataclass(frozen=True)
+class Advance:
+    """(start, index, extent, stride, site): `start` moved `index` steps along an axis."""
+
+    bounds: Bounds
+    name = "index"
+    cost = 6
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
+        b, (start, given, extent, stride, site) = builder, operands
+        fits = given.dtype.itemsize < 4 or given.dtype is dt.int32
+        index = given.astype(start.dtype if fits else dt.int64)
+        if self.bounds == "wrap":
+            index = index % extent
+        elif self.bounds == "clip":
+            index = b.minimum(b.maximum(index, 0), extent - 1)
+        else:
+            index = b.select(index < 0, index + extent, index)
+        found = start >= 0
+        if self.bounds == "raise":
+            inside = unsigned(index) < unsigned(extent)
+            with b.when(~inside):
+                b.fault(_index_error, site, given, extent)
+            found = found & inside
+        return b.select(found, start + index.astype(start.dtype) * stride, NOWHERE)
+
+
+@dataclass(frozen=True)
+class Gather:
+    """(table, start, rest): an element. A bad index has marked the result, so any element will do for it."""
+
+    name = "gather"
+    cost = 16
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
+        table, start, rest = operands
+        return table[builder.select(start >= 0, start + rest, 0).astype(builder.index)]
+
+
+_ATOMICS = {
+    "add": "add",
+    "minimum": "min",
+    "maximum": "max",
+    "bitwise_and": "and",
+    "bitwise_or": "or",
+    "bitwise_xor": "xor",
+}
+
+
+def has_atomic(op: str, dtype: DType) -> bool:
+    return op == "add" if dtype in dt.COMPLEX else op in _ATOMICS and dtype.itemsize >= 4
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """(table, start, rest, value): stores the value, or combines it atomically by an op that `has_atomic`."""
+
+    op: str | None
+    name = "scatter"
+    cost = 16
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> None:
+        table, start, rest, value = operands
+        with builder.when(start >= 0):
+            position = (start + rest).astype(builder.index)
+            if self.op is None:
+                table[position] = value
+            elif table.dtype in dt.COMPLEX:
+                parts = Pointer(builder, dt.real_part(table.dtype), table.buffer)
+                parts.atomic("add", 2 * position, value.real)
+                parts.atomic("add", 2 * position + 1, value.imag)
+            else:
+                table.atomic(_ATOMICS[self.op], position, value)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """(table, start, rest, values, first, stop, step): folds some values into an element, by any op."""
+
+    op: str
+    name = "scatter"
+    cost = 64
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> None:
+        table, start, rest, values, *bounds = operands
+        with builder.when(start >= 0):
+            position = (start + rest).astype(builder.index)
+            element = builder.variable(table[position])
+            with builder.range(*bounds) as i:
+                element.set(builder.apply(self.op, element, values[i]))
+            table[position] = element

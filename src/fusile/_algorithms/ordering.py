@@ -1,0 +1,64 @@
+"""NumPy's sort order, in which NaN comes last and the two zeros are equal, and binary search by it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._compiler.builder import Builder
+from fusile._compiler.scalar import Scalar
+from fusile._dtypes import DType
+
+
+def bits_type(dtype: DType) -> DType:
+    return dt.canonical(f"u{dtype.itemsize}")
+
+
+def sort_key(b: Builder, bits: Scalar, dtype: DType, descending: Scalar) -> Scalar:
+    """An unsigned integer of 32 bits or more that sorts as the real value of `dtype` with these bits does."""
+    ones = (1 << 8 * dtype.itemsize) - 1
+    sign = ones // 2 + 1
+    word = bits.astype(dt.uint64 if dtype.itemsize == 8 else dt.uint32)
+    flip = b.select(descending, b.constant(ones, word.dtype), 0)
+    if dt.kind(dtype) != "f":
+        return word ^ (flip ^ sign if dtype.kind == "i" else flip)
+    magnitude, infinity = word & (sign - 1), np.array(np.inf, dtype).view(bits.dtype).item()
+    key = b.select((word ^ flip) >= sign, sign - magnitude, sign + magnitude)
+    return b.select(magnitude > infinity, ones, key)
+
+
+def precedes(b: Builder, x: Scalar, y: Scalar) -> Scalar:
+    if x.dtype in dt.COMPLEX:
+        x_class, y_class = (2 * b.isnan(z.real).astype(dt.int32) + b.isnan(z.imag) for z in (x, y))
+        by_imag = ~precedes(b, y.real, x.real) & precedes(b, x.imag, y.imag)
+        return b.select(x_class == y_class, precedes(b, x.real, y.real) | by_imag, x_class < y_class)
+    return (x < y) | (b.isnan(y) & ~b.isnan(x)) if dt.kind(x.dtype) == "f" else x < y
+
+
+@dataclass(frozen=True)
+class Search:
+    """(table, start, stride, length, steps, value): where `value` belongs in a sorted line that is not empty.
+
+    Every search takes the same `steps`, the bit length of `length`, so lanes stay together.
+    """
+
+    right: bool
+    name = "searchsorted"
+    cost = 128
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
+        b, (table, start, stride, length, steps, value) = builder, operands
+        passed = b.variable(0, length.dtype)
+        jump = b.variable(b.constant(1, length.dtype) << (steps - 1))
+        with b.range(0, steps):
+            reach = passed + jump
+            element = table[(start + (b.minimum(reach, length) - 1) * stride).astype(b.index)]
+            element = element.astype(value.dtype)
+            goes_on = ~precedes(b, value, element) if self.right else precedes(b, element, value)
+            passed.set(b.select(goes_on & (reach <= length), reach, passed))
+            jump.set(jump >> 1)
+        return passed.astype(dt.int64)

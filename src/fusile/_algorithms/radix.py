@@ -1,0 +1,208 @@
+"""Sorts long rows, a byte of the key at a time from the lowest up. Every pass is stable.
+
+A pass counts each tile's digits. Scanned in the order (digit, tile), the counts say where a tile's elements
+with each digit end up, and a second kernel moves them there. Elements move as they are, and their keys are
+worked out afresh, which keeps the sign of a zero and the payload of a NaN.
+"""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from typing import NamedTuple
+
+from fusile import _dtypes as dt
+from fusile._algorithms.groups import GROUP, cooperates, index_type, launch, position_type, scan_group
+from fusile._algorithms.ordering import bits_type, sort_key
+from fusile._algorithms.scan import scan
+from fusile._compiler import ir
+from fusile._compiler.builder import Builder
+from fusile._compiler.pointer import Pointer
+from fusile._compiler.scalar import Scalar
+from fusile._dtypes import DType
+from fusile._fusion.schedules.launch import ceil_div
+from fusile._runtime import Limits, Memory
+
+_DIGITS = 256  # one for each item of a group
+_TASK_ELEMENTS = 1 << 16
+_COUNTER_WORDS = 8  # an item's 16 counters, two to a word
+_BOOKKEEPING_BYTES = 17 << 10  # of shared memory: counters, scans and destinations
+
+
+class _Variant(NamedTuple):
+    dtype: DType
+    index: DType
+    position: DType  #: within a row
+    group: int
+    width: int  #: elements for each item
+    ordering: bool  #: each element's first position moves with it
+
+
+def sort(source: Memory, dtype: DType, rows: int, length: int, descending: bool, ordering: bool) -> Memory:
+    """The sorted rows or, with `ordering`, the indices that sort them, as `position_type(length)`."""
+    engine, limits, position = source.engine, source.engine.limits, position_type(length)
+    group, width = (GROUP, _width(limits, dtype)) if cooperates(limits) else (1, _TASK_ELEMENTS)
+    variant = _Variant(dtype, index_type(limits, rows * length), position, group, width, ordering)
+    tiles = ceil_div(length, group * width)
+    origins = source  # not read in the first pass
+    for shift in range(0, 8 * dtype.itemsize, 8):
+        scalars = length, tiles, shift, descending
+        counts = engine.allocate(rows * _DIGITS * tiles * position.itemsize)
+        launch(
+            engine, _build_count, variant._replace(ordering=False), rows * tiles, [source, counts], *scalars
+        )
+        ends = scan("add", counts, position, position, rows, _DIGITS * tiles, 1)
+        memories = [source, ends, engine.allocate(rows * length * dtype.itemsize)]
+        if ordering:
+            memories += [origins, engine.allocate(rows * length * position.itemsize)]
+        launch(engine, _build_move, variant, rows * tiles, memories, *scalars)
+        source, origins = memories[2], memories[-1]
+    return origins if ordering else source
+
+
+def _width(limits: Limits, dtype: DType) -> int:
+    """As many as shared memory and registers hold, and odd, so that items' runs start in different banks."""
+    fitting = (limits.shared_bytes - _BOOKKEEPING_BYTES) // (GROUP * (dtype.itemsize + 2))
+    return min((fitting - 1) | 1, 11 if dtype.itemsize == 8 else 15)
+
+
+class _Tile:
+    """A kernel's view of the part of a row that its group takes."""
+
+    def __init__(self, name: str, variant: _Variant) -> None:
+        self.variant = variant
+        self.builder = b = Builder(name, index=variant.index, group=(variant.group, 1, 1))
+        self.source = b.buffer(bits_type(variant.dtype), "source")
+        self.counts = b.buffer(variant.position, "counts")
+        length, self._tiles = b.parameter(b.index, "length"), b.parameter(b.index, "tiles")
+        self.shift, self._descending = b.parameter(dt.uint32, "shift"), b.parameter(dt.bool_, "descending")
+        self.item, size = b.position("local_id"), variant.group * variant.width
+        self._row = b.primitive("div", b.position("group_id"), self._tiles)
+        self._number = b.position("group_id") - self._row * self._tiles
+        self.row_start, self.column = self._row * length, self._number * size
+        self.start, self.length = self.row_start + self.column, b.minimum(length - self.column, size)
+
+    def digit(self, element: Scalar, skip: int = 0, mask: int = _DIGITS - 1) -> Scalar:
+        b = self.builder
+        key = sort_key(b, element, self.variant.dtype, self._descending)
+        return b.primitive("shr", key, (self.shift + skip).astype(key.dtype)).astype(dt.int32) & mask
+
+    def count_of(self, digit: Scalar) -> Scalar:
+        """Where this tile's count of a digit is kept."""
+        return (self._row * _DIGITS + digit) * self._tiles + self._number
+
+    def first_destination(self, digit: Scalar) -> Scalar:
+        """Where in the row this tile's first element with a digit goes, once the counts are scanned."""
+        b = self.builder
+        before = self.counts[b.maximum(self.count_of(digit) - 1, 0)]
+        return b.select((digit > 0) | (self._number > 0), before, 0).astype(b.index)
+
+    def striped(self) -> list[tuple[Scalar, Scalar]]:
+        """This item's places, a group apart, and their elements. Past the end, the last one stands in."""
+        places = [self.item + GROUP * k for k in range(self.variant.width)]
+        return [(p, self.source[self.start + self.builder.minimum(p, self.length - 1)]) for p in places]
+
+
+def _build_count(variant: _Variant) -> ir.Kernel:
+    tile = _Tile("count_digits", variant)
+    b = tile.builder
+    counts = b.shared(dt.int32, _DIGITS, "counts")
+    with b.range(tile.item, _DIGITS, variant.group) as digit:
+        counts[digit] = 0
+    if variant.group > 1:
+        elements = tile.striped()
+        b.barrier()
+        for place, element in elements:
+            with b.when(place < tile.length):
+                counts.atomic("add", tile.digit(element), 1)
+        b.barrier()
+    else:
+        with b.range(0, tile.length) as place:
+            digit = tile.digit(tile.source[tile.start + place])
+            counts[digit] = counts[digit] + 1
+    with b.range(tile.item, _DIGITS, variant.group) as digit:
+        tile.counts[tile.count_of(digit)] = counts[digit]
+    return b.finish()
+
+
+def _build_move(variant: _Variant) -> ir.Kernel:
+    tile = _Tile("move_by_digit", variant)
+    b, item = tile.builder, tile.item
+    out = b.buffer(tile.source.dtype, "out")
+    origins = [b.buffer(variant.position, name) for name in ("origins", "origins_out") if variant.ordering]
+    destinations = b.shared(b.index, _DIGITS, "destinations")
+
+    def move(element: Scalar, place: Scalar | None, destination: Scalar) -> None:
+        out[destination] = element
+        if origins:
+            origin = b.variable(tile.column + place, variant.position)
+            with b.when(tile.shift > 0):
+                origin.set(origins[0][tile.start + place])
+            origins[1][destination] = origin
+
+    if variant.group == 1:
+        with b.range(0, _DIGITS) as digit:
+            destinations[digit] = tile.row_start + tile.first_destination(digit)
+        with b.range(0, tile.length) as place:
+            element = tile.source[tile.start + place]
+            digit = tile.digit(element)
+            destination = destinations[digit]
+            destinations[digit] = destination + 1
+            move(element, place, destination)
+        return b.finish()
+
+    # The tile is sorted in shared memory first, so that elements with one digit go out side by side.
+    elements = b.shared(tile.source.dtype, GROUP * variant.width, "elements")
+    places = b.shared(dt.uint16, GROUP * variant.width, "places") if variant.ordering else None
+    first = tile.first_destination(item)
+    count = (tile.counts[tile.count_of(item)] - first).astype(dt.int32)
+    for place, element in tile.striped():
+        elements[place] = element
+    destinations[item] = tile.row_start + first - (scan_group(b, "add", count)(item) - count)
+    counters = b.shared(dt.uint32, (_COUNTER_WORDS + 1) * GROUP, "counters")
+    for skip in (0, 4):
+        _sort_by_nibble(tile, skip, elements, places, counters)
+    for k in range(variant.width):
+        place = item + GROUP * k
+        with b.when(place < tile.length):
+            element = elements[place]
+            move(element, places[place] if places else None, destinations[tile.digit(element)] + place)
+    return b.finish()
+
+
+def _sort_by_nibble(
+    tile: _Tile, skip: int, elements: Pointer, places: Pointer | None, counters: Pointer
+) -> None:
+    """Sorts the tile by four bits. Items count their own runs, and a scan by (nibble, item) ranks all.
+
+    Nibbles 0 to 7 are counted in the low halves of the words and 8 to 15 in the high, so one scan does both.
+    """
+    b, item, width = tile.builder, tile.item.astype(dt.int32), tile.variant.width
+    # With a spare word after every 32, neither counting nor scanning has bank conflicts.
+    own, pitch = item + (item >> 5), GROUP + GROUP // 32
+    for word in range(_COUNTER_WORDS):
+        counters[own + word * pitch] = 0
+    run = []
+    for k in range(width):
+        place = item * width + k
+        element = elements[place]
+        nibble = b.select(place < tile.length, tile.digit(element, skip, 15), 15)  # padding stays last
+        counter, half = own + (nibble & 7) * pitch, ((nibble & 8) << 1).astype(dt.uint32)
+        seen = counters[counter]
+        counters[counter] = seen + b.primitive("shl", 1, half)
+        run.append((element, places[place] if places and skip else place, counter, half, seen))
+    b.barrier()
+
+    scanned = [item * _COUNTER_WORDS + (item >> 2) + word for word in range(_COUNTER_WORDS)]
+    sums = list(accumulate(counters[word] for word in scanned))
+    through = scan_group(b, "add", sums[-1])
+    before = through(item) - sums[-1] + (through(GROUP - 1) << 16)  # the high halves follow all of the low
+    for counter, earlier in zip(scanned, [0, *sums], strict=False):
+        counters[counter] = before + earlier
+    b.barrier()
+
+    for element, origin, counter, half, seen in run:
+        rank = (b.primitive("shr", counters[counter] + seen, half) & 0xFFFF).astype(dt.int32)
+        elements[rank] = element
+        if places:
+            places[rank] = origin
+    b.barrier()
