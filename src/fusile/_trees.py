@@ -130,6 +130,7 @@ class _Kinds(dict[type, Kind | None]):
 
 
 _kinds = _Kinds()
+kind_of = _kinds.__getitem__  #: None for the type of a leaf
 
 
 def register(cls: type, kind: Kind) -> None:

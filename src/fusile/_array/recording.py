@@ -11,6 +11,7 @@ what makes writes through views differentiate.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -29,10 +30,11 @@ Pullback: TypeAlias = Callable[[Any, Sequence[bool]], Sequence[Array | None]]
 
 
 class Tape:
-    __slots__ = ("is_open", "records")
+    __slots__ = ("is_open", "records", "thread")
 
     def __init__(self) -> None:
         self.is_open = True
+        self.thread = threading.get_ident()
         self.records: list[Record] = []
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._dtypes import DType
-from fusile._fusion import plan
+from fusile._fusion import boundary, plan
 from fusile._fusion.flat import Flat, is_copy
 from fusile._fusion.graph import WEIGHT_BYTES, Node, Operand, Value, View, as_view, lock, stored
 from fusile._fusion.layout import Misfit, Shape, broadcast_strides, compose
@@ -84,6 +84,9 @@ def evaluate(nodes: Iterable[Node]) -> None:
     """Launches the pending ones on the current stream. Afterwards each has its memory."""
     with lock:
         roots = [node for node in dict.fromkeys(nodes) if node.memory is None]
+        if boundary.active:
+            boundary.touch(*roots)
+            roots = [root for root in roots if root.memory is None]
         while roots:
             engine = roots[0].engine
             here = [root for root in roots if root.engine is engine]
@@ -116,6 +119,8 @@ def locate(values: Sequence[Value]) -> list[View]:
 
 def through_copies(view: View) -> View:
     """The same elements, in the node that pending copies take them from."""
+    if boundary.active:
+        boundary.touch(view)
     while view.base.memory is None and is_copy(view.base):
         copy, (source,) = view.base, view.base.args
         assert isinstance(source, Node | View)

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 from fusile import _dtypes as dt
 from fusile._dtypes import DType, Number
+from fusile._fusion import boundary
 from fusile._fusion.layout import Shape, c_strides
 from fusile._fusion.operations import Special
 from fusile._runtime import Engine, Memory
@@ -61,6 +62,8 @@ class Node:
         self.owner: Callable[[], object] = nobody  #: gives the user's array, while there is one
         self.seen = False  #: a kernel has computed it without storing it
         self.exposed = False  #: foreign code can write its memory
+        if boundary.active:
+            boundary.note_birth(self, args)
         self.define(op, args)
 
     def define(self, op: Any, args: tuple[Operand, ...]) -> None:

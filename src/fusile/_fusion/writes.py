@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from fusile._fusion import plan
+from fusile._fusion import boundary, plan
 from fusile._fusion.evaluation import HEAVY, evaluate, wanted_items
 from fusile._fusion.flat import ALIGNMENT_BITS, Flat
 from fusile._fusion.graph import Constant, Node, Operand, Value, View, lock, stored
@@ -20,6 +20,9 @@ def write(target: View, value: Value | Constant) -> None:
     base, engine = target.base, target.engine
     whole = math.prod(target.shape) == math.prod(base.shape)
     with lock:
+        if boundary.active:
+            boundary.touch(value)
+            boundary.note_write(base)
         if not whole:
             evaluate([base])
         if isinstance(value, View) and value.base is base:
@@ -67,6 +70,8 @@ def apply_effect(target: Node, operation: Elementwise, args: tuple[Operand, ...]
 def writable(node: Node) -> Memory:
     """The memory of `node`, which no pending expression reads any more."""
     with lock:
+        if boundary.active:
+            boundary.note_write(node)
         evaluate([node])
         _save_readers(node)
     assert node.memory is not None
@@ -83,6 +88,8 @@ def expose(node: Node) -> Memory:
 
 
 def _rooted(target: Node, op: object, args: tuple[Operand, ...], shape: Shape) -> Flat:
+    if boundary.active:
+        boundary.touch(*args)
     root = Node(target.engine, op, (), target.dtype, shape)
     root.args = args  # not as a reader of them, or a later write might run it again
     return Flat([root])
@@ -104,7 +111,7 @@ def _save_readers(node: Node, spare: Node | None = None) -> Node | None:
             held.append(reader)
         queue += [n for n in dict.fromkeys(above) if n not in found]
         found.update(dict.fromkeys(above))
-    evaluate(held)
+    evaluate([reader for reader in held if not boundary.is_elsewhere(reader)] if boundary.active else held)
     node.sweep()
     return spare if spare in found else None
 

@@ -10,7 +10,7 @@ MAX_LANES: int
 MAX_ARGUMENT_BYTES: int
 
 def divert(change: int, /) -> None:
-    """While the sum of the changes is positive, every launch goes through `launch_slowly`."""
+    """While the sum of the changes is positive, every launch and allocation takes the slow path."""
 
 def bind_streams(
     thread_local: object, tasks: dict[int, list[Stream]], new_task_stack: Callable[[Any], list[Stream]], /

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from fusile._errors import DeviceError
-from fusile._runtime import _native, profiling, transfers
+from fusile._runtime import _native, profiling, recorder, transfers
 from fusile._runtime._native import Memory
 from fusile._runtime.backlog import Action, Backlog, Gate, SimpleGate
 from fusile._runtime.cache import KernelCache
@@ -86,6 +86,8 @@ class Engine(_native.Core):
     # Memory
 
     def allocate_slowly(self, nbytes: int, lane: Lane) -> Memory:
+        if recorder.local.recorder:
+            return recorder.placeholder(self, nbytes)
         return self.allocator.allocate(nbytes, lane)
 
     def adopt(self, pointer: int, nbytes: int, owner: object) -> Memory:
@@ -94,13 +96,18 @@ class Engine(_native.Core):
 
     def upload(self, host: NDArray[Any]) -> Memory:
         """A snapshot in C order, taken before this returns."""
-        return transfers.upload(self, host, current_stream())
+        memory = transfers.upload(self, host, current_stream())
+        return recorder.placeholder(self, memory.nbytes, memory) if recorder.local.recorder else memory
 
     def download(self, memory: Memory, offset: int, nbytes: int) -> Bytes:
         return transfers.Download(memory, offset, nbytes).result()
 
     def fetch(self, memory: Memory) -> Memory:
         """A copy of another engine's memory."""
+        if notes := recorder.local.recorder:
+            copy = recorder.placeholder(self, memory.nbytes)
+            notes.note(self, None, [memory, copy], [memory], [copy])
+            return copy
         return transfers.fetch(self, memory)
 
     # Kernels and libraries
@@ -120,14 +127,17 @@ class Engine(_native.Core):
         scalars: bytes,
         overwritten: int,
     ) -> None:
-        reads, writes, addresses, nbytes = [], [], [], 0
+        reads, writes, nbytes = [], [], 0
         for index, (memory, written) in enumerate(zip(memories, program.writes, strict=True)):
             if written:
                 writes.append(memory)
             if not overwritten >> index & 1:
                 reads.append(memory)
-            addresses.append(memory.address)
             nbytes += memory.nbytes
+        if notes := recorder.local.recorder:
+            step = recorder.KernelStep(program, grid, group, scalars, overwritten)
+            return notes.note(self, step, memories, reads, writes)
+        addresses = [memory.address for memory in memories]
 
         def run(queue: Queue) -> None:
             queue.launch(program.address, grid, group, addresses, scalars, nbytes < program.brief_bytes)
@@ -146,21 +156,26 @@ class Engine(_native.Core):
     def call(
         self,
         name: str,
-        function: Callable[[Any], None],
+        function: Callable[..., None],
         reads: Sequence[Memory],
         writes: Sequence[Memory],
         *,
+        operands: Sequence[Memory] = (),
         variant: Hashable = None,
         brief: bool = False,
         blocks: bool = False,
     ) -> None:
-        """Runs `function(queue)`, a library's work, in the order of the current stream.
+        """Runs `function(queue, *handles of the operands)`, a library's work, in the order of the current stream.
 
-        Memory that is written but not replaced whole belongs in `reads` as well. The function should hold
-        handles, not memory. Libraries load code as they go, so the first call of each name and `variant` is
-        made on the backlog's thread, as is every call that `blocks` to wait for the device. An exception of
+        Memory that is written but not replaced whole belongs in `reads` as well. A replay calls the function
+        again with other handles. Libraries load code as they go, so the first call of each name and `variant`
+        is made on the backlog's thread, as is every call that `blocks` to wait for the device. An exception of
         the function may surface as a fault.
         """
+        if notes := recorder.local.recorder:
+            options = {"variant": variant, "brief": brief, "blocks": blocks}
+            return notes.note(self, recorder.LibraryStep(name, function, options), operands, reads, writes)
+        handles = [memory.handle for memory in operands]
         gate = None
         if self.backend.loads_when_idle:
             gate = self._first_uses.get((name, variant))
@@ -170,7 +185,7 @@ class Engine(_native.Core):
             gate = SimpleGate()
 
         def run(queue: Queue) -> None:
-            queue.call(lambda: function(queue), brief)
+            queue.call(lambda: function(queue, *handles), brief)
 
         def catch_errors(lane: Lane, check: Check) -> None:
             nonlocal function
@@ -182,13 +197,14 @@ class Engine(_native.Core):
 
     def gemm(self, spec: Gemm, out: Memory, a: Memory, b: Memory, whole: bool) -> None:
         """`whole` says that the product replaces all of `out`."""
-        handles, tf32 = (out.handle, a.handle, b.handle), _tf32.get()
+        tf32 = _tf32.get()
         variant, brief = _classify(spec, tf32)
         self.call(
             "gemm",
-            lambda queue: queue.gemm(spec, *handles, tf32),
+            lambda queue, *handles: queue.gemm(spec, *handles, tf32),
             [a, b] if whole else [a, b, out],
             [out],
+            operands=(out, a, b),
             variant=variant,
             brief=brief,
         )

@@ -134,12 +134,12 @@ class Check(Mark):
     def fail(self, error: Exception) -> None:
         self.settle(Fault(error))
 
-    def guard(self, function: Callable[[Any], None]) -> Callable[[Any], None]:
+    def guard(self, function: Callable[..., None]) -> Callable[..., None]:
         """The function, made to settle this check rather than raise."""
 
-        def guarded(argument: Any) -> None:
+        def guarded(*arguments: Any) -> None:
             try:
-                function(argument)
+                function(*arguments)
             except Exception as error:
                 self.fail(error)
             else:
@@ -166,6 +166,27 @@ class Check(Mark):
         with _lock:
             if (ledger := self._ledger()) is not None:
                 ledger.pop(self, None)
+
+
+class Report:
+    """The fault records of a graph's kernels, on the host. Its lane keeps it, and settles it in the end."""
+
+    def __init__(self, copy: Bytes, sites: Sequence[Sequence[FaultSite]], owner: object) -> None:
+        self.copy = copy
+        self._sites = sites
+        self._owner = owner  # of the copy's memory
+
+    def attach(self, lane: object, check: Check) -> None:
+        self._check = check
+
+    def settle(self) -> None:
+        records = self.copy.view(np.uint32).reshape(-1, RECORD_WORDS)
+        for index, claim in enumerate(records[:, 0].tolist()):
+            if claim:
+                return self._check.fail(
+                    self._sites[index][claim - 1](records[index, 2:].view(np.int64).tolist())
+                )
+        self._check.settle()
 
 
 class Sheet:

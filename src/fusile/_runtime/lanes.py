@@ -11,7 +11,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from fusile._runtime import _native
-from fusile._runtime.faults import Sheet
+from fusile._runtime.faults import Report, Sheet
 from fusile._runtime.protocol import Queue
 from fusile._runtime.waiting import Waitable
 from fusile._runtime.workers import Signal
@@ -138,6 +138,9 @@ class Lane(_native.Lane):
                 if sheet is not None:
                     sheet.settle()
                     self.engine.spare_sheets.append(sheet)
+                for kept in fence.kept:
+                    if type(kept) is Report:
+                        kept.settle()
                 self.finished = fence.ticket
                 self.fences.popleft()
                 fence.kept.clear()

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusile._dtypes import DType
-from fusile._runtime import profiling
+from fusile._runtime import profiling, recorder
 from fusile._runtime._native import Memory
 from fusile._runtime.backlog import Gate, SimpleGate
 from fusile._runtime.faults import Mark
@@ -132,6 +132,8 @@ class _Landing:
 
 
 def _start_download(stream: Stream, memory: Memory, offset: int, nbytes: int) -> tuple[_Landing, Mark | None]:
+    if recorder.local.recorder:
+        raise recorder.host_read_error("reading an array on the host")
     if offset < 0 or nbytes < 0 or (nbytes and offset + nbytes > memory.nbytes):
         raise ValueError(f"download: {nbytes} bytes at {offset} are not within {memory.nbytes} bytes")
     engine, handle = memory.engine, memory.handle

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
+from fusile._backends.cuda import graphs
 from fusile._backends.cuda.blas import DATA_TYPES, Blas
 from fusile._backends.cuda.driver import call, error
 from fusile._backends.cuda.fourier import Fourier
@@ -148,6 +149,17 @@ class CudaBackend:
         driver.cuCtxSetCurrent(self.context)
         driver.cuMemFreeHost(address)
 
+    def capture(self, queue: CudaQueue, *work: Any) -> graphs.CudaGraph:
+        self.enter()
+        return graphs.capture(self.context, queue.branches, *work)
+
+    def copy(self, queue: CudaQueue, target: int, source: int, nbytes: int) -> None:
+        self.enter()
+        call(driver.cuMemcpyDtoDAsync, target, source, nbytes, queue._handle)
+
+    def clear(self, queue: CudaQueue, address: int, nbytes: int) -> None:
+        call(driver.cuMemsetD8Async, address, 0, nbytes, queue._handle)
+
     def seconds_between(self, start: _Event, end: _Event) -> float:
         self.enter()
         return call(driver.cuEventElapsedTime, start.handle, end.handle) / 1000
@@ -211,6 +223,13 @@ class CudaQueue(_native.CudaQueue):
         """cuBLAS's scratch memory. One for each stream lets products overlap, and repeat bit for bit."""
         nbytes = 32 << 20 if self._backend.limits.memory_bytes > 64 << 30 else 4 << 20
         return self._backend.allocate(nbytes)[1], nbytes
+
+    @cached_property
+    def branches(self) -> list[CudaQueue]:
+        """Two streams to capture this queue's graphs on. Only the second needs a workspace of its own."""
+        main, side = self._backend.new_queue(), self._backend.new_queue()
+        main._workspace = self._workspace
+        return [main, side]
 
     def record(self) -> _Event:
         return self._record(UNTIMED)

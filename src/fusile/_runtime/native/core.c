@@ -141,7 +141,7 @@ PyTypeObject CodeType = {
 
 /* ---- Core ---- */
 
-static long diversions; /* how many observers want to see every launch of every engine */
+long diversions;
 static PyObject *launch_slowly_name;
 
 PyObject *divert_launches(PyObject *Py_UNUSED(module), PyObject *number) {

@@ -54,6 +54,9 @@ struct Core {
     Block *newest[SIZE_CLASSES], *oldest[SIZE_CLASSES]; /* class 0 is never reused */
 };
 
+/* How many observers want to see every launch and allocation of every engine. */
+extern long diversions;
+
 /* The current stream's lane, borrowed: a core keeps its lanes for ever. */
 Lane *current_lane(Core *core);
 

@@ -88,7 +88,7 @@ PyObject *core_allocate(Core *self, PyObject *number) {
     size_t nbytes;
     if (read_size(number, &nbytes) < 0) return NULL;
     Lane *lane = current_lane(self);
-    PyObject *memory = lane ? reuse(self, lane, nbytes) : NULL;
+    PyObject *memory = !lane ? NULL : diversions ? Py_NewRef(Py_None) : reuse(self, lane, nbytes);
     if (memory != Py_None) return memory;
     Py_DECREF(memory);
     return PyObject_CallMethod((PyObject *)self, "allocate_slowly", "OO", number, lane);

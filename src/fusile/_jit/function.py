@@ -1,0 +1,167 @@
+"""The decorator: choosing between running inline, replaying and recording."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable
+from types import MethodType
+from typing import Any, ParamSpec, TypeVar
+
+from fusile import _trees
+from fusile._array import recording as autodiff
+from fusile._fusion import boundary
+from fusile._fusion.evaluation import evaluate
+from fusile._fusion.graph import View
+from fusile._jit import placement, signature
+from fusile._jit.recording import Recording
+from fusile._jit.signature import Signature
+from fusile._jit.tracing import Trace
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+MOST_RECORDINGS = 256
+
+#: The warning comes once a function has been recorded this often, and at more than a quarter of its calls.
+MANY_RECORDINGS = 10
+
+
+def jit(f: Callable[_P, _R], /) -> Callable[_P, _R]:
+    """`f`, recorded once for each signature and replayed from then on, without running its Python.
+
+    A signature is the arguments' tree structure, the arrays' shapes, strides, dtypes, devices and aliasing,
+    and the values of all other leaves: pass a 0-d array for a number that changes. Arrays that `f` captures
+    are held by storage, so writes to them are seen and rebinding is not. In-place writes are replayed and
+    random generators advance. Reading an array on the host raises. Under `grad` or `jit`, `f` runs inline.
+    """
+    if not callable(f):
+        raise TypeError(f"fs.jit: expected a function, got {f!r}")
+    if inspect.iscoroutinefunction(f) or inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f):
+        raise TypeError(f"fs.jit: {f.__name__} can be suspended, so it cannot be recorded. Jit the part between waits.")
+    return Jitted(f)
+
+
+class Jitted:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._recordings: dict[Hashable, Recording] = {}
+        self._watchers: dict[Hashable, list[object]] = {}
+        self._calls = self._traces = 0
+        self._latest: dict[str, str] | None = {}  #: the arguments of the last trace, until it has warned
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<jitted {self._function!r}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Recordings stay behind. A decorated function is found by its name, as it would be undecorated."""
+        found: Any = inspect.getmodule(self._function)
+        for name in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, name, None)
+        return self.__qualname__ if found is self else (jit, (self._function,))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (boundary.active or autodiff.tapes) and _must_run_inline(args, kwargs):
+            return self._function(*args, **kwargs)
+        self._calls += 1
+        call = Signature(args, kwargs)
+        arrays = call.arrays
+        key: Hashable = call.key
+        try:
+            recording = self._recordings.get(key)
+        except TypeError:
+            raise signature.unhashable(args, kwargs) from None
+        memories, offsets = _places(arrays)
+
+        trace = None
+        wanted = offsets if recording is None else recording.offsets
+        if wanted != offsets:
+            wanted = placement.compact_offsets(arrays, wanted)
+        if recording is None or wanted != recording.offsets:
+            trace = self._trace(key, args, kwargs, arrays, wanted, (None,) * len(arrays))
+            recording = trace.recording
+        if pins := recording.pins(arrays, memories, offsets):
+            key = key, pins
+            wanted = [pin.offset if pin else offset for pin, offset in zip(pins, wanted, strict=True)]
+            recording = self._recordings.get(key)
+            trace = None if recording else self._trace(key, args, kwargs, arrays, wanted, pins)
+        if trace is not None:
+            return trace.run(arrays, memories, offsets)
+        assert recording is not None
+        return recording.replay(arrays, memories, offsets)
+
+    def _trace(
+        self,
+        key: Hashable,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        arrays: list[Any],
+        offsets: list[int],
+        pins: placement.Pins,
+    ) -> Trace:
+        self._count_trace(args, kwargs)
+        trace = Trace(self._function, (args, kwargs), arrays, offsets, pins)
+        if trace.error is None:
+            for old in list(self._recordings)[: -MOST_RECORDINGS + 1]:
+                self._forget(old)
+            self._recordings[key] = trace.recording
+            forget = functools.partial(_forget_weakly, weakref.ref(self), key)
+            leaves = _trees.flatten((args, kwargs))[0]
+            self._watchers[key] = [weakref.ref(x, forget) for x in leaves if signature.is_known_by_identity(x)]
+        return trace
+
+    def _forget(self, key: Hashable) -> None:
+        self._recordings.pop(key, None)
+        self._watchers.pop(key, None)
+
+    def _count_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._traces += 1
+        before = self._latest
+        if before is None:
+            return
+        self._latest = now = signature.describe(args, kwargs)
+        if self._traces < MANY_RECORDINGS or 4 * self._traces <= self._calls:
+            return
+        self._latest = None
+        changes = (f"{name} went from {before[name]} to {new}" for name, new in now.items() if before.get(name, new) != new)
+        change = next(changes, "the arguments' structure, strides, aliasing or identity changed")
+        warnings.warn(
+            f"fs.jit has recorded {getattr(self, '__name__', 'a function')} {self._traces} times in {self._calls} calls. "
+            f"This time {change}. Pass a 0-d array for a number that changes, and pad arrays to a few shapes.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
+def _forget_weakly(function: weakref.ref[Jitted], key: Hashable, _: object) -> None:
+    if jitted := function():
+        jitted._forget(key)
+
+
+def _must_run_inline(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    thread = threading.get_ident()
+    if thread in boundary.active or any(tape.thread == thread for tape in autodiff.tapes.copy()):
+        return True
+    return autodiff.is_tracked(*_trees.flatten((args, kwargs))[0])
+
+
+def _places(arrays: list[Any]) -> tuple[list[Any], list[int]]:
+    """The memory and the offset of each array, once its pending work is launched."""
+    nodes, offsets = [], []
+    for x in arrays:
+        value = x._value
+        is_view = type(value) is View
+        nodes.append(value.base if is_view else value)
+        offsets.append(placement.offset_of(x) if is_view else 0)
+    memories = [node.memory for node in nodes]
+    if None in memories:
+        evaluate(nodes)
+        memories = [node.memory for node in nodes]
+    return memories, offsets

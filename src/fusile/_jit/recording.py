@@ -1,0 +1,131 @@
+"""One recording of a function, and the warm path through it: from arguments to launches to a result."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusile import _trees
+from fusile._array.array import Array, Mode, own, window
+from fusile._dtypes import DType
+from fusile._fusion import writes
+from fusile._fusion.boundary import Supply
+from fusile._fusion.graph import Node, View, as_view, base_of, lock, stored
+from fusile._fusion.layout import Shape
+from fusile._jit import placement
+from fusile._runtime import Memory
+from fusile._runtime.graphs import graphs_for
+from fusile._runtime.launch_list import LaunchList
+
+
+class Result(NamedTuple):
+    """A node that every run makes anew."""
+
+    slot: int
+    dtype: DType
+    shape: Shape
+
+
+class Source(enum.Enum):
+    RESULT = enum.auto()
+    ARGUMENT = enum.auto()
+    EARLIER = enum.auto()  #: the same array as an earlier leaf
+    CONSTANT = enum.auto()  #: a captured array, or no array
+
+
+class Output(NamedTuple):
+    """One leaf of what the function returns."""
+
+    source: Source
+    which: Any  #: an index, or the constant itself
+    window: tuple[Shape, Shape, int] | None = None
+    mode: Mode | None = None
+
+
+_RESULT, _ARGUMENT, _EARLIER = Source.RESULT, Source.ARGUMENT, Source.EARLIER
+
+
+class Recording:
+    def __init__(
+        self,
+        launches: LaunchList,
+        offsets: list[int],
+        supplies: list[Supply],
+        changed: list[Node],
+        results: list[Result],
+        outputs: list[Output],
+        structure: _trees.Structure,
+    ) -> None:
+        """`changed` are the captured nodes that the function writes."""
+        self.launches = launches
+        self.offsets = offsets
+        self._supplies = supplies
+        self._changed = changed
+        self._results = results
+        self._outputs = outputs
+        self._structure = structure
+        self._graphs = graphs_for(launches)
+        self._written = [number for number in range(len(offsets)) if number in launches.written]
+        self._captured = frozenset(launches.held)
+
+    def replay(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> Any:
+        return self.build(arrays, self.run(arrays, memories, offsets)[1])
+
+    def pins(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> placement.Pins:
+        """What a recording must know of these arguments' places, beyond what this one does. Mostly nothing."""
+        if not self._written and not self._changed:
+            return ()
+        if offsets == self.offsets and len(set(memories) - self._captured) == len(memories):
+            return ()
+        changed = {node.memory for node in self._changed if node.memory is not None}
+        pins = placement.pins_for(arrays, self.offsets, self._written, self._captured, changed)
+        return pins if any(pins) else ()
+
+    def run(
+        self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int], keep: Collection[int] = ()
+    ) -> tuple[list[Any], list[Array]]:
+        """Launches. Gives the table of slots, with the temporaries in `keep`, and the arrays that are new."""
+        with lock:
+            for number in self._written:
+                writes.writable(base_of(arrays[number]._value))
+            for node in self._changed:
+                writes.writable(node)
+            copies: dict[int, View] = {}
+            if offsets != self.offsets:
+                memories = memories.copy()
+                for number, offset in enumerate(self.offsets):
+                    if offset != offsets[number]:
+                        copies[number] = placement.shifted(arrays[number], offset)
+                        memories[number] = writes.writable(copies[number].base)
+            for table, takers in self._supplies:
+                words = np.array([word for take in takers for word in take()], np.uint64)
+                memories = [*memories, table.engine.upload(words)]
+
+            memories = self.launches.table(memories)
+            if keep or self._graphs is None or not self._graphs.run(memories):
+                self.launches.run(memories, keep)
+            for number, copy in copies.items():
+                if number in self._written:
+                    writes.write(as_view(arrays[number]._value), copy)
+        return memories, [own(stored(memories[slot], dtype, shape)) for slot, dtype, shape in self._results]
+
+    def build(self, arrays: Sequence[Array], owners: Sequence[Array]) -> Any:
+        leaves: list[Any] = []
+        for source, which, layout, mode in self._outputs:
+            if source is _RESULT and layout is None:
+                leaf = owners[which]
+                leaf._mode = mode  # type: ignore[assignment]
+            elif source is _RESULT:
+                leaf = window(owners[which], *layout, mode)  # type: ignore[misc]
+            elif source is _ARGUMENT:
+                leaf = arrays[which]
+                if layout is not None:
+                    shape, strides, offset = layout
+                    leaf = window(leaf, shape, strides, offset + placement.offset_of(leaf) - self.offsets[which], mode)
+            else:
+                leaf = leaves[which] if source is _EARLIER else which
+            leaves.append(leaf)
+        return self._structure.build(leaves)

@@ -1,0 +1,155 @@
+"""Running a function once, on stand-ins for its arguments, to write down what it launches."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusile import _dtypes as dt
+from fusile import _trees
+from fusile._array.array import Array, owner_of
+from fusile._fusion import writes
+from fusile._fusion.boundary import Boundary
+from fusile._fusion.evaluation import deferring_exposed, evaluate
+from fusile._fusion.graph import Node, View, as_view, base_of, stored
+from fusile._jit import placement, signature
+from fusile._jit.placement import Pins
+from fusile._jit.recording import Output, Recording, Result, Source
+from fusile._runtime import Memory, recorder
+from fusile._runtime.launch_list import LaunchList
+from fusile._runtime.recorder import Noted, Placeholder, Recorder, is_placeholder
+
+
+class Trace:
+    """A new recording, and what only its first run needs. If the function raised, it ends at that point."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        call: tuple[tuple[Any, ...], dict[str, Any]],
+        arrays: Sequence[Array],
+        offsets: list[int],
+        pins: Pins,
+    ) -> None:
+        self.error: Exception | None = None
+        notes = Recorder()
+        with recorder.recording(notes), Boundary(evaluate) as boundary, deferring_exposed():
+            stand_ins, owners = placement.stand_ins(arrays, offsets, pins)
+            try:
+                leaves, structure = _run(function, call, stand_ins)
+                evaluate([base_of(leaf._value) for leaf in leaves if type(leaf) is Array])
+                _refuse_hidden_arrays(leaves, boundary)
+            except Exception as error:
+                self.error, leaves, structure = error, [None], _trees.LEAF
+            outputs, nodes = _outputs(leaves, stand_ins, owners)
+            results = [_memory(node) for node in nodes]
+            steps = _copies_of_uploads(notes, results) + notes.steps
+
+        supplies = list(boundary.supplies.values())
+        given = [placement.memory_of(owner) for owner in owners] + [supply.memory for supply in supplies]
+        launches = LaunchList(steps, given, results)
+        made = [Result(slot, n.dtype, n.shape) for slot, n in zip(launches.results, nodes, strict=True)]
+        self.recording = Recording(launches, offsets, supplies, list(boundary.written), made, outputs, structure)
+        self._inside: weakref.WeakSet[Node] = boundary.inside
+
+    def run(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> Any:
+        """The first run. It also gives memory to the arrays that the function left behind, outside its result."""
+        recording = self.recording
+        slots = recording.launches.slots
+        escaped = [node for node in self._inside if is_placeholder(node.memory)]
+        keep = {slots[node.memory] for node in escaped if node.memory in slots}
+        memories, owners = recording.run(arrays, memories, offsets, keep)
+
+        nodes = {placement.memory_of(x): base_of(x._value) for x in (*arrays, *owners)}
+        for node in escaped:
+            memory: Any = node.memory
+            found = memories[slots[memory]] if memory in slots else memory.contents
+            node.memory = found or node.engine.allocate(memory.nbytes)
+            if twin := nodes.get(node.memory):  # a write to either must first run the readers of both
+                twin.readers += node.readers
+                node.readers = twin.readers
+        if self.error is not None:
+            try:
+                raise self.error
+            finally:
+                self.error = None  # or the traceback's frames, and their arrays, would wait for the collector
+        return recording.build(arrays, owners)
+
+
+def _run(
+    function: Callable[..., Any], call: tuple[tuple[Any, ...], dict[str, Any]], stand_ins: Sequence[Array]
+) -> tuple[list[Any], _trees.Structure]:
+    leaves, structure = _trees.flatten(call)
+    numbers: dict[int, int] = {}
+    args, kwargs = structure.build(
+        stand_ins[numbers.setdefault(id(leaf), len(numbers))] if signature.is_array(leaf) else leaf
+        for leaf in leaves
+    )
+    before = dict(signature.named_leaves(args, kwargs))
+    results, structure = _trees.flatten(function(*args, **kwargs))
+
+    returned = {id(leaf) for leaf in results}
+    for name, leaf in signature.named_leaves(args, kwargs):
+        if type(leaf) is Array and leaf is not before.get(name) and id(leaf) not in returned:
+            message = (
+                f"fs.jit: the function put a new array in {name}, which its caller will not see. "
+                "Return it, or write into the old one with x[...] = value."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+            break
+    return results, structure
+
+
+def _refuse_hidden_arrays(leaves: Sequence[Any], boundary: Boundary) -> None:
+    for leaf in leaves:
+        for name, value in getattr(leaf, "__dict__", {}).items():
+            if type(value) is Array and base_of(value._value) in boundary.inside:
+                raise TypeError(
+                    f"fs.jit: the result holds an array in {type(leaf).__name__}.{name}, where a replay cannot "
+                    "put a new one. Use a tuple, a dict or a dataclass, or fs.tree.register."
+                )
+
+
+def _outputs(
+    leaves: Sequence[Any], stand_ins: Sequence[Array], owners: Sequence[Array]
+) -> tuple[list[Output], list[Node]]:
+    """How to make each leaf of the result, and the nodes that are new at every run."""
+    known = {id(x): Output(Source.ARGUMENT, number) for number, x in enumerate(stand_ins)}
+    arguments = {id(owner): number for number, owner in enumerate(owners)}
+    fresh: dict[Node, int] = {}
+    outputs: list[Output] = []
+    for leaf in leaves:
+        if id(leaf) in known:
+            outputs.append(known[id(leaf)])
+        elif type(leaf) is not Array or not is_placeholder(base_of(leaf._value).memory):
+            outputs.append(Output(Source.CONSTANT, leaf))
+        else:
+            view = as_view(leaf._value)
+            layout = (view.shape, view.strides, view.offset) if type(leaf._value) is View else None
+            if id(owner_of(leaf)) in arguments:
+                outputs.append(Output(Source.ARGUMENT, arguments[id(owner_of(leaf))], layout, leaf._mode))
+            else:
+                outputs.append(Output(Source.RESULT, fresh.setdefault(view.base, len(fresh)), layout, leaf._mode))
+            known[id(leaf)] = Output(Source.EARLIER, len(outputs) - 1)
+    return outputs, list(fresh)
+
+
+def _memory(node: Node) -> Memory:
+    assert node.memory is not None
+    return node.memory
+
+
+def _copies_of_uploads(notes: Recorder, results: Sequence[Memory]) -> list[Noted]:
+    """An upload is made once and kept. Each run needs a copy of those that it writes or returns."""
+    start = len(notes.steps)
+    memory: Any
+    for memory in [*results, *[memory for step in notes.steps for memory in step.writes]]:
+        if type(memory) is Placeholder and memory.contents is not None:
+            target, source = (stored(each, dt.uint8, (memory.nbytes,)) for each in (memory, memory.contents))  # type: ignore[arg-type]
+            writes.write(as_view(target), source)
+            memory.contents = None
+    copies = notes.steps[start:]
+    del notes.steps[start:]
+    return copies

@@ -1,0 +1,266 @@
+"""Running a launch list as one operation, on a back end that has graphs.
+
+A graph has its addresses built in. Rather than copy arrays to fixed places, each lane keeps a graph for
+every set of addresses that it meets repeatedly: the pool hands out the same few over and over. Only a slot
+that keeps turning up at new addresses is *staged*, by a copy through the workspace. Whenever there is no
+graph, the list runs step by step. The caller makes one run at a time.
+"""
+
+from __future__ import annotations
+
+import struct
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from fusile._runtime import profiling
+from fusile._runtime._native import Memory
+from fusile._runtime.backlog import Action
+from fusile._runtime.faults import RECORD_WORDS, Report
+from fusile._runtime.graph_layout import RECORD_BYTES, Layout, Turn, peak_bytes
+from fusile._runtime.lanes import Lane
+from fusile._runtime.launch_list import LaunchList
+from fusile._runtime.protocol import Queue
+from fusile._runtime.recorder import KernelStep, LibraryStep
+from fusile._runtime.streams import current_stream
+from fusile._runtime.workers import Job, Workers
+
+#: Fewer steps are launched faster one by one.
+FEWEST_STEPS = 3
+#: A graph's results and workspace exist all through it. It may need this much more than the steps, or a tenth.
+MOST_EXTRA_BYTES = 64 << 20
+
+MOST_GRAPHS = 16
+MOST_ADDRESSES = 6
+MOST_STAGED_BYTES = 16 << 20
+
+_builders = Workers("graph", 1)
+_address = attrgetter("address")
+
+
+class Graph(Protocol):
+    def instantiate(self) -> None:
+        """Makes it ready to launch, which is slow."""
+
+    def launch(self, queue: Queue) -> None: ...
+
+
+@runtime_checkable
+class GraphBackend(Protocol):
+    """What a back end adds to have graphs. An address plus an offset must be an address."""
+
+    def capture(self, queue: Queue, first: Action, turns: Sequence[Turn], actions: Sequence[Action]) -> Graph:
+        """A graph of `first` and then the actions, to be launched on `queue` only. Nothing runs now."""
+
+    def copy(self, queue: Queue, target: int, source: int, nbytes: int) -> None: ...
+
+    def clear(self, queue: Queue, address: int, nbytes: int) -> None: ...
+
+
+def graphs_for(launches: LaunchList) -> Graphs | None:
+    steps = launches.steps
+    if len(steps) < FEWEST_STEPS or not isinstance(steps[0].engine.backend, GraphBackend):
+        return None
+    for engine, work, *_ in steps:
+        waits = work is None or (type(work) is LibraryStep and work.options.get("blocks"))
+        if waits or engine is not steps[0].engine:
+            return None
+    layout, peak = Layout(launches, set()), peak_bytes(launches)
+    extra = layout.nbytes + sum(launches.sizes[slot] for slot in launches.results) - peak
+    return Graphs(launches, layout) if extra <= max(MOST_EXTRA_BYTES, peak // 10) else None
+
+
+class _Shelf:
+    """One lane's graphs, by their addresses."""
+
+    def __init__(self, slots: int) -> None:
+        self.ready: dict[tuple[int, ...], Graph] = {}
+        self.building: dict[tuple[int, ...], tuple[Graph, Job[None]]] = {}
+        self.sightings: Counter[tuple[int, ...]] = Counter()
+        self.addresses: list[set[int]] = [set() for _ in range(slots)]
+        self.captures = 0
+
+
+class Graphs:
+    def __init__(self, launches: LaunchList, layout: Layout) -> None:
+        self._launches = launches
+        self._engine = launches.steps[0].engine
+        self._backend: Any = self._engine.backend
+        self._has_failed = False
+
+        read = {slot for step in launches.steps for slot in step.reads}
+        used = read | launches.written
+        results = [slot for slot in launches.results if slot in used]
+        self._reads = [slot for slot in read if slot not in launches.made]
+        self._writes = [slot for slot in launches.written if slot not in launches.made] + results
+        self._direct = [slot for slot in launches.given if slot in used] + results
+        self._staged: list[int] = []
+        self._results_by_size: dict[int, list[int]] = {}
+        for slot in results:
+            self._results_by_size.setdefault(launches.sizes[slot], []).append(slot)
+        self._layout = layout
+        self._shelves: dict[Lane, _Shelf] = {}
+
+    def run(self, memories: list[Any]) -> bool:
+        """Launches a graph if one fits. Either way the results may have been allocated."""
+        if profiling.active or self._has_failed:
+            return False
+        engine, layout = self._engine, self._layout
+        allocate = engine.allocate
+        for nbytes, slots in self._results_by_size.items():
+            if len(slots) == 1:
+                memories[slots[0]] = allocate(nbytes)
+                continue
+            # The same blocks come back from the pool, but in any order.
+            blocks = sorted([allocate(nbytes) for _ in slots], key=_address)
+            for slot, block in zip(slots, blocks, strict=True):
+                memories[slot] = block
+        workspace = allocate(layout.nbytes)
+
+        stream = current_stream()
+        lane = stream._lanes[engine]
+        shelf = self._shelves.get(lane) or self._shelves.setdefault(lane, _Shelf(len(self._direct)))
+        key = (*[memories[slot].address for slot in self._direct], workspace.address)
+        graph = shelf.ready.get(key) or self._miss(lane, shelf, key, memories)
+        if graph is None:
+            return False
+
+        reads = [memories[slot] for slot in self._reads]
+        writes = [workspace, *[memories[slot] for slot in self._writes]]
+        if not self._staged and not layout.fault_sites:
+            engine.submit(stream, None, graph.launch, reads, writes)
+            return True
+        report = self._report()
+        action = self._surround(graph, memories, workspace, report)
+        engine.submit(stream, None, action, reads, writes, keep=report, checker=report and report.attach)
+        return True
+
+    def _report(self) -> Report | None:
+        sites = self._layout.fault_sites
+        if not sites:
+            return None
+        nbytes = RECORD_BYTES * len(sites)
+        pinned = self._engine.staging.take(nbytes, grow=True)
+        copy = np.empty(nbytes, np.uint8) if pinned is None else pinned.array
+        copy.fill(0)
+        return Report(copy, sites, pinned)
+
+    def _surround(self, graph: Graph, memories: list[Any], workspace: Memory, report: Report | None) -> Action:
+        """The graph, between the copies of its staged slots, and followed by that of its fault records."""
+        launches, copy, handle = self._launches, self._backend.copy, workspace.handle
+        inward, outward = [], []
+        for slot in self._staged:
+            inside, outside = workspace.address + self._layout.offsets[slot], memories[slot].address
+            if slot in launches.given:
+                inward.append((inside, outside, launches.sizes[slot]))
+            if slot in launches.written:
+                outward.append((outside, inside, launches.sizes[slot]))
+
+        def run(queue: Queue) -> None:
+            for each in inward:
+                copy(queue, *each)
+            graph.launch(queue)
+            for each in outward:
+                copy(queue, *each)
+            if report is not None:
+                queue.download(handle, 0, report.copy)
+
+        return run
+
+    # When there is no graph for these addresses
+
+    def _miss(self, lane: Lane, shelf: _Shelf, key: tuple[int, ...], memories: list[Any]) -> Graph | None:
+        try:
+            self._collect(shelf)
+            if key in shelf.ready or key in shelf.building or self._stage_wanderers(shelf, key):
+                return shelf.ready.get(key)
+            if len(shelf.sightings) > 16 * MOST_GRAPHS:
+                shelf.sightings.clear()
+            shelf.sightings[key] += 1
+            # A lane that has been through many graphs asks for more proof that the next will be used.
+            if shelf.sightings[key] > 1 + shelf.captures // MOST_GRAPHS:
+                self._capture(lane, shelf, key, memories)
+        except Exception as error:
+            self._has_failed = True
+            message = f"fs.jit: no graph could be made, so kernels are launched one by one: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return None
+
+    def _collect(self, shelf: _Shelf) -> None:
+        for key, (graph, job) in list(shelf.building.items()):
+            if job.poll(0):
+                job.result()
+                del shelf.building[key], shelf.sightings[key]
+                shelf.ready[key] = graph
+                if len(shelf.ready) > MOST_GRAPHS:
+                    del shelf.ready[next(iter(shelf.ready))]
+
+    def _stage_wanderers(self, shelf: _Shelf, key: tuple[int, ...]) -> bool:
+        """Returns whether the layout has changed, which makes every graph useless."""
+        launches = self._launches
+        wanderers = []
+        for slot, known, address in zip(self._direct, shelf.addresses, key, strict=False):
+            if len(known) < MOST_ADDRESSES:
+                known.add(address)
+            elif address not in known:
+                wanderers.append(slot)
+        staged = self._staged + wanderers
+        # Past these bounds the copies would cost more than the graph saves.
+        if not wanderers or len(staged) > max(4, len(launches.steps) // 3):
+            return False
+        if sum(launches.sizes[slot] for slot in staged) > MOST_STAGED_BYTES:
+            return False
+        self._staged = staged
+        self._direct = [slot for slot in self._direct if slot not in wanderers]
+        self._layout = Layout(launches, set(staged))
+        self._shelves.clear()
+        shelf.ready.clear()
+        return True
+
+    def _capture(self, lane: Lane, shelf: _Shelf, key: tuple[int, ...], memories: list[Any]) -> None:
+        engine, layout, workspace = self._engine, self._layout, key[-1]
+        addresses = [memory and memory.address for memory in memories]
+        for slot, offset in layout.offsets.items():
+            addresses[slot] = workspace + offset
+
+        def clear_records(queue: Queue) -> None:
+            if layout.fault_sites:
+                self._backend.clear(queue, workspace, RECORD_BYTES * len(layout.fault_sites))
+
+        # Libraries take one call at a time. With the backlog empty, they have also loaded what these need.
+        with engine.lock:
+            works = [step.work for step in self._launches.steps]
+            if engine.diverted or not all(work.program.is_open for work in works if type(work) is KernelStep):
+                return
+            actions = self._actions(addresses, workspace)
+            graph = self._backend.capture(lane.queue, clear_records, layout.turns, actions)
+        shelf.captures += 1
+        shelf.building[key] = graph, _builders.submit(graph.instantiate)
+
+    def _actions(self, addresses: list[int], records: int) -> list[Action]:
+        backend, sizes = self._backend, self._launches.sizes
+
+        def launch(work: KernelStep, buffers: list[int], record: int | None, queue: Queue) -> None:
+            program, grid, group, scalars, _ = work
+            if record is not None:
+                buffers, scalars = [*buffers, records], scalars + struct.pack("I", RECORD_WORDS * record)
+            queue.launch(program.address, grid, group, buffers, scalars, False)
+
+        def call(function: Callable[..., None], handles: list[Any], queue: Queue) -> None:
+            queue.call(lambda: function(queue, *handles), False)
+
+        actions: list[Action] = []
+        faulting = iter(range(len(self._layout.fault_sites)))
+        for _, work, operands, *_ in self._launches.steps:
+            if type(work) is KernelStep:
+                record = next(faulting) if work.program.kernel.faults else None
+                actions.append(partial(launch, work, [addresses[slot] for slot in operands], record))
+            elif type(work) is LibraryStep:
+                handles = [backend.adopt(addresses[slot], sizes[slot]) for slot in operands]
+                actions.append(partial(call, work.function, handles))
+        return actions

@@ -1,0 +1,97 @@
+"""Recorded steps, ready to run on other memory.
+
+Memory is named by slots: first those that each run is given, then those that the list holds, then those
+that a run allocates. A run takes its temporaries from the pool and gives them back after their last use,
+so the list keeps none between runs, and runs on different streams cannot meet.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from fusile._runtime._native import Memory
+from fusile._runtime.engine import Engine
+from fusile._runtime.recorder import KernelStep, LibraryStep, Noted, Placeholder, Work
+
+
+class Step(NamedTuple):
+    engine: Engine
+    work: Work
+    operands: list[int]
+    reads: list[int]
+    writes: list[int]
+    first_uses: list[int]  #: of slots that a run allocates
+    last_uses: list[int]  #: of temporaries
+
+
+class LaunchList:
+    def __init__(self, noted: Sequence[Noted], given: Sequence[Memory], results: Sequence[Memory]) -> None:
+        """`given` and `results` are placeholders. The results outlive a run."""
+        used = dict.fromkeys(memory for step in noted for memory in (*step.reads, *step.writes))
+        others = {memory: _contents(memory) for memory in (*used, *results)}
+        for memory in given:
+            others.pop(memory, None)
+        held = {memory: contents for memory, contents in others.items() if contents is not None}
+        ordered = [*given, *held, *[memory for memory in others if memory not in held]]
+
+        self.slots = slots = {memory: slot for slot, memory in enumerate(ordered)}
+        self.sizes = [memory.nbytes for memory in ordered]
+        self.given = range(len(given))
+        self.held = list(held.values())
+        self.made = range(len(given) + len(held), len(ordered))
+        self.results = [slots[memory] for memory in results]
+        self.written = {slots[memory] for step in noted for memory in step.writes}
+        self.steps = [
+            Step(engine, work, *[[slots[memory] for memory in each] for each in memories], [], [])  # type: ignore[call-arg, arg-type]
+            for engine, work, *memories in noted
+        ]
+        self._rest = [*self.held, *[None] * len(self.made)]
+        self._untouched = [(slots[memory], memory.engine) for memory in results if memory not in used]
+
+        users: dict[int, list[Step]] = {}
+        for step in self.steps:
+            for slot in (*step.reads, *step.writes):
+                if slot in self.made:
+                    users.setdefault(slot, []).append(step)
+        lasting = set(self.results)
+        for slot, steps in users.items():
+            steps[0].first_uses.append(slot)
+            if slot not in lasting:
+                steps[-1].last_uses.append(slot)
+
+    def table(self, given: list[Memory]) -> list[Any]:
+        """The memory of each slot at the start of a run: None where there is none yet."""
+        memories: list[Any] = given + self._rest
+        for slot, engine in self._untouched:
+            memories[slot] = engine.allocate(self.sizes[slot])
+        return memories
+
+    def run(self, memories: list[Any], keep: Collection[int] = ()) -> None:
+        """Launches one step after another, filling in the table. `keep` names temporaries to leave there."""
+        sizes = self.sizes
+        for engine, work, operands, reads, writes, first_uses, last_uses in self.steps:
+            if work is None:
+                memories[writes[0]] = engine.fetch(memories[reads[0]])
+            for slot in first_uses:
+                if memories[slot] is None:
+                    memories[slot] = engine.allocate(sizes[slot])
+            if type(work) is KernelStep:
+                program, grid, group, scalars, overwritten = work
+                engine.launch(program, grid, group, [memories[slot] for slot in operands], scalars, overwritten)
+            elif type(work) is LibraryStep:
+                engine.call(
+                    work.name,
+                    work.function,
+                    [memories[slot] for slot in reads],
+                    [memories[slot] for slot in writes],
+                    operands=[memories[slot] for slot in operands],
+                    **work.options,
+                )
+            for slot in last_uses:
+                if slot not in keep:
+                    memories[slot] = None
+
+
+def _contents(memory: object) -> Any:
+    return memory.contents if isinstance(memory, Placeholder) else memory

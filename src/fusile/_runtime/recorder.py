@@ -1,0 +1,132 @@
+"""Writing down a thread's launches instead of making them.
+
+While a thread records, its engines hand out placeholders for memory, and its launches and library calls
+become steps. Nothing reaches a device, so there is nothing to read back. Other threads are not affected.
+"""
+
+from __future__ import annotations
+
+import linecache
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, cast
+
+from fusile._runtime import _native
+from fusile._runtime._native import Memory
+
+if TYPE_CHECKING:
+    from fusile._runtime.engine import Engine
+    from fusile._runtime.programs import Program
+    from fusile._runtime.protocol import Extents
+
+
+class Placeholder:
+    """Stands where a `Memory` would. If it has `contents`, it starts out equal to them."""
+
+    mark = pending_write = None
+
+    def __init__(self, engine: Engine, nbytes: int, contents: Memory | None) -> None:
+        self.engine = engine
+        self.nbytes = nbytes
+        self.contents = contents
+        self.recorder = weakref.ref(local.recorder)
+
+    @property
+    def address(self) -> NoReturn:
+        raise host_read_error("handing an array's memory to other code")
+
+    handle = address
+
+    def __repr__(self) -> str:
+        return "<an array that exists only within a recording of fs.jit>"
+
+
+class KernelStep(NamedTuple):
+    program: Program
+    grid: Extents
+    group: Extents
+    scalars: bytes
+    overwritten: int
+
+
+class LibraryStep(NamedTuple):
+    name: str
+    function: Callable[..., None]
+    options: dict[str, Any]  #: the keywords of `Engine.call`
+
+
+#: None is a copy from another device.
+Work: TypeAlias = KernelStep | LibraryStep | None
+
+
+class Noted(NamedTuple):
+    engine: Engine
+    work: Work
+    operands: Sequence[Memory]
+    reads: Sequence[Memory]
+    writes: Sequence[Memory]
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.steps: list[Noted] = []
+
+    def note(
+        self,
+        engine: Engine,
+        work: Work,
+        operands: Sequence[Memory],
+        reads: Sequence[Memory],
+        writes: Sequence[Memory],
+    ) -> None:
+        for memory in (*reads, *writes):
+            if isinstance(memory, Placeholder) and memory.recorder() is not self:
+                raise RuntimeError(
+                    f"fs.jit: {memory} was used by another one. Return it, or make it outside."
+                )
+        self.steps.append(Noted(engine, work, tuple(operands), tuple(reads), tuple(writes)))
+
+
+class _Local(threading.local):
+    recorder: Recorder | None = None
+
+
+local = _Local()
+
+
+def placeholder(engine: Engine, nbytes: int, contents: Memory | None = None) -> Memory:
+    return cast(Memory, Placeholder(engine, nbytes, contents))
+
+
+def is_placeholder(memory: object) -> bool:
+    return type(memory) is Placeholder
+
+
+@contextmanager
+def recording(recorder: Recorder | None) -> Iterator[None]:
+    """Sends this thread's launches to `recorder`, or with None to the devices."""
+    before, local.recorder = local.recorder, recorder
+    _native.divert(+1)
+    try:
+        yield
+    finally:
+        _native.divert(-1)
+        local.recorder = before
+
+
+def host_read_error(what: str) -> RuntimeError:
+    """Marks the innermost line that is not a library's."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("fusile", "numpy"):
+        frame = frame.f_back
+    filename, lineno = frame.f_code.co_filename, frame.f_lineno
+    line = linecache.getline(filename, lineno, frame.f_globals).strip()
+    return RuntimeError(
+        f"{what} cannot be replayed, so it is not allowed inside fs.jit.\n"
+        f'  File "{filename}", line {lineno}\n    {line}\n'
+        "Return the array and read it outside, or keep the decision on the device with fs.where."
+    )
