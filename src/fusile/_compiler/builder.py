@@ -113,8 +113,8 @@ class Builder:
 
     def apply(self, name: str, *operands: Any) -> Scalar:
         """An op of the table, on scalars and on Python's and NumPy's numbers."""
-        op, operands = ops.simplify(OPS[name], operands)
-        return self.emit(op.resolve(tuple(map(_type_of, operands))), operands)
+        op, simpler = ops.simplify(OPS[name], operands)
+        return self.emit(op.resolve(tuple(map(_type_of, simpler))), simpler)
 
     def emit(self, typed: Typed, operands: Sequence[Any]) -> Scalar:
         values = []
@@ -313,4 +313,4 @@ def _type_of(operand: Any) -> Type:
 
 
 def _zero(dtype: DType) -> ir.Literal:
-    return ir.Literal(dtype, dt.convert(0, dtype))
+    return ir.Literal(dtype, 0.0 if dtype.kind == "f" else 0)

@@ -56,7 +56,7 @@ class Pointer:
             self.builder.add_statement(ir.Store(self.buffer, start, part))
 
     def atomic(self, kind: str, index: Scalar | int, *values: Any) -> Scalar:
-        """An atomic on a real dtype of 32 or 64 bits. Floats have all but the bitwise. Gives the old value."""
+        """An atomic on a real dtype of 32 or 64 bits, bitwise ones on integers only. Gives the old value."""
         self.buffer.written = True
         operands = [self.builder.astype(value, self.dtype) for value in values]
         if self.dtype.kind != "f" or kind in ("add", "exchange"):

@@ -114,7 +114,7 @@ class Path(Reference):
         self.call = call
         self.target = target
         self.path = path
-        self.name = parent.name if parent else ""
+        self.name: str = parent.name if parent else ""
         self.captured: bool = parent.captured if parent else False
         self.fixed = False  #: the same object at every call, so it needs no guard
         self._expression = expression
@@ -300,9 +300,10 @@ class Path(Reference):
     def refusal(self) -> KernelArgumentError:
         target = self.target
         if isinstance(target, np.ndarray) or hasattr(target, "__dlpack__"):
-            problem = f"a {type(target).__module__.partition('.')[0]} array, not a Fusile array. Move it with fs.asarray first"
+            library = type(target).__module__.partition(".")[0]
+            problem = f"a {library} array, not a Fusile array. Move it with fs.asarray first"
         elif isinstance(target, str):
             problem = "a string, which cannot travel to a device. Pass a number, a bool or a function instead"
         else:
-            problem = f"of type {type(target).__name__}, which a kernel cannot use here. Pass numbers, Fusile arrays, or trees of them"
+            problem = f"of type {type(target).__name__}. Only numbers, Fusile arrays and trees of them can travel"
         return KernelArgumentError(f"{self.path} is {problem}.")

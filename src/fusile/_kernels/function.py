@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from types import FunctionType, MethodType
 from typing import Any, Generic, Protocol, TypeVar
@@ -24,7 +25,7 @@ class Variant(Protocol):
 V = TypeVar("V", bound=Variant)
 
 
-class DeviceFunction(Generic[V]):
+class DeviceFunction(ABC, Generic[V]):
     __name__: str
 
     def __init__(self, function: Callable[..., Any], bounds_check: bool) -> None:
@@ -35,8 +36,11 @@ class DeviceFunction(Generic[V]):
         self._function = function if isinstance(function, FunctionType) else _calling(function)
         self._bounds_check = bounds_check
         self._variants: dict[Hashable, tuple[V, ...]] = _variants(
-            source_of(self._function), type(self), bounds_check
+            source_of(self._function), type(self).__name__, bounds_check
         )
+
+    @abstractmethod
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any: ...
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -54,14 +58,14 @@ class DeviceFunction(Generic[V]):
         bound = variant.bind(self._function, *call)
         if bound is None:
             raise KernelArgumentError(
-                f"{self.__name__}: something that it reads differs each time it is read. Pass its value instead."
+                f"{self.__name__}: something differs each time it is read. Pass its value instead."
             )
         self._variants[key] = (variant, *self._variants.get(key, ())[: MOST_VARIANTS - 1])
         return variant, *bound
 
 
 @functools.lru_cache(maxsize=1024)
-def _variants(source: Source, kind: type, bounds_check: bool) -> dict[Hashable, Any]:
+def _variants(source: Source, kind: str, bounds_check: bool) -> dict[Hashable, Any]:
     """Closures of the same code share their variants, so making one in a loop compiles nothing."""
     return {}
 

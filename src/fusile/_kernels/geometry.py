@@ -78,7 +78,7 @@ def geometry_of(launch: Launch, limits: Limits, cooperative: bool) -> Geometry:
         group = _chosen_group(size, limits)
     elif math.prod(group) > limits.group_size or group[2] > DEEPEST_GROUP:
         raise LaunchError(
-            f"group {group[:rank]} is too large: this device takes {limits.group_size} work-items in a group, "
+            f"group {group[:rank]} is too large: a group here has at most {limits.group_size} work-items, "
             f"and {DEEPEST_GROUP} along axis 2. Use a smaller group."
         )
     counts = [-(-extent // width) for extent, width in zip(size, group, strict=True)]
@@ -95,7 +95,7 @@ def geometry_of(launch: Launch, limits: Limits, cooperative: bool) -> Geometry:
 
 
 def _chosen_group(size: Extents, limits: Limits) -> Extents:
-    """Small enough to give each core several groups, and squarish on a GPU, where neighbours share a cache."""
+    """Small enough to give each core several, and squarish on a GPU, where neighbours share a cache."""
     least, most = (64, GPU_GROUP) if limits.simt else (16, CPU_GROUP)
     room = min(max(math.prod(size) // (4 * limits.cores), least), most, limits.group_size)
     room = 1 << room.bit_length() - 1

@@ -115,8 +115,8 @@ class _Variant:
             )
         if 8 * (len(kernel.buffers) + len(kernel.scalars)) > limits.argument_bytes:
             raise KernelArgumentError(
-                f"{self.name} reads {len(kernel.buffers)} arrays and {len(kernel.scalars)} numbers, more than "
-                f"{engine.device} takes in one launch. Put them in one array."
+                f"{self.name} reads {len(kernel.buffers)} arrays and {len(kernel.scalars)} numbers, more "
+                f"than {engine.device} takes in one launch. Put them in one array."
             )
         for register in kernel.scalars:
             check_dtype(engine, register.dtype)
@@ -125,9 +125,8 @@ class _Variant:
 def _words(call: Call, number: str, dtype: DType) -> list[str]:
     """Expressions for what a number travels as."""
     if dtype is dt.float32:  # packing rounds it, but refuses to overflow
-        return [
-            f"{number} if abs({number}) < 1e38 else {call.constant(dt.convert)}({number}, {call.constant(dtype)})"
-        ]
+        rounded = f"{call.constant(dt.convert)}({number}, {call.constant(dtype)})"
+        return [f"{number} if abs({number}) < 1e38 else {rounded}"]
     return [f"{number}.real", f"{number}.imag"] if dtype.kind == "c" else [number]
 
 

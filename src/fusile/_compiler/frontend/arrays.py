@@ -18,6 +18,7 @@ from fusile._compiler.frontend.values import (
     Value,
     View,
     describe,
+    input_of,
     kind_of,
     limits_of,
     read,
@@ -113,7 +114,7 @@ def _is_within(cx: Context, index: Value, extent: Value) -> bool:
     least = span_of(extent)[0]
     if -least <= low and high < least:
         return True
-    size = next((source for source in limits_of(extent) if source.cell is extent.cell), None)
+    size = input_of(extent)
     if size is None and type(extent) is Computed:
         return False
     candidates: list[tuple[Input | None, int]] = [(None, max(high, -low - 1))]

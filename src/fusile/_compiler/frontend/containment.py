@@ -30,7 +30,8 @@ def contain(steps: list[Step], varying: Collection[Term]) -> list[Step]:
         raise barrier.origin.mark(
             CompileError(
                 f"this barrier may be reached by only some work-items of a group: line {cause.lineno} "
-                f"(`{cause.text}`) can go differently for each. Move the barrier out, or use the same condition in all."
+                f"(`{cause.text}`) can go differently for each. Move the barrier out, or use a condition "
+                "that is the same for the whole group."
             )
         )
     if not kinds & {"fault", "stop"}:

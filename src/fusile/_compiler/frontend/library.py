@@ -1,4 +1,4 @@
-"""The functions and attributes that the front end knows: builtins, `math`, and NumPy's and Fusile's on scalars.
+"""The functions and attributes that the front end knows: builtins, and those of `math`, NumPy and Fusile.
 
 A handler takes the context, then the arguments of the call.
 """
@@ -18,7 +18,7 @@ import numpy as np
 
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
-from fusile._compiler.frontend import prelude, simt
+from fusile._compiler.frontend import prelude, simt, spans
 from fusile._compiler.frontend.context import Context, spelled
 from fusile._compiler.frontend.values import (
     WEAK,
@@ -30,6 +30,7 @@ from fusile._compiler.frontend.values import (
     View,
     describe,
     dtype_of,
+    input_of,
     is_number,
     kind_of,
     read,
@@ -66,7 +67,7 @@ def lookup(cx: Context, callee: Value) -> Handler | Reference:
     if isinstance(inspect.getattr_static(type(target), "__call__", None), FunctionType):
         return callee.attribute("__call__")
     raise CompileError(
-        f"{callee.path} cannot be called in a kernel. Use math, Fusile's elementwise functions, or a plain function."
+        f"{callee.path} cannot be called in a kernel. Use math, fs.* on numbers, or a plain function."
     )
 
 
@@ -257,6 +258,9 @@ def _len(cx: Context, value: Value) -> Value:
 def _range(cx: Context, first: Value, stop: Value = None, step: Value = 1) -> Range:
     bounds = (0, first, step) if stop is None else (first, stop, step)
     start, stop, step = (cx.integer(bound, "a bound of a range") for bound in bounds)
+    if (source := input_of(step)) and source.value > 0:  # as in a grid-stride loop, which then needs no division
+        cx.assumptions[None, 0, source] = None
+        step = spans.above(step, 0, strictly=True)
     low, high = span_of(step)
     if low == high == 0:
         raise CompileError("the step of a range cannot be zero.")
@@ -308,15 +312,13 @@ def _print(cx: Context, *values: Value, sep: Value = " ") -> None:
     cx.effect("print", code, *[piece for piece in pieces if not isinstance(piece, str)])
 
 
-_FLOAT_FUNCTIONS = (
-    "acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh erf erfc exp exp2 expm1 fabs fmod gamma "
-    "isfinite isinf isnan lgamma log10 log1p log2 nextafter pow sin sinh sqrt tan tanh"
-).split()
+#: The ops that `math` has under the same name. The table below overrides those that it treats otherwise.
+_FLOAT_FUNCTIONS = [name for name in OPS if hasattr(math, name)]
 
 _KNOWN: dict[Any, Handler] = {
     **{op.reference: partial(_apply, op) for op in OPS.values() if isinstance(op.reference, np.ufunc)},
     **{getattr(math, name): _math(name) for name in _FLOAT_FUNCTIONS},
-    **{getattr(cmath, name): _cmath(name) for name in (*_FLOAT_FUNCTIONS, "log") if hasattr(cmath, name)},
+    **{getattr(cmath, name): _cmath(name) for name in _FLOAT_FUNCTIONS if hasattr(cmath, name)},
     **{getattr(math, name): _whole(name) for name in ("floor", "ceil", "trunc")},
     **prelude.REPLACEMENTS,
     math.degrees: _math("rad2deg"),

@@ -45,7 +45,7 @@ def _allocate(space: str, cx: Context, shape: Value, dtype: Value) -> View:
     storage = Storage(cx.dtype(dtype), "", space, math.prod(extents))
     if space == "local" and storage.nbytes > LOCAL_BYTES:
         raise CompileError(
-            f"a local array of {storage.nbytes} bytes is over the limit of {LOCAL_BYTES}. Pass in an array instead."
+            f"a local array may have {LOCAL_BYTES} bytes, not {storage.nbytes}. Pass in an array instead."
         )
     storage.origin = cx.location
     return View(storage, extents, tuple(math.prod(extents[axis + 1 :]) for axis in range(len(extents))), 0)

@@ -1,4 +1,4 @@
-"""Finds what may differ between the work-items of a group, so that every barrier is known to be met by all."""
+"""Finds what may differ between the work-items of a group, to show that all of them meet each barrier."""
 
 from __future__ import annotations
 

@@ -157,6 +157,11 @@ def limits_of(integer: Value) -> Mapping[Input, int]:
     return integer.limits if type(integer) is Computed else {}
 
 
+def input_of(integer: Value) -> Input | None:
+    """The input that an integer is, if it is one."""
+    return next((source for source in limits_of(integer) if source.cell is integer.cell), None)
+
+
 def full_span(dtype: DType) -> Span:
     values = range(2) if dtype is dt.bool_ else dt.integer_range(dtype)
     return values[0], values[-1]
