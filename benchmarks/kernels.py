@@ -189,7 +189,9 @@ def time_twin(case, cupy, module, check):
 
 
 def compare_kernels(fusile, cupy):
-    print("kernel       first call (goal 150 ms)   unchecked (1.1x)     checked (1.3x)      CUDA C   contracted")
+    print(
+        "kernel       first call (goal 150 ms)   unchecked (1.1x)     checked (1.3x)      CUDA C   contracted"
+    )
     if cupy:
         exact = cupy.xp.RawModule(code=TWINS, options=("--fmad=false",))
         contracted = cupy.xp.RawModule(code=TWINS)
@@ -199,7 +201,10 @@ def compare_kernels(fusile, cupy):
         loose = time_twin(case, cupy, contracted, False) if cupy else math.nan
         ours = "".join(f"{1e6 * seconds:>10.0f} us {seconds / twin:5.2f}x" for seconds in times)
         first = f"{1e3 * firsts[0]:>9.0f} and {1e3 * firsts[1]:.0f} ms"
-        print(f"{case.function.__name__:<12}{first:<24}{ours}{1e6 * twin:>9.0f} us{1e6 * loose:>9.0f} us", flush=True)
+        print(
+            f"{case.function.__name__:<12}{first:<24}{ours}{1e6 * twin:>9.0f} us{1e6 * loose:>9.0f} us",
+            flush=True,
+        )
 
 
 def host_seconds(launch, wait):
@@ -261,7 +266,9 @@ def cell_gradient(name, library):
     if name == "fusile":
         return library.function(lambda xp, *args: (cell_update(*args[:-1]) * args[-1]).sum(), 4)
     logistic = library.jax.nn.sigmoid if name == "jax" else library.torch.sigmoid
-    return library.function(lambda xp, *args: (cell_update_with_where(xp, logistic, *args[:-1]) * args[-1]).sum(), 4)
+    return library.function(
+        lambda xp, *args: (cell_update_with_where(xp, logistic, *args[:-1]) * args[-1]).sum(), 4
+    )
 
 
 def compare_gradients(peers, sizes):
@@ -281,7 +288,9 @@ def compare_gradients(peers, sizes):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--device", default=None)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["FUSILE_CACHE_DIR"] = cache  # so that a first call compiles
@@ -292,7 +301,9 @@ def main():
             print(f"{device}: {device.name}\n")
             compare_kernels(fusile, cupy)
             compare_launches(fusile, cupy)
-            peers = {name: libraries.make(name, on_cuda) for name in (["jax", "torch"] if on_cuda else ["jax"])}
+            peers = {
+                name: libraries.make(name, on_cuda) for name in (["jax", "torch"] if on_cuda else ["jax"])
+            }
             compare_gradients({"fusile": fusile, **peers}, (2048, 4096) if on_cuda else (1024,))
 
 

@@ -17,7 +17,20 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 EXACT = {
     *("add", "subtract", "multiply", "divide", "sqrt", "floor_divide", "remainder", "fmod", "reciprocal"),
     *("negative", "positive", "square", "abs", "fabs", "sign", "copysign", "nextafter", "ldexp", "heaviside"),
-    *("floor", "ceil", "trunc", "rint", "round", "real", "imag", "conj", "where", "chain", "chain_both", "one"),
+    *(
+        "floor",
+        "ceil",
+        "trunc",
+        "rint",
+        "round",
+        "real",
+        "imag",
+        "conj",
+        "where",
+        "chain",
+        "chain_both",
+        "one",
+    ),
 }
 #: Which zero they give for 0.0 and -0.0 depends on NumPy's platform, or on its dtype.
 EITHER_ZERO = {"maximum", "minimum", "fmax", "fmin", "nextafter"}
@@ -36,7 +49,11 @@ def samples(dtype):
         return np.array([value for value in values if value >= info.min], dtype)
     rng = np.random.default_rng(0)
     if kind == "c":
-        return (rng.standard_normal((24, 2)) * rng.choice([0.1, 1, 4], (24, 1))).view(complex)[:, 0].astype(dtype)
+        return (
+            (rng.standard_normal((24, 2)) * rng.choice([0.1, 1, 4], (24, 1)))
+            .view(complex)[:, 0]
+            .astype(dtype)
+        )
     info = fs.finfo(dtype)
     extremes = [info.max, -info.max, info.smallest_normal, float(info.smallest_normal) / 8]
     return np.array([*SPECIALS, *extremes, *rng.standard_normal(12), *rng.uniform(-40, 40, 6)]).astype(dtype)
@@ -168,14 +185,25 @@ def test_bfloat16_promotes_like_a_half():
         return OPS["add"].resolve((dt.bfloat16, other)).output
 
     assert [result(other) for other in (float, int, dt.int8, dt.bfloat16)] == [dt.bfloat16] * 4
-    assert [result(other) for other in (dt.float16, dt.int16, complex)] == [dt.float32, dt.float32, dt.complex64]
+    assert [result(other) for other in (dt.float16, dt.int16, complex)] == [
+        dt.float32,
+        dt.float32,
+        dt.complex64,
+    ]
 
 
 def test_integers_compare_exactly(device):
     signed = np.array([-1, 2**63 - 1, 2**63 - 1, 5])
     unsigned = np.array([2**64 - 1, 2**63, 2**63 - 1, 4], np.uint64)
     small = np.array([-128, 0, 5, 127], np.int8)
-    pairs = [(signed, unsigned), (unsigned, signed), (small, 300), (-300, small), (unsigned, -1), (signed, 2**70)]
+    pairs = [
+        (signed, unsigned),
+        (unsigned, signed),
+        (small, 300),
+        (-300, small),
+        (unsigned, -1),
+        (signed, 2**70),
+    ]
     ops = [op for op in OPS.values() if op.simplifies and op.name != "pow"]
     cases = list(itertools.product(ops, pairs))
     found = [apply(op, *[x if type(x) is int else fs.asarray(x) for x in pair]) for op, pair in cases]
@@ -193,14 +221,20 @@ def test_scalar_exponents_keep_numpys_values_and_dtypes(device):
 
 def test_ldexp_rounds_once_into_the_subnormals(device):
     x, n = np.meshgrid(samples(dt.float32), [-(2**40), -300, -277, -150, -149, -130, 0, 127, 128, 276, 2**40])
-    np.testing.assert_array_equal(np.asarray(fs.ldexp(fs.asarray(x), fs.asarray(n))), np.ldexp(x, n), strict=True)
+    np.testing.assert_array_equal(
+        np.asarray(fs.ldexp(fs.asarray(x), fs.asarray(n))), np.ldexp(x, n), strict=True
+    )
 
 
 # Slopes
 
 
 def differentiable(dtype):
-    return [op for op in accepting(dtype) if any(op.slopes) and dt.kind(op.resolve((dtype,) * op.arity).output) in "fc"]
+    return [
+        op
+        for op in accepting(dtype)
+        if any(op.slopes) and dt.kind(op.resolve((dtype,) * op.arity).output) in "fc"
+    ]
 
 
 def point(op, dtype):
@@ -225,14 +259,18 @@ def test_slopes_match_finite_differences(device, dtype):
     ops, weight = differentiable(dtype), 1 if dtype is dt.float64 else 0.6 - 0.8j
 
     def loss(points):
-        return sum((apply(op, *operands) * weight).real.sum() for op, operands in zip(ops, points, strict=True))
+        return sum(
+            (apply(op, *operands) * weight).real.sum() for op, operands in zip(ops, points, strict=True)
+        )
 
     gradients = fs.to_numpy(fs.grad(loss)([list(map(fs.asarray, point(op, dtype))) for op in ops]))
     for op, gradient in zip(ops, gradients, strict=True):
         for position, found in enumerate(gradient):
 
             def along(direction, op=op, position=position):
-                return central_difference(lambda x: (op.reference(*x) * weight).real, point(op, dtype), position, direction)
+                return central_difference(
+                    lambda x: (op.reference(*x) * weight).real, point(op, dtype), position, direction
+                )
 
             expected = along(1) - 1j * along(1j) if dtype in dt.COMPLEX else along(1)
             np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-8, err_msg=f"{op} in {position}")
@@ -244,18 +282,25 @@ def test_slopes_can_be_differentiated_again(device):
     lines = [(op, point(op, dt.float64), direction[: op.arity]) for op in ops]
 
     def loss(steps):
-        moved = [[fs.asarray(x) + t * float(d[0]) for x, d in zip(*line[1:], strict=True)] for line, t in zip(lines, steps, strict=True)]
+        moved = [
+            [fs.asarray(x) + t * float(d[0]) for x, d in zip(*line[1:], strict=True)]
+            for line, t in zip(lines, steps, strict=True)
+        ]
         return sum(apply(op, *operands).real.sum() for op, operands in zip(ops, moved, strict=True))
 
     curvatures = fs.grad(lambda steps: sum(g.sum() for g in fs.grad(loss)(steps)))([fs.zeros(3) for _ in ops])
     for (op, x, d), found in zip(lines, fs.to_numpy(curvatures), strict=True):
         before, here, after = (np.real(op.reference(*(x + t * d))) for t in (-1e-4, 0, 1e-4))
-        np.testing.assert_allclose(found, (before - 2 * here + after) / 1e-8, rtol=1e-4, atol=1e-6, err_msg=op.name)
+        np.testing.assert_allclose(
+            found, (before - 2 * here + after) / 1e-8, rtol=1e-4, atol=1e-6, err_msg=op.name
+        )
 
 
 def test_slopes_at_kinks(device):
     def loss(a, b, c, d, e):
-        return (abs(a) + 0.0**b + fs.maximum(c, 0) + fs.where(d > 0, fs.sqrt(d), 0) + e**0.0 + fs.hypot(e, e)).sum()
+        return (
+            abs(a) + 0.0**b + fs.maximum(c, 0) + fs.where(d > 0, fs.sqrt(d), 0) + e**0.0 + fs.hypot(e, e)
+        ).sum()
 
     found = fs.grad(loss, (0, 1, 2, 3, 4))(*[fs.asarray([x]) for x in (0.0, 2.0, 0.0, -1.0, 0.0)])
     np.testing.assert_array_equal(fs.to_numpy(found), [[0], [0], [0.5], [0], [0]])

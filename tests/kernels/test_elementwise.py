@@ -101,9 +101,31 @@ def test_float32_code_has_no_float64(device):
 
 
 def library_calls(v, n):
-    whole = (round(v), math.ceil(v), math.gcd(n, 12), math.isqrt(n), math.comb(n, 2), math.factorial(n), 7 // n)
-    parts = (*math.modf(v), *math.frexp(v), *divmod(v, 0.7), math.remainder(v, 2), math.ldexp(v, n), math.ulp(v))
-    rest = (math.log(n, 3), round(v, 2), sum((v, n, 1)), max(v, 0, 1 - n), math.dist((v, 0), (1, n)), int(n) ** -1)
+    whole = (
+        round(v),
+        math.ceil(v),
+        math.gcd(n, 12),
+        math.isqrt(n),
+        math.comb(n, 2),
+        math.factorial(n),
+        7 // n,
+    )
+    parts = (
+        *math.modf(v),
+        *math.frexp(v),
+        *divmod(v, 0.7),
+        math.remainder(v, 2),
+        math.ldexp(v, n),
+        math.ulp(v),
+    )
+    rest = (
+        math.log(n, 3),
+        round(v, 2),
+        sum((v, n, 1)),
+        max(v, 0, 1 - n),
+        math.dist((v, 0), (1, n)),
+        int(n) ** -1,
+    )
     flags = (math.isclose(v, 3), n in (2, 5), any((v > 2, n == 1)), 1 < n <= 4, (n, 1) == (2, 1), n > 3 or v)
     return (*whole, *parts, *rest, *flags, cmath.exp(complex(v, n)).imag, np.clip(v, -1, n), float("-inf"))
 
@@ -111,11 +133,15 @@ def library_calls(v, n):
 def test_builtins_and_math(device):
     v, n = X.astype(float), np.arange(1, 13)
     found = fs.to_numpy(fs.elementwise(library_calls)(fs.asarray(v), fs.asarray(n)))
-    assert_allclose(np.transpose(found), [library_calls(*pair) for pair in zip(v.tolist(), n.tolist(), strict=True)])
+    assert_allclose(
+        np.transpose(found), [library_calls(*pair) for pair in zip(v.tolist(), n.tolist(), strict=True)]
+    )
 
 
 def test_nothing_traps(device):
-    f = fs.elementwise(lambda v: (math.log(v - 1), math.sqrt(-1), 1 / v, int(v) // 0, fs.where(v, 1, 2), fs.exp(v)))
+    f = fs.elementwise(
+        lambda v: (math.log(v - 1), math.sqrt(-1), 1 / v, int(v) // 0, fs.where(v, 1, 2), fs.exp(v))
+    )
     assert_array_equal(fs.to_numpy(f(fs.zeros(()))), [np.nan, np.nan, np.inf, 0, 2, 1])
 
 
@@ -206,7 +232,9 @@ def test_a_notebook_cell_can_be_run_again(monkeypatch):
 
 def test_a_script(tmp_path):
     script = tmp_path / "script.py"
-    script.write_text("import fusile as fs\nprint(float(fs.elementwise(lambda v: v + 1)(fs.ones((), device='cpu'))))")
+    script.write_text(
+        "import fusile as fs\nprint(float(fs.elementwise(lambda v: v + 1)(fs.ones((), device='cpu'))))"
+    )
     assert subprocess.check_output([sys.executable, script], text=True) == "2.0\n"
 
 

@@ -26,7 +26,15 @@ def visit(counts):
 
 @pytest.mark.parametrize(
     ("size", "group"),
-    [(0, None), (1, None), (1001, None), ((5, 70), None), ((7, 3, 5), None), ((7, 3, 5), (4, 2, 2)), ((2, 70000), (2, 1))],
+    [
+        (0, None),
+        (1, None),
+        (1001, None),
+        ((5, 70), None),
+        ((7, 3, 5), None),
+        ((7, 3, 5), (4, 2, 2)),
+        ((2, 70000), (2, 1)),
+    ],
 )
 def test_exactly_size_items_run(device, size, group):
     x, y, z = [*np.atleast_1d(size), 1, 1][:3]
@@ -90,7 +98,17 @@ def test_every_dtype_travels_as_an_array_and_as_a_number(device):
         for array, number in zip(arrays, numbers, strict=True):
             array[0] += number
 
-    dtypes = [fs.bool, fs.int8, fs.uint16, fs.int64, fs.uint64, fs.float16, fs.bfloat16, fs.complex64, fs.complex128]
+    dtypes = [
+        fs.bool,
+        fs.int8,
+        fs.uint16,
+        fs.int64,
+        fs.uint64,
+        fs.float16,
+        fs.bfloat16,
+        fs.complex64,
+        fs.complex128,
+    ]
     arrays = [fs.ones(1, dtype=dtype) for dtype in dtypes]
     numbers = [np.array(3 + 2j if dtype.kind == "c" else 3).astype(dtype)[()] for dtype in dtypes]
     add(arrays, numbers, size=1)
@@ -172,7 +190,11 @@ def test_atomics_give_the_old_value(device, dtype):
             simt.atomic_and(cells, 7, i | 1024)
             simt.atomic_xor(cells, 8, i + 1)
 
-    cells, tickets, winners = fs.full(9, 2000, dtype=dtype), fs.zeros(1000, dtype=dtype), fs.zeros(2, dtype="i4")
+    cells, tickets, winners = (
+        fs.full(9, 2000, dtype=dtype),
+        fs.zeros(1000, dtype=dtype),
+        fs.zeros(2, dtype="i4"),
+    )
     contend(cells, tickets, winners, size=1000)
     bitwise = [2047, 1024, 2000 ^ 1000] if integers else [2000] * 3
     assert_array_equal(np.asarray(cells), [3000, 0, 7, 2997, 1, 2, *bitwise])
@@ -229,7 +251,8 @@ def test_only_what_is_read_travels(device):
 
 
 @pytest.mark.parametrize(
-    ("w", "problem"), [(np.ones(3), "a numpy array.*fs.asarray"), ("w", "a string"), (object(), "of type object")]
+    ("w", "problem"),
+    [(np.ones(3), "a numpy array.*fs.asarray"), ("w", "a string"), (object(), "of type object")],
 )
 def test_what_cannot_travel_is_named_by_its_path(w, problem):
     with pytest.raises(fs.KernelArgumentError, match=r'argument 2 \(cfg\).table\["w"\] is ' + problem):

@@ -155,8 +155,7 @@ def test_a_faulting_item_goes_on_harmlessly(device, capfd):
         while x[i] != 99:
             i += 1
 
-    neighbours = fs.full(8, 7)
-    search(neighbours[:4], size=1)
+    search(fs.full(8, 7)[:4], size=1)
     with pytest.raises(IndexError, match="index 4"):
         fs.synchronize()
     assert capfd.readouterr().out == "loaded 0\n"

@@ -53,15 +53,22 @@ class Writer:
             lambda: f"({sub()} / (1 + abs({sub()})))",
             lambda: f"np.sqrt(1 + abs({sub()}))",
             lambda: f"({sub()} + table[{sub('plain')} % 22 - 11])",
-            lambda: f"{self.pick(*self.helpers)}({sub()}, {sub()}, {sub('fixed')})[0]" if self.helpers else sub(),
+            lambda: (
+                f"{self.pick(*self.helpers)}({sub()}, {sub()}, {sub('fixed')})[0]" if self.helpers else sub()
+            ),
         ]
-        rough = [lambda: f"({sub()} {self.pick('/', '//', '%')} {sub()})", lambda: f"np.float32({sub('fixed')})"]
+        rough = [
+            lambda: f"({sub()} {self.pick('/', '//', '%')} {sub()})",
+            lambda: f"np.float32({sub('fixed')})",
+        ]
         return common if self.smooth else common + rough
 
     def fixed(self, sub):
         return [
             lambda: f"({sub()} {self.pick('+', '-', '*', '//', '%', '&', '|', '^', '<<', '>>')} {sub()})",
-            lambda: f"({sub()} {self.pick('+', '*', '//', '%', '>>')} {self.pick('3', '-7', '8', sub('plain'))})",
+            lambda: (
+                f"({sub()} {self.pick('+', '*', '//', '%', '>>')} {self.pick('3', '-7', '8', sub('plain'))})"
+            ),
             lambda: f"(~{sub()})",
             lambda: f"np.int32({self.condition(1)})",
         ]
@@ -112,8 +119,16 @@ class Writer:
         jumps = ["break", "continue"] * 2 if in_loop else []
         return self.pick(
             *simple,
-            lambda: [f"if {self.condition(1)}:", *self.block(depth - 1, in_loop), *self.otherwise(depth, in_loop)],
-            lambda: [f"if {self.condition(1)}:", *self.block(0, in_loop), f"    {self.pick(self.result, *jumps)}"],
+            lambda: [
+                f"if {self.condition(1)}:",
+                *self.block(depth - 1, in_loop),
+                *self.otherwise(depth, in_loop),
+            ],
+            lambda: [
+                f"if {self.condition(1)}:",
+                *self.block(0, in_loop),
+                f"    {self.pick(self.result, *jumps)}",
+            ],
             lambda: [*self.loop(), *self.block(depth - 1, True), *self.otherwise(depth, in_loop)],
             lambda: [*self.loop(), *self.block(depth - 1, True)],
         )
@@ -123,8 +138,14 @@ class Writer:
 
     def loop(self):
         self.loops += 1
-        fuel, name, bound = f"fuel{self.loops}", self.pick(*NAMES["plain"]), f"{self.expression('plain', 1)} % 5"
-        bounds = self.pick("3", "count", bound, f"-2, {bound}, 2", f"{bound}, -1, -1", f"0, 3, {bound} * 2 - 3")
+        fuel, name, bound = (
+            f"fuel{self.loops}",
+            self.pick(*NAMES["plain"]),
+            f"{self.expression('plain', 1)} % 5",
+        )
+        bounds = self.pick(
+            "3", "count", bound, f"-2, {bound}, 2", f"{bound}, -1, -1", f"0, 3, {bound} * 2 - 3"
+        )
         return self.pick(
             [f"for {name} in range({bounds}):"],
             [f"for {name} in range({bounds}):"],
@@ -181,7 +202,9 @@ def test_random_functions_agree_with_python(device, tmp_path, seed):
         @fs.kernel
         def each(sources, targets):
             i = fs.simt.global_id()
-            targets[0][i], targets[1][i], targets[2][i] = function(sources[0][i], sources[1][i], sources[2][i])
+            targets[0][i], targets[1][i], targets[2][i] = function(
+                sources[0][i], sources[1][i], sources[2][i]
+            )
 
         found = [fs.zeros(64, dtype=column.dtype) for column in expected]
         each([fs.asarray(x) for x in arrays], found, size=64)

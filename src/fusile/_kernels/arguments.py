@@ -305,5 +305,7 @@ class Path(Reference):
         elif isinstance(target, str):
             problem = "a string, which cannot travel to a device. Pass a number, a bool or a function instead"
         else:
-            problem = f"of type {type(target).__name__}. Only numbers, Fusile arrays and trees of them can travel"
+            problem = (
+                f"of type {type(target).__name__}. Only numbers, Fusile arrays and trees of them can travel"
+            )
         return KernelArgumentError(f"{self.path} is {problem}.")

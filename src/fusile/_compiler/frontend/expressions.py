@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -278,7 +278,11 @@ class Expressions(ABC):
         if isinstance(container, tuple):
             return arrays.pick(cx, container, key)
         if isinstance(container, Reference):
-            return container.item(key if isinstance(key, str) else cx.constant(key, "a key"))
+            if isinstance(key, str | int):
+                return container.item(key)
+            if not isinstance(container.target, Mapping):
+                raise container.refusal()
+            return container.item(cx.constant(key, "the key of a dict"))
         advice = (
             "" if cx.grid else " Array arguments arrive one element at a time: capture an array to index it."
         )
