@@ -17,7 +17,6 @@ import numpy as np
 from fusile import _runtime
 from fusile._array import access, arguments, transfer
 from fusile._array.array import Array, own
-from fusile._array.transfer import Host
 from fusile._dtypes import DType
 from fusile._fusion.graph import lock, stored
 from fusile._fusion.layout import Shape
@@ -40,27 +39,26 @@ def run(
         return [transfer.move(output, engine) for output in outputs]
 
     memories = [engine.allocate(math.prod(shape) * dtype.itemsize) for shape, dtype in results]
-    views: list[Host] = [
-        np.ndarray(shape, dtype, memory.handle)
-        for memory, (shape, dtype) in zip(memories, results, strict=True)
-    ]
 
-    def call(queue: object) -> None:
+    def call(queue: object, *handles: Any) -> None:
+        views = [np.ndarray(buffer=handle, **layout) for handle, layout in zip(handles, layouts, strict=True)]
         with np.errstate(all="ignore"):
-            routine(*sources, *views)
+            routine(*views)
 
     with lock:
         places = access.for_reading(*inputs)
-        sources = [_on_host(x, place) for x, place in zip(inputs, places, strict=True)]
-        engine.call(name, call, [place.memory for place in places], memories, brief=work <= BRIEF_PRODUCT)
+        layouts = [_layout(x, place) for x, place in zip(inputs, places, strict=True)]
+        layouts += [{"shape": shape, "dtype": dtype} for shape, dtype in results]
+        sources = [place.memory for place in places]
+        engine.call(name, call, sources, memories, operands=sources + memories, brief=work <= BRIEF_PRODUCT)
     return [
         own(stored(memory, dtype, shape)) for memory, (shape, dtype) in zip(memories, results, strict=True)
     ]
 
 
-def _on_host(x: Array, place: access.Place) -> Host:
+def _layout(x: Array, place: access.Place) -> dict[str, Any]:
     strides = tuple(stride * x.itemsize for stride in place.strides)
-    return np.ndarray(x.shape, x.dtype, place.memory.handle, place.offset * x.itemsize, strides)
+    return {"shape": x.shape, "dtype": x.dtype, "offset": place.offset * x.itemsize, "strides": strides}
 
 
 def _announce(name: str, device: _runtime.Device) -> None:

@@ -41,7 +41,9 @@ def jit(f: Callable[_P, _R], /) -> Callable[_P, _R]:
     if not callable(f):
         raise TypeError(f"fs.jit: expected a function, got {f!r}")
     if inspect.iscoroutinefunction(f) or inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f):
-        raise TypeError(f"fs.jit: {f.__name__} can be suspended, so it cannot be recorded. Jit the part between waits.")
+        raise TypeError(
+            f"fs.jit: {f.__name__} can be suspended, so it cannot be recorded. Jit the part between waits."
+        )
     return Jitted(f)
 
 
@@ -114,7 +116,9 @@ class Jitted:
             self._recordings[key] = trace.recording
             forget = functools.partial(_forget_weakly, weakref.ref(self), key)
             leaves = _trees.flatten((args, kwargs))[0]
-            self._watchers[key] = [weakref.ref(x, forget) for x in leaves if signature.is_known_by_identity(x)]
+            self._watchers[key] = [
+                weakref.ref(x, forget) for x in leaves if signature.is_known_by_identity(x)
+            ]
         return trace
 
     def _forget(self, key: Hashable) -> None:
@@ -130,7 +134,11 @@ class Jitted:
         if self._traces < MANY_RECORDINGS or 4 * self._traces <= self._calls:
             return
         self._latest = None
-        changes = (f"{name} went from {before[name]} to {new}" for name, new in now.items() if before.get(name, new) != new)
+        changes = (
+            f"{name} went from {before[name]} to {new}"
+            for name, new in now.items()
+            if before.get(name, new) != new
+        )
         change = next(changes, "the arguments' structure, strides, aliasing or identity changed")
         warnings.warn(
             f"fs.jit has recorded {getattr(self, '__name__', 'a function')} {self._traces} times in {self._calls} calls. "

@@ -33,7 +33,11 @@ def offset_of(x: Array) -> int:
 
 
 def pins_for(
-    arrays: Sequence[Array], offsets: Sequence[int], written: Sequence[int], captured: Set[Memory], changed: Set[Memory]
+    arrays: Sequence[Array],
+    offsets: Sequence[int],
+    written: Sequence[int],
+    captured: Set[Memory],
+    changed: Set[Memory],
 ) -> Pins:
     """`written` are the arguments that the function writes, and `changed` is the captured memory that it does."""
     memories = [memory_of(x) for x in arrays]

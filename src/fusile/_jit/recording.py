@@ -124,7 +124,9 @@ class Recording:
                 leaf = arrays[which]
                 if layout is not None:
                     shape, strides, offset = layout
-                    leaf = window(leaf, shape, strides, offset + placement.offset_of(leaf) - self.offsets[which], mode)
+                    leaf = window(
+                        leaf, shape, strides, offset + placement.offset_of(leaf) - self.offsets[which], mode
+                    )
             else:
                 leaf = leaves[which] if source is _EARLIER else which
             leaves.append(leaf)

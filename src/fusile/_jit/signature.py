@@ -65,13 +65,15 @@ class Signature:
             arrays.append(node)
             value, mode = node._value, node._mode
             strided = type(value) is View and not is_contiguous(value.shape, value.strides)
-            add((value.shape, value.dtype, value.engine, strided and value.strides, mode is _WRITABLE or mode))
+            add(
+                (value.shape, value.dtype, value.engine, strided and value.strides, mode is _WRITABLE or mode)
+            )
 
 
 def is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind not in "OSUMm"
-    return hasattr(type(leaf), "__dlpack__") and not isinstance(leaf, np.generic)
+    return type(leaf) is Array or hasattr(type(leaf), "__dlpack__") and not isinstance(leaf, np.generic)
 
 
 def is_known_by_identity(leaf: Any) -> bool:

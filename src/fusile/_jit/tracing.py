@@ -51,7 +51,9 @@ class Trace:
         given = [placement.memory_of(owner) for owner in owners] + [supply.memory for supply in supplies]
         launches = LaunchList(steps, given, results)
         made = [Result(slot, n.dtype, n.shape) for slot, n in zip(launches.results, nodes, strict=True)]
-        self.recording = Recording(launches, offsets, supplies, list(boundary.written), made, outputs, structure)
+        self.recording = Recording(
+            launches, offsets, supplies, list(boundary.written), made, outputs, structure
+        )
         self._inside: weakref.WeakSet[Node] = boundary.inside
 
     def run(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> Any:
@@ -131,7 +133,9 @@ def _outputs(
             if id(owner_of(leaf)) in arguments:
                 outputs.append(Output(Source.ARGUMENT, arguments[id(owner_of(leaf))], layout, leaf._mode))
             else:
-                outputs.append(Output(Source.RESULT, fresh.setdefault(view.base, len(fresh)), layout, leaf._mode))
+                outputs.append(
+                    Output(Source.RESULT, fresh.setdefault(view.base, len(fresh)), layout, leaf._mode)
+                )
             known[id(leaf)] = Output(Source.EARLIER, len(outputs) - 1)
     return outputs, list(fresh)
 

@@ -23,7 +23,7 @@ from fusile._compiler.program import Cell, Program, Storage, Term
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._errors import CompileError, KernelArgumentError, LaunchError
-from fusile._fusion import writes
+from fusile._fusion import boundary, writes
 from fusile._fusion.evaluation import check_dtype, evaluate
 from fusile._fusion.graph import Node, lock
 from fusile._kernels.arguments import Call
@@ -191,13 +191,13 @@ class Kernel(DeviceFunction[_Variant]):
                 evaluate(nodes)
                 memories = [node.memory for node in nodes]
             for i in variant.written:
-                if nodes[i].readers:
+                if nodes[i].readers or boundary.active:
                     writes.writable(nodes[i])
             overwritten = 0
             for i, axes in variant.swept.items():
-                # It matters only to an array that a fault may have marked.
+                # It matters only to an array that a fault may have marked, or may mark before a replay.
                 if (
-                    memories[i].mark is not None
+                    (memories[i].mark is not None or boundary.active)
                     and not aliased
                     and _covers(launch, axes, arrays[i], nodes[i])
                 ):

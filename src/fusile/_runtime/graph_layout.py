@@ -46,7 +46,9 @@ class Layout:
         for step in steps:
             for slot in step.first_uses:
                 if slot in temporaries:
-                    offset = self.nbytes if is_small else _first_gap(sorted(live.values()), start, sizes[slot])
+                    offset = (
+                        self.nbytes if is_small else _first_gap(sorted(live.values()), start, sizes[slot])
+                    )
                     self.offsets[slot], live[slot] = offset, (offset, offset + sizes[slot])
                     self.nbytes = max(self.nbytes, offset + sizes[slot])
             for slot in step.last_uses:

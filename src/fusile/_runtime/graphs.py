@@ -150,7 +150,9 @@ class Graphs:
         copy.fill(0)
         return Report(copy, sites, pinned)
 
-    def _surround(self, graph: Graph, memories: list[Any], workspace: Memory, report: Report | None) -> Action:
+    def _surround(
+        self, graph: Graph, memories: list[Any], workspace: Memory, report: Report | None
+    ) -> Action:
         """The graph, between the copies of its staged slots, and followed by that of its fault records."""
         launches, copy, handle = self._launches, self._backend.copy, workspace.handle
         inward, outward = [], []

@@ -78,7 +78,9 @@ class LaunchList:
                     memories[slot] = engine.allocate(sizes[slot])
             if type(work) is KernelStep:
                 program, grid, group, scalars, overwritten = work
-                engine.launch(program, grid, group, [memories[slot] for slot in operands], scalars, overwritten)
+                engine.launch(
+                    program, grid, group, [memories[slot] for slot in operands], scalars, overwritten
+                )
             elif type(work) is LibraryStep:
                 engine.call(
                     work.name,

@@ -78,13 +78,13 @@ def _with_cufft(x: Array, spec: Transform, shape: Shape, inverse: bool) -> Array
     engine, destroys = x._value.engine, spec.target not in dt.COMPLEX
     target = engine.allocate(math.prod(shape) * spec.target.itemsize)
 
-    def run(queue: Any) -> None:
+    def run(queue: Any, *addresses: int) -> None:
         queue.transform(spec, inverse, *addresses)
 
     with lock:
         source = access.for_writing(x).memory if destroys else access.dense(x)
-        addresses = source.address, target.address
-        engine.call("fft", run, [source], [target, source] if destroys else [target], variant=(spec, inverse))
+        written = [target, source] if destroys else [target]
+        engine.call("fft", run, [source], written, operands=[source, target], variant=(spec, inverse))
     return own(stored(target, spec.target, shape))
 
 

@@ -151,13 +151,16 @@ def _status(a: Array) -> Array:
 def _call(routine: str, a: Array, *args: int | Array) -> None:
     """Runs a method of the back end's `Solver` for the batch of `a`. It may write to all of the arrays."""
     memories = {id(x): access.for_writing(x).memory for x in args if isinstance(x, Array)}
-    plain = [memories[id(x)].address if isinstance(x, Array) else x for x in args]
+    operands = [memories[id(x)] for x in args if isinstance(x, Array)]
+    numbers = [None if isinstance(x, Array) else x for x in args]
     dtype, count, used = a.dtype, math.prod(a.shape[:-2]), list(memories.values())
 
-    def run(queue: Any) -> None:
+    def run(queue: Any, *addresses: int) -> None:
+        remaining = iter(addresses)
+        plain = [next(remaining) if number is None else number for number in numbers]
         getattr(queue.solver, routine)(dtype, count, *plain)
 
-    a._value.engine.call(f"linalg.{routine}", run, used, used, blocks=True)
+    a._value.engine.call(f"linalg.{routine}", run, used, used, operands=operands, blocks=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,502 @@
+"""A jitted function does what it would do unjitted, with its Python run once."""
+
+import asyncio
+import dataclasses
+import gc
+import pickle
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fusile as fs
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def ramp(*shape, start=0):
+    return np.arange(start, start + np.prod(shape), dtype=np.float32).reshape(shape)
+
+
+def counted(f):
+    """`f` jitted, with the number of times that its Python has run as `.runs`."""
+
+    def wrapper(*args, **kwargs):
+        jitted.runs += 1
+        return f(*args, **kwargs)
+
+    jitted = fs.jit(wrapper)
+    jitted.runs = 0
+    return jitted
+
+
+@fs.jit
+def double(x):
+    """Twice x."""
+    return x * 2
+
+
+# Signatures
+
+
+def test_it_records_once_and_gives_fresh_results(device):
+    f = counted(lambda x, w: {"product": x @ w, "rest": (x.sum(), None, "text")})
+    hosts = [ramp(32, 32, start=start) / 1024 for start in range(4)]
+    results = [f(fs.asarray(host), w=fs.asarray(host.T.copy())) for host in hosts]
+    assert f.runs == 1
+    for host, result in zip(hosts, results, strict=True):
+        assert_allclose(result["product"], host @ host.T, rtol=1e-5)
+        assert_allclose(result["rest"][0], host.sum(), rtol=1e-5)
+        assert result["rest"][1:] == (None, "text")
+
+
+def test_what_makes_a_signature(device):
+    f = counted(lambda x, option=None: x.shape)
+    x = fs.asarray(ramp(4, 4))
+    calls = [(x,), (x[:2],), (x.T,), (x.astype(fs.int32),), (x, x), (x, x.copy()), (x, [x]), (x, (x,))]
+    calls += [(x, value) for value in (1, 1.0, True, 0.0, -0.0, np.nan, np.float32(1), "a", {1}, slice(2))]
+    calls += [(x, {"a": 1}), (x, {"b": 1}), (x, [[], 1]), (x, [[1]])]
+    with pytest.warns(RuntimeWarning, match="has recorded"):
+        for args in calls * 2:
+            assert f(*args) == args[0].shape
+    f(x, float("nan")), f(x + 1), f(x.reshape(4, 4)), f(ramp(4, 4))
+    assert f.runs == len(calls)
+
+
+def test_the_default_device_is_part_of_the_signature(device):
+    f = fs.jit(lambda: fs.ones(3))
+    assert f().device == device
+    with fs.default_device("cpu"):
+        assert f().device == "cpu"
+
+
+def test_a_changing_number_warns_once_and_an_array_does_not(device):
+    f, x = fs.jit(lambda x, rate: x * rate), fs.asarray(ramp(4))
+    for step in range(30):
+        assert_array_equal(f(x, fs.asarray(step, fs.float32)), ramp(4) * step)
+    f = fs.jit(lambda x, rate: x * rate)
+    with pytest.warns(
+        RuntimeWarning, match=r"argument rate went from 8.0 to 9.0. Pass a 0-d array"
+    ) as caught:
+        for step in range(30):
+            f(x, rate=float(step))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_bad_functions_and_arguments():
+    async def later():
+        pass
+
+    with pytest.raises(TypeError, match="expected a function"):
+        fs.jit(3)
+    with pytest.raises(TypeError, match="later can be suspended"):
+        fs.jit(later)
+    with pytest.raises(TypeError, match=r"argument 2 at raw, a bytearray, is not hashable"):
+        fs.jit(lambda *args: None)(1, {"raw": bytearray(3)})
+
+
+def test_it_looks_and_pickles_like_its_function():
+    assert (double.__name__, double.__doc__) == ("double", "Twice x.")
+    assert pickle.loads(pickle.dumps(double)) is double
+    assert pickle.loads(pickle.dumps(fs.jit(ramp))).__wrapped__ is ramp
+
+
+def test_methods_of_trees_and_of_plain_objects(device):
+    @dataclasses.dataclass
+    class Tree:
+        scale: fs.Array
+
+        @fs.jit
+        def apply(self, x):
+            return x * self.scale
+
+    class Plain:
+        __init__, apply = Tree.__init__, Tree.apply
+
+    x = fs.asarray(ramp(4))
+    for cls in (Tree, Plain):
+        for scale in (2, 3):
+            assert_array_equal(cls(fs.full(4, scale, fs.float32)).apply(x), ramp(4) * scale)
+
+    before, plain = fs.memory_stats().used, Plain(fs.asarray(ramp(4)))
+    plain.apply(x)
+    alive = weakref.ref(plain)
+    del plain
+    assert alive() is None and fs.memory_stats().used <= before
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(1, 7, 2), slice(None, None, -1)])
+def test_slices_at_any_offset_share_a_recording(device, columns):
+    @counted
+    def f(rows):
+        rows += 1
+        return rows * 2, rows[1]
+
+    host = ramp(10, 8)
+    data = fs.asarray(host)
+    for start in (2, 0, 7, 2):
+        doubled, view = f(data[start : start + 2, columns])
+        host[start : start + 2, columns] += 1
+        assert_array_equal(doubled, host[start : start + 2, columns] * 2)
+        view[...] = host[start + 1, columns] = -1
+    assert_array_equal(data, host)
+    assert f.runs == 1
+
+
+def test_a_far_offset_is_not_reached_by_allocating_up_to_it(device):
+    data, f = fs.asarray(ramp(1 << 20)), fs.jit(lambda x: x * 2)
+    f(data[-4:])
+    before = fs.memory_stats(reset_peak=True).used
+    assert_array_equal(f(data[4:8]), ramp(4, start=4) * 2)
+    assert_array_equal(f(data[-4:]), ramp(1 << 20)[-4:] * 2)
+    assert fs.memory_stats().peak < before + 1024
+
+
+def test_a_large_view_is_written_where_it_lies(device):
+    cache, f = fs.asarray(np.zeros((2, 1 << 19), np.float32)), fs.jit(lambda layer: layer[:4].fill(1))
+    f(cache[0])
+    with fs.profile() as profile:
+        f(cache[1])
+    assert len(profile.launches) == 1
+    assert_array_equal(cache[:, 2:6], [[1, 1, 0, 0]] * 2)
+
+
+def test_broadcast_and_empty_arguments(device):
+    f, x = counted(lambda x, empty: (x * 2, empty + 1, fs.empty(3))), fs.asarray(ramp(3, 4))
+    for row in range(3):
+        doubled, nothing, three = f(fs.broadcast_to(x[row], (2, 4)), x[row:row])
+        assert_array_equal(doubled, [ramp(3, 4)[row] * 2] * 2)
+        assert fs.to_numpy(nothing).shape == (0, 4) and fs.to_numpy(three).shape == (3,)
+    assert f.runs == 1
+
+
+# Aliasing
+
+
+def test_an_argument_that_is_also_captured_at_first(device):
+    w = fs.asarray(ramp(4))
+    f = counted(lambda x: x + w)
+    assert_array_equal(f(w), ramp(4) * 2)
+    assert_array_equal(f(fs.ones(4, fs.float32)), ramp(4) + 1)
+    assert f.runs == 1
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_writes_through_aliases_match_numpy(device, order):
+    def run(array, wrap):
+        captured, a, b = (array(ramp(8, start=start)) for start in (0, 10, 20))
+
+        @wrap
+        def f(x, y):
+            x[...] = y * 2
+            captured[:4] += 1
+            return x + y + captured[:4]
+
+        pairs = [(a[:4], b[:4]), (a[:4], a[:4]), (a[1:5], a[:4]), (a[:4], a[4:]), (captured[:4], b[:4])]
+        pairs += [(a[:4], captured[2:6]), (b[3:7], b[2:6]), (b[4:], a[:4])]
+        return [f(*pair) for pair in pairs[::order] * 2], captured, a, b
+
+    found, expected = run(fs.asarray, fs.jit), run(np.array, lambda f: f)
+    for got, wanted in zip(fs.tree.leaves(found), fs.tree.leaves(expected), strict=True):
+        assert_array_equal(got, wanted)
+
+
+def test_results_that_are_arguments_captures_or_views(device):
+    w = fs.asarray(ramp(4))
+
+    @fs.jit
+    def f(x):
+        y = x * 2
+        return x, x[1:], w, w[::2], y, y, y[::-1], x.copy(), y.sum()
+
+    for start in range(3):
+        x = fs.asarray(ramp(4, start=start))
+        same, tail, captured, evens, y, again, backwards, copy, total = f(x)
+        assert same is x and captured is w and again is y
+        x[3] = y[0] = w[0] = -start
+        assert [float(each) for each in (tail[2], backwards[3], evens[0])] == [-start] * 3
+        assert_array_equal(copy, ramp(4, start=start))
+        snapshot = total
+        total += 1
+        assert total is not snapshot
+
+
+# Captures and laziness
+
+
+def test_captures_are_held_by_storage(device):
+    source = fs.asarray(ramp(4))
+    scale, shift = source * 2, source.copy()  # both pending
+    f = counted(lambda x: x * scale + shift)
+    x = fs.ones(4, fs.float32)
+    assert_array_equal(f(x), ramp(4) * 3)
+    source[...] = 100
+    assert_array_equal(f(x), ramp(4) * 3)
+    scale[...], shift[...] = 5, 1
+    scale = fs.zeros(4, fs.float32)
+    assert_array_equal(f(x), [6] * 4)
+    assert f.runs == 1
+
+
+def test_a_pending_copy_that_a_product_reads_is_not_looked_through(device):
+    source = fs.asarray(np.eye(32, dtype=np.float32))
+    weights, x = source.copy(), fs.asarray(ramp(32, 32))
+    f = fs.jit(lambda x: x @ weights)
+    f(x)
+    weights *= 2
+    assert_array_equal(f(x), ramp(32, 32) * 2)
+
+
+def test_pending_readers_see_the_contents_from_before_a_replay(device):
+    total, last = fs.zeros(4, fs.float32), fs.zeros(4, fs.float32)
+
+    @fs.jit
+    def accumulate(x):
+        last[...] = x
+        total[...] += x
+        x *= 2
+
+    x, seen = fs.ones(4, fs.float32), []
+    for _ in range(4):
+        seen.append((total + 0, last + 0, x + 0))
+        accumulate(x)
+    assert np.array(fs.to_numpy(seen))[:, :, 0].T.tolist() == [[0, 1, 3, 7], [0, 1, 2, 4], [1, 2, 4, 8]]
+    with fs.profile() as profile:
+        accumulate(x)
+    assert len(profile.launches) == 3 and not profile.compiles
+
+
+def test_uploads_are_made_once_and_are_new_to_every_call(device):
+    @fs.jit
+    def f(x):
+        written = fs.asarray(ramp(4))
+        written += x
+        return x + ramp(4), written, fs.asarray(ramp(4))
+
+    x = fs.ones(4, fs.float32)
+    for call in range(3):
+        with fs.profile() as profile:
+            results = f(x)
+        assert not call or not profile.transfers
+        assert_array_equal(fs.to_numpy(results), [ramp(4) + 1, ramp(4) + 1, ramp(4)])
+        results[2][...] = 9
+
+
+def test_arrays_that_escape_keep_the_values_of_the_recording_call(device):
+    escaped = []
+
+    @fs.jit
+    def f(x):
+        stored = x * 2
+        fs.eval(stored)
+        escaped.extend([x, x + 1, stored, fs.asarray(ramp(4)), stored * 2])
+        return escaped[-1]
+
+    x = fs.asarray(ramp(4))
+    result = f(x)
+    f(fs.zeros(4, fs.float32))
+    later = escaped[-1] + 0
+    x[...] = result[...] = 7
+    expected = [[7] * 4, ramp(4) + 1, ramp(4) * 2, ramp(4), [7] * 4, ramp(4) * 4]
+    assert_array_equal(fs.to_numpy([*escaped, later]), expected)
+
+
+def test_changes_that_a_replay_would_lose_are_reported(device):
+    class Box:
+        def __init__(self, value):
+            self.value = value
+
+    def rebind(state):
+        state["w"] = state["w"] + 1
+
+    x = fs.asarray(ramp(4))
+    with pytest.raises(TypeError, match=r"Box\.value"):
+        fs.jit(lambda x: Box(x * 2))(x)
+    with pytest.warns(RuntimeWarning, match="a new array in argument 1 at w") as caught:
+        fs.jit(rebind)({"w": x})
+    assert caught[0].filename == __file__
+    assert_array_equal(fs.jit(lambda state: rebind(state) or state)({"w": x})["w"], ramp(4) + 1)
+
+
+def test_a_move_between_devices_is_replayed(device):
+    f = fs.jit(lambda x: (x * 2).to_device(device) + 1)
+    for start in range(3):
+        result = f(fs.asarray(ramp(4, start=start), device="cpu"))
+        assert result.device == device
+        assert_array_equal(result, ramp(4, start=start) * 2 + 1)
+
+
+# Errors
+
+
+@pytest.mark.parametrize("read", [float, bool, repr, np.asarray, fs.to_numpy, fs.aio.to_numpy])
+def test_a_host_read_marks_the_line(device, read):
+    @fs.jit
+    def f(x):
+        return read(x.sum())  # the culprit
+
+    with pytest.raises(RuntimeError, match=r"(?s)inside fs\.jit.*test_replay\.py.*the culprit"):
+        f(fs.asarray(ramp(4)))
+    assert float(fs.asarray(ramp(4)).sum()) == 6
+
+
+def test_a_function_that_raises_has_made_its_earlier_writes(device):
+    @counted
+    def f(x):
+        x += 1
+        raise KeyError("halfway")
+
+    x = fs.zeros(4, fs.float32)
+    for _ in range(2):
+        with pytest.raises(KeyError, match="halfway"):
+            f(x)
+    assert_array_equal(x, [2] * 4)
+
+
+def test_a_fault_belongs_to_the_replay_that_had_it(device):
+    @fs.kernel
+    def pick(out, values, index):
+        out[0] = values[index[0]]
+
+    @fs.jit
+    def f(values, index):
+        out = fs.empty(1, fs.float32)
+        pick(out, values, index, size=1)
+        return out * 2
+
+    values = fs.asarray(ramp(4))
+    assert fs.to_numpy(f(values, fs.asarray([1]))) == 2
+    with pytest.raises(IndexError, match="9"):
+        fs.to_numpy(f(values, fs.asarray([9])))
+    assert fs.to_numpy(f(values, fs.asarray([3]))) == 6
+
+
+def test_a_late_compile_error_is_raised_by_every_replay(device, monkeypatch):
+    def refuse(kernel):
+        raise fs.CompileError("refused")
+
+    @fs.kernel
+    def fill(out):
+        out[0] = 1
+
+    @fs.jit
+    def f(x):
+        fill(x, size=1)
+
+    arrays = [fs.asarray(ramp(4)) for _ in range(3)]
+    monkeypatch.setattr(device._engine.backend.toolchain(), "translate", refuse)
+    for x in arrays:
+        f(x)
+        with pytest.raises(fs.CompileError, match="refused"):
+            fs.to_numpy(x)
+
+
+# With the rest of the library
+
+
+def test_under_grad_and_jit_it_runs_inline(device):
+    x = fs.asarray(ramp(4))
+    assert_array_equal(fs.grad(lambda x: double(x * x).sum())(x), ramp(4) * 4)
+    assert_array_equal(fs.grad(lambda x: fs.jit(lambda: x * x)().sum())(x), ramp(4) * 2)
+    outer = fs.jit(fs.grad(lambda x: double(x * x).sum()))
+    assert_array_equal(outer(x), ramp(4) * 4)
+    with fs.profile() as profile:
+        assert_array_equal(outer(x), ramp(4) * 4)
+    assert len(profile.launches) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on the host")
+def test_other_libraries_and_kernels_are_replayed(device):
+    @fs.kernel
+    def count(total):
+        total[0] += 1
+
+    total = fs.asarray([0])
+
+    @fs.jit
+    def f(a, index):
+        count(total, size=1)
+        return fs.linalg.solve(a, a[0]), fs.fft.rfft(a), a[index], fs.sort(-a[0]), fs.cumsum(a[1])
+
+    for call in range(12):
+        a, index, before = (
+            ramp(8, 8) / 64 + (2 + call) * np.eye(8, dtype=np.float32),
+            [call % 8, 0],
+            total + 0,
+        )
+        expected = np.linalg.solve(a, a[0]), np.fft.rfft(a), a[index], np.sort(-a[0]), np.cumsum(a[1])
+        for got, wanted in zip(f(fs.asarray(a), fs.asarray(index)), expected, strict=True):
+            assert_allclose(got, wanted, atol=1e-4)
+        assert fs.to_numpy(before) == call
+
+
+def test_memory_is_reused_within_a_replay_and_released_with_the_function(device):
+    def make():
+        captured = fs.asarray(ramp(1 << 20))
+
+        def f(x):
+            for _ in range(10):
+                x = x + captured
+                fs.eval(x)
+            return x
+
+        return fs.jit(f)
+
+    gc.collect()
+    x = fs.asarray(ramp(1 << 20))
+    before, f = fs.memory_stats(reset_peak=True).used, make()
+    for _ in range(3):
+        f(x)
+    assert fs.memory_stats().used == before + x.nbytes
+    assert fs.memory_stats().peak <= before + 5 * x.nbytes
+    del f
+    assert fs.memory_stats().used == before
+
+
+def test_tasks_and_threads_share_a_function_and_its_captures(device):
+    calls = fs.asarray(np.zeros(4, np.float32))
+
+    @fs.jit
+    def f(x):
+        y = x + calls * 0
+        calls[...] += 1
+        fs.eval(y)
+        return y * 2
+
+    async def task(number):
+        for _ in range(10):
+            found.append(await fs.aio.to_numpy(f(ramp(4, start=number))) - 2 * ramp(4, start=number))
+
+    async def main():
+        with fs.default_device(device):
+            await asyncio.gather(*map(task, range(4)))
+
+    found, threads = [], [threading.Thread(target=asyncio.run, args=(main(),)) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert_array_equal(found, np.zeros((120, 4)))
+    assert_array_equal(calls, [120] * 4)
+
+
+def test_another_thread_works_and_writes_a_capture_during_a_recording(device):
+    w, seen = fs.asarray(ramp(4)), []
+
+    def elsewhere():
+        w[...] += 1
+        seen.append(float(w.sum()))
+
+    @fs.jit
+    def f(x):
+        y = x + w
+        thread = threading.Thread(target=elsewhere)
+        thread.start()
+        thread.join()
+        return y
+
+    f(fs.zeros(4, fs.float32))
+    assert_array_equal(f(fs.ones(4, fs.float32)), ramp(4) + 2)
+    assert seen == [10]
