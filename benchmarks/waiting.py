@@ -12,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 
 import libraries
 import numpy as np
@@ -99,23 +100,28 @@ async def latency(cupy):
     report("cupy: tiny kernel and to_thread", peer_awaited * 1e6, "µs", ratio)
 
 
-def five_millisecond_product():
-    """A function that makes a matrix product of about that long."""
-    size = 512
+@fs.elementwise
+def churn(value, steps):
+    for _ in range(steps):
+        value = value * 0.5 + 1
+    return value
+
+
+def five_millisecond_kernel():
+    """A function that gives an array whose kernel takes about that long."""
+    x, steps = fs.asarray(np.zeros(32, np.float32)), 10_000
     for _ in range(3):
-        a = fs.asarray(np.ones((size, size), np.float32))
-        seconds = seconds_per_call(lambda a=a: a @ a, fs.synchronize, calls=1, rounds=3)
-        size = 128 * max(1, round(size * (0.005 / seconds) ** (1 / 3) / 128))
-    a = fs.asarray(np.ones((size, size), np.float32))
-    assert float((a @ a)[0, 0]) == size
-    return lambda: a @ a
+        seconds = seconds_per_call(partial(churn, x, steps), fs.synchronize, calls=1, rounds=3)
+        steps = round(steps * 0.005 / seconds)
+    assert (fs.to_numpy(churn(x, steps)) == 2).all()
+    return partial(churn, x, steps)
 
 
 async def long_work():
-    product = five_millisecond_product()
-    blocking = seconds_per_call(product, fs.synchronize, calls=1, rounds=50)
+    long_kernel = five_millisecond_kernel()
+    blocking = seconds_per_call(long_kernel, fs.synchronize, calls=1, rounds=50)
     wall, processor = time.perf_counter(), time.process_time()
-    awaited = await median_seconds(lambda: fs.aio.synchronize(product()), 100)
+    awaited = await median_seconds(lambda: fs.aio.synchronize(long_kernel()), 100)
     cores = (time.process_time() - processor) / (time.perf_counter() - wall)
     report("long kernel and blocking wait", blocking * 1e3, "ms")
     report("long kernel and await", awaited * 1e3, "ms", f"ratio {awaited / blocking:.2f}, goal: 1.10")
@@ -123,7 +129,7 @@ async def long_work():
 
     def launch(count):
         for _ in range(count):
-            fs.eval(product())
+            fs.eval(long_kernel())
 
     async with ticker() as lags:
         for _ in range(10):
@@ -206,9 +212,9 @@ async def serving(peers, row_counts):
 
 async def measure(device, peer_names):
     await cold_compiles()
+    await long_work()  # before the peers' threads can add to the process's time
     peers = {name: libraries.make(name, on_gpu=device != "cpu") for name in peer_names}
     await latency(peers.pop("cupy", None))
-    await long_work()
     await serving(peers, (8, 2048) if device != "cpu" else (8, 64))
 
 

@@ -13,7 +13,9 @@ from fusile._fusion.tiled_matmul import TILINGS, simt
 def ptx_and_log(kernel, architecture="sm_90"):
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     _, program = nvrtc.nvrtcCreateProgram(c.translate(kernel, "cuda").encode(), b"kernel.cu", 0, [], [])
-    options = [f"-arch={architecture}".encode(), b"--fmad=false", b"--ptxas-options=-v"]
+    from fusile._backends.cuda.toolchain import OPTIONS
+
+    options = [option.encode() for option in (f"-arch={architecture}", "--ptxas-options=-v", *OPTIONS)]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)

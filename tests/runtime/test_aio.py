@@ -96,3 +96,18 @@ def test_many_requests_share_weights_from_tasks_and_threads(device):
 def test_importing_fusile_loads_no_driver_compiler_or_asyncio():
     code = "import sys, fusile.aio; print(*{'asyncio', 'cuda', 'llvmlite', 'pyopencl'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""
+
+
+def test_a_users_long_loop_over_little_data_does_not_run_on_the_callers_thread(device):
+    @fs.elementwise
+    def churn(value, steps):
+        for _ in range(steps):
+            value = value * 0.5 + 1
+        return value
+
+    x = fs.asarray(np.zeros(1, np.float32))
+    fs.synchronize(churn(x, 1))
+    y = churn(x, 50_000_000)
+    fs.eval(y)
+    assert not fs.current_stream().record().done()
+    assert float(y[0]) == 2

@@ -7,6 +7,7 @@ import pytest
 
 from fusile import _dtypes as dt
 from fusile import _runtime as rt
+from fusile._backends.cpu import blas
 
 
 def multiply(engine, a, b, transposed=(False, False)):
@@ -45,6 +46,30 @@ def test_every_dtype_and_layout(engine):
             a, b = small_integers((left, m, k), dtype), small_integers((right, k, n), dtype)
             expected = a.astype(complex) @ b.astype(complex)
             np.testing.assert_array_equal(multiply(engine, a, b, transposed).astype(complex), expected)
+
+
+@pytest.mark.parametrize("transposed", [(False, True), (True, False)])
+@pytest.mark.parametrize("batch, m, k, n", [(1, 301, 70, 203), (1, 3, 500, 2100), (2, 1100, 40, 37)])
+def test_products_large_enough_to_be_split(engine, transposed, batch, m, k, n):
+    for dtype in (dt.float32, dt.complex128):
+        a, b = small_integers((batch, m, k), dtype), small_integers((batch, k, n), dtype)
+        np.testing.assert_array_equal(multiply(engine, a, b, transposed), a @ b)
+
+
+def test_the_cpu_multiplies_with_any_blas_that_numpy_has(monkeypatch):
+    monkeypatch.setattr(blas, "native_entry", lambda: None)
+    for size in (5, 150):
+        a, b = small_integers((2, size, 60), dt.float64), small_integers((1, 60, size), dt.float64)
+        np.testing.assert_array_equal(multiply(rt.device("cpu")._engine, a, b, (True, False)), a @ b)
+
+
+def test_numpys_own_blas_threads_are_left_as_they_were():
+    threadpoolctl = pytest.importorskip("threadpoolctl")
+    a = small_integers((1, 300, 300), dt.float32)
+    with threadpoolctl.threadpool_limits(3):
+        before = threadpoolctl.threadpool_info()
+        multiply(rt.device("cpu")._engine, a, a)
+        assert threadpoolctl.threadpool_info() == before
 
 
 def test_more_batches_than_a_grid_axis_holds(engine):

@@ -25,6 +25,9 @@ def wait_if_idle() -> bool:
 def preload(path: str, /) -> None:
     """Opens a shared library without the GIL, if it can."""
 
+def product_entry(library: str, /) -> int:
+    """The CPU kernel that multiplies through the OpenBLAS which the library is linked to. Raises OSError."""
+
 def size_class(nbytes: int, /) -> int:
     """The size of the reusable block that holds `nbytes`."""
 

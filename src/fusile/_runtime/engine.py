@@ -35,9 +35,6 @@ if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
     from fusile._runtime.device_table import Device
 
-#: A product of this many multiplications takes a CPU about as long as waking a thread.
-BRIEF_PRODUCT = 1 << 20
-
 _tf32 = ContextVar("fusile.allow_tf32", default=False)
 
 
@@ -52,13 +49,12 @@ def allow_tf32() -> Iterator[None]:
 
 
 @lru_cache(maxsize=1024)
-def _classify(spec: Gemm, tf32: bool) -> tuple[str, bool]:
-    """Roughly what a BLAS chooses its kernel by, and whether the product is brief."""
+def _classify(spec: Gemm, tf32: bool) -> str:
+    """Roughly what a BLAS chooses its kernel by."""
     dtype, batch, m, n, k, a, b, _ = spec
     magnitudes = [size.bit_length() for size in (batch, m, n, k)]
     aligned = not (a.leading | b.leading | a.offset | b.offset | n) & 7
-    variant = f"{dtype} {a.transposed} {b.transposed} {magnitudes} {aligned} {tf32}"
-    return variant, batch * m * n * k <= BRIEF_PRODUCT
+    return f"{dtype} {a.transposed} {b.transposed} {magnitudes} {aligned} {tf32}"
 
 
 class Engine(_native.Core):
@@ -164,16 +160,18 @@ class Engine(_native.Core):
         variant: Hashable = None,
         brief: bool = False,
         blocks: bool = False,
+        enqueues: bool = False,
     ) -> None:
-        """Runs `function(queue, *handles of the operands)`, a library's work, in the order of the current stream.
+        """Runs `function(queue, *handles of the operands)`, a library's work, in the current stream's order.
 
         Memory that is written but not replaced whole belongs in `reads` as well. A replay calls the function
         again with other handles. Libraries load code as they go, so the first call of each name and `variant`
-        is made on the backlog's thread, as is every call that `blocks` to wait for the device. An exception of
-        the function may surface as a fault.
+        is made on the backlog's thread, as is every call that `blocks` to wait for the device. A function
+        that only `enqueues`, through the queue's methods, needs no thread of its own. An exception of the
+        function may surface as a fault.
         """
         if notes := recorder.local.recorder:
-            options = {"variant": variant, "brief": brief, "blocks": blocks}
+            options = {"variant": variant, "brief": brief, "blocks": blocks, "enqueues": enqueues}
             return notes.note(self, recorder.LibraryStep(name, function, options), operands, reads, writes)
         handles = [memory.handle for memory in operands]
         gate = None
@@ -185,28 +183,30 @@ class Engine(_native.Core):
             gate = SimpleGate()
 
         def run(queue: Queue) -> None:
-            queue.call(lambda: function(queue, *handles), brief)
+            if enqueues:
+                function(queue, *handles)
+            else:
+                queue.call(lambda: function(queue, *handles), brief)
 
         def catch_errors(lane: Lane, check: Check) -> None:
             nonlocal function
             function = check.guard(function)
 
         label = Label(name, sum(each.nbytes for each in {*reads, *writes})) if profiling.active else None
-        checker = catch_errors if self.backend.calls_later else None
+        checker = catch_errors if self.backend.calls_later and not enqueues else None
         self.submit(current_stream(), label, run, [*reads], [*writes], gate=gate, checker=checker)
 
     def gemm(self, spec: Gemm, out: Memory, a: Memory, b: Memory, whole: bool) -> None:
         """`whole` says that the product replaces all of `out`."""
         tf32 = _tf32.get()
-        variant, brief = _classify(spec, tf32)
         self.call(
             "gemm",
             lambda queue, *handles: queue.gemm(spec, *handles, tf32),
             [a, b] if whole else [a, b, out],
             [out],
             operands=(out, a, b),
-            variant=variant,
-            brief=brief,
+            variant=_classify(spec, tf32),
+            enqueues=True,
         )
 
     # The door

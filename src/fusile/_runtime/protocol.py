@@ -53,6 +53,11 @@ class Matrix(NamedTuple):
     batch_stride: int
     transposed: bool  #: the unit stride runs down the rows
 
+    def for_blas(self, rows: int, columns: int) -> Matrix:
+        """A BLAS checks the leading dimension even where there is one line, and it means nothing."""
+        lines, length = (columns, rows) if self.transposed else (rows, columns)
+        return self._replace(leading=length) if lines == 1 else self
+
 
 class Gemm(NamedTuple):
     """`out = a @ b` for `batch` pairs of shapes (m, k) and (k, n). No size is 0; `out` is not transposed."""
@@ -159,7 +164,7 @@ class Queue(Protocol):
         """Runs a function that uses a library on this queue. A brief one is not worth another thread."""
 
     def gemm(self, spec: Gemm, out: Any, a: Any, b: Any, tf32: bool) -> None:
-        """For use within `call`, and only with the dtypes of `Limits.blas`."""
+        """Only with the dtypes of `Limits.blas`."""
 
     def record(self) -> Any:
         """An event that passes once everything before it has run."""

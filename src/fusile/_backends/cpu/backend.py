@@ -8,16 +8,15 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fusile import _dtypes as dt
+from fusile._backends.cpu import blas
 from fusile._compiler.llvm import MAX_GROUP
 from fusile._errors import DeviceError
 from fusile._runtime import _native
-from fusile._runtime.protocol import Bytes, Gemm, Limits, Matrix, Toolchain
+from fusile._runtime.protocol import Bytes, Gemm, Limits, Toolchain
 from fusile._runtime.workers import Workers
 
 ALIGNMENT = 64
@@ -94,6 +93,7 @@ def _toolchain() -> Toolchain:
 class CpuQueue(_native.CpuQueue):
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
+        self._threads = threads
         self._caller = Workers("library", 1)
 
     def upload(self, handle: Bytes, host: Bytes) -> None:
@@ -123,15 +123,12 @@ class CpuQueue(_native.CpuQueue):
         self.hold()
 
     def gemm(self, spec: Gemm, out: Bytes, a: Bytes, b: Bytes, tf32: bool) -> None:
-        def view(handle: Bytes, matrix: Matrix, rows: int, columns: int) -> NDArray[Any]:
-            size = spec.dtype.itemsize
-            steps = (size, size * matrix.leading) if matrix.transposed else (size * matrix.leading, size)
-            strides = (size * matrix.batch_stride, *steps)
-            return np.ndarray((spec.batch, rows, columns), spec.dtype, handle, size * matrix.offset, strides)
-
-        left, right = view(a, spec.a, spec.m, spec.k), view(b, spec.b, spec.k, spec.n)
-        with np.errstate(all="ignore"):
-            np.matmul(left, right, out=view(out, spec.out, spec.m, spec.n))
+        entry = blas.native_entry()
+        if entry is None:
+            return self.call(lambda: blas.multiply_in_numpy(spec, out, a, b), blas.is_brief(spec))
+        grid, scalars = blas.tile(spec, self._threads)
+        addresses = [out.ctypes.data, a.ctypes.data, b.ctypes.data]
+        self.launch(entry, grid, (1, 1, 1), addresses, scalars, blas.is_brief(spec))
 
     def record(self) -> int:
         return self.pushed

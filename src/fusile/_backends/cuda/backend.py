@@ -209,6 +209,7 @@ class CudaQueue(_native.CudaQueue):
         function()
 
     def gemm(self, spec: Gemm, out: int, a: int, b: int, tf32: bool) -> None:
+        self.enter()
         self._backend.blas.gemm(self.stream, self._workspace, spec, out, a, b, tf32)
 
     def transform(self, spec: Transform, inverse: bool, source: int, target: int) -> None:

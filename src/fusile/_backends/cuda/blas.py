@@ -84,9 +84,7 @@ def _arguments(spec: Gemm, tf32: bool) -> tuple[Any, ...]:
 
     def operand(matrix: Matrix, rows: int, columns: int) -> tuple[int, tuple[int, ...]]:
         """Its offset in bytes, and what follows its address."""
-        lines, length = (columns, rows) if matrix.transposed else (rows, columns)
-        # cuBLAS checks the leading dimension even where there is one line, and it means nothing.
-        layout = DATA_TYPES[dtype], length if lines == 1 else matrix.leading
+        layout = DATA_TYPES[dtype], matrix.for_blas(rows, columns).leading
         return matrix.offset * dtype.itemsize, layout if batch == 1 else (*layout, matrix.batch_stride)
 
     head = b.transposed, a.transposed, n, m, k, one

@@ -151,6 +151,7 @@ static PyModuleDef definition = {
         {"running_loop", running_loop, METH_NOARGS, NULL},
         {"stream_stack", stream_stack, METH_NOARGS, NULL},
         {"wait_if_idle", wait_if_idle, METH_NOARGS, NULL},
+        {"product_entry", product_entry, METH_VARARGS, NULL},
         {"preload", preload, METH_VARARGS, NULL},
         {"size_class", round_to_size_class, METH_O, NULL},
         {0},

@@ -77,5 +77,7 @@ int poll_status(int (*query)(void *), void *subject, int pending, double seconds
 /* Looks up a NULL-terminated list of names in a shared library and what that depends on. */
 int load_symbols(const char *library, const char *const *names, void **functions);
 
+PyObject *product_entry(PyObject *module, PyObject *args);
+
 extern PyTypeObject QueueType, CpuQueueType, CudaQueueType, OpenClQueueType, MailboxType;
 extern PyTypeObject CodeType, CoreType, LaneType, MemoryType;

@@ -1,0 +1,86 @@
+/* A batch of matrix products as a CPU kernel: each group hands one tile to NumPy's OpenBLAS.
+ *
+ * OpenBLAS's own threads spin for milliseconds after each call, which starves the kernels that follow.
+ * So it is held to one thread while any tile is running, and the pool supplies the parallelism. */
+#include "native.h"
+
+enum { ROW_MAJOR = 101, PLAIN = 111 };
+
+#define GEMM(Scalar)                                                                                        \
+    (int order, int a_form, int b_form, int64_t m, int64_t n, int64_t k, Scalar alpha, const void *a,       \
+     int64_t a_leading, const void *b, int64_t b_leading, Scalar beta, void *out, int64_t out_leading)
+
+static struct {
+    void (*float32) GEMM(float);
+    void (*float64) GEMM(double);
+    void (*complex64) GEMM(const float *);
+    void (*complex128) GEMM(const double *);
+    int (*get_threads)(void);
+    void (*set_threads)(int);
+} blas;
+
+static const char *const names[] = {"scipy_cblas_sgemm64_", "scipy_cblas_dgemm64_", "scipy_cblas_cgemm64_",
+                                    "scipy_cblas_zgemm64_", "scipy_openblas_get_num_threads64_",
+                                    "scipy_openblas_set_num_threads64_", NULL};
+
+typedef struct {
+    int64_t offset, leading, batch_stride, transposed;
+} Matrix;
+
+typedef struct {
+    char *out_data, *a_data, *b_data;
+    int64_t kind; /* NumPy's letter for the dtype */
+    int64_t item_size, m, n, k, tile_rows, tile_columns;
+    Matrix a, b, out;
+} Product;
+
+static void count_users(int change) {
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    static int users, usual_threads;
+    pthread_mutex_lock(&mutex);
+    if (users == 0 && (usual_threads = blas.get_threads()) > 1) blas.set_threads(1);
+    users += change;
+    if (users == 0 && usual_threads > 1) blas.set_threads(usual_threads);
+    pthread_mutex_unlock(&mutex);
+}
+
+static int64_t position(const Matrix *matrix, int64_t batch, int64_t row, int64_t column) {
+    int64_t within = matrix->transposed ? column * matrix->leading + row : row * matrix->leading + column;
+    return matrix->offset + batch * matrix->batch_stride + within;
+}
+
+static void multiply_tile(const Product *p, int64_t batch, int64_t row, int64_t column) {
+    int64_t m = Py_MIN(p->tile_rows, p->m - row), n = Py_MIN(p->tile_columns, p->n - column);
+    char *a = p->a_data + p->item_size * position(&p->a, batch, row, 0);
+    char *b = p->b_data + p->item_size * position(&p->b, batch, 0, column);
+    char *out = p->out_data + p->item_size * position(&p->out, batch, row, column);
+    static const float floats[] = {1, 0, 0};
+    static const double doubles[] = {1, 0, 0};
+
+#define CALL(function, one, zero)                                                                           \
+    blas.function(ROW_MAJOR, PLAIN + (int)p->a.transposed, PLAIN + (int)p->b.transposed, m, n, p->k, one, a, \
+                  p->a.leading, b, p->b.leading, zero, out, p->out.leading)
+    switch (p->kind) {
+    case 'f': CALL(float32, 1, 0); break;
+    case 'd': CALL(float64, 1, 0); break;
+    case 'F': CALL(complex64, floats, floats + 1); break;
+    case 'D': CALL(complex128, doubles, doubles + 1); break;
+    }
+}
+
+/* The grid is tiles across, tiles down, and batches. */
+static void multiply_tiles(const Product *p, const uint32_t shape[6], uint64_t first, uint64_t last) {
+    count_users(+1);
+    for (uint64_t group = first; group < last; group++) {
+        int64_t across = group % shape[0], down = group / shape[0] % shape[1];
+        multiply_tile(p, group / shape[0] / shape[1], down * p->tile_rows, across * p->tile_columns);
+    }
+    count_users(-1);
+}
+
+PyObject *product_entry(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *library;
+    if (!PyArg_ParseTuple(args, "s", &library) || load_symbols(library, names, (void **)&blas) < 0)
+        return NULL;
+    return PyLong_FromVoidPtr((void *)multiply_tiles);
+}
