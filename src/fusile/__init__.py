@@ -37,15 +37,26 @@ from fusile._jit import *
 from fusile._kernels import *
 from fusile._numpy.calculus import *
 from fusile._numpy.contractions import *
+from fusile._numpy.curves import *
 from fusile._numpy.dtypes import *
+from fusile._numpy.editing import *
+from fusile._numpy.einsum import *
 from fusile._numpy.grids import *
+from fusile._numpy.histograms import *
+from fusile._numpy.host import *
 from fusile._numpy.inspection import *
 from fusile._numpy.matrices import *
+from fusile._numpy.nans import *
+from fusile._numpy.ordering import *
 from fusile._numpy.padding import *
 from fusile._numpy.pointwise import *
+from fusile._numpy.positions import *
+from fusile._numpy.quantiles import *
 from fusile._numpy.rearranging import *
+from fusile._numpy.signals import *
 from fusile._numpy.spellings import *
 from fusile._numpy.stacking import *
+from fusile._numpy.statistics import *
 from fusile._runtime import Device as Device
 from fusile._runtime import Event as Event
 from fusile._runtime import Stream as Stream

@@ -46,7 +46,7 @@ def assert_same(found, expected):
         for pair in zip(found, expected, strict=True):
             assert_same(*pair)
     elif isinstance(expected, np.ndarray | np.generic) and isinstance(found, fs.Array):
-        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape), (found, expected)
         tolerance = 500 * np.finfo(expected.dtype).eps if expected.dtype.kind in "fc" else 0
         np.testing.assert_allclose(fs.to_numpy(found), expected, min(tolerance, 0.01), tolerance / 20)
     else:

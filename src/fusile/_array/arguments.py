@@ -77,6 +77,13 @@ def as_axes(name: str, axes: Axes, ndim: int) -> Shape:
     return found
 
 
+def is_fortran(name: str, order: str) -> bool:
+    """Whether `order=` asks for the first axis to vary fastest."""
+    if order not in ("C", "F"):
+        raise ValueError(f'{name}: order={order!r} is not supported. Pass "C" or "F".')
+    return order == "F"
+
+
 def broadcast(name: str, *shapes: Shape) -> Shape:
     rank = max(map(len, shapes), default=0)
     result = [1] * rank

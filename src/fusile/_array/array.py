@@ -31,6 +31,10 @@ class Mode(enum.Enum):
     WRITABLE = enum.auto()
     SCALAR = enum.auto()  #: stands where NumPy gives a scalar, so `+=` rebinds
     OVERLAPPING = "its elements share memory, as a broadcast array's do. Write to a copy."
+    PART = (
+        "it is a copy of the real or imaginary part of an array that is still in use, which would not see "
+        "the write. Assign to z.real or z.imag itself, or write to a copy."
+    )
     READ_ONLY = "it is read-only. Write to a copy."
     PICKED = (
         "it was picked by an index on the device, so it is a copy where NumPy gives a view. "
@@ -147,13 +151,35 @@ class Array(Methods):
 
     @property
     def real(self) -> Array:
-        """The real part."""
-        return elementwise.apply(ops.real, self) if self.dtype in dt.COMPLEX else self
+        """The real part. Of a complex array it is a copy, but the attribute can be assigned to."""
+        return reinterpretation.part(ops.real, self) if self.dtype in dt.COMPLEX else self
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        reinterpretation.assign_part(ops.real, self, value)
 
     @property
     def imag(self) -> Array:
-        """The imaginary part."""
-        return elementwise.apply(ops.imag, self)
+        """The imaginary part. It is a copy, but the attribute can be assigned to."""
+        return reinterpretation.part(ops.imag, self)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        reinterpretation.assign_part(ops.imag, self, value)
+
+    @property
+    def base(self) -> Array | None:
+        """The array whose elements a view shows, or None if this is no view."""
+        return self._base
+
+    @property
+    def flat(self) -> flattening.Flat:
+        """The elements in C order, to iterate over, index or assign to."""
+        return flattening.Flat(self)
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self.flat[:] = value
 
     # Elements
 
@@ -195,6 +221,10 @@ class Array(Methods):
     def tolist(self) -> Any:
         """The elements as nested lists of Python numbers."""
         return transfer.read(self, "tolist()").tolist()
+
+    def tobytes(self) -> bytes:
+        """The elements' bytes in C order."""
+        return transfer.read(self, "tobytes()").tobytes()
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -280,9 +310,15 @@ class Array(Methods):
 
     # Methods
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Array:
+    def astype(self, dtype: Any, *, casting: str = "unsafe", copy: bool = True) -> Array:
         """The elements converted to `dtype`."""
+        if casting != "unsafe":
+            casts.check("astype", self.dtype, dt.canonical(dtype), casting)
         return elementwise.astype(self, dtype, copy=copy)
+
+    def view(self, dtype: Any = None) -> Array:
+        """A view of the whole array. With another `dtype`, a read-only copy of its bytes as that dtype."""
+        return reinterpretation.view(self, self.dtype if dtype is None else dt.canonical(dtype))
 
     def copy(self) -> Array:
         """A copy in C order. It is made only when one of the two is written, or is asked for."""
@@ -298,9 +334,9 @@ class Array(Methods):
             raise ValueError("to_device: stream= is not supported. Use `with fs.Stream():` around the call.")
         return transfer.move(self, arguments.engine_of(device))
 
-    def reshape(self, *shape: Any, copy: bool | None = None) -> Array:
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
         """The same elements in another shape: a view where strides allow."""
-        return views.reshape(self, shape[0] if len(shape) == 1 else shape, copy=copy)
+        return views.reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
     def transpose(self, *axes: Any) -> Array:
         """A view with the axes permuted, by default reversed."""
@@ -314,13 +350,13 @@ class Array(Methods):
         """A view without the given axes of length 1, by default all of them."""
         return views.squeeze(self, axis)
 
-    def ravel(self) -> Array:
+    def ravel(self, order: str = "C") -> Array:
         """The elements along one axis: a view if they are contiguous."""
-        return views.ravel(self)
+        return views.ravel(self, order)
 
-    def flatten(self) -> Array:
+    def flatten(self, order: str = "C") -> Array:
         """A copy of the elements along one axis."""
-        return self.copy().reshape(-1)
+        return views.reshape(self, self.size, order, copy=True)
 
     sum, prod = _method("reductions", "sum"), _method("reductions", "prod")
     min, max = _method("reductions", "min"), _method("reductions", "max")
@@ -365,10 +401,13 @@ from fusile._array import (  # noqa: E402
     arguments,
     assignment,
     elementwise,
+    flattening,
     indexing,
     printing,
     products,
     reductions,
+    reinterpretation,
     transfer,
     views,
 )
+from fusile._array import casting as casts  # noqa: E402

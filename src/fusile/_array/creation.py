@@ -82,6 +82,14 @@ def operands(name: str, *values: Any) -> list[Array]:
     return [operand(name, x, engine) for x in values]
 
 
+def mask(name: str, where: Any, beside: Array) -> Array:
+    """The argument `where=` as a boolean array."""
+    found = operand(name, where, beside._value.engine)
+    if found.dtype is not dt.bool_ and hasattr(where, "dtype"):
+        raise TypeError(f"{name}: where= must be boolean, not {found.dtype}. Pass a comparison.")
+    return elementwise.as_dtype(found, dt.bool_)
+
+
 def implicit(name: str, obj: Any, engine: Engine | None, dtype: DType | None = None) -> Array:
     """Uploads an operand that the user did not ask to have uploaded."""
     found = on_a_device(obj, engine)

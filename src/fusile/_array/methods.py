@@ -6,6 +6,7 @@ program would: in the array's namespace.
 
 from __future__ import annotations
 
+import operator
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -25,9 +26,7 @@ class Methods:
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         """The module `fusile`, which implements the Array API standard."""
         if api_version is not None and api_version not in API_VERSIONS:
-            raise ValueError(
-                f"version {api_version!r} of the Array API is not among {', '.join(API_VERSIONS)}"
-            )
+            raise ValueError(f"api_version {api_version!r} is not one of {', '.join(API_VERSIONS)}")
         return _namespace()
 
     def __round__(self: Any, ndigits: int | None = None) -> Any:
@@ -65,3 +64,53 @@ class Methods:
     def nonzero(self) -> tuple[Array, ...]:
         """For each axis, the indices of the elements that are not zero. It waits for the device."""
         return _namespace().nonzero(self)
+
+    def take(
+        self, indices: Any, axis: int | None = None, out: Array | None = None, mode: str = "raise"
+    ) -> Array:
+        """The elements at `indices` along `axis`, or in the flattened array."""
+        return _namespace().take(self, indices, axis=axis, out=out, mode=mode)
+
+    def put(self, indices: Any, values: Any, mode: str = "raise") -> None:
+        """Writes `values` at `indices` of the flattened array."""
+        _namespace().put(self, indices, values, mode=mode)
+
+    def compress(self, condition: Any, axis: int | None = None, out: Array | None = None) -> Array:
+        """The slices along `axis` for which the vector `condition` is true."""
+        return _namespace().compress(condition, self, axis, out)
+
+    def choose(self, choices: Any, out: Array | None = None, mode: str = "raise") -> Array:
+        """At each place, the element of the choice that this array numbers."""
+        return _namespace().choose(self, choices, out, mode)
+
+    def repeat(self, repeats: Any, axis: int | None = None) -> Array:
+        """Each element along `axis`, or of the flattened array, `repeats` times in a row."""
+        return _namespace().repeat(self, repeats, axis=axis)
+
+    def cumsum(self, axis: int | None = None, dtype: Any = None, out: Array | None = None) -> Array:
+        """The running sum along `axis`, or of the flattened array."""
+        return _namespace().cumsum(self, axis, dtype, out)
+
+    def cumprod(self, axis: int | None = None, dtype: Any = None, out: Array | None = None) -> Array:
+        """The running product along `axis`, or of the flattened array."""
+        return _namespace().cumprod(self, axis, dtype, out)
+
+    def sort(self: Any, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
+        """Sorts along `axis`, in place."""
+        self[...] = _namespace().sort(self, axis=operator.index(axis), kind=kind, stable=stable)
+
+    def argsort(self, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Array:
+        """The indices that would sort along `axis`."""
+        return _namespace().argsort(self, axis=axis, kind=kind, stable=stable)
+
+    def partition(self: Any, kth: Any, axis: int = -1) -> None:
+        """Moves no greater elements before position `kth` and no lesser ones after it, in place."""
+        self[...] = _namespace().partition(self, kth, operator.index(axis))
+
+    def argpartition(self, kth: Any, axis: int | None = -1) -> Array:
+        """The indices that would `partition` the array."""
+        return _namespace().argpartition(self, kth, axis)
+
+    def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> Array:
+        """Where the values `v` would go in this sorted vector."""
+        return _namespace().searchsorted(self, v, side=side, sorter=sorter)

@@ -12,6 +12,7 @@ from fusile._array import arguments, assignment, creation, elementwise, recordin
 from fusile._array.arguments import Axes
 from fusile._array.array import Array, own
 from fusile._compiler import ops
+from fusile._compiler.op import OPS, Op
 from fusile._dtypes import DType
 from fusile._fusion import operations
 from fusile._fusion.evaluation import check_dtype, pending
@@ -23,36 +24,78 @@ __all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std"
 
 
 def sum(
-    x: Any, /, axis: Axes = None, dtype: Any = None, out: Array | None = None, keepdims: bool = False
+    x: Any,
+    /,
+    axis: Axes = None,
+    dtype: Any = None,
+    out: Array | None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Array:
     """The sum over `axis`. Small integers are summed in 64 bits, and half precision in float32."""
-    return assignment.store_result("sum", out, _arithmetic(operations.SUM, x, axis, dtype, keepdims))
+    result = _arithmetic(operations.SUM, x, axis, dtype, keepdims, where)
+    return assignment.store_result(
+        "sum", out, result if initial is None else _begun(ops.add, initial, result)
+    )
 
 
 def prod(
-    x: Any, /, axis: Axes = None, dtype: Any = None, out: Array | None = None, keepdims: bool = False
+    x: Any,
+    /,
+    axis: Axes = None,
+    dtype: Any = None,
+    out: Array | None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Array:
     """The product over `axis`."""
-    return assignment.store_result("prod", out, _arithmetic(operations.PROD, x, axis, dtype, keepdims))
+    result = _arithmetic(operations.PROD, x, axis, dtype, keepdims, where)
+    return assignment.store_result(
+        "prod", out, result if initial is None else _begun(ops.multiply, initial, result)
+    )
 
 
-def min(x: Any, /, axis: Axes = None, out: Array | None = None, keepdims: bool = False) -> Array:
-    """The least element over `axis`, or NaN if there is one."""
-    return assignment.store_result("min", out, reduce(operations.MIN, x, axis, keepdims))
+def min(
+    x: Any,
+    /,
+    axis: Axes = None,
+    out: Array | None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Array:
+    """The least element over `axis`, or NaN if there is one. `where` needs an `initial`."""
+    return assignment.store_result("min", out, _extreme(operations.MIN, x, axis, keepdims, initial, where))
 
 
-def max(x: Any, /, axis: Axes = None, out: Array | None = None, keepdims: bool = False) -> Array:
-    """The greatest element over `axis`, or NaN if there is one."""
-    return assignment.store_result("max", out, reduce(operations.MAX, x, axis, keepdims))
+def max(
+    x: Any,
+    /,
+    axis: Axes = None,
+    out: Array | None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Array:
+    """The greatest element over `axis`, or NaN if there is one. `where` needs an `initial`."""
+    return assignment.store_result("max", out, _extreme(operations.MAX, x, axis, keepdims, initial, where))
 
 
-def any(x: Any, /, axis: Axes = None, out: Array | None = None, keepdims: bool = False) -> Array:
+def any(
+    x: Any, /, axis: Axes = None, out: Array | None = None, keepdims: bool = False, *, where: Any = True
+) -> Array:
     """Whether some element over `axis` is not zero."""
+    x = masked("any", x, where, False)
     return assignment.store_result("any", out, reduce(operations.ANY, x, axis, keepdims, dt.bool_))
 
 
-def all(x: Any, /, axis: Axes = None, out: Array | None = None, keepdims: bool = False) -> Array:
+def all(
+    x: Any, /, axis: Axes = None, out: Array | None = None, keepdims: bool = False, *, where: Any = True
+) -> Array:
     """Whether no element over `axis` is zero."""
+    x = masked("all", x, where, True)
     return assignment.store_result("all", out, reduce(operations.ALL, x, axis, keepdims, dt.bool_))
 
 
@@ -67,12 +110,20 @@ def argmax(x: Any, /, axis: int | None = None, out: Array | None = None, *, keep
 
 
 def mean(
-    x: Any, /, axis: Axes = None, dtype: Any = None, out: Array | None = None, keepdims: bool = False
+    x: Any,
+    /,
+    axis: Axes = None,
+    dtype: Any = None,
+    out: Array | None = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
 ) -> Array:
     """The mean over `axis`. That of integers is a float64."""
     x = creation.operand("mean", x)
     axes, dtype = arguments.as_axes("mean", axis, x.ndim), _floating(x, dtype)
-    result = reduce(operations.SUM, x, axes, keepdims, dt.widened(dtype)) / _count(x.shape, axes)
+    total = reduce(operations.SUM, masked("mean", x, where, False), axes, keepdims, dt.widened(dtype))
+    result = total / _counted("mean", x, axes, keepdims, where, total.dtype)
     return assignment.store_result("mean", out, elementwise.as_dtype(result, dtype))
 
 
@@ -85,10 +136,11 @@ def var(
     ddof: float = 0,
     keepdims: bool = False,
     *,
+    where: Any = True,
     correction: float | None = None,
 ) -> Array:
     """The variance over `axis`. The divisor is the count less `ddof`, which `correction` is another name for."""
-    variance, dtype = _variance("var", x, axis, dtype, ddof, correction, keepdims)
+    variance, dtype = _variance("var", x, axis, dtype, ddof, correction, keepdims, where)
     return assignment.store_result("var", out, elementwise.as_dtype(variance, dtype))
 
 
@@ -101,17 +153,25 @@ def std(
     ddof: float = 0,
     keepdims: bool = False,
     *,
+    where: Any = True,
     correction: float | None = None,
 ) -> Array:
     """The square root of `var`."""
-    variance, dtype = _variance("std", x, axis, dtype, ddof, correction, keepdims)
+    variance, dtype = _variance("std", x, axis, dtype, ddof, correction, keepdims, where)
     return assignment.store_result(
         "std", out, elementwise.as_dtype(elementwise.apply(ops.sqrt, variance), dtype)
     )
 
 
 def _variance(
-    name: str, x: Any, axis: Axes, dtype: Any, ddof: float, correction: float | None, keepdims: bool
+    name: str,
+    x: Any,
+    axis: Axes,
+    dtype: Any,
+    ddof: float,
+    correction: float | None,
+    keepdims: bool,
+    where: Any,
 ) -> tuple[Array, DType]:
     """The variance in full precision, and the dtype that the caller gives it."""
     if correction is not None and ddof:
@@ -119,9 +179,13 @@ def _variance(
     x = creation.operand(name, x)
     axes, dtype = arguments.as_axes(name, axis, x.ndim), _floating(x, dtype)
     wide = dt.widened(ops.result_type(dtype, complex) if x.dtype in dt.COMPLEX else dtype)
-    deviation = elementwise.as_dtype(x, wide) - mean(x, axes, wide, keepdims=True)
+    deviation = elementwise.as_dtype(x, wide) - mean(x, axes, wide, keepdims=True, where=where)
+    deviation = masked(name, deviation, where, False)
     squares = deviation.real**2 + deviation.imag**2 if wide in dt.COMPLEX else deviation * deviation
-    freedom = builtins.max(_count(x.shape, axes) - float(ddof if correction is None else correction), 0)
+    freedom = _counted(name, x, axes, keepdims, where, wide) - float(
+        ddof if correction is None else correction
+    )
+    freedom = builtins.max(freedom, 0) if where is True else elementwise.apply(ops.maximum, freedom, 0)
     return sum(squares, axes, keepdims=keepdims) / freedom, dt.real_part(dtype)
 
 
@@ -135,8 +199,45 @@ def _count(shape: Shape, axes: Sequence[int]) -> int:
     return math.prod([shape[axis] for axis in axes])
 
 
-def _arithmetic(reducer: Reducer, x: Any, axis: Axes, dtype: Any, keepdims: bool) -> Array:
+def _counted(name: str, x: Array, axes: Shape, keepdims: bool, where: Any, dtype: DType) -> Any:
+    """How many elements go into each result: a number, or under a mask an array that can divide `dtype`."""
+    if where is True:
+        return _count(x.shape, axes)
+    return sum(_mask(name, where, x), axes, keepdims=keepdims).astype(dt.real_part(dtype))
+
+
+def _mask(name: str, where: Any, x: Array) -> Array:
+    mask = creation.mask(name, where, x)
+    if not arguments.broadcasts_to(mask.shape, x.shape):
+        raise ValueError(f"{name}: where= of shape {mask.shape} does not broadcast to shape {x.shape}")
+    return elementwise.converted(mask, dt.bool_, x.shape)
+
+
+def masked(name: str, x: Any, where: Any, neutral: Any) -> Array:
+    """`x` with `neutral` at the places that `where=` leaves out."""
+    x = creation.operand(name, x)
+    return x if where is True else elementwise.apply(ops.where, _mask(name, where, x), x, neutral)
+
+
+def _begun(op: Op, initial: Any, result: Array) -> Array:
+    return elementwise.apply(op, creation.full_like(result, initial, shape=()), result)
+
+
+def _extreme(reducer: Reducer, x: Any, axis: Axes, keepdims: bool, initial: Any, where: Any) -> Array:
+    if initial is None:
+        if where is not True:
+            raise ValueError(f"{reducer.name}: where= needs initial=, for when it leaves out everything")
+        return reduce(reducer, x, axis, keepdims)
     x = creation.operand(reducer.name, x)
+    initial = creation.full_like(x, initial, shape=())
+    if not x.size:
+        return elementwise.converted(initial, x.dtype, sum(x, axis, keepdims=keepdims).shape)[()]
+    result = reduce(reducer, masked(reducer.name, x, where, initial), axis, keepdims)
+    return elementwise.apply(OPS[reducer.op], initial, result)
+
+
+def _arithmetic(reducer: Reducer, x: Any, axis: Axes, dtype: Any, keepdims: bool, where: Any) -> Array:
+    x = masked(reducer.name, x, where, bool(reducer.neutral))
     if dtype is not None:
         return reduce(reducer, elementwise.as_dtype(x, dt.canonical(dtype)), axis, keepdims)
     natural = {"b": dt.int64, "i": dt.int64, "u": dt.uint64}.get(dt.kind(x.dtype))

@@ -83,7 +83,7 @@ def _cumulative(
 def scan(op_name: str, x: Array, axis: int, dtype: Any = None) -> Array:
     """What `ufunc.accumulate` gives for a binary op of the table. It is parallel if the op is associative."""
     axis = arguments.as_axis(f"{op_name}.accumulate", axis, x.ndim)
-    dtype = _natural(op_name, x.dtype) if dtype is None else dt.canonical(dtype)
+    dtype = natural_type(op_name, x.dtype) if dtype is None else dt.canonical(dtype)
     if (output := OPS[op_name].resolve((dtype, dtype)).output) is not dtype:
         raise TypeError(f"{op_name}.accumulate: on {dtype} the op gives {output}, so it cannot be repeated")
     check_dtype(x._value.engine, dtype)
@@ -98,7 +98,7 @@ def scan(op_name: str, x: Array, axis: int, dtype: Any = None) -> Array:
     return result
 
 
-def _natural(op_name: str, dtype: DType) -> DType:
+def natural_type(op_name: str, dtype: DType) -> DType:
     if op_name in ("add", "multiply"):
         return {"b": dt.int64, "i": dt.int64, "u": dt.uint64}.get(dt.kind(dtype), dtype)
     typed = OPS[op_name].resolve((dtype, dtype))

@@ -6,8 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._array import assignment, creation, elementwise
+from fusile._array import assignment, creation, elementwise, folding, scans
 from fusile._array import casting as casts
+from fusile._array.arguments import Axes
 from fusile._array.array import Array
 from fusile._compiler import ops
 from fusile._compiler.op import Op
@@ -55,9 +56,8 @@ class Ufunc:
             result = self._cast_and_apply(operands, None if dtype is None else dt.canonical(dtype), casting)
         if out is None and where is True:
             return result
-        return store(
-            op.name, out[0] if isinstance(out, tuple) and len(out) == 1 else out, result, where, casting
-        )
+        target = out[0] if isinstance(out, tuple) and len(out) == 1 else out
+        return _store(op.name, target, result, where, casting)
 
     def _cast_and_apply(self, operands: tuple[Any, ...], dtype: DType | None, casting: str) -> Array:
         op = self._op
@@ -77,6 +77,44 @@ class Ufunc:
         pairs = zip(operands, typed.inputs, strict=True)
         return elementwise.apply(op, *[creation.asarray(x, d, device=engine.device) for x, d in pairs])
 
+    def reduce(
+        self,
+        array: Any,
+        /,
+        axis: Axes = 0,
+        dtype: Any = None,
+        out: Array | None = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Array:
+        """The elements along `axis` combined by this function, as `add.reduce` is `sum`."""
+        result = folding.reduce(self._binary("reduce"), array, axis, dtype, keepdims, initial, where)
+        return assignment.store_result(f"{self.__name__}.reduce", out, result)
+
+    def accumulate(self, array: Any, /, axis: int = 0, dtype: Any = None, out: Array | None = None) -> Array:
+        """`reduce` of the first 1, 2, 3... elements along `axis`, as `add.accumulate` is `cumsum`."""
+        name = f"{self._binary('accumulate').name}.accumulate"
+        result = scans.scan(self.__name__, creation.operand(name, array), axis, dtype)
+        return assignment.store_result(name, out, result)
+
+    def outer(self, a: Any, b: Any, /, **keywords: Any) -> Array:
+        """This function of every pair of an element of `a` and one of `b`. The axes of `a` come first."""
+        x, y = creation.operands(f"{self._binary('outer').name}.outer", a, b)
+        return self(x.reshape(x.shape + (1,) * y.ndim), y, **keywords)
+
+    def at(self, a: Array, indices: Any, b: Any = None, /) -> None:
+        """Updates `a[indices]` in place, once for each time that an index occurs."""
+        if (b is None) != (self.nin == 1):
+            complaint = "takes no" if self.nin == 1 else "needs a"
+            raise ValueError(f"{self.__name__}.at: {complaint} second operand")
+        folding.at(self._op, a, indices, b)
+
+    def _binary(self, method: str) -> Op:
+        if self.nin != 2:
+            raise ValueError(f"{self.__name__}.{method}: only a function of two operands has this method")
+        return self._op
+
     def __repr__(self) -> str:
         return f"<fusile ufunc {self.__name__!r}>"
 
@@ -88,19 +126,12 @@ def _named(name: str) -> Ufunc:
     return UFUNCS[name]
 
 
-def store(name: str, out: Any, result: Array, where: Any = True, casting: str = "same_kind") -> Array:
+def _store(name: str, out: Any, result: Array, where: Any, casting: str) -> Array:
     """`store_result` under a mask and a casting rule. With no `out`, the masked places hold 0."""
     if type(out) is Array and result.dtype is not out.dtype:
         casts.check(name, result.dtype, out.dtype, casting)
         result = result.astype(out.dtype)
     if where is not True:
         rest = out if type(out) is Array else result.dtype.type(0)
-        result = elementwise.apply(ops.where, as_mask(name, where, result), result, rest)
+        result = elementwise.apply(ops.where, creation.mask(name, where, result), result, rest)
     return assignment.store_result(name, out, result)
-
-
-def as_mask(name: str, where: Any, beside: Array) -> Array:
-    mask = creation.operand(name, where, beside._value.engine)
-    if mask.dtype is not dt.bool_ and hasattr(where, "dtype"):
-        raise TypeError(f"{name}: where= must be boolean, not {mask.dtype}. Pass a comparison.")
-    return elementwise.as_dtype(mask, dt.bool_)

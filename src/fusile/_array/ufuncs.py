@@ -1,6 +1,6 @@
 """The op table's public entries under their names, written out so that type checkers and editors see them.
 
-`where` and `round` are not here: they take further arguments, so they are ordinary functions.
+`where`, `round`, `real` and `imag` are not here: as in NumPy, they are ordinary functions.
 """
 
 from fusile._array.ufunc import Ufunc as _Ufunc
@@ -25,11 +25,6 @@ fabs = _Ufunc(_ops.fabs, "The magnitude of a real number, in floating point.")
 sign = _Ufunc(_ops.sign, "`x / abs(x)`, and 0 at 0.")
 gcd = _Ufunc(_ops.gcd, "The greatest common divisor.")
 lcm = _Ufunc(_ops.lcm, "The least common multiple.")
-
-# Complex numbers
-
-real = _Ufunc(_ops.real, "The real part.")
-imag = _Ufunc(_ops.imag, "The imaginary part.")
 conj = _Ufunc(_ops.conj, "The complex conjugate.")
 
 # Comparing and choosing
@@ -44,9 +39,7 @@ maximum = _Ufunc(_ops.maximum, "The greater operand, or NaN if either is NaN.")
 minimum = _Ufunc(_ops.minimum, "The lesser operand, or NaN if either is NaN.")
 fmax = _Ufunc(_ops.fmax, "The greater operand. A number wins over NaN.")
 fmin = _Ufunc(_ops.fmin, "The lesser operand. A number wins over NaN.")
-heaviside = _Ufunc(
-    _ops.heaviside, "0 where `x1` is negative, 1 where it is positive, and `x2` where it is 0."
-)
+heaviside = _Ufunc(_ops.heaviside, "A step from 0 to 1 where `x1` passes 0, at which it is `x2`.")
 
 # Logic and bits
 

@@ -29,10 +29,12 @@ __all__ = [
 ]
 
 
-def reshape(x: Any, /, shape: ShapeLike, *, copy: bool | None = None) -> Array:
+def reshape(x: Any, /, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Array:
     """The same elements in another shape: a view where strides allow. One extent may be -1."""
     x = creation.operand("reshape", x)
     extents = _resolved(arguments.integers("reshape", shape), x.shape)
+    if arguments.is_fortran("reshape", order):
+        return reshape(x.T, extents[::-1], copy=copy).T
     found = None if copy else reshaped_view(x, extents)
     if found is not None:
         return found
@@ -75,11 +77,15 @@ def as_mutable(x: Array) -> Array:
     return result
 
 
-def ravel(a: Any) -> Array:
+def ravel(a: Any, order: str = "C") -> Array:
     """The elements along one axis: a view if they are contiguous."""
     x = creation.operand("ravel", a)
-    view = as_view(x._value)
-    return reshape(x, -1 if x.size else 0, copy=not is_contiguous(view.shape, view.strides) or None)
+    return reshape(in_c_order(x.T if arguments.is_fortran("ravel", order) else x), x.size)
+
+
+def in_c_order(x: Array) -> Array:
+    """`x` if its elements lie in C order without gaps, else a copy."""
+    return x if is_contiguous(x.shape, as_view(x._value).strides) else x.copy()
 
 
 def _picked(x: Array, axes: Sequence[int]) -> Array:

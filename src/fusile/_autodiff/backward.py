@@ -12,6 +12,7 @@ from fusile import _dtypes as dt
 from fusile._array import creation, elementwise, reductions, views
 from fusile._array.array import Array, window
 from fusile._array.recording import Edge, Record, Tape, Variable, Window
+from fusile._compiler import ops
 from fusile._fusion.layout import Shape, is_contiguous
 
 
@@ -31,7 +32,7 @@ class Cotangents:
     def add(self, edge: Edge, g: Array, owned: bool = False) -> None:
         variable, place = edge
         if g.dtype in dt.COMPLEX and variable.dtype not in dt.COMPLEX:
-            g = g.real
+            g = elementwise.apply(ops.real, g)
         g = elementwise.as_dtype(_summed_to(g, place.shape if place else variable.shape), variable.dtype)
         if place is None:
             self._add_whole(variable, g, owned)

@@ -12,10 +12,16 @@ from fusile._array import Array, arguments, creation, reductions
 from fusile._array.joining import concat
 from fusile._array.ufuncs import rint
 from fusile._array.views import broadcast_to, moveaxis
+from fusile._numpy.quantiles import median
 
 __all__ = ["pad"]
 
-_STATISTICS: dict[str, Any] = {"maximum": reductions.max, "minimum": reductions.min, "mean": reductions.mean}
+_STATISTICS: dict[str, Any] = {
+    "median": median,
+    "maximum": reductions.max,
+    "minimum": reductions.min,
+    "mean": reductions.mean,
+}
 
 #: Each mode's keyword, and its default.
 _OPTIONS: dict[str, tuple[str | None, Any]] = {

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, assignment, creation, elementwise, ufunc, views
+from fusile._array import Array, arguments, assignment, creation, elementwise, views
 from fusile._array import casting as casts
 from fusile._array.ufuncs import (
     abs,
@@ -32,9 +32,9 @@ from fusile._compiler import ops
 from fusile._numpy.dtypes import finfo, inexact_type, result_type
 
 __all__ = [
-    "allclose", "angle", "array_equal", "array_equiv", "clip", "copyto", "divmod", "float_power", "isclose",
+    "allclose", "angle", "array_equal", "array_equiv", "clip", "copyto", "divmod", "float_power", "imag", "isclose",
     "iscomplex", "isneginf", "isposinf", "isreal", "modf", "nan_to_num", "piecewise", "putmask",
-    "real_if_close", "round", "select", "sinc", "where",
+    "real", "real_if_close", "round", "select", "sinc", "where",
 ]  # fmt: skip
 
 
@@ -88,14 +88,14 @@ def round(x: Any, /, decimals: int = 0, out: Array | None = None) -> Array:
     elif kind == "b":
         raise TypeError("round: booleans have no decimals. Convert to a number with astype.")
     elif kind == "c":
-        result = _assembled(round(x.real, decimals), round(x.imag, decimals))
+        result = assembled(round(x.real, decimals), round(x.imag, decimals))
     else:
         result = rint(x * scale) / scale if decimals > 0 else rint(x / scale) * scale
         result = result.astype(x.dtype, copy=False)
     return assignment.store_result("round", out, result)
 
 
-def _assembled(real: Array, imag: Array) -> Array:
+def assembled(real: Array, imag: Array) -> Array:
     return elementwise.apply(ops.complex_from, real, imag)
 
 
@@ -143,7 +143,7 @@ def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) 
     casts.check("copyto", elementwise.type_of(src), dst.dtype, casting)
     if where is not True:
         src = creation.asarray(src, dst.dtype, device=dst.device)
-        src = choose_by(ufunc.as_mask("copyto", where, dst), src, dst)
+        src = choose_by(creation.mask("copyto", where, dst), src, dst)
     dst[...] = src
 
 
@@ -197,6 +197,16 @@ def isneginf(x: Any, out: Array | None = None) -> Array:
     return assignment.store_result("isneginf", out, isinf(x) & signbit(x))
 
 
+def real(x: Any, /) -> Array:
+    """The real part."""
+    return creation.operand("real", x).real
+
+
+def imag(x: Any, /) -> Array:
+    """The imaginary part."""
+    return creation.operand("imag", x).imag
+
+
 def isreal(x: Any) -> Array:
     """Whether the imaginary part is zero, at each place."""
     return creation.operand("isreal", x).imag == 0
@@ -221,7 +231,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
     if dt.kind(x.dtype) not in "fc":
         return x.copy() if copy else x
     if x.dtype in dt.COMPLEX:
-        result = _assembled(*[nan_to_num(part, True, nan, posinf, neginf) for part in (x.real, x.imag)])
+        result = assembled(*[nan_to_num(part, True, nan, posinf, neginf) for part in (x.real, x.imag)])
     else:
         largest = float(finfo(x).max)
         stand_ins = [nan, largest if posinf is None else posinf, -largest if neginf is None else neginf]

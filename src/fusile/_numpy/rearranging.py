@@ -10,8 +10,6 @@ from fusile._array import Array, arguments, creation, views
 from fusile._array.arguments import Axes, ShapeLike
 from fusile._array.joining import concat
 from fusile._array.views import along, flip
-from fusile._fusion.graph import as_view
-from fusile._fusion.layout import is_contiguous
 from fusile._numpy.stacking import with_rank
 
 __all__ = ["ascontiguousarray", "fliplr", "flipud", "resize", "roll", "rollaxis", "rot90", "tile"]
@@ -89,5 +87,4 @@ def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
 
 def ascontiguousarray(a: Any, dtype: Any = None) -> Array:
     """`a` if its elements lie in C order without gaps, else a copy. It has one axis or more."""
-    x = with_rank(creation.asarray(a, dtype), 1)
-    return x if is_contiguous(x.shape, as_view(x._value).strides) else x.copy()
+    return views.in_c_order(with_rank(creation.asarray(a, dtype), 1))

@@ -1,0 +1,131 @@
+"""Adding, dropping and choosing elements. Where data decides the shape or may be out of range, these wait."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._array import Array, arguments, assignment, creation
+from fusile._array.joining import concat
+from fusile._array.searching import flatnonzero, searchsorted
+from fusile._array.sorting import sort
+from fusile._array.views import along, broadcast_to, moveaxis
+from fusile._numpy.pointwise import choose_by, select
+from fusile._numpy.positions import confined
+from fusile._numpy.stacking import with_rank
+
+__all__ = ["apply_along_axis", "choose", "compress", "delete", "extract", "insert", "trim_zeros"]
+
+
+def _with_axis(name: str, a: Any, axis: int | None) -> tuple[Array, int]:
+    x = creation.operand(name, a)
+    return (x.ravel(), 0) if axis is None else (x, arguments.as_axis(name, axis, x.ndim))
+
+
+def _out_of_bounds(name: str, index: Any, axis: int, extent: int) -> IndexError:
+    return IndexError(f"{name}: index {index} is out of bounds for axis {axis} with size {extent}")
+
+
+def delete(arr: Any, obj: Any, axis: int | None = None) -> Array:
+    """A copy without the positions `obj` along `axis`: an index, a slice, several indices or a mask."""
+    x, axis = _with_axis("delete", arr, axis)
+    extent = x.shape[axis]
+    if isinstance(obj, int | np.integer):
+        if not -extent <= obj < extent:
+            raise _out_of_bounds("delete", obj, axis, extent)
+        obj = slice(obj % extent, obj % extent + 1)
+    if not isinstance(obj, slice):
+        obj = creation.operand("delete", obj, x._value.engine)
+        if obj.dtype is dt.bool_ and obj.shape != (extent,):
+            raise ValueError(f"delete: a mask of shape {obj.shape} does not fit an axis of size {extent}")
+        obj = obj if obj.size else slice(0)
+    if isinstance(obj, slice) and (gone := range(extent)[obj]).step == 1:
+        after = gone.start + len(gone)
+        return concat([along(x, axis, slice(gone.start)), along(x, axis, slice(after, None))], axis)
+    kept = creation.ones_like(x, bool, shape=extent)
+    kept[obj] = False
+    return compress(kept, x, axis)
+
+
+def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
+    """A copy with `values` before the positions `obj` along `axis`."""
+    x, axis = _with_axis("insert", arr, axis)
+    extent = x.shape[axis]
+    values = with_rank(creation.asarray(values, x.dtype, device=x.device), x.ndim)
+    if isinstance(obj, slice):
+        obj = creation.arange(*obj.indices(extent), device=x.device)
+    index = np.asarray(obj) if isinstance(obj, int) else creation.operand("insert", obj, x._value.engine)
+    if index.ndim > 1:
+        raise ValueError(f"insert: the positions must be a number or a vector, not of shape {index.shape}")
+    if index.dtype == dt.bool_:
+        index = flatnonzero(index)
+    if ((index < -extent) | (index > extent)).any():
+        raise _out_of_bounds("insert", obj, axis, extent)
+    if not index.size:
+        return x.copy()
+    if index.size > 1:
+        return _interleaved(x, axis, choose_by(index < 0, index + extent, index), values)
+
+    place = operator.index(index.item())
+    values = values if index.ndim else moveaxis(values, 0, axis)
+    block = broadcast_to(values, (*x.shape[:axis], values.shape[axis], *x.shape[axis + 1 :]))
+    return concat([along(x, axis, slice(place)), block, along(x, axis, slice(place, None))], axis)
+
+
+def _interleaved(x: Array, axis: int, places: Array, values: Array) -> Array:
+    """Each element moves up by the number of new ones that go before it."""
+    old, before = creation.arange(x.shape[axis], device=x.device), (slice(None),) * axis
+    result = creation.empty_like(x, shape=(*x.shape[:axis], len(old) + len(places), *x.shape[axis + 1 :]))
+    result[(*before, places + places.argsort().argsort())] = values
+    result[(*before, old + searchsorted(sort(places), old, side="right"))] = x
+    return result
+
+
+def compress(condition: Any, a: Any, axis: int | None = None, out: Array | None = None) -> Array:
+    """The slices along `axis` for which the vector `condition` is true."""
+    condition, a = creation.operands("compress", condition, a)
+    if condition.ndim != 1:
+        raise ValueError(f"compress: the condition must be a vector, not of shape {condition.shape}")
+    return assignment.store_result("compress", out, a.take(flatnonzero(condition), axis))
+
+
+def extract(condition: Any, arr: Any) -> Array:
+    """The elements of the flattened `arr` where the flattened `condition` is true."""
+    condition, arr = creation.operands("extract", condition, arr)
+    return compress(condition.ravel(), arr)
+
+
+def choose(a: Any, choices: Any, out: Array | None = None, mode: str = "raise") -> Array:
+    """At each place, the element of the choice that `a` numbers. `mode` is "raise", "wrap" or "clip"."""
+    index, *options = creation.operands("choose", a, *choices)
+    index = confined("choose", index, len(options), mode)
+    chosen = select([index == number for number in range(len(options))], options, options[0])
+    return assignment.store_result("choose", out, chosen)
+
+
+def trim_zeros(filt: Any, trim: str = "fb") -> Array:
+    """A view of a vector without the zeros at its front ("f"), at its back ("b"), or at both."""
+    x = creation.operand("trim_zeros", filt)
+    if x.ndim != 1 or trim.lower() not in ("f", "b", "fb", "bf"):
+        raise ValueError(f'trim_zeros: needs a vector and "f", "b" or "fb", got shape {x.shape} and {trim!r}')
+    kept = flatnonzero(x)
+    if not kept.size:
+        return x[:0]
+    return x[int(kept[0]) if "f" in trim.lower() else 0 : int(kept[-1]) + 1 if "b" in trim.lower() else None]
+
+
+def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any) -> Array:
+    """`func1d` of each vector along `axis`. It is a Python loop, with a launch or more for each."""
+    x, axis = _with_axis("apply_along_axis", arr, axis)
+    vectors = moveaxis(x, axis, -1)
+    others = vectors.shape[:-1]
+    if 0 in others:
+        raise ValueError(f"apply_along_axis: shape {x.shape} holds no vector along axis {axis}")
+    results = [func1d(vectors[index], *args, **kwargs) for index in np.ndindex(others)]
+    stacked = creation.asarray(results, device=x.device)
+    stacked = stacked.reshape(others + stacked.shape[1:])
+    return moveaxis(stacked, range(len(others), stacked.ndim), range(axis, axis + stacked.ndim - len(others)))

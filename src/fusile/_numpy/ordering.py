@@ -1,0 +1,63 @@
+"""What a sort gives: partitions, and the algebra of sets."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fusile._array import Array, arguments, creation
+from fusile._array.joining import concat
+from fusile._array.sets import isin, unique
+from fusile._array.sorting import argsort, sort
+from fusile._numpy.dtypes import result_type
+
+__all__ = ["argpartition", "intersect1d", "partition", "setdiff1d", "setxor1d", "union1d"]
+
+
+def _to_partition(name: str, a: Any, kth: Any, axis: int | None) -> tuple[Array, int]:
+    x = creation.operand(name, a)
+    x, axis = (x.ravel(), 0) if axis is None else (x, arguments.as_axis(name, axis, x.ndim))
+    extent = x.shape[axis]
+    if x.size and not all(-extent <= k < extent for k in arguments.integers(name, kth)):
+        raise ValueError(f"{name}: kth={kth} is out of bounds for axis {axis} with size {extent}")
+    return x, axis
+
+
+def partition(a: Any, kth: Any, axis: int | None = -1) -> Array:
+    """A copy with no greater element before position `kth` and no lesser one after. It is fully sorted."""
+    x, axis = _to_partition("partition", a, kth, axis)
+    return sort(x, axis=axis)
+
+
+def argpartition(a: Any, kth: Any, axis: int | None = -1) -> Array:
+    """The indices that would `partition` the array."""
+    x, axis = _to_partition("argpartition", a, kth, axis)
+    return argsort(x, axis=axis)
+
+
+def union1d(ar1: Any, ar2: Any) -> Array:
+    """The sorted values that are in either array. It waits for their number."""
+    return unique(concat([ar1, ar2], None))
+
+
+def intersect1d(ar1: Any, ar2: Any, assume_unique: bool = False, return_indices: bool = False) -> Any:
+    """The sorted values that are in both arrays, and with `return_indices` where each has them first."""
+    a, b = creation.operands("intersect1d", ar1, ar2)
+    dtype = result_type(a, b)
+    if not return_indices:
+        values = sort(a.ravel()) if assume_unique else unique(a)
+        return values[isin(values, b)].astype(dtype, copy=False)
+    (of_a, in_a), (of_b, in_b) = unique(a, return_index=True), unique(b, return_index=True)
+    shared = isin(of_a, of_b)
+    return of_a[shared].astype(dtype, copy=False), in_a[shared], in_b[isin(of_b, of_a)]
+
+
+def setdiff1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Array:
+    """The values of `ar1` that are not in `ar2`: sorted, unless `assume_unique` keeps their order."""
+    a, b = creation.operands("setdiff1d", ar1, ar2)
+    values = a.ravel() if assume_unique else unique(a)
+    return values[~isin(values, b)]
+
+
+def setxor1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Array:
+    """The sorted values that are in exactly one of the arrays."""
+    return sort(concat([setdiff1d(ar1, ar2, assume_unique), setdiff1d(ar2, ar1, assume_unique)]))

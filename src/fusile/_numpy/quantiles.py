@@ -1,0 +1,187 @@
+"""Medians and quantiles: one sort, which puts NaN last, and a formula in two of its elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._array import Array, arguments, assignment, creation, views
+from fusile._array.arguments import Axes
+from fusile._array.sorting import sort
+from fusile._array.taking import take_along_axis
+from fusile._array.ufuncs import ceil, floor, isnan, maximum, minimum, rint
+from fusile._fusion.layout import Shape
+from fusile._numpy.dtypes import inexact_type
+from fusile._numpy.pointwise import choose_by, clip
+
+__all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
+
+_Position = Callable[[Any, Array], Array]
+
+
+def _plotting(alpha: float, beta: float) -> _Position:
+    """The family of Hyndman and Fan, "Sample Quantiles in Statistical Packages" (1996)."""
+    return lambda n, q: n * q + (alpha + q * (1 - alpha - beta)) - 1
+
+
+#: Where the quantile `q` of `n` sorted samples lies, counting from 0. These methods land on a sample,
+_PICKING: dict[str, _Position] = {
+    "lower": lambda n, q: floor((n - 1) * q),
+    "higher": lambda n, q: ceil((n - 1) * q),
+    "nearest": lambda n, q: rint((n - 1) * q),
+    "inverted_cdf": lambda n, q: ceil(n * q) - 1,
+    "closest_observation": lambda n, q: rint(n * q) - 1,
+}
+#: and these may land between two.
+_BLENDING: dict[str, _Position] = {
+    "linear": lambda n, q: (n - 1) * q,
+    "midpoint": lambda n, q: (floor((n - 1) * q) + ceil((n - 1) * q)) / 2,
+    "averaged_inverted_cdf": lambda n, q: (floor(n * q) + ceil(n * q) - 1) / 2,
+    "interpolated_inverted_cdf": _plotting(0, 1),
+    "hazen": _plotting(1 / 2, 1 / 2),
+    "weibull": _plotting(0, 0),
+    "median_unbiased": _plotting(1 / 3, 1 / 3),
+    "normal_unbiased": _plotting(3 / 8, 3 / 8),
+}
+
+
+class _Samples(NamedTuple):
+    """Sorted rows, one for each result."""
+
+    rows: Array  #: (results, n)
+    count: Array  #: how many of each row count, (results, 1) or 0-d
+    shape: Shape  #: of the results
+
+    def at(self, positions: Array) -> Array:
+        """(results, k) elements. A row in which a NaN counts, or nothing does, gives NaN."""
+        index = maximum(positions, 0).astype(dt.int64)
+        found = take_along_axis(self.rows, index.reshape(-1, index.shape[-1] if index.ndim else 1), 1)
+        if dt.kind(found.dtype) not in "fc" or self.count.ndim:
+            return found
+        return choose_by(isnan(self.rows[:, -1:]), math.nan, found)
+
+
+def _sorted(name: str, x: Array, axis: Axes, keepdims: bool, skips_nan: bool) -> _Samples:
+    axes = arguments.as_axes(name, axis, x.ndim)
+    shape = tuple(1 if a in axes else n for a, n in enumerate(x.shape) if keepdims or a not in axes)
+    length = math.prod(x.shape[a] for a in axes)
+    rows = views.moveaxis(x, axes, range(-len(axes), 0)).reshape(math.prod(shape), length)
+    if not length:
+        rows = creation.full_like(x, math.nan, inexact_type(x), shape=(len(rows), 1))
+    if skips_nan and dt.kind(x.dtype) in "fc":
+        count = (~isnan(rows)).sum(1, keepdims=True)
+    else:
+        count = creation.full_like(x, rows.shape[1], dt.int64, shape=())
+    return _Samples(sort(rows), count, shape)
+
+
+def _median(name: str, a: Any, axis: Axes, out: Array | None, keepdims: bool) -> Array:
+    x = creation.operand(name, a)
+    samples, dtype = _sorted(name, x, axis, keepdims, name.startswith("nan")), inexact_type(x)
+    n = samples.count
+    low, high = (samples.at(middle).astype(dt.widened(dtype)) for middle in ((n - 1) // 2, n // 2))
+    result = choose_by(n % 2 == 1, low, (low + high) / 2).astype(dtype)
+    return assignment.store_result(name, out, result.reshape(samples.shape)[()])
+
+
+def _quantile(name: str, a: Any, q: Any, axis: Axes, out: Array | None, method: str, keepdims: bool) -> Array:
+    x = creation.operand(name, a)
+    if dt.kind(x.dtype) == "c" or (x.dtype is dt.bool_ and method not in _PICKING):
+        raise TypeError(f"{name}: needs real numbers, not {x.dtype}")
+    methods = _BLENDING | _PICKING
+    if method not in methods:
+        raise ValueError(f"{name}: there is no method {method!r}. The methods are {', '.join(methods)}.")
+    whole = 100 if name.endswith("percentile") else 1
+    checked = q if isinstance(q, Array) else np.asarray(q)
+    if not ((checked >= 0) & (checked <= whole)).all():
+        raise ValueError(f"{name}: q must lie from 0 to {whole}, got {q}")
+    levels = creation.operand(name, q, x._value.engine)
+    samples = _sorted(name, x, axis, keepdims, name.startswith("nan"))
+
+    last = samples.count - 1
+    position = clip(methods[method](samples.count, levels.ravel().astype(dt.float64) / whole), 0, last)
+    if method in _PICKING or (method == "linear" and whole == 1 and dt.kind(levels.dtype) != "f"):
+        result = samples.at(position)
+    else:
+        dtype = inexact_type(x) if type(q) in (int, float) else inexact_type(x, levels / whole)
+        below = floor(position)
+        low, high = (samples.at(p).astype(inexact_type(x)) for p in (below, minimum(below + 1, last)))
+        t = (position - below).astype(dtype)
+        result = choose_by(t < 0.5, low + (high - low) * t, high - (high - low) * (1 - t))
+    return assignment.store_result(name, out, result.T.copy().reshape(levels.shape + samples.shape)[()])
+
+
+# `overwrite_input` is a permission, which these functions have no use for.
+
+
+def median(
+    a: Any, axis: Axes = None, out: Array | None = None, overwrite_input: bool = False, keepdims: bool = False
+) -> Array:
+    """The middle element over `axis`, or the mean of the middle two."""
+    return _median("median", a, axis, out, keepdims)
+
+
+def nanmedian(
+    a: Any, axis: Axes = None, out: Array | None = None, overwrite_input: bool = False, keepdims: bool = False
+) -> Array:
+    """The median of the elements that are not NaN."""
+    return _median("nanmedian", a, axis, out, keepdims)
+
+
+def quantile(
+    a: Any,
+    q: Any,
+    axis: Axes = None,
+    out: Array | None = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+) -> Array:
+    """The values below which the fractions `q` of the elements lie. The axes of `q` come first.
+
+    `method` is any of NumPy's. If `q` is on a device, checking it waits.
+    """
+    return _quantile("quantile", a, q, axis, out, method, keepdims)
+
+
+def nanquantile(
+    a: Any,
+    q: Any,
+    axis: Axes = None,
+    out: Array | None = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+) -> Array:
+    """`quantile` of the elements that are not NaN."""
+    return _quantile("nanquantile", a, q, axis, out, method, keepdims)
+
+
+def percentile(
+    a: Any,
+    q: Any,
+    axis: Axes = None,
+    out: Array | None = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+) -> Array:
+    """`quantile`, with `q` from 0 to 100."""
+    return _quantile("percentile", a, q, axis, out, method, keepdims)
+
+
+def nanpercentile(
+    a: Any,
+    q: Any,
+    axis: Axes = None,
+    out: Array | None = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+) -> Array:
+    """`percentile` of the elements that are not NaN."""
+    return _quantile("nanpercentile", a, q, axis, out, method, keepdims)
