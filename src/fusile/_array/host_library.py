@@ -20,7 +20,7 @@ from fusile._array.array import Array, own
 from fusile._dtypes import DType
 from fusile._fusion.graph import lock, stored
 from fusile._fusion.layout import Shape
-from fusile._runtime.engine import BRIEF_PRODUCT
+from fusile._runtime.protocol import BRIEF_PRODUCT
 
 
 def run(

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 Bytes: TypeAlias = NDArray[np.uint8]
 Extents: TypeAlias = tuple[int, int, int]
 
+#: This many multiplications take a CPU about as long as waking a thread.
+BRIEF_PRODUCT = 1 << 20
+
 #: Batched Jacobi methods, for eigenvalues and singular values, take matrices up to this order.
 JACOBI_ORDER = 32
 

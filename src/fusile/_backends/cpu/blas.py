@@ -14,10 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusile._runtime import _native
-from fusile._runtime.protocol import Bytes, Extents, Gemm, Matrix
+from fusile._runtime.protocol import BRIEF_PRODUCT, Bytes, Extents, Gemm, Matrix
 
-#: A product of this many multiplications takes about as long as waking a thread.
-BRIEF = 1 << 20
 #: Each tile packs its operands anew. With sides this long that costs little.
 LARGE_SIDE = 512
 SIDE_MULTIPLE = 16
@@ -34,7 +32,7 @@ def native_entry() -> int | None:
 
 
 def is_brief(spec: Gemm) -> bool:
-    return spec.batch * spec.m * spec.n * spec.k <= BRIEF
+    return spec.batch * spec.m * spec.n * spec.k <= BRIEF_PRODUCT
 
 
 @lru_cache(maxsize=1024)
@@ -47,7 +45,7 @@ def tile(spec: Gemm, threads: int) -> tuple[Extents, bytes]:
         groups, longer = grid[0] * grid[1] * batch, max(rows, columns)
         # One tile for each thread, and while tiles stay large a few more, to even out the load.
         wanted = 4 * threads if threads > 1 and longer >= 2 * LARGE_SIDE else threads
-        if groups >= wanted or rows * columns * k <= BRIEF or longer <= SIDE_MULTIPLE:
+        if groups >= wanted or rows * columns * k <= BRIEF_PRODUCT or longer <= SIDE_MULTIPLE:
             break
         half = -(-longer // (2 * SIDE_MULTIPLE)) * SIDE_MULTIPLE
         rows, columns = (half, columns) if rows == longer else (rows, half)
