@@ -11,7 +11,7 @@ from __future__ import annotations
 import struct
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol, runtime_checkable
@@ -253,8 +253,11 @@ class Graphs:
                 buffers, scalars = [*buffers, records], scalars + struct.pack("I", RECORD_WORDS * record)
             queue.launch(program.address, grid, group, buffers, scalars, False)
 
-        def call(function: Callable[..., None], handles: list[Any], queue: Queue) -> None:
-            queue.call(lambda: function(queue, *handles), False)
+        def call(work: LibraryStep, handles: list[Any], queue: Queue) -> None:
+            if work.options["enqueues"]:
+                work.function(queue, *handles)
+            else:
+                queue.call(lambda: work.function(queue, *handles), False)
 
         actions: list[Action] = []
         faulting = iter(range(len(self._layout.fault_sites)))
@@ -264,5 +267,5 @@ class Graphs:
                 actions.append(partial(launch, work, [addresses[slot] for slot in operands], record))
             elif type(work) is LibraryStep:
                 handles = [backend.adopt(addresses[slot], sizes[slot]) for slot in operands]
-                actions.append(partial(call, work.function, handles))
+                actions.append(partial(call, work, handles))
         return actions
