@@ -124,7 +124,7 @@ def _slid(name: str, signal: Array, weights: Array, mode: str) -> Array:
 
 
 def convolve(a: Any, v: Any, mode: str = "full") -> Array:
-    """The convolution of two vectors: wherever they overlap, at the longer one's length, or where one fits."""
+    """The convolution of two vectors. The mode is "full", "same" (as the longer) or "valid" (no padding)."""
     longer, shorter = sorted(_signals("convolve", a, v), key=len, reverse=True)
     return _slid("convolve", longer, shorter[::-1], mode)
 

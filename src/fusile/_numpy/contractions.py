@@ -34,7 +34,7 @@ def _contracted(name: str, a: Array, b: Array, of_a: Any, of_b: Any) -> Array:
 
 
 def tensordot(a: Any, b: Any, /, axes: Any = 2) -> Array:
-    """The sum of products over the last `axes` axes of `a` and the first of `b`, or over two lists of axes."""
+    """The sum of products over the last `axes` axes of `a` and the first of `b`, or over listed axes."""
     a, b = creation.operands("tensordot", a, b)
     of_a, of_b = axes if isinstance(axes, tuple | list) else (range(-axes, 0), range(axes))
     return _contracted("tensordot", a, b, of_a, of_b)

@@ -20,7 +20,7 @@ __all__ = ["interp", "polyadd", "polyder", "polyfit", "polysub", "polyval", "van
 
 
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Array:
-    """The line through the points (`xp`, `fp`) at `x`. `xp` increases, and beyond it lie `left` and `right`."""
+    """The polyline through (`xp`, `fp`) at `x`. `xp` increases, and beyond it lie `left` and `right`."""
     x, xp, fp = creation.operands("interp", x, xp, fp)
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ValueError(

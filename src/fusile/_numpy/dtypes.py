@@ -43,11 +43,11 @@ from fusile._dtypes import (
 )
 
 __all__ = [
-    "bfloat16", "bool", "bool_", "can_cast", "cdouble", "complex64", "complex128", "complexfloating", "csingle",
-    "double", "dtype", "finfo", "float16", "float32", "float64", "floating", "generic", "half", "iinfo",
-    "inexact", "int8", "int16", "int32", "int64", "int_", "intc", "integer", "intp", "isdtype", "issubdtype",
-    "number", "promote_types", "result_type", "signedinteger", "single", "uint", "uint8", "uint16", "uint32",
-    "uint64", "uintp", "unsignedinteger",
+    "bfloat16", "bool", "bool_", "can_cast", "cdouble", "complex64", "complex128", "complexfloating",
+    "csingle", "double", "dtype", "finfo", "float16", "float32", "float64", "floating", "generic", "half",
+    "iinfo", "inexact", "int8", "int16", "int32", "int64", "int_", "intc", "integer", "intp", "isdtype",
+    "issubdtype", "number", "promote_types", "result_type", "signedinteger", "single", "uint", "uint8",
+    "uint16", "uint32", "uint64", "uintp", "unsignedinteger",
 ]  # fmt: skip
 
 bool = bool_
@@ -71,7 +71,8 @@ def _dtype_of(x: Any) -> DType:
 
 def finfo(type: Any, /) -> np.finfo[Any]:
     """The limits of a floating dtype, or of an array's: `eps`, `max`, `min`, `smallest_normal` and more."""
-    return ml_dtypes.finfo(bfloat16) if _dtype_of(type) is bfloat16 else np.finfo(_dtype_of(type))
+    limits: Any = ml_dtypes.finfo if _dtype_of(type) is bfloat16 else np.finfo
+    return limits(_dtype_of(type))
 
 
 def iinfo(type: Any, /) -> np.iinfo[Any]:
@@ -84,7 +85,8 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     if not arrays_and_dtypes:
         raise ValueError("result_type: needs at least one array or dtype")
     numbers = (builtins.bool, int, float, complex)
-    return ops.result_type(*[type(x) if type(x) in numbers else _dtype_of(x) for x in arrays_and_dtypes])
+    types: list[Any] = [type(x) if type(x) in numbers else _dtype_of(x) for x in arrays_and_dtypes]
+    return ops.result_type(*types)
 
 
 def promote_types(type1: Any, type2: Any, /) -> DType:

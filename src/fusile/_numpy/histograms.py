@@ -136,7 +136,7 @@ def histogramdd(
 def histogram2d(
     x: Any, y: Any, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None
 ) -> tuple[Array, Array, Array]:
-    """`histogram` of points in the plane, with `x` along the first axis; and the edges for `x` and for `y`."""
+    """`histogram` of points in the plane, with `x` along the first axis; and the edges of both axes."""
     if _is_sequence(bins) and len(bins) > 2:
         bins = [bins, bins]
     totals, (of_x, of_y) = histogramdd([x, y], bins, range, density, weights)

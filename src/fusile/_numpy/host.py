@@ -1,4 +1,4 @@
-"""What belongs to the host: files, Python iterables and settings. NumPy does the work, and arrays are moved."""
+"""What belongs to the host: files, iterables and settings. NumPy does the work, and arrays are moved."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def loadtxt(fname: Any, *args: Any, device: DeviceLike = None, **kwargs: Any) ->
 
 
 def genfromtxt(fname: Any, *args: Any, device: DeviceLike = None, **kwargs: Any) -> Array:
-    """The numbers in a text file that may have gaps. The further arguments are those of `numpy.genfromtxt`."""
+    """The numbers in a text file with gaps. The further arguments are those of `numpy.genfromtxt`."""
     return asarray(np.genfromtxt(fname, *args, **kwargs), device=device)
 
 

@@ -1,4 +1,4 @@
-"""Triangles and diagonals. A triangle is a mask that is computed in place, and a diagonal is a strided view."""
+"""Triangles and diagonals. A triangle is a pending mask, and a diagonal is a strided view."""
 
 from __future__ import annotations
 

@@ -32,8 +32,8 @@ from fusile._compiler import ops
 from fusile._numpy.dtypes import finfo, inexact_type, result_type
 
 __all__ = [
-    "allclose", "angle", "array_equal", "array_equiv", "clip", "copyto", "divmod", "float_power", "imag", "isclose",
-    "iscomplex", "isneginf", "isposinf", "isreal", "modf", "nan_to_num", "piecewise", "putmask",
+    "allclose", "angle", "array_equal", "array_equiv", "clip", "copyto", "divmod", "float_power", "imag",
+    "isclose", "iscomplex", "isneginf", "isposinf", "isreal", "modf", "nan_to_num", "piecewise", "putmask",
     "real", "real_if_close", "round", "select", "sinc", "where",
 ]  # fmt: skip
 
@@ -218,7 +218,7 @@ def iscomplex(x: Any) -> Array:
 
 
 def real_if_close(a: Any, tol: float = 100) -> Array:
-    """The real part if every imaginary part is within `tol` epsilons of 0, else `a`. It waits for the device."""
+    """The real part if every imaginary part is within `tol` epsilons of 0, else `a`. It waits."""
     x = creation.operand("real_if_close", a)
     if x.dtype in dt.COMPLEX and (abs(x.imag) < (tol * finfo(x).eps if tol > 1 else tol)).all():
         return x.real
@@ -226,7 +226,7 @@ def real_if_close(a: Any, tol: float = 100) -> Array:
 
 
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
-    """`x` with NaN replaced by `nan` and the infinities by the largest numbers. `copy=False` writes to `x`."""
+    """NaN replaced by `nan`, and the infinities by the largest numbers. `copy=False` writes to `x`."""
     x = creation.operand("nan_to_num", x)
     if dt.kind(x.dtype) not in "fc":
         return x.copy() if copy else x

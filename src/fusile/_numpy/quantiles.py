@@ -53,14 +53,14 @@ class _Samples(NamedTuple):
     """Sorted rows, one for each result."""
 
     rows: Array  #: (results, n)
-    count: Array  #: how many of each row count, (results, 1) or 0-d
+    length: Array  #: how many of each row count, (results, 1) or 0-d
     shape: Shape  #: of the results
 
     def at(self, positions: Array) -> Array:
         """(results, k) elements. A row in which a NaN counts, or nothing does, gives NaN."""
         index = maximum(positions, 0).astype(dt.int64)
         found = take_along_axis(self.rows, index.reshape(-1, index.shape[-1] if index.ndim else 1), 1)
-        if dt.kind(found.dtype) not in "fc" or self.count.ndim:
+        if dt.kind(found.dtype) not in "fc" or self.length.ndim:
             return found
         return choose_by(isnan(self.rows[:, -1:]), math.nan, found)
 
@@ -82,7 +82,7 @@ def _sorted(name: str, x: Array, axis: Axes, keepdims: bool, skips_nan: bool) ->
 def _median(name: str, a: Any, axis: Axes, out: Array | None, keepdims: bool) -> Array:
     x = creation.operand(name, a)
     samples, dtype = _sorted(name, x, axis, keepdims, name.startswith("nan")), inexact_type(x)
-    n = samples.count
+    n = samples.length
     low, high = (samples.at(middle).astype(dt.widened(dtype)) for middle in ((n - 1) // 2, n // 2))
     result = choose_by(n % 2 == 1, low, (low + high) / 2).astype(dtype)
     return assignment.store_result(name, out, result.reshape(samples.shape)[()])
@@ -102,8 +102,8 @@ def _quantile(name: str, a: Any, q: Any, axis: Axes, out: Array | None, method: 
     levels = creation.operand(name, q, x._value.engine)
     samples = _sorted(name, x, axis, keepdims, name.startswith("nan"))
 
-    last = samples.count - 1
-    position = clip(methods[method](samples.count, levels.ravel().astype(dt.float64) / whole), 0, last)
+    last = samples.length - 1
+    position = clip(methods[method](samples.length, levels.ravel().astype(dt.float64) / whole), 0, last)
     if method in _PICKING or (method == "linear" and whole == 1 and dt.kind(levels.dtype) != "f"):
         result = samples.at(position)
     else:

@@ -41,7 +41,7 @@ def atleast_2d(*arys: Any) -> Any:
 
 
 def atleast_3d(*arys: Any) -> Any:
-    """Each argument as an array of three axes or more: (n,) becomes (1, n, 1), and (m, n) becomes (m, n, 1)."""
+    """Each argument with three axes or more: (n,) becomes (1, n, 1), and (m, n) becomes (m, n, 1)."""
     return _one_or_all([_with_depth(creation.operand("atleast_3d", x)) for x in arys])
 
 
