@@ -1,11 +1,15 @@
-"""The array type. Its methods are short: the work is in the functions of the same names."""
+"""The array type. Its methods are short: the work is in the functions of the same names.
+
+Arrays are made by two functions of the C extension. `own(node, scalar=False)` gives the array that owns a new
+node; with `scalar`, a 0-d one stands for a NumPy scalar. `window(x, shape, strides, offset, mode=None)` gives
+a view on the node behind `x`, counting elements from that node's start. Autodiff needs no more of a view.
+"""
 
 from __future__ import annotations
 
 import enum
 import math
 import operator
-import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +19,16 @@ from fusile import _dtypes as dt
 from fusile._array.methods import Methods
 from fusile._compiler import ops
 from fusile._compiler.op import Op
-from fusile._dtypes import DType
-from fusile._fusion.graph import Node, Value, View, as_view
+from fusile._fusion._warm import Apply, Handle, configure, own, window
+from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Shape
 from fusile._runtime import Device
 
 if TYPE_CHECKING:
     from fusile._array.arguments import Axes
-    from fusile._array.recording import Variable
+
+
+__all__ = ["Array", "Mode", "own", "owner_of", "window"]
 
 
 class Mode(enum.Enum):
@@ -44,15 +50,15 @@ class Mode(enum.Enum):
 
 
 def _unary(op: Op) -> Callable[[Array], Array]:
-    return lambda self: elementwise.apply(op, self)
+    return Apply(op, lambda self: elementwise.apply(op, self))
 
 
 def _binary(op: Op) -> Callable[[Array, Any], Array]:
-    return lambda self, other: elementwise.operate(op, self, other)
+    return Apply(op, lambda self, other: elementwise.operate(op, self, other))
 
 
 def _reflected(op: Op) -> Callable[[Array, Any], Array]:
-    return lambda self, other: elementwise.operate(op, other, self)
+    return Apply(op, lambda self, other: elementwise.operate(op, other, self), True)
 
 
 def _in_place(op: Op) -> Callable[[Array, Any], Array]:
@@ -76,7 +82,7 @@ def _method(module: str, name: str) -> Callable[..., Array]:
     return method
 
 
-class Array(Methods):
+class Array(Handle, Methods):
     """An n-dimensional array on a device, with NumPy's semantics.
 
     Make one with `fs.asarray`, `fs.zeros` and their kin. Operations on arrays are recorded, and run as
@@ -84,13 +90,8 @@ class Array(Methods):
     """
 
     __module__ = "fusile"
-    __slots__ = ("__weakref__", "_base", "_mode", "_value", "_variable")
+    __slots__ = ()
     __array_ufunc__ = None
-
-    _value: Value
-    _base: Array | None  #: the array that owns a view's node
-    _mode: Mode
-    _variable: Variable | None  #: an owner's present contents, as autodiff knows them
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Array:
         raise TypeError(
@@ -100,24 +101,9 @@ class Array(Methods):
     # Attributes
 
     @property
-    def shape(self) -> Shape:
-        """The extent of each axis."""
-        return self._value.shape
-
-    @property
-    def dtype(self) -> DType:
-        """The type of the elements, a `numpy.dtype`."""
-        return self._value.dtype
-
-    @property
     def device(self) -> Device:
         """Where the array lives."""
         return self._value.engine.device
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self._value.shape)
 
     @property
     def size(self) -> int:
@@ -365,36 +351,11 @@ class Array(Methods):
     mean, var, std = _method("reductions", "mean"), _method("reductions", "var"), _method("reductions", "std")
 
 
-_new = object.__new__
-_WRITABLE, _SCALAR = Mode.WRITABLE, Mode.SCALAR
-
-
-def own(node: Node, scalar: bool = False) -> Array:
-    """The array that owns a new node. With `scalar`, a 0-d one stands for a NumPy scalar."""
-    array = _new(Array)
-    array._value = node
-    array._base = array._variable = None
-    array._mode = _SCALAR if scalar and not node.shape else _WRITABLE
-    node.owner = weakref.ref(array)
-    return array
+configure(Array=Array, WRITABLE=Mode.WRITABLE, SCALAR=Mode.SCALAR)
 
 
 def owner_of(x: Array) -> Array:
     return x if x._base is None else x._base
-
-
-def window(x: Array, shape: Shape, strides: Shape, offset: int, mode: Mode | None = None) -> Array:
-    """A view on the node behind `x`. Strides and offset count elements from the start of that node.
-
-    Every view is made here, and autodiff needs to know nothing more of it.
-    """
-    base = x if x._base is None else x._base
-    array = _new(Array)
-    array._value = View(base._value, shape, strides, offset)  # type: ignore[arg-type]
-    array._base = base
-    array._variable = None
-    array._mode = mode or (_WRITABLE if x._mode is _SCALAR else x._mode)
-    return array
 
 
 from fusile._array import (  # noqa: E402

@@ -13,7 +13,7 @@ from fusile._array import arguments, creation, elementwise, recording
 from fusile._array.array import Array, Mode, owner_of, window
 from fusile._dtypes import DType
 from fusile._fusion import writes
-from fusile._fusion.graph import Constant, Value, View, as_view, nobody
+from fusile._fusion.graph import Constant, Node, Value, View, as_view
 from fusile._fusion.layout import Shape
 
 _KIND_ORDER = {"b": 0, "u": 1, "i": 2, "f": 3, "c": 4}
@@ -85,8 +85,8 @@ def store_result(name: str, out: Any, result: Array) -> Array:
         raise ValueError(
             f"{name}: a result of shape {result.shape} does not fit an array of shape {out.shape}"
         )
-    if result._base is None:
-        result._value.owner = nobody  # type: ignore[union-attr]
+    if type(result._value) is Node:
+        result._value.disown()
     _write(out, result, result._value)
     return out
 

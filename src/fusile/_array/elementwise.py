@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from fusile._array import arguments, creation, recording, transfer
 from fusile._array.arguments import DeviceLike
 from fusile._array.array import Array, Mode, own
 from fusile._compiler import ops
-from fusile._compiler.op import OPS, Op, Type
+from fusile._compiler.op import OPS, Op, Type, Typed
 from fusile._dtypes import DType
+from fusile._fusion._warm import Apply, configure
 from fusile._fusion.evaluation import pending
 from fusile._fusion.graph import Constant, Operand
 from fusile._fusion.layout import Shape
@@ -28,25 +30,11 @@ _tapes = recording.tapes
 
 
 def operate(op: Op, a: Any, b: Any) -> Array:
-    """A binary operator. The usual operands take a short cut, since this is most of the cost of an op."""
-    if not _tapes and not op.simplifies:
-        x, y = a._value if type(a) is Array else None, b._value if type(b) is Array else None
-        if x is not None and y is not None:
-            if x.shape == y.shape and x.engine is y.engine and (typed := op.resolved.get((x.dtype, y.dtype))):
-                return own(pending(x.engine, typed, (x, y), typed.output, x.shape), True)
-        elif x is not None and type(b) in _PLAIN and (typed := op.resolved.get((x.dtype, type(b)))):
-            return own(
-                pending(x.engine, typed, (x, Constant(b, typed.inputs[1])), typed.output, x.shape), True
-            )
-        elif y is not None and type(a) in _PLAIN and (typed := op.resolved.get((type(a), y.dtype))):
-            return own(
-                pending(y.engine, typed, (Constant(a, typed.inputs[0]), y), typed.output, y.shape), True
-            )
+    """A binary operator."""
     return apply(op, a, b) if arguments.is_operand(a) and arguments.is_operand(b) else NotImplemented
 
 
-def apply(op: Op, *operands: Any) -> Array:
-    """An op of the table on arrays, numbers and whatever `asarray` takes."""
+def _apply(op: Op, *operands: Any) -> Array:
     engine, shape, operands = prepare(op.name, operands)
     if op.simplifies:
         op, operands = ops.simplify(op, operands)
@@ -58,9 +46,13 @@ def apply(op: Op, *operands: Any) -> Array:
         ]
     )
     result = own(pending(engine, typed, args, typed.output, shape), op is not ops.where)
-    if _tapes and recording.is_differentiable(typed.output) and recording.is_tracked(*operands):
-        _record(op, operands, typed.inputs, result)
+    if _tapes:
+        _record(typed, result, *operands)
     return result
+
+
+#: `apply(op, *operands)`: an op of the table on arrays, numbers and whatever `asarray` takes.
+apply = Apply(None, _apply)
 
 
 def prepare(name: str, operands: Sequence[Any]) -> tuple[Engine, Shape, tuple[Any, ...]]:
@@ -149,7 +141,7 @@ class _Namespace:
 
     def __getattr__(self, name: str) -> Any:
         op = OPS[name]
-        self.__dict__[name] = function = lambda *operands: apply(op, *operands)
+        self.__dict__[name] = function = Apply(op, partial(_apply, op))
         return function
 
     astype = staticmethod(as_dtype)
@@ -158,28 +150,34 @@ class _Namespace:
 _NAMESPACE = _Namespace()
 
 
-def _record(op: Op, operands: Sequence[Any], dtypes: Sequence[DType], result: Array) -> None:
-    slopes = [
-        slope if slope and recording.is_tracked(x) else None
-        for slope, x in zip(op.slopes, operands, strict=True)
-    ]
-    needs = {name for slope in slopes if slope for name in slope.needs}
+def _record(typed: Typed, result: Array, *operands: Any) -> None:
+    slopes = typed.op.slopes
+    edges = [slope and recording.edge_to(x) for slope, x in zip(slopes, operands, strict=True)]
+    if not any(edges) or typed.output not in recording.DIFFERENTIABLE:
+        return
     saved: dict[str, Any] = {}
 
     def pullback(g: Array, wanted: Sequence[bool]) -> list[Array | None]:
-        pairs = zip(slopes, wanted, strict=True)
-        return [slope.times(_NAMESPACE, g, saved) if slope and want else None for slope, want in pairs]
+        return [
+            slope.times(_NAMESPACE, g, saved) if want else None
+            for slope, want in zip(slopes, wanted, strict=True)
+        ]  # type: ignore[union-attr]
 
-    # A slope is computed in the op's own dtypes, which a Python number alone would not say.
-    engine = result._value.engine
-    for name, x, dtype in zip("xyz", operands, dtypes, strict=False):
-        if name in needs and type(x) is Array:
-            saved[name] = as_dtype(recording.save(x), dtype)
-        elif name in needs:
-            saved[name] = own(pending(engine, cast(dtype), (constant(x, dtype),), dtype, ()))
-    if any(slopes):
-        recording.record(
-            result, [x if slope else None for x, slope in zip(operands, slopes, strict=True)], pullback
-        )
-    if "out" in needs:
-        saved["out"] = recording.save(result)
+    recording.record_edges(result, edges, pullback)
+    for slope, edge in zip(slopes, edges, strict=True):
+        for name in slope.values if slope and edge else ():
+            if name not in saved:
+                saved[name] = (
+                    recording.save(result) if name == "out" else _saved_operand(typed, operands, name, result)
+                )
+
+
+def _saved_operand(typed: Typed, operands: Sequence[Any], name: str, result: Array) -> Array:
+    """In the op's own dtype, which a Python number alone would not say."""
+    x, dtype = operands[place := "xyz".index(name)], typed.inputs[place]
+    if type(x) is Array:
+        return recording.save(x) if x.dtype is dtype else converted(x, dtype)
+    return own(pending(result._value.engine, cast(dtype), (constant(x, dtype),), dtype, ()))
+
+
+configure(tapes=_tapes, record=_record)

@@ -13,13 +13,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from fusile import _dtypes as dt
-from fusile._array.array import Array, own, owner_of
+from fusile._array.array import Array, own
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import pending
-from fusile._fusion.graph import View
 from fusile._fusion.layout import Shape
 from fusile._fusion.operations import cast
 
@@ -27,6 +26,10 @@ from fusile._fusion.operations import cast
 #: which inputs want theirs. Gives a cotangent or None for each input. A cotangent may have the shape
 #: that the input was broadcast to, and any dtype: the backward pass sums and converts.
 Pullback: TypeAlias = Callable[[Any, Sequence[bool]], Sequence[Array | None]]
+
+
+#: A view's shape, strides and offset. Not the view itself, which would keep its memory alive.
+Window: TypeAlias = tuple[Shape, Shape, int]
 
 
 class Tape:
@@ -44,28 +47,18 @@ class Variable:
     __slots__ = ("dtype", "shape", "tapes")
 
     def __init__(self, array: Array, depends_on: tuple[Tape, ...]) -> None:
-        self.dtype: DType = array._value.dtype
-        self.shape: Shape = array._value.shape
+        self.dtype: DType = array.dtype
+        self.shape: Shape = array.shape
         self.tapes = depends_on
 
 
-class Window(NamedTuple):
-    shape: Shape
-    strides: Shape
-    offset: int
+#: An operand: the variable that it reads, and the view through which, if any.
+Edge: TypeAlias = tuple[Variable, Window | None]
 
+#: The outputs, the inputs, the pullback, and whether that writes to its cotangent and so must own it.
+Record: TypeAlias = tuple[Variable | list[Variable | None], Sequence[Edge | None], Pullback, bool]
 
-class Edge(NamedTuple):
-    variable: Variable
-    window: Window | None
-
-
-class Record(NamedTuple):
-    outputs: Variable | list[Variable | None]
-    inputs: list[Edge | None]
-    pullback: Pullback
-    consumes: bool  #: the pullback writes to its cotangent, so it must own it
-
+DIFFERENTIABLE = frozenset([*dt.FLOATS, *dt.COMPLEX])
 
 #: The open tapes of all threads. Operations look no further while it is empty.
 tapes: list[Tape] = []
@@ -73,49 +66,58 @@ tapes: list[Tape] = []
 
 def is_tracked(*values: Any) -> bool:
     """Whether a gradient that is being taken depends on one of the values."""
-    for value in values if tapes else ():
-        if type(value) is Array and (variable := owner_of(value)._variable) is not None:
-            for tape in variable.tapes:
-                if tape.is_open:
-                    return True
-    return False
+    return any(map(edge_to, values)) if tapes else False
 
 
 def tapes_of(values: Sequence[Any]) -> list[Tape]:
     """The open tapes that track one of the values, outermost first."""
-    found = {tape for x in values if (edge := edge_to(x)) for tape in edge.variable.tapes}
+    found = {tape for x in values if (edge := edge_to(x)) for tape in edge[0].tapes}
     return [tape for tape in tapes.copy() if tape in found]
 
 
 def is_differentiable(dtype: DType) -> bool:
-    return dt.kind(dtype) in "fc"
+    return dtype in DIFFERENTIABLE
 
 
 def edge_to(x: Any) -> Edge | None:
-    variable = owner_of(x)._variable if type(x) is Array else None
-    if variable is None:
-        return None
-    value = x._value
-    return Edge(variable, Window(value.shape, value.strides, value.offset) if type(value) is View else None)
+    """None unless `x` is a tracked array."""
+    if type(x) is Array:
+        base = x._base
+        variable = x._variable if base is None else base._variable
+        for tape in variable.tapes if variable else ():
+            if tape.is_open:
+                view: Any = x._value
+                return variable, None if base is None else (view.shape, view.strides, view.offset)  # type: ignore[return-value]
+    return None
 
 
 def record(
     outputs: Array | Sequence[Array], inputs: Sequence[Any], pullback: Pullback, consumes: bool = False
 ) -> None:
     """Makes the outputs, which own their nodes, depend on those inputs that are tracked arrays."""
-    edges = [edge_to(x) for x in inputs]
-    depends_on = tuple({tape: None for edge in edges if edge for tape in edge.variable.tapes if tape.is_open})
+    record_edges(outputs, list(map(edge_to, inputs)), pullback, consumes)
 
-    def track(output: Array) -> Variable | None:
-        assert output._base is None
-        output._variable = Variable(output, depends_on) if is_differentiable(output.dtype) else None
-        return output._variable
 
-    variables = track(outputs) if isinstance(outputs, Array) else [track(output) for output in outputs]
+def record_edges(
+    outputs: Array | Sequence[Array], edges: Sequence[Edge | None], pullback: Pullback, consumes: bool = False
+) -> None:
+    depends_on: tuple[Tape, ...] = ()
+    for edge in edges:
+        for tape in edge[0].tapes if edge else ():
+            if tape.is_open and tape not in depends_on:
+                depends_on += (tape,)
+    variables = (
+        _track(outputs, depends_on) if type(outputs) is Array else [_track(x, depends_on) for x in outputs]
+    )
     if variables is not None:
-        entry = Record(variables, edges, pullback, consumes)
         for tape in depends_on:
-            tape.records.append(entry)
+            tape.records.append((variables, edges, pullback, consumes))
+
+
+def _track(output: Array, depends_on: tuple[Tape, ...]) -> Variable | None:
+    assert output._base is None
+    variable = output._variable = Variable(output, depends_on) if output.dtype in DIFFERENTIABLE else None
+    return variable
 
 
 def detached(x: Array) -> Array:

@@ -31,9 +31,11 @@ class Cotangents:
 
     def add(self, edge: Edge, g: Array, owned: bool = False) -> None:
         variable, place = edge
-        if g.dtype in dt.COMPLEX and variable.dtype not in dt.COMPLEX:
-            g = elementwise.apply(ops.real, g)
-        g = elementwise.as_dtype(_summed_to(g, place.shape if place else variable.shape), variable.dtype)
+        shape = place[0] if place else variable.shape
+        if g.dtype is not variable.dtype or g.shape != shape:
+            if g.dtype in dt.COMPLEX and variable.dtype not in dt.COMPLEX:
+                g = elementwise.apply(ops.real, g)
+            g = elementwise.as_dtype(_summed_to(g, shape), variable.dtype)
         if place is None:
             self._add_whole(variable, g, owned)
         elif g.size:
@@ -52,7 +54,7 @@ class Cotangents:
         elif (axis := _overlapping_axis(place)) is not None:
             rest = shape[:axis] + shape[axis + 1 :], strides[:axis] + strides[axis + 1 :]
             for i, part in enumerate(views.moveaxis(g, axis, 0)):
-                self._add_window(variable, Window(*rest, offset + i * strides[axis]), part)
+                self._add_window(variable, (*rest, offset + i * strides[axis]), part)
         else:
             # In place, so that a loop over the rows of an array costs each row once.
             total = self.take(variable, writable=True)
@@ -73,7 +75,7 @@ def backward(tape: Tape, records: Iterable[Record], cotangents: Cotangents) -> N
             g = parts if any(part is not None for part in parts) else None
         if g is None:
             continue
-        wanted = [edge is not None and tape in edge.variable.tapes for edge in inputs]
+        wanted = [edge is not None and tape in edge[0].tapes for edge in inputs]
         for edge, want, pulled in zip(inputs, wanted, pullback(g, wanted), strict=True):
             if want and edge and pulled is not None:
                 cotangents.add(edge, pulled, owned=consumes and pulled is g)
@@ -102,17 +104,18 @@ def _in_memory_order(place: Window, g: Array) -> tuple[Window, Array]:
     order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
     if order != sorted(order):
         g = views.transpose(g, order)
-    return Window(g.shape, tuple(abs(strides[axis]) for axis in order), offset), g
+    return (g.shape, tuple(abs(strides[axis]) for axis in order), offset), g
 
 
 def _overlapping_axis(place: Window) -> int | None:
     """The shorter of two axes that may reach one element in two ways, as those of sliding windows do."""
+    shape, strides, _ = place
     reach = 0
     inner: list[int] = []
-    for axis in reversed(range(len(place.shape))):
-        if place.shape[axis] > 1:
-            if place.strides[axis] <= reach:
-                return min(axis, inner[-1], key=place.shape.__getitem__)
-            reach += (place.shape[axis] - 1) * place.strides[axis]
+    for axis in reversed(range(len(shape))):
+        if shape[axis] > 1:
+            if strides[axis] <= reach:
+                return min(axis, inner[-1], key=shape.__getitem__)
+            reach += (shape[axis] - 1) * strides[axis]
             inner.append(axis)
     return None

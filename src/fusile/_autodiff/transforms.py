@@ -131,14 +131,14 @@ class _Forward:
                 self.inputs += self._aliases(_promoted(primal))
             pairs = zip(leaves, self.inputs, strict=True)
             result = f(*self.structure.build([leaf if alias is None else alias for leaf, alias in pairs]))
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError(f"{name}: with has_aux=True the function must return a pair (value, aux)")
+            self.value, self.aux = result if has_aux else (result, None)
+            self.edges = [recording.edge_to(output) for output in tree.leaves(self.value)]
         finally:
             self.tape.is_open = False
             recording.tapes.remove(self.tape)
             self.records, self.tape.records = self.tape.records, []  # results must not keep them alive
-        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError(f"{name}: with has_aux=True the function must return a pair (value, aux)")
-        self.value, self.aux = result if has_aux else (result, None)
-        self.edges = [recording.edge_to(output) for output in tree.leaves(self.value)]
         self.variables = [None if alias is None else alias._variable for alias in self.inputs]
         for alias in self.inputs:
             if alias is not None:
@@ -170,7 +170,7 @@ class _Forward:
         """The cotangents of the primals, for a cotangent of each leaf of the value."""
         cotangents = Cotangents()
         for edge, seed in zip(self.edges, seeds, strict=True):
-            if edge and seed is not None and self.tape in edge.variable.tapes:
+            if edge and seed is not None and self.tape in edge[0].tapes:
                 cotangents.add(edge, seed)
         backward(self.tape, records, cotangents)
 

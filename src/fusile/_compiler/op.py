@@ -60,6 +60,7 @@ class Slope:
     def __init__(self, formula: Callable[..., Any]) -> None:
         self.formula = formula
         self.needs = formula.__code__.co_varnames[: formula.__code__.co_argcount]
+        self.values = tuple(name for name in self.needs if name not in ("xp", "g"))
 
     def times(self, xp: Any, g: Any, values: Mapping[str, Any]) -> Any:
         """`g` times the slope, where a zero `g` gives zero whatever the slope is."""
@@ -90,7 +91,8 @@ class Op:
     `code` maps kind letters of the last converted operand ("b", "iu", "fc"...) to the code for them.
     `slopes` has a formula for each operand, or None where the result is constant in it.
     `cost` is roughly the number of instructions, which decides whether to recompute or to store.
-    `simplifies` says whether `ops.simplify` can change it. Unless it `widens`, its code sees half precision.
+    `simplifies` names the Python numbers with which `ops.simplify` can change it.
+    Unless it `widens`, its code sees half precision.
     """
 
     def __init__(
@@ -104,7 +106,7 @@ class Op:
         *,
         cost: int = 1,
         public: bool = True,
-        simplifies: bool = False,
+        simplifies: tuple[type, ...] = (),
         widens: bool = True,
     ) -> None:
         self.name = name

@@ -1,28 +1,24 @@
-"""When pending nodes run: on demand, or when their graph has grown too large."""
+"""When pending nodes run: on demand, or when their graph has grown too large.
+
+`pending(engine, op, args, dtype, shape)` adds a node, whose operands broadcast to its shape unless the op is
+a reduction. It keeps graphs bounded in items and in the memory that they keep alive: see `native/graph.c`.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._dtypes import DType
 from fusile._fusion import boundary, plan
-from fusile._fusion.flat import Flat, is_copy
-from fusile._fusion.graph import WEIGHT_BYTES, Node, Operand, Value, View, as_view, lock, stored
-from fusile._fusion.layout import Misfit, Shape, broadcast_strides, compose
+from fusile._fusion._warm import configure, flatten, is_copy, pending
+from fusile._fusion.graph import Node, Value, View, as_view, lock
+from fusile._fusion.layout import Misfit, broadcast_strides, compose
 from fusile._runtime import Engine
 
-#: A weight counts shared nodes many times, so one above this only prompts an exact count.
-HEAVY = 320
-
-#: A graph runs once it has more items than this,
-MOST_ITEMS = 160
-
-#: or once the arrays that only it keeps alive pass this size, and three times the largest of them.
-MOST_ORPHAN_BYTES = 64 << 20
+__all__ = ["check_dtype", "deferring_exposed", "evaluate", "locate", "pending", "through_copies"]
 
 
 class _Local(threading.local):
@@ -30,18 +26,6 @@ class _Local(threading.local):
 
 
 _local = _Local()
-
-
-def pending(engine: Engine, op: Any, args: tuple[Operand, ...], dtype: DType, shape: Shape) -> Node:
-    """A new node. Its operands broadcast to `shape`, unless `op` is a reduction."""
-    if not engine.limits.float64:
-        check_dtype(engine, dtype)
-    if 0 in shape:
-        return stored(engine.allocate(0), dtype, shape)
-    node = Node(engine, op, args, dtype, shape)
-    if node.weight > HEAVY:
-        _bound(node)
-    return node
 
 
 def check_dtype(engine: Engine, dtype: DType) -> None:
@@ -52,22 +36,16 @@ def check_dtype(engine: Engine, dtype: DType) -> None:
         )
 
 
-def _bound(node: Node) -> None:
-    with lock:
-        flat = Flat([node])
-        leaves = [item for item in flat.items if type(item) is Node and item.memory is not None]
-        orphans = [leaf.nbytes for leaf in leaves if leaf.owner() is None]
-        exposed = any(leaf.exposed for leaf in leaves)
-        if (
-            len(flat.items) > MOST_ITEMS
-            or sum(orphans) > max(MOST_ORPHAN_BYTES, 3 * max(orphans, default=0))
-            or (exposed and not _local.defers_exposed)
-        ):
-            # What the user holds at such a point is most likely the state of a loop.
-            held = [n for n in flat.pending[1:] if n.shape == node.shape and n.owner() is not None]
-            evaluate([node, *[n for n in held if not is_copy(n)]])
-        elif not exposed:
-            node.weight = len(flat.items) + sum(leaf.nbytes for leaf in leaves) // WEIGHT_BYTES
+def _cut(node: Node, too_large: bool) -> None:
+    """Called for a new node whose graph is too large, or reads memory that foreign code can write."""
+    if too_large or not _local.defers_exposed:
+        # What the user holds at such a point is most likely the state of a loop.
+        flat = flatten([node])
+        nodes = [item for item in flat.items if type(item) is Node] if flat else []
+        evaluate([node, *[n for n in nodes if n.held and n.shape == node.shape and not is_copy(n)]])
+
+
+configure(check_dtype=check_dtype, cut=_cut)
 
 
 @contextmanager
@@ -80,30 +58,13 @@ def deferring_exposed() -> Iterator[None]:
         _local.defers_exposed = before
 
 
-def evaluate(nodes: Iterable[Node]) -> None:
+def evaluate(nodes: list[Node]) -> None:
     """Launches the pending ones on the current stream. Afterwards each has its memory."""
     with lock:
-        roots = [node for node in dict.fromkeys(nodes) if node.memory is None]
         if boundary.active:
-            boundary.touch(*roots)
-            roots = [root for root in roots if root.memory is None]
-        while roots:
-            engine = roots[0].engine
-            here = [root for root in roots if root.engine is engine]
-            flat = Flat(here)
-            plan.run(engine, flat, wanted_items(flat, len(here)))
-            roots = [root for root in roots if root.memory is None]
-
-
-def wanted_items(flat: Flat, roots: int) -> tuple[int, ...]:
-    """The roots, and what would otherwise be computed over and over."""
-    if not flat.repeated:
-        return tuple(range(roots))
-    numbers = flat.numbers
-    return (
-        *range(roots),
-        *[numbers[n] for n in flat.repeated if numbers[n] >= roots and flat.worth_storing(n)],
-    )
+            boundary.touch(*nodes)
+        while flat := flatten(nodes):  # one device's at a time
+            plan.run(flat)
 
 
 def locate(values: Sequence[Value]) -> list[View]:

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from fusile._fusion._warm import Flat
 from fusile._fusion.emitter import Patch, Template
-from fusile._fusion.flat import Flat, parse
+from fusile._fusion.flat import parse
 from fusile._fusion.operations import Special
 from fusile._fusion.partition import partition
 from fusile._fusion.schedules import Launch, schedule
@@ -30,8 +30,9 @@ class Writing(NamedTuple):
     apart: tuple[int, ...] = ()
 
 
-@dataclass(slots=True)
-class Step:
+class Step(NamedTuple):
+    """One launch. `native/flat.c` reads the fields by position."""
+
     program: Program
     grid: tuple[int, int, int]
     group: tuple[int, int, int]
@@ -39,14 +40,14 @@ class Step:
     pack: Callable[..., bytes]
     scalars: list[int | float]
     patches: list[tuple[int, int]]  #: a scalar, and the value of the launch that is added to it
-    overwritten: int = 0
-    allocate: list[tuple[int, int]] = field(default_factory=list)  #: slot and bytes
-    release: list[int] = field(default_factory=list)
+    overwritten: int
+    allocate: list[tuple[int, int]]  #: slot and bytes
+    release: list[int]
 
 
 class Plan(NamedTuple):
     steps: list[Step]
-    spare: list[None]  #: slots beyond the graph's items
+    slots: int  #: one for each item of the graph, then those between the stages of reductions
     results: list[int]  #: items that have memory afterwards
 
 
@@ -54,35 +55,19 @@ _plans: dict[Hashable, Plan] = {}
 _kernels: dict[Hashable, tuple[Program, Template]] = {}
 
 
-def run(engine: Engine, flat: Flat, wanted: tuple[int, ...], writing: Writing | None = None) -> None:
-    """Launches what gives the wanted items of the graph their values. The graph lock is held."""
-    key = (engine, wanted, writing, *flat.key)
+def run(flat: Flat, writing: Writing | None = None) -> None:
+    """Launches what gives the graph's roots their values. The graph lock is held."""
+    key = flat.key if writing is None else (flat.key, writing)
     plan = _plans.get(key)
     if plan is None:
         if len(_plans) >= MOST_PLANS:
             del _plans[next(iter(_plans))]
-        plan = _plans[key] = _make_plan(engine, flat.key, wanted, writing)
-
-    memories, values = flat.memories, flat.values
-    memories += plan.spare
-    for step in plan.steps:
-        for slot, nbytes in step.allocate:
-            memories[slot] = engine.allocate(nbytes)
-        scalars = step.scalars.copy()
-        for position, value in step.patches:
-            scalars[position] += values[value]
-        used = [memories[slot] for slot in step.slots]
-        engine.launch(step.program, step.grid, step.group, used, step.pack(*scalars), step.overwritten)
-        for slot in step.release:
-            memories[slot] = None
-    items = flat.items
-    for number in plan.results:
-        items[number].settle(memories[number])
-    for item in flat.pending:
-        item.seen = True
+        plan = _plans[key] = _make_plan(flat.key, writing)
+    flat.replay(plan)
 
 
-def _make_plan(engine: Engine, key: Sequence[Any], wanted: Sequence[int], writing: Writing | None) -> Plan:
+def _make_plan(whole_key: Sequence[Any], writing: Writing | None) -> Plan:
+    *key, wanted, engine = whole_key
     entries = parse(key)
     root = entries[0]
     effect = root if writing and root.op is not Special.WRITE else None
@@ -108,16 +93,16 @@ def _make_plan(engine: Engine, key: Sequence[Any], wanted: Sequence[int], writin
     for slot, step in last_use.items():
         if slot not in kept:
             step.release.append(slot)
-    for step in steps:
-        for position, slot in enumerate(step.slots):
-            if slot in unallocated:
-                step.allocate.append((slot, unallocated.pop(slot)))
-                step.overwritten |= 1 << position
-    if writing and writing.whole:
-        target = root.args[0].source.number
-        if not nests[-1].reads(target):
-            steps[-1].overwritten |= 1 << steps[-1].slots.index(target)
-    return Plan(steps, [None] * (slots - len(entries)), kept)
+    replaced = root.args[0].source.number if writing and writing.whole else None
+    for number, step in enumerate(steps):
+        step.allocate.extend((slot, unallocated.pop(slot)) for slot in step.slots if slot in unallocated)
+        fresh = {slot for slot, _ in step.allocate}
+        if replaced is not None and step is steps[-1] and not nests[-1].reads(replaced):
+            fresh.add(replaced)
+        steps[number] = step._replace(
+            overwritten=sum(1 << i for i, slot in enumerate(step.slots) if slot in fresh)
+        )
+    return Plan(steps, slots, kept)
 
 
 def _step(engine: Engine, launch: Launch) -> Step:
@@ -136,4 +121,7 @@ def _step(engine: Engine, launch: Launch) -> Step:
         pack=kernel.packer().pack,
         scalars=[argument.base if isinstance(argument, Patch) else argument for argument in arguments],
         patches=[(i, argument.value) for i, argument in enumerate(arguments) if isinstance(argument, Patch)],
+        overwritten=0,
+        allocate=[],
+        release=[],
     )

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from fusile._fusion import boundary, plan
-from fusile._fusion.evaluation import HEAVY, evaluate, wanted_items
-from fusile._fusion.flat import ALIGNMENT_BITS, Flat
+from fusile._fusion._warm import ALIGNMENT_BITS, Flat, flatten
+from fusile._fusion.evaluation import evaluate
 from fusile._fusion.graph import Constant, Node, Operand, Value, View, lock, stored
 from fusile._fusion.layout import Shape, span
 from fusile._fusion.operations import Elementwise, Special, cast
@@ -26,30 +26,30 @@ def write(target: View, value: Value | Constant) -> None:
         if not whole:
             evaluate([base])
         if isinstance(value, View) and value.base is base:
-            value = Node(
-                engine, cast(value.dtype), (value,), value.dtype, value.shape
-            )  # in case they overlap
+            # If the two overlap, the planner needs a node that it can store first.
+            value = Node(engine, cast(value.dtype), (value,), value.dtype, value.shape)
 
         # The value need not be saved if only this write wants it, nor if it is about to equal the target:
         # in `x[...] = x * 2` the caller still holds the product, which can then be read from x.
-        spare = None
-        if isinstance(value, Node) and value is not base and not any(value.pending_readers()):
-            if value.owner() is None or (value.dtype, value.shape) == (target.dtype, target.shape):
-                spare = value
-        stale = _save_readers(base, spare)
+        last_use = isinstance(value, Node) and value is not base and not value.readers
+        if isinstance(value, Node) and value.held:
+            last_use &= (value.dtype, value.shape) == (target.dtype, target.shape)
+        stale = _save_readers(base, value if last_use else None)
 
         destination = target
         if base.memory is None:  # its old value is inlined where it is read, and never stored
             base.seen = False
-            fresh = stored(engine.allocate(base.nbytes), base.dtype, base.shape)
+            fresh = stored(
+                engine.allocate(math.prod(base.shape) * base.dtype.itemsize), base.dtype, base.shape
+            )
             destination = View(fresh, target.shape, target.strides, target.offset)
         flat = _rooted(destination.base, Special.WRITE, (destination, value), target.shape)
-        plan.run(engine, flat, wanted_items(flat, 1), _overlaps(flat, destination, whole))
+        plan.run(flat, _overlaps(flat, destination, whole))
         if destination is not target:
             assert destination.base.memory is not None
             base.settle(destination.base.memory)
-        if stale and stale.memory is None and stale.owner() is not None:
-            stale.define(cast(stale.dtype), (target,))
+        if stale and stale.memory is None and stale.held:
+            stale.define(cast(stale.dtype), (target,), True)
             if base.exposed:
                 evaluate([stale])
 
@@ -63,8 +63,7 @@ def apply_effect(target: Node, operation: Elementwise, args: tuple[Operand, ...]
         return
     with lock:
         writable(target)
-        flat = _rooted(target, operation, args, shape)
-        plan.run(target.engine, flat, wanted_items(flat, 1), plan.Writing())
+        plan.run(_rooted(target, operation, args, shape), plan.Writing())
 
 
 def writable(node: Node) -> Memory:
@@ -83,7 +82,6 @@ def expose(node: Node) -> Memory:
     with lock:
         memory = writable(node)
         node.exposed = True
-        node.weight = HEAVY  # any reader is too heavy, and finds the mark on the slow path
     return memory
 
 
@@ -91,29 +89,30 @@ def _rooted(target: Node, op: object, args: tuple[Operand, ...], shape: Shape) -
     if boundary.active:
         boundary.touch(*args)
     root = Node(target.engine, op, (), target.dtype, shape)
-    root.args = args  # not as a reader of them, or a later write might run it again
-    return Flat([root])
+    root.define(op, args, False)  # not as a reader of them, or a later write might run it again
+    flat = flatten([root])
+    assert flat is not None
+    return flat
 
 
-def _save_readers(node: Node, spare: Node | None = None) -> Node | None:
+def _save_readers(node: Node, spare: object = None) -> Node | None:
     """Evaluates the nearest readers that somebody holds; those in between go when they do.
 
     Gives `spare` back if it is a reader and was left pending.
     """
-    if not node.readers:
+    found = dict.fromkeys(node.readers)
+    if not found:
         return None
     held: list[Node] = []
-    found = dict.fromkeys(node.pending_readers())
     queue = list(found)
     for reader in queue:
-        above = [] if reader.owner() is not None else list(reader.pending_readers())
+        above = [] if reader.held else reader.readers
         if not above and reader is not spare:
             held.append(reader)
         queue += [n for n in dict.fromkeys(above) if n not in found]
         found.update(dict.fromkeys(above))
     evaluate([reader for reader in held if not boundary.is_elsewhere(reader)] if boundary.active else held)
-    node.sweep()
-    return spare if spare in found else None
+    return spare if isinstance(spare, Node) and spare in found else None
 
 
 def _overlaps(flat: Flat, target: View, whole: bool) -> plan.Writing:

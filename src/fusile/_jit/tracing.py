@@ -68,10 +68,9 @@ class Trace:
         for node in escaped:
             memory: Any = node.memory
             found = memories[slots[memory]] if memory in slots else memory.contents
-            node.memory = found or node.engine.allocate(memory.nbytes)
+            node.settle(found or node.engine.allocate(memory.nbytes))
             if twin := nodes.get(node.memory):  # a write to either must first run the readers of both
-                twin.readers += node.readers
-                node.readers = twin.readers
+                node.share_readers(twin)
         if self.error is not None:
             try:
                 raise self.error

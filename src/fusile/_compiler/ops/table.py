@@ -110,7 +110,7 @@ pow = _op(
     slopes.power_in_base,
     slopes.power_in_exponent,
     cost=60,
-    simplifies=True,
+    simplifies=(int, float),
 )
 negative = _op(
     "negative", np.negative, {"iuf": _primitive("neg"), "c": complexes.by_parts("negative")}, lambda: -1
@@ -162,7 +162,7 @@ complex_from = _op(
 
 def _comparison(name: str, primitive: str, swap: bool = False) -> Op:
     code = {"biuf": integers.compare(primitive, swap), "c": complexes.compare(primitive, swap)}
-    return _op(name, getattr(np, name), code, typing=promotion.comparison, simplifies=True)
+    return _op(name, getattr(np, name), code, typing=promotion.comparison, simplifies=(int,))
 
 
 def _extreme(name: str, primitive: str, skips_nan: bool = False) -> Op:

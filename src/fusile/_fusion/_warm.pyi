@@ -1,0 +1,78 @@
+from collections.abc import Callable
+from typing import Any, final
+
+from fusile._array.array import Array, Mode
+from fusile._array.recording import Variable
+from fusile._dtypes import DType, Number
+from fusile._fusion.layout import Shape
+from fusile._fusion.plan import Plan
+from fusile._runtime import Engine, Memory
+
+ALIGNMENT_BITS: int
+
+_Operands = tuple[Node | View | Table | Constant, ...]
+
+@final
+class Node:
+    engine: Engine
+    op: Any
+    args: _Operands
+    dtype: DType
+    shape: Shape
+    memory: Memory | None
+    seen: bool  # a kernel has computed it without storing it
+    exposed: bool  # foreign code can write its memory
+    held: bool  # the user has an array or a view of it
+    readers: list[Node]  # the pending nodes that read it
+    def __init__(self, engine: Engine, op: Any, args: _Operands, dtype: DType, shape: Shape, /) -> None: ...
+    def define(self, op: Any, args: _Operands, as_reader: bool, /) -> None: ...
+    def settle(self, memory: Memory, /) -> None: ...
+    def disown(self) -> None: ...
+    def share_readers(self, twin: Node, /) -> None: ...
+
+@final
+class View:
+    base: Node
+    engine: Engine
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int
+    def __init__(self, base: Node, shape: Shape, strides: Shape, offset: int, /) -> None: ...
+
+@final
+class Table:
+    base: Node
+    def __init__(self, base: Node, /) -> None: ...
+
+@final
+class Constant:
+    base: None
+    dtype: DType
+    def __init__(self, value: Number, dtype: DType, /) -> None: ...
+
+@final
+class Flat:
+    key: tuple[Any, ...]
+    items: list[Node | View | Table | Constant]
+    def replay(self, plan: Plan, /) -> None: ...
+
+class Handle:
+    _value: Node | View
+    _base: Array | None  # the array that owns a view's node
+    _mode: Mode
+    _variable: Variable | None  # an owner's present contents, as autodiff knows them
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def ndim(self) -> int: ...
+
+def Apply(op: Any, otherwise: Callable[..., Array], reflected: bool = False, /) -> Callable[..., Array]: ...
+def configure(**settings: Any) -> None: ...
+def pending(engine: Engine, op: Any, args: _Operands, dtype: DType, shape: Shape, /) -> Node: ...
+def is_copy(node: Node, /) -> bool: ...
+def flatten(roots: list[Node], /) -> Flat | None: ...
+def own(node: Node, scalar: bool = False, /) -> Array: ...
+def window(x: Array, shape: Shape, strides: Shape, offset: int, mode: Mode | None = None, /) -> Array: ...

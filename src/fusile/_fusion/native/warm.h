@@ -1,0 +1,106 @@
+/* The warm path of an array program: add a node, walk the graph for a key, replay its plan.
+ *
+ * This is here because in Python it cost several times the launch itself. It makes no decisions and
+ * raises no errors of its own: anything unusual goes to the Python function that it was configured with.
+ * The GIL guards all of it. The graph has no cycles, so the garbage collector never sees it. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct Node Node;
+
+/* How all four kinds of operand begin. */
+#define OPERAND_HEAD                                                             \
+    PyObject_HEAD                                                                \
+    PyObject *dtype, *shape;                                                     \
+    Node *base;        /* of a view or a table */                                \
+    uint64_t visit;    /* the last walk that came by */                          \
+    Py_ssize_t number; /* and what it was numbered there */
+
+typedef struct {
+    OPERAND_HEAD
+} Operand;
+
+/* One operand of a pending node, as a link in the list of readers of the node behind that operand. */
+typedef struct Link {
+    struct Link *next, **previous;
+    Node *reader;
+} Link;
+
+#define INLINE_LINKS 3
+
+struct Node {
+    OPERAND_HEAD
+    PyObject *engine, *op, *args, *memory, *weak_references;
+    PyObject *owner; /* the user's array, borrowed; it clears this when it goes */
+    Node *twin;      /* a node on the same memory, which keeps the readers of both */
+    Link *readers, *links, inline_links[INLINE_LINKS];
+    Py_ssize_t link_count;
+    Py_ssize_t weight; /* the items below it, counting shared ones many times, and the bytes that they hold */
+    Py_ssize_t nbytes; /* once it is stored */
+    char seen;         /* a kernel has computed it without storing it */
+    char exposed;      /* foreign code can write its memory */
+};
+
+typedef struct {
+    OPERAND_HEAD
+    PyObject *strides, *offset;
+} View;
+
+typedef struct {
+    OPERAND_HEAD
+    PyObject *real, *imag; /* imag is NULL unless the dtype is complex */
+} Constant;
+
+extern PyTypeObject NodeType, ViewType, TableType, ConstantType, FlatType, HandleType, ApplyType;
+
+/* What Python supplies through `configure`. */
+#define SETTINGS(X)                                                                                     \
+    X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast) X(Reduction) X(float32) X(float64) X(convert)          \
+    X(boundaries) X(note_birth) X(check_dtype) X(cut) X(Array) X(WRITABLE) X(SCALAR) X(tapes) X(record)
+
+/* Attribute names, interned. */
+#define NAMES(X) \
+    X(allocate) X(float64) X(inputs) X(launch) X(limits) X(nbytes) X(output) X(resolved) X(simplifies)
+
+#define FIELD(name) PyObject *name;
+extern struct Settings { SETTINGS(FIELD) } settings;
+extern struct Names { NAMES(FIELD) } names;
+#undef FIELD
+
+/* A weight above this prompts an exact count of the graph. */
+#define HEAVY 320
+
+/* The low bits of a view's offset decide alignment and stay in a key. The rest is an argument. */
+#define ALIGNMENT_BITS 15
+
+#define READABLE(type, name) {#name, T_OBJECT, offsetof(type, name), READONLY, NULL}
+
+static inline bool is_pending(const Node *node) { return node->memory == Py_None; }
+
+static inline Link **readers_of(Node *node) { return &(node->twin ? node->twin : node)->readers; }
+
+/* The node that holds an operand's elements. A constant has none. */
+static inline Node *source_of(PyObject *operand) {
+    return Py_IS_TYPE(operand, &NodeType) ? (Node *)operand : ((Operand *)operand)->base;
+}
+
+PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape);
+PyObject *new_view(Node *base, PyObject *shape, PyObject *strides, PyObject *offset);
+PyObject *new_constant(PyObject *value, PyObject *dtype);
+int settle(Node *node, PyObject *memory);
+bool is_copy(const Node *node);
+bool has_arity(const char *function, Py_ssize_t given, Py_ssize_t least, Py_ssize_t most);
+bool has_type(PyObject *object, PyTypeObject *type);
+
+#define FUNCTION(name) PyObject *warm_##name(PyObject *module, PyObject *const *args, Py_ssize_t count)
+FUNCTION(pending);
+FUNCTION(is_copy);
+FUNCTION(flatten);
+FUNCTION(own);
+FUNCTION(window);
