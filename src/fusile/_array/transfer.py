@@ -167,7 +167,7 @@ def gpu(tree_: Any, /, dtype: Any = None) -> Any:
     """`to_device` for the GPU. Where there is none it warns once, and uses the default device."""
     device = _runtime.device(None)
     if not device._engine.limits.gpu:
-        device = next((found for found in _runtime.devices() if found._engine.limits.gpu), device)
+        device = next((found for found in _runtime.devices() if found._description.gpu), device)
     if not device._engine.limits.gpu:
         _warn_of_no_gpu()
     return to_device(tree_, device, dtype)

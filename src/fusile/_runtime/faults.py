@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fusile._compiler.ir import FaultSite
     from fusile._runtime._native import Memory
     from fusile._runtime.engine import Engine
-    from fusile._runtime.protocol import Queue
+    from fusile._runtime.protocol import Bytes, Queue
 
 RECORD_WORDS = 32
 LEDGER_LENGTH = 64

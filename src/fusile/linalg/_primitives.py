@@ -13,7 +13,7 @@ import fusile as fs
 from fusile import _dtypes as dt
 from fusile._array import recording
 from fusile._array.array import Array
-from fusile._runtime.waiting import running_loop
+from fusile._runtime._native import running_loop
 from fusile.linalg import _cuda, _derivatives, _host
 from fusile.linalg._matrices import complex_of, identity
 
