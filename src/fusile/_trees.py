@@ -39,7 +39,8 @@ class Structure(NamedTuple):
     def _build(self, leaves: Iterator[Any]) -> Any:
         if self.cls is None:
             return next(leaves)
-        return _kinds[self.cls].join(self.cls, self.data, [child._build(leaves) for child in self.children])  # type: ignore[union-attr]
+        children = [next(leaves) if child is LEAF else child._build(leaves) for child in self.children]
+        return _kinds[self.cls].join(self.cls, self.data, children)  # type: ignore[union-attr]
 
     def keys(self) -> Sequence[Any]:
         kind = self.cls and _kinds[self.cls]

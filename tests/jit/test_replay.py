@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusile as fs
+from fusile._fusion import writes
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -430,6 +431,18 @@ def test_other_libraries_and_kernels_are_replayed(device):
         for got, wanted in zip(f(fs.asarray(a), fs.asarray(index)), expected, strict=True):
             assert_allclose(got, wanted, atol=1e-4)
         assert fs.to_numpy(before) == call
+
+
+def test_memory_that_foreign_code_can_write_is_fused_and_read_at_each_call(device):
+    x = fs.asarray(ramp(4))
+    writes.expose(x._value)
+    f = fs.jit(lambda: (x * 2 + 1) * x)
+    f()
+    x[...] = 3
+    with fs.profile() as profile:
+        result = f()
+    assert len(profile.launches) == 1
+    assert_array_equal(result, [21] * 4)
 
 
 def test_memory_is_reused_within_a_replay_and_released_with_the_function(device):

@@ -13,13 +13,15 @@ from typing import Any, ParamSpec, TypeVar
 
 from fusile import _trees
 from fusile._array import recording as autodiff
+from fusile._array.array import Array
 from fusile._fusion import boundary
 from fusile._fusion.evaluation import evaluate
-from fusile._fusion.graph import View
 from fusile._jit import placement, signature
+from fusile._jit.placement import Pins
 from fusile._jit.recording import Recording
 from fusile._jit.signature import Signature
-from fusile._jit.tracing import Trace
+from fusile._jit.tracing import Arguments, Trace
+from fusile._runtime import Memory
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -74,48 +76,47 @@ class Jitted:
             return self._function(*args, **kwargs)
         self._calls += 1
         call = Signature(args, kwargs)
-        arrays = call.arrays
-        key: Hashable = call.key
         try:
-            recording = self._recordings.get(key)
+            recording = self._recordings.get(call.key)
         except TypeError:
             raise signature.unhashable(args, kwargs) from None
-        memories, offsets = _places(arrays)
+        memories: list[Any] = [node.memory for node in call.nodes]
+        if None in memories:
+            evaluate(call.nodes)
+            memories = [node.memory for node in call.nodes]
 
-        trace = None
-        wanted = offsets if recording is None else recording.offsets
-        if wanted != offsets:
-            wanted = placement.compact_offsets(arrays, wanted)
-        if recording is None or wanted != recording.offsets:
-            trace = self._trace(key, args, kwargs, arrays, wanted, (None,) * len(arrays))
+        arrays, offsets = call.arrays, call.offsets
+        if recording is not None and offsets == recording.offsets and recording.is_apart(memories):
+            return recording.replay(arrays, memories, offsets)
+        chosen = self._choose(call, memories, (args, kwargs))
+        return chosen.replay(arrays, memories, offsets)
+
+    def _choose(self, call: Signature, memories: list[Memory], arguments: Arguments) -> Recording | Trace:
+        """A recording that suits the places of the arguments, made now if need be."""
+        arrays, trace = call.arrays, None
+        recording = self._recordings.get(call.key)
+        offsets = call.offsets if recording is None else placement.compact_offsets(arrays, recording.offsets)
+        if recording is None or offsets != recording.offsets:
+            trace = self._trace(call.key, arguments, arrays, offsets, (None,) * len(arrays))
             recording = trace.recording
-        if pins := recording.pins(arrays, memories, offsets):
-            key = key, pins
-            wanted = [pin.offset if pin else offset for pin, offset in zip(pins, wanted, strict=True)]
-            recording = self._recordings.get(key)
-            trace = None if recording else self._trace(key, args, kwargs, arrays, wanted, pins)
-        if trace is not None:
-            return trace.run(arrays, memories, offsets)
-        assert recording is not None
-        return recording.replay(arrays, memories, offsets)
+        pins = recording.pins(arrays, memories)
+        if not any(pins):
+            return trace or recording
+        key = call.key, pins
+        offsets = [pin.offset if pin else offset for pin, offset in zip(pins, offsets, strict=True)]
+        return self._recordings.get(key) or self._trace(key, arguments, arrays, offsets, pins)
 
     def _trace(
-        self,
-        key: Hashable,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        arrays: list[Any],
-        offsets: list[int],
-        pins: placement.Pins,
+        self, key: Hashable, arguments: Arguments, arrays: list[Array], offsets: list[int], pins: Pins
     ) -> Trace:
-        self._count_trace(args, kwargs)
-        trace = Trace(self._function, (args, kwargs), arrays, offsets, pins)
+        self._count_trace(*arguments)
+        trace = Trace(self._function, arguments, arrays, offsets, pins)
         if trace.error is None:
             for old in list(self._recordings)[: -MOST_RECORDINGS + 1]:
                 self._forget(old)
             self._recordings[key] = trace.recording
             forget = functools.partial(_forget_weakly, weakref.ref(self), key)
-            leaves = _trees.flatten((args, kwargs))[0]
+            leaves = _trees.flatten(arguments)[0]
             self._watchers[key] = [
                 weakref.ref(x, forget) for x in leaves if signature.is_known_by_identity(x)
             ]
@@ -141,10 +142,11 @@ class Jitted:
         )
         change = next(changes, "the arguments' structure, strides, aliasing or identity changed")
         warnings.warn(
-            f"fs.jit has recorded {getattr(self, '__name__', 'a function')} {self._traces} times in {self._calls} calls. "
-            f"This time {change}. Pass a 0-d array for a number that changes, and pad arrays to a few shapes.",
+            f"fs.jit has recorded {getattr(self, '__name__', 'a function')} {self._traces} times "
+            f"in {self._calls} calls. This time {change}. "
+            "Pass a 0-d array for a number that changes, and pad arrays to a few shapes.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
@@ -158,18 +160,3 @@ def _must_run_inline(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if thread in boundary.active or any(tape.thread == thread for tape in autodiff.tapes.copy()):
         return True
     return autodiff.is_tracked(*_trees.flatten((args, kwargs))[0])
-
-
-def _places(arrays: list[Any]) -> tuple[list[Any], list[int]]:
-    """The memory and the offset of each array, once its pending work is launched."""
-    nodes, offsets = [], []
-    for x in arrays:
-        value = x._value
-        is_view = type(value) is View
-        nodes.append(value.base if is_view else value)
-        offsets.append(placement.offset_of(x) if is_view else 0)
-    memories = [node.memory for node in nodes]
-    if None in memories:
-        evaluate(nodes)
-        memories = [node.memory for node in nodes]
-    return memories, offsets

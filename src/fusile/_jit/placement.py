@@ -7,12 +7,13 @@ one. Where neither will do, the argument is *pinned*, and that takes a recording
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence, Set
 from typing import NamedTuple, TypeAlias
 
 from fusile._array.array import Array, Mode, own, window
 from fusile._fusion import writes
-from fusile._fusion.graph import Node, View, as_view, base_of, stored
+from fusile._fusion.graph import View, as_view, stored
 from fusile._fusion.layout import is_contiguous, span
 from fusile._runtime import Memory, recorder
 
@@ -34,31 +35,24 @@ def offset_of(x: Array) -> int:
 
 def pins_for(
     arrays: Sequence[Array],
+    memories: list[Memory],
     offsets: Sequence[int],
-    written: Sequence[int],
     captured: Set[Memory],
-    changed: Set[Memory],
+    written: Set[Memory | None],
 ) -> Pins:
-    """`written` are the arguments that the function writes, and `changed` is the captured memory that it does."""
-    memories = [memory_of(x) for x in arrays]
-    changing = {*changed, *[memories[number] for number in written]}
+    """`offsets` are the recorded ones, and `written` is all the memory that a replay would write."""
+    sharers = Counter(memories)
     pins: list[Pin | None] = []
     for x, memory, offset in zip(arrays, memories, offsets, strict=True):
-        if memory not in changing:
+        if memory not in written:
             pins.append(None)
         elif memory in captured:
             pins.append(Pin(memory, offset_of(x)))
-        elif memories.count(memory) > 1 or (offset != offset_of(x) and x.nbytes > LARGE_BYTES):
+        elif sharers[memory] > 1 or (offset != offset_of(x) and x.nbytes > LARGE_BYTES):
             pins.append(Pin(memories.index(memory), offset_of(x)))
         else:
             pins.append(None)
     return tuple(pins)
-
-
-def memory_of(x: Array) -> Memory:
-    memory = base_of(x._value).memory
-    assert memory is not None
-    return memory
 
 
 def compact_offsets(arrays: Sequence[Array], offsets: Sequence[int]) -> list[int]:
@@ -99,7 +93,7 @@ def shifted(x: Array, offset: int) -> View:
     """A copy of `x`, with the same strides, at an offset in new memory."""
     view = as_view(x._value)
     low, high = _span(x, offset)
-    node: Node = stored(view.engine.allocate((high + 1) * x.itemsize), x.dtype, (high + 1,))
+    node = stored(view.engine.allocate((high + 1) * x.itemsize), x.dtype, (high + 1,))
     copy = View(node, view.shape, view.strides, offset)
     if x._mode is Mode.WRITABLE:
         writes.write(copy, view)

@@ -42,7 +42,7 @@ class Output(NamedTuple):
     source: Source
     which: Any  #: an index, or the constant itself
     window: tuple[Shape, Shape, int] | None = None
-    mode: Mode | None = None
+    mode: Mode = Mode.WRITABLE
 
 
 _RESULT, _ARGUMENT, _EARLIER = Source.RESULT, Source.ARGUMENT, Source.EARLIER
@@ -74,15 +74,13 @@ class Recording:
     def replay(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> Any:
         return self.build(arrays, self.run(arrays, memories, offsets)[1])
 
-    def pins(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> placement.Pins:
-        """What a recording must know of these arguments' places, beyond what this one does. Mostly nothing."""
-        if not self._written and not self._changed:
-            return ()
-        if offsets == self.offsets and len(set(memories) - self._captured) == len(memories):
-            return ()
-        changed = {node.memory for node in self._changed if node.memory is not None}
-        pins = placement.pins_for(arrays, self.offsets, self._written, self._captured, changed)
-        return pins if any(pins) else ()
+    def is_apart(self, memories: list[Memory]) -> bool:
+        """A quick way to see that nothing which is written is shared. Otherwise ask for the `pins`."""
+        return not (self._written or self._changed) or len(set(memories) - self._captured) == len(memories)
+
+    def pins(self, arrays: Sequence[Array], memories: list[Memory]) -> placement.Pins:
+        written = {node.memory for node in self._changed} | {memories[number] for number in self._written}
+        return placement.pins_for(arrays, memories, self.offsets, self._captured, written)
 
     def run(
         self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int], keep: Collection[int] = ()
@@ -115,19 +113,17 @@ class Recording:
     def build(self, arrays: Sequence[Array], owners: Sequence[Array]) -> Any:
         leaves: list[Any] = []
         for source, which, layout, mode in self._outputs:
-            if source is _RESULT and layout is None:
-                leaf = owners[which]
-                leaf._mode = mode  # type: ignore[assignment]
-            elif source is _RESULT:
-                leaf = window(owners[which], *layout, mode)  # type: ignore[misc]
+            if source is _RESULT:
+                leaf, shift = owners[which], 0
+                if layout is None:
+                    leaf._mode = mode
             elif source is _ARGUMENT:
                 leaf = arrays[which]
-                if layout is not None:
-                    shape, strides, offset = layout
-                    leaf = window(
-                        leaf, shape, strides, offset + placement.offset_of(leaf) - self.offsets[which], mode
-                    )
+                shift = placement.offset_of(leaf) - self.offsets[which]
             else:
                 leaf = leaves[which] if source is _EARLIER else which
+            if layout is not None:
+                shape, strides, offset = layout
+                leaf = window(leaf, shape, strides, offset + shift, mode)
             leaves.append(leaf)
         return self._structure.build(leaves)

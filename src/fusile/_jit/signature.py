@@ -12,8 +12,9 @@ import numpy as np
 from fusile import _runtime, _trees
 from fusile._array import creation
 from fusile._array.array import Array, Mode
-from fusile._fusion.graph import View
+from fusile._fusion.graph import Node, View
 from fusile._fusion.layout import is_contiguous
+from fusile._jit.placement import offset_of
 from fusile._runtime.engine import _tf32
 
 _PLAIN = frozenset({type(None), bool, int, str, bytes, type(...)})
@@ -22,12 +23,17 @@ _kind_of = _trees.kind_of
 
 
 class Signature:
-    """`arrays` are the distinct arrays among the arguments, with those of the host uploaded."""
+    """`arrays` are the distinct arrays among the arguments, with those of the host uploaded.
 
-    __slots__ = ("_numbers", "_parts", "_uploaded", "arrays", "key")
+    Their `nodes` and `offsets` are no part of the key.
+    """
+
+    __slots__ = ("_numbers", "_parts", "_uploaded", "arrays", "key", "nodes", "offsets")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.arrays: list[Array] = []
+        self.nodes: list[Node] = []
+        self.offsets: list[int] = []
         self._numbers: dict[int, int] = {}
         self._uploaded: list[Any] = []  # kept, so that their ids stay theirs
         self._parts: list[Any] = [id(_runtime.device(None)), _tf32.get()]
@@ -37,48 +43,56 @@ class Signature:
             self._walk([kwargs])
         self.key = tuple(self._parts)
 
-    def _walk(self, nodes: Iterable[Any]) -> None:
-        add, arrays = self._parts.append, self.arrays
-        for node in nodes:
-            cls = type(node)
+    def _walk(self, trees: Iterable[Any]) -> None:
+        parts, numbers, arrays = self._parts, self._numbers, self.arrays
+        for tree in trees:
+            cls = type(tree)
             if cls is not Array:
                 if cls in _PLAIN:
-                    add((cls, node))
+                    parts.append((cls, tree))
                     continue
                 if kind := _kind_of(cls):
-                    children, data = kind.split(node)
-                    add((cls, data))
+                    children, data = kind.split(tree)
+                    parts.append((cls, data))
                     self._walk(children)
-                    add(None)
+                    parts.append(None)
                     continue
-                if not is_array(node):
-                    add((cls, _frozen(node)))
+                if not is_array(tree):
+                    parts.append((cls, _frozen(tree)))
                     continue
 
-            number = self._numbers.setdefault(id(node), len(arrays))
-            if number < len(arrays):
-                add(number)
+            identity = id(tree)
+            if identity in numbers:
+                parts.append(numbers[identity])
                 continue
+            numbers[identity] = len(arrays)
             if cls is not Array:
-                self._uploaded.append(node)
-                node = creation.implicit("fs.jit", node, None)
-            arrays.append(node)
-            value, mode = node._value, node._mode
-            strided = type(value) is View and not is_contiguous(value.shape, value.strides)
-            add(
-                (value.shape, value.dtype, value.engine, strided and value.strides, mode is _WRITABLE or mode)
+                self._uploaded.append(tree)
+                tree = creation.implicit("fs.jit", tree, None)
+            value, mode = tree._value, tree._mode
+            node, offset, strides = value, 0, None
+            if type(value) is View:
+                node, offset = value.base, offset_of(tree)
+                strides = None if is_contiguous(value.shape, value.strides) else value.strides
+            arrays.append(tree)
+            self.nodes.append(node)
+            self.offsets.append(offset)
+            parts.append(
+                (value.shape, value.dtype, value.engine, strides, None if mode is _WRITABLE else mode)
             )
 
 
 def is_array(leaf: Any) -> bool:
+    """Fusile's, NumPy's or another library's."""
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind not in "OSUMm"
-    return type(leaf) is Array or hasattr(type(leaf), "__dlpack__") and not isinstance(leaf, np.generic)
+    return type(leaf) is Array or (hasattr(type(leaf), "__dlpack__") and not isinstance(leaf, np.generic))
 
 
 def is_known_by_identity(leaf: Any) -> bool:
     """A key refers to such a leaf weakly, so that a jitted method does not keep its instances alive."""
-    return type(leaf).__hash__ is object.__hash__ and bool(type(leaf).__weakrefoffset__)
+    cls: Any = type(leaf)
+    return cls.__hash__ is object.__hash__ and cls.__weakrefoffset__ != 0
 
 
 def _frozen(leaf: Any) -> Hashable:

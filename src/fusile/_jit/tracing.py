@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from fusile import _dtypes as dt
 from fusile import _trees
@@ -21,6 +21,8 @@ from fusile._runtime import Memory, recorder
 from fusile._runtime.launch_list import LaunchList
 from fusile._runtime.recorder import Noted, Placeholder, Recorder, is_placeholder
 
+Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+
 
 class Trace:
     """A new recording, and what only its first run needs. If the function raised, it ends at that point."""
@@ -28,7 +30,7 @@ class Trace:
     def __init__(
         self,
         function: Callable[..., Any],
-        call: tuple[tuple[Any, ...], dict[str, Any]],
+        call: Arguments,
         arrays: Sequence[Array],
         offsets: list[int],
         pins: Pins,
@@ -48,7 +50,7 @@ class Trace:
             steps = _copies_of_uploads(notes, results) + notes.steps
 
         supplies = list(boundary.supplies.values())
-        given = [placement.memory_of(owner) for owner in owners] + [supply.memory for supply in supplies]
+        given = [_memory(base_of(owner._value)) for owner in owners] + [supply.memory for supply in supplies]
         launches = LaunchList(steps, given, results)
         made = [Result(slot, n.dtype, n.shape) for slot, n in zip(launches.results, nodes, strict=True)]
         self.recording = Recording(
@@ -56,15 +58,15 @@ class Trace:
         )
         self._inside: weakref.WeakSet[Node] = boundary.inside
 
-    def run(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> Any:
-        """The first run. It also gives memory to the arrays that the function left behind, outside its result."""
+    def replay(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> Any:
+        """The first run, which also gives memory to the arrays that have escaped from the function."""
         recording = self.recording
         slots = recording.launches.slots
         escaped = [node for node in self._inside if is_placeholder(node.memory)]
         keep = {slots[node.memory] for node in escaped if node.memory in slots}
         memories, owners = recording.run(arrays, memories, offsets, keep)
 
-        nodes = {placement.memory_of(x): base_of(x._value) for x in (*arrays, *owners)}
+        nodes = {node.memory: node for node in (base_of(x._value) for x in (*arrays, *owners))}
         for node in escaped:
             memory: Any = node.memory
             found = memories[slots[memory]] if memory in slots else memory.contents
@@ -80,7 +82,7 @@ class Trace:
 
 
 def _run(
-    function: Callable[..., Any], call: tuple[tuple[Any, ...], dict[str, Any]], stand_ins: Sequence[Array]
+    function: Callable[..., Any], call: Arguments, stand_ins: Sequence[Array]
 ) -> tuple[list[Any], _trees.Structure]:
     leaves, structure = _trees.flatten(call)
     numbers: dict[int, int] = {}
@@ -98,7 +100,7 @@ def _run(
                 f"fs.jit: the function put a new array in {name}, which its caller will not see. "
                 "Return it, or write into the old one with x[...] = value."
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
+            warnings.warn(message, RuntimeWarning, stacklevel=6)
             break
     return results, structure
 
@@ -108,8 +110,8 @@ def _refuse_hidden_arrays(leaves: Sequence[Any], boundary: Boundary) -> None:
         for name, value in getattr(leaf, "__dict__", {}).items():
             if type(value) is Array and base_of(value._value) in boundary.inside:
                 raise TypeError(
-                    f"fs.jit: the result holds an array in {type(leaf).__name__}.{name}, where a replay cannot "
-                    "put a new one. Use a tuple, a dict or a dataclass, or fs.tree.register."
+                    f"fs.jit: the result holds an array in {type(leaf).__name__}.{name}, where a replay "
+                    "cannot put a new one. Use a tuple, a dict or a dataclass, or fs.tree.register."
                 )
 
 

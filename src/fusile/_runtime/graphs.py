@@ -32,11 +32,11 @@ from fusile._runtime.workers import Job, Workers
 
 #: Fewer steps are launched faster one by one.
 FEWEST_STEPS = 3
-#: A graph's results and workspace exist all through it. It may need this much more than the steps, or a tenth.
+#: A graph's results and workspace exist all through it. That may cost this much memory, or else a tenth.
 MOST_EXTRA_BYTES = 64 << 20
 
-MOST_GRAPHS = 16
-MOST_ADDRESSES = 6
+MOST_GRAPHS = 16  #: for each lane
+MOST_ADDRESSES = 6  #: a slot that has had more is staged, if it can be
 MOST_STAGED_BYTES = 16 << 20
 
 _builders = Workers("graph", 1)
@@ -67,7 +67,7 @@ def graphs_for(launches: LaunchList) -> Graphs | None:
     if len(steps) < FEWEST_STEPS or not isinstance(steps[0].engine.backend, GraphBackend):
         return None
     for engine, work, *_ in steps:
-        waits = work is None or (type(work) is LibraryStep and work.options.get("blocks"))
+        waits = work is None or (type(work) is LibraryStep and work.options["blocks"])
         if waits or engine is not steps[0].engine:
             return None
     layout, peak = Layout(launches, set()), peak_bytes(launches)
