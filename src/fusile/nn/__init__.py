@@ -5,29 +5,13 @@ A model is a tree of arrays that can be called. `fs.grad` differentiates it, `fs
 """
 
 from fusile.nn._activations import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus
-from fusile.nn._layers import Chain, Dense, Flatten
+from fusile.nn._attention import MultiHeadAttention, attention
+from fusile.nn._checkpoint import load, save
+from fusile.nn._convolution import AvgPool, Conv, MaxPool
+from fusile.nn._layers import Chain, Dense, Dropout, Embedding, Flatten
 from fusile.nn._losses import binary_cross_entropy, cross_entropy, huber_loss, l1_loss, mse_loss
 from fusile.nn._module import Module, freeze, inference_mode
+from fusile.nn._normalization import BatchNorm, LayerNorm, RMSNorm
+from fusile.nn._recurrent import LSTM
 
-__all__ = [
-    "Chain",
-    "Dense",
-    "Flatten",
-    "Module",
-    "binary_cross_entropy",
-    "cross_entropy",
-    "elu",
-    "freeze",
-    "gelu",
-    "huber_loss",
-    "inference_mode",
-    "l1_loss",
-    "leaky_relu",
-    "log_softmax",
-    "mse_loss",
-    "relu",
-    "sigmoid",
-    "silu",
-    "softmax",
-    "softplus",
-]
+__all__ = ['AvgPool', 'BatchNorm', 'Chain', 'Conv', 'Dense', 'Dropout', 'Embedding', 'Flatten', 'LSTM', 'LayerNorm', 'MaxPool', 'Module', 'MultiHeadAttention', 'RMSNorm', 'attention', 'binary_cross_entropy', 'cross_entropy', 'elu', 'freeze', 'gelu', 'huber_loss', 'inference_mode', 'l1_loss', 'leaky_relu', 'load', 'log_softmax', 'mse_loss', 'relu', 'save', 'sigmoid', 'silu', 'softmax', 'softplus']

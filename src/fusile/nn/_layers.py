@@ -10,7 +10,7 @@ import numpy as np
 
 from fusile import Array
 from fusile.nn._module import Module
-from fusile.nn._operands import as_array, check_sizes, filled, layer_input, uniform
+from fusile.nn._operands import as_array, check_sizes, filled, generator, layer_input, normal, uniform
 
 Activation: TypeAlias = Callable[[Array], Array] | None
 
@@ -80,3 +80,35 @@ class Flatten(Module):
     def __call__(self, x: Any) -> Array:
         x = as_array(x)
         return x.reshape(len(x), math.prod(x.shape[1:]))
+
+
+class Embedding(Module):
+    """A table of `count` vectors. Integers of shape (...) look up an array of shape (..., size)."""
+
+    def __init__(self, count: int, size: int, *, dtype: Any = np.float32, rng: Any = None) -> None:
+        check_sizes(self, count=count, size=size)
+        self.weight = normal(rng, (count, size), dtype)
+
+    def __call__(self, indices: Any) -> Array:
+        indices = as_array(indices, self.weight)
+        if indices.dtype.kind not in "iu":
+            raise TypeError(f"Embedding: expected integers, got {indices.dtype} of shape {indices.shape}")
+        return self.weight[indices]
+
+
+class Dropout(Module):
+    """In training, zeroes each element with probability `rate`, and scales the others to keep the mean."""
+
+    def __init__(self, rate: float, *, rng: Any = None) -> None:
+        if not 0 <= rate < 1:
+            raise ValueError(f"Dropout: rate must be in [0, 1), not {rate}")
+        self.rate = float(rate)
+        self.rng = None if rng is None else fs.random.default_rng(rng)
+
+    def __call__(self, x: Any) -> Array:
+        x = as_array(x)
+        if not self.training or not self.rate:
+            return x
+        with fs.default_device(x.device):
+            kept = generator(self.rng).random(x.shape, dtype=fs.float32) >= self.rate
+        return fs.where(kept, x * (1 / (1 - self.rate)), 0)
