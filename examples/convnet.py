@@ -41,7 +41,9 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--stop-after", type=int, metavar="EPOCH")
-    parser.add_argument("--folder", type=Path, default=Path("convnet-run"), help="for the checkpoint and the plot")
+    parser.add_argument(
+        "--folder", type=Path, default=Path("convnet-run"), help="for the checkpoint and the plot"
+    )
     args = parser.parse_args(argv)
 
     images, labels = load_digits(return_X_y=True)
@@ -52,7 +54,7 @@ def main(argv=None):
 
     model = network(np.random.default_rng(0))
     optimizer = fs.optim.AdamW(fs.optim.cosine_decay(1e-2, args.epochs * steps, warmup=steps // 2))
-    state, losses = optimizer.init(model), np.full(args.epochs, np.nan)
+    state, losses = optimizer.init(model), np.full(args.epochs, np.nan, np.float32)
 
     args.folder.mkdir(parents=True, exist_ok=True)
     checkpoint = args.folder / "checkpoint.safetensors"

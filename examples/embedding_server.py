@@ -98,7 +98,9 @@ def main(argv=None):
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8080)
     parser.add_argument(
-        "--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name on Hugging Face, or a folder"
+        "--model",
+        default="sentence-transformers/all-MiniLM-L6-v2",
+        help="a name on Hugging Face, or a folder",
     )
     args = parser.parse_args(argv)
 

@@ -83,7 +83,9 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="The best way to learn a language is")
     parser.add_argument("--tokens", type=int, default=40)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder")
+    parser.add_argument(
+        "--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder"
+    )
     args = parser.parse_args(argv)
 
     folder = pretrained.locate(args.model)

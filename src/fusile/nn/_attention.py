@@ -49,7 +49,9 @@ def _checked(mask: Array, shape: tuple[int, ...]) -> Array:
 class MultiHeadAttention(Module):
     """Attention in `heads` equal parts of the features, between dense projections."""
 
-    def __init__(self, size: int, heads: int, *, bias: bool = True, dtype: Any = np.float32, rng: Any = None) -> None:
+    def __init__(
+        self, size: int, heads: int, *, bias: bool = True, dtype: Any = np.float32, rng: Any = None
+    ) -> None:
         check_sizes(self, size=size, heads=heads)
         if size % heads:
             raise ValueError(f"MultiHeadAttention: heads={heads} must divide size={size}")

@@ -51,7 +51,11 @@ def save(path: _Path, tree: Any) -> None:
             stored[name] = leaf
 
     hosts = {name: np.asarray(host, order="C") for name, host in fs.to_numpy(stored).items()}
-    metadata = {"fusile.format": _FORMAT, "fusile.tied": json.dumps(tied), "fusile.values": json.dumps(values)}
+    metadata = {
+        "fusile.format": _FORMAT,
+        "fusile.tied": json.dumps(tied),
+        "fusile.values": json.dumps(values),
+    }
     with _replacing(path) as file:
         file.write(safetensors.numpy.save(hosts, metadata))
 
@@ -130,7 +134,9 @@ def _read(path: str) -> dict[str, Any]:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             if (version := metadata.get("fusile.format", _FORMAT)) != _FORMAT:
-                raise ValueError(f"{path} has format {version}, and this Fusile reads format {_FORMAT}. Upgrade it.")
+                raise ValueError(
+                    f"{path} has format {version}, and this Fusile reads format {_FORMAT}. Upgrade it."
+                )
             found = {name: _tensor(path, file, name) for name in file.keys()}  # noqa: SIM118  (it is no dict)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} {_damage(path)}: {error}") from None
@@ -155,7 +161,9 @@ def _damage(path: str) -> str:
     with open(path, "rb") as file, contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length) if length < size else b"")
-        ends = sorted((entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__")
+        ends = sorted(
+            (entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__"
+        )
         lost = [name for end, name in ends if 8 + length + end > size]
         return f"is truncated within {lost[0]!r}"
     return "is truncated, or is no safetensors file"
@@ -181,7 +189,9 @@ def _restored(path: str, names: list[str], found: dict[str, Any], wanted: dict[s
     value, template = found[first], wanted[first]
     for name in names:
         if not _fits(value, wanted[name]):
-            raise ValueError(f"{path}: {name!r} is {_described(value)}, but the tree has {_described(wanted[name])}")
+            raise ValueError(
+                f"{path}: {name!r} is {_described(value)}, but the tree has {_described(wanted[name])}"
+            )
     for name in others:
         if found[name] is not value and not np.array_equal(found[name], value):
             raise ValueError(f"{path}: {first!r} and {name!r} differ, but are tied in the tree")
@@ -194,7 +204,11 @@ def _restored(path: str, names: list[str], found: dict[str, Any], wanted: dict[s
 
 def _fits(value: Any, template: Any) -> bool:
     if not is_array(value) or not is_array(template):
-        return not is_array(value) and not is_array(template) and isinstance(value, str) == isinstance(template, str)
+        return (
+            not is_array(value)
+            and not is_array(template)
+            and isinstance(value, str) == isinstance(template, str)
+        )
     real = all(is_floating(x) and x.dtype.kind != "c" for x in (value, template))
     return bool(value.shape == template.shape and (real or value.dtype == template.dtype))
 

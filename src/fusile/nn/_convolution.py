@@ -54,7 +54,9 @@ class Conv(Module):
         self.bias = filled(n_out, 0, dtype) if bias else None
         self.activation = activation
         self.stride = _per_axis(self, "stride", stride, len(size))
-        self.padding = "same" if padding == "same" else _per_axis(self, "padding", padding, len(size), least=0)
+        self.padding = (
+            "same" if padding == "same" else _per_axis(self, "padding", padding, len(size), least=0)
+        )
         self.dilation = _per_axis(self, "dilation", dilation, len(size))
         self.groups = groups
 
@@ -80,7 +82,9 @@ class _Pool(Module):
         self.stride = self.size if stride is None else _per_axis(self, "stride", stride, len(self.size))
         self.padding = _per_axis(self, "padding", padding, len(self.size), least=0)
         if any(pad >= n for pad, n in zip(self.padding, self.size, strict=True)):
-            raise ValueError(f"{type(self).__name__}: padding {self.padding} must be less than size {self.size}")
+            raise ValueError(
+                f"{type(self).__name__}: padding {self.padding} must be less than size {self.size}"
+            )
 
     def _windows(self, x: Any, fill: float) -> tuple[Array, _Shape]:
         """The windows, and the axes within one."""
@@ -90,7 +94,9 @@ class _Pool(Module):
                 f"{type(self).__name__}: expected an input of shape (batch, channels{', extent' * rank}) "
                 f"for a window of size {self.size}, got {x.shape}"
             )
-        return _windows(self, x, self.size, self.stride, self.padding, (1,) * rank, fill), tuple(range(-rank, 0))
+        return _windows(self, x, self.size, self.stride, self.padding, (1,) * rank, fill), tuple(
+            range(-rank, 0)
+        )
 
 
 class MaxPool(_Pool):
@@ -110,7 +116,13 @@ class AvgPool(_Pool):
 
 
 def _windows(
-    layer: Module, x: Array, size: Sequence[int], stride: _Shape, padding: _Shape | str, dilation: _Shape, fill: float
+    layer: Module,
+    x: Array,
+    size: Sequence[int],
+    stride: _Shape,
+    padding: _Shape | str,
+    dilation: _Shape,
+    fill: float,
 ) -> Array:
     """A view of shape (batch, channels, *positions, *size)."""
     spans = tuple((n - 1) * step + 1 for n, step in zip(size, dilation, strict=True))

@@ -24,7 +24,7 @@ def cross_entropy(logits: Any, labels: Any, reduction: Reduction = "mean") -> Ar
         terms = labels.astype(logits.dtype, copy=False) * log_softmax(logits)
         losses = -fs.where(fs.isnan(terms) & (labels == 0), 0, terms).sum(-1)  # 0 log 0 is 0
     elif labels.dtype.kind in "iu" and logits.ndim and labels.shape == logits.shape[:-1]:
-        losses = _surprisal(logits, labels)
+        losses = _surprisal(logits, _checked(labels, logits.shape[-1]))
     else:
         raise ValueError(
             f"cross_entropy: logits of shape {logits.shape} need integer labels of shape {logits.shape[:-1]} "
@@ -74,6 +74,13 @@ def _reduced(name: str, losses: Array, reduction: Reduction) -> Array:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'{name}: reduction is "mean", "sum" or "none", not {reduction!r}')
     return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
+
+
+@fs.elementwise
+def _checked(label: Any, classes: Any) -> Any:
+    if label < 0 or label >= classes:
+        raise IndexError("cross_entropy: a label is negative, or not less than the number of classes")
+    return label
 
 
 # Over a vocabulary the logits are the largest array of a step. With this rule the gradient is one

@@ -54,7 +54,9 @@ class BatchNorm(Module):
 
     buffers = ("running_mean", "running_var")
 
-    def __init__(self, channels: int, *, eps: float = 1e-5, momentum: float = 0.1, dtype: Any = np.float32) -> None:
+    def __init__(
+        self, channels: int, *, eps: float = 1e-5, momentum: float = 0.1, dtype: Any = np.float32
+    ) -> None:
         check_sizes(self, channels=channels)
         if not 0 <= momentum <= 1:
             raise ValueError(f"BatchNorm: momentum must be between 0 and 1, not {momentum}")

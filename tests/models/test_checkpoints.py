@@ -1,0 +1,162 @@
+"""nn.save and nn.load."""
+
+import errno
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from numpy.testing import assert_array_equal
+
+import fusile as fs
+from fusile import nn
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def network(seed, width=3):
+    model = nn.Chain(
+        nn.Dense(3, 3, nn.relu, rng=seed), nn.BatchNorm(3), nn.Dense(3, 3), nn.Dense(3, width, rng=seed)
+    )
+    model[2].weight = model[0].weight
+    return model
+
+
+def assert_same(found, expected):
+    for a, b in zip(*map(fs.tree.leaves, fs.to_numpy((found, expected))), strict=True):
+        assert type(a) is type(b)
+        assert_array_equal(a, b, strict=True)
+
+
+def test_a_model_and_its_optimizer_come_back(path, device):
+    optimizer, model, fresh = fs.optim.Adam(), network(0), network(1)
+    model, state = optimizer.update(model, model, optimizer.init(model))
+    run = {"model": model, "state": state, "epoch": 3, "note": "good", "losses": np.arange(3.0)}
+    nn.save(path, run)
+    like = {"model": fresh, "state": optimizer.init(fresh), "epoch": 0, "note": "", "losses": np.zeros(3)}
+    loaded = nn.load(path, like)
+    assert_same(loaded, run)
+    assert loaded["model"][0].weight is loaded["model"][2].weight
+    assert loaded["model"][0].weight.device == device
+    assert_same(fresh, network(1))
+
+
+def test_the_file_is_plain_safetensors_with_tied_weights_stored_once(path):
+    model = network(0)
+    nn.save(path, model)
+    with safetensors.safe_open(path, "numpy") as file:
+        assert file.metadata()["fusile.format"] == "1"
+        assert "layers.2.weight" not in set(file.keys())
+        assert_array_equal(file.get_tensor("layers.0.weight"), fs.to_numpy(model[0].weight))
+    found = nn.load(path)
+    assert found["layers.2.weight"] is found["layers.0.weight"]
+
+
+def test_every_dtype_and_layout_comes_back(path):
+    grid = np.arange(6).reshape(2, 3)
+    names = "bool int8 uint16 int64 float16 bfloat16 float32 complex64".split()
+    arrays = {name: fs.asarray(grid.astype(getattr(fs, name))) for name in names}
+    arrays |= {"view": fs.asarray(grid).T, "scalar": fs.asarray(7), "empty": fs.zeros((0, 2), fs.float32)}
+    nn.save(path, arrays | {"host": grid.T})
+    found = nn.load(path)
+    assert_same([found[name] for name in arrays], list(arrays.values()))
+    assert_array_equal(fs.to_numpy(found["host"]), grid.T)
+
+
+def test_loading_takes_the_precision_of_the_tree(path):
+    nn.save(path, network(0))
+    half = [fs.to_device(network(seed), fs.device(None), fs.float16) for seed in (0, 1)]
+    assert_same(nn.load(path, half[1]), half[0])
+
+
+def test_a_file_of_format_1_still_loads():
+    found = nn.load(Path(__file__).parent / "data" / "format-1.safetensors")
+    assert found["model.layers.1.weight"] is found["model.layers.0.weight"]
+    assert_same(found["model.layers.0.weight"], np.float32([[1, 2], [3, 4]]))
+    assert_same(found["model.layers.1.bias"], np.array([0.5, -1]).astype(fs.bfloat16))
+    assert found["epoch"] == 7
+
+
+def test_a_file_from_pytorch_loads_as_a_dict(path):
+    torch = pytest.importorskip("torch", reason="PyTorch writes the file")
+    from safetensors.torch import save_file
+
+    weights = torch.nn.Linear(2, 3, dtype=torch.bfloat16).state_dict()
+    save_file(weights, path, {"format": "pt"})
+    expected = {name: weights[name].float().numpy().astype(fs.bfloat16) for name in sorted(weights)}
+    assert_same(nn.load(path), expected)
+    save_file({"tiny": torch.zeros(2, dtype=torch.float8_e4m3fn)}, path)
+    with pytest.raises(ValueError, match=r"model\.safetensors: 'tiny' is F8_E4M3"):
+        nn.load(path)
+
+
+@pytest.mark.parametrize(
+    ("like", "message"),
+    [
+        (lambda: network(0, width=4), r"'layers\.3\.weight' is float32 of shape \(3, 3\), .*\(3, 4\)"),
+        (lambda: network(0)[:3], r"no place for 'layers\.3\.bias', 'layers\.3\.weight'"),
+        (lambda: nn.Chain(*network(0), nn.RMSNorm(3)), r"lacks 'layers\.4\.weight'"),
+        (
+            lambda: nn.Chain(*network(0)[:2], *[nn.Dense(3, 3)] * 2),
+            r"'layers\.2\.weight' and 'layers\.3\.weight' differ",
+        ),
+    ],
+)
+def test_a_mismatch_names_the_file_and_the_key(path, like, message):
+    model = network(0)
+    model[3].weight += 1
+    nn.save(path, model)
+    with pytest.raises(ValueError, match=r"model\.safetensors.*" + message):
+        nn.load(path, like())
+
+
+def test_a_damaged_file_is_named(path):
+    nn.save(path, {"first": fs.zeros(4, fs.float32), "second": fs.zeros(4, fs.float32)})
+    whole = path.read_bytes()
+    for contents, message in [(whole[:-3], "within 'second'"), (whole[:20], "or is no"), (b"", "or is no")]:
+        path.write_bytes(contents)
+        with pytest.raises(ValueError, match=rf"model\.safetensors is truncated,? {message}"):
+            nn.load(path)
+    for metadata, message in [
+        ({"fusile.format": "2"}, "format 2"),
+        ({"fusile.tied": '{"a": "b"}'}, "damaged"),
+    ]:
+        safetensors.numpy.save_file({"x": np.zeros(1)}, path, metadata)
+        with pytest.raises(ValueError, match=rf"model\.safetensors has {message}"):
+            nn.load(path)
+    with pytest.raises(FileNotFoundError, match="absent"):
+        nn.load(path.with_name("absent"))
+
+
+def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
+    nn.save(path, network(0))
+    before = path.read_bytes()
+    with pytest.raises(TypeError, match="'z' to"):
+        nn.save(path, {"z": np.zeros(2, complex)})
+    with pytest.raises(ValueError, match=r"both named 'a\.b'"):
+        nn.save(path, {"a.b": 1, "a": {"b": 2}})
+
+    def full_disk(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    model = fs.to_numpy(network(1))
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match=r"No space.*model\.safetensors"):
+        nn.save(path, model)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_saving_again_keeps_links_and_permissions(path):
+    nn.save(path, {"epoch": 1})
+    path.chmod(0o600)
+    link = path.with_name("latest")
+    link.symlink_to(path)
+    nn.save(link, {"epoch": 2})
+    assert (link.is_symlink(), path.stat().st_mode & 0o777, nn.load(path)) == (True, 0o600, {"epoch": 2})

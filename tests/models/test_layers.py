@@ -1,0 +1,331 @@
+"""Each layer against its formula in NumPy, and its gradient against finite differences of that formula."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fusile as fs
+from fusile import nn
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def is_float(leaf):
+    return isinstance(leaf, fs.Array | np.ndarray) and leaf.dtype.kind == "f"
+
+
+def scrambled(layer):
+    """With no zeros and ones among its weights, which would hide mistakes."""
+    seeds = itertools.count(1)
+    return fs.tree.map(
+        lambda p: fs.asarray(normal(*p.shape, seed=next(seeds)) / 2) if is_float(p) else p, layer
+    )
+
+
+def check(f, formula, *args):
+    """`f(*args)` is `formula(*args)`, and has its slope along a random direction in each floating leaf."""
+    exact = fs.tree.map(lambda x: np.float64(x) if is_float(x) else x, fs.to_numpy(args))
+    expected = formula(*exact)
+    weights = normal(*np.shape(expected), seed=99)
+    value, pullback = fs.vjp(f, *fs.to_device(args, fs.device(None)))
+    value, grads = fs.to_numpy((value, pullback(fs.asarray(weights))))
+    assert value.dtype == np.float32
+    assert value.shape == np.shape(expected)
+    assert_allclose(value, expected, rtol=1e-4, atol=1e-4)
+    for leaf, g in zip(fs.tree.leaves(exact), fs.tree.leaves(grads), strict=True):
+        if g is not None:
+            step = 1e-6 * np.float64(normal(*leaf.shape, seed=7))
+            leaf += step
+            above = formula(*exact)
+            leaf -= 2 * step
+            below = formula(*exact)
+            leaf += step
+            assert_allclose((g * step).sum(), ((above - below) * weights).sum() / 2, rtol=2e-3, atol=1e-10)
+
+
+def call(layer, *args):
+    return layer(*args)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def test_dense():
+    check(
+        call, lambda m, x: np.tanh(x @ m.weight + m.bias), scrambled(nn.Dense(5, 3, fs.tanh)), normal(2, 4, 5)
+    )
+
+
+def test_a_layer_converts_its_input_to_the_dtype_of_its_weights():
+    layer = fs.to_device(nn.Dense(5, 3, bias=False, rng=0), fs.device(None), fs.float16)
+    result = layer(normal(4, 5))
+    assert result.dtype == fs.float16
+    assert_allclose(fs.to_numpy(result), normal(4, 5) @ fs.to_numpy(layer.weight), atol=1e-2)
+
+
+def test_a_seed_fixes_the_weights():
+    first, again, other = (fs.to_numpy(nn.MultiHeadAttention(8, 2, rng=seed)) for seed in (1, 1, 2))
+    assert_array_equal(first.key.weight, again.key.weight)
+    assert (first.key.weight != other.key.weight).all()
+    assert (first.key.weight != first.query.weight).all()
+
+
+def test_activations():
+    formulas = {
+        nn.relu: lambda x: np.maximum(x, 0),
+        nn.leaky_relu: lambda x: np.maximum(x, 0.01 * x),
+        nn.elu: lambda x: np.where(x > 0, x, np.exp(x) - 1),
+        nn.sigmoid: sigmoid,
+        nn.silu: lambda x: x * sigmoid(x),
+        nn.softplus: lambda x: np.log(1 + np.exp(x)),
+        nn.gelu: lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
+        nn.softmax: softmax,
+        nn.log_softmax: lambda x: np.log(softmax(x)),
+    }
+    for f, formula in formulas.items():
+        check(f, formula, 2 * normal(3, 20))
+
+
+def test_activations_and_their_slopes_are_finite_far_out():
+    x = fs.asarray([-1e4, -100, 0, 100, 1e4], fs.float32)
+    functions = [nn.elu, nn.sigmoid, nn.silu, nn.softplus, nn.gelu, nn.softmax, nn.log_softmax]
+    results = fs.value_and_grad(lambda x: sum(f(x) for f in functions).sum())(x)
+    assert all(np.isfinite(result).all() for result in fs.to_numpy(results))
+
+
+def test_cross_entropy():
+    labels = np.array([[0, 19, 3], [5, 5, 7]])
+    logits = normal(2, 3, 20)
+    check(
+        nn.cross_entropy,
+        lambda x, y: -np.log(np.take_along_axis(softmax(x), y[..., None], -1)).mean(),
+        logits,
+        labels,
+    )
+    check(nn.cross_entropy, lambda x, p: -(p * np.log(softmax(x))).sum(-1).mean(), logits, softmax(-logits))
+
+
+def test_cross_entropy_has_a_second_derivative():
+    logits, labels, direction = normal(1, 20), np.array([3]), normal(1, 20, seed=1)
+    slope = fs.grad(lambda x: nn.cross_entropy(x, labels))
+    found = fs.grad(lambda x: (slope(x) * direction).sum())(fs.asarray(logits))
+    p = softmax(logits)
+    assert_allclose(fs.to_numpy(found), p * (direction - (p * direction).sum()), atol=1e-6)
+
+
+def test_cross_entropy_makes_no_array_but_its_gradient():
+    logits, labels = fs.asarray(normal(256, 1000)), fs.asarray(np.arange(256))
+    fs.synchronize(logits, labels)
+    before = fs.memory_stats(reset_peak=True).used
+    fs.synchronize(fs.value_and_grad(nn.cross_entropy)(logits, labels))
+    assert fs.memory_stats().peak - before < 1.2 * logits.nbytes
+
+
+def test_cross_entropy_takes_ruled_out_classes_and_sums_half_precision_in_float32():
+    logits = fs.asarray([[0, -np.inf, 0], [60000, 0, -60000]], fs.float16)
+    losses = fs.to_numpy(nn.cross_entropy(logits, [0, 2], "none"))
+    assert losses.dtype == np.float32
+    assert_allclose(losses, [math.log(2), 120000])
+    assert_allclose(fs.to_numpy(nn.cross_entropy(logits, np.float32([[1, 0, 0], [0, 0, 1]]), "none")), losses)
+
+
+@pytest.mark.parametrize("label", [-1, 4])
+def test_a_label_that_is_no_class_raises(label):
+    with pytest.raises(fs.KernelError, match="cross_entropy: a label"):
+        fs.synchronize(nn.cross_entropy(normal(2, 4), [0, label]))
+
+
+def test_other_losses():
+    formulas = {
+        nn.mse_loss: lambda x, y: (x - y) ** 2,
+        nn.l1_loss: lambda x, y: abs(x - y),
+        nn.huber_loss: lambda x, y: np.where(abs(x - y) < 1, (x - y) ** 2 / 2, abs(x - y) - 0.5),
+        nn.binary_cross_entropy: lambda x, y: -y * np.log(sigmoid(x)) - (1 - y) * np.log(sigmoid(-x)),
+    }
+    for f, formula in formulas.items():
+        check(f, lambda x, y, formula=formula: formula(x, y).mean(), normal(30), sigmoid(normal(30, seed=1)))
+
+
+def convolve(m, x):
+    n_out, per_group, *size = m.weight.shape
+    spans = [(n - 1) * d for n, d in zip(size, m.dilation, strict=True)]
+    margins = [(s // 2, s - s // 2) for s in spans] if m.padding == "same" else [(p, p) for p in m.padding]
+    x = np.pad(x, [(0, 0), (0, 0), *margins])
+    positions = [len(range(0, n - span, s)) for n, span, s in zip(x.shape[2:], spans, m.stride, strict=True)]
+    y = np.zeros((len(x), n_out, *positions))
+    for out, *at in np.ndindex(y.shape[1:]):
+        for channel, *tap in np.ndindex(m.weight.shape[1:]):
+            source = out // (n_out // m.groups) * per_group + channel
+            place = np.multiply(at, m.stride) + np.multiply(tap, m.dilation)
+            y[:, out, *at] += m.weight[out, channel, *tap] * x[:, source, *place]
+    return y + m.bias.reshape(-1, *[1] * len(size))
+
+
+@pytest.mark.parametrize(
+    ("size", "extents", "options"),
+    [
+        (3, (9,), {"stride": 2, "padding": 1}),
+        (4, (7,), {"padding": "same", "groups": 2}),
+        ((3, 2), (7, 6), {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 3), "groups": 2}),
+        ((3, 3), (11, 5), {"stride": (3, 1), "dilation": (2, 1)}),
+    ],
+)
+def test_conv(size, extents, options):
+    check(call, convolve, scrambled(nn.Conv(2, 4, size, **options)), normal(2, 2, *extents))
+
+
+def test_pooling():
+    def windows(x, fill):
+        x = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=fill)
+        return np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3))[:, :, ::2, ::2]
+
+    x = normal(2, 3, 6, 7) - 3
+    check(nn.MaxPool((3, 3), stride=2, padding=1), lambda x: windows(x, -np.inf).max((-1, -2)), x)
+    check(nn.AvgPool((3, 3), stride=2, padding=1), lambda x: windows(x, 0).mean((-1, -2)), x)
+    check(nn.MaxPool(2), lambda x: np.maximum(x[..., 0:6:2], x[..., 1::2]), x[0])
+
+
+def test_embedding_sums_the_gradients_of_repeated_rows():
+    check(call, lambda m, i: m.weight[i], nn.Embedding(6, 4, rng=0), np.array([[1, 5, 1], [0, 1, 2]]))
+
+
+def standardized(x, axes):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
+def test_layer_norm_and_rms_norm():
+    x = normal(2, 3, 40) + 3
+    check(call, lambda m, x: standardized(x, -1) * m.weight + m.bias, scrambled(nn.LayerNorm(40)), x)
+    check(
+        call,
+        lambda m, x: x / np.sqrt((x**2).mean(-1, keepdims=True)) * m.weight,
+        scrambled(nn.RMSNorm(40)),
+        x,
+    )
+
+
+def test_half_precision_statistics_do_not_overflow():
+    x = np.float16(1000 * normal(3, 40))
+    result = fs.to_numpy(nn.LayerNorm(40, dtype=fs.float16)(x))
+    assert result.dtype == np.float16
+    assert_allclose(result, standardized(np.float64(x), -1), atol=2e-3)
+
+
+def test_batch_norm():
+    def formula(m, x):
+        return standardized(x, (0, 2)) * m.weight[:, None] + m.bias[:, None]
+
+    check(call, formula, scrambled(nn.BatchNorm(3)), normal(4, 3, 10))
+
+
+def test_batch_norm_tracks_statistics_under_grad_and_uses_them_for_inference():
+    layer, x = nn.BatchNorm(3, momentum=0.25), 2 * normal(40, 3) + 5
+    grads = fs.grad(lambda m: (m(x) ** 3).sum())(layer)
+    assert grads.running_mean is None
+    mean, variance = 0.25 * x.mean(0), 0.75 + 0.25 * x.var(0, ddof=1)
+    for fixed in (nn.inference_mode(layer), nn.freeze(layer)):
+        assert_allclose(fs.to_numpy(fixed(x)), (x - mean) / np.sqrt(variance + 1e-5), atol=1e-5)
+    assert_allclose(fs.to_numpy((layer.running_mean, layer.running_var)), (mean, variance), rtol=1e-5)
+
+
+def test_batch_norm_keeps_float32_statistics_in_a_half_precision_model():
+    layer = fs.to_device(nn.BatchNorm(3), fs.device(None), fs.bfloat16)
+    assert layer(normal(40, 3)).dtype == layer.weight.dtype == fs.bfloat16
+    assert layer.running_mean.dtype == layer.running_var.dtype == fs.float32
+
+
+def test_dropout():
+    layer, x = nn.Dropout(0.25, rng=0), fs.ones(4000, fs.float32)
+    y, pullback = fs.vjp(layer, x)
+    first, slope, second = fs.to_numpy((y, pullback(x)[0], layer(x)))
+    assert_allclose(np.unique(first), [0, 4 / 3])
+    assert first.mean() == pytest.approx(1, abs=0.04)
+    assert_array_equal(slope, first)
+    assert (first != second).any()
+    assert nn.inference_mode(nn.Chain(layer))(x) is x
+
+
+def test_lstm():
+    def formula(m, x, state):
+        (h, c), outputs = state, []
+        for row in x.swapaxes(0, 1):
+            i, f, g, o = np.split(row @ m.input_weight + h @ m.hidden_weight + m.bias, 4, -1)
+            c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+            h = sigmoid(o) * np.tanh(c)
+            outputs.append(h)
+        return np.stack(outputs, 1) + (h * c)[:, None]
+
+    def run(m, x, state):
+        outputs, (h, c) = m(x, state)
+        return outputs + (h * c)[:, None]
+
+    check(run, formula, nn.LSTM(3, 5, rng=0), normal(2, 4, 3), (normal(2, 5), normal(2, 5, seed=1)))
+
+
+def test_multi_head_attention_with_both_masks():
+    is_real = np.array([[1, 1, 1, 1, 1], [1, 1, 0, 1, 0]], bool)[:, None, None, :]
+
+    def formula(m, x, context):
+        q, k, v = (
+            (z @ dense.weight + dense.bias).reshape(2, -1, 2, 4).swapaxes(1, 2)
+            for z, dense in [(x, m.query), (context, m.key), (context, m.value)]
+        )
+        weights = softmax(np.where(is_real & np.tri(3, 5, 2, bool), q @ k.mT / 2, -np.inf))
+        return (weights @ v).swapaxes(1, 2).reshape(2, 3, 8) @ m.output.weight + m.output.bias
+
+    layer = scrambled(nn.MultiHeadAttention(8, 2))
+    inputs = normal(2, 3, 8), normal(2, 5, 8, seed=1)
+    check(lambda m, x, context: m(x, context, mask=is_real, causal=True), formula, layer, *inputs)
+
+
+def test_a_query_that_sees_nothing_gives_zeros_and_no_nan():
+    x, mask = fs.asarray(normal(2, 4)), np.array([[True, False], [False, False]])
+    y, pullback = fs.vjp(lambda x: nn.attention(x, x, x, mask), x)
+    assert_allclose(fs.to_numpy(y), [normal(2, 4)[0], np.zeros(4)])
+    assert_allclose(fs.to_numpy(pullback(fs.ones_like(y))[0]), [np.ones(4), np.zeros(4)])
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda: nn.Dense(5, 3)(normal(2, 4)), r"Dense: .*\(\.\.\., 5\).*\(5, 3\), got \(2, 4\)"),
+        (lambda: nn.Chain(nn.relu, nn.LayerNorm(5))(normal(2, 1)), r"(?s)LayerNorm: .*\(2, 1\).*in layer 1"),
+        (lambda: nn.Conv(2, 4, 3)(normal(1, 2, 8, 8)), r"Conv: .*\(batch, 2, extent\).*\(1, 2, 8, 8\)"),
+        (
+            lambda: nn.Conv(2, 4, (3, 3))(normal(1, 2, 8, 2)),
+            r"Conv: .*\(3, 3\) does not fit .*\(1, 2, 8, 2\)",
+        ),
+        (lambda: nn.Conv(3, 4, 3, groups=2), "groups=2 must divide"),
+        (lambda: nn.Conv(2, 4, (3, 3), stride=(1, 1, 1)), r"Conv: stride .*\(1, 1, 1\)"),
+        (lambda: nn.MaxPool(2)(normal(1, 2, 8, 8)), r"MaxPool: .*\(2,\), got \(1, 2, 8, 8\)"),
+        (lambda: nn.BatchNorm(3)(normal(2, 4, 3)), r"BatchNorm: .*\(batch, 3, extent\).*\(2, 4, 3\)"),
+        (lambda: nn.BatchNorm(3)(normal(1, 3)), "too few values"),
+        (lambda: nn.LSTM(3, 5)(normal(2, 4, 3), (normal(5), normal(5))), r"LSTM: .*\(2, 5\), got \(5,\)"),
+        (lambda: nn.MultiHeadAttention(8, 2)(normal(3, 4)), r"MultiHeadAttention: .*8\).*\(3, 4\)"),
+        (lambda: nn.MultiHeadAttention(8, 2)(normal(3, 8), mask=np.ones(4, bool)), r"\(4,\) .*\(2, 3, 3\)"),
+        (lambda: nn.attention(*normal(3, 2, 2), normal(2, 2)), "mask must be boolean"),
+        (lambda: nn.Embedding(4, 2)(normal(3)), "Embedding: expected integers"),
+        (lambda: nn.Dense(0, 3), "n_in must be at least 1"),
+        (lambda: nn.Dense(2, 3, dtype=fs.int32), "must be floating"),
+        (lambda: nn.Dropout(1), "rate"),
+        (lambda: nn.Chain([nn.relu]), "layer 0 is a list"),
+        (lambda: nn.mse_loss(normal(4, 1), normal(4)), r"mse_loss: .*\(4, 1\).*\(4,\)"),
+        (lambda: nn.mse_loss(normal(4), normal(4), "average"), "'average'"),
+        (lambda: nn.cross_entropy(normal(4, 3), [0, 1]), r"cross_entropy: .*\(4, 3\).*\(2,\)"),
+    ],
+)
+def test_misuse_names_the_layer_and_the_values(misuse, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        misuse()
