@@ -90,9 +90,10 @@ class _Optimizer(abc.ABC):
             )
             if wide.dtype != p.dtype:
                 slots[name]["master"] = wide
-            moved[id(leaves[name])] = wide.astype(p.dtype, copy=False)
+            slots[name] = {slot: _storable(value) for slot, value in slots[name].items()}
+            moved[id(leaves[name])] = _storable(wide.astype(p.dtype, copy=False))
 
-        result = tree.map(lambda leaf: moved.get(id(leaf), leaf), model), _State(state.step + 1, slots)
+        result = tree.map(lambda leaf: moved.get(id(leaf), leaf), model), _State(_storable(state.step + 1), slots)
         fs.eval(result)  # together, so that parameters share kernels and no graph reaches into the next step
         return result
 
@@ -140,6 +141,11 @@ def _parameters(model: Any) -> dict[str, Array]:
             passed.add(id(leaf))
             parameters[name] = as_array(leaf)
     return parameters
+
+
+def _storable(x: Array) -> Array:
+    """Arithmetic on 0-d arrays gives scalars, which `fs.jit` tells from the arrays of the first step."""
+    return x if x.ndim else x[...]
 
 
 def _resumed(p: Array, master: Array | None) -> Array:

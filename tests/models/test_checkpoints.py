@@ -104,7 +104,7 @@ def test_a_file_from_pytorch_loads_as_a_dict(path):
         (lambda: nn.Chain(*network(0), nn.RMSNorm(3)), r"lacks 'layers\.4\.weight'"),
         (
             lambda: nn.Chain(*network(0)[:2], *[nn.Dense(3, 3)] * 2),
-            r"'layers\.2\.weight' and 'layers\.3\.weight' differ",
+            r"'layers\.0\.weight' and 'layers\.3\.weight' differ",
         ),
     ],
 )

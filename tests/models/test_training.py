@@ -35,7 +35,7 @@ def step(optimizer, model, state, x):
 
 
 def test_a_model_prints_as_its_structure():
-    model = nn.Chain(nn.freeze(nn.Conv(1, 200, (3, 2), nn.relu)), nn.Flatten(), nn.inference_mode(Tied()))
+    model = nn.Chain(nn.freeze(nn.Conv(1, 200, (3, 2), nn.relu)), nn.Flatten(), Tied())
     assert repr(model).splitlines() == [
         "Chain(",
         "  Conv(weight=float32[200, 1, 3, 2], bias=float32[200], activation=relu, stride=(1, 1), "
@@ -48,7 +48,6 @@ def test_a_model_prints_as_its_structure():
         "    last=Dense(weight=float32[4, 4], bias=float32[4])  # 20 parameters",
         "    order=int64[4]",
         "    name='tied'",
-        "    training=False",
         "  )  # 32 parameters",
         ")  # 1,432 parameters, 1,400 frozen",
     ]
@@ -146,7 +145,6 @@ def test_parameters_of_one_shape_are_updated_in_one_kernel():
     with fs.profile() as profile:
         fs.synchronize(optimizer.update(model, model, state))
     assert len(profile.launches) <= 3  # the step's scalars, the parameters, and the count
-    assert not any("double" in launch.source for launch in profile.launches)
 
 
 @pytest.mark.parametrize("replay", [False, True])

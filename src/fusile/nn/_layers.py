@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+import fusile as fs
 from fusile import Array
 from fusile.nn._module import Module
 from fusile.nn._operands import as_array, check_sizes, filled, generator, layer_input, normal, uniform
