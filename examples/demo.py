@@ -12,9 +12,8 @@ from tqdm import trange
 import fusile as fs
 from fusile import nn
 
-sys.path.append(str(Path(__file__).parent.parent / "benchmarks"))
-import harness
-import workloads
+sys.path.append(str(Path(__file__).parent.parent))
+from benchmarks import harness, workloads
 
 BATCH = 64
 WORKLOADS = ["axpy", "gelu", "haversine", "softmax", "layernorm", "stencil"]

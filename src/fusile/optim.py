@@ -93,7 +93,10 @@ class _Optimizer(abc.ABC):
             slots[name] = {slot: _storable(value) for slot, value in slots[name].items()}
             moved[id(leaves[name])] = _storable(wide.astype(p.dtype, copy=False))
 
-        result = tree.map(lambda leaf: moved.get(id(leaf), leaf), model), _State(_storable(state.step + 1), slots)
+        result = (
+            tree.map(lambda leaf: moved.get(id(leaf), leaf), model),
+            _State(_storable(state.step + 1), slots),
+        )
         fs.eval(result)  # together, so that parameters share kernels and no graph reaches into the next step
         return result
 

@@ -60,7 +60,7 @@ def test_the_file_is_plain_safetensors_with_tied_weights_stored_once(path):
 
 def test_every_dtype_and_layout_comes_back(path):
     grid = np.arange(6).reshape(2, 3)
-    names = "bool int8 uint16 int64 float16 bfloat16 float32 complex64".split()
+    names = ["bool", "int8", "uint16", "int64", "float16", "bfloat16", "float32", "complex64"]
     arrays = {name: fs.asarray(grid.astype(getattr(fs, name))) for name in names}
     arrays |= {"view": fs.asarray(grid).T, "scalar": fs.asarray(7), "empty": fs.zeros((0, 2), fs.float32)}
     nn.save(path, arrays | {"host": grid.T})

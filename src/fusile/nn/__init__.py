@@ -15,6 +15,7 @@ from fusile.nn._normalization import BatchNorm, LayerNorm, RMSNorm
 from fusile.nn._recurrent import LSTM
 
 __all__ = [
+    "LSTM",
     "AvgPool",
     "BatchNorm",
     "Chain",
@@ -23,7 +24,6 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
-    "LSTM",
     "LayerNorm",
     "MaxPool",
     "Module",
