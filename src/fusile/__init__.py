@@ -19,6 +19,7 @@ from fusile._array.joining import *
 from fusile._array.methods import API_VERSIONS as _API_VERSIONS
 from fusile._array.products import *
 from fusile._array.reductions import *
+from fusile._array.rolling import *
 from fusile._array.scans import *
 from fusile._array.searching import *
 from fusile._array.sets import *

@@ -7,29 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusile._array import Array, arguments, creation, views
-from fusile._array.arguments import Axes, ShapeLike
-from fusile._array.joining import concat
-from fusile._array.views import along, flip
+from fusile._array.arguments import ShapeLike
+from fusile._array.views import flip
 from fusile._numpy.stacking import with_rank
 
-__all__ = ["ascontiguousarray", "fliplr", "flipud", "resize", "roll", "rollaxis", "rot90", "tile"]
-
-
-def roll(x: Any, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
-    """The elements moved `shift` places along `axis`. Those that leave at one end come in at the other."""
-    x = creation.operand("roll", x)
-    if axis is None:
-        return roll(x.ravel(), shift, 0).reshape(x.shape)
-    shifts, axes = arguments.integers("roll", shift), arguments.integers("roll", axis)
-    (count,) = arguments.broadcast("roll, in shift and axis", (len(shifts),), (len(axes),))
-    totals = [0] * x.ndim
-    for i in range(count):
-        totals[arguments.as_axis("roll", axes[i % len(axes)], x.ndim)] += shifts[i % len(shifts)]
-    result = x
-    for each, total in enumerate(totals):
-        if x.size and (cut := -total % x.shape[each]):
-            result = concat([along(result, each, slice(cut, None)), along(result, each, slice(cut))], each)
-    return x.copy() if result is x else result
+__all__ = ["ascontiguousarray", "fliplr", "flipud", "resize", "rollaxis", "rot90", "tile"]
 
 
 def tile(x: Any, /, reps: ShapeLike) -> Array:
