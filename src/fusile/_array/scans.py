@@ -119,7 +119,7 @@ def _record(op_name: str, x: Array, result: Array, axis: int) -> None:
         return
     if op_name not in _PULLBACKS:
         raise TypeError(
-            f"{op_name}.accumulate has no derivative; add, {', '.join(_PULLBACKS)} have. Use fs.stop_gradient."
+            f"{op_name}.accumulate has no derivative. add, {', '.join(_PULLBACKS)} have one."
         )
 
     def pullback(g: Array, wanted: Any) -> list[Array]:
