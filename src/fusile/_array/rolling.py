@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,7 +56,7 @@ def _rolled(x: Array, shifts: dict[int, int]) -> Array:
         if not is_contiguous(view.shape, view.strides):
             view = as_view(recording.detached(x)._value)
             evaluate([view.base])
-        dtype, offset = position_type(view.base.nbytes // x.itemsize), view.offset
+        dtype, offset = position_type(math.prod(view.base.shape)), view.offset
         axes: list[Operand] = []
         for axis, shift in shifts.items():
             extent = shape[axis]
