@@ -83,10 +83,11 @@ if _typing.TYPE_CHECKING:
     from fusile import linalg as linalg
     from fusile import nn as nn
     from fusile import optim as optim
+    from fusile import random as random
     from fusile import simt as simt
 else:
     #: Imported when they are first used.
-    _SUBMODULES = ["fft", "linalg", "nn", "optim", "simt"]
+    _SUBMODULES = ["fft", "linalg", "nn", "optim", "random", "simt"]
 
     __all__ = sorted({name for name in globals() if not name.startswith("_")}.union(_SUBMODULES))
 

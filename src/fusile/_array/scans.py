@@ -118,9 +118,7 @@ def _record(op_name: str, x: Array, result: Array, axis: int) -> None:
         recording.record(result, [x], lambda g, wanted: [_sum_to_the_end(g, axis)])
         return
     if op_name not in _PULLBACKS:
-        raise TypeError(
-            f"{op_name}.accumulate has no derivative. add, {', '.join(_PULLBACKS)} have one."
-        )
+        raise TypeError(f"{op_name}.accumulate has no derivative. add, {', '.join(_PULLBACKS)} have one.")
 
     def pullback(g: Array, wanted: Any) -> list[Array]:
         pulled = _PULLBACKS[op_name](*[views.moveaxis(each, axis, 0) for each in (g, *saved)])

@@ -114,7 +114,7 @@ def _fold(op: str, target: Array, selection: selecting.Selection, values: Array)
     stops = searching.searchsorted(places, places, side="right")
 
     width, column = math.prod(others), (count,) + (1,) * len(others)
-    ordered = selecting.rows(rows.reshape(count, width), order)
+    ordered = selecting.take(rows.reshape(count, width), order)
     first = creation.iota((count, *others), dt.int64, target.device)
     with lock:
         transfer.eval(ordered)
@@ -128,7 +128,7 @@ def _fold(op: str, target: Array, selection: selecting.Selection, values: Array)
 def _sorted_picks(places: Array) -> tuple[Array, Array]:
     flat = places.reshape(-1)
     order = sorting.order_of(flat)
-    return order, selecting.rows(flat, order)
+    return order, selecting.take(flat, order)
 
 
 def _last_picks(shape: Shape, selection: selecting.Selection) -> Array:
@@ -141,7 +141,7 @@ def _last_picks(shape: Shape, selection: selecting.Selection) -> Array:
     number = creation.iota(selection.block, position_type(count), device)
     if size > max(_SPARSE * count, _SMALL_TABLE):
         order, ordered = _sorted_picks(places)
-        last = selecting.rows(order, searching.searchsorted(ordered, places, side="right") - 1)
+        last = selecting.take(order, searching.searchsorted(ordered, places, side="right") - 1)
     else:
         claims = creation.zeros(size, number.dtype, device=device)
         picks = selecting.select(claims.shape, [selecting.Index(0, places)], 0)

@@ -165,6 +165,6 @@ def gather(x: Array, selection: Selection) -> Array:
     return result
 
 
-def rows(x: Array, positions: Array) -> Array:
-    """`x[positions]`, where those are known to be in range."""
-    return gather(x, select(x.shape, [Index(0, positions)], 0))
+def take(x: Array, positions: Array, axis: int = 0) -> Array:
+    """The slices at positions that are known to be in range."""
+    return gather(x, select(x.shape, [Index(axis, positions)], axis))

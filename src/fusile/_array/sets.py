@@ -69,14 +69,14 @@ def unique(
         order = (
             sorting.lexsort(columns[::-1]) if len(columns) else creation.arange(len(items), device=x.device)
         )
-    ordered = sorting.sort(items) if order is None else selection.rows(items, order)
+    ordered = sorting.sort(items) if order is None else selection.take(items, order)
     is_first = _begins_a_run(ordered, equal_nan and items.ndim == 1)
     firsts = searching.true_positions(is_first, "unique")
-    values = selection.rows(ordered, firsts)
+    values = selection.take(ordered, firsts)
 
     results = [views.moveaxis(values, 0, along).copy() if axis else values]
     if order is not None and return_index:
-        results.append(selection.rows(order, firsts).astype(dt.int64))
+        results.append(selection.take(order, firsts).astype(dt.int64))
     if order is not None and return_inverse:
         inverse = creation.empty(len(items), dt.int64, device=x.device)
         back = selection.select(inverse.shape, [selection.Index(0, order, distinct=True)], 0)
@@ -131,5 +131,5 @@ def isin(x1: Any, x2: Any, /, assume_unique: bool = False, invert: bool = False)
             # Their common dtype may be a float. Wrapping can only suggest a match, which `==` then refuses.
             sought = x.astype(ordered.dtype)
         place = elementwise.apply(ops.minimum, searching.searchsorted(ordered, sought), ordered.size - 1)
-        found = selection.rows(ordered, place) == x
+        found = selection.take(ordered, place) == x
     return ~found if invert else found

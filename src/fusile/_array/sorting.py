@@ -31,7 +31,7 @@ def sort(
     lines, along = _lines("sort", x, axis, kind, stable)
     if _is_long(lines) and lines.dtype not in dt.COMPLEX and not recording.is_tracked(lines):
         return _restored(_by_radix(lines, descending, ordering=False), along)
-    return _restored(_reordered(lines, order_of(lines, descending)), along)
+    return _restored(reordered(lines, order_of(lines, descending)), along)
 
 
 def argsort(
@@ -80,7 +80,7 @@ def order_of(lines: Array, descending: bool = False) -> Array:
 def _order_by_keys(keys: Sequence[tuple[Array, bool]]) -> Array:
     order = order_of(*keys[0])
     for key, descending in keys[1:]:
-        order = _reordered(order, order_of(_reordered(key, order), descending))
+        order = reordered(order, order_of(reordered(key, order), descending))
     return order
 
 
@@ -97,7 +97,8 @@ def _by_radix(lines: Array, descending: bool, ordering: bool) -> Array:
     return own(stored(memory, position_type(length) if ordering else lines.dtype, lines.shape))
 
 
-def _reordered(lines: Array, order: Array) -> Array:
+def reordered(lines: Array, order: Array) -> Array:
+    """Each line along the last axis in its own order."""
     return selection.gather(lines, selection.along(lines.shape, selection.Index(lines.ndim - 1, order)))
 
 

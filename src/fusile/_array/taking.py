@@ -101,7 +101,7 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Array:
         return spread.copy().reshape((*before, extent * total, *after))
     ends = scans.scan("add", creation.operand("repeat", counts, x._value.engine), 0, dt.int64)
     sources = searching.searchsorted(ends, creation.iota(total, dt.int64, x.device), side="right")
-    return selection.gather(x, selection.select(x.shape, [selection.Index(along, sources)], along))
+    return selection.take(x, sources, along)
 
 
 def _beside(name: str, x: Any, other: Any) -> Array:

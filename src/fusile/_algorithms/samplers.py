@@ -1,0 +1,156 @@
+"""From random words to the basic distributions, one element at a time. The others are formulas in these."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._algorithms import portable
+from fusile._algorithms.philox import Attempt, Bits
+from fusile._compiler.scalar import Scalar
+
+#: Below this mean, events are counted one by one. Rejection's constants hold from here up.
+_FEW_EVENTS = 10
+
+
+def word(bits: Bits) -> Scalar:
+    return bits.word()
+
+
+def uniform(bits: Bits) -> Scalar:
+    """In [0, 1), on an even grid."""
+    digits = int(np.finfo(bits.dtype).nmant) + 1
+    return (bits.word() >> (8 * bits.dtype.itemsize - digits)).astype(bits.dtype) * 2.0**-digits
+
+
+def _open_uniform(bits: Bits, word: Scalar) -> Scalar:
+    """In (0, 1), and finer towards 0, so that its logarithm has a long tail."""
+    value = (word.astype(bits.dtype) + 0.5) * 2.0 ** (-8 * bits.dtype.itemsize)
+    below_one = 1 - float(np.finfo(bits.dtype).epsneg)
+    return bits.builder.select(value < 1, value, below_one)
+
+
+def _exponential(bits: Bits, word: Scalar) -> Scalar:
+    return -portable.log(bits.builder, _open_uniform(bits, word))
+
+
+def exponential(bits: Bits) -> Scalar:
+    return _exponential(bits, bits.word())
+
+
+def _normal(bits: Bits, words: list[Scalar], turn: Scalar | int) -> Scalar:
+    """Box and Muller's transform. A further quarter `turn` gives the other, independent, coordinate."""
+    b, width = bits.builder, 8 * bits.dtype.itemsize
+    radius = b.sqrt(2 * _exponential(bits, words[0]))
+    signed = (words[1] | 3).astype(dt.canonical(f"i{bits.dtype.itemsize}"))
+    cos, sin = portable.cos_and_sin(signed.astype(bits.dtype) * (math.pi / 2 * 2.0**-width))
+    quarters = words[1].astype(dt.int32) + turn
+    value = radius * b.select(quarters & 1 != 0, sin, cos)
+    return b.select((quarters + 1) & 2 != 0, -value, value)
+
+
+def normal(bits: Bits) -> Scalar:
+    return _normal(bits, bits.pair(), bits.position.astype(dt.int32) & 1)
+
+
+def up_to(bits: Bits, greatest: Scalar) -> Scalar:
+    """An integer from 0 to `greatest` with no bias (Lemire 2019, "Fast Random Integer Generation...")."""
+    b, count = bits.builder, greatest + 1
+    chosen = b.variable(bits.word())
+    with b.when(chosen * count < count):
+        surplus = -count % count  # of the 2**64 words, over a multiple of the count
+        with b.when(chosen * count < surplus), bits.attempts(chosen) as attempt:
+            another = attempt.block(0)[0]
+            attempt.accept(another * count >= surplus, another)
+    return b.select(count == 0, chosen, b.primitive("mulhi", chosen, count))
+
+
+def _gamma(bits: Bits, shape: Scalar) -> tuple[Scalar, Scalar]:
+    """Marsaglia and Tsang's method (2000). A shape below 1 needs a factor, whose logarithm comes second."""
+    b = bits.builder
+    d = b.select(shape < 1, shape + 1, shape) - 1 / 3
+    c, value = 1 / b.sqrt(9 * d), b.variable(shape)
+    with bits.attempts(value) as attempt:
+        x = _normal(bits, attempt.block(0), 0)
+        v = (1 + c * x) ** 3
+        bound = x * x / 2 + d * (1 - v + portable.log(b, v))
+        attempt.accept((v > 0) & (-_exponential(bits, attempt.block(1)[0]) < bound), d * v)
+    return value, b.select(shape < 1, -exponential(bits) / shape, 0)
+
+
+def gamma(bits: Bits, shape: Scalar) -> Scalar:
+    value, log_factor = _gamma(bits, shape)
+    return value * portable.exp(bits.builder, log_factor)
+
+
+def log_gamma(bits: Bits, shape: Scalar) -> Scalar:
+    """The logarithm of `gamma`, which is finite where that underflows."""
+    value, log_factor = _gamma(bits, shape)
+    return portable.log(bits.builder, value) + log_factor
+
+
+def _trials(bits: Bits, word: Scalar, p: Scalar) -> Scalar:
+    """How many it takes to the first success."""
+    b = bits.builder
+    return b.select(p == 1, 1, b.ceil(_exponential(bits, word) / b.abs(portable.log1p(b, -p))))
+
+
+def geometric(bits: Bits, p: Scalar) -> Scalar:
+    trials = _trials(bits, bits.word(), p)
+    return bits.builder.select(trials < 2.0**63, trials.astype(dt.int64), 2**63 - 1)
+
+
+def _proposal(bits: Bits, attempt: Attempt, a: Scalar, slope: Scalar, centre: Scalar) -> tuple[Scalar, ...]:
+    """Hörmann's transformed rejection (1993): a count, its hat's margin, a uniform, and its height."""
+    u, v = (_open_uniform(bits, word) for word in attempt.block(0))
+    margin = 0.5 - abs(u - 0.5)
+    count = bits.builder.floor((2 * a / margin + slope) * (u - 0.5) + centre)
+    return count, margin, v, v / (a / (margin * margin) + slope)
+
+
+def poisson(bits: Bits, mean: Scalar) -> Scalar:
+    b = bits.builder
+    result = b.variable(0, bits.dtype)
+    with b.when(mean < _FEW_EVENTS) as few:
+        time = b.variable(0, bits.dtype)
+        with bits.attempts(result) as attempt:
+            time.set(time + _exponential(bits, attempt.block(0)[0]))
+            attempt.accept(time > mean, result)
+            result.set(result + 1)
+    with b.otherwise(few):
+        slope = 0.931 + 2.53 * b.sqrt(mean)
+        a, scale = -0.059 + 0.02483 * slope, 1.1239 + 1.1328 / (slope - 3.4)
+        with bits.attempts(result) as attempt:
+            k, margin, v, height = _proposal(bits, attempt, a, slope, mean + 0.43)
+            attempt.accept((margin >= 0.07) & (v <= 0.9277 - 3.6224 / (slope - 2)), k)
+            log_mass = k * portable.log(b, mean) - mean - portable.log_factorial(b, k)
+            attempt.accept((k >= 0) & (portable.log(b, height * scale) <= log_mass), k)
+    return result.astype(dt.int64)
+
+
+def binomial(bits: Bits, n: Scalar, chance: Scalar) -> Scalar:
+    b = bits.builder
+    p, result = b.minimum(chance, 1 - chance), b.variable(0, bits.dtype)
+    with b.when(n * p < _FEW_EVENTS) as few:
+        trials = b.variable(0, bits.dtype)
+        with bits.attempts(result) as attempt:
+            trials.set(trials + _trials(bits, attempt.block(0)[0], p))
+            attempt.accept(trials > n, result)
+            result.set(result + 1)
+    with b.otherwise(few):
+        deviation, mode = b.sqrt(n * p * (1 - p)), b.floor((n + 1) * p)
+        slope = 1.15 + 2.53 * deviation
+        a, scale = -0.0873 + 0.0248 * slope + 0.01 * p, (2.83 + 5.1 / slope) * deviation
+
+        def log_orderings(k: Scalar) -> Scalar:
+            return portable.log_factorial(b, k) + portable.log_factorial(b, n - k)
+
+        with bits.attempts(result) as attempt:
+            k, margin, v, height = _proposal(bits, attempt, a, slope, n * p + 0.5)
+            possible = (k >= 0) & (k <= n)
+            attempt.accept(possible & (margin >= 0.07) & (v <= 0.92 - 4.2 / slope), k)
+            log_ratio = log_orderings(mode) - log_orderings(k) + (k - mode) * portable.log(b, p / (1 - p))
+            attempt.accept(possible & (portable.log(b, height * scale) <= log_ratio), k)
+    return b.select(chance > 0.5, n - result, result).astype(dt.int64)

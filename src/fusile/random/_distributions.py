@@ -1,0 +1,336 @@
+"""The distributions, as formulas in a few basic draws. Gradients flow to the parameters of a formula."""
+
+from __future__ import annotations
+
+import math
+import operator
+import warnings
+from typing import Any
+
+import numpy as np
+
+import fusile as fs
+from fusile import _dtypes as dt
+from fusile._algorithms import samplers
+from fusile._array import Array, arguments, assignment
+from fusile.random._draws import (
+    Draws,
+    Size,
+    State,
+    draws,
+    exp,
+    floating,
+    log,
+    not_negative,
+    number,
+    positive,
+    unless,
+    within,
+)
+
+_GREATEST_COUNT = 9.2e18  # leaves ten deviations below the end of int64
+_REAL = dt.float64
+
+
+class Distributions:
+    """The methods of a generator that draw numbers. Parameters may be arrays, and broadcast to `size`."""
+
+    _state: State
+
+    def _draws(self, name: str, size: Size, *parameters: Any) -> Draws:
+        return draws(name, self._state, size, *parameters)
+
+    def _standard(
+        self, name: str, sampler: Any, size: Size, dtype: Any, out: Array | None, *given: Any
+    ) -> Array:
+        dtype = floating(name, dtype)
+        if type(out) is not Array:
+            return assignment.store_result(name, out, self._draws(name, size, *given)(sampler, dtype, *given))
+        if out.dtype is not dtype:
+            raise TypeError(f"{name}: out has dtype {out.dtype}, not {dtype}. Pass dtype= to match.")
+        if size is not None and arguments.as_shape(name, size) != out.shape:
+            raise ValueError(f"{name}: out has shape {out.shape}, not the size {size}")
+        draw = self._draws(name, out.shape, out, *given)
+        return assignment.store_result(name, out, draw(sampler, dtype, *given))
+
+    # Uniform
+
+    def random(self, size: Size = None, dtype: Any = _REAL, out: Array | None = None) -> Array:
+        """Uniform in [0, 1)."""
+        return self._standard("random", samplers.uniform, size, dtype, out)
+
+    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Size = None, *, dtype: Any = _REAL) -> Array:
+        """Uniform from `low` up to `high`."""
+        dtype = floating("uniform", dtype)
+        low, high = number(low, dtype), number(high, dtype)
+        if isinstance(width := high - low, float) and not math.isfinite(width):
+            raise OverflowError(f"uniform: the range from {low} to {high} is not finite")
+        return low + self._draws("uniform", size, low, high)(samplers.uniform, dtype) * self._width(width)
+
+    def _width(self, width: Any) -> Any:
+        return unless(width < 0, "uniform: high must not be less than low", width)
+
+    def integers(
+        self, low: Any, high: Any = None, size: Size = None, dtype: Any = dt.int64, endpoint: bool = False
+    ) -> Array:
+        """Integers from `low` up to `high`, or from 0 up to `low`, with no bias. `endpoint` includes it."""
+        dtype = dt.canonical(dtype)
+        if dtype.kind not in "biu":
+            raise TypeError(f"integers: dtype must be an integer type, not {dtype}")
+        low, high = map(_whole, (0, low) if high is None else (low, high))
+        draw = self._draws("integers", size, low, high)
+        if 0 in draw.shape:
+            return fs.empty(draw.shape, dtype, device=draw.engine.device)
+        valid, beyond = range(2) if dtype is dt.bool_ else dt.integer_range(dtype), int(not endpoint)
+        ends = f"{low} to {high}" if isinstance(low, int) and isinstance(high, int) else "low to high"
+        first = unless(low < valid[0], f"integers: {ends} begins out of bounds for {dtype}", _wrapped(low))
+        last = unless(
+            high > valid[-1] + beyond, f"integers: {ends} ends out of bounds for {dtype}", _wrapped(high)
+        )
+        with np.errstate(over="ignore"):
+            greatest = last - first - np.uint64(beyond)
+        empty = low > high if endpoint else low >= high
+        greatest = unless(empty, f"integers: the range from {ends} is empty", greatest)
+        return (draw(samplers.up_to, dt.uint64, greatest) + first).astype(dtype)
+
+    def bytes(self, length: int) -> bytes:
+        """`length` random bytes, on the host."""
+        return fs.to_numpy(self.integers(256, size=operator.index(length), dtype=dt.uint8)).tobytes()
+
+    def triangular(self, left: Any, mode: Any, right: Any, size: Size = None) -> Array:
+        """With a density that rises in a line from `left` to `mode`, and falls in one to `right`."""
+        left, mode, right = map(number, (left, mode, right))
+        wrong = (left > mode) | (mode > right) | (left == right)
+        width = unless(wrong, "triangular: needs left <= mode <= right, and left < right", right - left)
+        u = self._draws("triangular", size, left, mode, right)(samplers.uniform, _REAL)
+        rising, falling = fs.sqrt(u * (width * (mode - left))), fs.sqrt((1 - u) * (width * (right - mode)))
+        return fs.where(u * width < mode - left, left + rising, right - falling)
+
+    # Normal
+
+    def standard_normal(self, size: Size = None, dtype: Any = _REAL, out: Array | None = None) -> Array:
+        """Normal with mean 0 and deviation 1."""
+        return self._standard("standard_normal", samplers.normal, size, dtype, out)
+
+    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Size = None, *, dtype: Any = _REAL) -> Array:
+        """Normal with mean `loc` and deviation `scale`."""
+        dtype = floating("normal", dtype)
+        loc, scale = number(loc, dtype), not_negative("normal", "scale", scale, dtype)
+        return self._draws("normal", size, loc, scale)(samplers.normal, dtype) * scale + loc
+
+    def lognormal(self, mean: Any = 0.0, sigma: Any = 1.0, size: Size = None) -> Array:
+        """With a logarithm that is normal with this mean and deviation."""
+        return exp(self.normal(mean, not_negative("lognormal", "sigma", sigma), size))
+
+    def standard_cauchy(self, size: Size = None) -> Array:
+        """Cauchy with median 0 and scale 1."""
+        return self.standard_normal(size) / self.standard_normal(size)
+
+    def multivariate_normal(
+        self,
+        mean: Any,
+        cov: Any,
+        size: Size = None,
+        check_valid: str = "warn",
+        tol: float = 1e-8,
+        *,
+        method: str = "svd",
+    ) -> Array:
+        """Normal vectors along a last axis. `cov` is factored where it is, by "svd", "eigh" or "cholesky".
+
+        Unless `check_valid` is "ignore", one that is not symmetric and positive semidefinite to within `tol`
+        makes it "warn" or "raise". Checking one on a device waits for it.
+        """
+        name, mean, cov = "multivariate_normal", number(mean), number(cov)
+        if method not in ("svd", "eigh", "cholesky") or check_valid not in ("warn", "raise", "ignore"):
+            raise ValueError(f"{name}: unknown method {method!r} or check_valid {check_valid!r}")
+        if np.ndim(mean) != 1 or np.shape(cov) != 2 * mean.shape:
+            raise ValueError(
+                f"{name}: needs shapes (n,) and (n, n), not {np.shape(mean)} and {np.shape(cov)}"
+            )
+        xp: Any = fs if type(cov) is Array else np
+        if method == "cholesky":
+            factor = xp.linalg.cholesky(cov)
+        else:
+            variances, axes = xp.linalg.eigh(cov) if method == "eigh" else xp.linalg.svd(cov)[1::-1]
+            factor = axes * xp.sqrt(abs(variances))
+            if check_valid != "ignore" and not xp.allclose(factor @ factor.T, cov, rtol=tol, atol=tol):
+                message = f"{name}: cov is not symmetric and positive semidefinite"
+                if check_valid == "raise":
+                    raise ValueError(message)
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        draw = self._draws(name, None, mean, cov)._replace(shape=_batch(name, size) + mean.shape)
+        return draw(samplers.normal, _REAL) @ factor.T + mean
+
+    # Exponential
+
+    def standard_exponential(
+        self, size: Size = None, dtype: Any = _REAL, *, out: Array | None = None
+    ) -> Array:
+        """Exponential with mean 1."""
+        return self._standard("standard_exponential", samplers.exponential, size, dtype, out)
+
+    def exponential(self, scale: Any = 1.0, size: Size = None) -> Array:
+        """Exponential with mean `scale`."""
+        scale = not_negative("exponential", "scale", scale)
+        return self._draws("exponential", size, scale)(samplers.exponential, _REAL) * scale
+
+    def _located(self, name: str, loc: Any, scale: Any, size: Size) -> tuple[Any, Any, Array, Array]:
+        """The parameters, and two exponential draws."""
+        loc, scale = number(loc), not_negative(name, "scale", scale)
+        draw = self._draws(name, size, loc, scale)
+        return loc, scale, draw(samplers.exponential, _REAL), draw(samplers.exponential, _REAL)
+
+    def laplace(self, loc: Any = 0.0, scale: Any = 1.0, size: Size = None) -> Array:
+        """Laplace's double exponential."""
+        loc, scale, x, y = self._located("laplace", loc, scale, size)
+        return (x - y) * scale + loc
+
+    def logistic(self, loc: Any = 0.0, scale: Any = 1.0, size: Size = None) -> Array:
+        """Logistic."""
+        loc, scale, x, y = self._located("logistic", loc, scale, size)
+        return log(x / y) * scale + loc
+
+    def gumbel(self, loc: Any = 0.0, scale: Any = 1.0, size: Size = None) -> Array:
+        """Gumbel's distribution of maxima."""
+        loc, scale, x, _ = self._located("gumbel", loc, scale, size)
+        return -log(x) * scale + loc
+
+    def rayleigh(self, scale: Any = 1.0, size: Size = None) -> Array:
+        """The length of a normal vector in the plane."""
+        scale = not_negative("rayleigh", "scale", scale)
+        return fs.sqrt(2 * self._draws("rayleigh", size, scale)(samplers.exponential, _REAL)) * scale
+
+    def weibull(self, a: Any, size: Size = None) -> Array:
+        """Weibull with shape `a` and scale 1."""
+        a = not_negative("weibull", "a", a)
+        return fs.where(
+            a == 0, 0.0, exp(log(self._draws("weibull", size, a)(samplers.exponential, _REAL)) / a)
+        )
+
+    def pareto(self, a: Any, size: Size = None) -> Array:
+        """Pareto's second kind, which begins at 0, with shape `a`."""
+        a = positive("pareto", "a", a)
+        return exp(self._draws("pareto", size, a)(samplers.exponential, _REAL) / a) - 1
+
+    def power(self, a: Any, size: Size = None) -> Array:
+        """In [0, 1], with a density proportional to `x ** (a - 1)`."""
+        a = positive("power", "a", a)
+        return exp(-self._draws("power", size, a)(samplers.exponential, _REAL) / a)
+
+    # Gamma
+
+    def standard_gamma(
+        self, shape: Any, size: Size = None, dtype: Any = _REAL, out: Array | None = None
+    ) -> Array:
+        """Gamma with scale 1."""
+        shape = not_negative("standard_gamma", "shape", shape, floating("standard_gamma", dtype))
+        return self._standard("standard_gamma", samplers.gamma, size, dtype, out, shape)
+
+    def gamma(self, shape: Any, scale: Any = 1.0, size: Size = None) -> Array:
+        """Gamma, whose mean is `shape * scale`."""
+        shape, scale = not_negative("gamma", "shape", shape), not_negative("gamma", "scale", scale)
+        return self._draws("gamma", size, shape, scale)(samplers.gamma, _REAL, shape) * scale
+
+    def beta(self, a: Any, b: Any, size: Size = None) -> Array:
+        """Beta, whose mean is `a / (a + b)`."""
+        a, b = positive("beta", "a", a), positive("beta", "b", b)
+        draw = self._draws("beta", size, a, b)
+        return 1 / (1 + exp(draw(samplers.log_gamma, _REAL, b) - draw(samplers.log_gamma, _REAL, a)))
+
+    def dirichlet(self, alpha: Any, size: Size = None) -> Array:
+        """Shares along a last axis, which add up to 1."""
+        alpha = not_negative("dirichlet", "alpha", alpha)
+        if np.ndim(alpha) != 1:
+            raise ValueError(f"dirichlet: alpha needs one axis, not shape {np.shape(alpha)}")
+        logs = self._draws("dirichlet", _batch("dirichlet", size) + alpha.shape, alpha)(
+            samplers.log_gamma, _REAL, alpha
+        )
+        weights = exp(logs - logs.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True)
+
+    def chisquare(self, df: Any, size: Size = None) -> Array:
+        """Chi-squared with `df` degrees of freedom."""
+        return self.gamma(positive("chisquare", "df", df) / 2, 2.0, size)
+
+    def standard_t(self, df: Any, size: Size = None) -> Array:
+        """Student's t with `df` degrees of freedom."""
+        df = positive("standard_t", "df", df)
+        draw = self._draws("standard_t", size, df)
+        return draw(samplers.normal, _REAL) / fs.sqrt(_mean_square(draw, df))
+
+    def f(self, dfnum: Any, dfden: Any, size: Size = None) -> Array:
+        """Fisher's F."""
+        dfnum, dfden = positive("f", "dfnum", dfnum), positive("f", "dfden", dfden)
+        draw = self._draws("f", size, dfnum, dfden)
+        return _mean_square(draw, dfnum) / _mean_square(draw, dfden)
+
+    # Counts
+
+    def poisson(self, lam: Any = 1.0, size: Size = None) -> Array:
+        """Poisson with mean `lam`."""
+        lam = within("poisson", "lam", lam, _GREATEST_COUNT)
+        return self._draws("poisson", size, lam)(samplers.poisson, _REAL, lam, result=dt.int64)
+
+    def binomial(self, n: Any, p: Any, size: Size = None) -> Array:
+        """Successes in `n` trials that each have the chance `p`."""
+        n, p = within("binomial", "n", _whole(n), _GREATEST_COUNT), within("binomial", "p", p)
+        return self._draws("binomial", size, n, p)(samplers.binomial, _REAL, n, p, result=dt.int64)
+
+    def geometric(self, p: Any, size: Size = None) -> Array:
+        """Trials up to and with the first success."""
+        p = within("geometric", "p", positive("geometric", "p", p))
+        return self._draws("geometric", size, p)(samplers.geometric, _REAL, p, result=dt.int64)
+
+    def negative_binomial(self, n: Any, p: Any, size: Size = None) -> Array:
+        """Failures before the `n`-th success."""
+        name = "negative_binomial"
+        n, p = positive(name, "n", n), within(name, "p", positive(name, "p", p))
+        draw = self._draws(name, size, n, p)
+        return draw(samplers.poisson, _REAL, draw(samplers.gamma, _REAL, n) * ((1 - p) / p), result=dt.int64)
+
+    def multinomial(self, n: Any, pvals: Any, size: Size = None) -> Array:
+        """How `n` trials fall among the outcomes along a last axis. The last has the chance left over."""
+        name = "multinomial"
+        n, p = within(name, "n", _whole(n), _GREATEST_COUNT), within(name, "pvals", pvals)
+        if not np.ndim(p) or not p.shape[-1]:
+            raise ValueError(f"{name}: pvals needs a last axis with outcomes, not shape {np.shape(p)}")
+        spare = 1 - p[..., :-1].sum(-1, keepdims=True)
+        spare = unless(spare < -1e-12, f"{name}: the pvals before the last add up to more than 1", spare)
+        draw, outcomes = self._draws(name, size, n, p[..., 0]), p.shape[-1]
+
+        # The outcomes are halved over and over, and a binomial draw shares out each part's trials.
+        weights = fs.zeros((*p.shape[:-1], 1 << (outcomes - 1).bit_length()), device=draw.engine.device)
+        weights[..., : outcomes - 1], weights[..., outcomes - 1 : outcomes] = p[..., :-1], abs(spare)
+        levels = [weights]
+        while levels[-1].shape[-1] > 1:
+            levels.append(levels[-1][..., ::2] + levels[-1][..., 1::2])
+        counts = fs.full(draw.shape, n, dt.int64, device=weights.device)[..., None]
+        for whole, parts in zip(levels[:0:-1], levels[-2::-1], strict=True):
+            chance = fs.where(whole > 0, parts[..., ::2] / whole, 0)
+            left = draw._replace(shape=counts.shape)(
+                samplers.binomial, _REAL, counts, chance, result=dt.int64
+            )
+            counts = fs.stack([left, counts - left], -1).reshape(*draw.shape, parts.shape[-1])
+        return counts[..., :outcomes].copy()
+
+
+def _mean_square(draw: Draws, df: Any) -> Array:
+    return draw(samplers.gamma, _REAL, df / 2) / (df / 2)
+
+
+def _batch(name: str, size: Size) -> tuple[int, ...]:
+    return () if size is None else arguments.as_shape(name, size)
+
+
+def _whole(value: Any) -> Any:
+    """An integer parameter: a Python int, or an array on the host or on a device. Fractions are dropped."""
+    if type(value) is not Array:
+        if not np.ndim(value):
+            return int(value)
+        value = np.asarray(value)
+    return value if value.dtype.kind in "iu" else value.astype(dt.int64)
+
+
+def _wrapped(value: Any) -> Any:
+    return np.uint64(value % 2**64) if isinstance(value, int) else value.astype(dt.uint64)

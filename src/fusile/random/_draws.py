@@ -1,0 +1,197 @@
+"""A generator's state, and one draw from it as a pending array.
+
+The state is a key and a count of draws, both on the host. A draw takes the next count, whatever its size.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._algorithms import portable
+from fusile._algorithms.groups import position_type
+from fusile._algorithms.philox import Sample
+from fusile._array import Array, arguments, creation, recording
+from fusile._array.array import own
+from fusile._compiler.builder import Builder
+from fusile._compiler.scalar import Scalar
+from fusile._dtypes import DType
+from fusile._fusion import boundary, fresh
+from fusile._fusion.evaluation import check_dtype, pending
+from fusile._fusion.layout import Shape
+from fusile._runtime import Engine
+
+Size: TypeAlias = int | Sequence[int] | None
+
+_lock = threading.Lock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class State:
+    def __init__(self, seed: Any) -> None:
+        self.restart(seed)
+
+    def restart(self, seed: Any) -> None:
+        if isinstance(seed, Array):
+            seed = seed.tolist()
+        elif isinstance(seed, np.random.Generator):
+            seed = seed.integers(2**63, size=2).tolist()
+        seeds = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
+        key = int(seeds.generate_state(1, np.uint64)[0])
+        with _lock:
+            self.seeds, self.key, self.draws = seeds, key, 0
+            # A generator that a replayed function seeds gives the same numbers at every call.
+            self.born = None if seed is None else boundary.current()
+
+    def take(self) -> tuple[int, int]:
+        """The key and the number of a new draw."""
+        with _lock:
+            self.draws += 1
+            return self.key, self.draws - 1
+
+    def spawn(self, count: int) -> list[State]:
+        with _lock:
+            seeds = self.seeds.spawn(count)
+        children = [State(each) for each in seeds]
+        for child in children:
+            child.born = self.born
+        return children
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "born": None}
+
+
+class Draws(NamedTuple):
+    """The arrays that one call of a generator's method draws, all of one shape."""
+
+    name: str
+    state: State
+    engine: Engine
+    shape: Shape
+
+    def __call__(
+        self, sampler: Callable[..., Scalar], dtype: DType, *parameters: Any, result: DType | None = None
+    ) -> Array:
+        """The sampler computes in `dtype`, and gives that or `result`."""
+        engine, shape = self.engine, self.shape
+        check_dtype(engine, dtype)
+        given = [creation.operand(self.name, x, engine).astype(dtype, copy=False) for x in parameters]
+        for x in given:
+            recording.refuse_tracked(x, self.name)
+        words = fresh.supply(engine, self.state.take, 2, self.state.born)
+        position = creation.iota(shape, position_type(math.prod(shape)), engine.device)
+        args = (*words, *[x._value for x in (position, *given)])
+        return own(
+            pending(engine, Sample(sampler, dtype), args, dtype if result is None else result, shape), True
+        )
+
+
+def draws(name: str, state: State, size: Size, *parameters: Any) -> Draws:
+    """They have the shape `size` or else the parameters', and the parameters' device if those have one."""
+    shapes = [getattr(x, "shape", ()) for x in parameters]
+    shape = arguments.broadcast(name, *shapes)
+    if size is not None:
+        given, shape = shape, arguments.as_shape(name, size)
+        if not arguments.broadcasts_to(given, shape):
+            raise ValueError(f"{name}: parameters of shape {given} do not broadcast to the size {shape}")
+    engine = next((x._value.engine for x in parameters if type(x) is Array), None)
+    return Draws(name, state, engine or arguments.engine_of(None), shape)
+
+
+# Parameters
+
+
+def floating(name: str, dtype: Any) -> DType:
+    found = dt.canonical(dtype)
+    if found is not dt.float32 and found is not dt.float64:
+        raise TypeError(f"{name}: dtype must be float32 or float64, not {found}. Use astype on the result.")
+    return found
+
+
+def number(value: Any, dtype: DType = dt.float64) -> Any:
+    """A real parameter: a Python float, or an array of `dtype` on the host or on a device."""
+    if isinstance(value, int | float):
+        return float(value)
+    found = value if type(value) is Array else creation.on_a_device(value, None)
+    found = np.asarray(value) if found is None else found
+    if found.dtype.kind == "c":
+        raise TypeError(f"a distribution's parameters must be real, not {found.dtype}")
+    return found.astype(dtype, copy=False) if found.shape or type(found) is Array else float(found)
+
+
+def unless(wrong: Any, message: str, value: Any) -> Any:
+    """`value`, or a `ValueError` if any of `wrong` holds: now on the host, and on a device when it is read."""
+    if type(wrong) is not Array:
+        if np.any(wrong):
+            raise ValueError(message)
+        return value
+    x = creation.operand("random", value, wrong._value.engine)
+    shape = arguments.broadcast("random", x.shape, wrong.shape)
+    result = own(pending(x._value.engine, _Refuse(message), (wrong._value, x._value), x.dtype, shape))
+    if recording.is_tracked(x):
+        recording.record(result, [x], recording.pass_through)
+    return result
+
+
+def positive(name: str, label: str, value: Any, dtype: DType = dt.float64) -> Any:
+    x = number(value, dtype)
+    return unless(x <= 0, f"{name}: {label} must be positive{_but(x)}", x)
+
+
+def not_negative(name: str, label: str, value: Any, dtype: DType = dt.float64) -> Any:
+    x = number(value, dtype)
+    return unless(x < 0, f"{name}: {label} must not be negative{_but(x)}", x)
+
+
+def within(name: str, label: str, value: Any, most: float = 1) -> Any:
+    x = number(value)
+    return unless((x < 0) | (x > most) | (x != x), f"{name}: {label} must be from 0 to {most}{_but(x)}", x)
+
+
+def _but(x: Any) -> str:
+    return f", but is {x}" if isinstance(x, float) else ""
+
+
+@dataclass(frozen=True)
+class _Refuse:
+    message: str
+    name = "check"
+    cost = 2
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
+        wrong, value = operands
+        with builder.when(wrong):
+            builder.fault(lambda details: ValueError(self.message))
+        return value
+
+
+# Functions that round alike on every device
+
+
+@dataclass(frozen=True)
+class _Portable:
+    name: str
+    cost = 30
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
+        return getattr(portable, self.name)(builder, *operands)
+
+
+def log(x: Array) -> Array:
+    """Of a positive draw."""
+    return own(pending(x._value.engine, _Portable("log"), (x._value,), x.dtype, x.shape), True)
+
+
+def exp(x: Array) -> Array:
+    result = own(pending(x._value.engine, _Portable("exp"), (x._value,), x.dtype, x.shape), True)
+    if recording.is_tracked(x):
+        recording.record(result, [x], lambda g, wanted: [g * saved])
+        saved = recording.save(result)
+    return result

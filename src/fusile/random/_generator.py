@@ -1,0 +1,189 @@
+"""The generators, and their methods that pick and rearrange elements."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, Self
+
+import numpy as np
+
+import fusile as fs
+from fusile import _dtypes as dt
+from fusile._algorithms import samplers
+from fusile._array import Array, arguments, assignment, creation, scans, selection, sorting
+from fusile.random._distributions import Distributions
+from fusile.random._draws import Draws, Size, State, unless, within
+
+#: A sample without replacement sorts the whole population, unless that is this many times larger.
+_SPARSE = 64
+
+
+class Generator(Distributions):
+    """A stream of random arrays, with the methods of `numpy.random.Generator`. Make one with `default_rng`.
+
+    Draws go to the device of their parameters, or to the default one. Threads may share a generator.
+    """
+
+    __module__ = "fusile.random"
+
+    def __init__(self, seed: Any = None) -> None:
+        self._state = State(seed)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(Philox4x32-10)"
+
+    def spawn(self, n_children: int) -> list[Self]:
+        """New generators, independent of this one and of each other."""
+        children = [object.__new__(type(self)) for _ in range(n_children)]
+        for child, state in zip(children, self._state.spawn(len(children)), strict=True):
+            child._state = state
+        return children
+
+    def permutation(self, x: Any, axis: int = 0) -> Array:
+        """A copy of `x` with its slices along `axis` in random order. A number stands for `arange(x)`."""
+        if not np.ndim(x):
+            return _shuffled(self._draws("permutation", max(operator.index(x), 0))).astype(dt.int64)
+        x = creation.operand("permutation", x)
+        along = arguments.as_axis("permutation", axis, x.ndim)
+        return selection.take(x, _shuffled(self._beside("permutation", x, x.shape[along])), along)
+
+    def shuffle(self, x: Any, axis: int = 0) -> None:
+        """Puts the slices along `axis` of an array, or the items of a list, in random order in place."""
+        if type(x) is Array:
+            if not x.shape:
+                raise TypeError("shuffle: a 0-d array has nothing to shuffle")
+            x[...] = self.permutation(x, axis)
+        elif isinstance(x, np.ndarray):
+            x[...] = x.take(fs.to_numpy(self.permutation(x.shape[axis])), axis)
+        elif axis:
+            raise NotImplementedError(f"shuffle: a {type(x).__name__} has no axis {axis}")
+        else:
+            x[:] = [x[i] for i in fs.to_numpy(self.permutation(len(x)))]
+
+    def permuted(self, x: Any, *, axis: int | None = None, out: Array | None = None) -> Array:
+        """A copy with each line along `axis` in a random order of its own, or with all elements shuffled."""
+        x = creation.operand("permuted", x)
+        lines = x.reshape(x.size) if axis is None else fs.moveaxis(x, axis, -1)
+        lines = sorting.reordered(lines, _shuffled(self._beside("permuted", x, lines.shape)))
+        result = lines.reshape(x.shape) if axis is None else fs.moveaxis(lines, -1, axis).copy()
+        return assignment.store_result("permuted", out, result)
+
+    def choice(
+        self,
+        a: Any,
+        size: Size = None,
+        replace: bool = True,
+        p: Any = None,
+        axis: int = 0,
+        shuffle: bool = True,
+    ) -> Array:
+        """A sample of the slices of `a` along `axis`, or of `arange(a)`, with chances `p` or equal ones.
+
+        It is in random order, whether or not `shuffle` demands that.
+        """
+        x = creation.operand("choice", a) if np.ndim(a) else None
+        along = 0 if x is None else arguments.as_axis("choice", axis, x.ndim)
+        population = operator.index(a) if x is None else x.shape[along]
+        draw = self._beside("choice", p if x is None else x, size)
+        count = math.prod(draw.shape)
+        if count and population <= 0:
+            raise ValueError(f"choice: cannot take a sample from a population of {population}")
+        if not replace and count > max(population, 0):
+            raise ValueError(
+                f"choice: cannot take {count} from a population of {population} with replace=False"
+            )
+        if not count:
+            picks = fs.empty(draw.shape, dt.int64, device=draw.engine.device)
+        elif p is not None:
+            picks = _weighted(draw, _chances(p, population, 0 if replace else count), replace)
+        else:
+            picks = (
+                draw(samplers.up_to, dt.uint64, population - 1) if replace else _distinct(draw, population)
+            )
+        picks = picks.astype(dt.int64)
+        if x is not None:
+            return selection.take(x, picks, along)
+        return picks[()] if size is None else picks
+
+    def _beside(self, name: str, x: Any, size: Size) -> Draws:
+        """Draws on the device of `x`, if that is an array."""
+        draw = self._draws(name, size)
+        return draw._replace(engine=x._value.engine) if type(x) is Array else draw
+
+
+def _shuffled(draw: Draws) -> Array:
+    """A permutation along the last axis: the order of keys so wide that ties are too rare to matter."""
+    return sorting.order_of(draw(samplers.word, dt.uint64))
+
+
+def _distinct(draw: Draws, population: int) -> Array:
+    count = math.prod(draw.shape)
+    plenty = 2 * count + 64
+    if population < _SPARSE * plenty:
+        return _shuffled(draw._replace(shape=(population,)))[:count].reshape(draw.shape)
+    # The first distinct ones of plenty. The chance that there are too few of those is below 2**-200.
+    picks = draw._replace(shape=(plenty,))(samplers.up_to, dt.uint64, population - 1)
+    order = sorting.order_of(picks)
+    earliest = selection.take(order, fs.searchsorted(selection.take(picks, order), picks))
+    is_repeat = earliest != fs.arange(plenty, device=picks.device)
+    return selection.take(picks, sorting.order_of(is_repeat)[:count].reshape(draw.shape))
+
+
+def _chances(p: Any, population: int, needed: int) -> Any:
+    given = getattr(p, "dtype", dt.float64)
+    tolerance = math.sqrt(fs.finfo(given if given.kind == "f" else dt.float64).eps)
+    p = within("choice", "p", p, 1 + tolerance)
+    if np.shape(p) != (population,):
+        raise ValueError(f"choice: p has shape {np.shape(p)}, but the population is {population}")
+    p = unless(abs(p.sum() - 1) > tolerance, "choice: the chances p do not add up to 1", p)
+    return unless((p > 0).sum() < needed, "choice: p has too few entries above 0 for replace=False", p)
+
+
+def _weighted(draw: Draws, p: Any, replace: bool) -> Array:
+    p = creation.operand("choice", p, draw.engine)
+    if replace:
+        # A parallel sum may step by a rounding error where a chance is 0, which must never be picked.
+        bounds = scans.scan("maximum", fs.where(p > 0, fs.cumsum(p), 0), 0)
+        return fs.searchsorted(bounds / bounds[-1], draw(samplers.uniform, dt.float64), side="right")
+    # The order in which exponential clocks with these rates ring.
+    times = draw._replace(shape=p.shape)(samplers.exponential, dt.float64) / abs(p)
+    return sorting.order_of(times)[: math.prod(draw.shape)].reshape(draw.shape)
+
+
+class RandomState(Generator):
+    """A generator that also has NumPy's older method names, as the default generator does."""
+
+    __module__ = "fusile.random"
+
+    def seed(self, seed: Any = None) -> None:
+        """Starts over, from `seed` or from the system's entropy."""
+        self._state.restart(seed)
+
+    def rand(self, *shape: int) -> Array:
+        """Uniform in [0, 1)."""
+        return self.random(shape)
+
+    def randn(self, *shape: int) -> Array:
+        """Normal with mean 0 and deviation 1."""
+        return self.standard_normal(shape)
+
+    def randint(self, low: Any, high: Any = None, size: Size = None, dtype: Any = dt.int64) -> Array:
+        """Integers from `low` up to `high`, or from 0 up to `low`."""
+        return self.integers(low, high, size, dtype)
+
+    def random_sample(self, size: Size = None) -> Array:
+        """Uniform in [0, 1)."""
+        return self.random(size)
+
+    def _width(self, width: Any) -> Any:
+        return width  # the older `uniform` takes its ends in either order
+
+
+def default_rng(seed: Any = None) -> Generator:
+    """A new generator, or `seed` itself if it is one.
+
+    A seed is an integer, a sequence of them, or NumPy's `SeedSequence` or `Generator`. None takes the
+    system's entropy. One seed gives the same numbers on every device.
+    """
+    return seed if isinstance(seed, Generator) else Generator(seed)
