@@ -263,7 +263,7 @@ def cell_update_with_where(xp, logistic, c, f, i, g, z, below):
 
 def cell_gradient(name, library):
     """The gradient in c, f, i and g, for a cotangent that is an array, as it is inside a network."""
-    if name == "fusile":
+    if name.startswith("fusile"):
         return library.function(lambda xp, *args: (cell_update(*args[:-1]) * args[-1]).sum(), 4)
     logistic = library.jax.nn.sigmoid if name == "jax" else library.torch.sigmoid
     return library.function(
@@ -304,7 +304,8 @@ def main():
             peers = {
                 name: libraries.make(name, on_cuda) for name in (["jax", "torch"] if on_cuda else ["jax"])
             }
-            compare_gradients({"fusile": fusile, **peers}, (2048, 4096) if on_cuda else (1024,))
+            ours = {"fusile": fusile, "fusile.jit": libraries.Fusile(device, replay=True)}
+            compare_gradients({**ours, **peers}, (2048, 4096) if on_cuda else (1024,))
 
 
 if __name__ == "__main__":

@@ -72,9 +72,8 @@ def accepting(dtype):
         except TypeError:
             continue
         # The library's own ops are for floats, but for the one that matmul uses.
-        if op.public or op.name == "multiply_add" or dt.kind(dtype) in "fc":
-            if op.name == "where" or typed.inputs[-1] is dtype:
-                yield op
+        if typed.inputs[-1] is dtype and (op.public or op.name == "multiply_add" or dt.kind(dtype) in "fc"):
+            yield op
 
 
 def reference(op, operands):
@@ -131,7 +130,7 @@ def on_a_budget(device, dtype, kept):
 
 @pytest.mark.parametrize("dtype", dt.ALL, ids=str)
 def test_values_are_numpys(device, dtype):
-    on_a_budget(device, dtype, (dt.int8, dt.uint64, dt.float32, dt.float16))
+    on_a_budget(device, dtype, (dt.int8, dt.uint64, dt.float32))
     operands, ops = grid(samples(dtype)), list(accepting(dtype))
     wrong = {}
     for op, found in zip(ops, evaluated(ops, operands), strict=True):

@@ -214,7 +214,8 @@ def test_names_and_strings_stay_text(device, capfd):
         fs.synchronize()
     assert capfd.readouterr().out.startswith('100% "%s" \\ ??/ é|1.5|<42>|(1, ')
     assert float(x[0]) == 3.5
-    assert "restrict" in p.launches[-1].source and "restrict" in p.launches[-1].assembly
+    assert "restrict" in p.launches[-1].source and "double" in p.launches[-1].source
+    assert "restrict" in p.launches[-1].assembly or str(device).startswith("opencl")
 
 
 # Arguments

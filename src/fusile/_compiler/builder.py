@@ -299,9 +299,10 @@ class Builder:
         fault = ir.Fault(number=len(self.kernel.faults), details=tuple(wide.operand for wide in wides))
         self.add_statement(fault)
         with self.inside(fault.body, None), self.when(table.atomic("cas", record, 0, fault.number) == 0):
+            # In 64 bits the places are one address plus constants, and take no registers from the fast path.
+            start = record.astype(dt.int64)
             for i, wide in enumerate(wides, start=1):
-                table[record + 2 * i] = wide
-                table[record + (2 * i + 1)] = wide >> 32
+                table.store(start + 2 * i, [wide, wide >> 32])
 
 
 def _type_of(operand: Any) -> Type:

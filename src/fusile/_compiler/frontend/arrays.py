@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fusile import _dtypes as dt
+from fusile._compiler.frontend import spans
 from fusile._compiler.frontend.arithmetic import holding
 from fusile._compiler.frontend.context import Context, spelled
 from fusile._compiler.frontend.values import (
@@ -93,8 +94,10 @@ def _wrapped(cx: Context, index: Value, extent: Value) -> Value:
     low, high = span_of(index)
     if low >= 0:
         return index
-    from_end = cx.apply("add", index, extent)
-    return from_end if high < 0 else cx.apply("where", cx.apply("less", index, 0), from_end, index)
+    if high < 0:
+        return cx.apply("add", index, extent)
+    from_end = cx.apply("add", spans.below(index, 0, strictly=True), extent)
+    return cx.apply("where", cx.apply("less", index, 0), from_end, index)
 
 
 def locate(cx: Context, index: Value, extent: Value) -> tuple[Value, Value]:
