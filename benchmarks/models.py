@@ -148,7 +148,7 @@ def on_host(x):
 
 
 def measure(bench, case, library, wrap, profile):
-    """The result of the second call (so a loss has seen an update), the seconds a call, and the peak bytes."""
+    """The second call's result (so a loss has seen an update), the seconds a call, and the peak bytes."""
     gc.collect()
     fs.reclaim()
     torch.cuda.empty_cache()

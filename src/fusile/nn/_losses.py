@@ -91,18 +91,16 @@ def _surprisal_forward(logits: Array, labels: Array) -> tuple[Array, tuple[Array
     x = widened(logits)
     top = fs.stop_gradient(x).max(-1, keepdims=True)
     total = fs.exp(x - top).sum(-1, keepdims=True)
-    chosen = fs.where(_one_hot(labels, logits), x, 0).sum(-1, keepdims=True)
+    chosen = widened(fs.take_along_axis(logits, labels[..., None], -1))
+    fs.eval(chosen)  # or a loss that is read late would keep the logits alive
     return (fs.log(total) - (chosen - top))[..., 0], (logits, labels, top, total)
 
 
 def _surprisal_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, None]:
     logits, labels, top, total = saved
     probabilities = fs.exp(widened(logits) - top) / total
-    return (probabilities - _one_hot(labels, logits)) * g[..., None], None
-
-
-def _one_hot(labels: Array, logits: Array) -> Array:
-    return labels[..., None] == fs.arange(logits.shape[-1], dtype=fs.int32, device=logits.device)
+    one_hot = labels[..., None] == fs.arange(logits.shape[-1], dtype=fs.int32, device=logits.device)
+    return (probabilities - one_hot) * g[..., None], None
 
 
 @fs.custom_vjp
