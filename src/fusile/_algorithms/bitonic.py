@@ -22,7 +22,7 @@ LONGEST_ROW = 2048
 
 class _Variant(NamedTuple):
     dtype: DType
-    index: DType
+    index_type: DType
     group: int
 
 

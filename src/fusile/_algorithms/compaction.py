@@ -21,7 +21,7 @@ _TILE = GROUP * ACCESS_BYTES
 
 
 class _Variant(NamedTuple):
-    index: DType
+    index_type: DType
     position: DType
     group: int
 
@@ -43,7 +43,7 @@ def true_positions(mask: Memory, size: int) -> tuple[Memory, int]:
 
 def _begin(name: str, variant: _Variant) -> tuple[Builder, Pointer, Pointer, Scalar, Scalar]:
     """The builder, the output, the mask, the start of this group's tile, and how much of the tile exists."""
-    b = Builder(name, index=variant.index, group=(variant.group, 1, 1))
+    b = Builder(name, index=variant.index_type, group=(variant.group, 1, 1))
     out, mask = b.buffer(variant.position, "out"), b.buffer(dt.bool_, "mask")
     start = b.position("group_id") * _TILE
     return b, out, mask, start, b.minimum(b.parameter(b.index, "size") - start, _TILE)

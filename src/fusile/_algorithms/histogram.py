@@ -21,7 +21,7 @@ _MOST_ELEMENTS = 1 << 30  # so that a group's counts fit 32 bits
 class _Variant(NamedTuple):
     labels: DType
     weights: DType | None
-    index: DType
+    index_type: DType
     shared_bins: int  #: 0 where a task counts straight into its row
 
 
@@ -51,7 +51,7 @@ def tallies(
 
 def _build(variant: _Variant) -> ir.Kernel:
     group, tally = GROUP if variant.shared_bins else 1, tally_type(variant.weights)
-    b = Builder("bincount", index=variant.index, group=(group, 1, 1))
+    b = Builder("bincount", index=variant.index_type, group=(group, 1, 1))
     out, labels = b.buffer(tally, "out"), b.buffer(variant.labels, "labels")
     weights = None if variant.weights is None else b.buffer(variant.weights, "weights")
     size, share, bins = (b.parameter(b.index, name) for name in ("size", "share", "bins"))

@@ -30,7 +30,7 @@ _BOOKKEEPING_BYTES = 17 << 10  # of shared memory: counters, scans and destinati
 
 class _Variant(NamedTuple):
     dtype: DType
-    index: DType
+    index_type: DType
     position: DType  #: within a row
     group: int
     width: int  #: elements for each item
@@ -70,7 +70,7 @@ class _Tile:
 
     def __init__(self, name: str, variant: _Variant) -> None:
         self.variant = variant
-        self.builder = b = Builder(name, index=variant.index, group=(variant.group, 1, 1))
+        self.builder = b = Builder(name, index=variant.index_type, group=(variant.group, 1, 1))
         self.source = b.buffer(bits_type(variant.dtype), "source")
         self.counts = b.buffer(variant.position, "counts")
         length, self._tiles = b.parameter(b.index, "length"), b.parameter(b.index, "tiles")

@@ -37,7 +37,7 @@ class _Variant(NamedTuple):
     op: str
     source: DType
     dtype: DType
-    index: DType
+    index_type: DType
     group: int
     width: int  #: elements of a tile for each item, or lines that an item walks side by side
     totals: bool = False  #: gives only the total of each chunk
@@ -100,7 +100,7 @@ def _chunk(limits: Limits, lines: int, length: int) -> int:
 
 def _begin(variant: _Variant) -> tuple[Builder, Pointer, Pointer, Pointer, Scalar, Scalar]:
     name = f"{'total' if variant.totals else 'scan'}_{variant.op}"
-    b = Builder(name, index=variant.index, group=(variant.group, 1, 1))
+    b = Builder(name, index=variant.index_type, group=(variant.group, 1, 1))
     out = b.buffer(variant.accumulator if variant.totals else variant.dtype, "out")
     source, carries = b.buffer(variant.source, "source"), b.buffer(variant.accumulator, "carries")
     return b, out, source, carries, b.parameter(b.index, "length"), b.parameter(b.index, "chunks")

@@ -119,7 +119,7 @@ def number(value: Any, dtype: DType = dt.float64) -> Any:
     """A real parameter: a Python float, or an array of `dtype` on the host or on a device."""
     if isinstance(value, int | float):
         return float(value)
-    found = value if type(value) is Array else creation.on_a_device(value, None)
+    found: Any = value if type(value) is Array else creation.on_a_device(value, None)
     found = np.asarray(value) if found is None else found
     if found.dtype.kind == "c":
         raise TypeError(f"a distribution's parameters must be real, not {found.dtype}")
@@ -127,7 +127,7 @@ def number(value: Any, dtype: DType = dt.float64) -> Any:
 
 
 def unless(wrong: Any, message: str, value: Any) -> Any:
-    """`value`, or a `ValueError` if any of `wrong` holds: now on the host, and on a device when it is read."""
+    """`value`, or a `ValueError` if any of `wrong` holds. A device reports that when the result is read."""
     if type(wrong) is not Array:
         if np.any(wrong):
             raise ValueError(message)
