@@ -13,6 +13,7 @@ from fusile import _runtime
 from fusile._runtime import discovery
 
 os.environ.setdefault("FUSILE_CACHE_DIR", str(Path(__file__).parent.parent / ".kernel-cache"))
+os.environ.setdefault("SCIPY_ARRAY_API", "1")  # SciPy reads it once, whichever test imports it first
 
 REQUIRED = [name.strip() for name in os.environ.get("FUSILE_TEST_DEVICES", "").split(",") if name.strip()]
 

@@ -34,6 +34,7 @@ from fusile._errors import DeviceError as DeviceError
 from fusile._errors import KernelArgumentError as KernelArgumentError
 from fusile._errors import KernelError as KernelError
 from fusile._errors import OutOfMemoryError as OutOfMemoryError
+from fusile._interop import *
 from fusile._jit import *
 from fusile._kernels import *
 from fusile._numpy.calculus import *

@@ -21,6 +21,9 @@ def explain(name: str) -> str:
     message = f"module 'fusile' has no attribute {name!r}"
     if name.startswith("_") or name not in dir(np):
         return message
-    on_the_host = f"To use numpy.{name} on the host, move arrays with fs.to_numpy and fs.asarray."
-    advice = next((text for names, text in _ADVICE.items() if name in names.split()), on_the_host)
+    advice = next((text for names, text in _ADVICE.items() if name in names.split()), on_the_host(f"numpy.{name}"))
     return f"{message}, although NumPy has. {advice}"
+
+
+def on_the_host(name: str) -> str:
+    return f"To use {name} on the host, move arrays with fs.to_numpy and fs.asarray."

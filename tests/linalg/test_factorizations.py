@@ -172,3 +172,16 @@ def test_only_opencl_uses_the_host_and_it_says_so(device, recwarn):
             with fs.profile() as profile:
                 fs.synchronize(function(x))
             assert not profile.transfers and not recwarn
+
+
+def test_replay(device):
+    @fs.jit
+    def step(a, b):
+        return fs.fft.irfft(fs.fft.rfft(linalg.solve(a, b)) * 2)
+
+    a = well_conditioned((4, 4))
+    for seed in range(3):
+        b = sample((4, 6), seed=seed)
+        assert_close(step(*fs.to_device((a, b), device)), 2 * np.linalg.solve(a, b))
+    with pytest.raises(linalg.LinAlgError, match="Singular"):
+        fs.to_numpy(step(*fs.to_device((0 * a, b), device)))

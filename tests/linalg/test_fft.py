@@ -95,3 +95,10 @@ def test_errors_have_numpys_type(device, name, args):
         getattr(np.fft, name)(*args)
     with pytest.raises(expected.type, match=name):
         getattr(fs.fft, name)(*args)
+
+
+def test_replay_for_long_enough_to_become_a_graph(library_device):
+    smooth = fs.jit(lambda x: fs.fft.irfft(fs.fft.rfft(x + 1)[:9], 1009) * 2)
+    for seed in range(30):
+        host = sample((1009,), seed=seed)
+        assert_close(smooth(fs.asarray(host)), np.fft.irfft(np.fft.rfft(host + 1)[:9], 1009) * 2)

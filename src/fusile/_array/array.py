@@ -17,6 +17,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._array.methods import Methods
+from fusile._array.protocols import Protocols
 from fusile._compiler import ops
 from fusile._compiler.op import Op
 from fusile._fusion._warm import Apply, Handle, configure, own, window
@@ -82,7 +83,7 @@ def _method(module: str, name: str) -> Callable[..., Array]:
     return method
 
 
-class Array(Handle, Methods):
+class Array(Handle, Methods, Protocols):
     """An n-dimensional array on a device, with NumPy's semantics.
 
     Make one with `fs.asarray`, `fs.zeros` and their kin. Operations on arrays are recorded, and run as
@@ -91,7 +92,6 @@ class Array(Handle, Methods):
 
     __module__ = "fusile"
     __slots__ = ()
-    __array_ufunc__ = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Array:
         raise TypeError(

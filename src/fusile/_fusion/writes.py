@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from typing import TypeVar
 
 from fusile._fusion import boundary, plan
 from fusile._fusion._warm import ALIGNMENT_BITS, Flat, flatten
 from fusile._fusion.evaluation import evaluate
-from fusile._fusion.graph import Constant, Node, Operand, Value, View, lock, stored
+from fusile._fusion.graph import Constant, Node, Operand, Value, View, base_of, lock, stored
 from fusile._fusion.layout import Shape, span
 from fusile._fusion.operations import Elementwise, Special, cast
 from fusile._runtime import Memory
+
+T = TypeVar("T")
 
 
 def write(target: View, value: Value | Constant) -> None:
@@ -25,6 +28,8 @@ def write(target: View, value: Value | Constant) -> None:
             boundary.note_write(base)
         if not whole:
             evaluate([base])
+        if base.exposed:
+            value = _apart(base, value)
         if isinstance(value, View) and value.base is base:
             # If the two overlap, the planner needs a node that it can store first.
             value = Node(engine, cast(value.dtype), (value,), value.dtype, value.shape)
@@ -63,6 +68,8 @@ def apply_effect(target: Node, operation: Elementwise, args: tuple[Operand, ...]
         return
     with lock:
         writable(target)
+        if target.exposed:
+            args = tuple(_apart(target, arg) for arg in args)
         plan.run(_rooted(target, operation, args, shape), plan.Writing())
 
 
@@ -83,6 +90,15 @@ def expose(node: Node) -> Memory:
         memory = writable(node)
         node.exposed = True
     return memory
+
+
+def _apart(target: Node, operand: T) -> T | Node:
+    """The operand, or a copy of it if foreign code has given it memory that may be the target's too."""
+    if not isinstance(operand, Node | View) or (source := base_of(operand)) is target or not source.exposed:
+        return operand
+    copy = Node(operand.engine, cast(operand.dtype), (operand,), operand.dtype, operand.shape)
+    evaluate([copy])
+    return copy
 
 
 def _rooted(target: Node, op: object, args: tuple[Operand, ...], shape: Shape) -> Flat:

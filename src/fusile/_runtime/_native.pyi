@@ -22,6 +22,12 @@ def stream_stack() -> list[Stream]:
 def wait_if_idle() -> bool:
     """Does the whole wait for the current stream, if it has nothing to wait for, release or raise."""
 
+def export_tensor(owner: object, tensor: tuple[Any, ...], versioned: bool, /) -> object:
+    """A DLPack capsule, which holds `owner` until its deleter is called."""
+
+def import_tensor(capsule: object, /) -> tuple[object, tuple[Any, ...]]:
+    """Consumes a DLPack capsule. Gives an object that calls its deleter when dropped, and the tensor."""
+
 def preload(path: str, /) -> None:
     """Opens a shared library without the GIL, if it can."""
 
@@ -36,6 +42,7 @@ class Memory:
     """Bytes on a device. They go back to the pool with the last reference."""
 
     mark: faults.Mark | None
+    shared: bool
     @property
     def engine(self) -> engine.Engine: ...
     @property

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from fusile._errors import DeviceError
-from fusile._runtime import _native, profiling, recorder, transfers
+from fusile._runtime import _native, profiling, recorder, sharing, transfers
 from fusile._runtime._native import Memory
 from fusile._runtime.backlog import Action, Backlog, Gate, SimpleGate
 from fusile._runtime.cache import KernelCache
@@ -232,6 +232,9 @@ class Engine(_native.Core):
         if self.diverted:
             self.backlog.hold_back_caller()
             self.raise_if_lost()
+        shared = any(memory.shared for memory in reads + writes)
+        if shared:
+            action = sharing.in_foreign_order(self, action)
         with self.lock:
             lane = stream._lanes[self]
             lane.limit = 0  # keeps other threads' warm launches off this lane until the operation is in
@@ -251,11 +254,14 @@ class Engine(_native.Core):
                 else:
                     sent = Check(stream._ledger)
                     self.backlog.defer(lane, lane.issued, action, gate, sent)
-                return pass_marks(reads, writes, [inherits, sent, ran])
+                mark = pass_marks(reads, writes, [inherits, sent, ran])
             finally:
                 lane.reopen()
                 if keep is not None or lane.issued > lane.limit:
                     lane.fence()
+        if shared:
+            sharing.wait_for_turn(lane, deferred=sent is not None)
+        return mark
 
     # Progress and failure
 

@@ -67,7 +67,7 @@ def identity(like: Array, rows: int, columns: int | None = None) -> Array:
 
 def on_diagonal(x: Array) -> Array:
     """A mask of the diagonal of the last two axes."""
-    return fs.eye(*x.shape[-2:], dtype=dt.bool_, device=x.device)
+    return fs.eye(x.shape[-2], x.shape[-1], dtype=dt.bool_, device=x.device)
 
 
 def diagonal_of(x: Array) -> Array:

@@ -68,6 +68,7 @@ class CudaBackend:
         )
         self._toolchain: CudaToolchain | None = None
         self._loading = threading.Lock()
+        self._capturing = threading.Lock()
 
         # Unlike cuMemFree, a pool frees without waiting for the device. Its stream never has any work.
         self._pool = _new_pool(index) if attribute("MEMORY_POOLS_SUPPORTED") else None
@@ -137,6 +138,25 @@ class CudaBackend:
         if "scratch" in vars(self):
             self.scratch.trim()
 
+    def device_holding(self, address: int) -> int:
+        self.enter()
+        ordinal = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return int(call(driver.cuPointerGetAttribute, ordinal, address))
+
+    def wait_for_foreign_work(self, stream: int | None) -> None:
+        """Waits for what is queued on a stream or, since that may be gone by now, in the whole context."""
+        self.enter()
+        event = call(driver.cuEventCreate, UNTIMED)
+        try:
+            if stream is None:
+                with self._capturing:  # which recording the context would spoil
+                    call(driver.cuCtxRecordEvent, self.context, event)
+            else:
+                call(driver.cuEventRecord, event, stream)
+            call(driver.cuEventSynchronize, event)
+        finally:
+            driver.cuEventDestroy(event)
+
     def pin(self, nbytes: int) -> Bytes:
         self.enter()
         address = int(call(driver.cuMemHostAlloc, nbytes, 0))
@@ -151,7 +171,8 @@ class CudaBackend:
 
     def capture(self, queue: CudaQueue, *work: Any) -> graphs.CudaGraph:
         self.enter()
-        return graphs.capture(self.context, queue.branches, *work)
+        with self._capturing:
+            return graphs.capture(self.context, queue.branches, *work)
 
     def copy(self, queue: CudaQueue, target: int, source: int, nbytes: int) -> None:
         self.enter()
@@ -238,15 +259,25 @@ class CudaQueue(_native.CudaQueue):
     def stamp(self) -> _Event:
         return self._record(TIMED)
 
+    def order(self, earlier: int, later: int) -> None:
+        """Makes one stream wait for what another holds now. Either may be a foreign one."""
+        self.enter()
+        event = self._spare_event(UNTIMED)
+        call(driver.cuEventRecord, event.handle, earlier)
+        call(driver.cuStreamWaitEvent, later, event.handle, 0)
+
     def _record(self, flags: int) -> _Event:
-        spares = self._spares[flags]
-        try:
-            event = _Event(spares.pop(), spares)
-        except IndexError:
-            self.enter()
-            event = _Event(int(call(driver.cuEventCreate, flags)), spares)
+        event = self._spare_event(flags)
         self.record_event(event.handle)
         return event
+
+    def _spare_event(self, flags: int) -> _Event:
+        spares = self._spares[flags]
+        try:
+            return _Event(spares.pop(), spares)
+        except IndexError:
+            self.enter()
+            return _Event(int(call(driver.cuEventCreate, flags)), spares)
 
     def follow(self, other: CudaQueue, event: _Event) -> None:
         self.enter()

@@ -39,9 +39,12 @@ class Fourier:
         """A transform to real numbers destroys its source."""
         cufft = self._cufft
         try:
-            plan, nbytes = self._plans[spec] = self._plans.pop(spec, None) or self._plan(spec)
+            is_new = spec not in self._plans
+            plan, nbytes = self._plans[spec] = self._plan(spec) if is_new else self._plans.pop(spec)
             if int(call(driver.cuStreamIsCapturing, stream)):
                 self._captured.add(plan)
+            elif is_new:
+                self._evict()
             cufft.set_stream(plan, stream)
             if not nbytes:
                 cufft.xt_exec(plan, source, target, INVERSE if inverse else FORWARD)
@@ -53,14 +56,14 @@ class Fourier:
             kind = OutOfMemoryError if "ALLOC_FAILED" in str(error) else DeviceError
             raise kind(f"fft: cuFFT failed with {error} for {spec}") from None
 
+    def _evict(self) -> None:
+        idle = [spec for spec, (plan, _) in self._plans.items() if plan not in self._captured]
+        for spec in idle[:-MOST_PLANS]:
+            self._cufft.destroy(self._plans.pop(spec)[0])  # freeing its tables waits for their readers
+
     def _plan(self, spec: Transform) -> tuple[int, int]:
         """A new plan, and the bytes of workspace that it needs."""
         cufft = self._cufft
-        idle = [known for known, (plan, _) in self._plans.items() if plan not in self._captured]
-        if len(idle) >= MOST_PLANS:
-            call(driver.cuCtxSynchronize)
-            cufft.destroy(self._plans.pop(idle[0])[0])
-
         whole = list(spec.lengths)
         half = [*whole[:-1], whole[-1] // 2 + 1]
         source = whole if spec.target in COMPLEX else half

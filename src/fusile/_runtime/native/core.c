@@ -170,7 +170,7 @@ static int launch_warm(Core *core, PyObject *const *args) {
     for (Py_ssize_t i = 0; i < count; i++) {
         Memory *memory = operands[i] = memory_at(core, memories, i);
         if (!memory) return -1;
-        if (hazards(core, lane, memory->block, code->written >> i & 1)) return 0;
+        if (memory->shared || hazards(core, lane, memory->block, code->written >> i & 1)) return 0;
         if (memory->mark != Py_None && memory->mark != mark) {
             /* Clearing a mark or joining two is Python's business. Passing one on is not. */
             if (mark != Py_None || overwritten >> i & 1) return 0;

@@ -42,6 +42,7 @@ typedef struct {
     Block *block;
     Py_ssize_t nbytes;
     PyObject *mark; /* None, or what may have gone wrong in computing the contents */
+    char shared;    /* another library can use it too */
 } Memory;
 
 struct Core {
@@ -67,6 +68,8 @@ PyObject *core_allocate(Core *self, PyObject *nbytes);
 PyObject *core_reuse(Core *self, PyObject *args);
 PyObject *core_wrap(Core *self, PyObject *args);
 PyObject *core_evict(Core *self, PyObject *keep_bytes);
+PyObject *export_tensor(PyObject *module, PyObject *args);
+PyObject *import_tensor(PyObject *module, PyObject *capsule);
 PyObject *round_to_size_class(PyObject *module, PyObject *nbytes);
 PyObject *bind_streams(PyObject *module, PyObject *args);
 PyObject *running_loop(PyObject *module, PyObject *args);

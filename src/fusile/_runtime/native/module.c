@@ -152,6 +152,8 @@ static PyModuleDef definition = {
         {"stream_stack", stream_stack, METH_NOARGS, NULL},
         {"wait_if_idle", wait_if_idle, METH_NOARGS, NULL},
         {"product_entry", product_entry, METH_VARARGS, NULL},
+        {"export_tensor", export_tensor, METH_VARARGS, NULL},
+        {"import_tensor", import_tensor, METH_O, NULL},
         {"preload", preload, METH_VARARGS, NULL},
         {"size_class", round_to_size_class, METH_O, NULL},
         {0},

@@ -56,6 +56,7 @@ static PyObject *new_memory(Core *core, Block *block, size_t nbytes) {
     memory->block = block;
     memory->nbytes = (Py_ssize_t)nbytes;
     memory->mark = Py_NewRef(Py_None);
+    memory->shared = false;
     block->writer = NULL; /* the old contents are of no interest */
     if (!block->owner) core->used += memory->nbytes;
     core->peak = Py_MAX(core->peak, core->used);
@@ -170,6 +171,7 @@ PyTypeObject MemoryType = {
         {"engine", T_OBJECT_EX, offsetof(Memory, core), READONLY, NULL},
         {"nbytes", T_PYSSIZET, offsetof(Memory, nbytes), READONLY, NULL},
         {"mark", T_OBJECT_EX, offsetof(Memory, mark), 0, NULL},
+        {"shared", T_BOOL, offsetof(Memory, shared), 0, NULL},
         {0},
     },
     .tp_getset = (PyGetSetDef[]){

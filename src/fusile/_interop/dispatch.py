@@ -1,0 +1,81 @@
+"""NumPy's functions on Fusile arrays: each goes to Fusile's function of the same name, or is an error."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from fusile import _missing, _runtime, tree
+from fusile._array import creation, transfer
+from fusile._array.array import Array
+from fusile._array.ufunc import UFUNCS
+from fusile._interop import dask_chunks
+
+#: These change their first argument.
+_WRITERS = frozenset(["copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"])
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    outputs = kwargs.get("out", ())
+    if any(_is_foreign(type(x), "__array_ufunc__") for x in (*inputs, *outputs)):
+        return _leave_to_others()
+    name = ufunc.__name__
+    path = [name] if method == "__call__" else [name, method]
+    if getattr(np, name, None) is not ufunc and name not in UFUNCS:  # SciPy's erf is welcome
+        raise TypeError(f"the ufunc {name!r} is not one of Fusile's. {_missing.on_the_host(name)}")
+    if len(outputs) == 1:
+        kwargs["out"] = outputs[0]
+    return _call(_counterpart(path), inputs, kwargs, writes_first=method == "at")
+
+
+def call_function(
+    x: Array, function: Any, types: Collection[type], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    package, *modules = function.__module__.split(".")
+    if package != "numpy" or any(_is_foreign(kind, "__array_function__") for kind in types):
+        return _leave_to_others()
+    name = function.__name__
+    if kwargs.get("order") == "C":  # NumPy spells this default out when it passes like= on
+        kwargs = {key: value for key, value in kwargs.items() if key != "order"}
+    with _runtime.default_device(x.device):  # for like=x
+        return _call(_counterpart([*modules, name]), args, kwargs, writes_first=name in _WRITERS)
+
+
+def _is_foreign(kind: type, protocol: str) -> bool:
+    plain = getattr(np.ndarray, protocol)
+    return kind is not Array and getattr(kind, protocol, plain) is not plain
+
+
+def _leave_to_others() -> Any:
+    dask_chunks.register()
+    return NotImplemented
+
+
+def _counterpart(path: list[str]) -> Callable[..., Any]:
+    found: Any = sys.modules["fusile"]
+    for name in path:
+        found = getattr(found, name, None)
+    if not callable(found):
+        name = ".".join(["numpy", *path])
+        raise TypeError(f"Fusile has no counterpart of {name}. {_missing.on_the_host(name)}")
+    return found
+
+
+def _call(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], writes_first: bool
+) -> Any:
+    """A NumPy array that is to be written, as in `host += x`, gets a stand-in on the device."""
+    host = args[0] if writes_first and args else kwargs.get("out")
+    if not isinstance(host, np.ndarray):
+        return function(*args, **kwargs)
+    if not host.flags.writeable:
+        raise ValueError("the NumPy array that would receive the result is read-only")
+    beside = next(x for x in tree.leaves((args, kwargs)) if type(x) is Array)
+    stand_in = creation.implicit("a NumPy function", host, beside._value.engine)
+    args, kwargs = tree.map(lambda x: stand_in if x is host else x, (args, kwargs))
+    result = function(*args, **kwargs)
+    host[...] = transfer.read(stand_in, "writing to a NumPy array")
+    return host if result is stand_in else result

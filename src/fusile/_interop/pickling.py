@@ -1,0 +1,50 @@
+"""Pickles. They are a stored format: the name of `restore`, and what each version passes it, never change.
+
+Version 1 holds the names of the dtype and the device, the shape, and little-endian elements in C order.
+"""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+from typing import Any
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile import _runtime
+from fusile._array import creation, recording, transfer
+from fusile._array.array import Array, Mode
+from fusile._errors import DeviceError
+
+VERSION = 1
+_DTYPES = {dtype.name: dtype for dtype in dt.ALL}
+
+
+def reduce(x: Array, protocol: int) -> tuple[Any, ...]:
+    recording.refuse_tracked(x, "pickle")
+    raw = elements_of(x)
+    data = pickle.PickleBuffer(raw.data) if protocol >= 5 else raw.tobytes()
+    return restore, (VERSION, x.dtype.name, x.shape, x.device.name, x._mode is Mode.SCALAR, data)
+
+
+def elements_of(x: Array) -> transfer.Host:
+    return transfer.to_numpy(x).reshape(-1).view(np.uint8)
+
+
+def restore(version: int, *fields: Any) -> Array:
+    if version != VERSION:
+        raise pickle.UnpicklingError(
+            f"this array was pickled in format {version}, and this Fusile reads {VERSION}. Upgrade Fusile."
+        )
+    dtype, shape, name, is_scalar, data = fields
+    try:
+        device = _runtime.device(name)
+    except DeviceError:
+        device = _runtime.device(None)
+        message = f"an array was pickled on {name}, which this machine lacks, so it goes to {device}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    x = creation.asarray(np.frombuffer(data, _DTYPES[dtype]).reshape(shape), device=device)
+    if is_scalar:
+        x._mode = Mode.SCALAR
+    return x

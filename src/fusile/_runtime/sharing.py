@@ -1,0 +1,103 @@
+"""Memory that another library can use at any time.
+
+Foreign code knows nothing of lanes or of the backlog, so an operation on `shared` memory takes its place in
+that code's own order before its line returns. On the CPU that means that it has run. On CUDA it is queued
+between two waits for the default stream, which is where other libraries work unless they are told otherwise.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from fusile._runtime._native import Memory
+from fusile._runtime.backlog import Action
+from fusile._runtime.lanes import Lane
+from fusile._runtime.streams import current_stream, wait
+from fusile._runtime.workers import Workers
+
+if TYPE_CHECKING:
+    from fusile._runtime.engine import Engine
+
+#: CUDA's two default streams, as the driver and the exchange protocols name them.
+DEFAULT_STREAM, PER_THREAD_STREAM = 1, 2
+
+
+def in_foreign_order(engine: Engine, action: Action) -> Action:
+    if engine.backend.host_memory:
+        return action
+
+    def ordered(queue: Any) -> None:
+        queue.order(DEFAULT_STREAM, queue.stream)
+        action(queue)
+        queue.order(queue.stream, DEFAULT_STREAM)
+
+    return ordered
+
+
+def wait_for_turn(lane: Lane, deferred: bool) -> None:
+    """Returns once foreign code can no longer get ahead of the lane's latest operation."""
+    if lane.engine.backend.host_memory:
+        lane.fence().block()
+    elif deferred and (sent := lane.fence().sent) is not None:
+        sent.block()
+
+
+def take_over(memory: Memory, stream: int | None) -> None:
+    """Shares foreign memory, whose producer may still be at work on a CUDA stream."""
+    memory.shared = True
+    if stream is not None:
+        _meet(memory, lambda queue: queue.order(_any_thread(stream), queue.stream))
+
+
+def hand_over(memory: Memory, holder: object, stream: int | None) -> None:
+    """Shares our memory with a consumer that works on a CUDA stream, and keeps `holder` while it does."""
+    memory.shared = True
+    if stream is None:
+        _meet(memory, lambda queue: None)
+    else:
+        _meet(memory, lambda queue: queue.order(queue.stream, _any_thread(stream)))
+    if memory.mark is not None and (memory.mark.open or memory.mark.fault):
+        wait([memory])  # nobody could tell the consumer of a fault later
+    if not memory.engine.backend.host_memory:
+        loan = _loans.get(holder)
+        if loan is None:
+            loan = _loans[holder] = _Loan(memory)
+        loan.on_any_stream |= stream != DEFAULT_STREAM
+
+
+def _any_thread(stream: int) -> int:
+    """On the backlog's thread the per-thread stream is another one. The default stream orders them all."""
+    return DEFAULT_STREAM if stream == PER_THREAD_STREAM else stream
+
+
+def _meet(memory: Memory, action: Action) -> None:
+    """It counts as a write, so it comes after all earlier uses on any lane, and before all later ones."""
+    memory.engine.submit(current_stream(), None, action, [memory], [memory])
+
+
+class _Loan:
+    """A consumer lets go of memory while its kernels are still queued, so the pool has to wait for those."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self.on_any_stream = False
+
+    def __del__(self) -> None:
+        _ended.append((self._memory, self.on_any_stream))
+        with suppress(RuntimeError):  # the interpreter is exiting
+            _collector.submit(_collect)
+
+
+def _collect() -> None:
+    ended = [_ended.popleft() for _ in range(len(_ended))]
+    for engine, on_any_stream in {(memory.engine, anywhere) for memory, anywhere in ended}:
+        backend: Any = engine.backend
+        backend.wait_for_foreign_work(None if on_any_stream else DEFAULT_STREAM)
+
+
+_loans: weakref.WeakKeyDictionary[object, _Loan] = weakref.WeakKeyDictionary()
+_ended: deque[tuple[Memory, bool]] = deque()
+_collector = Workers("sharing", 1)
