@@ -192,3 +192,13 @@ def _flatten(node: Any, leaves: list[Any]) -> Structure:
         return LEAF
     found, data = kind.split(node)
     return Structure(type(node), data, tuple([_flatten(child, leaves) for child in found]))
+
+
+def collect(nodes: Iterable[Any], leaves: list[Any]) -> list[Any]:
+    """Appends the leaves of several trees, which is quicker than `flatten` where no structure is needed."""
+    for node in nodes:
+        if kind := _kinds[type(node)]:
+            collect(kind.split(node)[0], leaves)
+        else:
+            leaves.append(node)
+    return leaves

@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 
 def leaves(tree: Any) -> list[Any]:
     """The leaves, depth first. One that appears twice is listed twice."""
-    return _trees.flatten(tree)[0]
+    return _trees.collect((tree,), [])
 
 
 def map(f: Callable[..., Any], tree: Any, *others: Any) -> Any:

@@ -19,6 +19,8 @@ Axes: TypeAlias = int | Sequence[int] | None
 DeviceLike: TypeAlias = Device | str | None
 ShapeLike: TypeAlias = int | Sequence[int]
 
+_OPERANDS = (Array, int, float, complex, np.generic, np.ndarray, list, tuple, range)
+
 MOST_AXES = 64
 MOST_ELEMENTS = 1 << 62
 
@@ -29,7 +31,7 @@ def engine_of(device: DeviceLike) -> Engine:
 
 def is_operand(value: Any) -> bool:
     """Whether an operator should take `value` on, or leave it to the other operand."""
-    return isinstance(value, Array | int | float | complex | np.generic | np.ndarray | list | tuple | range)
+    return isinstance(value, _OPERANDS)
 
 
 def integers(name: str, values: Any) -> Shape:

@@ -78,7 +78,11 @@ def operand(name: str, x: Any, engine: Engine | None = None) -> Array:
 
 def operands(name: str, *values: Any) -> list[Array]:
     """Several arguments as arrays on one device, which those that are arrays already decide."""
-    engine = next((x._value.engine for x in values if type(x) is Array), None)
+    engine = None
+    for x in values:
+        if type(x) is Array:
+            engine = x._value.engine
+            break
     return [operand(name, x, engine) for x in values]
 
 

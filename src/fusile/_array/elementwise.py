@@ -148,36 +148,39 @@ class _Namespace:
 
 
 _NAMESPACE = _Namespace()
+_PLACES = {"x": 0, "y": 1, "z": 2}
 
 
 def _record(typed: Typed, result: Array, *operands: Any) -> None:
-    slopes = typed.op.slopes
-    edges = [slope and recording.edge_to(x) for slope, x in zip(slopes, operands, strict=True)]
+    slopes, saved = typed.op.slopes, {}
+    edges: list[recording.Edge | None] = [None] * len(slopes)
+    for place, slope in enumerate(slopes):
+        if slope and (edge := recording.edge_to(operands[place])):
+            edges[place] = edge
+            for name in slope.values:
+                saved[name] = result
     if not any(edges) or typed.output not in recording.DIFFERENTIABLE:
         return
-    saved: dict[str, Any] = {}
-
-    def pullback(g: Array, wanted: Sequence[bool]) -> list[Array | None]:
-        return [
-            slope.times(_NAMESPACE, g, saved) if want else None
-            for slope, want in zip(slopes, wanted, strict=True)
-        ]  # type: ignore[union-attr]
-
-    recording.record_edges(result, edges, pullback)
-    for slope, edge in zip(slopes, edges, strict=True):
-        for name in slope.values if slope and edge else ():
-            if name not in saved:
-                saved[name] = (
-                    recording.save(result) if name == "out" else _saved_operand(typed, operands, name, result)
-                )
+    recording.record_edges(result, edges, partial(_pullback, slopes, saved))
+    for name in saved:
+        x, dtype = (
+            (result, typed.output)
+            if name == "out"
+            else (operands[_PLACES[name]], typed.inputs[_PLACES[name]])
+        )
+        if type(x) is Array:
+            saved[name] = recording.save(x) if x.dtype is dtype else converted(x, dtype)
+        else:  # in the op's own dtype, which a Python number alone would not say
+            saved[name] = own(pending(result._value.engine, cast(dtype), (constant(x, dtype),), dtype, ()))
 
 
-def _saved_operand(typed: Typed, operands: Sequence[Any], name: str, result: Array) -> Array:
-    """In the op's own dtype, which a Python number alone would not say."""
-    x, dtype = operands[place := "xyz".index(name)], typed.inputs[place]
-    if type(x) is Array:
-        return recording.save(x) if x.dtype is dtype else converted(x, dtype)
-    return own(pending(result._value.engine, cast(dtype), (constant(x, dtype),), dtype, ()))
+def _pullback(
+    slopes: Sequence[Any], saved: dict[str, Array], g: Array, wanted: Sequence[bool]
+) -> list[Array | None]:
+    pulled = []
+    for place, want in enumerate(wanted):
+        pulled.append(slopes[place].times(_NAMESPACE, g, saved) if want else None)
+    return pulled
 
 
 configure(tapes=_tapes, record=_record)

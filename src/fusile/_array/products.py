@@ -19,9 +19,10 @@ def matmul(x1: Any, x2: Any, /, out: Array | None = None) -> Array:
     """The matrix product. Leading axes broadcast, and a 1-d operand is a row on the left, a column on the right."""
     a, b = creation.operands("matmul", x1, x2)
     _check_inner("matmul", a.shape, b.shape)
+    if a.ndim > 1 and b.ndim > 1:
+        return assignment.store_result("matmul", out, _matrices(a, b))
     product = _matrices(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
-    if a.ndim == 1 or b.ndim == 1:
-        product = product.reshape(product.shape[:-2] + a.shape[-2:-1] + b.shape[1:][-1:])
+    product = product.reshape(product.shape[:-2] + a.shape[-2:-1] + b.shape[1:][-1:])
     if not product.shape:
         product._mode = Mode.SCALAR
     return assignment.store_result("matmul", out, product)
@@ -72,7 +73,9 @@ def _matrices(a: Array, b: Array) -> Array:
     left, right = a._value, b._value
     batch: Shape = ()
     if len(left.shape) > 2 or len(right.shape) > 2:
-        batch = arguments.broadcast("matmul, in the batch axes", left.shape[:-2], right.shape[:-2])
+        batch = left.shape[:-2]
+        if batch != right.shape[:-2]:
+            batch = arguments.broadcast("matmul, in the batch axes", batch, right.shape[:-2])
         if b.ndim == 2:
             # One tall product is faster than a batch, and its gradient needs no batch of weights.
             tall = (math.prod(a.shape[:-1]), a.shape[-1])

@@ -16,11 +16,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from fusile import _dtypes as dt
-from fusile._array.array import Array, own
+from fusile._array.array import Array
 from fusile._dtypes import DType
-from fusile._fusion.evaluation import pending
+from fusile._fusion._warm import detached as detached
 from fusile._fusion.layout import Shape
-from fusile._fusion.operations import cast
 
 #: Takes the cotangent of the output (a list, with None for zero, if `record` was given a list) and
 #: which inputs want theirs. Gives a cotangent or None for each input. A cotangent may have the shape
@@ -106,24 +105,18 @@ def record_edges(
         for tape in edge[0].tapes if edge else ():
             if tape.is_open and tape not in depends_on:
                 depends_on += (tape,)
-    variables = (
-        _track(outputs, depends_on) if type(outputs) is Array else [_track(x, depends_on) for x in outputs]
-    )
+    variables: Any
+    if type(outputs) is Array:
+        variables = outputs._variable = (
+            Variable(outputs, depends_on) if outputs.dtype in DIFFERENTIABLE else None
+        )
+    else:
+        variables = [Variable(x, depends_on) if x.dtype in DIFFERENTIABLE else None for x in outputs]
+        for output, variable in zip(outputs, variables, strict=True):
+            output._variable = variable
     if variables is not None:
         for tape in depends_on:
             tape.records.append((variables, edges, pullback, consumes))
-
-
-def _track(output: Array, depends_on: tuple[Tape, ...]) -> Variable | None:
-    assert output._base is None
-    variable = output._variable = Variable(output, depends_on) if output.dtype in DIFFERENTIABLE else None
-    return variable
-
-
-def detached(x: Array) -> Array:
-    """The present value of `x`, untracked. It is a pending copy, which is free unless `x` is written."""
-    value = x._value
-    return own(pending(value.engine, cast(value.dtype), (value,), value.dtype, value.shape))
 
 
 def save(x: Any) -> Any:

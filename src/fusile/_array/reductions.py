@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from fusile import _dtypes as dt
@@ -249,16 +250,13 @@ def reduce(reducer: Reducer, x: Any, axis: Axes, keepdims: bool, dtype: DType | 
     name = reducer.name
     x = creation.operand(name, x)
     value = x._value
-    if reducer.indexed and axis is not None:
-        axis = arguments.as_axis(name, axis, builtins.max(x.ndim, 1))  # type: ignore[arg-type]
-    if not value.shape and axis in (0, -1):
-        axis = None
-    axes = tuple(sorted(arguments.as_axes(name, axis, len(value.shape))))
-    kept_shape = tuple([1 if a in axes else extent for a, extent in enumerate(value.shape)])
-    shape = kept_shape if keepdims else tuple([n for a, n in enumerate(value.shape) if a not in axes])
-    dtype = value.dtype if dtype is None else dtype
+    if axis is not None and type(axis) is not int:
+        if reducer.indexed and isinstance(axis, tuple | list):
+            raise TypeError(f"{name}: the axis is one integer or None, not {axis}")
+        axis = arguments.integers(name, axis)
+    axes, kept_shape, dropped_shape, length = _geometry(name, value.shape, axis)
+    shape, dtype = kept_shape if keepdims else dropped_shape, value.dtype if dtype is None else dtype
     check_dtype(value.engine, dtype)
-    length = _count(value.shape, axes)
     if length:
         reduction = Reduction(reducer, axes, dt.widened(dtype), length)
         node = pending(value.engine, reduction, (value,), dt.int64 if reducer.indexed else dtype, shape)
@@ -272,13 +270,21 @@ def reduce(reducer: Reducer, x: Any, axis: Axes, keepdims: bool, dtype: DType | 
     return result
 
 
+@lru_cache(maxsize=1024)
+def _geometry(name: str, shape: Shape, axis: Axes) -> tuple[Shape, Shape, Shape, int]:
+    """The axes, the shape with them kept and with them dropped, and the elements in each result."""
+    axes = () if not shape and axis in (0, -1) else tuple(sorted(arguments.as_axes(name, axis, len(shape))))
+    kept = tuple(1 if a in axes else extent for a, extent in enumerate(shape))
+    return axes, kept, tuple(extent for a, extent in enumerate(shape) if a not in axes), _count(shape, axes)
+
+
 def _record(
     slope: Callable[[Array, Array, Shape], Array] | None, x: Array, result: Array, axes: Shape, kept: Shape
 ) -> None:
     shape = x.shape
 
     def pullback(g: Array, wanted: Sequence[bool]) -> list[Array]:
-        spread = elementwise.converted(g.reshape(kept), g.dtype, shape)
+        spread = elementwise.converted(g if g.shape in ((), kept) else g.reshape(kept), g.dtype, shape)
         if slope is None:
             return [spread]
         return [elementwise.apply(ops.chain, spread, slope(saved[0], saved[1].reshape(kept), axes))]

@@ -43,12 +43,10 @@ def launched(trees: Sequence[Any]) -> list[Memory]:
 
 
 def _nodes(trees: Sequence[Any]) -> list[Node]:
-    nodes = []
-    for each in trees:
-        if type(each) is Array:
-            nodes.append(base_of(each._value))
-        else:
-            nodes += [base_of(leaf._value) for leaf in tree.leaves(each) if type(leaf) is Array]
+    nodes: list[Any] = []
+    for leaf in _trees.collect(trees, []):
+        if type(leaf) is Array:
+            nodes.append(leaf._value if leaf._base is None else leaf._base._value)
     return nodes
 
 

@@ -123,7 +123,9 @@ def matrix_transpose(x: Any, /) -> Array:
     x = creation.operand("matrix_transpose", x)
     if x.ndim < 2:
         raise ValueError(f"matrix_transpose: needs two axes or more, got shape {x.shape}")
-    return _picked(x, [*range(x.ndim - 2), -1, -2])
+    view = as_view(x._value)
+    (*batch, m, n), (*steps, down, across) = view.shape, view.strides
+    return window(x, (*batch, n, m), (*steps, across, down), view.offset)
 
 
 def moveaxis(x: Any, /, source: int | Sequence[int], destination: int | Sequence[int]) -> Array:

@@ -14,20 +14,19 @@ from fusile._array.array import Array, window
 from fusile._array.recording import Edge, Record, Tape, Variable, Window
 from fusile._compiler import ops
 from fusile._fusion.layout import Shape, is_contiguous
+from fusile._fusion.operations import SUM
 
 
 class Cotangents:
     """The running sum for each variable."""
 
     def __init__(self) -> None:
-        self._sums: dict[Variable, Array] = {}
+        self._sums: dict[Variable | None, Array] = {}
         self._owned: set[Variable] = set()  #: whose sum nobody else holds, so that it can be written
 
     def take(self, variable: Variable | None, writable: bool = False) -> Array | None:
-        if variable not in self._sums:
-            return None
-        total = self._sums.pop(variable)
-        return total.copy() if writable and variable not in self._owned else total
+        total = self._sums.pop(variable, None)
+        return total.copy() if writable and total is not None and variable not in self._owned else total
 
     def add(self, edge: Edge, g: Array, owned: bool = False) -> None:
         variable, place = edge
@@ -76,9 +75,9 @@ def backward(tape: Tape, records: Iterable[Record], cotangents: Cotangents) -> N
         if g is None:
             continue
         wanted = [edge is not None and tape in edge[0].tapes for edge in inputs]
-        for edge, want, pulled in zip(inputs, wanted, pullback(g, wanted), strict=True):
-            if want and edge and pulled is not None:
-                cotangents.add(edge, pulled, owned=consumes and pulled is g)
+        for place, pulled in enumerate(pullback(g, wanted)):
+            if pulled is not None and wanted[place] and (edge := inputs[place]):
+                cotangents.add(edge, pulled, consumes and pulled is g)
 
 
 def _summed_to(g: Array, shape: Shape) -> Array:
@@ -86,8 +85,10 @@ def _summed_to(g: Array, shape: Shape) -> Array:
     if g.shape == shape:
         return g
     extra = g.ndim - len(shape)
-    axes = [axis for axis in range(g.ndim) if axis < extra or shape[axis - extra] != g.shape[axis]]
-    total = reductions.sum(g, axes, keepdims=len(axes) > extra)
+    axes = tuple(
+        [axis for axis, extent in enumerate(g.shape) if axis < extra or shape[axis - extra] != extent]
+    )
+    total = reductions.reduce(SUM, g, axes, keepdims=len(axes) > extra)
     return total if total.shape == shape else total.reshape(shape)
 
 

@@ -11,11 +11,13 @@ import numpy as np
 from fusile import _dtypes as dt
 from fusile import _trees, tree
 from fusile._array import creation, recording
-from fusile._array.array import Array, Mode, owner_of
+from fusile._array.array import Array, Mode, own, owner_of
 from fusile._array.recording import Record, Tape, Variable
 from fusile._autodiff.backward import Cotangents, backward
-from fusile._fusion.graph import as_view
+from fusile._fusion.evaluation import pending
+from fusile._fusion.graph import Constant, as_view
 from fusile._fusion.layout import is_contiguous
+from fusile._fusion.operations import cast
 
 
 def grad(
@@ -68,7 +70,7 @@ def value_and_grad(
                 f"grad: the function must return a real scalar, not {found}. "
                 "Sum the result, pass has_aux=True for extra results, or use fs.vjp."
             )
-        grads = forward.pull([creation.ones_like(value)], _drained(forward.records))
+        grads = forward.pull([_filled(value, 1)], _drained(forward.records))
         return (value, forward.aux) if has_aux else value, grads[0] if isinstance(argnums, int) else grads
 
     return value_and_gradient
@@ -106,7 +108,9 @@ def jvp(
     outputs, structure = _trees.flatten(forward.value)
     given = forward.structure.pick(tuple(tangents))
     directions = [_matching("tangent", v, x) for v, x in zip(given, forward.inputs, strict=True)]
-    stand_ins = [creation.zeros_like(output) if _is_floating(output) else None for output in outputs]
+    stand_ins = [
+        _filled(output, 0) if type(output) is Array and _is_floating(output) else None for output in outputs
+    ]
 
     def pulled(*cotangents: Any) -> tuple[list[Array], list[Array]]:
         grads = forward.structure.pick(forward.pull(cotangents, _drained(forward.records)))
@@ -159,7 +163,8 @@ class _Forward:
         """A pending copy of an argument, which the tape starts from. An outer tape goes on through it."""
         if not _is_floating(leaf):
             return None
-        alias = creation.operand("grad", leaf).copy()
+        x = creation.operand("grad", leaf)
+        alias = x.copy() if recording.edge_to(x) else recording.detached(x)
         if alias._variable is None:
             alias._variable = Variable(alias, ())
         alias._variable.tapes += (self.tape,)
@@ -181,7 +186,7 @@ class _Forward:
                 continue
             g = cotangents.take(variable)
             if g is None:
-                g = creation.zeros_like(x)
+                g = _filled(x, 0)
             elif id(owner_of(g)) in claimed or not _is_whole(g):
                 g = g.copy()  # each gradient is an array of its own, in C order
             claimed.add(id(owner_of(g)))
@@ -195,7 +200,12 @@ def _promoted(primal: Any) -> Any:
 
 
 def _is_floating(leaf: Any) -> bool:
-    return isinstance(leaf, Array | np.ndarray) and (leaf.dtype.kind in "fc" or leaf.dtype == dt.bfloat16)
+    return isinstance(leaf, (Array, np.ndarray)) and leaf.dtype in recording.DIFFERENTIABLE
+
+
+def _filled(like: Array, number: int) -> Array:
+    dtype = like.dtype
+    return own(pending(like._value.engine, cast(dtype), (Constant(number, dtype),), dtype, like.shape))
 
 
 def _is_whole(g: Array) -> bool:

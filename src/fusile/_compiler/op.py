@@ -24,6 +24,8 @@ Code: TypeAlias = Callable[..., "Scalar"]
 
 OPS: dict[str, Op] = {}
 
+_NUMBERS = (int, float, complex)
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Typed:
@@ -64,11 +66,12 @@ class Slope:
 
     def times(self, xp: Any, g: Any, values: Mapping[str, Any]) -> Any:
         """`g` times the slope, where a zero `g` gives zero whatever the slope is."""
-        known = {"xp": xp, "g": g, **values}
-        if "g" in self.needs:
-            return self.formula(*[known[name] for name in self.needs])
-        operands = [xp if name == "xp" else _promoted(xp, known[name], g.dtype) for name in self.needs]
-        return chained(xp, g, self.formula(*operands))
+        takes_g, operands = "g" in self.needs, []
+        for name in self.needs:
+            value = xp if name == "xp" else g if name == "g" else values[name]
+            operands.append(value if takes_g or value is xp else _promoted(xp, value, g.dtype))
+        slope = self.formula(*operands)
+        return slope if takes_g else chained(xp, g, slope)
 
 
 def _promoted(xp: Any, value: Any, dtype: DType) -> Any:
@@ -80,7 +83,7 @@ def _promoted(xp: Any, value: Any, dtype: DType) -> Any:
 
 def chained(xp: Any, g: Any, slope: Any) -> Any:
     """The `chain` op, or less where the slope is a finite Python number."""
-    if isinstance(slope, int | float | complex) and cmath.isfinite(slope):
+    if isinstance(slope, _NUMBERS) and cmath.isfinite(slope):
         return g if slope == 1 else g * slope
     return xp.chain(g, slope)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._dtypes import DType
@@ -83,8 +84,8 @@ def through_copies(view: View) -> View:
     if boundary.active:
         boundary.touch(view)
     while view.base.memory is None and is_copy(view.base):
-        copy, (source,) = view.base, view.base.args
-        assert isinstance(source, Node | View)
+        copy = view.base
+        source: Any = copy.args[0]
         if type(source) is Node and source.shape == copy.shape:
             view = View(source, view.shape, view.strides, view.offset)
             continue

@@ -20,7 +20,7 @@ from fusile._dtypes import DType
 from fusile._fusion import _warm, boundary
 from fusile._fusion._warm import Constant, Node, Table, View
 from fusile._fusion.layout import Shape, c_strides
-from fusile._fusion.operations import Cast, Reduction, Special
+from fusile._fusion.operations import Cast, Reduction, Special, cast
 from fusile._runtime import Memory
 
 __all__ = ["Constant", "Node", "Operand", "Table", "Value", "View", "as_view", "base_of", "lock", "stored"]
@@ -35,6 +35,7 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 _warm.configure(
     **Special.__members__,
     Cast=Cast,
+    cast=cast,
     Reduction=Reduction,
     float32=dt.float32,
     float64=dt.float64,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+from functools import lru_cache, partial
+from typing import TypeAlias
 
 from fusile import _dtypes as dt
 from fusile._compiler import ops
@@ -14,6 +16,9 @@ from fusile._fusion.graph import Constant, Node, Value, View, as_view, lock, sto
 from fusile._fusion.layout import Shape, broadcast_strides, c_strides
 from fusile._fusion.operations import FOLD_LIMIT, SUM, Reduction, cast
 from fusile._runtime import Gemm, Matrix
+
+#: A view's shape, strides and offset.
+Layout: TypeAlias = tuple[Shape, Shape, int]
 
 #: Below this many multiplications, saving a launch by fusing beats anything that BLAS does better.
 TINY = 1 << 22
@@ -47,31 +52,44 @@ def _as_reduction(a: Value, b: Value, shape: Shape, dtype: DType) -> Node:
 
 def _as_gemm(a: Value, b: Value, shape: Shape) -> Node:
     engine, dtype, batch = a.engine, a.dtype, shape[:-2]
-    (m, k), n = a.shape[-2:], b.shape[-1]
-    left, right = (_readable(x) for x in (a, b))
-    axes = _batch_axes(batch, left, right, m * n)
-    if len(axes) > 1 and axes[-1][0] * m * n * k < LARGE:
+    left, right = _readable(a), _readable(b)
+    calls = _calls(dtype, shape, _layout(left), _layout(right))
+    if calls is None:
         left, right = (
-            x if len(_batch_axes(batch, x, x, 0)) == 1 else _dense(x, batch) for x in (left, right)
+            _dense(x, batch) if len(_batch_axes(batch, [_layout(x)])) > 1 else x for x in (left, right)
         )
-        axes = _batch_axes(batch, left, right, m * n)
+        calls = _calls(dtype, shape, _layout(left), _layout(right))
     evaluate([left.base, right.base])
-    assert left.base.memory is not None and right.base.memory is not None
+    assert calls and left.base.memory is not None and right.base.memory is not None
 
     out = engine.allocate(math.prod(shape) * dtype.itemsize)
-    *looped, (count, steps) = axes
-    for index in itertools.product(*[range(extent) for extent, _ in looped]):
-        starts = [
-            sum(i * strides[x] for i, (_, strides) in zip(index, looped, strict=True)) for x in range(3)
-        ]
-        first, second = _matrix(left, starts[0], steps[0]), _matrix(right, starts[1], steps[1])
-        assert first and second
-        gemm = Gemm(dtype, count, m, n, k, first, second, Matrix(starts[2], n, steps[2], False))
-        if dtype in engine.limits.blas:
-            engine.gemm(gemm, out, left.base.memory, right.base.memory, not any(index))
-        else:
-            tiled_matmul.multiply(engine, gemm, out, left.base.memory, right.base.memory, not any(index))
+    multiply = engine.gemm if dtype in engine.limits.blas else partial(tiled_matmul.multiply, engine)
+    for gemm in calls:
+        multiply(gemm, out, left.base.memory, right.base.memory, gemm is calls[0])
     return stored(out, dtype, shape)
+
+
+@lru_cache(maxsize=1024)
+def _calls(dtype: DType, shape: Shape, left: Layout, right: Layout) -> list[Gemm] | None:
+    """The products that make up the result, or None if they would be many and small."""
+    (m, n), k = shape[-2:], left[0][-1]
+    layouts = [left, right, (shape, c_strides(shape), 0)]
+    *looped, (count, steps) = _batch_axes(shape[:-2], layouts)
+    if looped and count * m * n * k < LARGE:
+        return None
+    calls = []
+    for index in itertools.product(*[range(extent) for extent, _ in looped]):
+        matrices = []
+        for x, (extents, strides, offset) in enumerate(layouts):
+            start = offset + sum(i * along[x] for i, (_, along) in zip(index, looped, strict=True))
+            leading, transposed = _orientation(extents[-2:], strides[-2:]) or (0, False)
+            matrices.append(Matrix(start, leading, steps[x], transposed))
+        calls.append(Gemm(dtype, count, m, n, k, *matrices))
+    return calls
+
+
+def _layout(view: View) -> Layout:
+    return view.shape, view.strides, view.offset
 
 
 def _converted(value: Value, dtype: DType) -> Value:
@@ -82,7 +100,7 @@ def _readable(value: Value) -> View:
     """The operand where it lies if BLAS can read it there, else a copy."""
     own = as_view(value)
     for view in (through_copies(own), own):
-        if _matrix(view, 0, 0) and min(view.strides) >= 0:
+        if _orientation(view.shape[-2:], view.strides[-2:]) and min(view.strides) >= 0:
             return view
     return _dense(own, value.shape[:-2])
 
@@ -91,25 +109,19 @@ def _dense(view: View, batch: Shape) -> View:
     return as_view(pending(view.engine, cast(view.dtype), (view,), view.dtype, (*batch, *view.shape[-2:])))
 
 
-def _matrix(view: View, start: int, batch_stride: int) -> Matrix | None:
-    (rows, columns), (down, across) = view.shape[-2:], view.strides[-2:]
-    if (across == 1 or columns == 1) and down >= columns:
-        return Matrix(view.offset + start, down, batch_stride, False)
-    if (down == 1 or rows == 1) and across >= rows:
-        return Matrix(view.offset + start, across, batch_stride, True)
-    if rows == 1 and across == 1:
-        return Matrix(view.offset + start, columns, batch_stride, False)
-    if columns == 1 and down == 1:
-        return Matrix(view.offset + start, rows, batch_stride, True)
+def _orientation(shape: Shape, strides: Shape) -> tuple[int, bool] | None:
+    """The leading dimension of a matrix that BLAS can read, and whether it is transposed."""
+    (rows, columns), (down, across) = shape, strides
+    if (across == 1 or columns == 1) and (down >= columns or rows == 1):
+        return max(down, columns), False
+    if (down == 1 or rows == 1) and (across >= rows or columns == 1):
+        return max(across, rows), True
     return None
 
 
-def _batch_axes(batch: Shape, left: View, right: View, out_step: int) -> list[tuple[int, Shape]]:
-    """The fewest batch axes, each with its stride in both operands and the result. The longest is last."""
-    if not batch:
-        return [(1, (0, 0, out_step))]
-    strides = [broadcast_strides(x.shape[:-2], x.strides[:-2], batch) for x in (left, right)]
-    strides.append(tuple(unit * out_step for unit in c_strides(batch)))
+def _batch_axes(batch: Shape, layouts: list[Layout]) -> list[tuple[int, Shape]]:
+    """The fewest batch axes, each with its stride in every layout. The longest is last."""
+    strides = [broadcast_strides(shape[:-2], strides[:-2], batch) for shape, strides, _ in layouts]
     axes: list[tuple[int, Shape]] = []
     for extent, steps in zip(batch, zip(*strides, strict=True), strict=True):
         if extent == 1:
@@ -117,4 +129,4 @@ def _batch_axes(batch: Shape, left: View, right: View, out_step: int) -> list[tu
         if axes and axes[-1][1] == tuple(extent * step for step in steps):
             extent *= axes.pop()[0]
         axes.append((extent, steps))
-    return sorted(axes) or [(1, (0, 0, out_step))]
+    return sorted(axes) or [(1, (0,) * len(layouts))]

@@ -34,6 +34,16 @@ FUNCTION(own) {
     return own(Py_NewRef(args[0]), count == 2 && args[1] == Py_True);
 }
 
+FUNCTION(detached) {
+    if (!has_arity("detached", count, 1, 1) || !has_type(args[0], (PyTypeObject *)settings.Array)) return NULL;
+    PyObject *value = ((Handle *)args[0])->value, *dtype = ((Operand *)value)->dtype;
+    PyObject *copy = PyObject_CallOneArg(settings.cast, dtype), *operands = copy ? PyTuple_Pack(1, value) : NULL;
+    PyObject *node = operands ? new_pending(source_of(value)->engine, copy, operands, dtype, ((Operand *)value)->shape) : NULL;
+    Py_XDECREF(copy);
+    Py_XDECREF(operands);
+    return own(node, false);
+}
+
 FUNCTION(window) {
     if (!has_arity("window", count, 4, 5) || !has_type(args[0], (PyTypeObject *)settings.Array)) return NULL;
     Handle *x = (Handle *)args[0], *base = x->base ? x->base : x;
@@ -153,10 +163,11 @@ static PyObject *apply(PyObject *op, PyObject *const *operands, Py_ssize_t count
         engine = place;
         tracked |= owner->variable && owner->variable != Py_None;
     }
-    if (!shape || PyTuple_GET_SIZE(shape) == 0 || count > MOST_OPERANDS) return NULL;
+    /* Of three 0-d operands, `where` makes an array and not a scalar. */
+    if (!shape || count > MOST_OPERANDS || (count == 3 && PyTuple_GET_SIZE(shape) == 0)) return NULL;
 
     PyObject *typed = typed_for(op, operands, count);
-    PyObject *result = typed ? own(node_for(typed, operands, count, engine, shape), false) : NULL;
+    PyObject *result = typed ? own(node_for(typed, operands, count, engine, shape), true) : NULL;
     if (result && tracked && PyList_GET_SIZE(settings.tapes)) result = recorded(typed, operands, count, result);
     Py_XDECREF(typed);
     return result;

@@ -32,7 +32,7 @@ static PyModuleDef definition = {
     .m_size = -1,
     .m_methods = (PyMethodDef[]){
         {"configure", (PyCFunction)(void (*)(void))configure, METH_VARARGS | METH_KEYWORDS},
-        FAST(pending), FAST(is_copy), FAST(flatten), FAST(own), FAST(window), {0},
+        FAST(pending), FAST(is_copy), FAST(flatten), FAST(own), FAST(detached), FAST(window), {0},
     },
 };
 

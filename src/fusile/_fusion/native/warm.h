@@ -61,7 +61,7 @@ extern PyTypeObject NodeType, ViewType, TableType, ConstantType, FlatType, Handl
 
 /* What Python supplies through `configure`. */
 #define SETTINGS(X)                                                                                     \
-    X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast) X(Reduction) X(float32) X(float64) X(convert)          \
+    X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast) X(cast) X(Reduction) X(float32) X(float64) X(convert)  \
     X(boundaries) X(note_birth) X(check_dtype) X(cut) X(Array) X(WRITABLE) X(SCALAR) X(tapes) X(record)
 
 /* Attribute names, interned. */
@@ -103,4 +103,5 @@ FUNCTION(pending);
 FUNCTION(is_copy);
 FUNCTION(flatten);
 FUNCTION(own);
+FUNCTION(detached);
 FUNCTION(window);
