@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 _ADVICE = {
-    "vectorize frompyfunc": "Use @fs.elementwise, which compiles a scalar function for the device.",
+    "frompyfunc": "Use @fs.elementwise, which compiles a scalar function for the device.",
     "matrix asmatrix bmat": "Use 2-d arrays and @.",
     "ma": "Use fs.where, the nan-reductions, or where= of a reduction.",
     "asfortranarray": "Arrays are made in C order. x.T.copy().T is a view in Fortran order.",
-    "nditer ndenumerate": "Loop over fs.ndindex(x.shape), or write the loop as a @fs.kernel.",
+    "nditer": "Loop over fs.ndindex(x.shape), or write the loop as a @fs.kernel.",
+    "shares_memory": "Use fs.may_share_memory, which compares ranges of addresses.",
     "testing": "Use numpy.testing on fs.to_numpy(x).",
     "longdouble clongdouble float128 complex256 object_ str_ bytes_ void datetime64 timedelta64": (
         "Devices hold booleans, integers, and real and complex floats of up to 64 bits a part."

@@ -23,7 +23,8 @@ test_editing = agrees("""
     np.apply_along_axis(np.sum, 0, m), np.apply_along_axis(lambda r, n: np.outer(r, r) * n, 1, s, 2)
     np.unravel_index(m.argmax(), m.shape), np.unravel_index(k, (2, 3), order="F")
     np.ravel_multi_index((k, k % 2), (6, 2)), np.ravel_multi_index((k, k), (2, 3), ("wrap", "clip"), "F")
-    np.where(b), np.tril_indices(3), np.triu_indices(3, 1, 4), np.triu_indices_from(m), m[np.ix_(b[:, 0], k[:3])]
+    np.where(b), np.tril_indices(3), np.triu_indices(3, 1, 4)
+    np.triu_indices_from(m), m[np.ix_(b[:, 0], k[:3])]
 """)
 
 test_ordering = agrees("""
@@ -39,6 +40,7 @@ test_array_methods = agrees("""
     m.reshape(2, -1, order="F"), m.ravel("F"), c.flatten("F"), e.ravel(), i.astype(float, casting="safe")
     m.T.flat[3], m.flat[2:9:3], m.T.flat[k], list(s.T.flat), len(m.flat), np.array(m.T.flat), k.tobytes()
     s.flat[::4] += 1; m.T.flat[2:7] = [1, 2]; i.flat = 3; c.T.flat[k] = 0; s, m, i, c
+    list(np.ndenumerate(s[:2])), np.fromiter(range(3), float), np.frombuffer(k.tobytes(), int)
     v.base is None, v[1:][1:].base is v, v.view().base is v
     v.view(np.int64), f.view("u4").view("f4"), i.view("u4"), z.view(float), m[:, :4].copy().view(complex)
     b.view("u1"), f.astype("f2").view("i2"), (k + 15000).astype("u2").view("f2")

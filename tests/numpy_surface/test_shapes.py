@@ -14,14 +14,17 @@ test_stacking = agrees("""
 
 test_rearranging = agrees("""
     np.roll(v, 2), np.roll(v, -9), np.roll(v, 0), np.roll(e, 1, 0)
-    np.roll(m, 3), np.roll(m, (1, -2), (0, 1)), np.roll(m, 1, (0, 1)), np.roll(m, (1, 2), 1), np.roll(m.T, 1, 0)
-    np.roll(c[1:], 2, 1), np.roll(z[::2], 1), np.roll(b, -1, 1), np.roll(f.astype('f2'), 5, -1), np.roll(v[0], 1)
+    np.roll(m, 3), np.roll(m, (1, -2), (0, 1))
+    np.roll(m, 1, (0, 1)), np.roll(m, (1, 2), 1), np.roll(m.T, 1, 0)
+    np.roll(c[1:], 2, 1), np.roll(z[::2], 1), np.roll(b, -1, 1)
+    np.roll(f.astype('f2'), 5, -1), np.roll(v[0], 1)
     y = np.roll(v, 1); v[0] = 5; y
     v[...] = np.roll(v, 1) + np.roll(v, -1); long += np.roll(long, 1); m[...] = np.roll(m, 1, 0); v, long, m
     np.tile(u, 2), np.tile(u, (2, 2)), np.tile(m, 2), np.tile(m, (2, 1, 0)), np.resize(v, (3, 4))
     np.fliplr(m), np.flipud(m), [np.rot90(m, n) for n in range(-1, 4)], np.rot90(c, 1, (2, 0))
     np.rollaxis(c, 2), np.rollaxis(c, 0, 3), np.ascontiguousarray(m.T).strides
-    np.lib.stride_tricks.sliding_window_view(v, 3).mean(-1), np.lib.stride_tricks.sliding_window_view(m, (2, 3))
+    np.lib.stride_tricks.sliding_window_view(v, 3).mean(-1)
+    np.lib.stride_tricks.sliding_window_view(m, (2, 3))
     np.lib.stride_tricks.sliding_window_view(m, (2, 2), axis=(1, 1))
     np.lib.stride_tricks.as_strided(v[1:], (2, 3), (16, 8))
 """)

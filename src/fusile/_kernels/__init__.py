@@ -2,5 +2,6 @@
 
 from fusile._kernels.elementwise import elementwise
 from fusile._kernels.kernel import kernel
+from fusile._kernels.vectorize import vectorize
 
-__all__ = ["elementwise", "kernel"]
+__all__ = ["elementwise", "kernel", "vectorize"]

@@ -10,13 +10,14 @@ from fusile._array import Array, creation
 from fusile._array.joining import concat
 from fusile._array.searching import searchsorted
 from fusile._array.ufuncs import abs, isnan, sqrt
+from fusile._numpy.calculus import convolve
 from fusile._numpy.contractions import vecdot
 from fusile._numpy.dtypes import result_type
 from fusile._numpy.padding import pad
 from fusile._numpy.pointwise import choose_by, clip, select
 from fusile._numpy.stacking import with_rank
 
-__all__ = ["interp", "polyadd", "polyder", "polyfit", "polysub", "polyval", "vander"]
+__all__ = ["interp", "polyadd", "polyder", "polyfit", "polyint", "polymul", "polysub", "polyval", "vander"]
 
 
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Array:
@@ -77,6 +78,23 @@ def polyadd(a1: Any, a2: Any) -> Array:
 def polysub(a1: Any, a2: Any) -> Array:
     """The coefficients of the difference of two polynomials."""
     return operator.sub(*_aligned("polysub", a1, a2))
+
+
+def polymul(a1: Any, a2: Any) -> Array:
+    """The coefficients of the product of two polynomials. Leading zeros are kept."""
+    a, b = _coefficients("polymul", a1, a2)
+    return convolve(a, b)
+
+
+def polyint(p: Any, m: int = 1) -> Array:
+    """The coefficients of the `m`-th antiderivative that is 0 at 0."""
+    (coefficients,) = _coefficients("polyint", p)
+    if m < 0:
+        raise ValueError(f"polyint: the order, {m}, is negative")
+    for _ in range(m):
+        powers = creation.arange(len(coefficients), 0, -1, device=coefficients.device)
+        coefficients = pad(coefficients / powers, (0, 1))
+    return coefficients
 
 
 def polyder(p: Any, m: int = 1) -> Array:

@@ -15,14 +15,21 @@ from fusile._array.creation import asarray
 from fusile._array.transfer import to_numpy
 
 __all__ = [
-    "errstate", "fromiter", "genfromtxt", "get_printoptions", "geterr", "load", "loadtxt", "printoptions",
-    "save", "savetxt", "savez", "savez_compressed", "set_printoptions", "seterr",
+    "errstate", "frombuffer", "fromiter", "genfromtxt", "get_printoptions", "geterr", "load", "loadtxt",
+    "printoptions", "save", "savetxt", "savez", "savez_compressed", "set_printoptions", "seterr",
 ]  # fmt: skip
 
 
 def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, *, device: DeviceLike = None) -> Array:
     """A vector of the numbers that an iterable gives."""
     return asarray(np.fromiter(iter, dtype, count), device=device)
+
+
+def frombuffer(
+    buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0, *, device: DeviceLike = None
+) -> Array:
+    """A vector that is a copy of the bytes in a buffer."""
+    return asarray(np.frombuffer(buffer, dtype, count, offset), device=device)
 
 
 def save(file: Any, arr: Any) -> None:

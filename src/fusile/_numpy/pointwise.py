@@ -17,11 +17,15 @@ from fusile._array.ufuncs import (
     abs,
     atan2,
     copysign,
+    floor,
     isfinite,
     isinf,
     isnan,
+    ldexp,
+    log2,
     maximum,
     minimum,
+    nextafter,
     pow,
     rint,
     signbit,
@@ -32,9 +36,9 @@ from fusile._compiler import ops
 from fusile._numpy.dtypes import finfo, inexact_type, result_type
 
 __all__ = [
-    "allclose", "angle", "array_equal", "array_equiv", "clip", "copyto", "divmod", "float_power", "imag",
-    "isclose", "iscomplex", "isneginf", "isposinf", "isreal", "modf", "nan_to_num", "piecewise", "putmask",
-    "real", "real_if_close", "round", "select", "sinc", "where",
+    "allclose", "angle", "array_equal", "array_equiv", "clip", "copyto", "divmod", "float_power", "frexp",
+    "imag", "isclose", "iscomplex", "isneginf", "isposinf", "isreal", "modf", "nan_to_num", "piecewise",
+    "putmask", "real", "real_if_close", "round", "select", "sinc", "spacing", "where",
 ]  # fmt: skip
 
 
@@ -55,14 +59,14 @@ def choose_by(condition: Any, x: Any, y: Any) -> Array:
 def clip(
     x: Any,
     /,
-    a_min: Any = None,
-    a_max: Any = None,
-    out: Array | None = None,
-    *,
     min: Any = None,
     max: Any = None,
+    out: Array | None = None,
+    *,
+    a_min: Any = None,
+    a_max: Any = None,
 ) -> Array:
-    """`x` limited to an interval. Either bound may be None, and `min` and `max` are other names for them."""
+    """`x` limited to an interval. Either bound may be None, and `a_min` and `a_max` also name them."""
     if (a_min is not None or a_max is not None) and (min is not None or max is not None):
         raise ValueError("clip: pass the bounds as a_min and a_max, or as min and max, but not both ways")
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
@@ -263,8 +267,30 @@ def divmod(x1: Any, x2: Any, /) -> tuple[Array, Array]:
     return elementwise.apply(ops.floor_divide, x1, x2), elementwise.apply(ops.remainder, x1, x2)
 
 
+def _real_floats(name: str, x: Any) -> Array:
+    x = creation.operand(name, x)
+    if x.dtype in dt.COMPLEX:
+        raise TypeError(f"{name}: not defined for {x.dtype}. Take the real part or the magnitude first.")
+    return x if dt.kind(x.dtype) == "f" else x.astype(result_type(x, dt.float16))
+
+
+def frexp(x: Any, /) -> tuple[Array, Array]:
+    """The mantissa, of magnitude from 0.5 up to 1, and the exponent: `x == mantissa * 2**exponent`."""
+    x = _real_floats("frexp", x)
+    ordinary = isfinite(x) & (x != 0)
+    guess = choose_by(ordinary, floor(log2(abs(x), dtype=dt.widened(x.dtype))), 0).astype(dt.int32)
+    scaled = abs(ldexp(x, -guess))  # near 1: the logarithm may have rounded across a whole number
+    exponent = choose_by(ordinary, guess + (scaled >= 1) + (scaled >= 2), 0)
+    return ldexp(x, -exponent), exponent[()]
+
+
+def spacing(x: Any, /) -> Array:
+    """The step from `x` to the next float away from zero."""
+    x = _real_floats("spacing", x)
+    return nextafter(x, choose_by(x < 0, -math.inf, math.inf).astype(x.dtype)) - x
+
+
 def modf(x: Any, /) -> tuple[Array, Array]:
     """The fractional and the whole part, both with the sign of `x`."""
-    x = creation.operand("modf", x)
-    x = x.astype(result_type(x, dt.float16) if dt.kind(x.dtype) != "f" else x.dtype, copy=False)
+    x = _real_floats("modf", x)
     return copysign(choose_by(isinf(x), 0, x - trunc(x)), x), trunc(x)

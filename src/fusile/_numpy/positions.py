@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numpy import index_exp, ndindex, s_
@@ -14,7 +14,13 @@ from fusile._array.arguments import ShapeLike
 from fusile._fusion.layout import Shape, c_strides
 from fusile._numpy.pointwise import clip
 
-__all__ = ["index_exp", "ndindex", "ravel_multi_index", "s_", "unravel_index"]
+__all__ = ["index_exp", "ndenumerate", "ndindex", "ravel_multi_index", "s_", "unravel_index"]
+
+
+def ndenumerate(arr: Any) -> Iterator[tuple[Shape, Array]]:
+    """Each index in C order, with its element."""
+    x = creation.operand("ndenumerate", arr)
+    return ((index, x[index]) for index in ndindex(x.shape))
 
 
 def confined(name: str, index: Array, extent: int, mode: str) -> Array:

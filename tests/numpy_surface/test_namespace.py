@@ -1,0 +1,108 @@
+"""The shape of `fusile` itself, and the places where it departs from NumPy on purpose."""
+
+import inspect
+import pickle
+
+import numpy as np
+import pytest
+
+import fusile as fs
+from fusile._array import reinterpretation
+from fusile._compiler.op import OPS
+
+
+def test_every_public_name_exists_and_is_documented():
+    scope = {}
+    exec("from fusile import *", scope)
+    assert scope.keys() >= {"sin", "float32", "einsum", "linalg", "Array", *fs.__all__}
+    methods = [getattr(fs.Array, name) for name in dir(fs.Array) if not name.startswith("_")]
+    assert [f for f in [*filter(callable, scope.values()), *methods] if not inspect.getdoc(f)] == []
+
+
+def test_no_import_leaks_into_the_namespace():
+    modules = [getattr(fs, name) for name in fs.__all__ if inspect.ismodule(getattr(fs, name))]
+    assert [m for m in modules if m.__name__.rpartition(".")[0] != "fusile"] == []
+    assert not {"annotations", "Any"} & set(dir(fs))
+
+
+def test_every_public_op_has_its_name():
+    assert [name for name, op in OPS.items() if op.public and name not in fs.__all__] == []
+    assert pickle.loads(pickle.dumps(fs.arctan2)) is fs.atan2
+
+
+def test_a_missing_name_says_what_to_do():
+    with pytest.raises(AttributeError, match=r"'packbits', although NumPy has.*fs\.to_numpy"):
+        _ = fs.packbits
+    with pytest.raises(AttributeError, match="Use 2-d arrays"):
+        _ = fs.matrix
+    with pytest.raises(AttributeError, match=r"no attribute 'nonsense'$"):
+        _ = fs.nonsense
+
+
+def test_the_standard_finds_the_namespace(device):
+    x, info = fs.zeros(2), fs.__array_namespace_info__()
+    assert x.__array_namespace__() is x.__array_namespace__(api_version=fs.__array_api_version__) is fs
+    with pytest.raises(ValueError, match=r"2019\.12"):
+        x.__array_namespace__(api_version="2019.12")
+    assert info.default_device() == device and device in info.devices()
+    assert list(info.dtypes(kind=("bool", "real floating"))) == ["bool", "float32", "float64"]
+    assert info.default_dtypes()["real floating"] is x.dtype
+
+
+def test_bfloat16_is_a_floating_dtype():
+    assert fs.isdtype(fs.bfloat16, "real floating") and fs.issubdtype(fs.bfloat16, fs.floating)
+    assert fs.finfo(fs.bfloat16).eps == 2**-7
+    assert fs.result_type(fs.bfloat16, 1.0) is fs.bfloat16
+    assert fs.can_cast(fs.bfloat16, fs.float32) and not fs.can_cast(fs.bfloat16, fs.float16)
+
+
+def test_a_write_that_numpy_would_pass_on_is_refused(device):
+    z = fs.asarray([1 + 2j, 3j])
+    with pytest.raises(ValueError, match=r"Assign to z\.real"):
+        z.real[0] = 5
+    with pytest.raises(ValueError, match=r"Assign to z\.real"):
+        fs.imag(z[1:])[...] += 1
+    with pytest.raises(ValueError, match="read-only"):
+        z.view(fs.float64)[0] = 5
+    assert z.tolist() == [1 + 2j, 3j]
+
+
+def test_parts_of_a_lasting_array_leave_nothing_behind(device):
+    z, before = fs.ones(3, complex), len(reinterpretation._watches)
+    assert {z.real.dtype for _ in range(100)} == {fs.float64}
+    assert len(reinterpretation._watches) <= before
+
+
+@pytest.mark.parametrize(
+    ("source", "error", "message"),
+    [
+        ("fs.errstate(divide='raise')", ValueError, "no floating-point errors"),
+        ("fs.seterr(overflow='ignore')", TypeError, "overflow"),
+        ("fs.lib.stride_tricks.as_strided(x, (3,), (16,))", ValueError, "elements 0 to 4 of a storage of 4"),
+        ("fs.lib.stride_tricks.as_strided(x, (2,), (-8,))", ValueError, "elements -1 to 0"),
+        ("fs.lib.stride_tricks.sliding_window_view(x, 2, writeable=True)", ValueError, "writeable"),
+        ("fs.r_['0,2', x]", ValueError, "directives"),
+        ("x.ravel('K')", ValueError, "order='K'"),
+        ("x.view(fs.int32)", ValueError, "one size"),
+        ("fs.quantile(x, 0.5, weights=x)", TypeError, "weights"),
+        ("fs.histogram(x, 'stone')", ValueError, "'stone' is not supported"),
+        ("fs.cross(x[:2], x[:2])", ValueError, "In the plane"),
+        ("fs.polyfit(x, x, 4)", ValueError, "degree from 0 to 3"),
+    ],
+)
+def test_what_is_not_supported_is_an_error(source, error, message):
+    with pytest.raises(error, match=message):
+        eval(source, {"fs": fs, "x": fs.arange(4.0)})
+
+
+def test_files_are_numpys(device, tmp_path):
+    x = fs.arange(6.0).reshape(2, 3).T
+    fs.save(tmp_path / "x.npy", x)
+    fs.savez_compressed(tmp_path / "x.npz", x, twice=2 * x)
+    fs.savetxt(tmp_path / "x.csv", x, delimiter=",")
+    assert np.load(tmp_path / "x.npy").tolist() == x.tolist()
+    with fs.load(tmp_path / "x.npz") as archive:
+        assert sorted(archive.files) == ["arr_0", "twice"]
+        loaded = [archive["twice"] / 2, fs.load(tmp_path / "x.npy")]
+    loaded += [read(tmp_path / "x.csv", delimiter=",") for read in (fs.loadtxt, fs.genfromtxt)]
+    assert all(each.device == device and fs.array_equal(each, x) for each in loaded)
