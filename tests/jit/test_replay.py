@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import pickle
 import threading
+import warnings
 import weakref
 
 import numpy as np
@@ -408,8 +409,9 @@ def test_under_grad_and_jit_it_runs_inline(device):
     assert len(profile.launches) == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*runs on the host")
 def test_other_libraries_and_kernels_are_replayed(device):
+    warnings.filterwarnings("ignore", ".*runs on the host")
+
     @fs.kernel
     def count(total):
         total[0] += 1

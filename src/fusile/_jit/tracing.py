@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -56,7 +55,8 @@ class Trace:
         self.recording = Recording(
             launches, offsets, supplies, list(boundary.written), made, outputs, structure
         )
-        self._inside: weakref.WeakSet[Node] = boundary.inside
+        self._inside = boundary.inside
+        boundary.written.clear()  # a generator that was seeded inside still refers to the boundary
 
     def replay(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> Any:
         """The first run, which also gives memory to the arrays that have escaped from the function."""

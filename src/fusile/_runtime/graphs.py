@@ -19,7 +19,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from fusile._runtime import profiling
-from fusile._runtime._native import Memory
+from fusile._runtime._native import Memory, size_class
 from fusile._runtime.backlog import Action
 from fusile._runtime.faults import RECORD_WORDS, Report
 from fusile._runtime.graph_layout import RECORD_BYTES, Layout, Turn, peak_bytes
@@ -100,26 +100,33 @@ class Graphs:
         self._writes = [slot for slot in launches.written if slot not in launches.made] + results
         self._direct = [slot for slot in launches.given if slot in used] + results
         self._staged: list[int] = []
-        self._results_by_size: dict[int, list[int]] = {}
-        for slot in results:
-            self._results_by_size.setdefault(launches.sizes[slot], []).append(slot)
+        self._results = results
+        self._allocations = self._group_results()
         self._layout = layout
         self._shelves: dict[Lane, _Shelf] = {}
+
+    def _group_results(self) -> list[list[int]]:
+        """By the pool's size classes. Staged ones come last, so the others settle on the lowest addresses."""
+        groups: dict[int, list[int]] = {}
+        for slot in sorted(self._results, key=self._staged.__contains__):
+            groups.setdefault(size_class(self._launches.sizes[slot]), []).append(slot)
+        return list(groups.values())
 
     def run(self, memories: list[Any]) -> bool:
         """Launches a graph if one fits. Either way the results may have been allocated."""
         if profiling.active or self._has_failed:
             return False
         engine, layout = self._engine, self._layout
-        allocate = engine.allocate
-        for nbytes, slots in self._results_by_size.items():
-            if len(slots) == 1:
-                memories[slots[0]] = allocate(nbytes)
-                continue
-            # The same blocks come back from the pool, but in any order.
-            blocks = sorted([allocate(nbytes) for _ in slots], key=_address)
-            for slot, block in zip(slots, blocks, strict=True):
-                memories[slot] = block
+        allocate, sizes = engine.allocate, self._launches.sizes
+        for slots in self._allocations:
+            if len(slots) > 1:
+                # The same blocks return to the pool, but in any order. It hands out the last freed first.
+                blocks = [allocate(sizes[slot]) for slot in slots]
+                blocks.sort(key=_address)
+                while blocks:
+                    blocks.pop()
+            for slot in slots:
+                memories[slot] = allocate(sizes[slot])
         workspace = allocate(layout.nbytes)
 
         stream = current_stream()
@@ -211,6 +218,9 @@ class Graphs:
                 known.add(address)
             elif address not in known:
                 wanderers.append(slot)
+        # One array that is kept, such as a loss, unsettles its whole size class. It is mostly the smallest.
+        least = min((launches.sizes[slot] for slot in wanderers), default=0)
+        wanderers = [slot for slot in wanderers if launches.sizes[slot] == least]
         staged = self._staged + wanderers
         # Past these bounds the copies would cost more than the graph saves.
         if not wanderers or len(staged) > max(4, len(launches.steps) // 3):
@@ -220,6 +230,7 @@ class Graphs:
         self._staged = staged
         self._direct = [slot for slot in self._direct if slot not in wanderers]
         self._layout = Layout(launches, set(staged))
+        self._allocations = self._group_results()
         self._shelves.clear()
         shelf.ready.clear()
         return True
