@@ -14,15 +14,15 @@ from fusile import nn
 BATCH = 64
 
 
-def network(rng):
+def network():
     return nn.Chain(
-        nn.Conv(1, 16, (3, 3), padding="same", bias=False, rng=rng),
+        nn.Conv(1, 16, (3, 3), padding="same", bias=False),
         nn.BatchNorm(16),
         nn.relu,
-        nn.Conv(16, 32, (3, 3), nn.relu, padding="same", rng=rng),
+        nn.Conv(16, 32, (3, 3), nn.relu, padding="same"),
         nn.MaxPool((2, 2)),
         nn.Flatten(),
-        nn.Dense(32 * 4 * 4, 10, rng=rng),
+        nn.Dense(32 * 4 * 4, 10),
     )
 
 
@@ -52,7 +52,8 @@ def main(argv=None):
     images, test_images, labels, test_labels = fs.to_device(parts, fs.device(None))
     steps = len(images) // BATCH
 
-    model = network(np.random.default_rng(0))
+    fs.random.seed(0)
+    model = network()
     optimizer = fs.optim.AdamW(fs.optim.cosine_decay(1e-2, args.epochs * steps, warmup=steps // 2))
     state, losses = optimizer.init(model), np.full(args.epochs, np.nan, np.float32)
 

@@ -28,8 +28,8 @@ def train(epochs):
     parts = train_test_split(np.float32(images / 16), labels, test_size=0.25, stratify=labels, random_state=0)
     images, test_images, labels, test_labels = fs.to_device(parts, fs.device(None))
 
-    rng = np.random.default_rng(0)
-    model = nn.Chain(nn.Dense(64, 128, nn.relu, rng=rng), nn.Dense(128, 10, rng=rng))
+    fs.random.seed(0)
+    model = nn.Chain(nn.Dense(64, 128, nn.relu), nn.Dense(128, 10))
     optimizer = fs.optim.Adam(3e-3)
     state = optimizer.init(model)
 

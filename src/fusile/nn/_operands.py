@@ -65,7 +65,7 @@ def check_sizes(layer: object, **sizes: int) -> None:
 
 def generator(rng: Any) -> Any:
     """`rng` as a generator. It may be one already, or a seed, or None for the default one."""
-    return np.random.default_rng(rng)
+    return fs.random if rng is None or rng is fs.random else fs.random.default_rng(rng)
 
 
 def uniform(rng: Any, shape: tuple[int, ...], bound: float, dtype: Any) -> Array:
@@ -81,8 +81,8 @@ def filled(size: int, value: float, dtype: Any) -> Array:
     return _parameter(fs.full(size, value, fs.float32), dtype)
 
 
-def _parameter(values: Any, dtype: Any) -> Array:
-    parameter = fs.asarray(values, dtype, device=fs.device(None))
+def _parameter(values: Array, dtype: Any) -> Array:
+    parameter = values.astype(dtype)
     if not is_floating(parameter):
         raise TypeError(f"a layer's dtype must be floating, not {parameter.dtype}")
     fs.eval(parameter)  # left pending, it would give the first step kernels of its own
