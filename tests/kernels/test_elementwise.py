@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import linecache
 import math
+import pickle
 import subprocess
 import sys
 
@@ -53,6 +54,17 @@ def test_tuples_of_results_share_one_run(device, capfd):
     assert (radius, larger, whole) == (5, False, -3)
     assert (radius.dtype, larger.dtype, whole.dtype) == (np.float32, np.bool_, np.int64)
     assert capfd.readouterr().out == "once\n"
+
+
+def test_branches_on_a_column_are_vectorized_on_the_cpu():
+    @fs.elementwise
+    def gate(v, first, second):
+        return v if first else math.tanh(v) if second else math.exp(v)
+
+    with fs.default_device("cpu"), fs.profile() as p:
+        flags = fs.asarray(np.ones((2, 64, 1), "f4"))
+        fs.synchronize(gate(fs.asarray(np.ones((64, 64), "f4")), *flags))
+    assert any(instruction in p.launches[-1].assembly for instruction in ("divps", "fdiv\tv"))
 
 
 def test_unread_arguments_still_broadcast(device):
@@ -183,6 +195,37 @@ def test_calls_take_defaults_keywords_methods_and_other_functions(device):
     expected = np.tanh(-0.25 * on_host(softplus, 2 * X + 0.5, 2) + 3.5)
     assert_allclose(np.asarray(chain(fs.asarray(X))), -0.25 * (-0.25 * expected + 0.5), rtol=1e-5)
     assert_allclose(np.asarray(fs.elementwise(line)(fs.asarray(X))), line(X))
+
+
+def test_the_librarys_functions_work_on_scalars(device):
+    def f(v):
+        return fs.nn.gelu(v, approximate=True) + fs.nn.silu(v) + fs.clip(v, 0, 1) + fs.divmod(v, 2)[1]
+
+    assert_array_equal(*fs.to_numpy([g(fs.asarray(X)) for g in (f, fs.elementwise(f))]), strict=True)
+
+
+def test_a_wrapper_is_not_taken_for_what_it_wraps():
+    for wrapped in (fs.tanh, fs.nn.sigmoid, fs.real, fs.elementwise(softplus)):
+        wrapper = functools.wraps(wrapped)(lambda v: v + 7)
+        assert float(fs.elementwise(lambda v, f: f(v))(1.0, wrapper)) == 8
+
+
+def test_an_integer_argument_must_fit_as_in_numpy():
+    add, x = fs.elementwise(lambda v, k: v + k), fs.zeros((), dtype=fs.uint8)
+    assert int(add(x, 255)) == 255
+    for k in (256, -1):
+        with pytest.raises(fs.CompileError, match=f"{k} out of bounds for uint8"):
+            add(x, k)
+
+
+@fs.elementwise
+def doubled(v):
+    return 2 * v
+
+
+def test_functions_can_be_pickled():
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+    assert float(pickle.loads(pickle.dumps(fs.elementwise(softplus)))(9.0, 1)) == 9
 
 
 def test_new_numbers_and_new_closures_compile_nothing(device):

@@ -80,6 +80,8 @@ def test_missing_source_and_misuse():
         fs.elementwise(eval("lambda v: v"))(1.0)
     with pytest.raises(TypeError, match=r"<lambda>\(v\): too many"):
         fs.elementwise(lambda v: v)(1.0, 2.0)
+    with pytest.raises(fs.KernelArgumentError, match=r"argument 2 \(k\) is of type NoneType"):
+        fs.elementwise(lambda v, k: v * k)(1.0, None)
     with pytest.raises(RuntimeError, match="only be called in a kernel"):
         simt.barrier()
 

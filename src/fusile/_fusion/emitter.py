@@ -243,6 +243,10 @@ class Emitter:
         needed = ancestors(self.spec.terms, wanted, stop=(Kind.FOLD, Kind.REDUCE))
         return [number for number in needed if self.spec.terms[number].kind is Kind.LOAD]
 
+    def load_invariants(self, wanted: Sequence[int], point: Point, axis: int) -> None:
+        """Makes, ahead of a loop along `axis`, the loads that do not move with it."""
+        self.values([number for number in self.loads(wanted) if axis not in self._axes[number]], point)
+
     def _compute(
         self, number: int, args: list[Any], point: Point, states: Callable[[int], Any] | None
     ) -> Any:

@@ -12,8 +12,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from fusile._array.array import Array
-from fusile._compiler.frontend.context import Assumption
-from fusile._compiler.frontend.values import Input
+from fusile._compiler.frontend.values import Assumption, Input
 from fusile._fusion.graph import Node, Value
 from fusile._fusion.layout import Shape, c_strides
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from types import FunctionType, MethodType
@@ -27,6 +28,7 @@ V = TypeVar("V", bound=Variant)
 
 class DeviceFunction(ABC, Generic[V]):
     __name__: str
+    __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any], bounds_check: bool) -> None:
         if not callable(function):
@@ -44,6 +46,13 @@ class DeviceFunction(ABC, Generic[V]):
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name where it has taken the function's place, as a function is pickled."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return type(self), (self.__wrapped__, self._bounds_check)
 
     def __repr__(self) -> str:
         return f"<fusile {type(self).__name__.lower()} {self.__name__}>"

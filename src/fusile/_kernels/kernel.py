@@ -168,7 +168,7 @@ class Kernel(DeviceFunction[_Variant]):
         return _Variant(self.__name__.strip("<>"), call, launch, self._bounds_check)
 
     def _launch(self, variant: _Variant, launch: Launch, arrays: list[Array], scalars: bytes) -> None:
-        nodes: list[Any] = [value if type(value := x._value) is Node else value.base for x in arrays]  # type: ignore[union-attr]
+        nodes: list[Any] = [value if type(value := x._value) is Node else value.base for x in arrays]
         engine = nodes[0].engine if nodes else arguments.engine_of(None)
         for node in nodes:
             if node.engine is not engine:

@@ -20,6 +20,7 @@ def _in_float32(f: Callable[Concatenate[Array, _P], Array]) -> Callable[Concaten
         x = as_floating(x)
         return f(widened(x), *args, **kwargs).astype(x.dtype, copy=False)
 
+    vars(rounded_once)["_scalar_function"] = f  # what a kernel inlines in its place
     return rounded_once
 
 

@@ -17,6 +17,7 @@ from fusile._compiler import ops
 from fusile._compiler.frontend import spans
 from fusile._compiler.frontend.values import (
     WEAK,
+    Assumption,
     Computed,
     Input,
     Span,
@@ -24,6 +25,7 @@ from fusile._compiler.frontend.values import (
     dtype_of,
     fits,
     full_span,
+    input_of,
     is_weak,
     kind_of,
     span_of,
@@ -45,6 +47,7 @@ class Arithmetic:
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
+        self.assumptions: dict[Assumption, None] = {}
 
     @contextmanager
     def into(self, steps: list[Step]) -> Iterator[None]:
@@ -95,8 +98,7 @@ class Arithmetic:
 
     def _step(self, typed: Typed, operands: Sequence[Value], result: Type) -> Computed:
         for operand, dtype in zip(operands, typed.inputs, strict=True):
-            if type(operand) is int:
-                dt.convert(operand, dtype)
+            self._require_fit(operand, dtype)
         self.steps.append(Apply(cell := Cell(typed.output), typed, tuple(map(term_of, operands))))
         origins = _origins(operands)
         if typed.output.kind in "iu" and all(kind_of(x) in "biu" for x in operands):
@@ -130,8 +132,18 @@ class Arithmetic:
 
     def copy(self, target: Cell, value: Value) -> None:
         if type(value) is int:
-            _checked(lambda x: dt.convert(x, target.dtype), value)
+            self._require_fit(value, target.dtype)
         self.steps.append(Assign(target, (term_of(value),)))
+
+    def _require_fit(self, value: Value, dtype: DType) -> None:
+        """NumPy refuses a Python int that a dtype cannot hold. One that the device has computed wraps."""
+        source = input_of(value) if type_of(value) is int else None
+        if source and dtype.kind in "iu" and not fits(dtype, span_of(value)):
+            low, high = full_span(dtype)
+            self.assumptions |= {(None, low - 1, source): None, (source, -high - 1, None): None}
+            value = source.value
+        if type(value) is int:
+            _checked(lambda x: dt.convert(x, dtype), value)
 
 
 def promote(types: Sequence[Type]) -> Type:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from fusile._compiler.frontend.arithmetic import Arithmetic
 from fusile._compiler.frontend.source import Location
 from fusile._compiler.frontend.values import (
     Computed,
-    Input,
     Reference,
     Value,
     View,
@@ -32,9 +31,6 @@ from fusile._dtypes import DType
 from fusile._errors import CompileError, KernelError
 
 _FAULT_DETAILS = 15
-
-#: `(a, offset, b)` says that `a + offset < b`. None stands for zero.
-Assumption: TypeAlias = tuple[Input | None, int, Input | None]
 
 
 @dataclass(frozen=True)
@@ -60,11 +56,10 @@ class Context(Arithmetic):
         self.bounds_check = bounds_check
         self.location = location
         self.active: list[object] = []  #: the functions that are being inlined
-        self.assumptions: dict[Assumption, None] = {}  #: what checks were left out for
         self.cooperative = False
 
     def number(self, value: Value) -> Value:
-        value = read(value)
+        given, value = value, read(value)
         if is_number(value):
             return value
         if isinstance(value, View):
@@ -75,7 +70,7 @@ class Context(Arithmetic):
                     "load", lambda b, p, i: p[i], value.storage, value.offset, to=value.storage.dtype
                 )
             raise CompileError(f"expected a number, not {describe(value)}. Take one element, as in a[i].")
-        raise self.unexpected(value, "a number")
+        raise self.unexpected(given if value is None else value, "a number")
 
     def integer(self, value: Value, role: str) -> Value:
         """As a Python int."""

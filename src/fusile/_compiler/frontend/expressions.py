@@ -218,7 +218,7 @@ class Expressions(ABC):
         values = [read(operand) for operand in operands]
         if isinstance(op, ast.Add) and all(isinstance(value, tuple) for value in values):
             return values[0] + values[1]
-        return self.cx.apply(_OPERATORS[type(op)], *map(self.cx.number, values))
+        return self.cx.apply(_OPERATORS[type(op)], *map(self.cx.number, operands))
 
     def visit_BinOp(self, node: ast.BinOp) -> Value:
         return self.operate(node.op, self.visit(node.left), self.visit(node.right))

@@ -52,6 +52,10 @@ def lookup(cx: Context, callee: Value) -> Handler | Reference:
     if not isinstance(callee, Reference) or not callable(callee.target):
         raise cx.unexpected(callee, "a function")
     target = callee.target
+    if isinstance(target, FunctionType) and hasattr(target, "__wrapped__"):
+        # A wrapper has copied the name and the attributes of what it wraps, but may do something else.
+        stands_in = getattr(target, "_scalar_function", None) is target.__wrapped__
+        return callee.attribute("_scalar_function") if stands_in else callee
     if hasattr(target, "_scalar_function"):
         return callee.attribute("_scalar_function")
     found = _known(target)
@@ -358,5 +362,7 @@ _ARRAY_FUNCTIONS: dict[str, Handler] = {
     "round": _round_to,
     "astype": _astype,
     "clip": prelude.clip,
+    "divmod": prelude.REPLACEMENTS[divmod],
+    "modf": prelude.REPLACEMENTS[math.modf],
     "stop_gradient": _stop_gradient,
 }

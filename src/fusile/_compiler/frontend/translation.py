@@ -10,11 +10,12 @@ from typing import Any
 from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._compiler.frontend.containment import contain
-from fusile._compiler.frontend.context import Assumption, Context, Grid, Restart
+from fusile._compiler.frontend.context import Context, Grid, Restart
 from fusile._compiler.frontend.expressions import Unreachable
 from fusile._compiler.frontend.source import Location, source_of
 from fusile._compiler.frontend.statements import inline, parameters
 from fusile._compiler.frontend.values import (
+    Assumption,
     Reference,
     Value,
     describe,

@@ -33,6 +33,10 @@ class Input:
     pinned: bool = False  #: a constant is needed, so the program holds for this value only
 
 
+#: `(a, offset, b)` says that `a + offset < b`, where None stands for zero. The host checks it at each call.
+Assumption: TypeAlias = tuple[Input | None, int, Input | None]
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Computed:
     """A number that is known only on the device. Its type is a dtype, or one of Python's, which are weak.

@@ -76,6 +76,8 @@ def _build(spec: Spec, options: Options) -> Template:
         if unrolled:
             emitter.compute_and_store(spec.outputs, [[(*place, Position(k))] for k in range(options.inner)])
         else:
+            # LLVM would sink them into a user's branch, and then find the loop not worth vectorizing.
+            emitter.load_invariants([output.term for output in spec.outputs], place, INNER)
             bounds = (0, options.inner) if options.inner else share(emitter, INNER, 0)
             with b.range(*bounds, independent=options.independent) as k:
                 emitter.compute_and_store(spec.outputs, [[(*place, Position(k))]])
