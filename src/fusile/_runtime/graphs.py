@@ -13,7 +13,6 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -40,7 +39,6 @@ MOST_ADDRESSES = 6  #: a slot that has had more is staged, if it can be
 MOST_STAGED_BYTES = 16 << 20
 
 _builders = Workers("graph", 1)
-_address = attrgetter("address")
 
 
 class Graph(Protocol):
@@ -75,6 +73,15 @@ def graphs_for(launches: LaunchList) -> Graphs | None:
     return Graphs(launches, layout) if extra <= max(MOST_EXTRA_BYTES, peak // 10) else None
 
 
+class _Seniority(dict[int, int]):
+    """Numbers addresses as they are met."""
+
+    def __missing__(self, address: int) -> int:
+        if len(self) >= 1 << 14:
+            self.clear()
+        return self.setdefault(address, len(self))
+
+
 class _Shelf:
     """One lane's graphs, by their addresses."""
 
@@ -101,12 +108,13 @@ class Graphs:
         self._direct = [slot for slot in launches.given if slot in used] + results
         self._staged: list[int] = []
         self._results = results
+        self._seniority = _Seniority()
         self._allocations = self._group_results()
         self._layout = layout
         self._shelves: dict[Lane, _Shelf] = {}
 
     def _group_results(self) -> list[list[int]]:
-        """By the pool's size classes. Staged ones come last, so the others settle on the lowest addresses."""
+        """By the pool's size classes. Staged ones come last, and so get the blocks that are new."""
         groups: dict[int, list[int]] = {}
         for slot in sorted(self._results, key=self._staged.__contains__):
             groups.setdefault(size_class(self._launches.sizes[slot]), []).append(slot)
@@ -122,7 +130,7 @@ class Graphs:
             if len(slots) > 1:
                 # The same blocks return to the pool, but in any order. It hands out the last freed first.
                 blocks = [allocate(sizes[slot]) for slot in slots]
-                blocks.sort(key=_address)
+                blocks.sort(key=lambda block: self._seniority[block.address])
                 while blocks:
                     blocks.pop()
             for slot in slots:
