@@ -22,7 +22,9 @@ def explain(name: str) -> str:
     message = f"module 'fusile' has no attribute {name!r}"
     if name.startswith("_") or name not in dir(np):
         return message
-    advice = next((text for names, text in _ADVICE.items() if name in names.split()), on_the_host(f"numpy.{name}"))
+    advice = next(
+        (text for names, text in _ADVICE.items() if name in names.split()), on_the_host(f"numpy.{name}")
+    )
     return f"{message}, although NumPy has. {advice}"
 
 

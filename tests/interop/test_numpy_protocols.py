@@ -22,6 +22,9 @@ CALLS = [
     "np.fft.fftshift(x)",
     "np.lib.stride_tricks.sliding_window_view(x, 2, 1)",
     "np.ones(3, like=x)",
+    "np.eye(2, 3, like=x)",
+    "np.sum(a=x, axis=0)",
+    "np.zeros_like(x, order='K', subok=True)",
 ]
 
 
@@ -35,8 +38,8 @@ def test_numpy_functions_stay_on_the_device(device, call):
 
 
 def test_a_numpy_operand_on_the_left(device):
-    x = fs.asarray(HOST)
-    for found, expected in [(HOST - x, 0 * HOST), (HOST.T @ x, HOST.T @ HOST), (HOST == x, HOST > 0)]:
+    x, host = fs.asarray(HOST), HOST
+    for found, expected in [(host - x, 0 * host), (host.T @ x, host.T @ host), (host == x, host > 0)]:
         assert type(found) is fs.Array
         assert_allclose(fs.to_numpy(found), expected)
 
@@ -71,6 +74,11 @@ def test_a_numpy_target_is_written(device):
 def test_a_missing_function_is_named(call, name):
     with pytest.raises(TypeError, match=f"{name}.*to_numpy"):
         call(fs.ones(2, device="cpu"))
+
+
+def test_an_option_that_fusile_lacks_is_not_dropped():
+    with pytest.raises(TypeError, match="order"):
+        np.zeros_like(fs.ones((2, 2), device="cpu"), order="F")
 
 
 def test_other_array_types_get_their_turn():

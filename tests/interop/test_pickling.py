@@ -44,7 +44,7 @@ def test_a_later_format_is_refused():
 
 
 def test_a_tracked_array_is_refused():
-    with pytest.raises(TypeError, match="pickle.*gradient"):
+    with pytest.raises(TypeError, match=r"pickle.*gradient"):
         fs.grad(pickle.dumps)(fs.ones(2, device="cpu"))
 
 

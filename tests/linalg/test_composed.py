@@ -25,6 +25,7 @@ CASES = [
     ("matrix_norm", (STACK,), {"ord": "nuc", "keepdims": True}),
     *[("cond", (SQUARE, p), {}) for p in (None, -2, 1, "fro")],
     ("cond", (np.ones((2, 2)), 1), {}),
+    ("cond", (np.array([[np.nan, 1], [1, 1]]), 1), {}),
     ("matrix_rank", (LOW_RANK,), {}),
     ("matrix_rank", (STACK, np.array([0.1, 1.5])), {}),
     ("matrix_rank", (STACK,), {"rtol": 0.5}),

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
+from inspect import Parameter, signature
 from typing import Any
 
 import numpy as np
@@ -38,10 +40,11 @@ def call_function(
     if package != "numpy" or any(_is_foreign(kind, "__array_function__") for kind in types):
         return _leave_to_others()
     name = function.__name__
-    if kwargs.get("order") == "C":  # NumPy spells this default out when it passes like= on
-        kwargs = {key: value for key, value in kwargs.items() if key != "order"}
+    ours = _counterpart([*modules, name])
+    if kwargs:
+        args, kwargs = _respelled(function, ours, args, kwargs)
     with _runtime.default_device(x.device):  # for like=x
-        return _call(_counterpart([*modules, name]), args, kwargs, writes_first=name in _WRITERS)
+        return _call(ours, args, kwargs, writes_first=name in _WRITERS)
 
 
 def _is_foreign(kind: type, protocol: str) -> bool:
@@ -62,6 +65,34 @@ def _counterpart(path: list[str]) -> Callable[..., Any]:
         name = ".".join(["numpy", *path])
         raise TypeError(f"Fusile has no counterpart of {name}. {_missing.on_the_host(name)}")
     return found
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> Mapping[str, Parameter]:
+    try:
+        return signature(function).parameters
+    except ValueError:
+        return {}
+
+
+def _respelled(
+    theirs: Callable[..., Any], ours: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Passes on NumPy's keywords where Fusile has none: by position, or not at all if they hold defaults."""
+    known, kwargs = _parameters(ours), dict(kwargs)
+    for position, (name, parameter) in enumerate(_parameters(theirs).items()):
+        if name not in kwargs or (name in known and known[name].kind is not Parameter.POSITIONAL_ONLY):
+            continue
+        value = kwargs[name]
+        if position == len(args) and _takes_only_by_position(known, position):
+            args = (*args, kwargs.pop(name))
+        elif isinstance(value, str | bool | None) and value == parameter.default:
+            del kwargs[name]
+    return args, kwargs
+
+
+def _takes_only_by_position(parameters: Mapping[str, Parameter], position: int) -> bool:
+    return position < sum(each.kind is Parameter.POSITIONAL_ONLY for each in parameters.values())
 
 
 def _call(

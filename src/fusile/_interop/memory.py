@@ -6,7 +6,6 @@ ordered with foreign code's. That also keeps two arrays on the same memory in st
 
 from __future__ import annotations
 
-import ctypes
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +58,7 @@ def borrow(engine: Engine, region: Region, owner: object, stream: int | None, ma
             raise BufferError(
                 f"cannot share {dtype} at {address:#x}, which is not a multiple of {size}. Copy it first."
             )
-        raw = (ctypes.c_uint8 * ((high - low + 1) * size)).from_address(address + low * size)
+        raw = engine.backend.adopt(address + low * size, (high - low + 1) * size)
         host = np.ndarray(shape, dtype, raw, -low * size, [stride * size for stride in strides])
         return transfer.upload(host, engine)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +74,7 @@ def _any_thread(stream: int) -> int:
     return DEFAULT_STREAM if stream == PER_THREAD_STREAM else stream
 
 
-def _meet(memory: Memory, action: Action) -> None:
+def _meet(memory: Memory, action: Callable[[Any], None]) -> None:
     """It counts as a write, so it comes after all earlier uses on any lane, and before all later ones."""
     memory.engine.submit(current_stream(), None, action, [memory], [memory])
 

@@ -99,7 +99,8 @@ def cond(x: Any, p: float | str | None = None) -> Array:
         return fs.where(fs.isnan(ratio), math.inf, ratio)
     singular = slogdet(squares("cond", a)).sign == 0
     inverse = inv(fs.where(singular[..., None, None], identity(a, a.shape[-1]), a))
-    return fs.where(singular, math.inf, _of_matrices(a, p) * _of_matrices(inverse, p))
+    product = _of_matrices(a, p) * _of_matrices(inverse, p)
+    return fs.where(singular & ~fs.isnan(product), math.inf, product)
 
 
 def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Array:
