@@ -189,22 +189,21 @@ def time_twin(case, cupy, module, check):
 
 
 def compare_kernels(fusile, cupy):
-    print(
-        "kernel       first call (goal 150 ms)   unchecked (1.1x)     checked (1.3x)      CUDA C   contracted"
-    )
+    print("Goals: a first call within 150 ms; 1.1x the time of CUDA C unchecked, and 1.3x checked")
     if cupy:
         exact = cupy.xp.RawModule(code=TWINS, options=("--fmad=false",))
         contracted = cupy.xp.RawModule(code=TWINS)
     for case in cases(large=cupy is not None):
-        firsts, times = zip(*[time_kernel(case, fusile, check) for check in (False, True)], strict=True)
-        twin = time_twin(case, cupy, exact, True) if cupy else math.nan
-        loose = time_twin(case, cupy, contracted, False) if cupy else math.nan
-        ours = "".join(f"{1e6 * seconds:>10.0f} us {seconds / twin:5.2f}x" for seconds in times)
-        first = f"{1e3 * firsts[0]:>9.0f} and {1e3 * firsts[1]:.0f} ms"
-        print(
-            f"{case.function.__name__:<12}{first:<24}{ours}{1e6 * twin:>9.0f} us{1e6 * loose:>9.0f} us",
-            flush=True,
-        )
+        print(case.function.__name__)
+        if cupy:
+            twin, loose = time_twin(case, cupy, exact, True), time_twin(case, cupy, contracted, False)
+            print(f"  CUDA C    {1e6 * twin:>9.0f} us  ({1e6 * loose:.0f} us with contraction)")
+        for label, bounds_check in (("unchecked", False), ("checked", True)):
+            first, seconds = time_kernel(case, fusile, bounds_check)
+            ratio = f"{seconds / twin:.2f}x, " if cupy else ""
+            print(
+                f"  {label:<10}{1e6 * seconds:>9.0f} us  {ratio}first call {1e3 * first:.0f} ms", flush=True
+            )
 
 
 def host_seconds(launch, wait):

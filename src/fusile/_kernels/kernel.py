@@ -181,15 +181,14 @@ class Kernel(DeviceFunction[_Variant]):
         grid, group, folded = geometry_of(launch, engine.limits, variant.cooperative)
         if 0 in grid:
             return
-        aliased = len(set(nodes)) < len(nodes)
-        executable = variant.executables.get((engine, aliased, folded)) or variant.build(
-            engine, aliased, folded
-        )
         with lock:
             memories = [node.memory for node in nodes]
             if None in memories:
                 evaluate(nodes)
                 memories = [node.memory for node in nodes]
+            aliased = len(set(memories)) < len(memories)
+            flavour = engine, aliased, folded
+            executable = variant.executables.get(flavour) or variant.build(*flavour)
             for i in variant.written:
                 if nodes[i].readers or boundary.active:
                     writes.writable(nodes[i])
