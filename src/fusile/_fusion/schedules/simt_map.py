@@ -62,7 +62,7 @@ def schedule(nest: Nest, limits: Limits) -> Launch:
     axes = [nest.kept]
     width = pack_width(nest, axes, 0, ragged=True)
     in_flight = width * max((access.dtype.itemsize for access in nest.streams), default=4)
-    items = min(4, ACCESS_BYTES // in_flight, power_below(UNROLL_BUDGET // (nest.cost * width)))
+    items = min(4, max(ACCESS_BYTES // in_flight, 1), power_below(UNROLL_BUDGET // (nest.cost * width)))
     options = Flat(group, width, items if nest.kept else 1)
     grid = ceil_div(nest.size(nest.kept), group * width * options.items)
     return Launch(_build_flat, options, *separate(nest, axes, {}, 0, width), (grid, 1, 1))
