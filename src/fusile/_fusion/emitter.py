@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from fusile import _dtypes as dt
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
-from fusile._compiler.pointer import Pointer
+from fusile._compiler.pointer import ACCESS_BYTES, Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._fusion.nest import Kind, Output, ancestors, levels
@@ -261,7 +261,7 @@ class Emitter:
         if kind is Kind.PART:
             return args[0][detail]
         if kind is Kind.INDEX:
-            return self._address(detail, point).astype(dtype)
+            return self._index(detail, point).astype(dtype)
         if kind is Kind.TABLE:
             return self._pointer(detail)
         reducer, folds = detail
@@ -273,6 +273,19 @@ class Emitter:
             new = self.values(operands, tuple(inner), states)
             state = new if state is None else reducer.merge(b, state, new)
         return state
+
+    def _index(self, access: int, point: Point) -> Scalar:
+        """In an aligned pack, a compiler is shown that the lanes differ only in their low bits.
+
+        It then computes a function of the other bits once, such as a block of random words.
+        """
+        pattern = self.spec.patterns[access]
+        axis, width = pattern.vector_axis, pattern.vector_width
+        position = point[axis]
+        if not position.first.packed or not 1 < width <= ACCESS_BYTES // pattern.dtype.itemsize:
+            return self._address(access, point)
+        first = self._address(access, (*point[:axis], position.first, *point[axis + 1 :]))
+        return first & -width | position.lane
 
     def _load(self, access: int, point: Point) -> Scalar:
         pattern = self.spec.patterns[access]
