@@ -18,11 +18,15 @@ def bits_type(dtype: DType) -> DType:
     return dt.canonical(f"u{dtype.itemsize}")
 
 
+def key_type(dtype: DType) -> DType:
+    return dt.uint64 if dtype.itemsize == 8 else dt.uint32
+
+
 def sort_key(b: Builder, bits: Scalar, dtype: DType, descending: Scalar) -> Scalar:
-    """An unsigned integer of 32 bits or more that sorts as the real value of `dtype` with these bits does."""
+    """An unsigned integer that sorts as the real value of `dtype` with these bits does."""
     ones = (1 << 8 * dtype.itemsize) - 1
     sign = ones // 2 + 1
-    word = bits.astype(dt.uint64 if dtype.itemsize == 8 else dt.uint32)
+    word = bits.astype(key_type(dtype))
     flip = b.select(descending, b.constant(ones, word.dtype), 0)
     if dt.kind(dtype) != "f":
         return word ^ (flip ^ sign if dtype.kind == "i" else flip)

@@ -28,11 +28,14 @@ _MOST_ATTEMPTS = 256
 def philox(key: Sequence[Scalar], counter: Sequence[Scalar]) -> list[Scalar]:
     words = list(counter)
     for _ in range(_ROUNDS):
-        low0, high0 = _halves(words[0].astype(dt.uint64) * _MULTIPLIERS[0])
-        low1, high1 = _halves(words[2].astype(dt.uint64) * _MULTIPLIERS[1])
+        (low0, high0), (low1, high1) = map(_product, words[::2], _MULTIPLIERS)
         words = [high1 ^ words[1] ^ key[0], low1, high0 ^ words[3] ^ key[1], low0]
         key = [part + step for part, step in zip(key, _KEY_STEPS, strict=True)]
     return words
+
+
+def _product(word: Scalar, multiplier: int) -> tuple[Scalar, Scalar]:
+    return word * multiplier, word.builder.primitive("mulhi", word, multiplier)
 
 
 def _halves(word: Scalar) -> list[Scalar]:

@@ -24,7 +24,11 @@ from fusile._runtime import Limits, Memory
 
 _DIGITS = 256  # one for each item of a group
 _TASK_ELEMENTS = 1 << 16
-_COUNTER_WORDS = 8  # an item's 16 counters, two to a word
+_NIBBLES = 16
+_PLACE_BITS = 16
+_PITCH = (
+    GROUP + GROUP // 32
+)  # with a spare word after every 32, the scan of the counters has no bank conflicts
 _BOOKKEEPING_BYTES = 17 << 10  # of shared memory: counters, scans and destinations
 
 
@@ -60,9 +64,9 @@ def sort(source: Memory, dtype: DType, rows: int, length: int, descending: bool,
 
 
 def _width(limits: Limits, dtype: DType) -> int:
-    """As many as shared memory and registers hold, and odd, so that items' runs start in different banks."""
-    fitting = (limits.shared_bytes - _BOOKKEEPING_BYTES) // (GROUP * (dtype.itemsize + 2))
-    return min((fitting - 1) | 1, 11 if dtype.itemsize == 8 else 15)
+    """As many as registers and shared memory hold, and odd, so that items' runs start in different banks."""
+    fitting = (limits.shared_bytes - _BOOKKEEPING_BYTES) // (GROUP * (dtype.itemsize + 4))
+    return min((fitting - 1) | 1, 15 if limits.gpu else 3)  # OpenCL for a CPU takes seconds to compile more
 
 
 class _Tile:
@@ -81,10 +85,10 @@ class _Tile:
         self.row_start, self.column = self._row * length, self._number * size
         self.start, self.length = self.row_start + self.column, b.minimum(length - self.column, size)
 
-    def digit(self, element: Scalar, skip: int = 0, mask: int = _DIGITS - 1) -> Scalar:
+    def digit(self, element: Scalar) -> Scalar:
         b = self.builder
         key = sort_key(b, element, self.variant.dtype, self._descending)
-        return b.primitive("shr", key, (self.shift + skip).astype(key.dtype)).astype(dt.int32) & mask
+        return b.primitive("shr", key, self.shift.astype(key.dtype)).astype(dt.int32) & (_DIGITS - 1)
 
     def count_of(self, digit: Scalar) -> Scalar:
         """Where this tile's count of a digit is kept."""
@@ -131,7 +135,7 @@ def _build_move(variant: _Variant) -> ir.Kernel:
     origins = [b.buffer(variant.position, name) for name in ("origins", "origins_out") if variant.ordering]
     destinations = b.shared(b.index, _DIGITS, "destinations")
 
-    def move(element: Scalar, place: Scalar | None, destination: Scalar) -> None:
+    def move(element: Scalar, place: Scalar, destination: Scalar) -> None:
         out[destination] = element
         if origins:
             origin = b.variable(tile.column + place, variant.position)
@@ -151,58 +155,53 @@ def _build_move(variant: _Variant) -> ir.Kernel:
         return b.finish()
 
     # The tile is sorted in shared memory first, so that elements with one digit go out side by side.
+    # What is sorted is a ticket for each element: its digit above its place. Padding has the last digit.
     elements = b.shared(tile.source.dtype, GROUP * variant.width, "elements")
-    places = b.shared(dt.uint16, GROUP * variant.width, "places") if variant.ordering else None
+    tickets = b.shared(dt.int32, GROUP * variant.width, "tickets")
     first = tile.first_destination(item)
     count = (tile.counts[tile.count_of(item)] - first).astype(dt.int32)
     for place, element in tile.striped():
-        elements[place] = element
+        digit = b.select(place < tile.length, tile.digit(element), _DIGITS - 1)
+        elements[place], tickets[place] = element, digit << _PLACE_BITS | place
     destinations[item] = tile.row_start + first - (scan_group(b, "add", count)(item) - count)
-    counters = b.shared(dt.uint32, (_COUNTER_WORDS + 1) * GROUP, "counters")
-    for skip in (0, 4):
-        _sort_by_nibble(tile, skip, elements, places, counters)
-    for k in range(variant.width):
-        place = item + GROUP * k
-        with b.when(place < tile.length):
-            element = elements[place]
-            move(element, places[place] if places else None, destinations[tile.digit(element)] + place)
+    counters = b.shared(dt.uint16, _NIBBLES * _PITCH, "counters")
+    for shift in _PLACE_BITS, _PLACE_BITS + 4:
+        _sort_by_nibble(b, tickets, variant.width, shift, counters)
+    for rank in (item + GROUP * k for k in range(variant.width)):
+        with b.when(rank < tile.length):
+            ticket = tickets[rank]
+            place = ticket & ((1 << _PLACE_BITS) - 1)
+            move(elements[place], place, destinations[ticket >> _PLACE_BITS] + rank)
     return b.finish()
 
 
-def _sort_by_nibble(
-    tile: _Tile, skip: int, elements: Pointer, places: Pointer | None, counters: Pointer
-) -> None:
+def _sort_by_nibble(b: Builder, tickets: Pointer, width: int, shift: int, counters: Pointer) -> None:
     """Sorts the tile by four bits. Items count their own runs, and a scan by (nibble, item) ranks all.
 
-    Nibbles 0 to 7 are counted in the low halves of the words and 8 to 15 in the high, so one scan does both.
+    The counters of nibbles n and n + 8 share a word, so that each item has a bank to itself.
     """
-    b, item, width = tile.builder, tile.item.astype(dt.int32), tile.variant.width
-    # With a spare word after every 32, neither counting nor scanning has bank conflicts.
-    own, pitch = item + (item >> 5), GROUP + GROUP // 32
-    for word in range(_COUNTER_WORDS):
-        counters[own + word * pitch] = 0
+    item, words = b.position("local_id").astype(dt.int32), _NIBBLES // 2
+    own = 2 * (item + (item >> 5))
+    for word in range(words):
+        counters.store(own + 2 * _PITCH * word, [0, 0])
     run = []
-    for k in range(width):
-        place = item * width + k
-        element = elements[place]
-        nibble = b.select(place < tile.length, tile.digit(element, skip, 15), 15)  # padding stays last
-        counter, half = own + (nibble & 7) * pitch, ((nibble & 8) << 1).astype(dt.uint32)
+    for ticket in [tickets[item * width + k] for k in range(width)]:
+        counter = own + (ticket >> shift & 7) * (2 * _PITCH) + (ticket >> (shift + 3) & 1)
         seen = counters[counter]
-        counters[counter] = seen + b.primitive("shl", 1, half)
-        run.append((element, places[place] if places and skip else place, counter, half, seen))
+        counters[counter] = seen + 1
+        run.append((ticket, counter, seen))
     b.barrier()
 
-    scanned = [item * _COUNTER_WORDS + (item >> 2) + word for word in range(_COUNTER_WORDS)]
-    sums = list(accumulate(counters[word] for word in scanned))
+    scanned = [2 * (item * words + (item >> 2) + word) for word in range(words)]
+    pairs = [counters.load(counter, 2) for counter in scanned]
+    sums = list(accumulate(low.astype(dt.int32) | high.astype(dt.int32) << 16 for low, high in pairs))
     through = scan_group(b, "add", sums[-1])
     before = through(item) - sums[-1] + (through(GROUP - 1) << 16)  # the high halves follow all of the low
     for counter, earlier in zip(scanned, [0, *sums], strict=False):
-        counters[counter] = before + earlier
+        both = before + earlier
+        counters.store(counter, [both, both >> 16])
     b.barrier()
 
-    for element, origin, counter, half, seen in run:
-        rank = (b.primitive("shr", counters[counter] + seen, half) & 0xFFFF).astype(dt.int32)
-        elements[rank] = element
-        if places:
-            places[rank] = origin
+    for ticket, counter, seen in run:
+        tickets[counters[counter].astype(dt.int32) + seen] = ticket
     b.barrier()

@@ -1,6 +1,7 @@
-"""Sorts short rows in shared memory, with Batcher's bitonic network. A tile holds as many rows as fit.
+"""Sorts rows that fit in shared memory, in one kernel. A tile holds as many rows as it can.
 
-A network is not stable, so equal keys are ordered by where they came from.
+A group runs Batcher's bitonic network, which is stable because equal keys are ordered by where they came
+from. A task of the CPU counts for each key how many precede it: quadratic, but all in vectors.
 """
 
 from __future__ import annotations
@@ -9,15 +10,16 @@ from typing import NamedTuple
 
 from fusile import _dtypes as dt
 from fusile._algorithms.groups import GROUP, cooperates, index_type, launch
-from fusile._algorithms.ordering import bits_type, sort_key
+from fusile._algorithms.ordering import bits_type, key_type, sort_key
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._fusion.schedules.launch import ceil_div, log2, power_above
-from fusile._runtime import Memory
+from fusile._runtime import Limits, Memory
 
-LONGEST_ROW = 2048
+_TILE = 2048
+_LONGEST_COUNTED = 256
 
 
 class _Variant(NamedTuple):
@@ -26,57 +28,82 @@ class _Variant(NamedTuple):
     group: int
 
 
+def longest(limits: Limits) -> int:
+    return _TILE if cooperates(limits) else _LONGEST_COUNTED
+
+
 def order(source: Memory, dtype: DType, rows: int, length: int, descending: bool) -> Memory:
     """For each row, the int32 indices that sort it."""
     engine, padded = source.engine, power_above(length)
-    group = GROUP if cooperates(engine.limits) else 1
+    build, group = (_build_network, GROUP) if cooperates(engine.limits) else (_build_counting, 1)
     variant = _Variant(dtype, index_type(engine.limits, rows * padded), group)
     out = engine.allocate(rows * length * dt.int32.itemsize)
-    tiles = ceil_div(rows * padded, LONGEST_ROW)
-    launch(engine, _build, variant, tiles, [out, source], rows, length, log2(padded), descending)
+    tiles = ceil_div(rows * padded, _TILE)
+    launch(engine, build, variant, tiles, [out, source], rows, length, log2(padded), descending)
     return out
 
 
-def _build(variant: _Variant) -> ir.Kernel:
-    dtype, index, group = variant
-    b = Builder("sort_rows", index=index, group=(group, 1, 1))
-    out, source = b.buffer(dt.int32, "out"), b.buffer(bits_type(dtype), "source")
-    rows, length, levels = (b.parameter(index, name) for name in ("rows", "length", "levels"))
-    descending = b.parameter(dt.bool_, "descending")
-    key_type = dt.uint64 if dtype.itemsize == 8 else dt.uint32
-    keys, origins = b.shared(key_type, LONGEST_ROW, "keys"), b.shared(dt.uint16, LONGEST_ROW, "origins")
-    item, first = b.position("local_id"), b.position("group_id") * LONGEST_ROW
-    cells = b.minimum((rows << levels) - first, LONGEST_ROW)
+class _Tile:
+    """A group's rows, each padded to `1 << levels` cells."""
 
-    def place_of(cell: Scalar) -> tuple[Scalar, Scalar]:
-        """A cell's column, and the position of that element in memory."""
-        column = cell & ((1 << levels) - 1)
-        return column, ((first + cell) >> levels) * length + column
+    def __init__(self, variant: _Variant) -> None:
+        self.builder = b = Builder("sort_rows", index=variant.index_type, group=(variant.group, 1, 1))
+        self._dtype = variant.dtype
+        self.out, self._source = b.buffer(dt.int32, "out"), b.buffer(bits_type(variant.dtype), "source")
+        rows, self.length, self.levels = (b.parameter(b.index, name) for name in ("rows", "length", "levels"))
+        self._descending = b.parameter(dt.bool_, "descending")
+        self.keys = b.shared(key_type(variant.dtype), _TILE, "keys")
+        self._first = b.position("group_id") * _TILE
+        self.cells = b.minimum((rows << self.levels) - self._first, _TILE)
 
-    def meet() -> None:
-        if group > 1:
-            b.barrier()
+    def row_start(self, cell: Scalar) -> Scalar:
+        return ((self._first + cell) >> self.levels) * self.length
 
-    with b.range(item, cells, group) as cell:
-        column, position = place_of(cell)
-        keys[cell], origins[cell] = dt.integer_range(key_type)[-1], column
-        with b.when(column < length):
-            keys[cell] = sort_key(b, source[position], dtype, descending)
-    meet()
-    with b.range(0, levels) as level, b.range(0, level + 1) as step:
+    def key_at(self, position: Scalar) -> Scalar:
+        return sort_key(self.builder, self._source[position], self._dtype, self._descending)
+
+
+def _build_network(variant: _Variant) -> ir.Kernel:
+    tile = _Tile(variant)
+    b, keys = tile.builder, tile.keys
+    item, origins, last = (
+        b.position("local_id"),
+        b.shared(dt.uint16, _TILE, "origins"),
+        (1 << tile.levels) - 1,
+    )
+    with b.range(item, tile.cells, GROUP, unroll=1) as cell:
+        column = cell & last
+        keys[cell], origins[cell] = dt.integer_range(keys.dtype)[-1], column
+        with b.when(column < tile.length):
+            keys[cell] = tile.key_at(tile.row_start(cell) + column)
+    b.barrier()
+    with b.range(0, tile.levels) as level, b.range(0, level + 1) as step:
         distance = 1 << (level - step)
         # The first step of a merge pairs mirrored cells, after which every exchange goes the same way.
         partner = b.select(step == 0, 2 * distance - 1, distance)
-        with b.range(item, cells >> 1, group) as pair:
+        with b.range(item, tile.cells >> 1, GROUP) as pair:
             low = pair + (pair & -distance)
             high = low ^ partner
-            for_low, for_high = (keys[low], origins[low]), (keys[high], origins[high])
-            swaps = b.select(for_low[0] == for_high[0], for_high[1] < for_low[1], for_high[0] < for_low[0])
-            for table, x, y in zip((keys, origins), for_low, for_high, strict=True):
-                table[low], table[high] = b.select(swaps, y, x), b.select(swaps, x, y)
-        meet()
-    with b.range(item, cells, group) as cell:
-        column, position = place_of(cell)
-        with b.when(column < length):
-            out[position] = origins[cell]
+            at_low, at_high = (keys[low], origins[low]), (keys[high], origins[high])
+            with b.when(b.select(at_low[0] == at_high[0], at_high[1] < at_low[1], at_high[0] < at_low[0])):
+                (keys[low], origins[low]), (keys[high], origins[high]) = at_high, at_low
+        b.barrier()
+    with b.range(item, tile.cells, GROUP, unroll=1) as cell, b.when(cell & last < tile.length):
+        tile.out[tile.row_start(cell) + (cell & last)] = origins[cell]
+    return b.finish()
+
+
+def _build_counting(variant: _Variant) -> ir.Kernel:
+    tile = _Tile(variant)
+    b, keys = tile.builder, tile.keys
+    with b.range(0, tile.cells, 1 << tile.levels) as cell:
+        start = tile.row_start(cell)
+        with b.range(0, tile.length) as i:
+            keys[i] = tile.key_at(start + i)
+        with b.range(0, tile.length) as i:
+            key, rank = keys[i], b.variable(0, dt.int32)
+            with b.range(0, tile.length) as j:
+                is_earlier = j.astype(dt.int32) < i.astype(dt.int32)
+                rank.set(rank + ((keys[j] < key) | ((keys[j] == key) & is_earlier)))
+            tile.out[start + rank] = i
     return b.finish()

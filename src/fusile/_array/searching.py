@@ -87,6 +87,8 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
     """
     if side not in ("left", "right"):
         raise ValueError(f'searchsorted: side must be "left" or "right", not {side!r}')
+    if type(x2) is float and type(x1) is Array and not x1._value.engine.limits.float64:
+        x2 = dt.float32.type(x2)
     line, values = creation.operands("searchsorted", x1, x2)
     if line.ndim != 1:
         raise ValueError(f"searchsorted: the sorted array needs one axis, not shape {line.shape}")
@@ -97,8 +99,6 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
     common = ops.result_type(line.dtype, values.dtype)
     if not line.size:
         return own(creation.zeros(values.shape, dt.int64, device=line.device)._value, True)  # type: ignore[arg-type]
-    if not line._value.engine.limits.float64 and common is dt.float64:
-        common = dt.float32
     with lock:
         (view,) = locate([line._value])
         dtype = position_type(math.prod(view.base.shape) + line.size)
@@ -110,7 +110,10 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
 
 
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Array:
-    """How often each of 0, 1, ... `x.max()` occurs in `x`, or the sum of its `weights` in float64."""
+    """How often each of 0, 1, ... `x.max()` occurs in `x`, or the sum of its `weights`.
+
+    Weights are summed in float64, or in float32 on a device that has none.
+    """
     engine = next((each._value.engine for each in (x, weights) if type(each) is Array), None)
     labels = creation.operand("bincount", x, engine)
     if labels.ndim != 1:

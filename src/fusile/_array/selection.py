@@ -135,7 +135,7 @@ def starts(indices: Sequence[Index], shape: Shape, strides: Shape, offset: int, 
 
 def addresses(view: View, selection: Selection) -> tuple[Array, Operand]:
     """The `start` and the `rest` of each selected element's position in the node behind a view."""
-    dtype, at = position_type(math.prod(view.base.shape)), selection.at
+    dtype, at = position_type(max(math.prod(view.base.shape), *view.shape)), selection.at
     shape, strides = selection.others(view.shape), selection.others(view.strides)
     # A pending range cannot be viewed below its beginning, so it begins at the window's lowest position.
     low, high = span(shape, strides, 0)

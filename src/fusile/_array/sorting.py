@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._algorithms import bitonic, radix
+from fusile._algorithms import radix, short_rows
 from fusile._algorithms.groups import position_type
 from fusile._array import access, arguments, creation, elementwise, recording, selection, views
 from fusile._array.array import Array, own
@@ -73,7 +73,7 @@ def order_of(lines: Array, descending: bool = False) -> Array:
     if _is_long(lines):
         return _by_radix(lines, descending, ordering=True)
     with lock:
-        memory = bitonic.order(access.dense(lines), lines.dtype, lines.size // length, length, descending)
+        memory = short_rows.order(access.dense(lines), lines.dtype, lines.size // length, length, descending)
     return own(stored(memory, dt.int32, lines.shape))
 
 
@@ -85,7 +85,7 @@ def _order_by_keys(keys: Sequence[tuple[Array, bool]]) -> Array:
 
 
 def _is_long(lines: Array) -> bool:
-    return lines.size > 0 and lines.shape[-1] > bitonic.LONGEST_ROW
+    return lines.size > 0 and lines.shape[-1] > short_rows.longest(lines._value.engine.limits)
 
 
 def _by_radix(lines: Array, descending: bool, ordering: bool) -> Array:
