@@ -103,7 +103,7 @@ def run_case(name, case, fusile, peers):
     with fs.profile() as profile:
         fusile.wait(fusile.function(case[0], case[3])(*[fusile.from_host(x) for x in hosts]))
     rows["fusile"]["launches"] = len(profile.launches)
-    if name == "mlp_grad" and hasattr(fs, "jit"):
+    if name == "mlp_grad":
         rows["fs.jit"] = measure(libraries.Fusile(fusile.device, replay=True), case, hosts)
     ours = list(rows)
     for peer, library in peers.items():

@@ -265,8 +265,8 @@ def reduce(reducer: Reducer, x: Any, axis: Axes, keepdims: bool, dtype: DType | 
     else:
         raise ValueError(f"{name}: there are no elements along axis {axes} of shape {value.shape}")
     result = own(node, True)
-    if recording.tapes and reducer in _SLOPES and recording.is_tracked(x):
-        _record(_SLOPES[reducer], x, result, axes, kept_shape)
+    if recording.tapes and reducer in _RULES and recording.is_tracked(x):
+        _record(_RULES[reducer], x, result, axes, kept_shape)
     return result
 
 
@@ -279,42 +279,43 @@ def _geometry(name: str, shape: Shape, axis: Axes) -> tuple[Shape, Shape, Shape,
 
 
 def _record(
-    slope: Callable[[Array, Array, Shape], Array] | None, x: Array, result: Array, axes: Shape, kept: Shape
+    rule: Callable[[Array, Array, Array, Shape], Array] | None,
+    x: Array,
+    result: Array,
+    axes: Shape,
+    kept: Shape,
 ) -> None:
     shape = x.shape
 
     def pullback(g: Array, wanted: Sequence[bool]) -> list[Array]:
-        spread = elementwise.converted(g if g.shape in ((), kept) else g.reshape(kept), g.dtype, shape)
-        if slope is None:
-            return [spread]
-        return [elementwise.apply(ops.chain, spread, slope(saved[0], saved[1].reshape(kept), axes))]
+        g = g if g.shape in ((), kept) else g.reshape(kept)
+        if rule is None:
+            return [elementwise.converted(g, g.dtype, shape)]
+        return [rule(g, saved[0], saved[1].reshape(kept), axes)]
 
     recording.record(result, [x], pullback)
-    saved = [] if slope is None else [recording.save(x), recording.save(result)]
+    saved = [] if rule is None else [recording.save(x), recording.save(result)]
 
 
-def _share_of_extreme(x: Array, extreme: Array, axes: Shape) -> Array:
+def _share_among_extremes(g: Array, x: Array, extreme: Array, axes: Shape) -> Array:
     """Elements that tie share the gradient evenly."""
-    hits = (x == extreme).astype(dt.widened(x.dtype))
-    return hits / hits.sum(axes, keepdims=True)
+    hits = x == extreme
+    return elementwise.apply(ops.where, hits, g / hits.sum(axes, dt.widened(x.dtype), keepdims=True), 0)
 
 
-def _product_of_others(x: Array, product: Array, axes: Shape) -> Array:
+def _times_the_others(g: Array, x: Array, product: Array, axes: Shape) -> Array:
     """Zeros cannot be divided out, so they are kept apart, in a form that is right to second order."""
     is_zero = x == 0
     safe, zeros = elementwise.apply(ops.where, is_zero, 1, x), elementwise.apply(ops.where, is_zero, x, 0)
     other_zeros = is_zero.sum(axes, keepdims=True) - is_zero
     the_other_zero = elementwise.apply(ops.where, other_zeros == 1, zeros.sum(axes, keepdims=True) - zeros, 0)
-    return (
-        safe.prod(axes, keepdims=True)
-        / safe
-        * elementwise.apply(ops.where, other_zeros == 0, 1, the_other_zero)
-    )
+    zero_factor = elementwise.apply(ops.where, other_zeros == 0, 1, the_other_zero)
+    return elementwise.apply(ops.chain, g, safe.prod(axes, keepdims=True) / safe * zero_factor)
 
 
-_SLOPES = {
+_RULES = {
     operations.SUM: None,
-    operations.PROD: _product_of_others,
-    operations.MIN: _share_of_extreme,
-    operations.MAX: _share_of_extreme,
+    operations.PROD: _times_the_others,
+    operations.MIN: _share_among_extremes,
+    operations.MAX: _share_among_extremes,
 }

@@ -182,30 +182,32 @@ class Emitter:
         name = f"stride{access}_{axis}_{dim}"
         return self._argument(name, self.builder.index, lambda g: g.strides[access][axis][dim])
 
-    def _address(self, access: int, point: Point) -> Scalar:
-        b, pattern = self.builder, self.spec.patterns[access]
+    def _along(self, access: int, axis: int, position: Position) -> Any:
+        """How far a position along one axis takes an access."""
+        b, count = self.builder, len(self.spec.patterns[access].strides[axis])
 
+        def make() -> Any:
+            if position.lane:
+                step = _times(position.lane, self._stride(access, axis, count - 1))
+                return self._along(access, axis, position.first) + step
+            coordinates: Sequence[Any] = [position.flat]
+            if count > 1:
+                coordinates = b.once(
+                    (axis, position), lambda: self._coordinates(axis, b.astype(position.flat, b.index))
+                )
+            return _total(_times(c, self._stride(access, axis, dim)) for dim, c in enumerate(coordinates))
+
+        return b.once(("along", access, axis, position), make)
+
+    def _address(self, access: int, point: Point) -> Scalar:
         def offset(geometry: Geometry) -> int | Patch:
             known = geometry.nest.accesses[access]
             return known.offset if known.shift is None else Patch(known.shift, known.offset)
 
-        def along(axis: int, position: Position) -> Any:
-            flat, count = position.flat, len(pattern.strides[axis])
-            if position.lane:
-                return at(axis, position.first) + _times(position.lane, self._stride(access, axis, count - 1))
-            coordinates: Sequence[Any] = [flat]
-            if count > 1:
-                coordinates = b.once(
-                    (axis, position), lambda: self._coordinates(axis, b.astype(flat, b.index))
-                )
-            return _total(_times(c, self._stride(access, axis, dim)) for dim, c in enumerate(coordinates))
-
-        def at(axis: int, position: Position) -> Any:
-            return b.once(("along", access, axis, position), lambda: along(axis, position))
-
-        parts = [at(axis, point[axis]) for axis in self._moving[access]]
+        b, pattern = self.builder, self.spec.patterns[access]
+        parts = [self._along(pattern.like, axis, point[axis]) for axis in self._moving[access]]
         if pattern.has_offset:
-            parts.insert(0, self._argument(f"offset{access}", b.index, offset))
+            parts.append(self._argument(f"offset{access}", b.index, offset))
         return b.astype(_total(parts), b.index)
 
     # Values
@@ -238,10 +240,11 @@ class Emitter:
         """Supplies a term's value at a point, for a schedule that has a better way to get it."""
         self.builder.once(self._identity(term, point), lambda: value)
 
-    def loads(self, wanted: Sequence[int]) -> list[int]:
-        """The loads that the wanted terms need, outside folds and reductions."""
+    def loads(self, wanted: Sequence[int], along: Sequence[int] = ()) -> list[int]:
+        """The loads that the wanted terms need outside folds and reductions, if they move `along` these axes."""
         needed = ancestors(self.spec.terms, wanted, stop=(Kind.FOLD, Kind.REDUCE))
-        return [number for number in needed if self.spec.terms[number].kind is Kind.LOAD]
+        loads = [number for number in needed if self.spec.terms[number].kind is Kind.LOAD]
+        return [number for number in loads if set(along) <= set(self._axes[number])]
 
     def load_invariants(self, wanted: Sequence[int], point: Point, axis: int) -> None:
         """Makes, ahead of a loop along `axis`, the loads that do not move with it."""

@@ -28,6 +28,7 @@ class Pattern(NamedTuple):
     #: For each axis, a stride for each dimension, or a single one if the axis is walked evenly.
     #: None stands for a stride that is an argument.
     strides: tuple[tuple[int | None, ...], ...]
+    like: int  #: the first access with the same strides, whose arithmetic this one shares
     has_offset: bool
     vector_axis: int  #: along which `vector_width` neighbours can be moved at once
     vector_width: int
@@ -90,6 +91,7 @@ def separate(
     patterns, all_strides = [], []
     for access in nest.accesses:
         strides = [strides_along(nest, access, dims) for dims in every_axis]
+        all_strides.append(strides)
         vectors = [
             (math.gcd(nest.extents[dim], alignment(nest, access, axes, axis)), axis)
             for axis, dim in enumerate(nest.folds, start=len(axes))
@@ -101,12 +103,12 @@ def separate(
             buffer=None if access.slot is None else slots.setdefault(access.slot, len(slots)),
             dtype=access.dtype,
             strides=tuple(tuple(stride if stride in fixed else None for stride in row) for row in strides),
+            like=all_strides.index(strides),
             has_offset=access.offset != 0 or access.shift is not None,
             vector_axis=vector_axis,
             vector_width=vector_width,
         )
         patterns.append(pattern)
-        all_strides.append(strides)
 
     folds = tuple(nest.extents[dim] for dim in nest.folds)
     spec = Spec(

@@ -115,14 +115,9 @@ class _Tracer:
         own = {member: self._own_walk(member) for member in self.members}
         self._send_walks(own)
         entries = list(self.requests)
-        sizes = [
-            math.prod(entry.shape) * (1 + (entry.dtype in dt.COMPLEX)) for entry in [*entries, *self.reads]
-        ]
-        sizes += [
-            math.prod(arg.source.shape) * 2 for e in entries for arg in e.args if arg.dtype in dt.COMPLEX
-        ]
-        sizes += [math.prod(arg.source.shape) for entry in entries for arg in entry.args]
-        wide = max(*sizes, self._size(range(self.rank))) > NARROW_LIMIT
+        touched = {*entries, *(arg.source for entry in entries for arg in entry.args)}
+        words = max(math.prod(entry.shape) * (2 if entry.dtype in dt.COMPLEX else 1) for entry in touched)
+        wide = max(words, self._size(range(self.rank))) > NARROW_LIMIT
         self.index_type = dt.int64 if wide else dt.int32
 
         made: dict[tuple[Entry, Walk], int] = {}
@@ -203,15 +198,12 @@ class _Tracer:
         (arg,), axes = entry.args, entry.op.axes
         shape = arg.shape
         kept = [axis for axis in range(len(shape)) if axis not in axes]
-        if (
-            is_member
-            and self.reduced
-            and walk == self.row
-            and math.prod(shape) == self._size(range(self.rank))
+        spans_domain = is_member and self.reduced and math.prod(shape) == self._size(range(self.rank))
+        if spans_domain and walk == self.row == self._through(
+            entry, self.full, shape, _dense_over(shape, kept)
         ):
-            if self._through(entry, self.full, shape, _dense_over(shape, kept)) == self.row:
-                index = self._through(entry, self.full, shape, _dense_over(shape, axes))
-                return _Request([(arg, self._operand(entry, self.full, shape, arg))], index)
+            index = self._through(entry, self.full, shape, _dense_over(shape, axes))
+            return _Request([(arg, self._operand(entry, self.full, shape, arg))], index)
         if not is_fold(entry):
             raise Cut(entry)
 

@@ -81,7 +81,7 @@ divide = _op(
     np.divide,
     {"f": _primitive("div"), "c": complexes.divide},
     lambda y: 1 / y,
-    lambda y, out: -out / y,
+    lambda y, out: out * (-1 / y),
     cost=8,
 )
 floor_divide = _op(

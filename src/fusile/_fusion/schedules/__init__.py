@@ -37,5 +37,4 @@ def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[list[Launch],
     if parts == 1:
         return [reduce(nest, limits, [])], {}
     first, second, sizes = nest.split(parts, first_slot)
-    launches = [reduce(first, limits, second.reduced)]
-    return launches + [reduce(second, limits, [])], sizes
+    return [reduce(first, limits, second.reduced), reduce(second, limits, [])], sizes

@@ -18,7 +18,7 @@ from fusile._fusion.emitter import ORIGIN, Emitter, Pass, Point, Position, Templ
 from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FOLD_LIMIT
 from fusile._fusion.schedules.cpu_map import share, task_elements
-from fusile._fusion.schedules.launch import Launch, ceil_div, power_above
+from fusile._fusion.schedules.launch import Launch, ceil_div, log2, power_above
 from fusile._fusion.spec import Spec, separate
 from fusile._runtime import Limits
 
@@ -109,6 +109,17 @@ class _Totals:
             for reduction in each.reductions:
                 self.put(reduction, at, self.emitter.identity(reduction))
 
+    def combined(self, each: Pass, count: int) -> dict[int, list[Scalar]]:
+        """Halves the run until one state is left of each reduction."""
+        b = self.emitter.builder
+        if each.reductions:
+            with b.range(1, log2(count) + 1, unroll=1) as round_:
+                half = b.primitive("shr", count, round_)
+                with b.range(0, half, independent=True) as k:
+                    for reduction in each.reductions:
+                        self.add(reduction, k, self.get(reduction, k + half))
+        return {reduction: self.get(reduction, 0) for reduction in each.reductions}
+
     def visit(self, each: Pass, at: Scalar, point: Point, states: Callable[[int], Sequence[Scalar]]) -> None:
         for reduction in each.reductions:
             self.add(
@@ -143,16 +154,13 @@ def _build_along(spec: Spec, options: Along) -> Template:
         for each in passes:
             totals.clear(each, options.totals)
             run = options.totals if each.reductions else LONGEST_PART
-            with b.range(*slow) as i, b.range(start, stop, run) as first:
-                with b.range(0, b.minimum(stop - first, run), independent=True) as k:
-                    totals.visit(each, k, (row, Position(i), Position(first + k), part), states.__getitem__)
-            for reduction in each.reductions:
-                half = options.totals // 2
-                while half:
-                    with b.range(0, half, independent=half >= 8) as k:
-                        totals.add(reduction, k, totals.get(reduction, k + half))
-                    half //= 2
-                states[reduction] = totals.get(reduction, 0)
+            with (
+                b.range(*slow) as i,
+                b.range(start, stop, run) as first,
+                b.range(0, b.minimum(stop - first, run), independent=True) as k,
+            ):
+                totals.visit(each, k, (row, Position(i), Position(first + k), part), states.__getitem__)
+            states.update(totals.combined(each, options.totals))
 
     with b.range(*share(emitter, ROWS, 0)) as flat:
         row = Position(flat)

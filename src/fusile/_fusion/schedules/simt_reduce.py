@@ -24,11 +24,26 @@ from fusile._runtime import Limits
 
 ROWS, REDUCED, PARTS = range(3)
 
+#: The running state of each reduction in each of an item's rows.
+Totals = dict[tuple[Position, int], list[Variable]]
+
 #: Work-items that keep one multiprocessor busy.
 OCCUPANCY = 2048
 
 #: The most elements of a row that one item keeps in registers.
 REGISTER_ELEMENTS = 32
+
+#: The elements of a long row that one item takes, where there are lanes enough.
+SHARE = 16
+
+#: Lanes for a row that is read again from the cache. The more there are, the fewer rows compete for it.
+LONG_ROW_LANES = 1024
+
+#: Up to this many packs side by side go to one group, which then reads one unbroken stretch.
+WHOLE_ROW = 64
+
+#: Packs that an item has in flight in a loop, if they are single elements. Vectors get half.
+LOOP_UNROLL = 8
 
 
 class Options(NamedTuple):
@@ -45,16 +60,21 @@ def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
     width = pack_width(nest, [nest.kept, nest.reduced], REDUCED if along else ROWS)
     length, group = power_above(nest.size(nest.reduced)), group_size(limits)
     if along:
-        share = max(width, 4 if length <= 128 else 8 if length <= 512 else 16)
-        most = group_size(limits, 512 if nest.revisits else group)
+        share = max(width, 4 if length <= 128 else 8 if length <= 512 else SHARE)
+        most = group
+        if nest.revisits and limits.warp:  # other compilers may not fit a large group's registers
+            most = group_size(limits, 512 if length <= 512 * REGISTER_ELEMENTS else LONG_ROW_LANES)
         lanes = min(max(length // share, 1), most)
         items = max(length // (lanes * width), 1)
+        if nest.revisits:  # items that lie past the row's end would be worked on for nothing
+            step = max(items // 8, 1)
+            items = ceil_div(nest.size(nest.reduced), lanes * width * step) * step
     else:
-        side_by_side = min(power_above(ceil_div(nest.extents[nest.kept[-1]], width)), 32, group)
+        packs = ceil_div(nest.extents[nest.kept[-1]], width)
+        side_by_side = min(power_above(packs) if packs <= WHOLE_ROW else 32, group)
         missing = ceil_div(limits.cores * OCCUPANCY * width, nest.size(nest.kept))
-        lanes = min(
-            group // side_by_side, max(length // 8, 1), group if side_by_side < 8 else power_above(missing)
-        )
+        wanted = group if side_by_side < 8 else power_above(missing)
+        lanes = min(group // side_by_side, max(length // 8, 1), wanted)
         items = length // lanes
     elements = items * width
     unroll = may_unroll and elements <= REGISTER_ELEMENTS and elements * nest.cost <= 2 * UNROLL_BUDGET
@@ -109,6 +129,7 @@ class _Kernel:
         self.part = Position(b.position("group_id", 1)) if spec.ranks[PARTS] else ORIGIN
         self.states: dict[Position, dict[int, Sequence[Scalar]]] = {position: {} for position in self.rows}
         self.exchanges: dict[object, Pointer] = {}
+        self.turn = 0
 
     def build(self) -> Template:
         b, emitter, options = self.b, self.emitter, self.options
@@ -120,29 +141,35 @@ class _Kernel:
         packs = [(pack(b.minimum(start, stop - self.width), self.width), start < stop) for start in starts]
 
         passes, row_outputs = emitter.passes([REDUCED])
-        for each in passes:
+        for number, each in enumerate(passes):
             totals = {
                 (row, reduction): [b.variable(value, name="total") for value in emitter.identity(reduction)]
                 for row in self.rows
                 for reduction in each.reductions
             }
             if packs:
-                loads = emitter.loads(each.terms(self.spec))
+                # What all rows share is in the cache, and loading it early would only take up registers.
+                loads = emitter.loads(each.terms(self.spec), along=[ROWS, REDUCED])
                 for row, (columns, _) in itertools.product(self.rows, packs):
                     for column in columns:
                         emitter.values(loads, (row, column))
                 for columns, inside in packs:
                     self._visit(each, columns, inside, totals)
             else:
-                unroll = min(
-                    4 if options.width > 1 else 8, power_below(UNROLL_BUDGET // (16 * len(emitter.live)))
-                )
-                with b.range(first, stop, step, unroll=unroll) as start:
-                    self._visit(each, pack(start, self.width), None, totals)
+                self._loop(each, first, stop, totals, backwards=number % 2 == 1)
             for (row, reduction), total in totals.items():
                 self.states[row][reduction] = self._across_lanes(self.spec.terms[reduction].detail, total)
         self._store(row_outputs, [ORIGIN], self.has_row & (self.lane == 0))
         return emitter.finish()
+
+    def _loop(self, each: Pass, first: Scalar, stop: Scalar, totals: Totals, backwards: bool) -> None:
+        """A pass that runs backwards begins where the last one left the cache warm."""
+        b, step = self.b, self.options.lanes * self.width
+        affordable = power_below(UNROLL_BUDGET // (8 * len(self.emitter.live)))
+        unroll = min(LOOP_UNROLL // min(self.options.width, 2), affordable)
+        last = first + ((stop - first - 1) & -step)
+        with b.range(first, stop, step, unroll=unroll) as start:
+            self._visit(each, pack(last - (start - first) if backwards else start, self.width), None, totals)
 
     def _values(self, terms: Sequence[int], row: Position, column: Position) -> list[Scalar]:
         return self.emitter.values(terms, (row, column, self.part), self.states[row].__getitem__)
@@ -152,7 +179,7 @@ class _Kernel:
         each: Pass,
         columns: Sequence[Position],
         inside: Scalar | None,
-        totals: dict[tuple[Position, int], list[Variable]],
+        totals: Totals,
     ) -> None:
         b = self.b
         for (row, reduction), total in totals.items():
@@ -176,30 +203,45 @@ class _Kernel:
 
     def _across_lanes(self, reducer: Reducer, state: Sequence[Scalar]) -> Sequence[Scalar]:
         """Gives every lane the state of its whole row."""
-        b, options = self.b, self.options
+        options = self.options
         distance = 1 if options.along else options.rows
         end = distance * options.lanes
-        while distance < min(end, options.warp):
-            state = reducer.merge(b, state, [b.shuffle(part, distance) for part in state])
-            distance *= 2
+        state = self._shuffled(reducer, state, distance, min(end, options.warp))
+        distance = max(distance, options.warp)
+        if options.along and 0 < options.warp < end:
+            warps, warp = end // options.warp, self.item >> log2(options.warp)
+            with self.b.when((self.item & (options.warp - 1)) == 0):
+                buffers = self._publish(state, warp, options.lanes * options.rows // options.warp)
+            self.b.barrier()
+            mine = (warp & -warps) + (self.item & (warps - 1))
+            return self._shuffled(reducer, [buffer[mine] for buffer in buffers], 1, warps)
         while distance < end:
-            count = min(end // distance, 16 if end // distance <= 16 else 8)
-            buffers = [self._exchange(number, part) for number, part in enumerate(state)]
-            b.barrier()  # an earlier exchange may still be read
-            for buffer, part in zip(buffers, state, strict=True):
-                buffer[self.item] = part
-            b.barrier()
+            count = end // distance if end // distance <= 16 else 8
+            buffers = self._publish(state, self.item, options.lanes * options.rows)
+            self.b.barrier()
             first = self.item & ~(distance * (count - 1))
             state = [buffer[first] for buffer in buffers]
             for k in range(1, count):
-                state = reducer.merge(b, state, [buffer[first + k * distance] for buffer in buffers])
+                state = reducer.merge(self.b, state, [buffer[first + k * distance] for buffer in buffers])
             distance *= count
         return state
 
-    def _exchange(self, number: int, part: Scalar) -> Pointer:
-        key = (number, part.dtype)
-        if key not in self.exchanges:
-            self.exchanges[key] = self.b.shared(
-                part.dtype, self.options.lanes * self.options.rows, "exchange"
-            )
-        return self.exchanges[key]
+    def _shuffled(
+        self, reducer: Reducer, state: Sequence[Scalar], distance: int, end: int
+    ) -> Sequence[Scalar]:
+        while distance < end:
+            state = reducer.merge(self.b, state, [self.b.shuffle(part, distance) for part in state])
+            distance *= 2
+        return state
+
+    def _publish(self, state: Sequence[Scalar], at: Scalar, length: int) -> list[Pointer]:
+        """Two sets of buffers take turns, so that a barrier lies between reading one and writing it again."""
+        self.turn ^= 1
+        buffers = []
+        for number, part in enumerate(state):
+            key = (self.turn, number, part.dtype)
+            if key not in self.exchanges:
+                self.exchanges[key] = self.b.shared(part.dtype, length, "exchange")
+            self.exchanges[key][at] = part
+            buffers.append(self.exchanges[key])
+        return buffers

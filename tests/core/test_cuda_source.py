@@ -1,0 +1,87 @@
+"""The kernels that an H100 would get for both benchmark tables compile with NVRTC. No GPU is needed."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import fusile as fs
+from fusile._dtypes import ALL
+from fusile._fusion import plan
+from fusile._fusion._warm import flatten
+from fusile._fusion.graph import base_of
+from fusile._runtime import Limits
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+import awkward
+import workloads
+
+pytest.importorskip("cuda.bindings.nvrtc", reason="NVRTC comes with the cuda extra")
+
+H100 = Limits(
+    simt=True,
+    gpu=True,
+    cores=132,
+    warp=32,
+    group_size=1024,
+    shared_bytes=48 << 10,
+    argument_bytes=32_764,
+    allocation_bytes=80 << 30,
+    memory_bytes=80 << 30,
+    float64=True,
+    blas=frozenset(),
+)
+
+CASES = {name: (*case, 0, "float32") for name, case in workloads.cases().items() if name != "bmm_512"}
+CASES |= {"cell_grad": (*workloads.gradient_cases()["cell_grad"], "float32"), **awkward.cases()}
+
+
+class Collector:
+    """Stands in for an engine while a plan is made."""
+
+    limits = H100
+
+    def __init__(self):
+        self.kernels = []
+
+    def program(self, kernel):
+        self.kernels.append(kernel)
+
+
+def kernels_for(result):
+    collector = Collector()
+    flat = flatten([base_of(x._value) for x in fs.tree.leaves(result)])
+    plan._make_plan((*flat.key[:-1], collector), None)
+    return collector.kernels
+
+
+def kernels_of_case(name):
+    f, shapes, _, differentiated, dtype = CASES[name]
+    run = fs.grad(partial(f, fs), tuple(range(differentiated))) if differentiated else partial(f, fs)
+    return kernels_for(run(*[fs.empty(shape, dtype, device="cpu") for shape in shapes]))
+
+
+@pytest.fixture(scope="module")
+def toolchain():
+    from fusile._backends.cuda.toolchain import CudaToolchain
+
+    return CudaToolchain(90)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_workloads_compile_and_keep_to_registers(toolchain, name):
+    kernels = kernels_of_case(name)
+    assert kernels
+    for kernel in kernels:
+        ptx = toolchain.assembly(toolchain.translate(kernel))
+        assert ".local" not in ptx or name == "haversine"  # sin keeps a table there, for huge arguments
+    if name in ("axpy", "gelu", "softmax", "layernorm"):
+        assert len(kernels) == 1 and "ld.global.nc.v4" in ptx and "st.global.v4" in ptx
+
+
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+def test_every_dtype_compiles_in_every_schedule(toolchain, dtype):
+    x = fs.empty((512, 512), dtype, device="cpu")
+    for kernel in kernels_for([x * x.T, x.argmax(1), x[:, :300].max(0), x[1:] + x[1:].min()]):
+        assert toolchain.compile(toolchain.translate(kernel))[:4] == b"\x7fELF"
