@@ -24,12 +24,12 @@ HOST = np.random.default_rng(0).standard_normal((8, 6))
         "d.cumsum(axis=0)",
     ],
 )
-def test_chunks_stay_on_the_device(device, program):
+def test_chunks_stay_on_the_device(quick_device, program):
     def run(x):
         return eval(program, {"np": np, "da": da, "x": x, "d": da.from_array(x, (4, 3))}).compute()
 
     found = run(fs.asarray(HOST))
-    assert type(found) is fs.Array and found.device == device
+    assert type(found) is fs.Array and found.device == quick_device
     np.testing.assert_allclose(fs.to_numpy(found), run(HOST))
 
 

@@ -34,14 +34,14 @@ def test_standard_scaler(device, sklearn):
 
 
 @pytest.mark.parametrize("solver", ["full", "covariance_eigh"])
-def test_pca(device, sklearn, solver):
+def test_pca(quick_device, sklearn, solver):
     from sklearn.decomposition import PCA
 
     def program(x):
         model = PCA(3, svd_solver=solver).fit(x)
         return model.transform(x), model.explained_variance_, model.score_samples(x)
 
-    compare(device, program, SAMPLES)
+    compare(quick_device, program, SAMPLES)
 
 
 def test_ridge(device, sklearn):
@@ -50,14 +50,14 @@ def test_ridge(device, sklearn):
     compare(device, lambda x, y: Ridge(0.5, solver="svd").fit(x, y).predict(x), SAMPLES, TARGETS)
 
 
-def test_linear_discriminant_analysis(device, sklearn):
+def test_linear_discriminant_analysis(quick_device, sklearn):
     from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
     def program(x, y):
         model = LinearDiscriminantAnalysis().fit(x, y)
         return model.predict(x), model.predict_proba(x)
 
-    compare(device, program, SAMPLES, LABELS)
+    compare(quick_device, program, SAMPLES, LABELS)
 
 
 @pytest.mark.parametrize(
@@ -74,9 +74,9 @@ def test_linear_discriminant_analysis(device, sklearn):
         "scipy.cluster.vq.whiten(x)",
     ],
 )
-def test_scipy(device, call):
+def test_scipy(quick_device, call):
     scipy = pytest.importorskip("scipy")
-    compare(device, lambda x: eval(call, {"scipy": scipy, "x": x}), SAMPLES)
+    compare(quick_device, lambda x: eval(call, {"scipy": scipy, "x": x}), SAMPLES)
 
 
 def test_einops(device):
@@ -105,11 +105,11 @@ def test_einops(device):
         "xr.dot(a, a, dim='time')",
     ],
 )
-def test_xarray(device, call):
+def test_xarray(quick_device, call):
     xr = pytest.importorskip("xarray")
 
     def program(x):
         a = xr.DataArray(x, {"site": list("abcde"), "label": ("time", LABELS)}, ["time", "site"])
         return eval(call, {"np": np, "xr": xr, "a": a}).data
 
-    compare(device, program, SAMPLES)
+    compare(quick_device, program, SAMPLES)
