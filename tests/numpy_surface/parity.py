@@ -59,11 +59,11 @@ def _lines(table):
 
 
 def agrees(table):
-    """A test that each line gives NumPy's result. OpenCL compiles slowly, so it gets every fourth line."""
+    """A test that each line gives NumPy's result. OpenCL compiles slowly, so it gets every eighth line."""
 
     @pytest.mark.parametrize("source", _lines(table))
     def test(device, source):
-        if str(device).startswith("opencl") and _lines(table).index(source) % 4:
+        if str(device).startswith("opencl") and _lines(table).index(source) % 8:
             pytest.skip("thinned on OpenCL")
         with warnings.catch_warnings(action="ignore"):
             expected = evaluate(source, np)

@@ -19,6 +19,7 @@ test_pointwise = agrees("""
     np.array_equal(m, v), np.array_equiv(m[:1], m[0]), np.array_equiv(m, v)
     np.nan_to_num(odd), np.nan_to_num(odd, nan=1, posinf=2, neginf=3)
     np.nan_to_num(k), np.nan_to_num(z * odd)
+    x, y = kept = np.sinc(v[0]), np.nan_to_num(v[0]); x += 1; y += 1; kept
     np.nan_to_num(h, copy=False); h
     np.angle(z), np.angle(v, deg=True), np.sinc(k / 2), np.isposinf(odd), np.isneginf(odd), np.isreal(z)
     np.frexp(odd), np.frexp(np.nextafter(2.0 ** np.arange(-1070, 1024, 11), 0)), np.frexp(f), np.frexp(8)

@@ -18,6 +18,7 @@ test_editing = agrees("""
     np.delete(m, [0, 0, -1], 1), np.delete(v, v > 0), np.delete(m, k), np.delete(v, [])
     np.insert(v, 0, 1), np.insert(k, -1, u), np.insert(m, 1, 9, 0), np.insert(s, 3, u, 1)
     np.insert(s, [1], u[:, None], 1), np.insert(v, k, w), np.insert(m, [3, -5, 3], 0, 1)
+    none = np.zeros(0, bool); v[none] = 1; v, v[none], c[:, none], c[b[:3, :0]], c[b[:0, :4], 1:]
     np.compress([0, 1, 1], m, 0), v.compress(v > 0), np.extract(b, m), np.trim_zeros(np.pad(k, 2), "f")
     np.choose(k % 3, [v, w, 0]), k.choose([v, w], mode="wrap"), np.choose(k, [1, 2], mode="clip")
     np.apply_along_axis(np.sum, 0, m), np.apply_along_axis(lambda r, n: np.outer(r, r) * n, 1, s, 2)

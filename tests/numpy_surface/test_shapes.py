@@ -41,7 +41,7 @@ test_padding = agrees("""
 
 test_matrices = agrees("""
     np.tril(m), np.triu(m, 1), np.tril(c, -1), np.triu(b), np.tril(u), np.triu(h)
-    np.identity(3), np.tri(3, 4, -1), np.tri(2, dtype=int)
+    np.identity(3), np.eye(2, M=3), np.tri(3, 4, -1), np.tri(2, dtype=int)
     np.diag(u), np.diag(u, -2), np.diag(m, 1), np.diag(m, 9), np.diagflat(s[:2, :2], 1)
     np.diagonal(c, -1, 2, 1), m.diagonal(), np.trace(i), c.trace(1, 1, 2)
     np.fill_diagonal(m, 0); np.fill_diagonal(s, [1, 2]); m, s, np.diag_indices_from(s)

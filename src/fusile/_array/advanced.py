@@ -113,7 +113,10 @@ def _parse(x: Array, index: tuple[Any, ...]) -> _Parsed:
 
     view = indexing.basic(x, tuple(plain))
     for mask, axis, shown in (part for part in parts if part.is_mask):
-        if mask.shape != (extents := view.shape[axis : axis + mask.ndim]):
+        extents = view.shape[axis : axis + mask.ndim]
+        if 0 in mask.shape:  # as in NumPy, an empty axis of a mask fits any extent
+            view = view[(*[slice(None)] * axis, *[slice(None if n else 0) for n in mask.shape])]
+        if mask.shape != view.shape[axis : axis + mask.ndim]:
             raise IndexError(
                 f"a boolean index of shape {mask.shape} does not match the extents {extents} "
                 f"from axis {shown} of shape {x.shape}"

@@ -294,11 +294,9 @@ def linspace(
     return (values, step) if retstep else values
 
 
-def eye(
-    n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: DeviceLike = None
-) -> Array:
-    """A matrix with ones on the `k`-th diagonal and zeros elsewhere."""
-    _, (rows, columns), dtype = _checked("eye", (n_rows, n_rows if n_cols is None else n_cols), dtype, device)
+def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+    """An `N` by `M` matrix with ones on the `k`-th diagonal and zeros elsewhere."""
+    _, (rows, columns), dtype = _checked("eye", (N, N if M is None else M), dtype, device)
     return elementwise.converted(
         iota(columns, dt.int64, device) - iota((rows, 1), dt.int64, device) == k, dtype
     )

@@ -240,7 +240,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
         largest = float(finfo(x).max)
         stand_ins = [nan, largest if posinf is None else posinf, -largest if neginf is None else neginf]
         result = select([isnan(x), x == math.inf, x == -math.inf], stand_ins, x).astype(x.dtype, copy=False)
-    return assignment.store_result("nan_to_num", None if copy else x, result)
+    return assignment.store_result("nan_to_num", None if copy else x, result[()])
 
 
 def angle(z: Any, deg: bool = False) -> Array:
@@ -253,7 +253,7 @@ def angle(z: Any, deg: bool = False) -> Array:
 def sinc(x: Any) -> Array:
     """`sin(pi * x) / (pi * x)`, and 1 at 0."""
     y = math.pi * creation.operand("sinc", x)
-    return choose_by(y == 0, 1 - y * y / 6, sin(y) / y)  # the series gives the derivatives at 0 too
+    return choose_by(y == 0, 1 - y * y / 6, sin(y) / y)[()]  # the series gives the derivatives at 0 too
 
 
 def float_power(x1: Any, x2: Any, /, out: Array | None = None) -> Array:
