@@ -6,6 +6,7 @@ curl localhost:8080/embed -d '{"texts": ["a cat", "a kitten"]}'
 import argparse
 import asyncio
 import json
+import math
 
 import numpy as np
 import pretrained
@@ -49,7 +50,8 @@ class Batcher:
 
     async def embed(self, texts):
         lengths = np.array([len(text) for text in texts])
-        is_real = np.arange(lengths.max()) < lengths[:, None]
+        width = min(16 * math.ceil(lengths.max() / 16), len(self.model.places))  # fewer shapes to plan for
+        is_real = np.arange(width) < lengths[:, None]
         tokens = np.zeros(is_real.shape, np.int32)
         tokens[is_real] = np.concatenate(texts)
         tokens, is_real = fs.to_device((tokens, is_real), self.model.places.device)

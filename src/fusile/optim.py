@@ -58,7 +58,7 @@ class _Optimizer(abc.ABC):
 
     def init(self, model: Any) -> _State:
         """The state before the first step. Half-precision parameters get a float32 master copy in it."""
-        parameters = _parameters(model)
+        parameters = _parameters(model, _trees.named(model))
         slots: dict[str, _Slots] = {}
         for name, p in parameters.items():
             slots[name] = {slot: fs.zeros_like(widened(p)) for slot in self._slot_names()}
@@ -78,7 +78,7 @@ class _Optimizer(abc.ABC):
         gradients, slots = _trees.named(grads), dict(state.slots)
         scalars: dict[Any, tuple[Array, ...]] = {}
         moved: dict[int, Array] = {}
-        for name, p in _parameters(model).items():
+        for name, p in _parameters(model, leaves).items():
             g = self._gradient(name, p, gradients, slots)
             if g is None:
                 continue
@@ -135,11 +135,11 @@ class _Optimizer(abc.ABC):
             raise ValueError(f"{type(self).__name__}: {name} must be in [0, {below}), not {value}")
 
 
-def _parameters(model: Any) -> dict[str, Array]:
+def _parameters(model: Any, leaves: dict[str, Any]) -> dict[str, Array]:
     """The leaves that are trained. A tied one is listed once, under its first name."""
     passed = set(_trees.roles(model))
     parameters = {}
-    for name, leaf in _trees.named(model).items():
+    for name, leaf in leaves.items():
         if is_floating(leaf) and id(leaf) not in passed:
             passed.add(id(leaf))
             parameters[name] = as_array(leaf)

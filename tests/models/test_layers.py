@@ -105,6 +105,21 @@ def test_activations_and_their_slopes_are_finite_far_out():
     assert all(np.isfinite(result).all() for result in fs.to_numpy(results))
 
 
+def test_masked_softmax_has_a_forward_and_a_second_derivative():
+    mask, weights = np.arange(20) % 3 > 0, normal(20, seed=1)
+
+    def slope(x):
+        p = softmax(np.where(mask, x, -np.inf))
+        return p * (weights - (p * weights).sum(-1, keepdims=True))
+
+    def masked(x):
+        return nn.softmax(x, where=mask)
+
+    check(fs.grad(lambda x: (masked(x) * weights).sum()), slope, normal(20))
+    _, tangent = fs.jvp(masked, (fs.asarray(normal(20)),), (fs.asarray(weights),))
+    assert_allclose(fs.to_numpy(tangent), slope(normal(20)), atol=1e-6)  # the Jacobian is symmetric
+
+
 def test_cross_entropy():
     labels = np.array([[0, 19, 3], [5, 5, 7]])
     logits = normal(2, 3, 20)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import warnings
 
 import numpy as np
@@ -53,6 +54,11 @@ def test_a_model_prints_as_its_structure():
     ]
 
 
+def test_slots_are_refused_since_the_tree_would_miss_them():
+    with pytest.raises(TypeError, match=r"Slim: .*__slots__"):
+        type("Slim", (nn.Module,), {"__slots__": ("weight",)})
+
+
 def test_a_mode_gives_a_new_model_with_the_same_arrays():
     model = Tied()
     fixed = nn.inference_mode(model)
@@ -65,7 +71,7 @@ def test_a_mode_gives_a_new_model_with_the_same_arrays():
 def test_a_copy_of_a_model_keeps_its_ties_and_modes(clone):
     model = clone(nn.freeze(Tied()))
     assert model.first.weight is model.last.weight
-    assert model.last.frozen
+    assert fs.grad(loss)(model, X).last.bias is None
 
 
 def sgd(p, g, slots, t, momentum=0.0, nesterov=False, weight_decay=0.0):
@@ -145,6 +151,16 @@ def test_parameters_of_one_shape_are_updated_in_one_kernel():
     with fs.profile() as profile:
         fs.synchronize(optimizer.update(model, model, state))
     assert len(profile.launches) <= 3  # the step's scalars, the parameters, and the count
+
+
+def test_a_float32_step_needs_no_float64(device):
+    if not device.name.startswith("opencl"):
+        pytest.skip("every other back end has float64")
+    with fs.profile() as profile:
+        model, optimizer = nn.Chain(Tied(), nn.Dropout(0.1)), optim.AdamW(optim.cosine_decay(0.1, 10))
+        grads = fs.grad(lambda m: nn.cross_entropy(m(X), np.arange(32) % 4))(model)
+        fs.synchronize(optimizer.update(model, optim.clip_by_global_norm(grads, 1), optimizer.init(model)))
+    assert [launch.name for launch in profile.launches if re.search(r"\bdouble", launch.source)] == []
 
 
 @pytest.mark.parametrize("replay", [False, True])

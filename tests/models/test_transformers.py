@@ -6,7 +6,6 @@ import gpt2
 import numpy as np
 import pretrained
 import pytest
-from minilm import MiniLM
 from numpy.testing import assert_allclose
 
 import fusile as fs
@@ -100,7 +99,7 @@ def test_gpt2_has_the_same_gradients(device, gpt2_folder):
         assert_allclose(fs.to_numpy(found), parameter.grad, atol=1e-3 * float(parameter.grad.abs().max()))
 
 
-def test_the_server_gives_the_same_embeddings(device, minilm_folder):
+def test_the_server_gives_the_same_embeddings(device, minilm_folder, monkeypatch):
     test_utils = pytest.importorskip("aiohttp.test_utils", reason="the server needs aiohttp")
     import embedding_server
 
@@ -112,8 +111,13 @@ def test_the_server_gives_the_same_embeddings(device, minilm_folder):
         states = [reference(torch.tensor([tokenizer.encode(text).ids])).last_hidden_state for text in TEXTS]
     expected = torch.nn.functional.normalize(torch.cat([state.mean(1) for state in states]))
 
+    served = []
+    monkeypatch.setattr(embedding_server.web, "run_app", lambda app, host, port: served.extend([app, host]))
+    embedding_server.main(["--model", str(minilm_folder)])
+    app, host = served
+    assert host == "127.0.0.1"
+
     async def ask():
-        app = embedding_server.make_app(MiniLM(*pretrained.read(minilm_folder)), tokenizer)
         async with test_utils.TestClient(test_utils.TestServer(app)) as client:
             return await (await client.post("/embed", json={"texts": TEXTS})).json()
 

@@ -1,6 +1,6 @@
 """`Module`: an object whose attributes are its tree.
 
-Its two modes, `training` and `frozen`, belong to the tree's structure and are no leaves. So `fs.jit` tells
+Its two modes, training and frozen, belong to the tree's structure and are no leaves. So `fs.jit` tells
 them apart, while a model still lines up with its gradient and its checkpoint in either mode.
 """
 
@@ -16,7 +16,7 @@ from fusile.nn._operands import is_array, is_floating
 
 _Tree = TypeVar("_Tree")
 
-_MODES = ("training", "frozen")
+_MODES = ("training", "_frozen")
 
 
 class Module:
@@ -29,7 +29,14 @@ class Module:
 
     buffers: ClassVar[tuple[str, ...]] = ()
     training = True
-    frozen = False
+    _frozen = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if vars(cls).get("__slots__"):
+            raise TypeError(
+                f"{cls.__name__}: a Module's attributes are its tree, so it cannot have __slots__"
+            )
 
     def __repr__(self) -> str:
         roles = _trees.roles(self)
@@ -39,9 +46,7 @@ class Module:
         frozen = sum(size for role, size in sizes if role is Role.FROZEN)
 
         parts = [_labelled(name, value) for name, value in self._shown()]
-        parts += [
-            f"{mode}={getattr(self, mode)}" for mode in _MODES if getattr(self, mode) != getattr(Module, mode)
-        ]
+        parts += ["training=False"] * (not self.training) + ["frozen=True"] * self._frozen
         count = f"  # {total:,} parameters" if total else ""
         count += f", {frozen:,} frozen" if frozen else ""
         return _bracketed(f"{type(self).__name__}(", parts, ")", _holds_module(_attributes(self))) + count
@@ -60,7 +65,7 @@ def freeze(model: _Tree, on: bool = True) -> _Tree:
     """The model or layer with no gradients, so that optimizers leave it alone. The arrays are shared."""
     if not _holds_module(model):
         raise TypeError(f"freeze: a {type(model).__name__} holds no Module. For arrays use fs.stop_gradient.")
-    return _in_mode(model, "frozen", on)
+    return _in_mode(model, "_frozen", bool(on))
 
 
 def _in_mode(model: _Tree, mode: str, value: bool) -> _Tree:
@@ -110,7 +115,7 @@ def _attributes(module: Module) -> dict[str, Any]:
 
 def _split(module: Module) -> tuple[Iterable[Any], Any]:
     attributes = _attributes(module)
-    return attributes.values(), (tuple(attributes), module.training, module.frozen)
+    return attributes.values(), (tuple(attributes), module.training, module._frozen)
 
 
 def _join(cls: type, data: Any, values: list[Any]) -> Any:
@@ -119,7 +124,7 @@ def _join(cls: type, data: Any, values: list[Any]) -> Any:
 
 
 def _role(module: Module, name: str) -> Role:
-    return Role.BUFFER if name in module.buffers else Role.FROZEN if module.frozen else Role.PARAMETER
+    return Role.BUFFER if name in type(module).buffers else Role.FROZEN if module._frozen else Role.PARAMETER
 
 
 _trees.register(Module, _trees.Kind(_split, _join, lambda cls, data, count: data[0], _role))

@@ -69,7 +69,7 @@ class BatchNorm(Module):
     def __call__(self, x: Any) -> Array:
         positions = ["extent"] * (np.ndim(x) - 2)
         x = widened(layer_input(self, x, self.weight, ("batch", len(self.weight), *positions)))
-        learns = self.training and not self.frozen
+        learns = self.training and not self._frozen
         mean, variance = self._statistics(x) if learns else (self.running_mean, self.running_var)
         scale = self.weight / fs.sqrt(variance + self.eps)
         along_channels = (-1, *[1] * len(positions))
