@@ -72,5 +72,7 @@ def integer_range(dtype: DType) -> range:
 
 def convert(value: Number, dtype: DType) -> Number:
     """A Python number rounded to `dtype`, with NumPy's error for an integer that does not fit."""
+    if type(value) is int and dtype.kind in "iu" and value in integer_range(dtype):
+        return value  # ten times as fast as asking NumPy
     with np.errstate(all="ignore"):
         return dtype.type(float(value.real) if dtype is bfloat16 else value).item()
