@@ -27,7 +27,7 @@ from fusile._fusion.layout import Shape, c_strides
 
 #: Repeats are settled in a table of all the places, unless that is this many times larger than the picks.
 _SPARSE = 32
-_SMALL_TABLE = 1 << 20
+_SMALL_TABLE = 1 << 16
 
 
 def assign(target: Array, selection: selecting.Selection, value: Any) -> None:
