@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,6 +24,15 @@ class Through:
     def __init__(self, x, **arguments):
         self.__dlpack__ = lambda **given: x.__dlpack__(**{**given, **arguments})
         self.__dlpack_device__ = x.__dlpack_device__
+
+
+def contents_of(capsule, name):
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+
+
+def producer_of(capsule):
+    return SimpleNamespace(__dlpack__=lambda **arguments: capsule, __dlpack_device__=lambda: (1, 0))
 
 
 @pytest.mark.parametrize("index", VIEWS)
@@ -134,12 +144,17 @@ def test_bad_requests(device):
 
 
 def test_a_capsule_serves_once():
-    capsule = np.ones(2).__dlpack__()
-    producer = Through(fs.ones(2, device="cpu"))
-    producer.__dlpack__ = lambda **arguments: capsule
+    producer = producer_of(np.ones(2).__dlpack__())
     assert fs.from_dlpack(producer).tolist() == [1, 1]
     with pytest.raises(BufferError, match="unused"):
         fs.from_dlpack(producer)
+
+
+def test_a_negative_stride_as_cupy_writes_it():
+    capsule = np.arange(6.0)[::-2].__dlpack__()
+    strides = ctypes.c_void_p.from_address(contents_of(capsule, b"dltensor") + 32).value
+    ctypes.c_int64.from_address(strides).value = (2**64 - 16) // 8
+    assert fs.from_dlpack(producer_of(capsule)).tolist() == [5, 3, 1]
 
 
 def test_a_fault_is_not_exported(sharing_device):
@@ -163,8 +178,7 @@ def test_each_side_keeps_the_other_alive_and_then_lets_go():
 def test_a_deleter_on_a_foreign_thread():
     x = fs.ones(4, device="cpu")
     capsule, exported = x.__dlpack__(max_version=(1, 0)), weakref.ref(x)
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    managed = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    managed = contents_of(capsule, b"dltensor_versioned")
     ctypes.pythonapi.PyCapsule_SetDestructor(ctypes.py_object(capsule), None)
     del x
     libc, thread, deleter = ctypes.CDLL(None), ctypes.c_ulong(), ctypes.c_void_p.from_address(managed + 16)

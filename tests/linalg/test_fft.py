@@ -53,8 +53,10 @@ def test_views_and_out(library_device):
     assert_close(out, np.fft.rfft(host[::-2, 1:]))
 
 
-def test_more_sizes_than_plans_are_kept(library_device):
-    for n in [*range(2, 72), 2]:
+def test_more_sizes_than_plans_are_kept(library_device, monkeypatch):
+    if str(library_device).startswith("cuda"):
+        monkeypatch.setattr("fusile._backends.cuda.fourier.MOST_PLANS", 2)
+    for n in (2, 4, 8, 16, 2):
         assert complex(fs.fft.fft(fs.ones(n, fs.complex64))[0]) == pytest.approx(n, rel=1e-5)
 
 

@@ -87,10 +87,16 @@ def _borrow(x: Any, may_copy: bool) -> Array:
         raise BufferError(f"from_dlpack: no dtype of Fusile's has the code, bits and lanes {tensor.dtype}")
     device_type, number = tensor.device
     engine = arguments.engine_of(f"cuda:{number}" if _KINDS[DeviceType(device_type)] == "cuda" else "cpu")
-    strides = memory.strides_or_dense(tensor.shape, tensor.strides)
+    dtype = _DTYPES[tensor.dtype]
+    strides = memory.strides_or_dense(tensor.shape, tuple(_signed(s, dtype.itemsize) for s in tensor.strides))
     read_only = bool(tensor.flags & READ_ONLY)
-    region = memory.Region(tensor.address, _DTYPES[tensor.dtype], tensor.shape, strides, read_only)
+    region = memory.Region(tensor.address, dtype, tensor.shape, strides, read_only)
     return memory.borrow(engine, region, owner, None, may_copy)
+
+
+def _signed(stride: int, itemsize: int) -> int:
+    """CuPy divides a negative byte stride as if it were unsigned, which works out only modulo 2**64."""
+    return ((stride * itemsize + 2**63) % 2**64 - 2**63) // itemsize
 
 
 def device_of(x: Array) -> tuple[DeviceType, int]:
