@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -64,6 +65,7 @@ def widened(dtype: DType) -> DType:
     return float32 if dtype is float16 or dtype is bfloat16 else dtype
 
 
+@cache
 def integer_range(dtype: DType) -> range:
     """The values that an integer dtype holds."""
     count = 1 << 8 * dtype.itemsize

@@ -81,6 +81,10 @@ def _stands_for_an_integer(part: _Part) -> bool:
 
 def _parse(x: Array, index: tuple[Any, ...]) -> _Parsed:
     arrays = {place: _as_array(x, part) for place, part in enumerate(index) if is_array(part)}
+    if len(index) == 1 and x.shape:  # the usual case needs no view
+        only = _Part(arrays[0], 0, 0)
+        if not only.is_mask or only.array.shape == x.shape:
+            return _Parsed(x, [only], 0)
     widths = [
         arrays[place].ndim
         if place in arrays and arrays[place].dtype.kind == "b"
@@ -142,7 +146,7 @@ def _resolve(parsed: _Parsed) -> tuple[Array, selection.Selection]:
         extents = part.array.shape or (1,)
         flat = _true_positions(part.array, view)
         merged = (*view.shape[:axis], math.prod(extents), *view.shape[axis + len(extents) :])
-        if (as_one_axis := views.reshaped_view(view, merged)) is not None:
+        if len(extents) > 1 and (as_one_axis := views.reshaped_view(view, merged)) is not None:
             view, merged_away, extents = as_one_axis, merged_away + len(extents) - 1, (math.prod(extents),)
         indices += _coordinates(flat, extents, axis)
     return view, selection.select(view.shape, indices, parsed.at)

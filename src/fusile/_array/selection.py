@@ -55,27 +55,33 @@ class Selection(NamedTuple):
 
     def others(self, values: Shape) -> Shape:
         """The extents or strides of the axes that are not indexed."""
-        indexed = [index.axis for index in self.indices]
-        return tuple([value for axis, value in enumerate(values) if axis not in indexed])
+        return _others(values, self.indices)
 
     def spread(self, x: Array) -> Array:
         """An array of the block's shape, made to broadcast against the result."""
-        return x.reshape(x.shape + (1,) * (len(self.shape) - self.at - len(self.block)))
+        after = len(self.shape) - self.at - len(self.block)
+        return x.reshape(x.shape + (1,) * after) if after else x
 
 
 def select(shape: Shape, indices: Sequence[Index], at: int) -> Selection:
     shapes = [index.positions.shape for index in indices]
     try:
-        block = arguments.broadcast("indexing", *shapes)
+        block = arguments.broadcast("indexing", *shapes) if len(shapes) > 1 else shapes[0]
     except ValueError:
         raise IndexError(f"index arrays of shapes {', '.join(map(str, shapes))} do not broadcast") from None
-    selection = Selection(indices, block, at, ())
-    others = selection.others(shape)
+    others = _others(shape, indices)
     if 0 not in block and (empty := [index.axis for index in indices if not shape[index.axis]]):
         raise IndexError(f"every index is out of bounds for axis {empty[0]} with size 0")
     result = (*others[:at], *block, *others[at:])
     arguments.check_size("indexing", result)
-    return selection._replace(shape=result)
+    return Selection(indices, block, at, result)
+
+
+def _others(values: Shape, indices: Sequence[Index]) -> Shape:
+    if len(indices) == len(values):
+        return ()
+    indexed = [index.axis for index in indices]
+    return tuple([value for axis, value in enumerate(values) if axis not in indexed])
 
 
 def as_positions(name: str, given: Any, engine: Engine) -> Array | np.ndarray[Any, Any]:
@@ -138,7 +144,7 @@ def addresses(view: View, selection: Selection) -> tuple[Array, Operand]:
     dtype, at = position_type(max(math.prod(view.base.shape), *view.shape)), selection.at
     shape, strides = selection.others(view.shape), selection.others(view.strides)
     # A pending range cannot be viewed below its beginning, so it begins at the window's lowest position.
-    low, high = span(shape, strides, 0)
+    low, high = span(shape, strides, 0) if shape else (0, 0)
     start = own(starts(selection.indices, view.shape, view.strides, view.offset + low, dtype))
     if low == high:
         return start, Constant(0, dtype)
@@ -156,8 +162,7 @@ def gather(x: Array, selection: Selection) -> Array:
         with lock:  # no write may come between finding the memory and becoming its reader
             (view,) = locate([as_view(x._value)])
             start, rest = addresses(view, selection)
-            place = selection.spread(start) if len(selection.shape) > selection.at + start.ndim else start
-            args = Table(view.base), place._value, rest
+            args = Table(view.base), selection.spread(start)._value, rest
             result = own(pending(view.engine, Gather(), args, x.dtype, selection.shape), True)
     if recording.is_tracked(x):
         shape, saved = x.shape, selection.saved()
