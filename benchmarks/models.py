@@ -5,7 +5,8 @@ embed     MiniLM at batch 64 of 128 tokens
 train     one AdamW step of distilgpt2 at batch 8 of 256 tokens
 conv      a 3 by 3 convolution of (32, 64, 56, 56) to 64 channels
 
-TF32 is off in both libraries. Peak memory counts the weights and the optimizer's state too.
+TF32 is off in both libraries, and in half precision both train with float32 master weights and moments.
+Peak memory counts the weights and the optimizer's state too.
 """
 
 import argparse
@@ -97,7 +98,7 @@ class Bench:
 
     def train_fusile(self, wrap):
         model, texts = GPT2(self.gpt2, self.ours(self.gpt2_weights())), self.ours(self.texts)
-        optimizer = fs.optim.AdamW(1e-4, eps=1e-4)
+        optimizer = fs.optim.AdamW(1e-4)
         state = optimizer.init(model)
 
         @wrap
@@ -114,7 +115,9 @@ class Bench:
 
     def train_torch(self, wrap):
         weights, texts = self.theirs((self.gpt2_weights(), self.texts))
-        optimizer = torch.optim.AdamW([w.requires_grad_() for w in weights.values()], 1e-4, eps=1e-4)
+        parameters = [w.requires_grad_() for w in weights.values()]
+        masters = [p.detach().float() for p in parameters]  # in float32 these are the parameters' own memory
+        optimizer = torch.optim.AdamW(masters, 1e-4)
 
         @wrap
         def forward(weights, texts):
@@ -123,9 +126,13 @@ class Bench:
 
         def train():
             loss = forward(weights, texts)
-            loss.backward()
+            for master, gradient in zip(masters, torch.autograd.grad(loss, parameters), strict=True):
+                master.grad = gradient.float()
             optimizer.step()
             optimizer.zero_grad()
+            if self.torch_dtype != torch.float32:
+                with torch.no_grad():
+                    torch._foreach_copy_(parameters, masters)
             return loss.detach()
 
         return train
