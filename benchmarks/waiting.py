@@ -93,6 +93,7 @@ async def latency(cupy):
         return asyncio.to_thread(stream.synchronize)
 
     with stream:
+        await step()  # so that its stream has been used too
         peer_idle = seconds_per_call(stream.synchronize, lambda _: None, calls=5000)
         peer_awaited = await median_seconds(step, 2000)
     report("cupy: idle synchronize", peer_idle * 1e6, "µs", f"ratio {idle / peer_idle:.2f}, goal: 1.25")

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -105,9 +106,20 @@ def test_a_platform_that_fails_when_asked_is_skipped(icd_text):
     assert run_script(code) == "opencl:0"
 
 
-def test_info_tries_every_device_and_explains_the_missing():
-    command = [sys.executable, "-m", "fusile", "info"]
-    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert report.count("test kernel: ok") == len(rt.devices())
+@cache
+def info():
+    return subprocess.run([sys.executable, "-m", "fusile", "info"], capture_output=True, text=True)
+
+
+def test_info_runs_a_kernel_on_the_device(device):
+    sections = info().stdout.split("\n\n")
+    assert any(s.startswith(f"{device}: ") and s.endswith("test kernel: ok") for s in sections), info()
+
+
+def test_info_accounts_for_every_device_and_back_end():
+    report = info().stdout
+    # A device that the suite does not run on may be broken, and the report then says so.
+    assert report.count("test kernel: ok") + report.count("FAILED") == len(rt.devices()), info()
+    assert info().returncode == ("FAILED" in report), info()
     for kind in ("cuda", "opencl"):
         assert (f"{kind}: not available" in report) != (f"{kind}:0" in rt.devices())

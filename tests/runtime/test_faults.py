@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from runtime_rig import PATIENCE, in_thread, novel_kernel, rig_for, run_script, until
 
+import fusile as fs
 from fusile import _runtime as rt
 from fusile._errors import CompileError, DeviceError, KernelError
 
@@ -36,9 +37,10 @@ def test_a_fault_marks_what_is_computed_from_it_until_overwritten_whole(rig):
 
 def test_the_launching_streams_next_wait_raises_once(rig):
     rig.fail(rig.full(1))
+    rig.engine.drain()  # an idle stream has its fault all the same
     with pytest.raises(KernelError):
-        rt.wait()
-    rt.wait()
+        fs.synchronize()
+    fs.synchronize()
     assert rig.read(rig.add(rig.full(1), 1, program=rig.checked)) == 2
 
 
@@ -176,7 +178,7 @@ def test_a_driver_fault_reaches_every_waiter_even_if_nothing_calls_back(mock):
         errors = [*statuses, *(waiter.exception(PATIENCE) for waiter in waiters)]
     assert [type(error) for error in errors] == [DeviceError] * 4
 
-    for use in (rt.wait, lambda: mock.add(x, 1), lambda: mock.read(x), lambda: mock.full(0)):
+    for use in (fs.synchronize, lambda: mock.add(x, 1), lambda: mock.read(x), lambda: mock.full(0)):
         with pytest.raises(DeviceError, match=r"can no longer be used.*status 700"):
             use()
     healthy = rig_for("cpu")

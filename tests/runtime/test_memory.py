@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from runtime_rig import rig_for
 
+import fusile as fs
 from fusile import _dtypes as dt
 from fusile import _runtime as rt
 from fusile._errors import OutOfMemoryError
@@ -50,7 +51,7 @@ def test_a_wait_releases_what_is_cached_above_the_threshold(small, monkeypatch):
     memories = [small.allocate(MIB) for _ in range(6)]
     del memories
     monkeypatch.setattr(small, "threshold", 2 * MIB)
-    rt.wait()
+    fs.synchronize()
     assert small.cached == 2 * MIB
 
 

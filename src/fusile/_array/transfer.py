@@ -20,6 +20,7 @@ from fusile._fusion.graph import Constant, Node, View, as_view, base_of, lock, s
 from fusile._fusion.layout import Shape, is_contiguous
 from fusile._fusion.operations import cast
 from fusile._runtime import Engine, Memory
+from fusile._runtime._native import wait_if_idle
 
 __all__ = ["cpu", "eval", "gpu", "synchronize", "to_device", "to_numpy"]
 
@@ -33,7 +34,8 @@ def eval(*trees: Any) -> None:
 
 def synchronize(*trees: Any) -> None:
     """Launches the pending work of the trees, and waits for it and for the current stream."""
-    _runtime.wait(launched(trees) if trees else ())
+    if trees or not wait_if_idle():
+        _runtime.wait(launched(trees))
 
 
 def launched(trees: Sequence[Any]) -> list[Memory]:

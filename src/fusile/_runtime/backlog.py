@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 MAX_ENTRIES = 16384
 MAX_HOST_BYTES = 2 << 30
+#: The helper pauses this often. Locks are not fair, so an event loop could wait for the whole backlog.
+TURN_SECONDS = 0.001
 
 Action: TypeAlias = Callable[[Queue], None]
 
@@ -152,8 +154,11 @@ class Backlog:
         self._engine.diverted = bool(self.entries) or self._engine.failure is not None
 
     def _drain(self) -> None:
+        next_pause = time.monotonic() + TURN_SECONDS
         while not Workers.stopped and self._step():
-            pass
+            if time.monotonic() > next_pause:
+                time.sleep(TURN_SECONDS / 10)
+                next_pause = time.monotonic() + TURN_SECONDS
 
     def _step(self) -> bool:
         lock = self._engine.lock

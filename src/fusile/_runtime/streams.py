@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fusile._runtime._native import Memory, bind_streams, stream_stack, wait_if_idle
+from fusile._runtime._native import Memory, bind_streams, stream_stack
 from fusile._runtime.faults import Check, Ledger, Mark
 from fusile._runtime.lanes import Fence, Lane, borrow_lane
 from fusile._runtime.waiting import Waitable
@@ -212,8 +212,7 @@ def _event_for(stream: Stream, memories: Iterable[Memory]) -> Event:
 
 def wait(memories: Iterable[Memory] = ()) -> None:
     """Blocks for the work that writes this memory, and for the current stream. Then raises faults."""
-    if memories or not wait_if_idle():
-        _event_for(current_stream(), memories).wait()
+    _event_for(current_stream(), memories).wait()
 
 
 def wait_later(memories: Iterable[Memory] = ()) -> Coroutine[Any, Any, None]:
