@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable
-from typing import Any, Self, SupportsIndex
+from typing import Any, SupportsIndex
 
 hooks: dict[str, Callable[..., Any]] = {}
 
@@ -41,10 +41,10 @@ class Protocols:
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return hooks["pickle"](self, int(protocol))
 
-    def __copy__(self: Any) -> Self:
+    def __copy__(self: Any) -> Any:
         return self.copy()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.__copy__()
 
     def __dask_tokenize__(self) -> Hashable:
