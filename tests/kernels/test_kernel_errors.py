@@ -139,11 +139,11 @@ def test_a_check_that_was_left_out_returns_when_it_is_needed(device):
             out[i] = x[i + 1]
 
     x, out = fs.arange(8), fs.zeros(8, dtype=fs.int64)
-    with fs.profile() as p:
-        shift(x, 8, out, size=8)
-        fs.synchronize()
-    assert "fault" not in p.launches[-1].source
     for arguments in [(x, 9, out), (x[1:], 8, out), (x, 8, out[:6])]:
+        with fs.profile() as p:
+            shift(x, 8, fs.zeros(8, dtype=fs.int64), size=8)
+            fs.synchronize()
+        assert "fault" not in p.launches[-1].source
         shift(*arguments, size=8)
         with pytest.raises(IndexError):
             fs.synchronize()

@@ -69,7 +69,8 @@ class DeviceFunction(ABC, Generic[V]):
             raise KernelArgumentError(
                 f"{self.__name__}: something differs each time it is read. Pass its value instead."
             )
-        self._variants[key] = (variant, *self._variants.get(key, ())[: MOST_VARIANTS - 1])
+        # Last, or one that keeps a bounds check would take over the calls that ran without it.
+        self._variants[key] = (*self._variants.get(key, ()), variant)[-MOST_VARIANTS:]
         return variant, *bound
 
 
