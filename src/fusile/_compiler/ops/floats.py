@@ -58,6 +58,13 @@ def floor_divide(b: Builder, x: Scalar, y: Scalar) -> Scalar:
     return b.select(y == 0, plain, b.select(nearly == 0, b.copysign(0, plain), whole))
 
 
+def hypot(b: Builder, x: Scalar, y: Scalar) -> Scalar:
+    """A leg too short to matter is left out: CUDA's function rounds the largest double up to infinity."""
+    long, short = b.maximum(abs(x), abs(y)), b.minimum(abs(x), abs(y))
+    negligible = short <= long * (math.sqrt(np.finfo(x.dtype).eps) / 2)
+    return b.select(negligible, long, b.call("hypot", x, y))
+
+
 def logaddexp(b: Builder, x: Scalar, y: Scalar) -> Scalar:
     return b.maximum(x, y) + b.select(x == y, math.log(2), b.log1p(b.exp(-abs(x - y))))
 

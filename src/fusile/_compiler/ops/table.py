@@ -295,12 +295,13 @@ atanh = _function("atanh", np.arctanh, complexes.atanh, lambda x: 1 / ((1 - x) *
 atan2 = _function(
     "atan2", np.arctan2, None, lambda x, y: y / (x * x + y * y), lambda x, y: -x / (x * x + y * y)
 )
-hypot = _function(
+hypot = _op(
     "hypot",
     np.hypot,
-    None,
+    {"f": floats.hypot},
     lambda xp, x, out: slopes.leg(xp, x, out),
     lambda xp, y, out: slopes.leg(xp, y, out),
+    cost=25,
 )
 logaddexp = _op(
     "logaddexp",
