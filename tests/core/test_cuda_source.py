@@ -17,6 +17,8 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import awkward
 import workloads
 
+del sys.path[0]  # its other modules have the names of packages that tests import
+
 pytest.importorskip("cuda.bindings.nvrtc", reason="NVRTC comes with the cuda extra")
 
 H100 = Limits(

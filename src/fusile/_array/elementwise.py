@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import arguments, creation, recording, transfer
+from fusile._array import arguments, creation, recording, slopes, transfer
 from fusile._array.arguments import DeviceLike
 from fusile._array.array import Array, Mode, own
 from fusile._compiler import ops
-from fusile._compiler.op import OPS, Op, Type, Typed
+from fusile._compiler.op import Op, Type
 from fusile._dtypes import DType
-from fusile._fusion._warm import Apply, configure
+from fusile._fusion._warm import Apply
 from fusile._fusion.evaluation import pending
 from fusile._fusion.graph import Constant, Operand
 from fusile._fusion.layout import Shape
@@ -47,7 +46,7 @@ def _apply(op: Op, *operands: Any) -> Array:
     )
     result = own(pending(engine, typed, args, typed.output, shape), op is not ops.where)
     if _tapes:
-        _record(typed, result, *operands)
+        slopes.record(typed, result, *operands)
     return result
 
 
@@ -134,53 +133,3 @@ def converted(x: Array, dtype: DType, shape: Shape | None = None) -> Array:
 
 def as_dtype(x: Array, dtype: DType) -> Array:
     return x if x._value.dtype is dtype else converted(x, dtype)
-
-
-class _Namespace:
-    """The op table over arrays, for the formulas of slopes."""
-
-    def __getattr__(self, name: str) -> Any:
-        op = OPS[name]
-        self.__dict__[name] = function = Apply(op, partial(_apply, op))
-        return function
-
-    astype = staticmethod(as_dtype)
-
-
-_NAMESPACE = _Namespace()
-_PLACES = {"x": 0, "y": 1, "z": 2}
-
-
-def _record(typed: Typed, result: Array, *operands: Any) -> None:
-    slopes, saved = typed.op.slopes, {}
-    edges: list[recording.Edge | None] = [None] * len(slopes)
-    for place, slope in enumerate(slopes):
-        if slope and (edge := recording.edge_to(operands[place])):
-            edges[place] = edge
-            for name in slope.values:
-                saved[name] = result
-    if not any(edges) or typed.output not in recording.DIFFERENTIABLE:
-        return
-    recording.record_edges(result, edges, partial(_pullback, slopes, saved))
-    for name in saved:
-        x, dtype = (
-            (result, typed.output)
-            if name == "out"
-            else (operands[_PLACES[name]], typed.inputs[_PLACES[name]])
-        )
-        if type(x) is Array:
-            saved[name] = recording.save(x) if x.dtype is dtype else converted(x, dtype)
-        else:  # in the op's own dtype, which a Python number alone would not say
-            saved[name] = own(pending(result._value.engine, cast(dtype), (constant(x, dtype),), dtype, ()))
-
-
-def _pullback(
-    slopes: Sequence[Any], saved: dict[str, Array], g: Array, wanted: Sequence[bool]
-) -> list[Array | None]:
-    pulled = []
-    for place, want in enumerate(wanted):
-        pulled.append(slopes[place].times(_NAMESPACE, g, saved) if want else None)
-    return pulled
-
-
-configure(tapes=_tapes, record=_record)

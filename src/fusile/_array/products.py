@@ -84,19 +84,15 @@ def _matrices(a: Array, b: Array) -> Array:
                 return _matrices(rows, b).reshape(*a.shape[:-1], b.shape[-1])
     dtype = left.dtype if left.dtype is right.dtype else ops.result_type(left.dtype, right.dtype)
     result = own(fusion.matmul(left, right, batch, dtype))
-    if recording.tapes and recording.is_tracked(a, b):
+    if recording.tapes:
         _record(a, b, result)
     return result
 
 
 def _record(a: Array, b: Array, result: Array) -> None:
-    left = recording.save(a) if recording.is_tracked(b) else None
-    right = recording.save(b) if recording.is_tracked(a) else None
-
     def pullback(g: Array, wanted: Sequence[bool]) -> list[Array | None]:
-        return [
-            _matrices(g, right.mT) if wanted[0] and right is not None else None,
-            _matrices(left.mT, g) if wanted[1] and left is not None else None,
-        ]
+        return [_matrices(g, right.mT) if wanted[0] else None, _matrices(left.mT, g) if wanted[1] else None]
 
-    recording.record(result, [a, b], pullback)
+    from_a, from_b = recording.record(result, (a, b), pullback)
+    left: Any = from_b and recording.save(a)
+    right: Any = from_a and recording.save(b)

@@ -18,7 +18,11 @@ from typing import Any, TypeAlias
 from fusile import _dtypes as dt
 from fusile._array.array import Array
 from fusile._dtypes import DType
+from fusile._fusion._warm import Variable as Variable
+from fusile._fusion._warm import configure
 from fusile._fusion._warm import detached as detached
+from fusile._fusion._warm import edge_to as edge_to
+from fusile._fusion._warm import record as record
 from fusile._fusion.layout import Shape
 
 #: Takes the cotangent of the output (a list, with None for zero, if `record` was given a list) and
@@ -32,23 +36,11 @@ Window: TypeAlias = tuple[Shape, Shape, int]
 
 
 class Tape:
-    __slots__ = ("is_open", "records", "thread")
+    __slots__ = ("records", "thread")
 
     def __init__(self) -> None:
-        self.is_open = True
         self.thread = threading.get_ident()
         self.records: list[Record] = []
-
-
-class Variable:
-    """One version of an array's contents, and the tapes whose arguments it depends on."""
-
-    __slots__ = ("dtype", "shape", "tapes")
-
-    def __init__(self, array: Array, depends_on: tuple[Tape, ...]) -> None:
-        self.dtype: DType = array.dtype
-        self.shape: Shape = array.shape
-        self.tapes = depends_on
 
 
 #: An operand: the variable that it reads, and the view through which, if any.
@@ -61,6 +53,8 @@ DIFFERENTIABLE = frozenset([*dt.FLOATS, *dt.COMPLEX])
 
 #: The open tapes of all threads. Operations look no further while it is empty.
 tapes: list[Tape] = []
+
+configure(tapes=tapes, differentiable=DIFFERENTIABLE)
 
 
 def is_tracked(*values: Any) -> bool:
@@ -76,47 +70,6 @@ def tapes_of(values: Sequence[Any]) -> list[Tape]:
 
 def is_differentiable(dtype: DType) -> bool:
     return dtype in DIFFERENTIABLE
-
-
-def edge_to(x: Any) -> Edge | None:
-    """None unless `x` is a tracked array."""
-    if type(x) is Array:
-        base = x._base
-        variable = x._variable if base is None else base._variable
-        for tape in variable.tapes if variable else ():
-            if tape.is_open:
-                view: Any = x._value
-                return variable, None if base is None else (view.shape, view.strides, view.offset)  # type: ignore[return-value]
-    return None
-
-
-def record(
-    outputs: Array | Sequence[Array], inputs: Sequence[Any], pullback: Pullback, consumes: bool = False
-) -> None:
-    """Makes the outputs, which own their nodes, depend on those inputs that are tracked arrays."""
-    record_edges(outputs, list(map(edge_to, inputs)), pullback, consumes)
-
-
-def record_edges(
-    outputs: Array | Sequence[Array], edges: Sequence[Edge | None], pullback: Pullback, consumes: bool = False
-) -> None:
-    depends_on: tuple[Tape, ...] = ()
-    for edge in edges:
-        for tape in edge[0].tapes if edge else ():
-            if tape.is_open and tape not in depends_on:
-                depends_on += (tape,)
-    variables: Any
-    if type(outputs) is Array:
-        variables = outputs._variable = (
-            Variable(outputs, depends_on) if outputs.dtype in DIFFERENTIABLE else None
-        )
-    else:
-        variables = [Variable(x, depends_on) if x.dtype in DIFFERENTIABLE else None for x in outputs]
-        for output, variable in zip(outputs, variables, strict=True):
-            output._variable = variable
-    if variables is not None:
-        for tape in depends_on:
-            tape.records.append((variables, edges, pullback, consumes))
 
 
 def save(x: Any) -> Any:

@@ -140,7 +140,6 @@ class _Forward:
             self.value, self.aux = result if has_aux else (result, None)
             self.edges = [recording.edge_to(output) for output in tree.leaves(self.value)]
         finally:
-            self.tape.is_open = False
             recording.tapes.remove(self.tape)
             self.records, self.tape.records = self.tape.records, []  # results must not keep them alive
         self.variables = [None if alias is None else alias._variable for alias in self.inputs]
@@ -166,8 +165,9 @@ class _Forward:
         x = creation.operand("grad", leaf)
         alias = x.copy() if recording.edge_to(x) else recording.detached(x)
         if alias._variable is None:
-            alias._variable = Variable(alias, ())
-        alias._variable.tapes += (self.tape,)
+            alias._variable = Variable(alias, (self.tape,))
+        else:
+            alias._variable.tapes += (self.tape,)
         alias._mode = Mode.DIFFERENTIATED
         return alias
 

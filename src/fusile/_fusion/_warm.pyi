@@ -1,8 +1,8 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 from fusile._array.array import Array, Mode
-from fusile._array.recording import Variable
+from fusile._array.recording import Edge, Pullback, Tape
 from fusile._dtypes import DType, Number
 from fusile._fusion.layout import Shape
 from fusile._fusion.plan import Plan
@@ -57,6 +57,15 @@ class Flat:
     items: list[Node | View | Table | Constant]
     def replay(self, plan: Plan, /) -> None: ...
 
+@final
+class Variable:
+    """One version of an array's contents, and the tapes whose arguments it depends on."""
+
+    dtype: DType
+    shape: Shape
+    tapes: tuple[Tape, ...]
+    def __init__(self, array: Array, tapes: tuple[Tape, ...], /) -> None: ...
+
 class Handle:
     _value: Node | View
     _base: Array | None  # the array that owns a view's node
@@ -79,3 +88,10 @@ def detached(x: Array, /) -> Array:
     """The present value of `x`, untracked: a pending copy, which is free unless `x` is written."""
 
 def window(x: Array, shape: Shape, strides: Shape, offset: int, mode: Mode | None = None, /) -> Array: ...
+def edge_to(x: Any, /) -> Edge | None:
+    """None unless `x` is an array that an open tape tracks."""
+
+def record(
+    outputs: Array | Sequence[Array], inputs: Sequence[Any], pullback: Pullback, consumes: bool = False, /
+) -> list[Edge | None]:
+    """Makes the outputs, which own their nodes, depend on the tracked inputs. Gives the inputs' edges."""

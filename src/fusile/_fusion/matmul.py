@@ -36,8 +36,10 @@ def matmul(a: Value, b: Value, batch: Shape, dtype: DType) -> Node:
     small = k <= FOLD_LIMIT and (min(m, n) <= FOLD_LIMIT or math.prod(shape) * k <= TINY)
     if small or min(m, n) == 1 or m * n <= FOLD_LIMIT:
         return _as_reduction(a, b, shape, dtype)
+    if a.dtype is not b.dtype:
+        a, b = _converted(a, dtype), _converted(b, dtype)
     with lock:
-        return _as_gemm(_converted(a, dtype), _converted(b, dtype), shape)
+        return _as_gemm(a, b, shape)
 
 
 def _as_reduction(a: Value, b: Value, shape: Shape, dtype: DType) -> Node:
@@ -100,9 +102,14 @@ def _readable(value: Value) -> View:
     """The operand where it lies if BLAS can read it there, else a copy."""
     own = as_view(value)
     for view in (through_copies(own), own):
-        if _orientation(view.shape[-2:], view.strides[-2:]) and min(view.strides) >= 0:
+        if _suits_blas(view.shape, view.strides):
             return view
     return _dense(own, value.shape[:-2])
+
+
+@lru_cache(maxsize=1024)
+def _suits_blas(shape: Shape, strides: Shape) -> bool:
+    return min(strides) >= 0 and _orientation(shape[-2:], strides[-2:]) is not None
 
 
 def _dense(view: View, batch: Shape) -> View:

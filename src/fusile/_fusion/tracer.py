@@ -261,13 +261,17 @@ class _Tracer:
             return self._add(
                 Kind.CONSTANT, arg.dtype, self.constants.setdefault(arg.value, len(self.constants))
             )
-        if self.written and arg.source is self.written[0].source and arg.number not in self.context.apart:
-            # One item may read what another writes, unless each reads just the element that it writes.
-            if arg.op is Special.TABLE or arg.number not in self.context.aligned or walk != self.written[1]:
-                raise Cut(next(e for e in self.requests if e.op is Special.WRITE).args[1].source)
+        if self._races_with_the_write(arg, walk):
+            raise Cut(next(entry for entry in self.requests if entry.op is Special.WRITE).args[1].source)
         return self._add(
             Kind.TABLE if arg.op is Special.TABLE else Kind.LOAD, arg.dtype, self._access(arg, walk)
         )
+
+    def _races_with_the_write(self, arg: Entry, walk: Walk) -> bool:
+        """One item may read what another writes, unless each reads just the element that it writes."""
+        if not self.written or arg.source is not self.written[0].source or arg.number in self.context.apart:
+            return False
+        return arg.op is Special.TABLE or arg.number not in self.context.aligned or walk != self.written[1]
 
     def _destination(self, member: Entry, walk: Walk) -> int | None:
         if member is self.context.effect:

@@ -3,15 +3,6 @@
 
 #define MOST_OPERANDS 3
 
-typedef struct Handle {
-    PyObject_HEAD
-    PyObject *value;     /* a node or a view */
-    struct Handle *base; /* the array that owns a view's node */
-    PyObject *mode, *variable, *weak_references;
-} Handle;
-
-static bool is_array(PyObject *object) { return (PyObject *)Py_TYPE(object) == settings.Array; }
-
 /* Steals `value`, which may be NULL after an error. */
 static PyObject *new_array(PyObject *value, Handle *base, PyObject *mode) {
     Handle *self = value ? (Handle *)PyType_GenericAlloc((PyTypeObject *)settings.Array, 0) : NULL;

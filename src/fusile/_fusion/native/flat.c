@@ -117,9 +117,7 @@ FUNCTION(flatten) {
 
 enum { PROGRAM, GRID, GROUP, SLOTS, PACK, SCALARS, PATCHES, OVERWRITTEN, ALLOCATE, RELEASE };
 
-#define AT(sequence, i) PySequence_Fast_GET_ITEM(sequence, i)
 #define INDEX_AT(sequence, i) PyLong_AsSsize_t(AT(sequence, i))
-#define EACH(i, sequence) for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence); i++)
 
 static PyObject *packed_scalars(Flat *flat, PyObject *step) {
     PyObject *scalars = PyList_AsTuple(AT(step, SCALARS)), *patches = AT(step, PATCHES);

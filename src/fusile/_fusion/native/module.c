@@ -32,7 +32,8 @@ static PyModuleDef definition = {
     .m_size = -1,
     .m_methods = (PyMethodDef[]){
         {"configure", (PyCFunction)(void (*)(void))configure, METH_VARARGS | METH_KEYWORDS},
-        FAST(pending), FAST(is_copy), FAST(flatten), FAST(own), FAST(detached), FAST(window), {0},
+        FAST(pending), FAST(is_copy), FAST(flatten), FAST(own), FAST(detached), FAST(window),
+        FAST(edge_to), FAST(record), {0},
     },
 };
 
@@ -40,7 +41,8 @@ PyMODINIT_FUNC PyInit__warm(void) {
 #define INTERN(name) \
     if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
     NAMES(INTERN)
-    PyTypeObject *types[] = {&NodeType, &ViewType, &TableType, &ConstantType, &FlatType, &HandleType, &ApplyType};
+    PyTypeObject *types[] = {&NodeType, &ViewType, &TableType, &ConstantType, &FlatType,
+                             &HandleType, &ApplyType, &VariableType};
     PyObject *module = PyModule_Create(&definition);
     if (!module) return NULL;
     int status = PyModule_AddIntMacro(module, ALIGNMENT_BITS);

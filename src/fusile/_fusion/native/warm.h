@@ -57,16 +57,25 @@ typedef struct {
     PyObject *real, *imag; /* imag is NULL unless the dtype is complex */
 } Constant;
 
-extern PyTypeObject NodeType, ViewType, TableType, ConstantType, FlatType, HandleType, ApplyType;
+/* The base of `Array`. */
+typedef struct Handle {
+    PyObject_HEAD
+    PyObject *value;     /* a node or a view */
+    struct Handle *base; /* the array that owns a view's node */
+    PyObject *mode, *variable, *weak_references;
+} Handle;
+
+extern PyTypeObject NodeType, ViewType, TableType, ConstantType, FlatType, HandleType, ApplyType, VariableType;
 
 /* What Python supplies through `configure`. */
 #define SETTINGS(X)                                                                                     \
     X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast) X(cast) X(Reduction) X(float32) X(float64) X(convert)  \
-    X(boundaries) X(note_birth) X(check_dtype) X(cut) X(Array) X(WRITABLE) X(SCALAR) X(tapes) X(record)
+    X(boundaries) X(note_birth) X(check_dtype) X(cut) X(Array) X(WRITABLE) X(SCALAR) X(tapes)          \
+    X(differentiable) X(record)
 
 /* Attribute names, interned. */
 #define NAMES(X) \
-    X(allocate) X(float64) X(inputs) X(launch) X(limits) X(nbytes) X(output) X(resolved) X(simplifies)
+    X(allocate) X(float64) X(inputs) X(launch) X(limits) X(nbytes) X(output) X(records) X(resolved) X(simplifies)
 
 #define FIELD(name) PyObject *name;
 extern struct Settings { SETTINGS(FIELD) } settings;
@@ -80,6 +89,12 @@ extern struct Names { NAMES(FIELD) } names;
 #define ALIGNMENT_BITS 15
 
 #define READABLE(type, name) {#name, T_OBJECT, offsetof(type, name), READONLY, NULL}
+
+/* For a list or a tuple. */
+#define AT(sequence, i) PySequence_Fast_GET_ITEM(sequence, i)
+#define EACH(i, sequence) for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence); i++)
+
+static inline bool is_array(PyObject *object) { return (PyObject *)Py_TYPE(object) == settings.Array; }
 
 static inline bool is_pending(const Node *node) { return node->memory == Py_None; }
 
@@ -105,3 +120,5 @@ FUNCTION(flatten);
 FUNCTION(own);
 FUNCTION(detached);
 FUNCTION(window);
+FUNCTION(edge_to);
+FUNCTION(record);

@@ -17,10 +17,6 @@ from fusile._runtime import Limits
 
 GROUP = 256
 
-#: What an item takes of an operand that is not aligned, in bytes and at most in elements.
-SPREAD_BYTES = 16
-MOST_ITEMS = 8
-
 #: About how many instructions a kernel may grow to by unrolling.
 UNROLL_BUDGET = 2048
 
@@ -66,8 +62,7 @@ def schedule(nest: Nest, limits: Limits) -> Launch:
     axes = [nest.kept]
     width = pack_width(nest, axes, 0, ragged=True)
     in_flight = width * max((access.dtype.itemsize for access in nest.streams), default=4)
-    wanted = max((ACCESS_BYTES if width > 1 else SPREAD_BYTES) // in_flight, 1)
-    items = min(wanted, MOST_ITEMS, power_below(UNROLL_BUDGET // (nest.cost * width)))
+    items = min(max(ACCESS_BYTES // in_flight, 1), 4, power_below(UNROLL_BUDGET // (nest.cost * width)))
     options = Flat(group, width, items if nest.kept else 1)
     grid = ceil_div(nest.size(nest.kept), group * width * options.items)
     return Launch(_build_flat, options, *separate(nest, axes, {}, 0, width), (grid, 1, 1))

@@ -33,14 +33,11 @@ OCCUPANCY = 2048
 #: The most elements of a row that one item keeps in registers.
 REGISTER_ELEMENTS = 32
 
-#: The elements of a long row that one item takes, where there are lanes enough.
-SHARE = 16
+#: What one item takes of a long row, where there are lanes enough. Half or twice as much is 5% slower.
+SHARE_BYTES = 64
 
 #: Lanes for a row that is read again from the cache. The more there are, the fewer rows compete for it.
 LONG_ROW_LANES = 1024
-
-#: Up to this many packs side by side go to one group, which then reads one unbroken stretch.
-WHOLE_ROW = 64
 
 #: Packs that an item has in flight in a loop, if they are single elements. Vectors get half.
 LOOP_UNROLL = 8
@@ -60,7 +57,9 @@ def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
     width = pack_width(nest, [nest.kept, nest.reduced], REDUCED if along else ROWS)
     length, group = power_above(nest.size(nest.reduced)), group_size(limits)
     if along:
-        share = max(width, 4 if length <= 128 else 8 if length <= 512 else SHARE)
+        widest = max((access.dtype.itemsize for access in nest.streams), default=4)
+        most_elements = min(max(SHARE_BYTES // widest, 8), REGISTER_ELEMENTS)
+        share = max(width, 4 if length <= 128 else 8 if length <= 512 else most_elements)
         most = group
         if nest.revisits and limits.warp:  # other compilers may not fit a large group's registers
             most = group_size(limits, 512 if length <= 512 * REGISTER_ELEMENTS else LONG_ROW_LANES)
@@ -71,7 +70,7 @@ def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
             items = ceil_div(nest.size(nest.reduced), lanes * width * step) * step
     else:
         packs = ceil_div(nest.extents[nest.kept[-1]], width)
-        side_by_side = min(power_above(packs) if packs <= WHOLE_ROW else 32, group)
+        side_by_side = min(power_above(packs), 32, group)
         missing = ceil_div(limits.cores * OCCUPANCY * width, nest.size(nest.kept))
         wanted = group if side_by_side < 8 else power_above(missing)
         lanes = min(group // side_by_side, max(length // 8, 1), wanted)
