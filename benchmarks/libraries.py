@@ -10,7 +10,7 @@ import fusile as fs
 
 
 class Library:
-    """`function(f, n)` is `f` as this library runs it, or its gradient in `n` arguments; None if it has none."""
+    """`function(f, n)` is `f` as this library runs it, or its gradient in `n` arguments, or else None."""
 
     def function(self, f, differentiated):
         return None if differentiated else partial(f, self.xp)

@@ -43,8 +43,9 @@ class Structure(NamedTuple):
         return _kinds[self.cls].join(self.cls, self.data, children)  # type: ignore[union-attr]
 
     def keys(self) -> Sequence[Any]:
-        kind = self.cls and _kinds[self.cls]
-        return kind.keys(self.cls, self.data, len(self.children)) if kind and self.cls else ()
+        if self.cls is None or (kind := _kinds[self.cls]) is None:
+            return ()
+        return kind.keys(self.cls, self.data, len(self.children))
 
     def paths(self) -> list[tuple[Any, ...]]:
         """For each leaf, the attribute names, keys and indices that lead to it."""
@@ -77,6 +78,10 @@ def by_position(cls: type, data: Any, count: int) -> Sequence[Any]:
     return range(count)
 
 
+def _by_field(cls: Any, data: Any, count: int) -> Sequence[Any]:
+    return cls._fields
+
+
 def _split_attributes(node: Any) -> tuple[Iterable[Any], Any]:
     return vars(node).values(), tuple(vars(node))
 
@@ -98,7 +103,7 @@ def _split_dict(node: dict[Any, Any]) -> tuple[Iterable[Any], Any]:
 
 
 def _join_dict(cls: type, data: Any, values: list[Any]) -> Any:
-    node = cls(data[1]) if issubclass(cls, defaultdict) else cls()
+    node: Any = cls(data[1]) if issubclass(cls, defaultdict) else cls()
     for key, value in zip(data[0], values, strict=True):
         node[key] = value
     return node
@@ -109,7 +114,7 @@ ATTRIBUTES = Kind(_split_attributes, _join_attributes, lambda cls, names, count:
 
 _DATACLASS = ATTRIBUTES._replace(split=_split_fields)
 _SEQUENCE = Kind(lambda node: (node, None), lambda cls, data, values: cls(values), by_position)
-_NAMED_TUPLE = Kind(_SEQUENCE.split, lambda cls, _, values: cls(*values), lambda cls, _, count: cls._fields)  # type: ignore[attr-defined]
+_NAMED_TUPLE = Kind(_SEQUENCE.split, lambda cls, data, values: cls(*values), _by_field)
 
 _registered: dict[type, Kind] = {
     tuple: _SEQUENCE,
@@ -121,7 +126,7 @@ _registered: dict[type, Kind] = {
 class _Kinds(dict[type, Kind | None]):
     def __missing__(self, cls: type) -> Kind | None:
         base = next((base for base in cls.__mro__ if base in _registered), None)
-        kind = base and _registered[base]
+        kind = _registered[base] if base else None
         if base is tuple and hasattr(cls, "_fields"):
             kind = _NAMED_TUPLE
         elif base is None and dataclasses.is_dataclass(cls):

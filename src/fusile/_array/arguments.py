@@ -37,7 +37,7 @@ def is_operand(value: Any) -> bool:
 def integers(name: str, values: Any) -> Shape:
     """One integer or several, as a tuple."""
     try:
-        if isinstance(values, tuple | list) or getattr(values, "ndim", 0) or isinstance(values, range):
+        if isinstance(values, tuple | list | range) or getattr(values, "ndim", 0) > 0:
             return tuple([operator.index(value) for value in values])
         return (operator.index(values),)
     except TypeError:
@@ -94,8 +94,9 @@ def broadcast(name: str, *shapes: Shape) -> Shape:
             if result[axis] == 1:
                 result[axis] = extent
             elif extent != 1 and extent != result[axis]:
+                listed = " and ".join(map(str, shapes))
                 raise ValueError(
-                    f"{name}: cannot broadcast shapes {' and '.join(map(str, shapes))}: {result[axis]} != {extent}. "
+                    f"{name}: cannot broadcast shapes {listed}: {result[axis]} != {extent}. "
                     "Axes are matched from the right; x[:, None] adds one of length 1."
                 )
     found = tuple(result)

@@ -251,10 +251,9 @@ def arange(
     first, second = (dt.convert(x, dtype) for x in (start, start + step))
     wide = dt.widened(dtype)
     steps = iota(count, wide, device)
+    delta: Any = second - first
     if dt.kind(dtype) in "iu":
-        delta = np.array((second - first) % 2**64, np.uint64).astype(dtype)[()]  # type: ignore[operator]
-    else:
-        delta = second - first
+        delta = np.array(delta % 2**64, np.uint64).astype(dtype)[()]
     return elementwise.as_dtype(steps if (first, delta) == (0, 1) else first + steps * delta, dtype)
 
 

@@ -33,8 +33,9 @@ def operate(op: Op, a: Any, b: Any) -> Array:
     return apply(op, a, b) if arguments.is_operand(a) and arguments.is_operand(b) else NotImplemented
 
 
-def _apply(op: Op, *operands: Any) -> Array:
-    engine, shape, operands = prepare(op.name, operands)
+def _apply(op: Op, *given: Any) -> Array:
+    operands: Sequence[Any]
+    engine, shape, operands = prepare(op.name, given)
     if op.simplifies:
         op, operands = ops.simplify(op, operands)
     typed = op.resolve(tuple([type_of(x) for x in operands]))
@@ -55,7 +56,7 @@ apply = Apply(None, _apply)
 
 
 def prepare(name: str, operands: Sequence[Any]) -> tuple[Engine, Shape, tuple[Any, ...]]:
-    """The operands' device and broadcast shape, and the operands as arrays, Python numbers or NumPy scalars."""
+    """The device, the broadcast shape, and the operands as arrays, Python numbers or NumPy scalars."""
     engine, shape, plain = None, None, True
     for x in operands:
         if type(x) is Array:
@@ -78,9 +79,12 @@ def _adopt(name: str, x: Any, engine: Engine | None) -> Any:
         return x
     if isinstance(x, bool) or (isinstance(x, np.ndarray) and not x.shape):
         return np.asarray(x)[()]
-    for number in (int, float, complex):
-        if isinstance(x, number):
-            return number(x)
+    if isinstance(x, int):
+        return int(x)
+    if isinstance(x, float):
+        return float(x)
+    if isinstance(x, complex):
+        return complex(x)
     return creation.implicit(name, x, engine)
 
 

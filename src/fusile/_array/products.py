@@ -16,7 +16,7 @@ __all__ = ["batched_mul", "matmul", "matvec"]
 
 
 def matmul(x1: Any, x2: Any, /, out: Array | None = None) -> Array:
-    """The matrix product. Leading axes broadcast, and a 1-d operand is a row on the left, a column on the right."""
+    """The matrix product. Leading axes broadcast. A vector is a row on the left, a column on the right."""
     a, b = creation.operands("matmul", x1, x2)
     _check_inner("matmul", a.shape, b.shape)
     if a.ndim > 1 and b.ndim > 1:
@@ -37,7 +37,7 @@ def matvec(x1: Any, x2: Any, /) -> Array:
 
 
 def batched_mul(a: Any, b: Any, batch_axis: int = 0) -> Array:
-    """The product of two batches of matrices, with the batch along `batch_axis`: 0, or -1 for batch-last data.
+    """The product of two batches of matrices along `batch_axis`: 0, or -1 for batch-last data.
 
     A batch of one, or a plain matrix, is used for every member of the other batch.
     """

@@ -140,7 +140,7 @@ def var(
     where: Any = True,
     correction: float | None = None,
 ) -> Array:
-    """The variance over `axis`. The divisor is the count less `ddof`, which `correction` is another name for."""
+    """The variance over `axis`. The divisor is the count less `ddof`, also called `correction`."""
     variance, dtype = _variance("var", x, axis, dtype, ddof, correction, keepdims, where)
     return assignment.store_result("var", out, elementwise.as_dtype(variance, dtype))
 

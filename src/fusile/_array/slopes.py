@@ -33,9 +33,9 @@ class _Arrays:
 class _Pull:
     """A cotangent times an op's slope in one operand.
 
-    It is one elementwise operation, whose formula is spelled out inside the kernel. That keeps a backward pass
-    as cheap for the host as a forward one. Only a pass that is itself being differentiated needs the formula
-    as operations on arrays.
+    It is one elementwise operation, whose formula is spelled out inside the kernel. That keeps a backward
+    pass as cheap for the host as a forward one. Only a pass that is itself being differentiated needs the
+    formula as operations on arrays.
     """
 
     def __init__(self, typed: Typed, place: int, slope: Slope) -> None:
@@ -76,7 +76,7 @@ def _pulls(typed: Typed) -> list[_Pull | None]:
     """One for each operand. There are none if the result has no gradient."""
     if typed.output not in recording.DIFFERENTIABLE or not any(typed.op.slopes):
         return []
-    return [slope and _Pull(typed, place, slope) for place, slope in enumerate(typed.op.slopes)]
+    return [_Pull(typed, place, slope) if slope else None for place, slope in enumerate(typed.op.slopes)]
 
 
 def record(typed: Typed, *values: Any) -> None:
@@ -84,9 +84,8 @@ def record(typed: Typed, *values: Any) -> None:
     pulls = _pulls(typed)
     if pulls:
         saved: list[Any] = [None] * len(values)
-        for place, edge in enumerate(
-            recording.record(values[0], values[1:], partial(_pullback, pulls, saved))
-        ):
+        edges = recording.record(values[0], values[1:], partial(_pullback, pulls, saved))
+        for place, edge in enumerate(edges):
             if edge and (pull := pulls[place]):
                 for i in pull.needs:
                     if saved[i] is None:

@@ -180,5 +180,6 @@ def cpu(tree_: Any, /, dtype: Any = None) -> Any:
 
 @cache
 def _warn_of_no_gpu() -> None:
-    message = f"fs.gpu: no GPU was found, so arrays go to {_runtime.device(None)}. `python -m fusile info` says why."
+    fallback = _runtime.device(None)
+    message = f"fs.gpu: no GPU was found, so arrays go to {fallback}. `python -m fusile info` says why."
     warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -33,7 +33,7 @@ class custom_vjp:
         self._rule: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
-        """`fwd(*args)` gives `(result, residuals)`; `bwd(residuals, cotangent)` a cotangent for each argument."""
+        """`fwd(*args)` gives `(result, residuals)`; `bwd(residuals, g)` a cotangent for each argument."""
         self._rule = fwd, bwd
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -96,14 +96,14 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
 def jvp(
     f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> tuple[Any, ...]:
-    """`(f(*primals), tangent)`: the derivative of `f` along `tangents`. With `has_aux` a third result follows."""
+    """`(f(*primals), tangent)`: the derivative of `f` along `tangents`. `has_aux` adds a third result."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError(
             "jvp: primals and tangents are tuples, with one entry for each argument of the function"
         )
 
-    # A pullback is linear, and its own pullback is the pushforward. So each operation has one rule, and
-    # a custom_vjp works in both modes. Elementwise work on the stand-in cotangent stays pending, and is dropped.
+    # A pullback is linear, and its own pullback is the pushforward. So each operation has one rule, and a
+    # custom_vjp works in both modes. Elementwise work on the stand-in cotangent stays pending and never runs.
     forward = _Forward("jvp", f, tuple(primals), has_aux)
     outputs, structure = _trees.flatten(forward.value)
     given = forward.structure.pick(tuple(tangents))
@@ -128,6 +128,7 @@ class _Forward:
     def __init__(self, name: str, f: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool) -> None:
         self.tape = Tape()
         self.inputs: list[Array | None] = []
+        self.aux: Any
         leaves, self.structure = _trees.flatten(primals)
         recording.tapes.append(self.tape)
         try:

@@ -241,7 +241,7 @@ class Emitter:
         self.builder.once(self._identity(term, point), lambda: value)
 
     def loads(self, wanted: Sequence[int], along: Sequence[int] = ()) -> list[int]:
-        """The loads that the wanted terms need outside folds and reductions, if they move `along` these axes."""
+        """The loads that the wanted terms need outside folds and reductions, and that move `along` axes."""
         needed = ancestors(self.spec.terms, wanted, stop=(Kind.FOLD, Kind.REDUCE))
         loads = [number for number in needed if self.spec.terms[number].kind is Kind.LOAD]
         return [number for number in loads if set(along) <= set(self._axes[number])]

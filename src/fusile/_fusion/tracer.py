@@ -90,7 +90,7 @@ class _Request(NamedTuple):
     """How one node is computed along one walk."""
 
     operands: list[tuple[Entry, Walk]]
-    index: Walk | None = None  #: the position within a reduction
+    position: Walk | None = None  #: within a reduction
     folds: tuple[int, ...] | None = None  #: None for a reduction over the nest's reduced dimensions
 
 
@@ -243,11 +243,11 @@ class _Tracer:
             return args[0]
         if entry.op is Special.IOTA:
             return self._cast(self._index(walk), entry.dtype)
-        if request.index is None:
+        if request.position is None:
             return self._add(Kind.MAP, entry.dtype, entry.op, args)
 
         reducer, dtype = entry.op.reducer, entry.op.accumulator
-        state = (self._cast(args[0], dtype), *([self._index(request.index)] if reducer.indexed else []))
+        state = (self._cast(args[0], dtype), *([self._index(request.position)] if reducer.indexed else []))
         if request.folds is None:
             whole = self._add(Kind.REDUCE, dtype, reducer, state)
         else:

@@ -152,7 +152,8 @@ class Graphs:
             return True
         report = self._report()
         action = self._surround(graph, memories, workspace, report)
-        engine.submit(stream, None, action, reads, writes, keep=report, checker=report and report.attach)
+        checker = report.attach if report else None
+        engine.submit(stream, None, action, reads, writes, keep=report, checker=checker)
         return True
 
     def _report(self) -> Report | None:

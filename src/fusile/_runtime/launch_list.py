@@ -42,9 +42,13 @@ class LaunchList:
         self.made = range(len(given) + len(held), len(ordered))
         self.results = [slots[memory] for memory in results]
         self.written = {slots[memory] for step in noted for memory in step.writes}
+
+        def slots_of(memories: Sequence[Memory]) -> list[int]:
+            return [slots[memory] for memory in memories]
+
         self.steps = [
-            Step(engine, work, *[[slots[memory] for memory in each] for each in memories], [], [])  # type: ignore[call-arg, arg-type]
-            for engine, work, *memories in noted
+            Step(engine, work, slots_of(operands), slots_of(reads), slots_of(writes), [], [])
+            for engine, work, operands, reads, writes in noted
         ]
         self._rest = [*self.held, *[None] * len(self.made)]
         self._untouched = [(slots[memory], memory.engine) for memory in results if memory not in used]
