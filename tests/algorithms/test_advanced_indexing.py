@@ -121,9 +121,14 @@ def test_scalar_indices_and_masked_fills_read_nothing_back(device):
     same(x, expected)
 
 
-def test_a_write_that_would_be_lost_is_refused(device):
-    x = fs.asarray(X)
-    with pytest.raises(ValueError, match=r"x\[i, j\] rather than"):
+def test_a_row_picked_by_a_device_scalar_is_a_view_or_refuses_the_write(device):
+    x, expected = fs.asarray(X), X.copy()
+    for array in (x, expected):
+        row = array[array[:, 0, 0].argmax()]
+        row += 1
+        row[0] = 1
+    same(x, expected)
+    with fs.forbid_transfers(), pytest.raises(ValueError, match=r"x\[i, j\] rather than"):
         x[x[:, 0, 0].argmax()][0] = 1
 
 

@@ -12,6 +12,7 @@ from fusile._array import assignment, creation, elementwise, indexing, scatterin
 from fusile._array.array import Array, Mode
 from fusile._compiler import ops
 from fusile._fusion.layout import Shape
+from fusile._runtime import may_read_back
 
 
 class _Part(NamedTuple):
@@ -41,11 +42,15 @@ def is_array(part: Any) -> bool:
 
 def get(x: Array, index: tuple[Any, ...]) -> Array:
     parsed = _parse(x, index)
+    # NumPy's integers give a view. That takes their values, so it is a copy only where they cannot be read.
+    is_view = len(parsed.parts) < parsed.view.ndim and all(map(_stands_for_an_integer, parsed.parts))
+    if is_view and may_read_back():
+        return indexing.basic(x, index)
     result = selection.gather(*_resolve(parsed))
-    if not result.shape and any(part is Ellipsis for part in index):
-        result._mode = Mode.WRITABLE
-    elif result.shape and all(_stands_for_an_integer(part) for part in parsed.parts):
+    if is_view:
         result._mode = Mode.PICKED  # a write to it would be lost in silence
+    elif not result.shape and any(part is Ellipsis for part in index):
+        result._mode = Mode.WRITABLE
     return result
 
 

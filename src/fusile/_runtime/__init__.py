@@ -7,7 +7,7 @@ from fusile._runtime.profiling import profile
 from fusile._runtime.programs import Program
 from fusile._runtime.protocol import Gemm, Limits, Matrix
 from fusile._runtime.streams import Event, Stream, current_stream, wait, wait_later
-from fusile._runtime.transfers import forbid_transfers, implicit_transfer
+from fusile._runtime.transfers import forbid_transfers, implicit_transfer, may_read_back
 
 __all__ = [
     "Device",
@@ -26,6 +26,7 @@ __all__ = [
     "devices",
     "forbid_transfers",
     "implicit_transfer",
+    "may_read_back",
     "memory_stats",
     "profile",
     "reclaim",

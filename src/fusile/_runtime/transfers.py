@@ -45,6 +45,11 @@ def forbid_transfers() -> Iterator[None]:
         _forbidden.reset(token)
 
 
+def may_read_back() -> bool:
+    """Whether an implicit copy to the host would be allowed here."""
+    return not _forbidden.get() and not recorder.local.recorder
+
+
 def implicit_transfer(what: str) -> None:
     if _forbidden.get():
         raise RuntimeError(
