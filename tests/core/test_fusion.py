@@ -114,6 +114,14 @@ def test_writes_fuse_in_place(device, program, count):
     assert_close(x, host)
 
 
+@pytest.mark.parametrize("program", ["x[::-1] = x", "x.T[...] = x"])
+def test_an_array_is_assigned_to_a_rearrangement_of_itself(device, program):
+    host, x = pair((40, 40))
+    exec(program, {"x": x})
+    exec(program, {"x": host})
+    assert_same(x, host)
+
+
 def test_each_op_rounds_and_none_is_contracted(device):
     for dtype in (np.float16, fs.bfloat16, np.float32):
         (a, x), (b, y) = pair(4096, dtype), pair(4096, dtype, seed=1)

@@ -30,13 +30,13 @@ def write(target: View, value: Value | Constant) -> None:
             evaluate([base])
         if base.exposed:
             value = _apart(base, value)
-        if isinstance(value, View) and value.base is base:
+        if value is base or (isinstance(value, View) and value.base is base):
             # If the two overlap, the planner needs a node that it can store first.
             value = Node(engine, cast(value.dtype), (value,), value.dtype, value.shape)
 
         # The value need not be saved if only this write wants it, nor if it is about to equal the target:
         # in `x[...] = x * 2` the caller still holds the product, which can then be read from x.
-        last_use = isinstance(value, Node) and value is not base and not value.readers
+        last_use = isinstance(value, Node) and not value.readers
         if isinstance(value, Node) and value.held:
             last_use &= (value.dtype, value.shape) == (target.dtype, target.shape)
         stale = _save_readers(base, value if last_use else None)
