@@ -305,6 +305,19 @@ def test_arrays_that_escape_keep_the_values_of_the_recording_call(device):
     assert_array_equal(fs.to_numpy([*escaped, later]), expected)
 
 
+def test_a_result_is_overwritten_from_its_escaped_self(device):
+    escaped = []
+
+    @fs.jit
+    def f(x):
+        escaped.append(x + 1)
+        return escaped[0]
+
+    result = f(fs.asarray(ramp(4000)))
+    result[::-1] = escaped[0] * 2
+    assert_array_equal(fs.to_numpy(result), (ramp(4000)[::-1] + 1) * 2)
+
+
 def test_changes_that_a_replay_would_lose_are_reported(device):
     class Box:
         def __init__(self, value):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fusile._fusion import boundary, plan
 from fusile._fusion._warm import ALIGNMENT_BITS, Flat, flatten
@@ -49,7 +49,10 @@ def write(target: View, value: Value | Constant) -> None:
             )
             destination = View(fresh, target.shape, target.strides, target.offset)
         flat = _rooted(destination.base, Special.WRITE, (destination, value), target.shape)
-        plan.run(flat, _overlaps(flat, destination, whole))
+        writing = _overlaps(flat, destination, whole)
+        if writing is None:
+            flat = _rooted(base, Special.WRITE, (target, _copy(value)), target.shape)
+        plan.run(flat, writing or plan.Writing(whole))
         if destination is not target:
             assert destination.base.memory is not None
             base.settle(destination.base.memory)
@@ -96,6 +99,10 @@ def _apart(target: Node, operand: T) -> T | Node:
     """The operand, or a copy of it if foreign code has given it memory that may be the target's too."""
     if not isinstance(operand, Node | View) or (source := base_of(operand)) is target or not source.exposed:
         return operand
+    return _copy(operand)
+
+
+def _copy(operand: Any) -> Node:
     copy = Node(operand.engine, cast(operand.dtype), (operand,), operand.dtype, operand.shape)
     evaluate([copy])
     return copy
@@ -131,8 +138,11 @@ def _save_readers(node: Node, spare: object = None) -> Node | None:
     return spare if isinstance(spare, Node) and spare in found else None
 
 
-def _overlaps(flat: Flat, target: View, whole: bool) -> plan.Writing:
-    """How the graph's other uses of the target's node lie, which the key's offsets do not say."""
+def _overlaps(flat: Flat, target: View, whole: bool) -> plan.Writing | None:
+    """How the graph's other uses of the target's node lie, which the key's offsets do not say.
+
+    None if it reads a twin of that node, which a plan would take for other memory.
+    """
     base, high_bits = target.base, target.offset & ~ALIGNMENT_BITS
     first, last = span(target.shape, target.strides, target.offset)
     aligned, apart = [], []
@@ -143,6 +153,9 @@ def _overlaps(flat: Flat, target: View, whole: bool) -> plan.Writing:
                 apart.append(number)
             elif item.offset & ~ALIGNMENT_BITS == high_bits:
                 aligned.append(number)
-        elif item is base and high_bits == 0:
-            aligned.append(number)
+        elif item is base:
+            if high_bits == 0:
+                aligned.append(number)
+        elif type(item) is Node and item.memory is base.memory:
+            return None
     return plan.Writing(whole, tuple(aligned), tuple(apart))
