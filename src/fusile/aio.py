@@ -6,7 +6,7 @@ only waits. So it does not matter which task awaits it, and cancelling ends the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,8 @@ from fusile._array import arguments, creation, recording, transfer
 from fusile._array.arguments import DeviceLike
 from fusile._array.array import Array, own
 from fusile._fusion.evaluation import check_dtype
-from fusile._fusion.graph import lock, stored
-from fusile._runtime.transfers import INLINE_BYTES, Download, start_upload
+from fusile._fusion.graph import stored
+from fusile._runtime.transfers import INLINE_BYTES, start_upload
 
 __all__ = ["asarray", "synchronize", "to_numpy"]
 
@@ -32,28 +32,16 @@ def to_numpy(tree_: Any, /) -> Coroutine[Any, Any, Any]:
     """Starts copying each array of the tree, as it is now. The coroutine gives the tree with NumPy arrays."""
     if type(tree_) is Array:  # the usual case needs no walk
         recording.refuse_tracked(tree_, "to_numpy")
-        with lock:
-            return _start_download(*transfer.stage([tree_]))()
-    with lock:
-        staged = transfer.stage_tree(tree_)
-        downloads = {key: _start_download(each) for key, each in staged.items()}
+        return transfer.start_downloads([tree_])[0].result_later()
+    arrays = transfer.arrays_to_download(tree_)
+    arrivals = dict(zip(map(id, arrays), transfer.start_downloads(arrays), strict=True))
     frozen = tree.map(lambda leaf: leaf, tree_)  # the caller may change its containers meanwhile
 
     async def collect() -> Any:
-        hosts = {key: await finish() for key, finish in downloads.items()}
+        hosts = {key: await arrival.result_later() for key, arrival in arrivals.items()}
         return tree.map(lambda leaf: hosts.get(id(leaf), leaf), frozen)
 
     return collect()
-
-
-def _start_download(staged: transfer.Staged) -> Callable[[], Coroutine[Any, Any, transfer.Host]]:
-    memory, offset, nbytes, dtype, shape = staged
-    download = Download(memory, offset, nbytes)
-
-    async def finish() -> transfer.Host:
-        return (await download.result_later()).view(dtype).reshape(shape)
-
-    return finish
 
 
 def asarray(host: Any, /, dtype: Any = None, *, device: DeviceLike = None) -> Coroutine[Any, Any, Array]:

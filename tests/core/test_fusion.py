@@ -1,6 +1,8 @@
 """What fuses with what, how few kernels are compiled, and that graphs bound themselves."""
 
 import gc
+import itertools
+import sys
 import threading
 import tracemalloc
 
@@ -9,7 +11,7 @@ import pytest
 from checks import assert_close, assert_same, draw, launches, pair
 
 import fusile as fs
-from fusile._fusion import plan
+from fusile._fusion import graph, plan
 
 
 def gelu(xp, x):
@@ -222,6 +224,45 @@ def test_threads_share_pending_expressions(device):
         thread.join()
     for number in range(4):
         np.testing.assert_array_equal(results[number], [host * scale + 1 + number for scale in range(50)])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda x: x, lambda x: x @ fs.ones((4, 4), bool), fs.flatnonzero],
+    ids=["copy", "matmul", "nonzero"],
+)
+def test_a_copy_does_not_see_another_threads_write_to_its_source(device, read):
+    """The write is let in at each point in turn at which the reader does not hold the graph's lock."""
+
+    def write_at(point):
+        x = fs.asarray(np.ones((4, 4), bool))
+        copy, calls = x.copy(), iter(range(point + 1))
+
+        def interrupt(frame, event, argument):
+            caller = frame.f_back.f_globals.get("__name__", "")
+            above_runtime = caller.startswith(("fusile._array", "fusile._fusion", "fusile._algorithms"))
+            if (
+                event == "call"
+                and above_runtime
+                and not graph.lock._is_owned()
+                and next(calls, None) == point
+            ):
+                x[...] = False
+
+        sys.setprofile(interrupt)
+        try:
+            found = fs.to_numpy(read(copy))
+        finally:
+            sys.setprofile(None)
+        return found, next(calls, None) is None
+
+    expected = fs.to_numpy(read(fs.asarray(np.ones((4, 4), bool))))
+    for point in itertools.count():
+        found, written = write_at(point)
+        np.testing.assert_array_equal(found, expected)
+        if not written:
+            break
+    assert point > 0
 
 
 def test_more_than_two_to_the_31_elements(device):

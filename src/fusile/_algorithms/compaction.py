@@ -26,19 +26,32 @@ class _Variant(NamedTuple):
     group: int
 
 
-def true_positions(mask: Memory, size: int) -> tuple[Memory, int]:
-    """The rising positions, as `position_type(size)`, and how many there are. Waits for that count."""
+def count_tiles(mask: Memory, size: int) -> Memory:
+    """For each tile, how many elements are true up to its end."""
     engine, dtype, tiles = mask.engine, position_type(size), ceil_div(size, _TILE)
-    variant = _Variant(index_type(engine.limits, size), dtype, GROUP if cooperates(engine.limits) else 1)
     ends = engine.allocate(tiles * dtype.itemsize)
-    launch(engine, _build_count, variant, tiles, [ends, mask], size)
-    if tiles > 1:
-        ends = scan("add", ends, dtype, dtype, 1, tiles, 1)
-    count = engine.download(ends, (tiles - 1) * dtype.itemsize, dtype.itemsize).view(dtype).item()
-    positions = engine.allocate(count * dtype.itemsize)
+    launch(engine, _build_count, _variant(mask, size), tiles, [ends, mask], size)
+    return scan("add", ends, dtype, dtype, 1, tiles, 1) if tiles > 1 else ends
+
+
+def total(ends: Memory, size: int) -> int:
+    """Waits for the last of the counts."""
+    dtype, last = position_type(size), ceil_div(size, _TILE) - 1
+    return ends.engine.download(ends, last * dtype.itemsize, dtype.itemsize).view(dtype).item()
+
+
+def true_positions(mask: Memory, size: int, ends: Memory, count: int) -> Memory:
+    """The rising positions, as `position_type(size)`."""
+    engine, tiles = mask.engine, ceil_div(size, _TILE)
+    positions = engine.allocate(count * position_type(size).itemsize)
     if count:
-        launch(engine, _build_compact, variant, tiles, [positions, mask, ends], size)
-    return positions, count
+        launch(engine, _build_compact, _variant(mask, size), tiles, [positions, mask, ends], size)
+    return positions
+
+
+def _variant(mask: Memory, size: int) -> _Variant:
+    limits = mask.engine.limits
+    return _Variant(index_type(limits, size), position_type(size), GROUP if cooperates(limits) else 1)
 
 
 def _begin(name: str, variant: _Variant) -> tuple[Builder, Pointer, Pointer, Scalar, Scalar]:

@@ -37,7 +37,7 @@ def dense(x: Array) -> Memory:
     """Memory that begins with the elements of `x` in C order, for reading."""
     (view,) = locate([x._value]) if x._base is None else [as_view(x._value)]
     if view.offset or not is_contiguous(view.shape, view.strides):
-        view = as_view(recording.detached(x)._value)
+        view = as_view((x if x._base is None else recording.detached(x))._value)
     evaluate([view.base])
     return _place(view).memory
 

@@ -65,10 +65,15 @@ def true_positions(x: Array, what: str) -> Array:
     if not x.size:
         return creation.empty(0, dtype, device=x.device)
     implicit_transfer(what)
+    # The lock is let go while the count is awaited. A copy keeps what was counted from other threads' writes.
+    mask = elementwise.converted(x, dt.bool_)
     with lock:
-        mask = access.dense(elementwise.as_dtype(x, dt.bool_))
-    memory, count = compaction.true_positions(mask, x.size)
-    return own(stored(memory, dtype, (count,)))
+        ends = compaction.count_tiles(access.dense(mask), x.size)
+    count = compaction.total(ends, x.size)
+    with lock:
+        return own(
+            stored(compaction.true_positions(access.dense(mask), x.size, ends, count), dtype, (count,))
+        )
 
 
 def unravelled(flat: Array, shape: Shape) -> list[Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -15,16 +16,20 @@ from fusile._array import arguments, creation, recording
 from fusile._array.arguments import DeviceLike
 from fusile._array.array import Array, own
 from fusile._dtypes import DType
-from fusile._fusion.evaluation import check_dtype, evaluate, pending, through_copies
+from fusile._fusion.evaluation import check_dtype, evaluate, locate, pending, through_copies
 from fusile._fusion.graph import Constant, Node, View, as_view, base_of, lock, stored
 from fusile._fusion.layout import Shape, is_contiguous
 from fusile._fusion.operations import cast
 from fusile._runtime import Engine, Memory
 from fusile._runtime._native import wait_if_idle
+from fusile._runtime.transfers import Download
 
 __all__ = ["cpu", "eval", "gpu", "synchronize", "to_device", "to_numpy"]
 
 Host: TypeAlias = np.ndarray[Any, Any]
+
+#: A larger tree is downloaded an array at a time, since a copy under way takes pinned memory.
+MOST_BYTES_UNDER_WAY = 16 << 20
 
 
 def eval(*trees: Any) -> None:
@@ -55,32 +60,32 @@ def _nodes(trees: Sequence[Any]) -> list[Node]:
 # To the host
 
 
-class Staged(NamedTuple):
-    """A contiguous run of device memory that holds an array's elements."""
+class Arrival(NamedTuple):
+    """An array's elements on their way to the host."""
 
-    memory: Memory
-    offset: int
-    nbytes: int
+    download: Download
     dtype: DType
     shape: Shape
 
-    def interpret(self, raw: Host) -> Host:
-        return raw.view(self.dtype).reshape(self.shape)
+    def result(self) -> Host:
+        return self.download.result().view(self.dtype).reshape(self.shape)
 
-    def download(self) -> Host:
-        return self.interpret(self.memory.engine.download(self.memory, self.offset, self.nbytes))
+    async def result_later(self) -> Host:
+        return (await self.download.result_later()).view(self.dtype).reshape(self.shape)
 
 
-def stage(arrays: Sequence[Array]) -> list[Staged]:
-    """Launches what makes each array contiguous in memory. Download before anything else is written."""
-    with lock:
+def start_downloads(arrays: Sequence[Array]) -> list[Arrival]:
+    """Launches what makes each array contiguous in memory, and its copy to the host."""
+    arrivals = []
+    with lock:  # a pending copy is read from its source, which no thread may write meanwhile
         views = [_contiguous(x) for x in arrays]
         evaluate([view.base for view in views])
-    return [
-        Staged(view.base.memory, view.offset * x.itemsize if x.size else 0, x.nbytes, x.dtype, x.shape)
-        for x, view in zip(arrays, views, strict=True)
-        if view.base.memory is not None
-    ]
+        for view in views:
+            memory, size, itemsize = view.base.memory, math.prod(view.shape), view.dtype.itemsize
+            assert memory is not None
+            download = Download(memory, view.offset * itemsize if size else 0, size * itemsize)
+            arrivals.append(Arrival(download, view.dtype, view.shape))
+    return arrivals
 
 
 def _contiguous(x: Array) -> View:
@@ -94,7 +99,7 @@ def _contiguous(x: Array) -> View:
 def peek(x: Array, what: str) -> Host:
     """The values on the host, for a purpose that has no gradient anyway."""
     _runtime.implicit_transfer(what)
-    return stage([x])[0].download()
+    return start_downloads([x])[0].result()
 
 
 def read(x: Array, what: str) -> Host:
@@ -103,17 +108,25 @@ def read(x: Array, what: str) -> Host:
     return peek(x, what)
 
 
-def stage_tree(values: Any) -> dict[int, Staged]:
-    """`stage` for each distinct array of a tree, by its id."""
+def arrays_to_download(values: Any) -> list[Array]:
+    """The distinct arrays of a tree."""
     arrays = {id(leaf): leaf for leaf in tree.leaves(values) if type(leaf) is Array}
     for x in arrays.values():
         recording.refuse_tracked(x, "to_numpy")
-    return dict(zip(arrays, stage(list(arrays.values())), strict=True))
+    return list(arrays.values())
 
 
 def to_numpy(tree_: Any, /) -> Any:
     """The tree with each array copied to a NumPy array. Waits for the device."""
-    hosts = {key: staged.download() for key, staged in stage_tree(tree_).items()}
+    arrays = arrays_to_download(tree_)
+    batches = [arrays]
+    if len(arrays) > 1 and sum(x.nbytes for x in arrays) > MOST_BYTES_UNDER_WAY:
+        locate([x._value for x in arrays])  # together, so that they can share kernels
+        batches = [[x] for x in arrays]
+    hosts = {}
+    for batch in batches:
+        for x, arrival in zip(batch, start_downloads(batch), strict=True):
+            hosts[id(x)] = arrival.result()
     return tree.map(lambda leaf: hosts.get(id(leaf), leaf), tree_)
 
 

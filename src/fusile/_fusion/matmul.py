@@ -34,11 +34,11 @@ def matmul(a: Value, b: Value, batch: Shape, dtype: DType) -> Node:
     if k == 0 or 0 in shape:
         return pending(a.engine, cast(dtype), (Constant(0, dtype),), dtype, shape)
     small = k <= FOLD_LIMIT and (min(m, n) <= FOLD_LIMIT or math.prod(shape) * k <= TINY)
-    if small or min(m, n) == 1 or m * n <= FOLD_LIMIT:
-        return _as_reduction(a, b, shape, dtype)
-    if a.dtype is not b.dtype:
-        a, b = _converted(a, dtype), _converted(b, dtype)
-    with lock:
+    with lock:  # no write may come between finding the operands' memory and reading it
+        if small or min(m, n) == 1 or m * n <= FOLD_LIMIT:
+            return _as_reduction(a, b, shape, dtype)
+        if a.dtype is not b.dtype:
+            a, b = _converted(a, dtype), _converted(b, dtype)
         return _as_gemm(a, b, shape)
 
 
