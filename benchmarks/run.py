@@ -126,7 +126,7 @@ def arguments():
     parser.add_argument("--device", help="default: the best one")
     parser.add_argument("--table", choices=["main", "awkward"], default="main")
     parser.add_argument(
-        "--peers", help="of numpy, cupy, torch, compile, jax, pyopencl, or another Fusile device"
+        "--peers", help="of numpy, cupy, torch, compile, jax, pyopencl, another Fusile device, or none"
     )
     parser.add_argument("--shrink", type=int, help="divides the sizes; default: 1 on a GPU, 8 on the CPU")
     parser.add_argument("--json", type=Path, help="also write the figures here")
@@ -137,7 +137,7 @@ def main(options, device):
     on_gpu = not device.name.startswith("cpu")
     shrink = options.shrink or (1 if on_gpu else 8)
     names = options.peers or ("torch,cupy,compile,jax" if on_gpu else "numpy,jax")
-    peers = {name: libraries.make(name, on_gpu) for name in names.split(",")}
+    peers = {name: libraries.make(name, on_gpu) for name in names.split(",") if name != "none"}
     table = (main_table if options.table == "main" else awkward.cases)(shrink)
     bandwidth = copy_bandwidth([libraries.Fusile(device), *peers.values()], shrink)
     print(f"{device!r}, copy bandwidth {bandwidth / 1e9:.0f} GB/s; times in µs, first calls in ms")
@@ -168,9 +168,10 @@ def main(options, device):
                 wrong.append(name)
         ratios += [] if np.isnan(best) else [row["seconds"] / best]
 
-    print(
-        f"geometric mean of time over the best peer's: {geometric_mean(ratios):.2f}; worst {max(ratios):.2f}"
-    )
+    if ratios:
+        print(
+            f"time over the best peer's: geometric mean {geometric_mean(ratios):.2f}, worst {max(ratios):.2f}"
+        )
     for who in ("fusile", *peers):
         firsts = [rows[who]["first"] for rows in results.values() if who in rows]
         print(f"median first call, {who}: {np.median(firsts) * 1e3:.1f} ms")

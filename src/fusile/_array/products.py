@@ -17,10 +17,12 @@ __all__ = ["batched_mul", "matmul", "matvec"]
 
 def matmul(x1: Any, x2: Any, /, out: Array | None = None) -> Array:
     """The matrix product. Leading axes broadcast. A vector is a row on the left, a column on the right."""
-    a, b = creation.operands("matmul", x1, x2)
-    _check_inner("matmul", a.shape, b.shape)
-    if a.ndim > 1 and b.ndim > 1:
+    a, b = x1, x2
+    if type(a) is not Array or type(b) is not Array or a._value.engine is not b._value.engine:
+        a, b = creation.operands("matmul", a, b)
+    if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == b.shape[-2]:
         return assignment.store_result("matmul", out, _matrices(a, b))
+    _check_inner("matmul", a.shape, b.shape)
     product = _matrices(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
     product = product.reshape(product.shape[:-2] + a.shape[-2:-1] + b.shape[1:][-1:])
     if not product.shape:

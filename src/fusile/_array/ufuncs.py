@@ -3,8 +3,10 @@
 `where`, `round`, `real` and `imag` are not here: as in NumPy, they are ordinary functions.
 """
 
+from fusile._array.ufunc import UFUNCS as _UFUNCS
 from fusile._array.ufunc import Ufunc as _Ufunc
 from fusile._compiler import ops as _ops
+from fusile._compiler.op import OPS as _OPS
 
 # Arithmetic
 
@@ -100,3 +102,8 @@ deg2rad = _Ufunc(_ops.deg2rad, "Degrees as radians.")
 rad2deg = _Ufunc(_ops.rad2deg, "Radians as degrees.")
 erf = _Ufunc(_ops.erf, "The error function.")
 erfc = _Ufunc(_ops.erfc, "`1 - erf(x)`, accurate for large `x`.")
+
+# An op needs nothing but its entry in the table. A line above only adds a summary, and shows it to editors.
+for _name, _op in _OPS.items():
+    if _op.public and _name not in (*_UFUNCS, "where", "round"):
+        globals()[_name] = _Ufunc(_op, f"`{_name}` of each element.")

@@ -53,27 +53,32 @@ def _as_reduction(a: Value, b: Value, shape: Shape, dtype: DType) -> Node:
 
 
 def _as_gemm(a: Value, b: Value, shape: Shape) -> Node:
-    engine, dtype, batch = a.engine, a.dtype, shape[:-2]
-    left, right = _readable(a), _readable(b)
+    engine, dtype = a.engine, a.dtype
+    left, right = through_copies(as_view(a)), through_copies(as_view(b))
     calls = _calls(dtype, shape, _layout(left), _layout(right))
     if calls is None:
-        left, right = (
-            _dense(x, batch) if len(_batch_axes(batch, [_layout(x)])) > 1 else x for x in (left, right)
-        )
+        left, right = _readable(left, a), _readable(right, b)
         calls = _calls(dtype, shape, _layout(left), _layout(right))
-    evaluate([left.base, right.base])
-    assert calls and left.base.memory is not None and right.base.memory is not None
+    if calls is None:
+        left, right = _evenly_batched(left, shape[:-2]), _evenly_batched(right, shape[:-2])
+        calls = _calls(dtype, shape, _layout(left), _layout(right))
+    first, second = left.base, right.base
+    if first.memory is None or second.memory is None:
+        evaluate([first, second])
+    assert calls and first.memory is not None and second.memory is not None
 
     out = engine.allocate(math.prod(shape) * dtype.itemsize)
     multiply = engine.gemm if dtype in engine.limits.blas else partial(tiled_matmul.multiply, engine)
     for gemm in calls:
-        multiply(gemm, out, left.base.memory, right.base.memory, gemm is calls[0])
+        multiply(gemm, out, first.memory, second.memory, gemm is calls[0])
     return stored(out, dtype, shape)
 
 
 @lru_cache(maxsize=1024)
 def _calls(dtype: DType, shape: Shape, left: Layout, right: Layout) -> list[Gemm] | None:
-    """The products that make up the result, or None if they would be many and small."""
+    """The products that make up the result. None if an operand needs copying, or they are many and small."""
+    if not (_suits_blas(left) and _suits_blas(right)):
+        return None
     (m, n), k = shape[-2:], left[0][-1]
     layouts = [left, right, (shape, c_strides(shape), 0)]
     *looped, (count, steps) = _batch_axes(shape[:-2], layouts)
@@ -98,18 +103,21 @@ def _converted(value: Value, dtype: DType) -> Value:
     return value if value.dtype is dtype else pending(value.engine, cast(dtype), (value,), dtype, value.shape)
 
 
-def _readable(value: Value) -> View:
-    """The operand where it lies if BLAS can read it there, else a copy."""
-    own = as_view(value)
-    for view in (through_copies(own), own):
-        if _suits_blas(view.shape, view.strides):
-            return view
-    return _dense(own, value.shape[:-2])
-
-
-@lru_cache(maxsize=1024)
-def _suits_blas(shape: Shape, strides: Shape) -> bool:
+def _suits_blas(layout: Layout) -> bool:
+    shape, strides, _ = layout
     return min(strides) >= 0 and _orientation(shape[-2:], strides[-2:]) is not None
+
+
+def _readable(source: View, value: Value) -> View:
+    """An operand at its source or in its own node, if BLAS can read it there; else a copy."""
+    views = (source, as_view(value))
+    return next((view for view in views if _suits_blas(_layout(view))), None) or _dense(
+        source, value.shape[:-2]
+    )
+
+
+def _evenly_batched(view: View, batch: Shape) -> View:
+    return view if len(_batch_axes(batch, [_layout(view)])) == 1 else _dense(view, batch)
 
 
 def _dense(view: View, batch: Shape) -> View:
