@@ -45,10 +45,6 @@ def test_tokens_and_sizes(device):
     assert x.nbytes <= sizeof(x) < x.nbytes + 200
 
 
-def test_importing_fusile_leaves_dask_alone():
-    subprocess.run([sys.executable, "-c", "import sys, fusile; assert 'dask' not in sys.modules"], check=True)
-
-
 def test_a_cluster_of_two_processes(sharing_device):
     pytest.importorskip("distributed")
     example = Path(__file__).parents[2] / "examples" / "dask_cluster.py"

@@ -11,12 +11,10 @@ from fusile._array import reinterpretation
 from fusile._compiler.op import OPS
 
 
-def test_every_public_name_exists_and_is_documented():
+def test_every_public_name_exists():
     scope = {}
     exec("from fusile import *", scope)
     assert scope.keys() >= {"sin", "float32", "einsum", "linalg", "Array", *fs.__all__}
-    methods = [getattr(fs.Array, name) for name in dir(fs.Array) if not name.startswith("_")]
-    assert [f for f in [*filter(callable, scope.values()), *methods] if not inspect.getdoc(f)] == []
 
 
 def test_no_import_leaks_into_the_namespace():

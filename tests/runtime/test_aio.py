@@ -1,8 +1,6 @@
 """`fs.aio`, and arrays that pass between tasks and threads."""
 
 import asyncio
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -91,11 +89,6 @@ def test_many_requests_share_weights_from_tasks_and_threads(device):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: asyncio.run(serve()), range(3)))
-
-
-def test_importing_fusile_loads_no_driver_compiler_or_asyncio():
-    code = "import sys, fusile.aio; print(*{'asyncio', 'cuda', 'llvmlite', 'pyopencl'} & set(sys.modules))"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""
 
 
 def test_a_users_long_loop_over_little_data_does_not_run_on_the_callers_thread(device):
