@@ -1,4 +1,4 @@
-"""Draws the figures that `run.py --json` wrote: python benchmarks/chart.py figures.json docs/speed.svg TITLE"""
+"""Draws what `run.py --json` wrote: python benchmarks/chart.py figures.json docs/speed.svg TITLE"""
 
 import json
 import sys

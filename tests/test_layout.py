@@ -74,17 +74,8 @@ def test_imports_point_down():
 def test_importing_fusile_loads_no_driver_compiler_or_optional_library():
     code = "import sys, fusile; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, text=True).stdout
-    unwanted = {
-        "asyncio",
-        "cuda",
-        "dask",
-        "llvmlite",
-        "nvmath",
-        "pyopencl",
-        "safetensors",
-        "fusile._backends",
-    }
-    assert "fusile.aio" in loaded.split()
+    unwanted = {"asyncio", "cuda", "dask", "llvmlite", "nvmath", "pyopencl", "safetensors"}
+    assert "fusile.aio" in loaded.split() and "fusile._backends" not in loaded.split()
     assert unwanted.isdisjoint(loaded.split())
 
 

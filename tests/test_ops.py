@@ -5,6 +5,8 @@ import math
 
 import numpy as np
 import pytest
+from differences import central_difference
+from thinning import thin
 
 import fusile as fs
 from fusile import _dtypes as dt
@@ -123,14 +125,9 @@ def mismatches(op, found, expected, ulps):
     return ~(close | same) | (signed & (op.name not in EITHER_ZERO))
 
 
-def on_a_budget(device, dtype, kept):
-    if str(device).startswith("opencl") and dtype not in kept:
-        pytest.skip("OpenCL compiles slowly, and shares its code with CUDA")
-
-
 @pytest.mark.parametrize("dtype", dt.ALL, ids=str)
 def test_values_are_numpys(device, dtype):
-    on_a_budget(device, dtype, (dt.int8, dt.uint64, dt.float32))
+    thin(device, keep=dtype in (dt.int8, dt.uint64, dt.float32))
     operands, ops = grid(samples(dtype)), list(accepting(dtype))
     wrong = {}
     for op, found in zip(ops, evaluated(ops, operands), strict=True):
@@ -147,7 +144,7 @@ def test_values_are_numpys(device, dtype):
 
 
 def test_complex_special_values_are_numpys(device):
-    on_a_budget(device, dt.complex64, ())
+    thin(device)
     z = np.array([complex(x, y) for x, y in itertools.product(SPECIALS, repeat=2)], np.complex64)
     names = "sqrt exp log sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh abs sign isinf isnan"
     ops = [OPS[name] for name in names.split()]
@@ -246,15 +243,9 @@ def point(op, dtype):
     return values if "log" in op.name or op.name in ("sqrt", "pow") else values * [1, -1, 1]
 
 
-def central_difference(f, operands, position, direction):
-    step = np.zeros_like(operands)
-    step[position] = 1e-6 * direction
-    return (f(operands + step) - f(operands - step)) / 2e-6
-
-
 @pytest.mark.parametrize("dtype", [dt.float64, dt.complex128], ids=str)
 def test_slopes_match_finite_differences(device, dtype):
-    on_a_budget(device, dtype, ())
+    thin(device)
     ops, weight = differentiable(dtype), 1 if dtype is dt.float64 else 0.6 - 0.8j
 
     def loss(points):
@@ -262,21 +253,21 @@ def test_slopes_match_finite_differences(device, dtype):
             (apply(op, *operands) * weight).real.sum() for op, operands in zip(ops, points, strict=True)
         )
 
+    def along(direction, op, position):
+        directions = direction * np.eye(op.arity)[position]
+        return central_difference(lambda *x: (op.reference(*x) * weight).real, point(op, dtype), directions)
+
     gradients = fs.to_numpy(fs.grad(loss)([list(map(fs.asarray, point(op, dtype))) for op in ops]))
     for op, gradient in zip(ops, gradients, strict=True):
         for position, found in enumerate(gradient):
-
-            def along(direction, op=op, position=position):
-                return central_difference(
-                    lambda x: (op.reference(*x) * weight).real, point(op, dtype), position, direction
-                )
-
-            expected = along(1) - 1j * along(1j) if dtype in dt.COMPLEX else along(1)
+            expected = along(1, op, position)
+            if dtype in dt.COMPLEX:
+                expected = expected - 1j * along(1j, op, position)
             np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-8, err_msg=f"{op} in {position}")
 
 
 def test_slopes_can_be_differentiated_again(device):
-    on_a_budget(device, dt.float64, ())
+    thin(device)
     ops, direction = differentiable(dt.float64), np.array([[1.0], [-0.7], [0.4]])
     lines = [(op, point(op, dt.float64), direction[: op.arity]) for op in ops]
 

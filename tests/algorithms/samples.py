@@ -1,19 +1,15 @@
 """Data for the tests of the algorithms, and the comparison with NumPy."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
-import pytest
+from differences import numeric_gradient
 
 import fusile as fs
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 DTYPES = [*map(np.dtype, "?bhiqBHIQefdFD"), BFLOAT16]
-
-
-def thin(device, dtype, kept="fq"):
-    """OpenCL compiles slowly, so it gets a few dtypes of a grid."""
-    if str(device).startswith("opencl") and dtype.char not in kept:
-        pytest.skip("covered by the other devices")
 
 
 def sample(shape, dtype, seed=0, special=False):
@@ -51,13 +47,10 @@ def check_gradient(f, *hosts):
         y = f(*arrays)
         return (y * fs.cos(fs.arange(y.size, dtype=fs.float64)).reshape(y.shape)).sum()
 
+    def loss_with(number, moved):
+        return float(loss(*map(fs.asarray, [*hosts[:number], moved, *hosts[number + 1 :]])))
+
     grads = fs.grad(loss, tuple(range(len(hosts))))(*map(fs.asarray, hosts))
     for number, (host, grad) in enumerate(zip(hosts, grads, strict=True)):
-        expected = np.empty_like(host)
-        for place in np.ndindex(host.shape):
-            step = np.zeros_like(host)
-            step[place] = 1e-6
-            moved = [[*hosts[:number], host + side * step, *hosts[number + 1 :]] for side in (1, -1)]
-            above, below = (float(loss(*map(fs.asarray, each))) for each in moved)
-            expected[place] = (above - below) / 2e-6
+        expected = numeric_gradient(partial(loss_with, number), host)
         np.testing.assert_allclose(fs.to_numpy(grad), expected, rtol=1e-5, atol=1e-7)

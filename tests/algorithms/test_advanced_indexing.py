@@ -4,7 +4,8 @@ import sys
 
 import numpy as np
 import pytest
-from samples import DTYPES, check_gradient, same, sample, thin
+from samples import DTYPES, check_gradient, same, sample
+from thinning import thin
 
 import fusile as fs
 from fusile._array.advanced import scatter
@@ -51,8 +52,7 @@ def on_device(index):
 
 @pytest.mark.parametrize("number", range(len(INDICES)))
 def test_reads_and_writes(device, number):
-    if str(device).startswith("opencl") and number % 5:
-        pytest.skip("covered by the other devices")
+    thin(device, keep=number % 5 == 0)
     index = INDICES[number]
     values = -np.arange(X[index].size, dtype=X.dtype).reshape(X[index].shape)
     for given in index, on_device(index):
@@ -177,7 +177,7 @@ def test_errors_on_the_line(device):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype_moves_and_accumulates(device, dtype):
-    thin(device, dtype, "fbD")
+    thin(device, keep=dtype.char in "fbD")
     host, values, index = sample((7, 3), dtype), sample((6, 3), dtype, 1), np.array([0, 6, 0, -1, 2, 0])
     same(fs.asarray(host)[fs.asarray(index)], host[index])
     for name in ["add", "maximum", "multiply"] + ["bitwise_xor"] * (dtype.kind in "biu"):

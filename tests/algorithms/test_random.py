@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from samples import same
 from scipy import stats
+from thinning import thin
 
 import fusile as fs
 from fusile._algorithms import samplers
@@ -133,8 +134,7 @@ DISCRETE = [
     "name, parameters, law", CONTINUOUS + DISCRETE, ids=lambda x: x if type(x) is str else ""
 )
 def test_distributions(device, name, parameters, law):
-    if str(device).startswith("opencl") and name not in ("random", "normal", "binomial"):
-        pytest.skip("covered by the other devices")
+    thin(device, keep=name in ("random", "normal", "binomial"))
     x = fs.to_numpy(getattr(fs.random.default_rng(0), name)(*parameters, size=N))
     assert x.dtype == getattr(np.random.default_rng(), name)(*parameters, size=1).dtype
     edges = np.unique(law.ppf(np.r_[1e-3, np.linspace(0.02, 0.98, 49), 1 - 1e-3]))

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from samples import BFLOAT16, DTYPES, check_gradient, same, sample, thin
+from samples import BFLOAT16, DTYPES, check_gradient, same, sample
+from thinning import thin
 
 import fusile as fs
 from fusile._array.scans import scan
@@ -32,7 +33,7 @@ def test_cumsum_of_any_shape(device, shape, axis):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype(device, dtype):
-    thin(device, dtype, "eD")
+    thin(device, keep=dtype.char in "eD")
     host = sample(5000, dtype)
     halves = dtype in (np.float16, BFLOAT16)
     same(
@@ -132,7 +133,7 @@ def test_bincount_at_its_edges(device):
 @pytest.mark.parametrize("dtype", [*map(np.dtype, "?bQefD")], ids=str)
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_searchsorted(device, dtype, side):
-    thin(device, dtype)
+    thin(device, keep=dtype.char in "fq")
     line, values = np.sort(sample(128, dtype, special=True)), sample((9, 30), dtype, 5, special=True)
     for part in slice(None), slice(3, None, 2), slice(1), slice(0):
         found = fs.searchsorted(fs.asarray(line)[part], fs.asarray(values), side=side)

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from samples import BFLOAT16, DTYPES, check_gradient, same, sample, thin
+from samples import BFLOAT16, DTYPES, check_gradient, same, sample
+from thinning import thin
 
 import fusile as fs
 
@@ -21,7 +22,7 @@ def check(host, axis=-1):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("length", [100, 9000])
 def test_every_dtype(device, dtype, length):
-    thin(device, dtype)
+    thin(device, keep=dtype.char in "fq")
     check(sample(length, dtype, special=True))
 
 
@@ -46,7 +47,7 @@ def test_any_shape(device, shape, axis):
 @pytest.mark.parametrize("dtype", [*map(np.dtype, "fqBF")], ids=str)
 @pytest.mark.parametrize("length", [50, 5000])
 def test_descending_is_stable_with_nan_last(device, dtype, length):
-    thin(device, dtype)
+    thin(device, keep=dtype.char in "fq")
     host = sample(length, dtype, special=True)
     order = np.argsort(~host if dtype.kind in "iu" else -host, kind="stable")
     same(fs.argsort(fs.asarray(host), descending=True), order)

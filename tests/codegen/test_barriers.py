@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+from thinning import is_pocl
 
 from fusile import _dtypes as dt
 from fusile._compiler.builder import Builder
@@ -166,7 +167,7 @@ def emit(b, program, values, tile, turn, scopes=()):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_control_flow(run, device, seed):
-    if device._kind == "opencl":
+    if is_pocl(device):
         pytest.skip("PoCL stalls on barriers in such tangles")
     program = random_program(np.random.default_rng(seed), depth=3)
     b = Builder("tangle", group=(ITEMS, 1, 1))

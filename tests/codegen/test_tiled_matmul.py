@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from thinning import thin
 
 from fusile import _dtypes as dt
 from fusile._fusion import tiled_matmul
@@ -48,8 +49,7 @@ def check(device, dtype, batch, m, n, k, layout="nn", margin=4, engine=None):
 
 @pytest.mark.parametrize("dtype", dt.ALL)
 def test_dtypes(device, dtype):
-    if device._kind == "opencl" and dtype not in (dt.bool_, dt.int8, dt.int64, dt.bfloat16, dt.complex128):
-        pytest.skip("OpenCL compiles slowly, so one dtype stands for each kind")
+    thin(device, keep=dtype in (dt.bool_, dt.int8, dt.int64, dt.bfloat16, dt.complex128))
     check(device, dtype, 2, 37, 45, 19)
 
 

@@ -4,6 +4,8 @@ import numpy as np
 
 import fusile as fs
 
+TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "complex64": 2e-5}
+
 
 def draw(shape, dtype=np.float32, seed=0):
     """Small numbers of both signs, the same on every run."""
@@ -41,9 +43,7 @@ def assert_close(found, expected, tolerance=None):
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
     if found.dtype.kind in "biu":
         return np.testing.assert_array_equal(found, expected)
-    tolerance = tolerance or {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "complex64": 2e-5}.get(
-        found.dtype.name, 1e-12
-    )
+    tolerance = tolerance or TOLERANCES.get(found.dtype.name, 1e-12)
     found, expected = found.astype(np.complex128), expected.astype(np.complex128)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance * scale)
@@ -54,8 +54,3 @@ def launches(*trees):
     with fs.profile() as profile:
         fs.synchronize(*trees)
     return [launch.name for launch in profile.launches]
-
-
-def compiles_slowly(device):
-    """Whether this is OpenCL on a CPU, where a kernel takes half a second and grids are thinned out."""
-    return device._engine.kind == "opencl" and not device._engine.limits.gpu

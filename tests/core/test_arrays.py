@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from checks import assert_close, assert_same, compiles_slowly, draw, launches, pair
+from checks import assert_close, assert_same, draw, launches, pair
+from thinning import is_pocl
 
 import fusile as fs
 from fusile._dtypes import ALL
@@ -14,7 +15,7 @@ def test_every_dtype_makes_the_round_trip_and_converts_to_every_other(device, dt
     x = fs.asarray(host.astype(dtype))
     assert x.dtype is dtype and x.device == device
     assert_same(x, host.astype(dtype))
-    if compiles_slowly(device) and dtype not in (fs.float16, fs.int8, fs.complex64):
+    if is_pocl(device) and dtype not in (fs.float16, fs.int8, fs.complex64):
         return
     source = x.real
     results = [source.astype(other) for other in ALL]

@@ -4,7 +4,9 @@ import dataclasses
 
 import numpy as np
 import pytest
-from checks import assert_close, assert_same, compiles_slowly, draw, launches, pair
+from checks import assert_close, assert_same, draw, launches, pair
+from differences import central_difference
+from thinning import is_pocl
 
 import fusile as fs
 
@@ -48,13 +50,6 @@ FUNCTIONS = {
 }
 
 
-def difference(f, points, directions, h=1e-6):
-    ahead, behind = (
-        f(*[x + sign * h * v for x, v in zip(points, directions, strict=True)]) for sign in (1, -1)
-    )
-    return (ahead - behind) / (2 * h)
-
-
 @pytest.mark.parametrize("f", FUNCTIONS.values(), ids=FUNCTIONS)
 def test_against_finite_differences(device, f):
     points, directions = [[draw(shape, float, seed) for shape in [(4, 5), (5,)]] for seed in (0, 1)]
@@ -67,16 +62,17 @@ def test_against_finite_differences(device, f):
         grads = fs.grad(lambda *args: loss(fs, *args), (0, 1))(*args)
         return sum((g * v).sum() for g, v in zip(grads, directions, strict=True))
 
+    def slope_of(g):
+        return central_difference(g, points, directions)
+
     arrays = [fs.asarray(x) for x in points]
-    assert_close(along(*arrays), difference(lambda *a: loss(np, *a), points, directions), 1e-6)
-    if compiles_slowly(device) and f is not written:
+    assert_close(along(*arrays), slope_of(lambda *a: loss(np, *a)), 1e-6)
+    if is_pocl(device) and f is not written:
         return
     _, tangent = fs.jvp(lambda *args: f(fs, *args), arrays, directions)
-    assert_close(tangent, difference(lambda *a: f(np, *a), points, directions), 1e-6)
+    assert_close(tangent, slope_of(lambda *a: f(np, *a)), 1e-6)
     curvature = sum((g * v).sum() for g, v in zip(fs.grad(along, (0, 1))(*arrays), directions, strict=True))
-    assert_close(
-        curvature, difference(lambda *a: float(along(*map(fs.asarray, a))), points, directions), 1e-5
-    )
+    assert_close(curvature, slope_of(lambda *a: float(along(*map(fs.asarray, a)))), 1e-5)
 
 
 def test_the_backward_pass_is_one_kernel(device):

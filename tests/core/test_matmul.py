@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from checks import assert_close, compiles_slowly, launches, pair
+from checks import assert_close, launches, pair
+from thinning import thin
 
 import fusile as fs
 
@@ -50,8 +51,7 @@ def test_shapes(device, left, right):
 )
 @pytest.mark.parametrize("size", [4, 40])
 def test_dtypes(device, dtype, size):
-    if compiles_slowly(device) and dtype not in ("int32", "float16", "complex64"):
-        pytest.skip("thinned out")
+    thin(device, keep=dtype in ("int32", "float16", "complex64"))
     (a, x), (b, y) = pair((3, size, size + 1), dtype), pair((3, size + 1, size), dtype, seed=1)
     assert_close(x @ y, product(a, b))
 

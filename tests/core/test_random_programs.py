@@ -10,7 +10,8 @@ import warnings
 
 import numpy as np
 import pytest
-from checks import assert_same, compiles_slowly, draw
+from checks import assert_same, draw
+from thinning import is_pocl
 
 import fusile as fs
 
@@ -185,7 +186,7 @@ STEPS = {
 
 @pytest.mark.parametrize("batch", range(4))
 def test_a_random_program_agrees_with_numpy(device, batch):
-    count = int(os.environ.get("FUSILE_TEST_PROGRAMS", 8 if compiles_slowly(device) else 40))
+    count = int(os.environ.get("FUSILE_TEST_PROGRAMS", 8 if is_pocl(device) else 40))
     for seed in range(batch, count, 4):
         print("seed", seed)
         with warnings.catch_warnings(action="ignore"):

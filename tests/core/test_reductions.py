@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from checks import assert_close, assert_same, compiles_slowly, draw, pair
+from checks import assert_close, assert_same, draw, pair
+from thinning import thin
 
 import fusile as fs
 from fusile._dtypes import ALL
@@ -54,8 +55,7 @@ def test_strided_and_broadcast_operands(device, axis):
 
 @pytest.mark.parametrize("dtype", ALL, ids=str)
 def test_every_reduction_of_every_dtype(device, dtype):
-    if compiles_slowly(device) and dtype not in (fs.bool, fs.uint8, fs.float16, fs.complex64):
-        pytest.skip("thinned out")
+    thin(device, keep=dtype in (fs.bool, fs.uint8, fs.float16, fs.complex64))
     host, x = pair((6, 20), dtype)
     names = ["sum", "prod", "min", "max", "any", "all", "argmin", "argmax", "mean", "var", "std"]
     found = [getattr(x, name)(1) for name in names]

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from thinning import thin
 
 # Otherwise JAX takes most of the GPU's memory as it starts.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -15,6 +16,6 @@ def sharing_device(device):
 
 @pytest.fixture
 def quick_device(device):
-    if str(device).startswith("opencl") and not device._engine.limits.gpu:
-        pytest.skip("OpenCL on a CPU compiles too slowly for a whole library's kernels")
+    """For the tests of a whole library, which make hundreds of kernels."""
+    thin(device)
     return device

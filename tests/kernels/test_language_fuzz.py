@@ -10,6 +10,7 @@ import runpy
 
 import numpy as np
 import pytest
+from thinning import thin
 
 import fusile as fs
 
@@ -185,14 +186,9 @@ def in_python(function, *arrays):
         return [np.array(column) for column in zip(*map(function, *arrays), strict=True)]
 
 
-def thin(device, seed):
-    if str(device).startswith("opencl") and seed % 6:
-        pytest.skip("OpenCL compiles slowly")
-
-
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_functions_agree_with_python(device, tmp_path, seed):
-    thin(device, seed)
+    thin(device, keep=seed % 6 == 0)
     (host, function), arrays = load(tmp_path, seed, TABLE), inputs(seed, np.float32)
     expected = in_python(host, *arrays)
     if seed % 3:
@@ -214,7 +210,7 @@ def test_random_functions_agree_with_python(device, tmp_path, seed):
 
 @pytest.mark.parametrize("seed", range(SEEDS // 3))
 def test_random_gradients_agree_with_finite_differences(device, tmp_path, seed):
-    thin(device, seed)
+    thin(device, keep=seed % 6 == 0)
     (host, function), (x, y, m) = load(tmp_path, seed, TABLE.astype(float), smooth=True), inputs(seed, float)
 
     def loss(x, y):

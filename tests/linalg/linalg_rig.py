@@ -1,4 +1,5 @@
 import numpy as np
+from differences import central_difference
 
 import fusile as fs
 
@@ -35,10 +36,9 @@ def assert_close(found, expected):
 
 def check_derivatives(f, x, forward=False):
     """Compares the derivative of `f` along a random direction with a central difference."""
-    direction, step = sample(x.shape, x.dtype, seed=1), 1e-6
-    before, after = (fs.to_numpy(f(fs.asarray(x + h * direction))) for h in (-step, step))
-    difference = (after - before) / (2 * step)
-    cotangent = sample(after.shape, after.dtype, seed=2)
+    direction = sample(x.shape, x.dtype, seed=1)
+    difference = central_difference(lambda moved: fs.to_numpy(f(fs.asarray(moved))), [x], [direction])
+    cotangent = sample(difference.shape, difference.dtype, seed=2)
     (gradient,) = fs.vjp(f, fs.asarray(x))[1](fs.asarray(cotangent))
     along = (fs.to_numpy(gradient) * direction).sum().real
     np.testing.assert_allclose(along, (cotangent * difference).sum().real, rtol=1e-5, atol=1e-7)

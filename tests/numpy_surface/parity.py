@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+from thinning import thin
 
 import fusile as fs
 
@@ -59,12 +60,11 @@ def _lines(table):
 
 
 def agrees(table):
-    """A test that each line gives NumPy's result. OpenCL compiles slowly, so it gets every eighth line."""
+    """A test that each line gives NumPy's result. PoCL gets every eighth line."""
 
     @pytest.mark.parametrize("source", _lines(table))
     def test(device, source):
-        if str(device).startswith("opencl") and _lines(table).index(source) % 8:
-            pytest.skip("thinned on OpenCL")
+        thin(device, keep=_lines(table).index(source) % 8 == 0)
         with warnings.catch_warnings(action="ignore"):
             expected = evaluate(source, np)
         assert_same(evaluate(source, fs), expected)

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from differences import numeric_gradient
 from parity import SAMPLES
+from thinning import thin
 
 import fusile as fs
 
@@ -22,15 +24,13 @@ SMOOTH = [
 
 @pytest.mark.parametrize("source", SMOOTH)
 def test_gradient_matches_finite_differences(device, source):
-    if str(device).startswith("opencl") and SMOOTH.index(source) > 1:
-        pytest.skip("thinned on OpenCL")
+    thin(device, keep=SMOOTH.index(source) < 2)
 
     def loss(m, xp=fs):
         return xp.sin(eval(source, {"np": xp, "m": m})).sum()
 
-    m, nudges = SAMPLES["m"], 1e-6 * np.eye(20).reshape(20, 4, 5)
-    expected = [(loss(m + nudge, np) - loss(m - nudge, np)) / 2e-6 for nudge in nudges]
-    np.testing.assert_allclose(fs.to_numpy(fs.grad(loss)(fs.asarray(m))).ravel(), expected, 1e-5, 1e-6)
+    expected = numeric_gradient(lambda m: loss(m, np), SAMPLES["m"])
+    np.testing.assert_allclose(fs.to_numpy(fs.grad(loss)(fs.asarray(SAMPLES["m"]))), expected, 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,6 @@ def sensor(np):
 
 @pytest.mark.parametrize("script", [heat, orbits, sensor])
 def test_script_gives_the_same_results(device, script):
-    if str(device).startswith("opencl") and script is not heat:
-        pytest.skip("thinned on OpenCL")
+    thin(device, keep=script is heat)
     for found, expected in zip(fs.to_numpy(script(fs)), script(np), strict=True):
         np.testing.assert_allclose(found, expected, 1e-10, 1e-12, strict=True)
