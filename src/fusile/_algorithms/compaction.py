@@ -14,7 +14,7 @@ from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import ACCESS_BYTES, Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
-from fusile._fusion.schedules.launch import ceil_div
+from fusile._integers import ceil_div
 from fusile._runtime import Memory
 
 _TILE = GROUP * ACCESS_BYTES

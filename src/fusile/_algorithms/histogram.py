@@ -9,7 +9,7 @@ from fusile._algorithms.groups import GROUP, SHARED_BYTES, cooperates, index_typ
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._dtypes import DType
-from fusile._fusion.schedules.launch import ceil_div
+from fusile._integers import ceil_div
 from fusile._runtime import Limits, Memory
 
 _GROUPS_A_CORE = 6

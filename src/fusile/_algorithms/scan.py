@@ -18,7 +18,7 @@ from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
-from fusile._fusion.schedules.launch import ceil_div
+from fusile._integers import ceil_div
 from fusile._runtime import Limits, Memory
 
 #: Ops whose operands may be regrouped and reordered. Any other is applied one element after another.

@@ -15,7 +15,7 @@ from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
-from fusile._fusion.schedules.launch import ceil_div, log2, power_above
+from fusile._integers import ceil_div, log2, power_above
 from fusile._runtime import Limits, Memory
 
 _TILE = 2048

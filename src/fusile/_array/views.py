@@ -11,6 +11,7 @@ from fusile._array.arguments import Axes, ShapeLike
 from fusile._array.array import Array, Mode, window
 from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Misfit, Shape, broadcast_strides, c_strides, compose, is_contiguous
+from fusile._integers import ceil_div
 
 __all__ = [
     "broadcast_arrays",
@@ -198,7 +199,7 @@ def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:
 def cycled(x: Array, shape: Shape) -> Array:
     """The elements of `x`, of which there are some, over and over in C order until they fill `shape`."""
     size = math.prod(shape)
-    return broadcast_to(ravel(x), (-(-size // x.size), x.size)).flatten()[:size].reshape(shape)
+    return broadcast_to(ravel(x), (ceil_div(size, x.size), x.size)).flatten()[:size].reshape(shape)
 
 
 def along(x: Array, axis: int, index: int | slice) -> Array:

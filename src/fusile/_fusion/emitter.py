@@ -19,6 +19,7 @@ from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._fusion.nest import Kind, Output, ancestors, levels
 from fusile._fusion.spec import Geometry, Spec
+from fusile._integers import power_above
 
 
 class Position:
@@ -167,7 +168,7 @@ class Emitter:
 
         def magic(geometry: Geometry) -> int:
             d = divisor(geometry)
-            return (((1 << (d - 1).bit_length()) - d) << bits) // d + 1
+            return ((power_above(d) - d) << bits) // d + 1
 
         multiplier = self._argument(f"magic{name}", unsigned, magic)
         shift = self._argument(f"shift{name}", unsigned, lambda g: (divisor(g) - 1).bit_length())

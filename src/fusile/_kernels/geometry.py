@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fusile._errors import LaunchError
+from fusile._integers import ceil_div, power_above, power_below
 from fusile._kernels.binding import NARROW
 from fusile._runtime import Limits
 from fusile._runtime.protocol import Extents
@@ -81,7 +82,7 @@ def geometry_of(launch: Launch, limits: Limits, cooperative: bool) -> Geometry:
             f"group {group[:rank]} is too large: a group here has at most {limits.group_size} work-items, "
             f"and {DEEPEST_GROUP} along axis 2. Use a smaller group."
         )
-    counts = [-(-extent // width) for extent, width in zip(size, group, strict=True)]
+    counts = [ceil_div(extent, width) for extent, width in zip(size, group, strict=True)]
     rounded = tuple(map(operator.mul, counts, group))
     if cooperative and rounded != size:
         raise LaunchError(
@@ -98,8 +99,8 @@ def _chosen_group(size: Extents, limits: Limits) -> Extents:
     """Small enough to give each core several, and squarish on a GPU, where neighbours share a cache."""
     least, most = (64, GPU_GROUP) if limits.simt else (16, CPU_GROUP)
     room = min(max(math.prod(size) // (4 * limits.cores), least), most, limits.group_size)
-    room = 1 << room.bit_length() - 1
-    wanted = [1 << max(extent - 1, 0).bit_length() for extent in size]
+    room = power_below(room)
+    wanted = [power_above(extent) for extent in size]
     x = min(wanted[0], room, 32 if limits.simt else room)
     y = min(wanted[1], room // x)
     z = min(wanted[2], room // (x * y), DEEPEST_GROUP)

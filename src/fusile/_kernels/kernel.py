@@ -26,6 +26,7 @@ from fusile._errors import CompileError, KernelArgumentError, LaunchError
 from fusile._fusion import boundary, writes
 from fusile._fusion.evaluation import check_dtype, evaluate
 from fusile._fusion.graph import Node, lock
+from fusile._integers import round_up
 from fusile._kernels.arguments import Call
 from fusile._kernels.binding import NARROW
 from fusile._kernels.function import DeviceFunction
@@ -105,7 +106,7 @@ class _Variant:
         return executable
 
     def _check(self, kernel: ir.Kernel, engine: Engine) -> None:
-        limits, shared = engine.limits, sum(-(-storage.nbytes // 16) * 16 for storage in self.shared)
+        limits, shared = engine.limits, sum(round_up(storage.nbytes, 16) for storage in self.shared)
         if shared > limits.shared_bytes:
             raise max(self.shared, key=lambda storage: storage.nbytes).origin.mark(
                 CompileError(

@@ -10,6 +10,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from fusile._errors import OutOfMemoryError
+from fusile._integers import power_above
 from fusile._runtime._native import Memory, size_class
 from fusile._runtime.protocol import Backend, Bytes
 
@@ -123,7 +124,7 @@ class Staging:
         self.pinned_bytes = 0
 
     def take(self, nbytes: int, *, grow: bool) -> Staged | None:
-        size = max(1 << (nbytes - 1).bit_length(), SMALLEST_STAGED)
+        size = max(power_above(nbytes), SMALLEST_STAGED)
         shelf = self._shelves[size]
         try:
             return Staged(shelf, shelf.pop(), nbytes)

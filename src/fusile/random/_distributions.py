@@ -13,6 +13,7 @@ import fusile as fs
 from fusile import _dtypes as dt
 from fusile._algorithms import samplers
 from fusile._array import Array, arguments, assignment
+from fusile._integers import power_above
 from fusile.random._draws import (
     Draws,
     Size,
@@ -300,7 +301,7 @@ class Distributions:
         draw, outcomes = self._draws(name, size, n, p[..., 0]), p.shape[-1]
 
         # The outcomes are halved over and over, and a binomial draw shares out each part's trials.
-        weights = fs.zeros((*p.shape[:-1], 1 << (outcomes - 1).bit_length()), device=draw.engine.device)
+        weights = fs.zeros((*p.shape[:-1], power_above(outcomes)), device=draw.engine.device)
         weights[..., : outcomes - 1], weights[..., outcomes - 1 : outcomes] = p[..., :-1], abs(spare)
         levels = [weights]
         while levels[-1].shape[-1] > 1:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fusile._integers import ceil_div
 from fusile._runtime import _native
 from fusile._runtime.protocol import BRIEF_PRODUCT, Bytes, Extents, Gemm, Matrix
 
@@ -41,13 +42,13 @@ def tile(spec: Gemm, threads: int) -> tuple[Extents, bytes]:
     dtype, batch, m, n, k, a, b, out = spec
     rows, columns = m, n
     while True:
-        grid = -(-n // columns), -(-m // rows), batch
+        grid = ceil_div(n, columns), ceil_div(m, rows), batch
         groups, longer = grid[0] * grid[1] * batch, max(rows, columns)
         # One tile for each thread, and while tiles stay large a few more, to even out the load.
         wanted = 4 * threads if threads > 1 and longer >= 2 * LARGE_SIDE else threads
         if groups >= wanted or rows * columns * k <= BRIEF_PRODUCT or longer <= SIDE_MULTIPLE:
             break
-        half = -(-longer // (2 * SIDE_MULTIPLE)) * SIDE_MULTIPLE
+        half = ceil_div(longer, 2 * SIDE_MULTIPLE) * SIDE_MULTIPLE
         rows, columns = (half, columns) if rows == longer else (rows, half)
 
     matrices = *a.for_blas(m, k), *b.for_blas(k, n), *out.for_blas(m, n)

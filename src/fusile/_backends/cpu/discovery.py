@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fusile._backends.cpu.backend import CpuBackend
 from fusile._errors import DeviceError
+from fusile._integers import ceil_div
 from fusile._runtime.protocol import Backend, Description
 
 MAX_THREADS = 1024
@@ -35,7 +36,7 @@ def _thread_count() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):  # a container's quota; "max" if there is none
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, -(-quota // period))
+        count = min(count, ceil_div(quota, period))
     return count
 
 

@@ -10,8 +10,9 @@ from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import Emitter, Position, Template
 from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FOLD_LIMIT
-from fusile._fusion.schedules.launch import Launch, ceil_div
+from fusile._fusion.schedules.launch import Launch
 from fusile._fusion.spec import Spec, separate
+from fusile._integers import ceil_div
 from fusile._runtime import Limits
 
 OUTER, MIDDLE, INNER = range(3)

@@ -18,8 +18,9 @@ from fusile._fusion.emitter import ORIGIN, Emitter, Pass, Point, Position, Templ
 from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FOLD_LIMIT
 from fusile._fusion.schedules.cpu_map import share, task_elements
-from fusile._fusion.schedules.launch import Launch, ceil_div, log2, power_above
+from fusile._fusion.schedules.launch import Launch
 from fusile._fusion.spec import Spec, separate
+from fusile._integers import ceil_div, log2, power_above
 from fusile._runtime import Limits
 
 #: The axes. SLOW is reduced. FAST is the dimension along which memory runs, reduced or kept.

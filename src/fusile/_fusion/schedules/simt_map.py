@@ -11,8 +11,9 @@ from typing import NamedTuple
 from fusile._compiler.pointer import ACCESS_BYTES
 from fusile._fusion.emitter import Emitter, Position, Template, pack
 from fusile._fusion.nest import Kind, Nest
-from fusile._fusion.schedules.launch import Launch, ceil_div, log2, power_below
+from fusile._fusion.schedules.launch import Launch
 from fusile._fusion.spec import Axes, Spec, is_aligned, separate, strides_along
+from fusile._integers import ceil_div, log2, power_below
 from fusile._runtime import Limits
 
 GROUP = 256

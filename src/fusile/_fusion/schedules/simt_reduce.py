@@ -17,9 +17,10 @@ from fusile._compiler.scalar import Scalar, Variable
 from fusile._fusion.emitter import ORIGIN, Emitter, Pass, Position, Template, pack
 from fusile._fusion.nest import Nest, Output
 from fusile._fusion.operations import Reducer
-from fusile._fusion.schedules.launch import Launch, ceil_div, log2, power_above, power_below
+from fusile._fusion.schedules.launch import Launch
 from fusile._fusion.schedules.simt_map import UNROLL_BUDGET, group_size, pack_width
 from fusile._fusion.spec import Spec, separate
+from fusile._integers import ceil_div, log2, power_above, power_below
 from fusile._runtime import Limits
 
 ROWS, REDUCED, PARTS = range(3)

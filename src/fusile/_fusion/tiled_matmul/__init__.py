@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fusile import _dtypes as dt
 from fusile._fusion.tiled_matmul import loops, simt
 from fusile._fusion.tiled_matmul.simt import RUN, Tiling
+from fusile._integers import ceil_div
 
 if TYPE_CHECKING:
     from fusile._compiler import ir
@@ -46,7 +47,7 @@ def _multiply_in_blocks(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: M
         m, n, a, b = n, m, b, a
         matrices = [x._replace(transposed=not x.transposed) for x in (spec.out, spec.b, spec.a)]
     program = _program(engine, loops.build, spec.dtype, *[x.transposed for x in matrices])
-    groups = spec.batch * _tiles(m, loops.ROWS) * _tiles(n, loops.COLUMNS)
+    groups = spec.batch * ceil_div(m, loops.ROWS) * ceil_div(n, loops.COLUMNS)
     _launch(engine, program, groups, [out, a, b], matrices, [m, n, spec.k], whole)
 
 
@@ -55,8 +56,8 @@ def _multiply_in_tiles(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: Me
     tiling = _choose_tiling(engine.limits, spec)
     groups = _groups(spec, tiling)
     wanted = max(1, min(_GROUPS_A_CORE * engine.limits.cores // groups, k // _SHORTEST_PART))
-    span = _tiles(k, wanted * tiling.depth) * tiling.depth
-    parts = _tiles(k, span)
+    span = ceil_div(k, wanted * tiling.depth) * tiling.depth
+    parts = ceil_div(k, span)
 
     result, target, layout = dtype, out, spec.out
     if parts > 1:
@@ -72,7 +73,7 @@ def _multiply_in_tiles(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: Me
     _launch(engine, program, groups * parts, [target, a, b], matrices, sizes, whole or parts > 1)
     if parts > 1:
         program = _program(engine, simt.build_sum, dtype, index, tiling.items)
-        groups = _tiles(batch * m * n, tiling.items)
+        groups = ceil_div(batch * m * n, tiling.items)
         _launch(engine, program, groups, [out, target], [spec.out], [batch, m, n, parts], whole)
 
 
@@ -99,11 +100,7 @@ def _is_aligned(matrix: Matrix, rows: int, columns: int) -> bool:
 
 
 def _groups(spec: Gemm, tiling: Tiling) -> int:
-    return spec.batch * _tiles(spec.m, tiling.tile) * _tiles(spec.n, tiling.tile)
-
-
-def _tiles(extent: int, size: int) -> int:
-    return -(-extent // size)
+    return spec.batch * ceil_div(spec.m, tiling.tile) * ceil_div(spec.n, tiling.tile)
 
 
 @cache
