@@ -11,7 +11,7 @@ import pytest
 from checks import assert_close, assert_same, draw, launches, pair
 
 import fusile as fs
-from fusile._fusion import graph, plan
+from fusile._fusion import evaluation, graph, partition, plan
 
 
 def gelu(xp, x):
@@ -194,6 +194,18 @@ def test_a_graph_does_not_keep_large_arrays_alive(device):
 def test_many_operands_are_cut_to_fit_the_arguments(device):
     pairs = [pair((6, 9), seed=seed) for seed in range(200)]
     assert_same(sum(x[1:, ::2] for _, x in pairs), sum(host[1:, ::2] for host, _ in pairs))
+
+
+def test_very_many_readers_share_a_few_plans(device, monkeypatch):
+    monkeypatch.setattr(evaluation, "MOST_ROOTS", 128)
+    host, x = pair(8)
+    readers = [x * scale for scale in range(1024)]
+    plans = set(plan._plans)
+    with fs.profile() as profile:
+        x += 1
+    assert len(set(plan._plans) - plans) <= 2
+    assert len(profile.launches) == len(readers) / partition.MOST_MEMBERS + 1
+    assert_same(readers[-1], host * 1023)
 
 
 def test_stencils_of_stencils_stay_small(device):

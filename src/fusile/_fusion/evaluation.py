@@ -21,6 +21,10 @@ from fusile._runtime import Engine
 
 __all__ = ["check_dtype", "deferring_exposed", "evaluate", "locate", "pending", "through_copies"]
 
+#: More go in batches, which bounds the time to make a plan and lets like batches share one.
+#: It is large enough for all the parameters of a model, with an optimizer's state.
+MOST_ROOTS = 2048
+
 
 class _Local(threading.local):
     defers_exposed = False
@@ -64,6 +68,9 @@ def evaluate(nodes: list[Node]) -> None:
     with lock:
         if boundary.active:
             boundary.touch(*nodes)
+        if len(nodes) > MOST_ROOTS:
+            for first in range(0, len(nodes), MOST_ROOTS):
+                evaluate(nodes[first : first + MOST_ROOTS])
         while flat := flatten(nodes):  # one device's at a time
             plan.run(flat)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from fusile._fusion import schedules
 from fusile._fusion.flat import Entry
@@ -23,8 +24,9 @@ MOST_TERMS = 512
 MOST_ARGUMENT_BYTES = 4000
 MOST_UNRELATED_ACCESSES = 32
 
-#: How many kernels a merge is tried with, which keeps planning linear.
+#: Each merge traces the whole kernel again. These keep that work linear in the size of the graph.
 MERGE_ATTEMPTS = 3
+MOST_MEMBERS = 32
 
 
 @dataclass(eq=False)
@@ -32,7 +34,7 @@ class Group:
     members: list[Entry]
     traced: Traced
 
-    @property
+    @cached_property
     def touched(self) -> set[Entry]:
         """What it reads or computes in bulk: a kernel that shares some saves traffic by merging."""
         nest = self.traced.nest
@@ -108,28 +110,29 @@ class _Partitioner:
         """Merges the group at `place` with an earlier one, and says where the result went."""
         late = groups[place]
         attempts = 0
-        between: list[Group] = []
-        for early in groups[:place][::-1]:
+        can_rise = True
+        for number in reversed(range(place)):
             # The merged kernel takes the place of one of the two; the other must be free to move there.
-            can_rise = not any(_depends(late, other) for other in between)
-            can_sink = not any(_depends(other, early) for other in between)
-            if (can_rise or can_sink) and worthwhile(early, late):
-                try:
-                    both = self._group(early.members + late.members)
-                except Cut:
-                    attempts += 1
-                    if attempts == MERGE_ATTEMPTS:
-                        break
-                else:
-                    stays, goes = (late, early) if can_sink else (early, late)
-                    groups[groups.index(stays)] = both
-                    groups.remove(goes)
-                    return groups.index(both)
-            between.append(early)
+            early = groups[number]
+            if worthwhile(early, late):
+                can_sink = not any(_depends(other, early) for other in groups[number + 1 : place])
+                if can_rise or can_sink:
+                    try:
+                        both = self._group(early.members + late.members)
+                    except Cut:
+                        attempts += 1
+                        if attempts == MERGE_ATTEMPTS:
+                            break
+                    else:
+                        stays, goes = (place, number) if can_sink else (number, place)
+                        groups[stays] = both
+                        del groups[goes]
+                        return stays - (goes < stays)
+            can_rise = can_rise and not _depends(late, early)
         return None
 
     def _group(self, members: list[Entry]) -> Group:
-        if len(members) > 1 and self.context.effect in members:
+        if len(members) > (1 if self.context.effect in members else MOST_MEMBERS):
             raise Cut(members[0])
         traced = trace(members, self.context)
         if len(members) > 1:
