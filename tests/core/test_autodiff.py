@@ -166,6 +166,16 @@ def test_custom_vjp_and_stop_gradient(device):
     assert_close(fs.jvp(lambda x: on_the_host(x, scale=3), (x,), (x,))[1], 3 * np.cos(host) * host)
 
 
+def test_a_custom_rule_may_give_numpy_values(device):
+    total = fs.custom_vjp(lambda x: np.sin(np.asarray(x)).sum())
+    total.defvjp(lambda x: (total(x), np.asarray(x)), lambda x, g: (float(g) * np.cos(x),))
+    host, x = pair(3, float)
+    with fs.default_device("cpu"):
+        grad = fs.grad(lambda x: 2 * total(x))(x)
+    assert grad.device is device
+    assert_close(grad, 2 * np.cos(host))
+
+
 def test_custom_vjp_to_second_order(device):
     exp = fs.custom_vjp(lambda x: fs.exp(x))
     exp.defvjp(lambda x: (y := exp(x), y), lambda y, g: (g * y,))

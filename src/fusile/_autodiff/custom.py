@@ -7,9 +7,12 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from fusile import _trees, tree
 from fusile._array import creation, recording
 from fusile._array.array import Array
+from fusile._runtime import Device
 
 
 def stop_gradient(x: Any) -> Any:
@@ -61,9 +64,10 @@ class custom_vjp:
         if any(tape not in outer for tape in recording.tapes_of(leaves)):
             raise TypeError(f"{self._name} uses an array that a gradient depends on. Pass it as an argument.")
         residuals = tree.map(recording.save, residuals)
-        leaves = [stop_gradient(leaf) for leaf in leaves]
+        device = next(x.device for x in inputs if recording.is_tracked(x))
+        leaves = [_output(leaf, device) for leaf in leaves]
         zeros = [creation.zeros_like(leaf) if type(leaf) is Array else None for leaf in leaves]
-        shapes = [x.shape if type(x) is Array else None for x in inputs]
+        places = [(x.shape, x.device) if type(x) is Array else None for x in inputs]
 
         def pullback(gs: list[Array | None], wanted: Sequence[bool]) -> list[Array | None]:
             given = iter(gs)
@@ -71,13 +75,13 @@ class custom_vjp:
             cotangent = layout.build(
                 [None if g is None else g.copy() for g in found]
             )  # the rule may write to it
-            return self._checked(bwd(*static, residuals, cotangent), structure, shapes, wanted)
+            return self._checked(bwd(*static, residuals, cotangent), structure, places, wanted)
 
         recording.record([leaf for leaf in leaves if type(leaf) is Array], inputs, pullback)
         return layout.build(leaves)
 
     def _checked(
-        self, pulled: Any, structure: _trees.Structure, shapes: list[Any], wanted: Sequence[bool]
+        self, pulled: Any, structure: _trees.Structure, places: list[Any], wanted: Sequence[bool]
     ) -> list[Array | None]:
         rule, count = f"the backward rule of {self._name}", len(structure.children)
         if not isinstance(pulled, tuple | list) or len(pulled) != count:
@@ -85,14 +89,22 @@ class custom_vjp:
         found: list[Any] = []
         for argument, g in zip(structure.children, pulled, strict=True):
             found += [None] * len(argument.paths()) if g is None else argument.pick(g)
-        pairs = zip(found, wanted, strict=True)
-        grads = [
-            creation.operand(self._name, g).copy() if want and g is not None else None for g, want in pairs
-        ]
-        for g, shape in zip(grads, shapes, strict=True):
-            if g is not None and g.shape != shape:
-                raise ValueError(f"{rule} gave shape {g.shape} for an array of shape {shape}")
+        grads: list[Array | None] = [None] * len(found)
+        for number, (given, want) in enumerate(zip(found, wanted, strict=True)):
+            if want and given is not None:
+                shape, device = places[number]
+                g = grads[number] = creation.operand(self._name, given, device._engine).copy()
+                if g.shape != shape:
+                    raise ValueError(f"{rule} gave shape {g.shape} for an array of shape {shape}")
         return grads
+
+
+def _output(leaf: Any, device: Device) -> Any:
+    """A leaf of the forward half's result, ready to be tracked. A gradient would stop at one on the host."""
+    is_numpy = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype in recording.DIFFERENTIABLE
+    if is_numpy or isinstance(leaf, float | complex):
+        return creation.asarray(leaf, device=device)
+    return stop_gradient(leaf)
 
 
 def _hidden_from(tape: recording.Tape, leaf: Any) -> Any:
