@@ -176,6 +176,20 @@ def test_a_custom_rule_may_give_numpy_values(device):
     assert_close(grad, 2 * np.cos(host))
 
 
+def test_no_write_in_a_custom_rule_is_lost(device):
+    @fs.custom_vjp
+    def counted(x, calls):
+        calls += 1
+        return x * 2
+
+    counted.defvjp(lambda x, calls: (counted(x, calls), None), lambda _, g: (2 * g, None))
+    calls = fs.zeros(1)
+    assert float(fs.grad(counted)(1.0, calls)) == 2
+    assert calls.tolist() == [1]
+    with pytest.raises(ValueError, match="being differentiated"):
+        fs.grad(lambda x: counted(x, x * 3).sum())(fs.ones(2))
+
+
 def test_custom_vjp_to_second_order(device):
     exp = fs.custom_vjp(lambda x: fs.exp(x))
     exp.defvjp(lambda x: (y := exp(x), y), lambda y, g: (g * y,))

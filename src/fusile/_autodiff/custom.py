@@ -11,7 +11,7 @@ import numpy as np
 
 from fusile import _trees, tree
 from fusile._array import creation, recording
-from fusile._array.array import Array
+from fusile._array.array import Array, Mode
 from fusile._runtime import Device
 
 
@@ -108,10 +108,11 @@ def _output(leaf: Any, device: Device) -> Any:
 
 
 def _hidden_from(tape: recording.Tape, leaf: Any) -> Any:
-    """A copy of an array that only the other tapes track."""
-    if type(leaf) is not Array:
+    """A copy of a tracked array that only the other tapes track. It refuses writes, which would be lost."""
+    if not recording.is_tracked(leaf):
         return leaf
     copy = leaf.copy()
-    if copy._variable is not None:
-        copy._variable.tapes = tuple(other for other in copy._variable.tapes if other is not tape)
+    copy._variable.tapes = tuple(other for other in copy._variable.tapes if other is not tape)
+    if copy._mode is Mode.WRITABLE:
+        copy._mode = Mode.DIFFERENTIATED
     return copy
