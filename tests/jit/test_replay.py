@@ -7,6 +7,7 @@ import pickle
 import threading
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -316,6 +317,15 @@ def test_a_result_is_overwritten_from_its_escaped_self(device):
     result = f(fs.asarray(ramp(4000)))
     result[::-1] = escaped[0] * 2
     assert_array_equal(fs.to_numpy(result), (ramp(4000)[::-1] + 1) * 2)
+
+
+def test_a_gradient_is_not_lost_to_a_recording_on_another_thread(device):
+    def loss(x):
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(fs.jit(lambda: (x * x).sum())).result()
+
+    with pytest.raises(TypeError, match="would lose that gradient"):
+        fs.grad(loss)(fs.ones(3))
 
 
 def test_changes_that_a_replay_would_lose_are_reported(device):

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from fusile import _dtypes as dt
 from fusile import _trees
 from fusile._array.array import Array, owner_of
+from fusile._array.recording import refuse_tracked
 from fusile._fusion import writes
 from fusile._fusion.boundary import Boundary
 from fusile._fusion.evaluation import deferring_exposed, evaluate
@@ -42,6 +43,8 @@ class Trace:
                 leaves, structure = _run(function, call, stand_ins)
                 evaluate([base_of(leaf._value) for leaf in leaves if type(leaf) is Array])
                 _refuse_hidden_arrays(leaves, boundary)
+                for leaf in leaves:  # it captured an array that another thread is differentiating
+                    refuse_tracked(leaf, "fs.jit")
             except Exception as error:
                 self.error, leaves, structure = error, [None], _trees.LEAF
             outputs, nodes = _outputs(leaves, stand_ins, owners)
