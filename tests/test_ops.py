@@ -288,9 +288,8 @@ def test_slopes_can_be_differentiated_again(device):
 
 def test_slopes_at_kinks(device):
     def loss(a, b, c, d, e):
-        return (
-            abs(a) + 0.0**b + fs.maximum(c, 0) + fs.where(d > 0, fs.sqrt(d), 0) + e**0.0 + fs.hypot(e, e)
-        ).sum()
+        kinks = abs(a) + 0.0**b + fs.maximum(c, 0) + fs.where(d > 0, fs.sqrt(d), 0) + e**0.0 + fs.hypot(e, e)
+        return kinks.sum()
 
     found = fs.grad(loss, (0, 1, 2, 3, 4))(*[fs.asarray([x]) for x in (0.0, 2.0, 0.0, -1.0, 0.0)])
     np.testing.assert_array_equal(fs.to_numpy(found), [[0], [0], [0.5], [0], [0]])

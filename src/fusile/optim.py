@@ -120,10 +120,8 @@ class _Optimizer(abc.ABC):
         g = as_array(gradients[name], p)
         if g.shape != p.shape:
             raise ValueError(f"{prefix} {name!r} has shape {p.shape}, but its gradient has {g.shape}")
-        kept = slots.get(name)
-        if kept is None or any(
-            slot not in kept or kept[slot].shape != p.shape for slot in self._slot_names()
-        ):
+        kept, needed = slots.get(name), self._slot_names()
+        if kept is None or any(slot not in kept or kept[slot].shape != p.shape for slot in needed):
             raise ValueError(
                 f"{prefix} the state has nothing for {name!r} of shape {p.shape}. "
                 "Call init again after changing the optimizer or the model, or unfreezing a layer."

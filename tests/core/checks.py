@@ -12,9 +12,8 @@ def draw(shape, dtype=np.float32, seed=0):
     rng = np.random.default_rng([seed, *np.atleast_1d(shape).astype(int)])
     dtype = np.dtype(dtype)
     if dtype.kind in "biu":
-        return rng.integers(0 if dtype.kind in "bu" else -9, 2 if dtype.kind == "b" else 10, shape).astype(
-            dtype
-        )
+        low, high = {"b": (0, 2), "u": (0, 10), "i": (-9, 10)}[dtype.kind]
+        return rng.integers(low, high, shape).astype(dtype)
     values = rng.standard_normal(shape) + (1j * rng.standard_normal(shape) if dtype.kind == "c" else 0)
     return np.asarray(values).astype(dtype)
 

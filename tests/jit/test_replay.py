@@ -80,12 +80,10 @@ def test_a_changing_number_warns_once_and_an_array_does_not(device):
     for step in range(30):
         assert_array_equal(f(x, fs.asarray(step, fs.float32)), ramp(4) * step)
     f = fs.jit(lambda x, rate: x * rate)
-    with pytest.warns(
-        RuntimeWarning, match=r"argument rate went from 8.0 to 9.0. Pass a 0-d array"
-    ) as caught:
+    with pytest.warns(RuntimeWarning, match=r"argument rate went from 8.0 to 9.0. Pass a 0-d array") as seen:
         for step in range(30):
             f(x, rate=float(step))
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [warning.filename for warning in seen] == [__file__]
 
 
 def test_bad_functions_and_arguments():

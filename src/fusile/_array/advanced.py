@@ -100,9 +100,7 @@ def _parse(x: Array, index: tuple[Any, ...]) -> _Parsed:
 
     plain: list[Any] = []
     parts: list[_Part] = []
-    picking: list[
-        tuple[int, int]
-    ] = []  # where the arrays and the integers stand in the index and in the view
+    picking: list[tuple[int, int]] = []  # where arrays and integers stand in the index and in the view
     axis = shown = 0
     for place, (part, width) in enumerate(zip(index, widths, strict=True)):
         if place in arrays:

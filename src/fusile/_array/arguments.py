@@ -106,9 +106,8 @@ def broadcast(name: str, *shapes: Shape) -> Shape:
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
-    return len(shape) <= len(target) and all(
-        a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False)
-    )
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(a in (1, b) for a, b in pairs)
 
 
 def mixed_devices(name: str, first: Engine, second: Engine) -> ValueError:

@@ -183,9 +183,8 @@ def _variance(
     deviation = elementwise.as_dtype(x, wide) - mean(x, axes, wide, keepdims=True, where=where)
     deviation = masked(name, deviation, where, False)
     squares = deviation.real**2 + deviation.imag**2 if wide in dt.COMPLEX else deviation * deviation
-    freedom = _counted(name, x, axes, keepdims, where, wide) - float(
-        ddof if correction is None else correction
-    )
+    lost = float(ddof if correction is None else correction)
+    freedom = _counted(name, x, axes, keepdims, where, wide) - lost
     freedom = builtins.max(freedom, 0) if where is True else elementwise.apply(ops.maximum, freedom, 0)
     return sum(squares, axes, keepdims=keepdims) / freedom, dt.real_part(dtype)
 

@@ -150,11 +150,8 @@ def tally(labels: Array, bins: int, weights: Array | None = None) -> Array:
     """`bincount` with no host read, for labels known to be in range, and float32 or float64 weights."""
     given = None if weights is None else weights.dtype
     dtype = dt.int64 if given is None else given
-    if (
-        not labels.size
-        or recording.is_tracked(weights)
-        or not histogram.suits(labels._value.engine.limits, bins, given)
-    ):
+    limits = labels._value.engine.limits
+    if not labels.size or recording.is_tracked(weights) or not histogram.suits(limits, bins, given):
         total = creation.zeros(bins, dtype, device=labels.device)
         picks = selection.select(total.shape, [selection.Index(0, labels)], 0)
         scattering.update("add", total, picks, 1 if weights is None else weights)

@@ -43,9 +43,8 @@ def put(a: Array, ind: Any, v: Any, mode: str = "raise") -> None:
     """Writes the values `v`, repeated as needed, at the positions `ind` of the flattened array."""
     _check_target("put", a)
     positions, bounds = _integers("put", ind, a).reshape(-1), _bounds("put", mode)
-    values = creation.operand("put", v if type(v) is Array else _host_values(v, a), a._value.engine).reshape(
-        -1
-    )
+    given = v if type(v) is Array else _host_values(v, a)
+    values = creation.operand("put", given, a._value.engine).reshape(-1)
     if not values.size:
         return
     if values.size not in (1, positions.size):

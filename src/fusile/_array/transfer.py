@@ -165,9 +165,7 @@ def to_device(tree_: Any, device: DeviceLike, /, dtype: Any = None) -> Any:
     roles = _trees.roles(tree_) if dtype is not None and dtype in dt.HALVES else {}
 
     def place(leaf: Any) -> Any:
-        if not isinstance(leaf, Array | np.ndarray) or (
-            type(leaf) is not Array and leaf.dtype.kind in "OSUMm"
-        ):
+        if not isinstance(leaf, Array | np.ndarray) or leaf.dtype.kind in "OSUMm":
             return leaf
         converts = dtype is not None and dt.kind(dt.canonical(leaf.dtype)) == "f"
         target = dt.float32 if roles.get(id(leaf)) is _trees.Role.BUFFER else dtype

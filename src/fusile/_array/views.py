@@ -156,9 +156,8 @@ def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> Array:
     x = creation.operand("expand_dims", x)
     view = as_view(x._value)
     shape, strides = list(view.shape), list(view.strides)
-    for place in sorted(
-        arguments.as_axes("expand_dims", axis, x.ndim + len(arguments.integers("expand_dims", axis)))
-    ):
+    ndim = x.ndim + len(arguments.integers("expand_dims", axis))
+    for place in sorted(arguments.as_axes("expand_dims", axis, ndim)):
         shape.insert(place, 1)
         strides.insert(place, 0)
     return window(x, tuple(shape), tuple(strides), view.offset)

@@ -110,10 +110,10 @@ def _suits_blas(layout: Layout) -> bool:
 
 def _readable(source: View, value: Value) -> View:
     """An operand at its source or in its own node, if BLAS can read it there; else a copy."""
-    views = (source, as_view(value))
-    return next((view for view in views if _suits_blas(_layout(view))), None) or _dense(
-        source, value.shape[:-2]
-    )
+    for view in (source, as_view(value)):
+        if _suits_blas(_layout(view)):
+            return view
+    return _dense(source, value.shape[:-2])
 
 
 def _evenly_batched(view: View, batch: Shape) -> View:

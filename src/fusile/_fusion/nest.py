@@ -130,15 +130,16 @@ class Nest:
         """The same nest with its loops in memory order, and neighbours that run on as one merged."""
         extents = list(self.extents)
 
+        def adjoin(outer: int, inner: int) -> bool:
+            return all(a.strides[outer] == a.strides[inner] * extents[inner] for a in self.accesses)
+
         def simplify(dims: Sequence[int]) -> list[int]:
             if self.dominant is not None:
                 strides = self.dominant.strides
                 dims = sorted(dims, key=lambda dim: -abs(strides[dim]) or -math.inf)
             merged: list[int] = []
             for dim in dims:
-                if merged and all(
-                    a.strides[merged[-1]] == a.strides[dim] * extents[dim] for a in self.accesses
-                ):
+                if merged and adjoin(merged[-1], dim):
                     outer = merged.pop()
                     extents[dim], extents[outer] = extents[dim] * extents[outer], 1
                 merged.append(dim)

@@ -61,9 +61,8 @@ def partition(
 
 
 def _related(early: Group, late: Group) -> bool:
-    return not early.traced.reads.isdisjoint(late.touched) or not early.touched.isdisjoint(
-        {*late.traced.reads, *late.traced.inlined}
-    )
+    late_inputs = {*late.traced.reads, *late.traced.inlined}
+    return not early.traced.reads.isdisjoint(late.touched) or not early.touched.isdisjoint(late_inputs)
 
 
 def _alike(early: Group, late: Group) -> bool:

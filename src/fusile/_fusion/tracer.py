@@ -199,9 +199,8 @@ class _Tracer:
         shape = arg.shape
         kept = [axis for axis in range(len(shape)) if axis not in axes]
         spans_domain = is_member and self.reduced and math.prod(shape) == self._size(range(self.rank))
-        if spans_domain and walk == self.row == self._through(
-            entry, self.full, shape, _dense_over(shape, kept)
-        ):
+        rows = _dense_over(shape, kept)
+        if spans_domain and walk == self.row == self._through(entry, self.full, shape, rows):
             index = self._through(entry, self.full, shape, _dense_over(shape, axes))
             return _Request([(arg, self._operand(entry, self.full, shape, arg))], index)
         if not is_fold(entry):

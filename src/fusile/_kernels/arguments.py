@@ -78,10 +78,7 @@ class Call(Binding):
             name: Path(self, x, f"argument {name}", f"keywords[{self.constant(name)}]")
             for name, x in keywords.items()
         }
-        for path, name in [
-            *zip(self.args, names, strict=False),
-            *zip(self.keywords.values(), keywords, strict=True),
-        ]:
+        for name, path in [*zip(names, self.args, strict=False), *self.keywords.items()]:
             path.name = name
 
     def arguments(self) -> tuple[list[Value], dict[str, Value]]:
@@ -205,9 +202,8 @@ class Path(Reference):
 
     def identity(self) -> Any:
         target = self.target
-        if isinstance(target, FunctionType) and not target.__globals__.get("__name__", "").startswith(
-            "fusile."
-        ):
+        module = target.__globals__.get("__name__", "") if isinstance(target, FunctionType) else None
+        if module is not None and not module.startswith("fusile."):
             self._require("{0}.__code__ is {1}", target.__code__)
         else:
             self._require("{0} is {1}", target)

@@ -53,9 +53,8 @@ class _Result:
     cost: int
 
     def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
-        return builder.once((self.program, *operands), lambda: self.program.emit(builder, operands))[
-            self.position
-        ]
+        results = builder.once((self.program, *operands), lambda: self.program.emit(builder, operands))
+        return results[self.position]
 
 
 class _Map:
@@ -137,9 +136,9 @@ class Elementwise(DeviceFunction[_Variant]):
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         given = (*args, *keywords.values())
         key = (*[type(x) is Array for x in given], *keywords)
-        variant, arrays, numbers = self._find(key, args, keywords, None) or self._keep(
-            key, self._compile(args, keywords), args, keywords, None
-        )
+        found = self._find(key, args, keywords, None)
+        found = found or self._keep(key, self._compile(args, keywords), args, keywords, None)
+        variant, arrays, numbers = found
         arguments: list[Argument] = []
         spread = [x for x in given if type(x) is Array]
         for array, (passed, whole) in zip(arrays, variant.arrays, strict=True):

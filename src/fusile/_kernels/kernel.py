@@ -157,9 +157,8 @@ class Kernel(DeviceFunction[_Variant]):
         try:
             launch = launch_of(size, group)
             key, call = (launch.form, len(args), *keywords), (args, keywords, launch.size)
-            variant, arrays, numbers = self._find(key, *call) or self._keep(
-                key, self._compile(args, keywords, launch), *call
-            )
+            found = self._find(key, *call) or self._keep(key, self._compile(args, keywords, launch), *call)
+            variant, arrays, numbers = found
             self._launch(variant, launch, arrays, variant.pack(*numbers))
         except LaunchError as error:
             raise self._at_caller(error).with_traceback(None) from None

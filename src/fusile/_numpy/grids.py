@@ -105,11 +105,9 @@ def geomspace(
     ends = views.broadcast_arrays(
         *[x if device is None else creation.asarray(x, device=device) for x in (start, stop)]
     )
-    if any(
-        x == 0 if isinstance(x, int | float) else (end == 0).any()
-        for x, end in zip((start, stop), ends, strict=True)
-    ):
-        raise ValueError("geomspace: a geometric sequence cannot include zero")
+    for x, end in zip((start, stop), ends, strict=True):
+        if x == 0 if isinstance(x, int | float) else (end == 0).any():
+            raise ValueError("geomspace: a geometric sequence cannot include zero")
     wide = result_type(*ends, dt.float64, dt.float64 if dtype is None else dtype)
     first, last = (x.astype(wide) for x in ends)
     direction = sign(first)

@@ -94,9 +94,8 @@ class _Pool(Module):
                 f"{type(self).__name__}: expected an input of shape (batch, channels{', extent' * rank}) "
                 f"for a window of size {self.size}, got {x.shape}"
             )
-        return _windows(self, x, self.size, self.stride, self.padding, (1,) * rank, fill), tuple(
-            range(-rank, 0)
-        )
+        windows = _windows(self, x, self.size, self.stride, self.padding, (1,) * rank, fill)
+        return windows, tuple(range(-rank, 0))
 
 
 class MaxPool(_Pool):

@@ -244,9 +244,8 @@ class Distributions:
         alpha = not_negative("dirichlet", "alpha", alpha)
         if np.ndim(alpha) != 1:
             raise ValueError(f"dirichlet: alpha needs one axis, not shape {np.shape(alpha)}")
-        logs = self._draws("dirichlet", _batch("dirichlet", size) + alpha.shape, alpha)(
-            samplers.log_gamma, _REAL, alpha
-        )
+        draw = self._draws("dirichlet", _batch("dirichlet", size) + alpha.shape, alpha)
+        logs = draw(samplers.log_gamma, _REAL, alpha)
         weights = exp(logs - logs.max(-1, keepdims=True))
         return weights / weights.sum(-1, keepdims=True)
 
@@ -309,9 +308,8 @@ class Distributions:
         counts = fs.full(draw.shape, n, dt.int64, device=weights.device)[..., None]
         for whole, parts in zip(levels[:0:-1], levels[-2::-1], strict=True):
             chance = fs.where(whole > 0, parts[..., ::2] / whole, 0)
-            left = draw._replace(shape=counts.shape)(
-                samplers.binomial, _REAL, counts, chance, result=dt.int64
-            )
+            draw_level = draw._replace(shape=counts.shape)
+            left = draw_level(samplers.binomial, _REAL, counts, chance, result=dt.int64)
             counts = fs.stack([left, counts - left], -1).reshape(*draw.shape, parts.shape[-1])
         return counts[..., :outcomes].copy()
 

@@ -63,9 +63,8 @@ class CudaBackend:
             float64=True,
             blas=frozenset(DATA_TYPES),
         )
-        self._architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute(
-            "COMPUTE_CAPABILITY_MINOR"
-        )
+        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self._architecture = 10 * major + minor
         self._toolchain: CudaToolchain | None = None
         self._loading = threading.Lock()
         self._capturing = threading.Lock()

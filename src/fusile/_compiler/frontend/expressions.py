@@ -136,9 +136,8 @@ class Expressions(ABC):
             for operand in test.values:
                 self.assume(operand, holds)
         elif isinstance(test, ast.Compare) and (holds or len(test.ops) == 1):
-            for left, op, right in zip(
-                [test.left, *test.comparators], test.ops, test.comparators, strict=False
-            ):
+            sides = [test.left, *test.comparators]
+            for left, op, right in zip(sides[:-1], test.ops, sides[1:], strict=True):
                 if isinstance(op, ast.Lt | ast.LtE | ast.Gt | ast.GtE):
                     low, high = (left, right) if isinstance(op, ast.Lt | ast.LtE) == holds else (right, left)
                     strictly = isinstance(op, ast.Lt | ast.Gt) == holds

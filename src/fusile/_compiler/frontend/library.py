@@ -262,9 +262,8 @@ def _len(cx: Context, value: Value) -> Value:
 def _range(cx: Context, first: Value, stop: Value = None, step: Value = 1) -> Range:
     bounds = (0, first, step) if stop is None else (first, stop, step)
     start, stop, step = (cx.integer(bound, "a bound of a range") for bound in bounds)
-    if (
-        source := input_of(step)
-    ) and source.value > 0:  # as in a grid-stride loop, which then needs no division
+    source = input_of(step)
+    if source and source.value > 0:  # as in a grid-stride loop, which then needs no division
         cx.assumptions[None, 0, source] = None
         step = spans.above(step, 0, strictly=True)
     low, high = span_of(step)

@@ -107,9 +107,8 @@ class Location:
         """The line with its culprit underlined, then the calls that led to it."""
         node, line = self.node, self.source.lines[self.lineno - 1].rstrip().encode()
         before = line[: node.col_offset].decode().lstrip()
-        marked = line[
-            node.col_offset : node.end_col_offset if node.end_lineno == node.lineno else None
-        ].decode()
+        end = node.end_col_offset if node.end_lineno == node.lineno else None
+        marked = line[node.col_offset : end].decode()
         report = [f"  {self._heading()}", f"    {self.text}", f"    {' ' * len(before)}{'^' * len(marked)}"]
         caller = self.caller
         while caller:

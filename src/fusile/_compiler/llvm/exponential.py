@@ -117,9 +117,8 @@ def _split_log(x: Scalar) -> tuple[Scalar, Scalar]:
     # log(1 + f) = 2 atanh(s), and 2 s = f - s f, which leaves the exact f as the leading term.
     s = f / (2 + f)
     square = s * s
-    return where(is_subnormal, k - width, k), fma(
-        s, fma(2 * square, polynomial(square, coefficients.ATANH), -f), f
-    )
+    logarithm = fma(s, fma(2 * square, polynomial(square, coefficients.ATANH), -f), f)
+    return where(is_subnormal, k - width, k), logarithm
 
 
 def _with_log_limits(x: Scalar, ordinary: Scalar) -> Scalar:
