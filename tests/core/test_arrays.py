@@ -196,6 +196,10 @@ def test_implicit_transfers_can_be_forbidden(device):
         ("x[0] = 'a'", ValueError, "a"),
         ("x * 0.5 & x", TypeError, "bitwise_and"),
         ("x + None", TypeError, "unsupported operand"),
+        ("x += np.ma.masked_less([1, 2, 3], 2)", TypeError, r"add: .* masked array.*\.filled"),
+        ("x * np.ma.masked", TypeError, "masked array"),
+        ("fs.concat([x[0], np.ma.masked_less([1, 2], 2)])", TypeError, "masked array"),
+        ("fs.divmod(x, 2, out=x)", TypeError, "out must be a pair"),
         ("fs.broadcast_to(x, (4, 2, 3))[0] = 1", ValueError, "Write to a copy"),
         ("fs.concat([x, x.T])", ValueError, r"array 1 has shape \(3, 2\)"),
         ("bool(x)", ValueError, r"\.any\(\)"),
@@ -208,7 +212,7 @@ def test_implicit_transfers_can_be_forbidden(device):
 def test_bad_input_raises_at_once_and_changes_nothing(device, program, error, message):
     host, x = pair((2, 3), "int32")
     with pytest.raises(error, match=message):
-        exec(program, {"x": x, "fs": fs})
+        exec(program, {"x": x, "fs": fs, "np": np})
     assert_same(x, host)
 
 

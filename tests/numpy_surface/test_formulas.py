@@ -33,6 +33,8 @@ test_ufunc_keywords = agrees("""
     np.add(i, 1, dtype=float), np.sqrt(k, dtype=np.float32), np.less(v, w, dtype=bool), np.abs(z, dtype=float)
     np.multiply(m, 10, out=i, casting="unsafe"), np.add(v, 1.5, dtype=int, casting="unsafe")
     np.subtract(b, True, dtype=int), np.negative(1.5, out=v)
+    np.divmod(v, w, out=(v, w)), v, w, np.divmod(i, 7, out=(None, m)), m
+    np.modf(v, out=(v, w)), v, w, np.frexp(m, out=(m, i)), m, i
 """)
 
 test_products = agrees("""

@@ -99,6 +99,7 @@ def implicit(name: str, obj: Any, engine: Engine | None, dtype: DType | None = N
     found = on_a_device(obj, engine)
     if found is not None:
         return found
+    arguments.refuse_mask(name, obj)
     host = _host(obj, dtype)
     if host.shape:
         implicit_transfer(f"a host operand of {name}")

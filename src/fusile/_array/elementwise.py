@@ -78,6 +78,7 @@ def _adopt(name: str, x: Any, engine: Engine | None) -> Any:
     if isinstance(x, Array | np.generic):
         return x
     if isinstance(x, bool) or (isinstance(x, np.ndarray) and not x.shape):
+        arguments.refuse_mask(name, x)
         return np.asarray(x)[()]
     if isinstance(x, int):
         return int(x)

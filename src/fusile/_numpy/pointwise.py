@@ -6,7 +6,7 @@ import builtins
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -40,6 +40,8 @@ __all__ = [
     "imag", "isclose", "iscomplex", "isneginf", "isposinf", "isreal", "modf", "nan_to_num", "piecewise",
     "putmask", "real", "real_if_close", "round", "select", "sinc", "spacing", "where",
 ]  # fmt: skip
+
+_OutPair: TypeAlias = tuple[Array | None, Array | None]
 
 
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
@@ -262,9 +264,16 @@ def float_power(x1: Any, x2: Any, /, out: Array | None = None) -> Array:
     return pow(*operands, out=out, dtype=result_type(*operands, np.float64))
 
 
-def divmod(x1: Any, x2: Any, /) -> tuple[Array, Array]:
+def _store_pair(name: str, out: _OutPair, first: Array, second: Array) -> tuple[Array, Array]:
+    if not isinstance(out, tuple) or len(out) != 2:
+        raise TypeError(f"{name}: there are two results, so out must be a pair, each an array or None")
+    return assignment.store_result(name, out[0], first), assignment.store_result(name, out[1], second)
+
+
+def divmod(x1: Any, x2: Any, /, *, out: _OutPair = (None, None)) -> tuple[Array, Array]:
     """`x1 // x2` and `x1 % x2`."""
-    return elementwise.apply(ops.floor_divide, x1, x2), elementwise.apply(ops.remainder, x1, x2)
+    quotient, remainder = (elementwise.apply(op, x1, x2) for op in (ops.floor_divide, ops.remainder))
+    return _store_pair("divmod", out, quotient, remainder)
 
 
 def _real_floats(name: str, x: Any) -> Array:
@@ -274,14 +283,14 @@ def _real_floats(name: str, x: Any) -> Array:
     return x if dt.kind(x.dtype) == "f" else x.astype(result_type(x, dt.float16))
 
 
-def frexp(x: Any, /) -> tuple[Array, Array]:
+def frexp(x: Any, /, *, out: _OutPair = (None, None)) -> tuple[Array, Array]:
     """The mantissa, of magnitude from 0.5 up to 1, and the exponent: `x == mantissa * 2**exponent`."""
     x = _real_floats("frexp", x)
     ordinary = isfinite(x) & (x != 0)
     guess = choose_by(ordinary, floor(log2(abs(x), dtype=dt.widened(x.dtype))), 0).astype(dt.int32)
     scaled = abs(ldexp(x, -guess))  # near 1: the logarithm may have rounded across a whole number
     exponent = choose_by(ordinary, guess + (scaled >= 1) + (scaled >= 2), 0)
-    return ldexp(x, -exponent), exponent[()]
+    return _store_pair("frexp", out, ldexp(x, -exponent), exponent[()])
 
 
 def spacing(x: Any, /) -> Array:
@@ -290,7 +299,7 @@ def spacing(x: Any, /) -> Array:
     return nextafter(x, choose_by(x < 0, -math.inf, math.inf).astype(x.dtype)) - x
 
 
-def modf(x: Any, /) -> tuple[Array, Array]:
+def modf(x: Any, /, *, out: _OutPair = (None, None)) -> tuple[Array, Array]:
     """The fractional and the whole part, both with the sign of `x`."""
     x = _real_floats("modf", x)
-    return copysign(choose_by(isinf(x), 0, x - trunc(x)), x), trunc(x)
+    return _store_pair("modf", out, copysign(choose_by(isinf(x), 0, x - trunc(x)), x), trunc(x))
