@@ -41,7 +41,7 @@ def test_every_dtype_moves_16_bytes_an_access(architecture):
     accesses = re.findall(r"(?:ld\.global\.nc|st\.global)(\S*)", ptx)
     assert len(accesses) == 2 * len(dt.ALL)
     assert all(re.fullmatch(r"\.v4\..32|\.v2\..64", access) for access in accesses)
-    assert ("cvt.rn.bf16.f32" in ptx) == (architecture == "sm_90")
+    assert ("add.rn.bf16" in ptx) == (architecture == "sm_90")
 
 
 def test_shuffles_compile_for_every_dtype():

@@ -82,6 +82,15 @@ def test_workloads_compile_and_keep_to_registers(toolchain, name):
         assert len(kernels) == 1 and "ld.global.nc.v4" in ptx and "st.global.v4" in ptx
 
 
+@pytest.mark.parametrize(("dtype", "suffix"), [(fs.float16, "f16"), (fs.bfloat16, "bf16")])
+def test_half_arithmetic_is_native_and_cannot_be_contracted(toolchain, dtype, suffix):
+    x = fs.empty(4096, dtype, device="cpu")
+    (kernel,) = kernels_for([(x * x + 0.1) - x])
+    ptx = toolchain.assembly(toolchain.translate(kernel))
+    assert all(f"{op}.rn.{suffix}" in ptx for op in ("add", "sub", "mul"))
+    assert ptx.count(f"cvt.rn.{suffix}.f32") == 1  # the number
+
+
 @pytest.mark.parametrize("dtype", ALL, ids=str)
 def test_every_dtype_compiles_in_every_schedule(toolchain, dtype):
     x = fs.empty((512, 512), dtype, device="cpu")

@@ -289,3 +289,17 @@ def test_more_than_two_to_the_31_elements(device):
     assert int((x[::-1] == 0).sum()) == (count + 250) // 251
     del x
     fs.reclaim()
+
+
+@pytest.mark.parametrize("dtype", [fs.float16, fs.bfloat16], ids=str)
+def test_half_arithmetic_rounds_after_every_op(device, dtype):
+    def formulas(x, y, z, number):
+        return [x * y + z, x - y * z, (x + y) - z, x * number + number, -(x * y) - z, x * x - x, (x / y) * z]
+
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype)  # subnormals, infinities and NaNs too
+    hosts = [every, np.random.default_rng(0).permutation(every), np.roll(every, 77)]
+    results = formulas(*map(fs.asarray, hosts), 0.1)
+    fs.eval(results)
+    with np.errstate(all="ignore"):
+        for result, expected in zip(results, formulas(*hosts, dtype.type(0.1)), strict=True):
+            assert_same(result, expected)

@@ -68,6 +68,12 @@ class Builder:
         """The next scalar argument. It may be declared at any point, and used in any scope."""
         registers = [ir.Register(parameter_type(dtype), name) for _ in range(1 + (dtype.kind == "c"))]
         self.kernel.scalars += registers
+        if dtype in dt.HALVES:  # rounding it again shows a printer that 16 bits hold it
+            rounding: list[ir.Statement] = []
+            with self.inside(rounding, None):
+                value = self.astype(Scalar(self, dt.float32, *registers), dtype)
+            self.kernel.body[:0] = rounding
+            return value
         if dt.kind(dtype) in "fc" or registers[0].dtype is dtype:
             return Scalar(self, dtype, *registers)
         narrow = ir.Register(dtype, name)
@@ -203,12 +209,7 @@ class Builder:
         return self.compute("float_to_half" if dtype is dt.float16 else "float_to_bfloat", dt.uint16, value)
 
     def from_half_bits(self, bits: ir.Operand, dtype: DType) -> ir.Operand:
-        if dtype is dt.float16:
-            return self.compute("half_to_float", dt.float32, bits)
-        high = self.compute(
-            "shl", dt.uint32, self.compute("convert", dt.uint32, bits), ir.Literal(dt.uint32, 16)
-        )
-        return self.compute("bitcast", dt.float32, high)
+        return self.compute("half_to_float" if dtype is dt.float16 else "bfloat_to_float", dt.float32, bits)
 
     def _round_to_odd(self, value: Scalar) -> ir.Operand:
         """float64 to float32 such that rounding once more, to float16, equals rounding straight there."""

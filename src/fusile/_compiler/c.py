@@ -52,7 +52,7 @@ class _Printer:
 
     def source(self) -> str:
         kernel, dialect = self.kernel, self.dialect
-        body = flow.pruned(kernel.body)
+        body = flow.pruned(dialect.adapted(kernel.body))
         self.lines += dialect.signature(kernel, entry_name(kernel), self.parameters(body), self.names)
         for buffer in kernel.scratch:
             space = f"{dialect.shared} " if buffer.space == "shared" else ""
@@ -302,4 +302,4 @@ class _Printer:
                 return f"{self.dialect.function(primitive, dtype)}({unsigned})"
             case "fma" | "mulhi":
                 return self.call(primitive, args)
-        return f"{self.dialect.helper(primitive)}({first})"
+        return f"{self.dialect.helper(primitive)}({', '.join([first, *rest])})"

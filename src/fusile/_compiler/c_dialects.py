@@ -8,7 +8,7 @@ from math import prod
 from typing import ClassVar
 
 from fusile import _dtypes as dt
-from fusile._compiler import flow, ir
+from fusile._compiler import c_halves, flow, ir
 from fusile._compiler.text import Names
 from fusile._dtypes import DType
 
@@ -55,7 +55,28 @@ static __device__ inline ushort float_to_bfloat(float x) {{
     return {_ROUND_TO_BFLOAT};
 #endif
 }}""",
+    "bfloat_to_float": """\
+static __device__ inline float bfloat_to_float(ushort bits) {
+    return __uint_as_float((uint)bits << 16);
+}""",
 }
+
+# Naming the rounding mode keeps the assembler from contracting a product with a sum.
+for _op in c_halves.ARITHMETIC:
+    _CUDA_HELPERS[f"half_{_op}"] = f"""\
+static __device__ inline ushort half_{_op}(ushort x, ushort y) {{
+    asm("{_op}.rn.f16 %0, %0, %1;" : "+h"(x) : "h"(y));
+    return x;
+}}"""
+    _CUDA_HELPERS[f"bfloat_{_op}"] = f"""\
+static __device__ inline ushort bfloat_{_op}(ushort x, ushort y) {{
+#if __CUDA_ARCH__ >= 900
+    asm("{_op}.rn.bf16 %0, %0, %1;" : "+h"(x) : "h"(y));
+    return x;
+#else
+    return float_to_bfloat(__f{_op}_rn(bfloat_to_float(x), bfloat_to_float(y)));
+#endif
+}}"""
 
 _OPENCL_HELPERS = {
     "float_to_half": """\
@@ -73,6 +94,10 @@ ushort float_to_bfloat(float x) {{
     uint bits = as_uint(x);
     return {_ROUND_TO_BFLOAT};
 }}""",
+    "bfloat_to_float": """\
+float bfloat_to_float(ushort bits) {
+    return as_float((uint)bits << 16);
+}""",
 }
 
 _SWAP_UNTIL_ADDED = """\
@@ -113,6 +138,10 @@ class Dialect(ABC):
     def helper(self, name: str) -> str:
         self.preamble[self.helpers[name]] = None
         return name
+
+    def adapted(self, body: Sequence[ir.Statement]) -> Sequence[ir.Statement]:
+        """The same computation, using the helpers that only this dialect has."""
+        return body
 
     @abstractmethod
     def signature(self, kernel: ir.Kernel, entry: str, buffers: list[str], names: Names) -> list[str]:
@@ -160,7 +189,13 @@ class Cuda(Dialect):
     def helper(self, name: str) -> str:
         self.type(dt.uint16)
         self.type(dt.uint32)
+        if name.removeprefix("bfloat_") in c_halves.ARITHMETIC:
+            super().helper("float_to_bfloat")
+            super().helper("bfloat_to_float")
         return super().helper(name)
+
+    def adapted(self, body: Sequence[ir.Statement]) -> Sequence[ir.Statement]:
+        return c_halves.narrowed(body)
 
     def signature(self, kernel: ir.Kernel, entry: str, buffers: list[str], names: Names) -> list[str]:
         scalars = [f"{self.type(scalar.dtype)} {names.of(scalar)}" for scalar in kernel.scalars]

@@ -47,6 +47,7 @@ PRIMITIVES = {
     "float_to_half": "float32 to the uint16 bits of the nearest float16",
     "half_to_float": "uint16 bits of a float16 to float32",
     "float_to_bfloat": "float32 to the uint16 bits of the nearest bfloat16",
+    "bfloat_to_float": "uint16 bits of a bfloat16 to float32",
 }
 
 

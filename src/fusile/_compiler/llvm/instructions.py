@@ -122,6 +122,9 @@ class Instructions:
             case "half_to_float":
                 half = self.let(f"bitcast i16 {first} to half")
                 return self.let(f"fpext half {half} to float", hint)
+            case "bfloat_to_float":
+                high = self.let(f"shl i32 {self.convert(first, dtype, dt.uint32)}, 16")
+                return self.let(f"bitcast i32 {high} to float", hint)
         raise ValueError(f"{name} is not an instruction")
 
     def convert(self, value: str, source: DType, target: DType) -> str:
