@@ -154,7 +154,7 @@ class Nest:
         place, and stores a state for each part of each row. The second reduces over it.
         """
         rows = self.size(self.kept)
-        row_step, part_step = (parts, 1) if self.reduces_innermost else (1, rows)
+        row_step, part_step = (parts, 1) if self.reduces_innermost or parts > rows else (1, rows)
         strides = [0] * len(self.extents) + [part_step]
         for dim in reversed(self.kept):
             strides[dim] = row_step

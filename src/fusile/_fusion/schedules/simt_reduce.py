@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fusile import _dtypes as dt
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar, Variable
 from fusile._fusion.emitter import ORIGIN, Emitter, Pass, Position, Template, pack
@@ -43,6 +44,10 @@ LONG_ROW_LANES = 1024
 #: Packs that an item has in flight in a loop, if they are single elements. Vectors get half.
 LOOP_UNROLL = 8
 
+#: A group of up to this many items takes all of a few long rows that lie side by side.
+EXACT_GROUP = 0
+SIDE_BY_SIDE = 32
+
 
 class Options(NamedTuple):
     along: bool  #: lanes, not rows, vary fastest
@@ -71,7 +76,9 @@ def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
             items = ceil_div(nest.size(nest.reduced), lanes * width * step) * step
     else:
         packs = ceil_div(nest.extents[nest.kept[-1]], width)
-        side_by_side = min(power_above(packs), 32, group)
+        side_by_side = min(power_above(packs), SIDE_BY_SIDE, group)
+        if EXACT_GROUP and packs % side_by_side and packs * 4 <= EXACT_GROUP and length >= 1024:
+            return Options(along, power_below(EXACT_GROUP // packs), packs, width, 0, 0)
         missing = ceil_div(limits.cores * OCCUPANCY * width, nest.size(nest.kept))
         wanted = group if side_by_side < 8 else power_above(missing)
         lanes = min(group // side_by_side, max(length // 8, 1), wanted)
@@ -117,7 +124,8 @@ class _Kernel:
         b = self.b = self.emitter.builder
         self.item = b.position("local_id")
         fastest = options.lanes if options.along else options.rows
-        fast, slow = self.item & (fastest - 1), self.item >> log2(fastest)
+        unsigned = self.item.astype(dt.uint32)
+        fast, slow = (b.primitive(part, unsigned, fastest).astype(b.index) for part in ("rem", "div"))
         self.lane, place = (fast, slow) if options.along else (slow, fast)
         row_width, self.width = (1, options.width) if options.along else (options.width, 1)
 
@@ -204,7 +212,7 @@ class _Kernel:
     def _across_lanes(self, reducer: Reducer, state: Sequence[Scalar]) -> Sequence[Scalar]:
         """Gives every lane the state of its whole row."""
         options = self.options
-        distance = 1 if options.along else options.rows
+        distance = spacing = 1 if options.along else options.rows
         end = distance * options.lanes
         state = self._shuffled(reducer, state, distance, min(end, options.warp))
         distance = max(distance, options.warp)
@@ -219,7 +227,7 @@ class _Kernel:
             count = end // distance if end // distance <= 16 else 8
             buffers = self._publish(state, self.item, options.lanes * options.rows)
             self.b.barrier()
-            first = self.item & ~(distance * (count - 1))
+            first = self.item - (self.lane & (distance // spacing * (count - 1))) * spacing
             state = [buffer[first] for buffer in buffers]
             for k in range(1, count):
                 state = reducer.merge(self.b, state, [buffer[first + k * distance] for buffer in buffers])
