@@ -326,6 +326,41 @@ def test_a_gradient_is_not_lost_to_a_recording_on_another_thread(device):
         fs.grad(loss)(fs.ones(3))
 
 
+def test_a_pending_array_that_escapes_is_computed_at_its_place(device):
+    escaped, captured = [], fs.asarray(ramp(4))
+
+    @fs.jit
+    def f():
+        captured[...] += 1
+        escaped.append(captured * 2)
+
+    f()
+    captured[...] = 0
+    assert_array_equal(fs.to_numpy(escaped[0]), (ramp(4) + 1) * 2)
+
+
+def test_an_array_that_escapes_does_not_see_later_foreign_writes():
+    escaped, host = [], ramp(4)
+    shared = fs.from_dlpack(host)
+    fs.jit(lambda x: escaped.extend([x + 1, shared * 2]))(shared)
+    host[...] = 9
+    assert_array_equal(fs.to_numpy(escaped), [ramp(4) + 1, ramp(4) * 2])
+
+
+def test_a_recording_that_never_ran_leaves_captured_arrays_writable(device):
+    escaped, captured = [], fs.asarray(ramp(4))
+
+    @fs.jit
+    def interrupted(x):
+        escaped.append(x * captured)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted(fs.ones(4))
+    captured += 1
+    assert_array_equal(fs.to_numpy(captured), ramp(4) + 1)
+
+
 def test_changes_that_a_replay_would_lose_are_reported(device):
     class Box:
         def __init__(self, value):

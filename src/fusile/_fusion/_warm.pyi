@@ -22,6 +22,7 @@ class Node:
     memory: Memory | None
     seen: bool  # a kernel has computed it without storing it
     exposed: bool  # foreign code can write its memory
+    recorded: bool  # it was made within a recording that has not run yet
     held: bool  # the user has an array or a view of it
     readers: list[Node]  # the pending nodes that read it
     def __init__(self, engine: Engine, op: Any, args: _Operands, dtype: DType, shape: Shape, /) -> None: ...

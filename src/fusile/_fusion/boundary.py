@@ -2,7 +2,7 @@
 
 A node is inside if it was made during the recording. Work outside must run once and for real, so a pending
 node from outside is evaluated as soon as the inside touches it, and is never inlined or looked through.
-The graph calls in here only while `active` is not empty.
+The graph calls in here only while `active` is not empty, or about a node that is marked `recorded`.
 """
 
 from __future__ import annotations
@@ -58,6 +58,7 @@ def current() -> Boundary | None:
 def note_birth(node: Node, operands: Iterable[Any]) -> None:
     if boundary := current():
         boundary.inside.add(node)
+        node.recorded = True
         touch(*operands)
 
 
@@ -75,7 +76,7 @@ def note_write(node: Node) -> None:
             boundary.written[node] = None
 
 
-def is_elsewhere(node: Node) -> bool:
-    """Whether the node is inside a recording other than the current one, and so reads nothing yet."""
-    mine = current()
-    return any(node in boundary.inside for boundary in list(active.values()) if boundary is not mine)
+def is_mine(node: Node) -> bool:
+    """Whether the node is inside the current recording. Those of any other read nothing until it has run."""
+    boundary = current()
+    return boundary is not None and node in boundary.inside

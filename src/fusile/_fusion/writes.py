@@ -130,11 +130,11 @@ def _save_readers(node: Node, spare: object = None) -> Node | None:
     queue = list(found)
     for reader in queue:
         above = [] if reader.held else reader.readers
-        if not above and reader is not spare:
+        if not above and reader is not spare and (not reader.recorded or boundary.is_mine(reader)):
             held.append(reader)
         queue += [n for n in dict.fromkeys(above) if n not in found]
         found.update(dict.fromkeys(above))
-    evaluate([reader for reader in held if not boundary.is_elsewhere(reader)] if boundary.active else held)
+    evaluate(held)
     return spare if isinstance(spare, Node) and spare in found else None
 
 

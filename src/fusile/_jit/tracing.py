@@ -11,9 +11,10 @@ from fusile import _trees
 from fusile._array.array import Array, owner_of
 from fusile._array.recording import refuse_tracked
 from fusile._fusion import writes
+from fusile._fusion._warm import flatten
 from fusile._fusion.boundary import Boundary
 from fusile._fusion.evaluation import deferring_exposed, evaluate
-from fusile._fusion.graph import Node, View, as_view, base_of, stored
+from fusile._fusion.graph import Node, View, as_view, base_of, lock, stored
 from fusile._jit import placement, signature
 from fusile._jit.placement import Pins
 from fusile._jit.recording import Output, Recording, Result, Source
@@ -63,25 +64,40 @@ class Trace:
 
     def replay(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> Any:
         """The first run, which also gives memory to the arrays that have escaped from the function."""
-        recording = self.recording
-        slots = recording.launches.slots
-        escaped = [node for node in self._inside if is_placeholder(node.memory)]
-        keep = {slots[node.memory] for node in escaped if node.memory in slots}
-        memories, owners = recording.run(arrays, memories, offsets, keep)
-
-        nodes = {node.memory: node for node in (base_of(x._value) for x in (*arrays, *owners))}
-        for node in escaped:
-            memory: Any = node.memory
-            found = memories[slots[memory]] if memory in slots else memory.contents
-            node.settle(found or node.engine.allocate(memory.nbytes))
-            if twin := nodes.get(node.memory):  # a write to either must first run the readers of both
-                node.share_readers(twin)
+        with lock:
+            owners = self._first_run(arrays, memories, offsets)
         if self.error is not None:
             try:
                 raise self.error
             finally:
                 self.error = None  # or the traceback's frames, and their arrays, would wait for the collector
-        return recording.build(arrays, owners)
+        return self.recording.build(arrays, owners)
+
+    def _first_run(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> list[Array]:
+        slots = self.recording.launches.slots
+        escaped = list(self._inside)
+        waiting = [node for node in escaped if is_placeholder(node.memory)]
+        keep = {slots[node.memory] for node in waiting if node.memory in slots}
+        memories, owners = self.recording.run(arrays, memories, offsets, keep)
+
+        nodes = {node.memory: node for node in (base_of(x._value) for x in (*arrays, *owners))}
+        for node in waiting:
+            memory: Any = node.memory
+            found = memories[slots[memory]] if memory in slots else memory.contents
+            node.settle(found or node.engine.allocate(memory.nbytes))
+            if twin := nodes.get(node.memory):  # a write to either must first run the readers of both
+                node.share_readers(twin)
+                node.exposed = twin.exposed
+        for node in escaped:
+            node.recorded = False
+        evaluate([node for node in escaped if node.held and _reads_exposed(node)])
+        return owners
+
+
+def _reads_exposed(node: Node) -> bool:
+    """Such a node was left pending only for the sake of the recording."""
+    flat = flatten([node])
+    return flat is not None and any(type(item) is Node and item.exposed for item in flat.items)
 
 
 def _run(

@@ -249,6 +249,7 @@ PyTypeObject NodeType = {
         READABLE(Node, shape), READABLE(Node, memory),
         {"seen", T_BOOL, offsetof(Node, seen), 0, NULL},
         {"exposed", T_BOOL, offsetof(Node, exposed), 0, NULL},
+        {"recorded", T_BOOL, offsetof(Node, recorded), 0, NULL},
         {0},
     },
     .tp_getset = (PyGetSetDef[]){{"held", (getter)node_held}, {"readers", (getter)node_readers}, {0}},

@@ -45,6 +45,7 @@ struct Node {
     Py_ssize_t nbytes; /* once it is stored */
     char seen;         /* a kernel has computed it without storing it */
     char exposed;      /* foreign code can write its memory */
+    char recorded;     /* it was made within a recording that has not run yet */
 };
 
 typedef struct {
