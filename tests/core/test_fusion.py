@@ -124,6 +124,20 @@ def test_an_array_is_assigned_to_a_rearrangement_of_itself(device, program):
     assert_same(x, host)
 
 
+def test_a_value_survives_an_interrupt_just_after_it_is_written(device, monkeypatch):
+    def interrupted(*args):
+        run(*args)
+        raise KeyboardInterrupt
+
+    host, x = pair(40)
+    run, doubled = plan.run, x * 2
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(plan, "run", interrupted)
+        x[...] = doubled
+    assert_same(x, host * 2)
+    assert_same(doubled, host * 2)
+
+
 def test_each_op_rounds_and_none_is_contracted(device):
     for dtype in (np.float16, fs.bfloat16, np.float32):
         (a, x), (b, y) = pair(4096, dtype), pair(4096, dtype, seed=1)

@@ -56,6 +56,7 @@ class Constant:
 class Flat:
     key: tuple[Any, ...]
     items: list[Node | View | Table | Constant]
+    launched: bool  # every step of a plan has been
     def replay(self, plan: Plan, /) -> None: ...
 
 @final

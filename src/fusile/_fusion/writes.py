@@ -52,14 +52,18 @@ def write(target: View, value: Value | Constant) -> None:
         writing = _overlaps(flat, destination, whole)
         if writing is None:
             flat = _rooted(base, Special.WRITE, (target, _copy(value)), target.shape)
-        plan.run(flat, writing or plan.Writing(whole))
-        if destination is not target:
-            assert destination.base.memory is not None
-            base.settle(destination.base.memory)
-        if stale and stale.memory is None and stale.held:
-            stale.define(cast(stale.dtype), (target,), True)
-            if base.exposed:
-                evaluate([stale])
+        copy = stale and cast(stale.dtype)
+        try:
+            plan.run(flat, writing or plan.Writing(whole))
+            if destination is not target:
+                assert destination.base.memory is not None
+                base.settle(destination.base.memory)
+        finally:  # Ctrl-C is raised at any call, and after the launch the value's operands have changed
+            written = flat.launched and base.memory is destination.base.memory
+            if written and stale and stale.memory is None and stale.held:
+                stale.define(copy, (target,), True)
+                if base.exposed:
+                    evaluate([stale])
 
 
 def apply_effect(target: Node, operation: Elementwise, args: tuple[Operand, ...], shape: Shape) -> None:

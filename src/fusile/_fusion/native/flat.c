@@ -4,6 +4,7 @@
 typedef struct {
     PyObject_HEAD
     PyObject *engine, *key, *items, *values;
+    char launched; /* every step of a plan has been */
 } Flat;
 
 static uint64_t visit;
@@ -163,6 +164,7 @@ static PyObject *flat_replay(Flat *self, PyObject *plan) {
     }
     int status = 0;
     EACH(i, steps) if (status == 0) status = run_step(self, AT(steps, i), memories);
+    self->launched = status == 0;
     EACH(i, results) {
         Py_ssize_t number = INDEX_AT(results, i);
         if (status == 0) status = settle((Node *)AT(self->items, number), AT(memories, number));
@@ -188,6 +190,8 @@ PyTypeObject FlatType = {
     .tp_name = "fusile._fusion._warm.Flat",
     .tp_basicsize = sizeof(Flat),
     .tp_dealloc = (destructor)flat_dealloc,
-    .tp_members = (PyMemberDef[]){READABLE(Flat, key), READABLE(Flat, items), {0}},
+    .tp_members = (PyMemberDef[]){
+        READABLE(Flat, key), READABLE(Flat, items), {"launched", T_BOOL, offsetof(Flat, launched), READONLY}, {0},
+    },
     .tp_methods = (PyMethodDef[]){{"replay", (PyCFunction)flat_replay, METH_O}, {0}},
 };
