@@ -317,3 +317,12 @@ def test_half_arithmetic_rounds_after_every_op(device, dtype):
     with np.errstate(all="ignore"):
         for result, expected in zip(results, formulas(*hosts, dtype.type(0.1)), strict=True):
             assert_same(result, expected)
+
+
+def test_a_loop_over_the_rows_of_a_pending_copy_reuses_its_plans(device, monkeypatch):
+    made, make = [], plan._make_plan
+    monkeypatch.setattr(plan, "_make_plan", lambda *args: made.append(args) or make(*args))
+    host, x = pair((16, 200))
+    assert_same(np.stack([fs.to_numpy(row * 2) for row in x.T.copy()]), host.T * 2)
+    assert_close(fs.grad(lambda x: sum((row * row).sum() for row in x.T))(x), 2 * host)
+    assert len(made) < 100

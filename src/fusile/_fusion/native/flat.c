@@ -7,6 +7,10 @@ typedef struct {
     char launched; /* every step of a plan has been */
 } Flat;
 
+/* A view of a pending node has its offset in the key, so a loop over the rows of a copy that stayed pending
+ * would make a plan for each. */
+#define MOST_SLICINGS 8
+
 static uint64_t visit;
 
 /* Appends a new reference, which may be NULL after an error. */
@@ -36,6 +40,8 @@ static int describe_view(Flat *flat, PyObject *key, View *view) {
     if (!is_pending(view->base)) {
         if (push(flat->values, PyLong_FromSsize_t(offset & ~ALIGNMENT_BITS)) < 0) return -1;
         offset &= ALIGNMENT_BITS;
+    } else if (offset && view->base->visit != visit && view->base->slicings <= MOST_SLICINGS) {
+        view->base->slicings++;
     }
     return push(key, Py_BuildValue("OOOOn", settings.VIEW, view->dtype, view->shape, view->strides, offset));
 }
@@ -62,7 +68,7 @@ static int describe(Flat *flat, PyObject *key, PyObject *item) {
 
 /* Whether a node that was computed before, or is a reduction, may be wanted again outside this graph. */
 static bool is_worth_storing(Node *node) {
-    if (!is_pending(node) || is_copy(node)) return false;
+    if (!is_pending(node) || (is_copy(node) && node->slicings <= MOST_SLICINGS)) return false;
     if (!node->seen && (PyObject *)Py_TYPE(node->op) != settings.Reduction) return false;
     bool wanted = node->owner != NULL;
     for (Link *link = node->readers; link && !wanted; link = link->next) wanted = link->reader->visit != visit;

@@ -44,6 +44,7 @@ struct Node {
     Py_ssize_t weight; /* the items below it, counting shared ones many times, and the bytes that they hold */
     Py_ssize_t nbytes; /* once it is stored */
     char seen;         /* a kernel has computed it without storing it */
+    char slicings;     /* how many graphs have read it from an offset, while it was pending */
     char exposed;      /* foreign code can write its memory */
     char recorded;     /* it was made within a recording that has not run yet */
 };
