@@ -65,3 +65,7 @@ def asarray(host: Any, /, dtype: Any = None, *, device: DeviceLike = None) -> Co
 
 async def _ready(x: Array) -> Array:
     return x
+
+
+def __dir__() -> list[str]:
+    return __all__

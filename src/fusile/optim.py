@@ -294,3 +294,7 @@ def clip_by_value(grads: _Tree, limit: float) -> _Tree:
 
 def _map_floating(f: Callable[[Array], Array], grads: _Tree) -> _Tree:
     return tree.map(lambda g: f(as_array(g)) if is_floating(g) else g, grads)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -118,3 +118,7 @@ def atomic_xor(array: Any, index: int | tuple[int, ...], value: Any) -> Any:
 def atomic_cas(array: Any, index: int | tuple[int, ...], expected: Any, value: Any) -> Any:
     """Puts `value` in `array[index]` if that has the same bits as `expected`, and returns the old value."""
     raise _outside("atomic_cas")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -53,3 +53,7 @@ def register(
     """
     kind = _trees.Kind(flatten, lambda _, data, children: unflatten(data, children), _trees.by_position)
     _trees.register(cls, kind)
+
+
+def __dir__() -> list[str]:
+    return __all__

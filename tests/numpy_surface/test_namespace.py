@@ -20,7 +20,8 @@ def test_every_public_name_exists():
 def test_no_import_leaks_into_the_namespace():
     modules = [getattr(fs, name) for name in fs.__all__ if inspect.ismodule(getattr(fs, name))]
     assert [m for m in modules if m.__name__.rpartition(".")[0] != "fusile"] == []
-    assert not {"annotations", "Any"} & set(dir(fs))
+    for module in (fs, *modules):
+        assert {name for name in dir(module) if not name.startswith("_")} == set(module.__all__)
 
 
 def test_every_public_op_has_its_name():
