@@ -55,3 +55,25 @@ def test_copies_are_independent_and_stay_on_the_device(device):
         x += 1
     assert deep is again and not profile.transfers
     assert shallow.tolist() == deep.tolist() == [0, 0]
+
+
+def forward(x):
+    return x, None
+
+
+def backward(_, g):
+    return (-g,)
+
+
+@fs.custom_vjp
+def reversal(x):
+    return x
+
+
+@pytest.mark.parametrize(
+    "function", [reversal, fs.custom_vjp(fs.stop_gradient)], ids=["decorated", "wrapped"]
+)
+def test_a_model_keeps_its_gradient_rules(function):
+    function.defvjp(forward, backward)
+    model = pickle.loads(pickle.dumps(fs.nn.Chain(function)))
+    assert float(fs.grad(model)(2.0)) == -1

@@ -13,6 +13,7 @@ from fusile import _trees, tree
 from fusile._array import creation, recording
 from fusile._array.array import Array, Mode
 from fusile._runtime import Device
+from fusile._wrappers import importable_name
 
 
 def stop_gradient(x: Any) -> Any:
@@ -38,6 +39,9 @@ class custom_vjp:
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
         """`fwd(*args)` gives `(result, residuals)`; `bwd(residuals, g)` a cotangent for each argument."""
         self._rule = fwd, bwd
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return importable_name(self) or (custom_vjp, (self._function, self._static), {"_rule": self._rule})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not recording.tapes or not recording.is_tracked(*tree.leaves((args, kwargs))):

@@ -22,6 +22,7 @@ from fusile._jit.recording import Recording
 from fusile._jit.signature import Signature
 from fusile._jit.tracing import Arguments, Trace
 from fusile._runtime import Memory
+from fusile._wrappers import importable_name
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -65,11 +66,8 @@ class Jitted:
         return f"<jitted {self._function!r}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """Recordings stay behind. A decorated function is found by its name, as it would be undecorated."""
-        found: Any = inspect.getmodule(self._function)
-        for name in getattr(self, "__qualname__", "").split("."):
-            found = getattr(found, name, None)
-        return self.__qualname__ if found is self else (jit, (self._function,))
+        """Recordings stay behind."""
+        return importable_name(self) or (jit, (self._function,))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (boundary.active or autodiff.tapes) and _must_run_inline(args, kwargs):

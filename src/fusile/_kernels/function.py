@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from types import FunctionType, MethodType
@@ -13,6 +12,7 @@ from fusile._array.array import Array
 from fusile._compiler.frontend.source import Source, source_of
 from fusile._errors import KernelArgumentError
 from fusile._kernels.binding import Bind
+from fusile._wrappers import importable_name
 
 #: Variants are tried in turn, so only the latest are kept.
 MOST_VARIANTS = 64
@@ -48,11 +48,7 @@ class DeviceFunction(ABC, Generic[V]):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """By name where it has taken the function's place, as a function is pickled."""
-        name = getattr(self, "__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name
-        return type(self), (self.__wrapped__, self._bounds_check)
+        return importable_name(self) or (type(self), (self.__wrapped__, self._bounds_check))
 
     def __repr__(self) -> str:
         return f"<fusile {type(self).__name__.lower()} {self.__name__}>"
