@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -232,38 +233,46 @@ class AdamW(Adam):
 
 def cosine_decay(peak: float, steps: int, *, warmup: int = 0, final: float = 0.0) -> _Schedule:
     """Rises in a line to `peak` over `warmup` steps, then falls along half a cosine to `final` at `steps`."""
-    return _decay("cosine_decay", lambda t: 0.5 + 0.5 * fs.cos(math.pi * t), peak, steps, warmup, final)
+    return _decay("cosine_decay", _half_cosine, peak, steps, warmup, final)
 
 
 def linear_decay(peak: float, steps: int, *, warmup: int = 0, final: float = 0.0) -> _Schedule:
     """Rises in a line to `peak` over `warmup` steps, then falls in a line to `final` at `steps`."""
-    return _decay("linear_decay", lambda t: 1 - t, peak, steps, warmup, final)
+    return _decay("linear_decay", _line, peak, steps, warmup, final)
 
 
 def exponential_decay(initial: float, steps: int, factor: float, *, staircase: bool = False) -> _Schedule:
     """Shrinks by `factor` every `steps` steps: smoothly, or all at once with `staircase`."""
     if steps < 1 or factor <= 0:
         raise ValueError(f"exponential_decay: needs steps >= 1 and factor > 0, got {steps} and {factor}")
-
-    def schedule(step: Any) -> Array:
-        periods = as_array(step) / steps
-        return initial * factor ** (fs.floor(periods) if staircase else periods)
-
-    return schedule
+    return functools.partial(_exponential, initial, steps, factor, staircase)
 
 
 def _decay(name: str, curve: _Schedule, peak: float, steps: int, warmup: int, final: float) -> _Schedule:
     if not 0 <= warmup < steps:
         raise ValueError(f"{name}: needs 0 <= warmup < steps, got warmup={warmup} and steps={steps}")
+    return functools.partial(_warmed_up, curve, peak, steps, warmup, final)  # a closure could not be pickled
 
-    def schedule(step: Any) -> Array:
-        step = as_array(step)
-        progress = fs.minimum((step - warmup) / (steps - warmup), 1)
-        return fs.where(
-            step < warmup, peak * (step + 1) / max(warmup, 1), final + (peak - final) * curve(progress)
-        )
 
-    return schedule
+def _warmed_up(curve: _Schedule, peak: float, steps: int, warmup: int, final: float, step: Any) -> Array:
+    step = as_array(step)
+    progress = fs.minimum((step - warmup) / (steps - warmup), 1)
+    return fs.where(
+        step < warmup, peak * (step + 1) / max(warmup, 1), final + (peak - final) * curve(progress)
+    )
+
+
+def _half_cosine(progress: Array) -> Array:
+    return 0.5 + 0.5 * fs.cos(math.pi * progress)
+
+
+def _line(progress: Array) -> Array:
+    return 1 - progress
+
+
+def _exponential(initial: float, steps: int, factor: float, staircase: bool, step: Any) -> Array:
+    periods = as_array(step) / steps
+    return initial * factor ** (fs.floor(periods) if staircase else periods)
 
 
 # Clipping

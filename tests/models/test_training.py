@@ -233,7 +233,8 @@ def test_schedules():
         (optim.exponential_decay(4, 4, 0.5, staircase=True), [4, 4, 4, 2, 2, 1, 2**-10]),
     ]
     for schedule, expected in schedules:
-        assert_allclose(fs.to_numpy(schedule(steps)), expected, rtol=1e-5)
+        restored = pickle.loads(pickle.dumps(optim.SGD(schedule))).lr
+        assert_allclose(fs.to_numpy([schedule(steps), restored(steps)]), [expected] * 2, rtol=1e-5)
     optimizer, p = optim.SGD(schedules[1][0]), fs.zeros(2, fs.float32)
     state = optimizer.init(p)
     for _ in range(3):
