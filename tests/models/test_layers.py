@@ -158,8 +158,11 @@ def test_cross_entropy_takes_ruled_out_classes_and_sums_half_precision_in_float3
 
 @pytest.mark.parametrize("label", [-1, 4])
 def test_a_label_that_is_no_class_raises(label):
-    with pytest.raises(fs.KernelError, match="cross_entropy: a label"):
+    with pytest.raises(
+        IndexError, match=f"cross_entropy: labels go from 0 to 3, but one is {label}"
+    ) as caught:
         fs.synchronize(nn.cross_entropy(normal(2, 4), [0, label]))
+    assert isinstance(caught.value, fs.KernelError)
 
 
 def test_other_losses():

@@ -79,7 +79,7 @@ def _reduced(name: str, losses: Array, reduction: Reduction) -> Array:
 @fs.elementwise
 def _checked(label: Any, classes: Any) -> Any:
     if label < 0 or label >= classes:
-        raise IndexError("cross_entropy: a label is negative, or not less than the number of classes")
+        raise IndexError(f"cross_entropy: labels go from 0 to {classes - 1}, but one is {label}")
     return label
 
 

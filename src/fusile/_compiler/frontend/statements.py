@@ -32,7 +32,7 @@ from fusile._compiler.frontend.values import (
     term_of,
 )
 from fusile._compiler.program import Cell, Scope, Storage
-from fusile._errors import CompileError, KernelArgumentError
+from fusile._errors import CompileError, KernelArgumentError, KernelError, KernelIndexError
 
 
 @dataclass
@@ -128,7 +128,7 @@ class Frame(Expressions):
         condition = self.test(node.test)
         if condition is not True:
             with self.cx.into(self.cx.steps if condition is False else self.cx.branch(condition).otherwise):
-                self._stop("AssertionError", [node.msg] if node.msg else [])
+                self._stop(AssertionError, [node.msg] if node.msg else [])
 
     def visit_Raise(self, node: ast.Raise) -> None:
         error, args = (node.exc.func, node.exc.args) if isinstance(node.exc, ast.Call) else (node.exc, [])
@@ -136,14 +136,14 @@ class Frame(Expressions):
         kind = raised.identity() if isinstance(raised, Reference) else None
         if node.cause or not (isinstance(kind, type) and issubclass(kind, BaseException)):
             raise CompileError('raise needs an exception here, as in: raise ValueError("message").')
-        self._stop(kind.__name__, args)
+        self._stop(kind, args)
         raise Unreachable
 
-    def _stop(self, name: str, args: Sequence[ast.expr]) -> None:
-        pieces: list[Value] = [name]
+    def _stop(self, kind: type[BaseException], args: Sequence[ast.expr]) -> None:
+        pieces: list[Value] = [kind.__name__]
         for i, arg in enumerate(args):
             pieces += [", " if i else ": ", *library.text(self.cx, self.visit(arg))]
-        self.cx.fault("stop", pieces)
+        self.cx.fault("stop", pieces, KernelIndexError if issubclass(kind, IndexError) else KernelError)
 
     # Control flow
 
