@@ -75,6 +75,11 @@ class _Optimizer(abc.ABC):
 
         Buffers, frozen layers and leaves whose gradient is None are passed on untouched.
         """
+        if not isinstance(state, _State):
+            raise TypeError(
+                f"{type(self).__name__}.update: takes (model, grads, state), with a state from init, "
+                f"but the third is of type {type(state).__name__}"
+            )
         leaves = _trees.named(model)
         gradients, slots = _trees.named(grads), dict(state.slots)
         scalars: dict[Any, tuple[Array, ...]] = {}
@@ -130,8 +135,17 @@ class _Optimizer(abc.ABC):
         return g
 
     def _require(self, name: str, value: Any, below: float = math.inf) -> None:
+        if not (isinstance(value, int | float) or hasattr(value, "shape") or _is_schedule(value)):
+            raise TypeError(
+                f"{type(self).__name__}: {name} must be a number, not {value!r:.60}. "
+                "The model goes to init and update."
+            )
         if isinstance(value, int | float) and not 0 <= value < below:
             raise ValueError(f"{type(self).__name__}: {name} must be in [0, {below}), not {value}")
+
+
+def _is_schedule(value: Any) -> bool:
+    return callable(value) and not isinstance(value, fs.nn.Module)
 
 
 def _parameters(model: Any, leaves: dict[str, Any]) -> dict[str, Array]:

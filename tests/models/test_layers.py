@@ -337,6 +337,8 @@ def test_a_query_that_sees_nothing_gives_zeros_and_no_nan():
         (lambda: nn.Embedding(4, 2)(normal(3)), "Embedding: expected integers"),
         (lambda: nn.Dense(0, 3), "n_in must be at least 1"),
         (lambda: nn.Dense(2, 3, dtype=fs.int32), "must be floating"),
+        (lambda: nn.Dense(2, 3, "relu"), "Dense: activation must be a function"),
+        (lambda: nn.Conv(2, 3, 3, 2), "Conv: activation must be a function, .* not 2"),
         (lambda: nn.Dropout(1), "rate"),
         (lambda: nn.Chain([nn.relu]), "layer 0 is a list"),
         (lambda: nn.mse_loss(normal(4, 1), normal(4)), r"mse_loss: .*\(4, 1\).*\(4,\)"),

@@ -269,3 +269,12 @@ def test_clipping():
 def test_senseless_settings_are_refused(misuse):
     with pytest.raises(ValueError, match=r"must be|needs"):
         misuse()
+
+
+def test_arguments_in_the_wrong_place_are_refused():
+    model, optimizer = nn.Dense(2, 2), optim.Adam()
+    for setting in (model, [model.weight], "1e-3"):
+        with pytest.raises(TypeError, match="Adam: lr must be a number"):
+            optim.Adam(setting)
+    with pytest.raises(TypeError, match=r"takes \(model, grads, state\).*Dense"):
+        optimizer.update(model, optimizer.init(model), model)

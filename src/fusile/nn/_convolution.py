@@ -17,7 +17,7 @@ from fusile import Array
 from fusile.lib.stride_tricks import sliding_window_view
 from fusile.nn._layers import Activation
 from fusile.nn._module import Module
-from fusile.nn._operands import as_floating, check_sizes, filled, layer_input, uniform
+from fusile.nn._operands import as_floating, check_activation, check_sizes, filled, layer_input, uniform
 
 _Extents: TypeAlias = int | Sequence[int]
 _Shape: TypeAlias = tuple[int, ...]
@@ -45,6 +45,7 @@ class Conv(Module):
         dtype: Any = np.float32,
         rng: Any = None,
     ) -> None:
+        check_activation(self, activation)
         check_sizes(self, n_in=n_in, n_out=n_out, groups=groups)
         if n_in % groups or n_out % groups:
             raise ValueError(f"Conv: groups={groups} must divide both n_in={n_in} and n_out={n_out}")

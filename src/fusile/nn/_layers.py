@@ -11,7 +11,16 @@ import numpy as np
 import fusile as fs
 from fusile import Array
 from fusile.nn._module import Module
-from fusile.nn._operands import as_array, check_sizes, filled, generator, layer_input, normal, uniform
+from fusile.nn._operands import (
+    as_array,
+    check_activation,
+    check_sizes,
+    filled,
+    generator,
+    layer_input,
+    normal,
+    uniform,
+)
 
 Activation: TypeAlias = Callable[[Array], Array] | None
 
@@ -29,6 +38,7 @@ class Dense(Module):
         dtype: Any = np.float32,
         rng: Any = None,
     ) -> None:
+        check_activation(self, activation)
         check_sizes(self, n_in=n_in, n_out=n_out)
         self.weight = uniform(rng, (n_in, n_out), math.sqrt(6 / (n_in + n_out)), dtype)
         self.bias = filled(n_out, 0, dtype) if bias else None

@@ -63,6 +63,13 @@ def check_sizes(layer: object, **sizes: int) -> None:
             raise ValueError(f"{type(layer).__name__}: {name} must be at least 1, not {size}")
 
 
+def check_activation(layer: object, activation: Any) -> None:
+    if activation is not None and not callable(activation):
+        raise TypeError(
+            f"{type(layer).__name__}: activation must be a function, such as fs.nn.relu, not {activation!r}"
+        )
+
+
 def generator(rng: Any) -> Any:
     """`rng` as a generator. It may be one already, or a seed, or None for the default one."""
     return fs.random if rng is None or rng is fs.random else fs.random.default_rng(rng)
