@@ -224,3 +224,9 @@ def test_mixed_devices_are_named(device):
         with pytest.raises(ValueError, match=f"{device} and {y.device}.*to_device"):
             mix(x, y)
     assert_same(x + (y * 2).T.to_device(device), np.full((2, 2), 3.0))
+
+
+@pytest.mark.parametrize("name", ["zeros", "ones", "empty"])
+def test_a_bad_shape_names_the_function_that_was_called(name):
+    with pytest.raises(ValueError, match=f"^{name}: .*negative"):
+        getattr(fs, name)(-1)

@@ -162,21 +162,25 @@ def full(shape: ShapeLike, fill_value: Any, dtype: Any = None, *, device: Device
     """An array with every element `fill_value`."""
     if isinstance(fill_value, int | float | complex | np.generic):
         natural = np.asarray(fill_value).dtype if dtype is None else dtype
-        engine, extents, dtype = _checked("full", shape, natural, device)
-        return own(pending(engine, cast(dtype), (elementwise.constant(fill_value, dtype),), dtype, extents))
+        return _filled("full", shape, fill_value, natural, device)
     value = asarray(fill_value, device=device)
     _, extents, dtype = _checked("full", shape, value.dtype if dtype is None else dtype, value.device)
     return elementwise.converted(views.broadcast_to(value, extents), dtype)
 
 
+def _filled(name: str, shape: ShapeLike, number: Any, dtype: Any, device: DeviceLike) -> Array:
+    engine, extents, dtype = _checked(name, shape, dtype, device)
+    return own(pending(engine, cast(dtype), (elementwise.constant(number, dtype),), dtype, extents))
+
+
 def zeros(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """An array of zeros."""
-    return full(shape, 0, dt.canonical(dtype), device=device)
+    return _filled("zeros", shape, 0, dtype, device)
 
 
 def ones(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """An array of ones."""
-    return full(shape, 1, dt.canonical(dtype), device=device)
+    return _filled("ones", shape, 1, dtype, device)
 
 
 def _like(x: Any, dtype: Any, shape: ShapeLike | None, device: DeviceLike) -> dict[str, Any]:
