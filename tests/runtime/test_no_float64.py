@@ -23,6 +23,11 @@ def test_float32_programs_run_and_float64_is_refused(device):
             x = fs.asarray(host)
             np.testing.assert_allclose(float(program(fs, x)), program(np, host), rtol=1e-4)
             fs.synchronize(fs.grad(lambda x: (fs.exp(x * 0.1) / 7).mean())(x))
+            fs.fill_diagonal(y := x.copy(), 0.5)
+            fs.synchronize(y, fs.isin(x, 2.0), fs.spacing(x), fs.grad(lambda k: (k * x).sum())(2.0))
+            fs.synchronize(fs.nn.LayerNorm(2)(np.ones(2)))
+            found = fs.to_numpy(fs.percentile(x[0], [10, 100]))
+            np.testing.assert_allclose(found, np.percentile(host[0], [10, 100]), rtol=1e-6)
         print([launch.name for launch in p.launches if re.search(r"\\bdouble", launch.source)])
         for make in (lambda: fs.zeros(3), lambda: fs.asarray(np.ones(3)), lambda: x.astype(np.float64)):
             try:

@@ -100,10 +100,13 @@ def implicit(name: str, obj: Any, engine: Engine | None, dtype: DType | None = N
     if found is not None:
         return found
     arguments.refuse_mask(name, obj)
-    host = _host(obj, dtype)
+    host, engine = _host(obj, dtype), engine or arguments.engine_of(None)
     if host.shape:
         implicit_transfer(f"a host operand of {name}")
-    return transfer.upload(host, engine or arguments.engine_of(None))
+    if not engine.limits.float64 and dtype is None and not hasattr(obj, "dtype"):
+        # Python's numbers ask for no precision, so they get what the device has.
+        host = _host(host, {dt.float64: dt.float32, dt.complex128: dt.complex64}.get(host.dtype))
+    return transfer.upload(host, engine)
 
 
 def _host(obj: Any, dtype: DType | None) -> np.ndarray[Any, Any]:

@@ -92,8 +92,6 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
     """
     if side not in ("left", "right"):
         raise ValueError(f'searchsorted: side must be "left" or "right", not {side!r}')
-    if type(x2) is float and type(x1) is Array and not x1._value.engine.limits.float64:
-        x2 = dt.float32.type(x2)
     line, values = creation.operands("searchsorted", x1, x2)
     if line.ndim != 1:
         raise ValueError(f"searchsorted: the sorted array needs one axis, not shape {line.shape}")

@@ -197,7 +197,7 @@ class _Forward:
 
 def _promoted(primal: Any) -> Any:
     """A bare Python float is differentiated. Inside a tree it is a setting, such as a layer's epsilon."""
-    return creation.asarray(primal) if isinstance(primal, float | complex | np.inexact) else primal
+    return creation.operand("grad", primal) if isinstance(primal, float | complex | np.inexact) else primal
 
 
 def _is_floating(leaf: Any) -> bool:

@@ -296,7 +296,7 @@ def frexp(x: Any, /, *, out: _OutPair = (None, None)) -> tuple[Array, Array]:
 def spacing(x: Any, /) -> Array:
     """The step from `x` to the next float away from zero."""
     x = _real_floats("spacing", x)
-    return nextafter(x, choose_by(x < 0, -math.inf, math.inf).astype(x.dtype)) - x
+    return nextafter(x, choose_by(x < 0, -math.inf, creation.full_like(x, math.inf))) - x
 
 
 def modf(x: Any, /, *, out: _OutPair = (None, None)) -> tuple[Array, Array]:

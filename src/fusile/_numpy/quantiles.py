@@ -58,7 +58,8 @@ class _Samples(NamedTuple):
 
     def at(self, positions: Array) -> Array:
         """(results, k) elements. A row in which a NaN counts, or nothing does, gives NaN."""
-        index = maximum(positions, 0).astype(dt.int64)
+        # Where there is no float64, the last position of a long row may have been rounded up.
+        index = minimum(maximum(positions, 0).astype(dt.int64), self.rows.shape[1] - 1)
         found = take_along_axis(self.rows, index.reshape(-1, index.shape[-1] if index.ndim else 1), 1)
         if dt.kind(found.dtype) not in "fc" or self.length.ndim:
             return found
@@ -102,14 +103,16 @@ def _quantile(name: str, a: Any, q: Any, axis: Axes, out: Array | None, method: 
     levels = creation.operand(name, q, x._value.engine)
     samples = _sorted(name, x, axis, keepdims, name.startswith("nan"))
 
-    last = samples.length - 1
-    position = clip(methods[method](samples.length, levels.ravel().astype(dt.float64) / whole), 0, last)
+    widest = dt.float64 if x._value.engine.limits.float64 else dt.float32
+    count, fractions = samples.length.astype(widest), levels.ravel().astype(widest) / whole
+    position = clip(methods[method](count, fractions), 0, count - 1)
     if method in _PICKING or (method == "linear" and whole == 1 and dt.kind(levels.dtype) != "f"):
         result = samples.at(position)
     else:
-        dtype = inexact_type(x) if type(q) in (int, float) else inexact_type(x, levels / whole)
+        weights = levels if dt.kind(levels.dtype) == "f" else fractions
+        dtype = inexact_type(x) if type(q) in (int, float) else inexact_type(x, weights)
         below = floor(position)
-        low, high = (samples.at(p).astype(inexact_type(x)) for p in (below, minimum(below + 1, last)))
+        low, high = (samples.at(p).astype(inexact_type(x)) for p in (below, minimum(below + 1, count - 1)))
         t = (position - below).astype(dtype)
         result = choose_by(t < 0.5, low + (high - low) * t, high - (high - low) * (1 - t))
     return assignment.store_result(name, out, result.T.copy().reshape(levels.shape + samples.shape)[()])

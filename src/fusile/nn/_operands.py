@@ -44,6 +44,8 @@ def layer_input(layer: object, x: Any, weight: Array, expected: Sequence[Any]) -
 
     `expected` holds extents, names that stand for any extent, and perhaps a leading `...`.
     """
+    if isinstance(x, np.ndarray) and x.dtype == np.float64:  # fewer bytes travel, and the device may lack it
+        x = x.astype(weight.dtype, copy=False)
     x = as_array(x, weight)
     fixed = expected[1:] if expected[0] is ... else expected
     ranks_agree = x.ndim >= len(fixed) if expected[0] is ... else x.ndim == len(fixed)
