@@ -34,6 +34,9 @@ FLOATS = (*HALVES, float32, float64)
 COMPLEX = (complex64, complex128)
 ALL = (bool_, *SIGNED, *UNSIGNED, *FLOATS, *COMPLEX)
 
+#: The unsigned integer with that many bytes.
+WORDS = {dtype.itemsize: dtype for dtype in UNSIGNED}
+
 _CANONICAL = {dtype: dtype for dtype in ALL}
 _KINDS = {dtype: "f" if dtype is bfloat16 else dtype.kind for dtype in ALL}
 _PARTS = {complex64: float32, complex128: float64}
@@ -63,6 +66,11 @@ def real_part(dtype: DType) -> DType:
 def widened(dtype: DType) -> DType:
     """The dtype that arithmetic on `dtype` is carried out in: float32 for half precision."""
     return float32 if dtype is float16 or dtype is bfloat16 else dtype
+
+
+def inexact(dtype: DType) -> DType:
+    """`dtype` if it is floating or complex, and float64 for an integer or a bool."""
+    return dtype if _KINDS[dtype] in "fc" else float64
 
 
 @cache

@@ -15,7 +15,7 @@ from fusile._dtypes import DType
 
 
 def bits_type(dtype: DType) -> DType:
-    return dt.canonical(f"u{dtype.itemsize}")
+    return dt.WORDS[dtype.itemsize]
 
 
 def key_type(dtype: DType) -> DType:

@@ -192,7 +192,7 @@ def _variance(
 def _floating(x: Array, dtype: Any) -> DType:
     if dtype is not None:
         return dt.canonical(dtype)
-    return x.dtype if dt.kind(x.dtype) in "fc" else dt.float64
+    return dt.inexact(x.dtype)
 
 
 def _count(shape: Shape, axes: Sequence[int]) -> int:

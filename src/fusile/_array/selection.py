@@ -116,11 +116,9 @@ def checked(
 
 def along(shape: Shape, index: Index) -> Selection:
     """Pairs an index that has all the axes with each position along the others."""
+    device = index.positions.device
     counters = [
-        Index(
-            axis,
-            creation.iota((n,) + (1,) * (len(shape) - axis - 1), position_type(n), index.positions.device),
-        )
+        Index(axis, creation.iota((n,) + (1,) * (len(shape) - axis - 1), position_type(n), device))
         for axis, n in enumerate(shape)
         if axis != index.axis
     ]

@@ -13,7 +13,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._compiler import flow, ir, text
-from fusile._compiler.c_dialects import DIALECTS, UNSIGNED, Dialect
+from fusile._compiler.c_dialects import DIALECTS, Dialect
 from fusile._dtypes import DType
 
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
@@ -183,7 +183,7 @@ class _Printer:
         size = count * buffer.dtype.itemsize
         # OpenCL lets only vectors and chars stand for other types, so two shorts can't be one plain word.
         is_plain = buffer.dtype.itemsize >= 4 or (buffer.dtype.itemsize, count) == (2, 2)
-        word = buffer.dtype if is_plain else UNSIGNED[min(size, 4)]
+        word = buffer.dtype if is_plain else dt.WORDS[min(size, 4)]
         words = size // word.itemsize
         return word, words, self.dialect.vector(word, words) if words > 1 else self.type(word)
 
@@ -221,7 +221,7 @@ class _Printer:
             return self.value(values[0])
         size = values[0].dtype.itemsize
         return " | ".join(
-            f"({self.type(word)}){self.cast(value, UNSIGNED[size])} << {8 * size * place}"
+            f"({self.type(word)}){self.cast(value, dt.WORDS[size])} << {8 * size * place}"
             for place, value in enumerate(values)
         )
 
@@ -229,7 +229,7 @@ class _Printer:
         dtype, buffer = atomic.target.dtype, atomic.buffer
         # Where only the bits matter, the unsigned function is the one that both dialects have.
         is_arithmetic = atomic.kind in ("min", "max") or (atomic.kind == "add" and dtype.kind == "f")
-        word = dtype if is_arithmetic else UNSIGNED[dtype.itemsize]
+        word = dtype if is_arithmetic else dt.WORDS[dtype.itemsize]
         address = f"&{self.element(buffer, atomic.index)}"
         if word is not buffer.dtype:
             address = f"({self.pointer(buffer, self.type(word))}){address}"
@@ -250,7 +250,7 @@ class _Printer:
             if math.isfinite(value):
                 exact = repr(float(value))
                 return exact if dtype is dt.float64 else min(exact, f"{value:#.9g}", key=len) + "f"
-            word = UNSIGNED[dtype.itemsize]
+            word = dt.WORDS[dtype.itemsize]
             bits = np.array(value, dtype).view(word).item()
             return self.dialect.bitcast(f"{bits:#x}{self.suffix(word)}", word, dtype)
         if dtype.itemsize >= 4 and value == -(1 << 8 * dtype.itemsize - 1):
@@ -279,7 +279,7 @@ class _Printer:
         first, *rest = map(self.value, args)
         if dtype.kind in "iu" and (primitive in _WRAPPING or primitive == "neg"):
             # Only unsigned arithmetic may overflow, and narrow unsigned types would be promoted to int.
-            first = self.cast(args[0], UNSIGNED[max(dtype.itemsize, 4)])
+            first = self.cast(args[0], dt.WORDS[max(dtype.itemsize, 4)])
         if primitive in _INFIX:
             return f"{first} {_INFIX[primitive]} {rest[0]}"
         match primitive:
@@ -298,7 +298,7 @@ class _Printer:
             case "not":
                 return f"!{first}" if dtype is dt.bool_ else f"~{first}"
             case "popcount":
-                unsigned = self.cast(args[0], UNSIGNED[dtype.itemsize])
+                unsigned = self.cast(args[0], dt.WORDS[dtype.itemsize])
                 return f"{self.dialect.function(primitive, dtype)}({unsigned})"
             case "fma" | "mulhi":
                 return self.call(primitive, args)

@@ -12,8 +12,6 @@ from fusile._compiler import c_halves, flow, ir
 from fusile._compiler.text import Names
 from fusile._dtypes import DType
 
-UNSIGNED = {dtype.itemsize: dtype for dtype in dt.UNSIGNED}
-
 #: OpenCL's names, which are also the stems of CUDA's vector types.
 _TYPES = {
     dt.bool_: "bool",
@@ -291,7 +289,7 @@ class OpenCL(Dialect):
             return f"{prefix}_" + {"exchange": "xchg", "cas": "cmpxchg"}.get(kind, kind)
         real, word, qualifier = (
             self.type(dtype),
-            self.type(UNSIGNED[dtype.itemsize]),
+            self.type(dt.WORDS[dtype.itemsize]),
             self.spaces[space].strip(),
         )
         body = _SWAP_UNTIL_ADDED.format(space=qualifier, word=word, real=real, prefix=prefix)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
+from fusile._algorithms.addressing import out_of_bounds
 from fusile._array import Array, arguments, assignment, creation
 from fusile._array.joining import concat
 from fusile._array.searching import flatnonzero, searchsorted
@@ -21,18 +22,19 @@ from fusile._numpy.stacking import with_rank
 __all__ = ["apply_along_axis", "choose", "compress", "delete", "extract", "insert", "trim_zeros"]
 
 
-def _with_axis(name: str, a: Any, axis: int | None) -> tuple[Array, int]:
+def with_axis(name: str, a: Any, axis: int | None) -> tuple[Array, int]:
+    """The operand and its checked axis. With no axis, it is flattened."""
     x = creation.operand(name, a)
     return (x.ravel(), 0) if axis is None else (x, arguments.as_axis(name, axis, x.ndim))
 
 
 def _out_of_bounds(name: str, index: Any, axis: int, extent: int) -> IndexError:
-    return IndexError(f"{name}: index {index} is out of bounds for axis {axis} with size {extent}")
+    return IndexError(f"{name}: {out_of_bounds(index, axis, extent)}")
 
 
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Array:
     """A copy without the positions `obj` along `axis`: an index, a slice, several indices or a mask."""
-    x, axis = _with_axis("delete", arr, axis)
+    x, axis = with_axis("delete", arr, axis)
     extent = x.shape[axis]
     if isinstance(obj, int | np.integer):
         if not -extent <= obj < extent:
@@ -53,7 +55,7 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Array:
 
 def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
     """A copy with `values` before the positions `obj` along `axis`."""
-    x, axis = _with_axis("insert", arr, axis)
+    x, axis = with_axis("insert", arr, axis)
     extent = x.shape[axis]
     values = with_rank(creation.asarray(values, x.dtype, device=x.device), x.ndim)
     if isinstance(obj, slice):
@@ -120,7 +122,7 @@ def trim_zeros(filt: Any, trim: str = "fb") -> Array:
 
 def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any) -> Array:
     """`func1d` of each vector along `axis`. It is a Python loop, with a launch or more for each."""
-    x, axis = _with_axis("apply_along_axis", arr, axis)
+    x, axis = with_axis("apply_along_axis", arr, axis)
     vectors = moveaxis(x, axis, -1)
     others = vectors.shape[:-1]
     if 0 in others:

@@ -9,13 +9,13 @@ from fusile._array.joining import concat
 from fusile._array.sets import isin, unique
 from fusile._array.sorting import argsort, sort
 from fusile._numpy.dtypes import result_type
+from fusile._numpy.editing import with_axis
 
 __all__ = ["argpartition", "intersect1d", "partition", "setdiff1d", "setxor1d", "union1d"]
 
 
 def _to_partition(name: str, a: Any, kth: Any, axis: int | None) -> tuple[Array, int]:
-    x = creation.operand(name, a)
-    x, axis = (x.ravel(), 0) if axis is None else (x, arguments.as_axis(name, axis, x.ndim))
+    x, axis = with_axis(name, a, axis)
     extent = x.shape[axis]
     if x.size and not all(-extent <= k < extent for k in arguments.integers(name, kth)):
         raise ValueError(f"{name}: kth={kth} is out of bounds for axis {axis} with size {extent}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Set
 from typing import NamedTuple
 
+from fusile._integers import round_up
 from fusile._runtime.faults import RECORD_WORDS
 from fusile._runtime.launch_list import LaunchList, Step
 from fusile._runtime.recorder import KernelStep
@@ -33,8 +34,8 @@ class Layout:
             if type(step.work) is KernelStep and step.work.program.kernel.faults
         ]
         self.offsets: dict[int, int] = {}
-        self.nbytes = _padded(RECORD_BYTES * len(self.fault_sites))
-        sizes = [_padded(size) for size in launches.sizes]
+        self.nbytes = round_up(RECORD_BYTES * len(self.fault_sites), ALIGNMENT)
+        sizes = [round_up(size, ALIGNMENT) for size in launches.sizes]
         for slot in staged:
             self.offsets[slot] = self.nbytes
             self.nbytes += sizes[slot]
@@ -64,10 +65,6 @@ def peak_bytes(launches: LaunchList) -> int:
         peak = max(peak, now)
         now -= sum(launches.sizes[slot] for slot in step.last_uses)
     return peak
-
-
-def _padded(nbytes: int) -> int:
-    return nbytes + -nbytes % ALIGNMENT
 
 
 def _first_gap(taken: list[tuple[int, int]], start: int, nbytes: int) -> int:

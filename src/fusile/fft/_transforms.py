@@ -208,7 +208,7 @@ def _in_c_order(x: Array) -> Array:
 
 def _inexact(name: str, a: Any) -> Array:
     x = creation.operand(name, a)
-    return x.astype(dt.widened(x.dtype) if dt.kind(x.dtype) in "fc" else dt.float64, copy=False)
+    return x.astype(dt.widened(dt.inexact(x.dtype)), copy=False)
 
 
 def _length(name: str, n: int | None) -> Integers:

@@ -18,7 +18,7 @@ def inexact(name: str, x: Any) -> Array:
     found = creation.operand(name, x)
     if found.dtype in dt.HALVES:
         raise TypeError(f"{name}: {found.dtype} is not supported. Use x.astype(fs.float32).")
-    return found if dt.kind(found.dtype) in "fc" else found.astype(dt.float64)
+    return found.astype(dt.inexact(found.dtype), copy=False)
 
 
 def matrices(name: str, x: Any) -> Array:

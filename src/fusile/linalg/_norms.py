@@ -49,7 +49,7 @@ def norm(x: Any, ord: float | str | None = None, axis: Axes = None, keepdims: bo
 def _widened(name: str, x: Any) -> tuple[Array, dt.DType]:
     """The argument in the precision of the work, and the dtype of its norm."""
     found = creation.operand(name, x)
-    dtype = found.dtype if dt.kind(found.dtype) in "fc" else dt.float64
+    dtype = dt.inexact(found.dtype)
     return found.astype(dt.widened(dtype), copy=False), dt.real_part(dtype)
 
 

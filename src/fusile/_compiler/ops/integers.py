@@ -12,11 +12,9 @@ from fusile._compiler.scalar import Scalar
 if TYPE_CHECKING:
     from fusile._compiler.builder import Builder
 
-_UNSIGNED = {dtype.itemsize: dtype for dtype in dt.UNSIGNED}
-
 
 def unsigned(x: Scalar) -> Scalar:
-    return x.astype(_UNSIGNED[x.dtype.itemsize])
+    return x.astype(dt.WORDS[x.dtype.itemsize])
 
 
 def _known(x: Scalar) -> int | None:
