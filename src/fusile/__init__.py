@@ -49,12 +49,13 @@ from fusile._numpy.host import *
 from fusile._numpy.inspection import *
 from fusile._numpy.matrices import *
 from fusile._numpy.nans import *
-from fusile._numpy.ordering import *
 from fusile._numpy.padding import *
+from fusile._numpy.partitions import *
 from fusile._numpy.pointwise import *
 from fusile._numpy.positions import *
 from fusile._numpy.quantiles import *
 from fusile._numpy.rearranging import *
+from fusile._numpy.set_algebra import *
 from fusile._numpy.signals import *
 from fusile._numpy.spellings import *
 from fusile._numpy.stacking import *

@@ -358,6 +358,7 @@ def owner_of(x: Array) -> Array:
     return x if x._base is None else x._base
 
 
+# These come last, since each of them imports `Array`.
 from fusile._array import (  # noqa: E402
     arguments,
     assignment,

@@ -125,9 +125,10 @@ def _with_axis(name: str, x: Array, axis: int | None) -> tuple[Array, int]:
 
 
 def _bounds(name: str, mode: str) -> Bounds:
-    if mode not in ("raise", "wrap", "clip"):
-        raise ValueError(f'{name}: mode must be "raise", "wrap" or "clip", not {mode!r}')
-    return mode  # type: ignore[return-value]
+    match mode:
+        case "raise" | "wrap" | "clip":
+            return mode
+    raise ValueError(f'{name}: mode must be "raise", "wrap" or "clip", not {mode!r}')
 
 
 def _integers(name: str, given: Any, like: Array) -> Array | np.ndarray[Any, Any]:

@@ -1,37 +1,16 @@
-"""What a sort gives: partitions, and the algebra of sets."""
+"""Unions, intersections and differences of arrays, in terms of `unique` and `isin`."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from fusile._array import Array, arguments, creation
+from fusile._array import Array, creation
 from fusile._array.joining import concat
 from fusile._array.sets import isin, unique
-from fusile._array.sorting import argsort, sort
+from fusile._array.sorting import sort
 from fusile._numpy.dtypes import result_type
-from fusile._numpy.editing import with_axis
 
-__all__ = ["argpartition", "intersect1d", "partition", "setdiff1d", "setxor1d", "union1d"]
-
-
-def _to_partition(name: str, a: Any, kth: Any, axis: int | None) -> tuple[Array, int]:
-    x, axis = with_axis(name, a, axis)
-    extent = x.shape[axis]
-    if x.size and not all(-extent <= k < extent for k in arguments.integers(name, kth)):
-        raise ValueError(f"{name}: kth={kth} is out of bounds for axis {axis} with size {extent}")
-    return x, axis
-
-
-def partition(a: Any, kth: Any, axis: int | None = -1) -> Array:
-    """A copy with no greater element before position `kth` and no lesser one after. It is fully sorted."""
-    x, axis = _to_partition("partition", a, kth, axis)
-    return sort(x, axis=axis)
-
-
-def argpartition(a: Any, kth: Any, axis: int | None = -1) -> Array:
-    """The indices that would `partition` the array."""
-    x, axis = _to_partition("argpartition", a, kth, axis)
-    return argsort(x, axis=axis)
+__all__ = ["intersect1d", "setdiff1d", "setxor1d", "union1d"]
 
 
 def union1d(ar1: Any, ar2: Any) -> Array:
