@@ -70,6 +70,32 @@ def test_roots_of_one_shape_share_a_kernel(device):
         assert_same(found, expected)
 
 
+@fs.elementwise
+def checked(v):
+    assert v < 0
+    return v, -v
+
+
+@pytest.mark.parametrize("launched", [False, True], ids=["faults in it", "marked before it"])
+@pytest.mark.parametrize(
+    "fail", [lambda x: x[fs.arange(40) * 2], lambda x: checked(x)[1]], ids=["index", "assert"]
+)
+def test_a_fault_does_not_spread_to_a_result_that_shares_its_kernel(device, fail, launched):
+    host, x = pair(40)
+    for _ in range(3):  # cold, then warm
+        source = fail(x)
+        if launched:
+            fs.eval(source)
+        bad, good = source + x, x * 3
+        del source
+        fs.eval(bad, good)
+        with pytest.raises(fs.KernelError):
+            fs.synchronize()
+        assert_same(good, host * 3)
+        with pytest.raises(fs.KernelError):
+            fs.to_numpy(bad)
+
+
 def test_a_held_intermediate_is_recomputed_once_then_stored(device):
     _, x = pair(100)
     shared = fs.exp(x)

@@ -8,14 +8,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
+from fusile._compiler.op import Typed
 from fusile._fusion._warm import Flat
 from fusile._fusion.emitter import Patch, Template
 from fusile._fusion.flat import parse
-from fusile._fusion.operations import Special
+from fusile._fusion.nest import Kind
+from fusile._fusion.operations import Cast, Special
 from fusile._fusion.partition import partition
 from fusile._fusion.schedules import Launch, schedule
+from fusile._fusion.spec import Spec
 from fusile._fusion.tracer import Context
 from fusile._runtime import Engine, Program
 
@@ -109,7 +114,10 @@ def _step(engine: Engine, launch: Launch) -> Step:
     key = (engine, launch.build, launch.options, launch.spec)
     if key not in _kernels:
         template = launch.build(launch.spec, launch.options)
-        _kernels[key] = engine.program(template.kernel), template
+        program = engine.program(template.kernel)
+        if len(launch.spec.outputs) > 1:
+            _separate_faults(program, launch.spec, template.buffers)
+        _kernels[key] = program, template
     program, (kernel, buffers, recipes) = _kernels[key]
     arguments = [recipe(launch.geometry) for recipe in recipes]
     assert kernel.group is not None
@@ -125,3 +133,23 @@ def _step(engine: Engine, launch: Launch) -> Step:
         allocate=[],
         release=[],
     )
+
+
+def _separate_faults(program: Program, spec: Spec, buffers: list[int]) -> None:
+    """Sharing a kernel with a faulty result must not spoil a sound one."""
+    own_fault = 1 << len(buffers) if program.kernel.faults else 0
+    bits: dict[int | None, int] = {buffer: 1 << index for index, buffer in enumerate(buffers)}
+    sources: list[int] = []
+    for kind, _, detail, args in spec.terms:
+        found = reduce(or_, [sources[arg] for arg in args], 0)
+        if kind in (Kind.LOAD, Kind.TABLE):
+            found |= bits.get(spec.patterns[detail].buffer, 0)
+        elif kind is Kind.MAP and not isinstance(detail, Typed | Cast):  # the op table's never fault
+            found |= own_fault
+        sources.append(found)
+    everything = reduce(or_, [sources[output.term] for output in spec.outputs])
+    for term, access in spec.outputs:
+        if access is not None and sources[term] != everything:
+            buffer = spec.patterns[access].buffer
+            assert buffer is not None
+            program.limit_sources(buffers.index(buffer), sources[term] | bits[buffer])

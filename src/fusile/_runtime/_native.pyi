@@ -58,6 +58,7 @@ class Code:
     entry: int
     written: int
     brief_bytes: int
+    def ignore(self, index: int, buffers: int, /) -> None: ...
 
 class Lane:
     finished: int

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ from fusile._runtime import _native, profiling, recorder, sharing, transfers
 from fusile._runtime._native import Memory
 from fusile._runtime.backlog import Action, Backlog, Gate, SimpleGate
 from fusile._runtime.cache import KernelCache
-from fusile._runtime.faults import RECORD_WORDS, Check, Mark, Sheet, pass_marks
+from fusile._runtime.faults import RECORD_WORDS, Check, Mark, Sheet, narrower_marks, pass_marks
 from fusile._runtime.lanes import Lane
 from fusile._runtime.memory import Allocator, Staging
 from fusile._runtime.profiling import Label
@@ -147,7 +147,12 @@ class Engine(_native.Core):
 
         label = Label(program.kernel.name, nbytes, program) if profiling.active else None
         checker = add_fault_record if program.kernel.faults else None
-        self.submit(current_stream(), label, run, reads, writes, gate=program, checker=checker)
+        narrower = (
+            partial(narrower_marks, memories, overwritten, program.sources) if program.sources else None
+        )
+        self.submit(
+            current_stream(), label, run, reads, writes, gate=program, checker=checker, narrower=narrower
+        )
 
     def call(
         self,
@@ -223,11 +228,12 @@ class Engine(_native.Core):
         gate: Gate | None = None,
         keep: object = None,
         checker: Callable[[Lane, Check], None] | None = None,
+        narrower: Callable[[Mark | None, Mark | None], list[tuple[Memory, Mark | None]]] | None = None,
     ) -> Mark | None:
         """Puts one operation on a stream, and returns the mark of its results.
 
         `keep` lives until the operation has run. An operation that can fail as it runs has a `checker`,
-        which is given a check and sees to it that it is settled.
+        which is given a check and sees to it that it is settled. `narrower` gives some results other marks.
         """
         if self.diverted:
             self.backlog.hold_back_caller()
@@ -254,7 +260,10 @@ class Engine(_native.Core):
                 else:
                     sent = Check(stream._ledger)
                     self.backlog.defer(lane, lane.issued, action, gate, sent)
+                exceptions = narrower(sent, ran) if narrower else ()
                 mark = pass_marks(reads, writes, [inherits, sent, ran])
+                for memory, own in exceptions:
+                    memory.mark = own
             finally:
                 lane.reopen()
                 if keep is not None or lane.issued > lane.limit:

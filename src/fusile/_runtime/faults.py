@@ -116,6 +116,22 @@ def pass_marks(reads: list[Memory], writes: list[Memory], own: list[Mark | None]
     return mark
 
 
+def narrower_marks(
+    memories: Sequence[Memory], overwritten: int, sources: dict[int, int], sent: Mark | None, ran: Mark | None
+) -> list[tuple[Memory, Mark | None]]:
+    """The outputs that are spared some of a launch's marks, with their own. See `Program.limit_sources`."""
+    bearers: dict[Mark, int] = {}
+    for index, mark in enumerate([*[memory.mark for memory in memories], ran]):
+        if mark is not None and (mark.open or mark.fault) and not overwritten >> index & 1:
+            bearers[mark] = bearers.get(mark, 0) | 1 << index
+    narrower = []
+    for index, own in sources.items() if bearers else ():
+        marks = [mark for mark, bits in bearers.items() if bits & own]
+        if len(marks) < len(bearers):
+            narrower.append((memories[index], _join([*marks, sent])))
+    return narrower
+
+
 class Ledger(dict["Check", None]):
     """A stream's checks that are open, or that failed and have not been raised yet, oldest first."""
 

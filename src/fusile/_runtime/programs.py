@@ -78,7 +78,16 @@ class Program(_native.Code):
         supplied = kernel.buffers[:-1] if kernel.faults else kernel.buffers
         self.writes = [buffer.written for buffer in supplied]
         self.written = sum(1 << index for index, written in enumerate(self.writes[:64]) if written)
+        self.sources: dict[int, int] = {}
         self.job = compilers.submit(self._make)
+
+    def limit_sources(self, index: int, sources: int) -> None:
+        """Says that one output is computed from only some buffers, so that it takes no other's fault.
+
+        `sources` has a bit for each, and after those one that says whether computing it can fault.
+        """
+        self.sources[index] = sources
+        self.ignore(index, ~sources)
 
     @property
     def source(self) -> str:

@@ -123,7 +123,16 @@ typedef struct {
     unsigned long long entry;   /* 0 while launches must go through Python */
     unsigned long long written; /* a bit for each buffer */
     Py_ssize_t brief_bytes;     /* a launch on less memory than this is brief */
+    uint64_t ignored[MAX_WARM_BUFFERS]; /* for each written buffer, those whose marks it does not take */
 } Code;
+
+static PyObject *code_ignore(Code *self, PyObject *args) {
+    unsigned int index;
+    unsigned long long buffers;
+    if (!PyArg_ParseTuple(args, "IK", &index, &buffers)) return NULL;
+    if (index < MAX_WARM_BUFFERS) self->ignored[index] = buffers;
+    Py_RETURN_NONE;
+}
 
 PyTypeObject CodeType = {
     PyVarObject_HEAD_INIT(NULL, 0)
@@ -131,6 +140,7 @@ PyTypeObject CodeType = {
     .tp_basicsize = sizeof(Code),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = PyType_GenericNew,
+    .tp_methods = (PyMethodDef[]){{"ignore", (PyCFunction)code_ignore, METH_VARARGS, NULL}, {0}},
     .tp_members = (PyMemberDef[]){
         {"entry", T_ULONGLONG, offsetof(Code, entry), 0, NULL},
         {"written", T_ULONGLONG, offsetof(Code, written), 0, NULL},
@@ -166,6 +176,7 @@ static int launch_warm(Core *core, PyObject *const *args) {
     Memory *operands[MAX_WARM_BUFFERS];
     void *buffers[MAX_WARM_BUFFERS];
     PyObject *mark = Py_None;
+    uint64_t marked = 0;
     Py_ssize_t nbytes = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
         Memory *memory = operands[i] = memory_at(core, memories, i);
@@ -176,6 +187,7 @@ static int launch_warm(Core *core, PyObject *const *args) {
             if (mark != Py_None || overwritten >> i & 1) return 0;
             mark = memory->mark;
         }
+        marked |= (uint64_t)(memory->mark != Py_None) << i;
         buffers[i] = memory->block->address;
         nbytes += memory->nbytes;
     }
@@ -189,7 +201,7 @@ static int launch_warm(Core *core, PyObject *const *args) {
     for (Py_ssize_t i = 0; i < count; i++) {
         bool writes = code->written >> i & 1;
         note_use(lane, operands[i]->block, writes);
-        if (writes) Py_SETREF(operands[i]->mark, Py_NewRef(mark));
+        if (writes) Py_SETREF(operands[i]->mark, Py_NewRef(marked & ~code->ignored[i] ? mark : Py_None));
     }
     return 1;
 }
