@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._algorithms import radix, short_rows
+from fusile._algorithms import host_sort, radix, short_rows
 from fusile._algorithms.groups import position_type
-from fusile._array import access, arguments, creation, elementwise, recording, selection, views
+from fusile._array import access, arguments, creation, elementwise, host_library, recording, selection, views
 from fusile._array.array import Array, own
 from fusile._compiler import ops
 from fusile._fusion.graph import lock, stored
@@ -29,8 +30,11 @@ def sort(
 ) -> Array:
     """A copy sorted along `axis`, or flattened and sorted. It is stable, which suits every `kind`."""
     lines, along = _lines("sort", x, axis, kind, stable)
-    if _is_long(lines) and lines.dtype not in dt.COMPLEX and not recording.is_tracked(lines):
-        return _restored(_by_radix(lines, descending, ordering=False), along)
+    if lines.size and lines.dtype not in dt.COMPLEX and not recording.is_tracked(lines):
+        if lines._value.engine.backend.host_memory and lines.itemsize >= 4 and lines.shape[-1] >= 8:
+            return _restored(_by_numpy(lines, descending), along)
+        if _is_long(lines):
+            return _restored(_by_radix(lines, descending, ordering=False), along)
     return _restored(reordered(lines, order_of(lines, descending)), along)
 
 
@@ -95,6 +99,12 @@ def _by_radix(lines: Array, descending: bool, ordering: bool) -> Array:
             access.dense(lines), lines.dtype, lines.size // length, length, descending, ordering
         )
     return own(stored(memory, position_type(length) if ordering else lines.dtype, lines.shape))
+
+
+def _by_numpy(lines: Array, descending: bool) -> Array:
+    """NumPy's vectorized sort far outruns the kernels on a CPU, but for narrow dtypes and tiny lines."""
+    routine = partial(host_sort.sort, descending=descending)
+    return host_library.run("sort", routine, [lines], [(lines.shape, lines.dtype)], 64 * lines.size)[0]
 
 
 def reordered(lines: Array, order: Array) -> Array:
