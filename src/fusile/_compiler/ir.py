@@ -214,7 +214,7 @@ class For:
     stop: Operand
     step: Operand
     independent: bool = False  #: no iteration touches memory that another writes: a CPU should vectorize
-    unroll: int = 0  #: a hint; 0 leaves it to the compiler
+    unroll: int = 0  #: a hint, in whole vectors where a CPU vectorizes; 0 leaves it to the compiler
     body: list[Statement] = field(default_factory=list)
     open_ended: bool = False  #: a user chose the bounds, so they say nothing about the size of the data
 

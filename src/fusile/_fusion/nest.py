@@ -114,6 +114,18 @@ class Nest:
         along, across = (abs(self.dominant.strides[dims[-1]]) for dims in (self.reduced, self.kept))
         return along != 0 and (across == 0 or along <= across)
 
+    def transposition(self) -> tuple[int | None, tuple[int, ...]]:
+        """A dimension other than the innermost along which large loads run, and those loads."""
+        if len(self.kept) < 2 or self.folds or self.has_effects:
+            return None, ()
+        *outer, inner = self.kept
+        loads = {t: self.accesses[self.terms[t].detail] for t in self.live if self.terms[t].kind is Kind.LOAD}
+        crossing = {t: a for t, a in loads.items() if a in self.streams and abs(a.strides[inner]) >= 8}
+        across = next((dim for a in crossing.values() for dim in outer if abs(a.strides[dim]) == 1), None)
+        if across is None or min(self.extents[inner], self.extents[across]) < 16:
+            return None, ()
+        return across, tuple(term for term, access in crossing.items() if abs(access.strides[across]) == 1)
+
     def is_full(self, output: Output) -> bool:
         """Whether an output has an element for each reduced position too."""
         return output.access is not None and any(

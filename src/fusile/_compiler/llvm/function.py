@@ -197,10 +197,12 @@ class Function(Instructions):
             return self.module.node(f'!"llvm.loop.{name}"', *values)
 
         hints = [hint("mustprogress")]
-        if loop.independent:
-            hints.append(hint("parallel_accesses", self._independent[-1]))
-        if loop.unroll:
-            return [*hints, hint("unroll.count", f"i32 {loop.unroll}")]
         if not loop.independent:
-            return [*hints, hint("unroll.runtime.disable")]
+            unroll = (
+                hint("unroll.count", f"i32 {loop.unroll}") if loop.unroll else hint("unroll.runtime.disable")
+            )
+            return [*hints, unroll]
+        hints.append(hint("parallel_accesses", self._independent[-1]))
+        if loop.unroll:
+            hints.append(hint("interleave.count", f"i32 {loop.unroll}"))
         return [*hints, hint("unroll.disable")]  # or a short loop is unrolled before the vectorizer sees it

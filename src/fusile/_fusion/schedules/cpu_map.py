@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusile import _dtypes as dt
@@ -20,10 +19,18 @@ OUTER, MIDDLE, INNER = range(3)
 #: Instructions in a task: enough to outweigh waking a thread, few enough to balance the load.
 TASK_COST = 1 << 19
 
+#: The most rows and columns of a tile that is copied from a transposed operand.
+TILE_ROWS, TILE_COLUMNS = 64, 256
+
+#: Below this many elements, compiling a loop that is unrolled takes longer than it will ever save.
+LARGE = 1 << 18
+
 
 class Options(NamedTuple):
     independent: bool
     inner: int  #: the exact extent of a small matrix's rows, or 0
+    turned: tuple[int, ...]  #: the loads that run along the middle loop, and go through a tile
+    chains: int  #: vectors that are worked on at once, or 0 to leave it to LLVM
 
 
 def task_elements(nest: Nest) -> int:
@@ -41,45 +48,51 @@ def share(emitter: Emitter, axis: int, grid_axis: int) -> tuple[Scalar | int, Sc
 
 def schedule(nest: Nest, limits: Limits) -> Launch:
     outer, inner = list(nest.kept[:-1]), nest.kept[-1:]
-    across = _crossing(nest, outer, inner)
+    across, turned = nest.transposition()
     middle = outer[-1:] if across is None else [across]
     axes = [[dim for dim in outer if dim not in middle], middle, inner]
 
     budget = task_elements(nest)
     shares = [1, 1, 1]
+    tile = {MIDDLE: TILE_ROWS, INNER: TILE_COLUMNS} if turned else {}
     for axis in (INNER, MIDDLE, OUTER):
-        # A transposed operand touches a cache line for each column, and must find it again in the next row.
-        most = 64 if axis == INNER and across is not None else budget
+        most = tile.get(axis, budget)
         shares[axis] = max(min(nest.size(axes[axis]), most), 1)
         budget //= shares[axis]
     x, y, z = (ceil_div(nest.size(axes[axis]), shares[axis]) for axis in (INNER, MIDDLE, OUTER))
     small = bool(nest.folds and middle) and nest.size(inner) <= FOLD_LIMIT
-    options = Options(not nest.has_effects, nest.size(inner) if small else 0)
+    # A math function is one long chain of dependent instructions, yet LLVM interleaves only short loops.
+    chained = nest.size(nest.kept) >= LARGE and shares[INNER] >= 256 and 16 < nest.cost <= 256
+    options = Options(not nest.has_effects, nest.size(inner) if small else 0, turned, 4 if chained else 0)
     sizes = {f"share{axis}": size for axis, size in enumerate(shares)}
     return Launch(_build, options, *separate(nest, axes, sizes), (x, y, z))
-
-
-def _crossing(nest: Nest, outer: Sequence[int], inner: Sequence[int]) -> int | None:
-    """A dimension other than the innermost along which a large operand runs."""
-    crossing = [access for access in nest.streams if outer and abs(access.strides[inner[0]]) >= 16]
-    return next((dim for access in crossing for dim in outer if abs(access.strides[dim]) == 1), None)
 
 
 def _build(spec: Spec, options: Options) -> Template:
     emitter = Emitter(spec, 1, dt.int64)
     b = emitter.builder
+    rows = share(emitter, MIDDLE, 1)
+    columns = (0, options.inner) if options.inner else share(emitter, INNER, 0)
+    pitch = TILE_ROWS + 16  # so that a row of the output is spread over the cache's sets
+    tiles = {term: b.local(spec.terms[term].dtype, TILE_COLUMNS * pitch, "tile") for term in options.turned}
     unrolled = 0 < options.inner < 8  # too short for a vector, so the loop around it gets to be one
-    with (
-        b.range(*share(emitter, OUTER, 2)) as i,
-        b.range(*share(emitter, MIDDLE, 1), independent=options.independent and unrolled) as j,
-    ):
-        place = (Position(i), Position(j))
-        if unrolled:
-            emitter.compute_and_store(spec.outputs, [[(*place, Position(k))] for k in range(options.inner)])
-        else:
-            # LLVM would sink them into a user's branch, and then find the loop not worth vectorizing.
-            emitter.load_invariants([output.term for output in spec.outputs], place, INNER)
-            bounds = (0, options.inner) if options.inner else share(emitter, INNER, 0)
-            with b.range(*bounds, independent=options.independent) as k:
-                emitter.compute_and_store(spec.outputs, [[(*place, Position(k))]])
+    with b.range(*share(emitter, OUTER, 2)) as i:
+        for term, tile in tiles.items():
+            with b.range(*columns) as k, b.range(*rows, independent=True) as j:
+                (value,) = emitter.values([term], (Position(i), Position(j), Position(k)))
+                tile[(k - columns[0]) * pitch + (j - rows[0])] = value
+        with b.range(*rows, independent=options.independent and unrolled) as j:
+            place = (Position(i), Position(j))
+            if unrolled:
+                emitter.compute_and_store(
+                    spec.outputs, [[(*place, Position(k))] for k in range(options.inner)]
+                )
+            else:
+                # LLVM would sink them into a user's branch, and then find the loop not worth vectorizing.
+                emitter.load_invariants([output.term for output in spec.outputs], place, INNER)
+                with b.range(*columns, independent=options.independent, unroll=options.chains) as k:
+                    point = (*place, Position(k))
+                    for term, tile in tiles.items():
+                        emitter.provide(term, point, tile[(k - columns[0]) * pitch + (j - rows[0])])
+                    emitter.compute_and_store(spec.outputs, [[point]])
     return emitter.finish()

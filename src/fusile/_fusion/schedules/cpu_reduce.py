@@ -8,16 +8,18 @@ How a row is cut into parts depends on the sizes alone, not on the number of thr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from fusile import _dtypes as dt
+from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Emitter, Pass, Point, Position, Template
-from fusile._fusion.nest import Nest
-from fusile._fusion.operations import FOLD_LIMIT
-from fusile._fusion.schedules.cpu_map import share, task_elements
+from fusile._fusion.nest import Kind, Nest, ancestors
+from fusile._fusion.operations import FOLD_LIMIT, Reducer
+from fusile._fusion.schedules.cpu_map import LARGE, share, task_elements
 from fusile._fusion.schedules.launch import Launch
 from fusile._fusion.spec import Spec, separate
 from fusile._integers import ceil_div, log2, power_above
@@ -29,16 +31,27 @@ ROWS, SLOW, FAST, PARTS = range(4)
 #: Rows that are reduced side by side.
 TILE = 1024
 
+#: Totals that a row has at least: enough to fill a vector.
+FEWEST_TOTALS = 16
+
 #: Tasks that are enough for any number of cores.
 ENOUGH_TASKS = 64
 
 #: A longer row is cut in any case, since rounding errors grow with the length of a running sum.
 LONGEST_PART = 1 << 18
 
+#: Elements that go into a total each time that it is loaded, in a large nest of few instructions.
+DEPTH = 4
+
+#: An op of this many instructions is worth keeping in memory from one pass over a row to the next.
+COSTLY = 8
+
 
 class Along(NamedTuple):
     totals: int
     exact: int  #: the length of a row that is short enough to unroll, or 0
+    depth: int
+    room: int  #: for a row of costly values, or 0
 
 
 def _tasks(nest: Nest) -> int:
@@ -72,12 +85,15 @@ def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Launch:
     shares = {ROWS: row_share, SLOW: slow_share, FAST: fast_share}
     sizes = {f"share{axis}": size for axis, size in shares.items()} | {"slow_parts": slow_parts}
     spec, geometry = separate(nest, axes, sizes)
+    depth = DEPTH if nest.cost <= 16 and rows * slow * fast >= LARGE else 1
     if not along:
         return Launch(
-            _build_across, None, spec, geometry, (ceil_div(fast, TILE), ceil_div(rows, row_share), count)
+            _build_across, depth, spec, geometry, (ceil_div(fast, TILE), ceil_div(rows, row_share), count)
         )
     exact = fast if slow == 1 and fast <= FOLD_LIMIT and count == 1 else 0
-    options = Along(min(max(power_above(fast_share) // 16, 16), 256), exact)
+    room = max(power_above(fast), 1 << 14) if nest.revisits and slow == 1 and fast <= LONGEST_PART else 0
+    totals = min(max(power_above(fast_share) // 16, FEWEST_TOTALS), 256)
+    options = Along(totals, exact, depth, room)
     return Launch(_build_along, options, spec, geometry, (ceil_div(rows, row_share), count, 1))
 
 
@@ -101,32 +117,62 @@ class _Totals:
         for array, part in zip(self.arrays[reduction], state, strict=True):
             array[at] = part
 
-    def add(self, reduction: int, at: Scalar, state: Sequence[Scalar]) -> None:
-        reducer = self.emitter.spec.terms[reduction].detail
-        self.put(reduction, at, reducer.merge(self.emitter.builder, self.get(reduction, at), state))
+    def merged(self, reduction: int, state: Sequence[Scalar], other: Sequence[Scalar]) -> list[Scalar]:
+        reducer: Reducer = self.emitter.spec.terms[reduction].detail
+        return reducer.merge(self.emitter.builder, state, other)
 
     def clear(self, each: Pass, count: Scalar | int) -> None:
         with self.emitter.builder.range(0, count, independent=True) as at:
             for reduction in each.reductions:
                 self.put(reduction, at, self.emitter.identity(reduction))
 
-    def combined(self, each: Pass, count: int) -> dict[int, list[Scalar]]:
-        """Halves the run until one state is left of each reduction."""
+    def combined(self, reduction: int, count: int) -> list[Scalar]:
+        """Halves the run until one state is left, at last in registers."""
         b = self.emitter.builder
-        if each.reductions:
-            with b.range(1, log2(count) + 1, unroll=1) as round_:
-                half = b.primitive("shr", count, round_)
-                with b.range(0, half, independent=True) as k:
-                    for reduction in each.reductions:
-                        self.add(reduction, k, self.get(reduction, k + half))
-        return {reduction: self.get(reduction, 0) for reduction in each.reductions}
+        with b.range(1, log2(count // FEWEST_TOTALS) + 1, unroll=1) as round_:
+            half = b.primitive("shr", count, round_)
+            with b.range(0, half, independent=True) as k:
+                self.put(
+                    reduction,
+                    k,
+                    self.merged(reduction, self.get(reduction, k), self.get(reduction, k + half)),
+                )
+        states = [self.get(reduction, k) for k in range(FEWEST_TOTALS)]
+        while middle := len(states) // 2:
+            states = [self.merged(reduction, states[k], states[k + middle]) for k in range(middle)]
+        return states[0]
 
-    def visit(self, each: Pass, at: Scalar, point: Point, states: Callable[[int], Sequence[Scalar]]) -> None:
+    def visit(
+        self, each: Pass, at: Scalar, points: Sequence[Point], states: Callable[[int], Sequence[Scalar]]
+    ) -> None:
         for reduction in each.reductions:
-            self.add(
-                reduction, at, self.emitter.values(self.emitter.spec.terms[reduction].args, point, states)
-            )
-        self.emitter.compute_and_store(each.outputs, [[point]], states)
+            total, args = self.get(reduction, at), self.emitter.spec.terms[reduction].args
+            for point in points:
+                total = self.merged(reduction, total, self.emitter.values(args, point, states))
+            self.put(reduction, at, total)
+        self.emitter.compute_and_store(each.outputs, [[point] for point in points], states)
+
+
+def _blocks(b: Builder, start: Scalar, stop: Scalar, step: int, depth: int) -> Iterator[list[Scalar]]:
+    """Loops over `depth` stretches of a range side by side, then over the rest. Gives each turn's places.
+
+    The stretches lie far apart, because two walks through one page confuse the prefetcher.
+    """
+    if depth > 1:
+        length = b.maximum(stop - start, 0) >> log2(depth) & -step
+        with b.range(start, start + length, step) as first:
+            yield [first + length * k for k in range(depth)]
+        start = start + length * depth
+    with b.range(start, stop, step) as first:
+        yield [first]
+
+
+def _costly(emitter: Emitter, each: Pass) -> list[int]:
+    """The costly terms that a pass needs at each element."""
+    terms = emitter.spec.terms
+    needed = ancestors(terms, each.terms(emitter.spec), stop=(Kind.FOLD, Kind.REDUCE))
+    costly = [t for t in needed if terms[t].kind is Kind.MAP and terms[t].detail.cost >= COSTLY]
+    return [term for term in costly if emitter.loads([term], along=[FAST])]
 
 
 def _build_along(spec: Spec, options: Along) -> Template:
@@ -152,16 +198,27 @@ def _build_along(spec: Spec, options: Along) -> Template:
         totals = _Totals(emitter, passes, options.totals)
         fast_part, slow_part = emitter.divide(number, "parts", lambda g: g.sizes["slow_parts"])
         slow, (start, stop) = _part(emitter, SLOW, slow_part), _part(emitter, FAST, fast_part)
-        for each in passes:
+        kept: dict[int, Pointer] = {}
+        for turn, each in enumerate(passes):
+            costly = _costly(emitter, each) if options.room else []
+            later = {term for other in passes[turn + 1 :] for term in _costly(emitter, other)}
+            fresh = {
+                t: b.local(spec.terms[t].dtype, options.room, "kept") for t in costly if t in later - {*kept}
+            }
             totals.clear(each, options.totals)
-            run = options.totals if each.reductions else LONGEST_PART
-            with (
-                b.range(*slow) as i,
-                b.range(start, stop, run) as first,
-                b.range(0, b.minimum(stop - first, run), independent=True) as k,
-            ):
-                totals.visit(each, k, (row, Position(i), Position(first + k), part), states.__getitem__)
-            states.update(totals.combined(each, options.totals))
+            run, depth = (options.totals, options.depth) if each.reductions else (LONGEST_PART, 1)
+            with b.range(*slow) as i:
+                for firsts in _blocks(b, start, stop, run, depth):
+                    count = run if len(firsts) > 1 else b.minimum(stop - firsts[0], run)
+                    with b.range(0, count, independent=True) as k:
+                        points = [(row, Position(i), Position(first + k), part) for first in firsts]
+                        for point, (term, values) in itertools.product(points, kept.items()):
+                            emitter.provide(term, point, values[point[FAST].flat])
+                        for point, (term, values) in itertools.product(points, fresh.items()):
+                            (values[point[FAST].flat],) = emitter.values([term], point, states.__getitem__)
+                        totals.visit(each, k, points, states.__getitem__)
+            kept |= fresh
+            states.update({r: totals.combined(r, options.totals) for r in each.reductions})
 
     with b.range(*share(emitter, ROWS, 0)) as flat:
         row = Position(flat)
@@ -170,7 +227,7 @@ def _build_along(spec: Spec, options: Along) -> Template:
     return emitter.finish()
 
 
-def _build_across(spec: Spec, options: None) -> Template:
+def _build_across(spec: Spec, depth: int) -> Template:
     emitter = Emitter(spec, 1, dt.int64, rows=[ROWS, FAST])
     b = emitter.builder
     passes, row_outputs = emitter.passes([SLOW])
@@ -183,9 +240,11 @@ def _build_across(spec: Spec, options: None) -> Template:
         row = Position(flat)
         for each in passes:
             totals.clear(each, count)
-            with b.range(*_part(emitter, SLOW, number)) as i, b.range(0, count, independent=True) as k:
-                point = (row, Position(i), Position(k + start), part)
-                totals.visit(each, k, point, lambda reduction: totals.get(reduction, k))
+            for places in _blocks(b, *_part(emitter, SLOW, number), 1, depth if each.reductions else 1):
+                with b.range(0, count, independent=True) as k:
+                    column = Position(k + start)
+                    points = [(row, Position(i), column, part) for i in places]
+                    totals.visit(each, k, points, lambda reduction: totals.get(reduction, k))
         with b.range(0, count, independent=True) as k:
             point = (row, ORIGIN, Position(k + start), part)
             emitter.compute_and_store(row_outputs, [[point]], lambda reduction: totals.get(reduction, k))

@@ -164,21 +164,12 @@ def _build_strips(spec: Spec, options: Strips) -> Template:
 
 
 def _tiled(nest: Nest, limits: Limits, group: int) -> Launch | None:
-    if len(nest.kept) < 2 or nest.folds or nest.has_effects or group < 64:
+    across, turned = nest.transposition()
+    if across is None or group < 64:
         return None
     *outer, inner = nest.kept
-    loads = {
-        term: nest.accesses[nest.terms[term].detail]
-        for term in nest.live
-        if nest.terms[term].kind is Kind.LOAD
-    }
-    crossing = {term: a for term, a in loads.items() if a in nest.streams and abs(a.strides[inner]) >= 8}
-    across = next((dim for a in crossing.values() for dim in outer if abs(a.strides[dim]) == 1), None)
-    if across is None or min(nest.extents[inner], nest.extents[across]) < 16:
-        return None
-
-    turned = tuple(term for term, access in crossing.items() if abs(access.strides[across]) == 1)
-    itemsizes = sum(loads[term].dtype.itemsize for term in turned)
+    loads = [term for term in nest.live if nest.terms[term].kind is Kind.LOAD]
+    itemsizes = sum(nest.terms[term].dtype.itemsize for term in turned)
     side = 64 if itemsizes <= 4 and len(loads) <= 3 and nest.cost <= 64 and nest.extents[inner] >= 256 else 32
     if itemsizes * side * (side + 1) > limits.shared_bytes:
         return None
