@@ -1,5 +1,7 @@
 """Creation, views, writes and printing behave as NumPy's do, and bad input is refused on its line."""
 
+import warnings
+
 import numpy as np
 import pytest
 from checks import assert_close, assert_same, draw, launches, pair
@@ -230,3 +232,13 @@ def test_mixed_devices_are_named(device):
 def test_a_bad_shape_names_the_function_that_was_called(name):
     with pytest.raises(ValueError, match=f"^{name}: .*negative"):
         getattr(fs, name)(-1)
+
+
+def test_a_numpy_scalar_neither_warns_nor_makes_other_warnings_repeat():
+    x = fs.zeros(2, fs.float16)
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        for _ in range(3):
+            warnings.warn("once", stacklevel=1)
+            x[0], x[1] = np.float64(1e9), np.complex64(2 + 1j)
+    assert [str(warning.message) for warning in caught] == ["once"]
+    assert x.tolist() == [np.inf, 2]

@@ -99,8 +99,12 @@ def type_of(x: Any) -> Type:
 def constant(x: Any, dtype: DType) -> Constant:
     """A number that is about to be used as `dtype`. A NumPy scalar is converted as an array would be."""
     if isinstance(x, np.generic):
-        with warnings.catch_warnings(action="ignore"):
-            x = (x if x.dtype == dtype else x.astype(dtype)).item()
+        if x.dtype != dtype:
+            # `catch_warnings` is not safe in threads, and makes Python forget which warnings it has shown.
+            drops_imaginary = x.dtype.kind == "c" and dtype.kind not in "bc"
+            with np.errstate(all="ignore"):
+                x = (x.real if drops_imaginary else x).astype(dtype)
+        x = x.item()
     return Constant(x, dtype)
 
 
