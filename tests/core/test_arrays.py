@@ -242,3 +242,9 @@ def test_a_numpy_scalar_neither_warns_nor_makes_other_warnings_repeat():
             x[0], x[1] = np.float64(1e9), np.complex64(2 + 1j)
     assert [str(warning.message) for warning in caught] == ["once"]
     assert x.tolist() == [np.inf, 2]
+
+
+def test_an_integer_scalar_repeats_a_list():
+    labels = fs.arange(3)
+    assert [7] * (labels.max() + 1) == [7, 7, 7] and labels[2] * (7,) == (7, 7)
+    assert ([7] * fs.asarray(2)).tolist() == [14] and ([7] * labels).tolist() == [0, 7, 14]

@@ -30,7 +30,14 @@ _tapes = recording.tapes
 
 def operate(op: Op, a: Any, b: Any) -> Array:
     """A binary operator."""
+    if op is ops.multiply and (_repeats(a, b) or _repeats(b, a)):
+        return NotImplemented
     return apply(op, a, b) if arguments.is_operand(a) and arguments.is_operand(b) else NotImplemented
+
+
+def _repeats(items: Any, count: Any) -> bool:
+    """`[0] * labels.max()` is a longer list in NumPy, whose integer scalars leave it to Python."""
+    return isinstance(items, list | tuple) and count._mode is Mode.SCALAR and count.dtype.kind in "iu"
 
 
 def _apply(op: Op, *given: Any) -> Array:
