@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from checks import assert_close, launches, pair
+from checks import assert_close, draw, launches, pair
 from thinning import thin
 
 import fusile as fs
@@ -105,6 +105,15 @@ def test_batched_mul(device, size):
     assert_close(fs.batched_mul(x.transpose(2, 0, 1), y[..., 0]), np.einsum("ikb,kj->bij", a, b[..., 0]))
     with pytest.raises(ValueError, match="batches of 6 and 2"):
         fs.batched_mul(x, y[..., :2], -1)
+
+
+def test_small_matrices_of_another_library_need_no_temporary():
+    host = draw((2000, 16, 16))
+    x = fs.from_dlpack(host)
+    with fs.profile() as profile:
+        result = x @ x
+    assert len(profile.launches) == 1
+    assert_close(result, host @ host)
 
 
 def test_matvec(device):

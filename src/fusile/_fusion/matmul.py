@@ -48,7 +48,8 @@ def _as_reduction(a: Value, b: Value, shape: Shape, dtype: DType) -> Node:
     rows = View(left.base, (*a.shape[:-1], 1, k), (*left.strides[:-1], 0, left.strides[-1]), left.offset)
     *leading, down, across = right.strides
     columns = View(right.base, (*b.shape[:-2], 1, shape[-1], k), (*leading, 0, across, down), right.offset)
-    products = pending(a.engine, ops.multiply.resolve((wide, wide)), (rows, columns), wide, (*shape, k))
+    # Not through `pending`, which would store all the products of memory that foreign code can write.
+    products = Node(a.engine, ops.multiply.resolve((wide, wide)), (rows, columns), wide, (*shape, k))
     return pending(a.engine, Reduction(SUM, (len(shape),), wide, k), (products,), dtype, shape)
 
 
