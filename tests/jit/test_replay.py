@@ -224,6 +224,18 @@ def test_a_fault_belongs_to_the_replay_that_had_it(device):
     assert fs.to_numpy(f(values, fs.asarray([3]))) == 6
 
 
+def test_a_fault_lasts_until_a_replay_has_overwritten_all_of_the_array(device):
+    clear = fs.jit(lambda x: x.fill(0))
+    bad = fs.asarray(ramp(8))[fs.arange(8) * 2]
+    with pytest.raises(IndexError):
+        fs.synchronize(bad)
+    clear(bad[:3])
+    with pytest.raises(IndexError):
+        fs.to_numpy(bad)
+    clear(bad)
+    assert_array_equal(fs.to_numpy(bad), np.zeros(8))
+
+
 def test_a_late_compile_error_is_raised_by_every_replay(device, monkeypatch):
     def refuse(kernel):
         raise fs.CompileError("refused")

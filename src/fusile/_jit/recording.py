@@ -17,6 +17,7 @@ from fusile._fusion.graph import Node, View, as_view, base_of, lock, stored
 from fusile._fusion.layout import Shape
 from fusile._jit import placement
 from fusile._runtime import Memory
+from fusile._runtime.faults import pass_marks
 from fusile._runtime.graphs import graphs_for
 from fusile._runtime.launch_list import LaunchList
 
@@ -87,8 +88,12 @@ class Recording:
     ) -> tuple[list[Any], list[Array]]:
         """Launches. Gives the table of slots, with the temporaries in `keep`, and the arrays that are new."""
         with lock:
+            # A write to all of an argument leaves the fault of any memory that lies beyond it.
+            marked = []
             for number in self._written:
-                writes.writable(base_of(arrays[number]._value))
+                memory = writes.writable(base_of(arrays[number]._value))
+                if memory.mark is not None and memory.nbytes > self.launches.sizes[number]:
+                    marked.append((memory, memory.mark))
             for node in self._changed:
                 writes.writable(node)
             copies: dict[int, View] = {}
@@ -105,6 +110,8 @@ class Recording:
             memories = self.launches.table(memories)
             if keep or self._graphs is None or not self._graphs.run(memories):
                 self.launches.run(memories, keep)
+            for memory, mark in marked:
+                pass_marks([memory], [memory], [mark])
             for number, copy in copies.items():
                 if number in self._written:
                     writes.write(as_view(arrays[number]._value), copy)
