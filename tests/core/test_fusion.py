@@ -36,6 +36,12 @@ ONE_KERNEL = {
     "softmax down columns": (lambda xp, x: softmax(xp, x, 1), (300, 40, 52)),
     "layernorm": (layernorm, (8, 75, 768)),
     "stencil": (lambda xp, u: u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:], (500, 500)),
+    "stencil in three dimensions": (
+        lambda xp, u: u[2:, 1:, 1:] - u[1:-1, :-1, 1:] * u[:-2, 1:, :-1],
+        (9, 71, 99),
+    ),
+    "products of odd small matrices": (lambda xp, x: x @ x.mT, (3001, 7, 5)),
+    "tall products": (lambda xp, x: x @ x[:, :3], (31, 1001, 3)),
     "transpose": (lambda xp, x: x + 2 * x.mT, (3, 301, 301)),
     "views of an expression": (lambda xp, x: (x * 2 + x[0]).T[1:, ::2] - 1, (500, 500)),
     "heads merged": (lambda xp, x: (x + 1).transpose(0, 2, 1, 3).reshape(8, 64, -1) * 2, (8, 12, 64, 32)),

@@ -1,16 +1,18 @@
 """Elementwise nests on a GPU: every warp's accesses are contiguous, and several are in flight.
 
 Aligned operands move 16 bytes an item. Otherwise an item takes a few elements, a group apart.
+In a stencil or a product of small matrices they are a strip of one column, which shares loads and divisions.
 Operands that run across the output's rows are turned in shared memory, a tile at a time.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
 from fusile._compiler.pointer import ACCESS_BYTES
 from fusile._fusion.emitter import ORIGIN, Emitter, Position, Template, pack
-from fusile._fusion.nest import Kind, Nest, ancestors
+from fusile._fusion.nest import Kind, Nest
 from fusile._fusion.schedules.launch import Launch
 from fusile._fusion.spec import Axes, Spec, is_aligned, separate, strides_along
 from fusile._integers import ceil_div, log2, power_below
@@ -21,11 +23,8 @@ GROUP = 256
 #: About how many instructions a kernel may grow to by unrolling.
 UNROLL_BUDGET = 2048
 
-#: Rows that an item takes of a column, and along which dimension.
-STRIP = 0
-STRIP_DIM = -2
-ADJACENT = True
-REUSE = True
+#: Rows of a column that an item takes.
+STRIP = 4
 
 
 class Flat(NamedTuple):
@@ -38,7 +37,6 @@ class Strips(NamedTuple):
     group: int
     items: int  #: rows that an item takes
     adjacent: bool  #: else they are spread evenly over all rows
-    repeats: tuple[tuple[int, int, int], ...]  #: a load, and the load that reads the same so many rows on
 
 
 class Tiled(NamedTuple):
@@ -75,8 +73,8 @@ def schedule(nest: Nest, limits: Limits) -> Launch:
         return tiled
     axes = [nest.kept]
     width = pack_width(nest, axes, 0, ragged=True)
-    if STRIP and width == 1 and len(nest.kept) > 1 and not nest.has_effects:
-        return _strips(nest, group)
+    if width == 1 and (strips := _strips(nest, group)):
+        return strips
     in_flight = width * max((access.dtype.itemsize for access in nest.streams), default=4)
     items = min(max(ACCESS_BYTES // in_flight, 1), 4, power_below(UNROLL_BUDGET // (nest.cost * width)))
     options = Flat(group, width, items if nest.kept else 1)
@@ -101,39 +99,30 @@ def _build_flat(spec: Spec, options: Flat) -> Template:
     return emitter.finish()
 
 
-def _strips(nest: Nest, group: int) -> Launch:
-    at = STRIP_DIM % len(nest.kept)
-    axes = [nest.kept[:at], nest.kept[at : at + 1], nest.kept[at + 1 :]]
+def _strips(nest: Nest, group: int) -> Launch | None:
+    kept = nest.kept
+    if len(kept) < 2 or nest.has_effects or STRIP * nest.cost > UNROLL_BUDGET:
+        return None
+    # Neighbouring rows of a stencil read much the same, which one item then finds in the nearest cache.
+    walks = Counter((access.slot, access.strides) for access in nest.streams)
+    is_stencil = max(walks.values(), default=0) > 2 and nest.extents[kept[-1]] >= 32
+    # Other rows are spread, so that a group's accesses stay contiguous.
+    down = len(kept) - 2
+    while not is_stencil and down and nest.size(kept[down:]) < STRIP * group:
+        down -= 1
+    if not (is_stencil or nest.folds) or nest.extents[kept[down]] < 4 * STRIP:
+        return None
+    axes = [kept[:down], [kept[down]], kept[down + 1 :]]
     outer, rows, columns = map(nest.size, axes)
-    items = min(STRIP, rows)
-    strips = ceil_div(rows, items)
-    spec, geometry = separate(nest, axes, {"strips": strips, "count": outer * strips * columns})
-    grid = ceil_div(outer * strips * columns, group)
-    return Launch(
-        _build_strips,
-        Strips(group, items, ADJACENT, _repeats(nest, nest.kept[at], items) if ADJACENT and REUSE else ()),
-        spec,
-        geometry,
-        (grid, 1, 1),
-    )
-
-
-def _repeats(nest: Nest, dim: int, items: int) -> tuple[tuple[int, int, int], ...]:
-    """The loads that read what another reads further along `dim`, those furthest back first."""
-    needed = ancestors(nest.terms, [output.term for output in nest.outputs], stop=(Kind.FOLD,))
-    loads = {nest.accesses[nest.terms[t].detail]: t for t in needed if nest.terms[t].kind is Kind.LOAD}
-    repeats = []
-    for access in sorted(loads, key=lambda access: access.offset * access.strides[dim]):
-        for distance in range(1, items if access.strides[dim] else 0):
-            other = access._replace(offset=access.offset - distance * access.strides[dim])
-            if other in loads:
-                repeats.append((loads[access], loads[other], distance))
-                break
-    return tuple(repeats)
+    strips = ceil_div(rows, STRIP)
+    count = outer * strips * columns
+    spec, geometry = separate(nest, axes, {"strips": strips, "count": count})
+    grid = (ceil_div(count, group), 1, 1)
+    return Launch(_build_strips, Strips(group, STRIP, is_stencil), spec, geometry, grid)
 
 
 def _build_strips(spec: Spec, options: Strips) -> Template:
-    group, items, adjacent, repeats = options
+    group, items, adjacent = options
     emitter = Emitter(spec, group)
     b, rows = emitter.builder, emitter.extent(1)
     item = b.global_id()
@@ -145,18 +134,7 @@ def _build_strips(spec: Spec, options: Strips) -> Template:
             before = Position(outer)
         first, step = (strip * items, 1) if adjacent else (strip, emitter.size("strips"))
         with b.when(first + step * (items - 1) < rows) as whole:
-            top = Position(first)
-            places = [
-                top,
-                *[
-                    Position(first, top, k) if adjacent else Position(first + step * k)
-                    for k in range(1, items)
-                ],
-            ]
-            points = [(before, row, after) for row in places]
-            for term, other, distance in repeats:
-                for point, later in zip(points, points[distance:], strict=False):
-                    emitter.provide(term, point, *emitter.values([other], later))
+            points = [(before, Position(first + step * k), after) for k in range(items)]
             emitter.compute_and_store(spec.outputs, [[point] for point in points])
         with b.otherwise(whole), b.range(first, rows, step, unroll=1) as row:
             emitter.compute_and_store(spec.outputs, [[(before, Position(row), after)]])

@@ -44,9 +44,8 @@ LONG_ROW_LANES = 1024
 #: Packs that an item has in flight in a loop, if they are single elements. Vectors get half.
 LOOP_UNROLL = 8
 
-#: A group of up to this many items takes all of a few long rows that lie side by side.
-EXACT_GROUP = 0
-SIDE_BY_SIDE = 32
+#: Up to this many long rows side by side get a group of just that width, where no item idles.
+EXACT_ROWS = 64
 
 
 class Options(NamedTuple):
@@ -55,7 +54,7 @@ class Options(NamedTuple):
     rows: int
     width: int  #: neighbours that an item takes together, along the fastest of the two
     items: int  #: packs of a row that an item takes, or 0 for a loop
-    warp: int
+    warp: int  #: items that can shuffle, or 0
 
 
 def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
@@ -76,9 +75,10 @@ def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
             items = ceil_div(nest.size(nest.reduced), lanes * width * step) * step
     else:
         packs = ceil_div(nest.extents[nest.kept[-1]], width)
-        side_by_side = min(power_above(packs), SIDE_BY_SIDE, group)
-        if EXACT_GROUP and packs % side_by_side and packs * 4 <= EXACT_GROUP and length >= 1024:
-            return Options(along, power_below(EXACT_GROUP // packs), packs, width, 0, 0)
+        if packs <= min(EXACT_ROWS, group) and packs < power_above(packs) and length >= 1 << 16:
+            most = group_size(limits, 512) if limits.warp else group
+            return Options(along, power_below(most // packs), packs, width, items=0, warp=0)
+        side_by_side = min(power_above(packs), 32, group)
         missing = ceil_div(limits.cores * OCCUPANCY * width, nest.size(nest.kept))
         wanted = group if side_by_side < 8 else power_above(missing)
         lanes = min(group // side_by_side, max(length // 8, 1), wanted)
