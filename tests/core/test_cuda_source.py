@@ -3,6 +3,7 @@
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -49,6 +50,7 @@ class Collector:
 
     def program(self, kernel):
         self.kernels.append(kernel)
+        return Mock(kernel=kernel)
 
 
 def kernels_for(result):
