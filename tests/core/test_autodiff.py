@@ -190,6 +190,19 @@ def test_no_write_in_a_custom_rule_is_lost(device):
         fs.grad(lambda x: counted(x, x * 3).sum())(fs.ones(2))
 
 
+def test_a_scalar_stays_one_under_a_custom_rule_and_stop_gradient(device):
+    total = fs.custom_vjp(lambda x: x.sum())
+    total.defvjp(lambda x: (x.sum(), x), lambda x, g: (g * fs.ones_like(x),))
+
+    def f(x):
+        terms = [total(x), fs.stop_gradient(x.sum())]
+        for term in terms:
+            term += 1  # rebinds, as it does for a NumPy scalar
+        return terms[0] + terms[1]
+
+    assert float(fs.value_and_grad(f)(fs.ones(3))[0]) == 6
+
+
 def test_custom_vjp_to_second_order(device):
     exp = fs.custom_vjp(lambda x: fs.exp(x))
     exp.defvjp(lambda x: (y := exp(x), y), lambda y, g: (g * y,))

@@ -18,7 +18,14 @@ from fusile._wrappers import importable_name
 
 def stop_gradient(x: Any) -> Any:
     """The tree with the same values, which gradients treat as constants."""
-    return tree.map(lambda leaf: recording.detached(leaf) if type(leaf) is Array else leaf, x)
+    return tree.map(lambda leaf: _untracked(leaf) if type(leaf) is Array else leaf, x)
+
+
+def _untracked(x: Array) -> Array:
+    copy = recording.detached(x)
+    if x._mode is Mode.SCALAR:
+        copy._mode = Mode.SCALAR
+    return copy
 
 
 class custom_vjp:
