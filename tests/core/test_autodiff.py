@@ -203,6 +203,16 @@ def test_a_scalar_stays_one_under_a_custom_rule_and_stop_gradient(device):
     assert float(fs.value_and_grad(f)(fs.ones(3))[0]) == 6
 
 
+def test_a_custom_rule_may_not_capture_what_an_outer_gradient_tracks(device):
+    def square(a):
+        scaled = fs.custom_vjp(lambda x: x * a)
+        scaled.defvjp(lambda x: (x * a, None), lambda _, g: (g * a,))
+        return fs.value_and_grad(scaled)(a)[0]
+
+    with pytest.raises(TypeError, match="Pass it as an argument"):
+        fs.grad(square)(3.0)
+
+
 def test_custom_vjp_to_second_order(device):
     exp = fs.custom_vjp(lambda x: fs.exp(x))
     exp.defvjp(lambda x: (y := exp(x), y), lambda y, g: (g * y,))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,9 +70,14 @@ class custom_vjp:
         # The innermost gradient uses the rule. Outer ones also need the residuals as functions of the
         # arguments, so for them the forward half is differentiated as it stands.
         *outer, innermost = recording.tapes_of(inputs)
-        result, residuals = fwd(*tree.map(lambda leaf: _hidden_from(innermost, leaf), args))
+        hidden = tree.map(lambda leaf: _hidden_from(innermost, leaf), args)
+        starts = {tape: len(tape.records) for tape in outer}
+        result, residuals = fwd(*hidden)
         leaves, layout = _trees.flatten(result)
-        if any(tape not in outer for tape in recording.tapes_of(leaves)):
+        if not all(
+            tape in starts and _follow_from(tree.leaves(hidden), leaves, tape, starts[tape])
+            for tape in recording.tapes_of(leaves)
+        ):
             raise TypeError(f"{self._name} uses an array that a gradient depends on. Pass it as an argument.")
         residuals = tree.map(recording.save, residuals)
         device = next(x.device for x in inputs if recording.is_tracked(x))
@@ -108,6 +113,19 @@ class custom_vjp:
                 if g.shape != shape:
                     raise ValueError(f"{rule} gave shape {g.shape} for an array of shape {shape}")
         return grads
+
+
+def _follow_from(inputs: list[Any], outputs: list[Any], tape: recording.Tape, start: int) -> bool:
+    """Whether the tape's records from `start` on reach the outputs from the inputs alone."""
+    reached: set[Any] = {edge[0] for edge in map(recording.edge_to, inputs) if edge}
+
+    def are_reached(edges: Iterable[recording.Edge | None]) -> bool:
+        return all(edge[0] in reached for edge in edges if edge and tape in edge[0].tapes)
+
+    for made, edges, *_ in tape.records[start:]:
+        if are_reached(edges):
+            reached.update(made if isinstance(made, list) else [made])
+    return are_reached(map(recording.edge_to, outputs))
 
 
 def _output(leaf: Any, device: Device) -> Any:
