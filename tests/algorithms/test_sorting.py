@@ -51,7 +51,7 @@ def test_descending_is_stable_with_nan_last(device, dtype, length):
     host = sample(length, dtype, special=True)
     order = np.argsort(~host if dtype.kind in "iu" else -host, kind="stable")
     same(fs.argsort(fs.asarray(host), descending=True), order)
-    same(fs.sort(fs.asarray(host), descending=True), host[order])
+    assert fs.to_numpy(fs.sort(fs.asarray(host), descending=True)).tobytes() == host[order].tobytes()
 
 
 def test_arguments(device):

@@ -8,7 +8,6 @@ How a row is cut into parts depends on the sizes alone, not on the number of thr
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -132,11 +131,8 @@ class _Totals:
         with b.range(1, log2(count // FEWEST_TOTALS) + 1, unroll=1) as round_:
             half = b.primitive("shr", count, round_)
             with b.range(0, half, independent=True) as k:
-                self.put(
-                    reduction,
-                    k,
-                    self.merged(reduction, self.get(reduction, k), self.get(reduction, k + half)),
-                )
+                state = self.merged(reduction, self.get(reduction, k), self.get(reduction, k + half))
+                self.put(reduction, k, state)
         states = [self.get(reduction, k) for k in range(FEWEST_TOTALS)]
         while middle := len(states) // 2:
             states = [self.merged(reduction, states[k], states[k + middle]) for k in range(middle)]
@@ -153,6 +149,34 @@ class _Totals:
         self.emitter.compute_and_store(each.outputs, [[point] for point in points], states)
 
 
+class _Kept:
+    """A row of each costly term that several passes need, so that only the first of them computes it."""
+
+    def __init__(self, emitter: Emitter, passes: Sequence[Pass], room: int) -> None:
+        self.emitter = emitter
+        terms = emitter.spec.terms
+        self.users: dict[int, list[Pass]] = {}
+        for each in passes if room else ():
+            for term in ancestors(terms, each.terms(emitter.spec), stop=(Kind.FOLD, Kind.REDUCE)):
+                is_costly = terms[term].kind is Kind.MAP and terms[term].detail.cost >= COSTLY
+                if is_costly and emitter.loads([term], along=[FAST]):
+                    self.users.setdefault(term, []).append(each)
+        self.rows = {
+            term: emitter.builder.local(terms[term].dtype, room, "kept")
+            for term, users in sorted(self.users.items())
+            if len(users) > 1
+        }
+
+    def visit(self, each: Pass, point: Point, states: Callable[[int], Sequence[Scalar]]) -> None:
+        at = point[FAST].flat
+        for term, row in self.rows.items():
+            first, *later = self.users[term]
+            if each is first:
+                (row[at],) = self.emitter.values([term], point, states)
+            elif each in later:
+                self.emitter.provide(term, point, row[at])
+
+
 def _blocks(b: Builder, start: Scalar, stop: Scalar, step: int, depth: int) -> Iterator[list[Scalar]]:
     """Loops over `depth` stretches of a range side by side, then over the rest. Gives each turn's places.
 
@@ -165,14 +189,6 @@ def _blocks(b: Builder, start: Scalar, stop: Scalar, step: int, depth: int) -> I
         start = start + length * depth
     with b.range(start, stop, step) as first:
         yield [first]
-
-
-def _costly(emitter: Emitter, each: Pass) -> list[int]:
-    """The costly terms that a pass needs at each element."""
-    terms = emitter.spec.terms
-    needed = ancestors(terms, each.terms(emitter.spec), stop=(Kind.FOLD, Kind.REDUCE))
-    costly = [t for t in needed if terms[t].kind is Kind.MAP and terms[t].detail.cost >= COSTLY]
-    return [term for term in costly if emitter.loads([term], along=[FAST])]
 
 
 def _build_along(spec: Spec, options: Along) -> Template:
@@ -198,13 +214,8 @@ def _build_along(spec: Spec, options: Along) -> Template:
         totals = _Totals(emitter, passes, options.totals)
         fast_part, slow_part = emitter.divide(number, "parts", lambda g: g.sizes["slow_parts"])
         slow, (start, stop) = _part(emitter, SLOW, slow_part), _part(emitter, FAST, fast_part)
-        kept: dict[int, Pointer] = {}
-        for turn, each in enumerate(passes):
-            costly = _costly(emitter, each) if options.room else []
-            later = {term for other in passes[turn + 1 :] for term in _costly(emitter, other)}
-            fresh = {
-                t: b.local(spec.terms[t].dtype, options.room, "kept") for t in costly if t in later - {*kept}
-            }
+        kept = _Kept(emitter, passes, options.room)
+        for each in passes:
             totals.clear(each, options.totals)
             run, depth = (options.totals, options.depth) if each.reductions else (LONGEST_PART, 1)
             with b.range(*slow) as i:
@@ -212,12 +223,9 @@ def _build_along(spec: Spec, options: Along) -> Template:
                     count = run if len(firsts) > 1 else b.minimum(stop - firsts[0], run)
                     with b.range(0, count, independent=True) as k:
                         points = [(row, Position(i), Position(first + k), part) for first in firsts]
-                        for point, (term, values) in itertools.product(points, kept.items()):
-                            emitter.provide(term, point, values[point[FAST].flat])
-                        for point, (term, values) in itertools.product(points, fresh.items()):
-                            (values[point[FAST].flat],) = emitter.values([term], point, states.__getitem__)
+                        for point in points:
+                            kept.visit(each, point, states.__getitem__)
                         totals.visit(each, k, points, states.__getitem__)
-            kept |= fresh
             states.update({r: totals.combined(r, options.totals) for r in each.reductions})
 
     with b.range(*share(emitter, ROWS, 0)) as flat:
