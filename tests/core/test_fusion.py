@@ -204,12 +204,16 @@ def test_a_long_loop_runs_in_flat_memory_and_stops_compiling(device):
             x = x + v * 0.001
         return x, v
 
+    def settle():
+        fs.synchronize()  # forces nothing, but empties the backlog that a slow compiler leaves
+        gc.collect()
+
     host, x = pair(64)
     state = steps(x, x, 2000)
-    gc.collect()
+    settle()
     objects, used, kernels = len(gc.get_objects()), fs.memory_stats().used, len(plan._kernels)
     state = steps(*state, 98_000)
-    gc.collect()
+    settle()
     assert len(gc.get_objects()) - objects < 5000
     assert fs.memory_stats().used - used < 1 << 16
     assert len(plan._kernels) - kernels <= 2
@@ -325,9 +329,9 @@ def test_a_copy_does_not_see_another_threads_write_to_its_source(device, read):
 
 def test_more_than_two_to_the_31_elements(device):
     count = (1 << 31) + 5
-    if device._engine.limits.allocation_bytes < count:
-        pytest.skip(f"{device} cannot allocate {count:,} bytes")
-    x = (fs.arange(count) % 251).astype(fs.uint8)
+    if device._engine.limits.allocation_bytes < 4 * count:  # the range is never stored, but must be storable
+        pytest.skip(f"{device} cannot allocate {4 * count:,} bytes")
+    x = (fs.arange(count, dtype=fs.uint32) % 251).astype(fs.uint8)
     fs.eval(x)
     x[-2] = 255
     assert x[-3:].tolist() == [(count - 3) % 251, 255, (count - 1) % 251]
