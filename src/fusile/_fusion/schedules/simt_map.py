@@ -24,7 +24,7 @@ GROUP = 256
 UNROLL_BUDGET = 2048
 
 #: Rows of a column that an item takes.
-STRIP = 4
+STRIP = 8
 
 
 class Flat(NamedTuple):

@@ -45,7 +45,7 @@ LONG_ROW_LANES = 1024
 LOOP_UNROLL = 8
 
 #: Up to this many long rows side by side get a group of just that width, where no item idles.
-EXACT_ROWS = 64
+EXACT_ROWS = 128
 
 
 class Options(NamedTuple):
@@ -75,10 +75,11 @@ def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
             items = ceil_div(nest.size(nest.reduced), lanes * width * step) * step
     else:
         packs = ceil_div(nest.extents[nest.kept[-1]], width)
-        if packs <= min(EXACT_ROWS, group) and packs < power_above(packs) and length >= 1 << 16:
+        side_by_side = min(power_above(packs), 32, group)
+        many_idle = -packs % side_by_side * 8 > packs
+        if many_idle and packs <= min(EXACT_ROWS, group) and length >= 1 << 16:
             most = group_size(limits, 512) if limits.warp else group
             return Options(along, power_below(most // packs), packs, width, items=0, warp=0)
-        side_by_side = min(power_above(packs), 32, group)
         missing = ceil_div(limits.cores * OCCUPANCY * width, nest.size(nest.kept))
         wanted = group if side_by_side < 8 else power_above(missing)
         lanes = min(group // side_by_side, max(length // 8, 1), wanted)
@@ -98,7 +99,8 @@ def parts(nest: Nest, limits: Limits) -> int:
     groups = _groups(nest, options)
     if options.items or groups >= 4 * limits.cores:
         return 1
-    wanted = ceil_div(2 * limits.cores * OCCUPANCY, options.lanes * options.rows * groups)
+    resident = OCCUPANCY // (options.lanes * options.rows)
+    wanted = ceil_div(2 * limits.cores * resident, groups)  # two whole waves
     return max(min(wanted, nest.size(nest.reduced) // (options.lanes * 16)), 1)
 
 
