@@ -1,7 +1,11 @@
 """A device without float64, played by an OpenCL device that is told so."""
 
+from types import SimpleNamespace
+
 import pytest
 from runtime_rig import run_script
+
+import fusile as fs
 
 
 def test_float32_programs_run_and_float64_is_refused(device):
@@ -36,3 +40,15 @@ def test_float32_programs_run_and_float64_is_refused(device):
                 print("dtype=" in str(error))
     """
     assert run_script(code, FUSILE_DEVICE=device).split() == ["[]", "True", "True", "True"]
+
+
+def test_a_kernel_that_promotes_to_float64_says_so(device):
+    if not device.name.startswith("opencl"):
+        pytest.skip("every other back end has float64")
+    from fusile._backends.opencl.backend import OpenClToolchain
+
+    with fs.profile() as profile:
+        fs.synchronize(fs.arange(4) > 2.5)
+    lacking = SimpleNamespace(name="A small GPU", extensions="cl_khr_icd", single_fp_config=0)
+    with pytest.raises(fs.CompileError, match=r"A small GPU has no float64.*dtype=fs\.float32"):
+        OpenClToolchain(None, lacking).compile(profile.launches[0].source)

@@ -162,6 +162,12 @@ class OpenClToolchain:
         return c.translate(kernel, "opencl")
 
     def compile(self, source: str) -> bytes:
+        if "EXTENSION cl_khr_fp64" in source and "cl_khr_fp64" not in self._device.extensions.split():
+            raise CompileError(
+                f"{self._device.name} has no float64, which NumPy's promotion calls for in this kernel, "
+                "as where an integer meets a Python float. Make the integer with dtype=fs.float32, "
+                "or convert it with astype."
+            )
         with _driver_errors():
             program = self._build(cl._cl._Program(self._context, source))
             return bytes(program.get_info(cl.program_info.BINARIES)[0])
