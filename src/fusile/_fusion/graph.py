@@ -11,8 +11,6 @@ holding them, so that a write can first run whoever still expects the old conten
 
 from __future__ import annotations
 
-import os
-import threading
 from typing import TypeAlias
 
 from fusile import _dtypes as dt
@@ -21,7 +19,7 @@ from fusile._fusion import _warm, boundary
 from fusile._fusion._warm import Constant, Node, Table, View
 from fusile._fusion.layout import Shape, c_strides
 from fusile._fusion.operations import Cast, Reduction, Special, cast
-from fusile._runtime import Memory
+from fusile._runtime import Memory, submitting
 
 __all__ = ["Constant", "Node", "Operand", "Table", "Value", "View", "as_view", "base_of", "lock", "stored"]
 
@@ -29,8 +27,7 @@ Value: TypeAlias = Node | View
 Operand: TypeAlias = Node | View | Table | Constant
 
 #: Held while nodes change state. Whoever holds it launches, but does not wait.
-lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+lock = submitting
 
 _warm.configure(
     **Special.__members__,

@@ -8,6 +8,7 @@ from fusile._runtime.programs import Program
 from fusile._runtime.protocol import Gemm, Limits, Matrix
 from fusile._runtime.streams import Event, Stream, current_stream, wait, wait_later
 from fusile._runtime.transfers import forbid_transfers, implicit_transfer, may_read_back
+from fusile._runtime.waiting import submitting
 
 __all__ = [
     "Device",
@@ -30,6 +31,7 @@ __all__ = [
     "memory_stats",
     "profile",
     "reclaim",
+    "submitting",
     "wait",
     "wait_later",
 ]

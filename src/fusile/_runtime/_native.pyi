@@ -103,6 +103,18 @@ class Core:
     def evict(self, keep_bytes: int, /) -> list[Any]: ...
 
 @final
+class Lock:
+    """Re-entrant."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def outside(self, function: Callable[[], None], /) -> None:
+        """Calls it now or, if this thread holds the lock, as soon as it has let go."""
+
+    def reset(self) -> None:
+        """For a forked child."""
+
+@final
 class Mailbox:
     def fileno(self) -> int: ...
     def post(self, token: int, /) -> None: ...

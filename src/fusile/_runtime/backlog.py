@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from fusile._runtime.faults import Check
 from fusile._runtime.protocol import Queue
+from fusile._runtime.waiting import submitting
 from fusile._runtime.workers import Workers
 
 if TYPE_CHECKING:
@@ -94,8 +95,11 @@ class Backlog:
     def hold_back_caller(self) -> None:
         """Blocks while the backlog is past its bounds. The engine's lock is not held."""
         if len(self.entries) > MAX_ENTRIES or self.host_bytes > MAX_HOST_BYTES:
-            while len(self.entries) > MAX_ENTRIES // 2 or self.host_bytes > MAX_HOST_BYTES:
-                time.sleep(0.001)
+            submitting.outside(self._wait_for_room)
+
+    def _wait_for_room(self) -> None:
+        while len(self.entries) > MAX_ENTRIES // 2 or self.host_bytes > MAX_HOST_BYTES:
+            time.sleep(0.001)
 
     def wait_for_idle_device(self) -> None:
         """For a gate: waits for all that the driver has been given, which cannot grow meanwhile."""

@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
     from fusile._runtime.device_table import Device
 
+_is_shared = attrgetter("shared")
 _tf32 = ContextVar("fusile.allow_tf32", default=False)
 
 
@@ -238,7 +240,7 @@ class Engine(_native.Core):
         if self.diverted:
             self.backlog.hold_back_caller()
             self.raise_if_lost()
-        shared = any(memory.shared for memory in reads + writes)
+        shared = any(map(_is_shared, reads + writes))
         if shared:
             action = sharing.in_foreign_order(self, action)
         with self.lock:

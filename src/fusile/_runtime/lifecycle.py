@@ -12,6 +12,7 @@ from fusile._errors import DeviceError
 from fusile._runtime import discovery, faults, waiting
 from fusile._runtime.engine import Engine
 from fusile._runtime.programs import compilers
+from fusile._runtime.waiting import submitting
 from fusile._runtime.workers import Workers
 
 #: Work in flight gets this long at exit, to print and to report its faults.
@@ -79,4 +80,5 @@ def _at_exit() -> None:
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+os.register_at_fork(before=submitting.__enter__, after_in_parent=submitting.__exit__, after_in_child=submitting.reset)
 atexit.register(_at_exit)

@@ -13,6 +13,7 @@ from fusile._errors import OutOfMemoryError
 from fusile._integers import power_above
 from fusile._runtime._native import Memory, size_class
 from fusile._runtime.protocol import Backend, Bytes
+from fusile._runtime.waiting import submitting
 
 if TYPE_CHECKING:
     from fusile._runtime.engine import Engine
@@ -57,13 +58,12 @@ class Allocator:
         self.trim()
         if engine.cached > 2 * engine.threshold:
             # What is left is in use by queued work: the caller is far ahead of the device.
-            engine.drain()
-            self.trim()
+            submitting.outside(self._let_device_catch_up)
         size = min(size_class(nbytes), largest)
         if memory := self._grow(nbytes, size):
             return memory
 
-        # In order of cost. The last tries drop the rounding too.
+        # In order of cost. The last tries drop the rounding too. This is the one wait that cannot be put off.
         for remedy in (engine.catch_up, engine.drain, gc.collect):
             remedy()
             self.release(0)
@@ -72,6 +72,10 @@ class Allocator:
         raise self._refusal(
             nbytes, f"arrays hold {format_bytes(engine.used)} of its {format_bytes(self.capacity)}"
         )
+
+    def _let_device_catch_up(self) -> None:
+        self._engine.drain()
+        self.trim()
 
     def _grow(self, nbytes: int, size: int) -> Memory | None:
         engine = self._engine

@@ -17,6 +17,7 @@ from fusile._runtime._native import Memory
 from fusile._runtime.backlog import Action
 from fusile._runtime.lanes import Lane
 from fusile._runtime.streams import current_stream, wait
+from fusile._runtime.waiting import submitting
 from fusile._runtime.workers import Workers
 
 if TYPE_CHECKING:
@@ -39,11 +40,11 @@ def in_foreign_order(engine: Engine, action: Action) -> Action:
 
 
 def wait_for_turn(lane: Lane, deferred: bool) -> None:
-    """Returns once foreign code can no longer get ahead of the lane's latest operation."""
+    """Keeps the caller's line from returning while foreign code could get ahead of the latest operation."""
     if lane.engine.backend.host_memory:
-        lane.fence().block()
+        submitting.outside(lane.fence().block)
     elif deferred and (sent := lane.fence().sent) is not None:
-        sent.block()
+        submitting.outside(sent.block)
 
 
 def take_over(memory: Memory, stream: int | None) -> None:

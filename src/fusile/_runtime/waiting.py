@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, ClassVar
 
-from fusile._runtime._native import Mailbox, running_loop
+from fusile._runtime._native import Lock, Mailbox, running_loop
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
@@ -32,6 +32,10 @@ POLL_SECONDS = 30e-6
 BURST = 4
 #: Some OpenCL runtimes never call back for a failed event, so pending waits are also polled, slowly.
 WATCHDOG_SECONDS = 0.25
+
+#: The layers above hold this while they decide on work and submit it. An event loop may need it at any time,
+#: so a wait that submitting calls for is passed to `outside`.
+submitting = Lock()
 
 
 class Waitable:

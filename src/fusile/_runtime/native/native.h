@@ -80,4 +80,4 @@ int load_symbols(const char *library, const char *const *names, void **functions
 PyObject *product_entry(PyObject *module, PyObject *args);
 
 extern PyTypeObject QueueType, CpuQueueType, CudaQueueType, OpenClQueueType, MailboxType;
-extern PyTypeObject CodeType, CoreType, LaneType, MemoryType;
+extern PyTypeObject CodeType, CoreType, LaneType, LockType, MemoryType;
