@@ -296,6 +296,11 @@ def test_threads_share_pending_expressions(device):
 def test_a_copy_does_not_see_another_threads_write_to_its_source(device, read):
     """The write is let in at each point in turn at which the reader does not hold the graph's lock."""
 
+    def is_unlocked():
+        at_once = []
+        graph.lock.outside(lambda: at_once.append(True))
+        return bool(at_once)
+
     def write_at(point):
         x = fs.asarray(np.ones((4, 4), bool))
         copy, calls = x.copy(), iter(range(point + 1))
@@ -303,12 +308,7 @@ def test_a_copy_does_not_see_another_threads_write_to_its_source(device, read):
         def interrupt(frame, event, argument):
             caller = frame.f_back.f_globals.get("__name__", "")
             above_runtime = caller.startswith(("fusile._array", "fusile._fusion", "fusile._algorithms"))
-            if (
-                event == "call"
-                and above_runtime
-                and not graph.lock._is_owned()
-                and next(calls, None) == point
-            ):
+            if event == "call" and above_runtime and is_unlocked() and next(calls, None) == point:
                 x[...] = False
 
         sys.setprofile(interrupt)

@@ -80,5 +80,7 @@ def _at_exit() -> None:
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
-os.register_at_fork(before=submitting.__enter__, after_in_parent=submitting.__exit__, after_in_child=submitting.reset)
+os.register_at_fork(
+    before=submitting.__enter__, after_in_parent=submitting.__exit__, after_in_child=submitting.reset
+)
 atexit.register(_at_exit)
