@@ -64,7 +64,8 @@ def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
     if along:
         widest = max((access.dtype.itemsize for access in nest.streams), default=4)
         most_elements = min(max(SHARE_BYTES // widest, 8), REGISTER_ELEMENTS)
-        share = max(width, 4 if length <= 128 else 8 if length <= 512 else most_elements)
+        short = length <= 128 and not nest.revisits  # a row that is revisited has more shuffles to pay for
+        share = max(width, 4 if short else 8 if length <= 512 else most_elements)
         most = group
         if nest.revisits and limits.warp:  # other compilers may not fit a large group's registers
             most = group_size(limits, 512 if length <= 512 * REGISTER_ELEMENTS else LONG_ROW_LANES)
