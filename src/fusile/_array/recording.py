@@ -23,16 +23,12 @@ from fusile._fusion._warm import configure
 from fusile._fusion._warm import detached as detached
 from fusile._fusion._warm import edge_to as edge_to
 from fusile._fusion._warm import record as record
-from fusile._fusion.layout import Shape
+from fusile._fusion.layout import Layout
 
 #: Takes the cotangent of the output (a list, with None for zero, if `record` was given a list) and
 #: which inputs want theirs. Gives a cotangent or None for each input. A cotangent may have the shape
 #: that the input was broadcast to, and any dtype: the backward pass sums and converts.
 Pullback: TypeAlias = Callable[[Any, Sequence[bool]], Sequence[Array | None]]
-
-
-#: A view's shape, strides and offset. Not the view itself, which would keep its memory alive.
-Window: TypeAlias = tuple[Shape, Shape, int]
 
 
 class Tape:
@@ -43,8 +39,8 @@ class Tape:
         self.records: list[Record] = []
 
 
-#: An operand: the variable that it reads, and the view through which, if any.
-Edge: TypeAlias = tuple[Variable, Window | None]
+#: An operand: the variable that it reads, and the layout of its view, if any. A view would keep memory alive.
+Edge: TypeAlias = tuple[Variable, Layout | None]
 
 #: The outputs, the inputs, the pullback, and whether that writes to its cotangent and so must own it.
 Record: TypeAlias = tuple[Variable | list[Variable | None], Sequence[Edge | None], Pullback, bool]

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 
 from fusile import _dtypes as dt
 from fusile._array import creation, elementwise, reductions, views
 from fusile._array.array import Array, window
-from fusile._array.recording import Edge, Record, Tape, Variable, Window
+from fusile._array.recording import Edge, Record, Tape, Variable
 from fusile._compiler import ops
-from fusile._fusion.layout import Shape, is_contiguous
+from fusile._fusion.layout import Layout, Shape, is_contiguous
 from fusile._fusion.operations import SUM
 
 
@@ -46,7 +47,7 @@ class Cotangents:
         if owned or total is not None:
             self._owned.add(variable)
 
-    def _add_window(self, variable: Variable, place: Window, g: Array) -> None:
+    def _add_window(self, variable: Variable, place: Layout, g: Array) -> None:
         shape, strides, offset = place
         if g.size == math.prod(variable.shape) and is_contiguous(shape, strides):
             self._add_whole(variable, g.reshape(variable.shape))
@@ -84,15 +85,20 @@ def _summed_to(g: Array, shape: Shape) -> Array:
     """Undoes a broadcast."""
     if g.shape == shape:
         return g
-    extra = g.ndim - len(shape)
-    axes = tuple(
-        [axis for axis, extent in enumerate(g.shape) if axis < extra or shape[axis - extra] != extent]
-    )
-    total = reductions.reduce(SUM, g, axes, keepdims=len(axes) > extra)
+    axes, keepdims = _broadcast_axes(g.shape, shape)
+    total = reductions.reduce(SUM, g, axes[0] if len(axes) == 1 else axes, keepdims)
     return total if total.shape == shape else total.reshape(shape)
 
 
-def _in_memory_order(place: Window, g: Array) -> tuple[Window, Array]:
+@lru_cache(maxsize=1024)
+def _broadcast_axes(full: Shape, shape: Shape) -> tuple[Shape, bool]:
+    """The axes along which `shape` was repeated, and whether it has any of them."""
+    extra = len(full) - len(shape)
+    axes = tuple(axis for axis, extent in enumerate(full) if axis < extra or shape[axis - extra] != extent)
+    return axes, len(axes) > extra
+
+
+def _in_memory_order(place: Layout, g: Array) -> tuple[Layout, Array]:
     """The same window with positive, falling strides and no repeats, and its cotangent to match."""
     shape, strides, offset = place
     repeats = [axis for axis, stride in enumerate(strides) if stride == 0 and shape[axis] > 1]
@@ -108,7 +114,7 @@ def _in_memory_order(place: Window, g: Array) -> tuple[Window, Array]:
     return (g.shape, tuple(abs(strides[axis]) for axis in order), offset), g
 
 
-def _overlapping_axis(place: Window) -> int | None:
+def _overlapping_axis(place: Layout) -> int | None:
     """The shorter of two axes that may reach one element in two ways, as those of sliding windows do."""
     shape, strides, _ = place
     reach = 0

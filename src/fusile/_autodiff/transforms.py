@@ -133,7 +133,7 @@ class _Forward:
         recording.tapes.append(self.tape)
         try:
             for primal in primals:  # leaves are tied within an argument, but not across arguments
-                self.inputs += self._aliases(_promoted(primal))
+                self.inputs += self._aliases(primal)
             pairs = zip(leaves, self.inputs, strict=True)
             result = f(*self.structure.build([leaf if alias is None else alias for leaf, alias in pairs]))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
@@ -152,6 +152,7 @@ class _Forward:
         """One for each leaf. Frozen leaves and buffers have none, so the function gets the caller's own."""
         if type(primal) is Array:
             return [self._alias(primal)]
+        primal = _promoted(primal)
         leaves = tree.leaves(primal)
         made: dict[int, Array | None] = dict.fromkeys(_trees.roles(primal))
         for leaf in leaves:
@@ -163,7 +164,7 @@ class _Forward:
         """A pending copy of an argument, which the tape starts from. An outer tape goes on through it."""
         if not _is_floating(leaf):
             return None
-        x = creation.operand("grad", leaf)
+        x = leaf if type(leaf) is Array else creation.operand("grad", leaf)
         alias = x.copy() if recording.edge_to(x) else recording.detached(x)
         if alias._variable is None:
             alias._variable = Variable(alias, (self.tape,))

@@ -16,10 +16,10 @@ from fusile._dtypes import DType
 from fusile._fusion import boundary, plan
 from fusile._fusion._warm import configure, flatten, is_copy, pending
 from fusile._fusion.graph import Node, Value, View, as_view, lock
-from fusile._fusion.layout import Misfit, broadcast_strides, compose
+from fusile._fusion.layout import Layout, Misfit, broadcast_strides, c_strides, compose
 from fusile._runtime import Engine
 
-__all__ = ["check_dtype", "deferring_exposed", "evaluate", "locate", "pending", "through_copies"]
+__all__ = ["check_dtype", "deferring_exposed", "evaluate", "locate", "origin", "pending", "through_copies"]
 
 #: More go in batches, which bounds the time to make a plan and lets like batches share one.
 #: It is large enough for all the parameters of a model, with an optimizer's state.
@@ -81,26 +81,35 @@ def locate(values: Sequence[Value]) -> list[View]:
     A result may therefore show another array's memory: it is for reading, and for now.
     """
     with lock:
-        views = [through_copies(as_view(value)) for value in values]
+        views = [through_copies(value) for value in values]
         evaluate([view.base for view in views])
     return views
 
 
-def through_copies(view: View) -> View:
+def through_copies(value: Value) -> View:
     """The same elements, in the node that pending copies take them from."""
+    base, layout = origin(value)
+    return View(base, *layout)
+
+
+def origin(value: Value) -> tuple[Node, Layout]:
+    """The parts of what `through_copies` gives."""
     if boundary.active:
-        boundary.touch(view)
-    while view.base.memory is None and is_copy(view.base):
-        copy = view.base
-        source: Any = copy.args[0]
-        if type(source) is Node and source.shape == copy.shape:
-            view = View(source, view.shape, view.strides, view.offset)
-            continue
-        inner = as_view(source)
-        spread = broadcast_strides(inner.shape, inner.strides, copy.shape)
-        try:
-            strides, offset = compose(view.shape, view.strides, view.offset, copy.shape, spread)
-        except Misfit:
-            break
-        view = View(inner.base, view.shape, strides, offset + inner.offset)
-    return view
+        boundary.touch(value)
+    shape = value.shape
+    if type(value) is View:
+        base, strides, offset = value.base, value.strides, value.offset
+    else:
+        base, strides, offset = value, c_strides(shape), 0
+    while base.memory is None and is_copy(base):
+        source: Any = base.args[0]
+        if type(source) is not Node or source.shape != base.shape:
+            inner = as_view(source)
+            spread = broadcast_strides(inner.shape, inner.strides, base.shape)
+            try:
+                strides, start = compose(shape, strides, offset, base.shape, spread)
+            except Misfit:
+                break
+            source, offset = inner.base, start + inner.offset
+        base = source
+    return base, (shape, strides, offset)

@@ -8,6 +8,9 @@ from typing import TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
 
+#: A view's shape, strides and offset.
+Layout: TypeAlias = tuple[Shape, Shape, int]
+
 
 class Misfit(Exception):
     """A strided walk crosses an axis boundary, so no strides describe it.

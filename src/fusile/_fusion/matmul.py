@@ -5,20 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from functools import lru_cache, partial
-from typing import TypeAlias
 
 from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._dtypes import DType
 from fusile._fusion import tiled_matmul
-from fusile._fusion.evaluation import evaluate, locate, pending, through_copies
+from fusile._fusion.evaluation import evaluate, locate, origin, pending, through_copies
 from fusile._fusion.graph import Constant, Node, Value, View, as_view, lock, stored
-from fusile._fusion.layout import Shape, broadcast_strides, c_strides
+from fusile._fusion.layout import Layout, Shape, broadcast_strides, c_strides
 from fusile._fusion.operations import FOLD_LIMIT, SUM, Reduction, cast
 from fusile._runtime import Gemm, Matrix
-
-#: A view's shape, strides and offset.
-Layout: TypeAlias = tuple[Shape, Shape, int]
 
 #: Below this many multiplications, saving a launch by fusing beats anything that BLAS does better.
 TINY = 1 << 22
@@ -55,24 +51,29 @@ def _as_reduction(a: Value, b: Value, shape: Shape, dtype: DType) -> Node:
 
 def _as_gemm(a: Value, b: Value, shape: Shape) -> Node:
     engine, dtype = a.engine, a.dtype
-    left, right = through_copies(as_view(a)), through_copies(as_view(b))
-    calls = _calls(dtype, shape, _layout(left), _layout(right))
+    (first, left), (second, right) = origin(a), origin(b)
+    calls = _calls(dtype, shape, left, right)
     if calls is None:
-        left, right = _readable(left, a), _readable(right, b)
-        calls = _calls(dtype, shape, _layout(left), _layout(right))
-    if calls is None:
-        left, right = _evenly_batched(left, shape[:-2]), _evenly_batched(right, shape[:-2])
-        calls = _calls(dtype, shape, _layout(left), _layout(right))
-    first, second = left.base, right.base
+        first, second, calls = _rearranged(a, b, shape)
     if first.memory is None or second.memory is None:
         evaluate([first, second])
-    assert calls and first.memory is not None and second.memory is not None
+    assert first.memory is not None and second.memory is not None
 
     out = engine.allocate(math.prod(shape) * dtype.itemsize)
     multiply = engine.gemm if dtype in engine.limits.blas else partial(tiled_matmul.multiply, engine)
     for gemm in calls:
         multiply(gemm, out, first.memory, second.memory, gemm is calls[0])
     return stored(out, dtype, shape)
+
+
+def _rearranged(a: Value, b: Value, shape: Shape) -> tuple[Node, Node, list[Gemm]]:
+    """Copies what BLAS cannot read, and then, if it must, what is not one even batch."""
+    left, right = _readable(a), _readable(b)
+    if _calls(a.dtype, shape, _layout(left), _layout(right)) is None:
+        left, right = _evenly_batched(left, shape[:-2]), _evenly_batched(right, shape[:-2])
+    calls = _calls(a.dtype, shape, _layout(left), _layout(right))
+    assert calls is not None
+    return left.base, right.base, calls
 
 
 @lru_cache(maxsize=1024)
@@ -109,8 +110,9 @@ def _suits_blas(layout: Layout) -> bool:
     return min(strides) >= 0 and _orientation(shape[-2:], strides[-2:]) is not None
 
 
-def _readable(source: View, value: Value) -> View:
+def _readable(value: Value) -> View:
     """An operand at its source or in its own node, if BLAS can read it there; else a copy."""
+    source = through_copies(value)
     for view in (source, as_view(value)):
         if _suits_blas(_layout(view)):
             return view
