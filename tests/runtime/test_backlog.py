@@ -1,6 +1,7 @@
 """Launching never waits: not for a compile, a load, or room in the driver's queue."""
 
 import asyncio
+import sys
 import threading
 
 import numpy as np
@@ -44,6 +45,23 @@ def test_cold_kernels_compile_in_parallel(rig, monkeypatch):
     for _ in range(2):
         x = rig.add(x, 1, program=rig.engine.program(novel_kernel()))
     assert rig.read(x) == 2
+
+
+def test_other_threads_run_while_pocl_generates_code(rig, monkeypatch):
+    if rig.engine.kind != "opencl" or rig.engine.limits.gpu:
+        pytest.skip("only an OpenCL driver for the CPU generates code after the build")
+    toolchain, built, ran = rig.engine.backend.toolchain(), threading.Event(), []
+    build, interval = toolchain._build, sys.getswitchinterval()
+    monkeypatch.setattr(toolchain, "_build", lambda program: (build(program), built.set())[0])
+    other = threading.Thread(target=lambda: ran.append(built.wait(PATIENCE)))
+    other.start()
+    sys.setswitchinterval(PATIENCE)  # so that the GIL passes only when it is let go
+    try:
+        toolchain.compile(toolchain.translate(novel_kernel()))
+        assert ran == [True]
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
 
 
 def test_the_same_source_is_compiled_once(rig):

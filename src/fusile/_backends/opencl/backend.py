@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -145,6 +146,22 @@ class _Loaded(NamedTuple):
     kernel: Any
 
 
+def _binary_of(program: Any) -> bytes:
+    """PoCL generates its code only when asked for it, and pyopencl would ask with the GIL held."""
+    get_info = ctypes.CDLL(cl._cl.__file__).clGetProgramInfo
+    get_info.argtypes = [ctypes.c_void_p, ctypes.c_uint32, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p]
+
+    def ask(name: int, answer: Any) -> None:
+        if status := get_info(program.int_ptr, name, ctypes.sizeof(answer), ctypes.byref(answer), None):
+            raise _error("clGetProgramInfo", status)
+
+    size = ctypes.c_size_t()
+    ask(cl.program_info.BINARY_SIZES, size)
+    binary = ctypes.create_string_buffer(size.value)
+    ask(cl.program_info.BINARIES, ctypes.c_void_p(ctypes.addressof(binary)))
+    return binary.raw
+
+
 class OpenClToolchain:
     """It uses pyopencl's plain programs, since the usual ones bring a cache and warnings of their own."""
 
@@ -169,8 +186,7 @@ class OpenClToolchain:
                 "or convert it with astype."
             )
         with _driver_errors():
-            program = self._build(cl._cl._Program(self._context, source))
-            return bytes(program.get_info(cl.program_info.BINARIES)[0])
+            return _binary_of(self._build(cl._cl._Program(self._context, source)))
 
     def load(self, binary: bytes, kernel: Kernel) -> _Loaded:
         with _driver_errors():
