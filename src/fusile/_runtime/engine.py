@@ -8,7 +8,6 @@ The lock is never held while waiting.
 from __future__ import annotations
 
 import copy
-import struct
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,11 +23,11 @@ from fusile._runtime import _native, profiling, recorder, sharing, transfers
 from fusile._runtime._native import Memory
 from fusile._runtime.backlog import Action, Backlog, Gate, SimpleGate
 from fusile._runtime.cache import KernelCache
-from fusile._runtime.faults import RECORD_WORDS, Check, Mark, Sheet, narrower_marks, pass_marks
+from fusile._runtime.faults import Check, Mark, Sheet, narrower_marks, pass_marks
 from fusile._runtime.lanes import Lane
 from fusile._runtime.memory import Allocator, Staging
 from fusile._runtime.profiling import Label
-from fusile._runtime.programs import Build, Program
+from fusile._runtime.programs import Build, LaunchAction, Program
 from fusile._runtime.protocol import Backend, Bytes, Extents, Gemm, Queue
 from fusile._runtime.streams import Stream, current_stream
 
@@ -135,25 +134,14 @@ class Engine(_native.Core):
         if notes := recorder.local.recorder:
             step = recorder.KernelStep(program, grid, group, scalars, overwritten)
             return notes.note(self, step, memories, reads, writes)
-        addresses = [memory.address for memory in memories]
-
-        def run(queue: Queue) -> None:
-            queue.launch(program.address, grid, group, addresses, scalars, nbytes < program.brief_bytes)
-
-        def add_fault_record(lane: Lane, check: Check) -> None:
-            nonlocal scalars
-            sheet = lane.current_sheet()
-            addresses.append(sheet.address)
-            scalars += struct.pack("I", RECORD_WORDS * len(sheet.entries))
-            sheet.entries.append((check, program.kernel.faults))
-
+        launch = LaunchAction(program, grid, group, [memory.address for memory in memories], scalars, nbytes)
         label = Label(program.kernel.name, nbytes, program) if profiling.active else None
-        checker = add_fault_record if program.kernel.faults else None
+        checker = launch.add_fault_record if program.kernel.faults else None
         narrower = (
             partial(narrower_marks, memories, overwritten, program.sources) if program.sources else None
         )
         self.submit(
-            current_stream(), label, run, reads, writes, gate=program, checker=checker, narrower=narrower
+            current_stream(), label, launch, reads, writes, gate=program, checker=checker, narrower=narrower
         )
 
     def call(

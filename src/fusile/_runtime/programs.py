@@ -7,17 +7,21 @@ through the backlog, which waits for them. Loaded code stays for good, since que
 from __future__ import annotations
 
 import os
+import struct
 import time
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fusile._runtime import _native
 from fusile._runtime.cache import cache_key
-from fusile._runtime.protocol import Loaded
+from fusile._runtime.faults import RECORD_WORDS, Check
+from fusile._runtime.protocol import Extents, Loaded, Queue
 from fusile._runtime.workers import Job, Workers
 
 if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
     from fusile._runtime.engine import Engine
+    from fusile._runtime.lanes import Lane
 
 #: One group of a kernel with no open-ended loop gets through this much memory in some tens of microseconds.
 BRIEF_BYTES = 128 << 10
@@ -116,3 +120,25 @@ class Program(_native.Code):
             build.job.run(build.make)
         build.job.result()
         return build
+
+
+@dataclass(slots=True)
+class LaunchAction:
+    """Not a closure: those are many objects each, so a backlog of them brings on full collections."""
+
+    program: Program
+    grid: Extents
+    group: Extents
+    addresses: list[int]
+    scalars: bytes
+    nbytes: int
+
+    def __call__(self, queue: Queue) -> None:
+        brief = self.nbytes < self.program.brief_bytes
+        queue.launch(self.program.address, self.grid, self.group, self.addresses, self.scalars, brief)
+
+    def add_fault_record(self, lane: Lane, check: Check) -> None:
+        sheet = lane.current_sheet()
+        self.addresses.append(sheet.address)
+        self.scalars += struct.pack("I", RECORD_WORDS * len(sheet.entries))
+        sheet.entries.append((check, self.program.kernel.faults))
