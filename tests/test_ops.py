@@ -143,6 +143,16 @@ def test_values_are_numpys(device, dtype):
     assert not wrong
 
 
+def test_every_half_quotient_is_the_rounded_float32_one(device):
+    """All 2**32 pairs on a GPU, and a sample of the divisors elsewhere."""
+    host = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    x, wide = fs.asarray(host), fs.asarray(host.astype(np.float32))
+    step = 1 if device._engine.limits.gpu else 1021
+    found, expected = x / x[::step, None], (wide / wide[::step, None]).astype(fs.float16)
+    same = (found == expected) & (fs.signbit(found) == fs.signbit(expected))
+    assert fs.all(same | (fs.isnan(found) & fs.isnan(expected)))
+
+
 def test_complex_special_values_are_numpys(device):
     thin(device)
     z = np.array([complex(x, y) for x, y in itertools.product(SPECIALS, repeat=2)], np.complex64)

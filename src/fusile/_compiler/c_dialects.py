@@ -57,6 +57,15 @@ static __device__ inline ushort float_to_bfloat(float x) {{
 static __device__ inline float bfloat_to_float(ushort bits) {
     return __uint_as_float((uint)bits << 16);
 }""",
+    # One Newton step is enough for the quotient to round to the right half. The remainder is NaN where
+    # an operand is special, and the estimate is then exact. Quotients with one divisor share its reciprocal.
+    "half_div": """\
+static __device__ inline ushort half_div(ushort x, ushort y) {
+    float a = half_to_float(x), b = half_to_float(y), reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b));
+    float estimate = a * reciprocal, remainder = fmaf(-b, estimate, a);
+    return float_to_half(fabsf(remainder) > 0 ? fmaf(remainder, reciprocal, estimate) : estimate);
+}""",
 }
 
 # Naming the rounding mode keeps the assembler from contracting a product with a sum.
@@ -187,9 +196,10 @@ class Cuda(Dialect):
     def helper(self, name: str) -> str:
         self.type(dt.uint16)
         self.type(dt.uint32)
-        if name.removeprefix("bfloat_") in c_halves.ARITHMETIC:
-            super().helper("float_to_bfloat")
-            super().helper("bfloat_to_float")
+        kind, _, operation = name.partition("_")
+        if name == "half_div" or (kind == "bfloat" and operation in c_halves.ARITHMETIC):
+            super().helper(f"float_to_{kind}")
+            super().helper(f"{kind}_to_float")
         return super().helper(name)
 
     def adapted(self, body: Sequence[ir.Statement]) -> Sequence[ir.Statement]:

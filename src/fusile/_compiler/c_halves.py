@@ -1,7 +1,7 @@
-"""Finds the half-precision arithmetic that CUDA has one instruction for.
+"""Finds the half-precision arithmetic that CUDA has a shorter way to do.
 
 The IR spells it out as widening, a float32 operation and rounding. float32 has over twice the digits,
-so for a sum, a difference or a product that gives the very bits that rounding once gives.
+so for the four basic operations that gives the very bits that rounding once gives.
 """
 
 from __future__ import annotations
@@ -15,6 +15,9 @@ from fusile._compiler import flow, ir
 from fusile._dtypes import DType
 
 ARITHMETIC = ("add", "sub", "mul")
+
+#: The short division needs a range much narrower than float32's, which bfloat16 lacks.
+_SHORTER = {"half": (*ARITHMETIC, "div"), "bfloat": ARITHMETIC}
 
 _ROUNDINGS = {"float_to_half": ("half", dt.float16), "float_to_bfloat": ("bfloat", dt.bfloat16)}
 
@@ -46,7 +49,7 @@ def narrowed(body: Sequence[ir.Statement]) -> list[ir.Statement]:
             (name, dtype), (value,) = _ROUNDINGS[statement.primitive], statement.args
             if same := bits(value, name, dtype):
                 return [ir.Compute(statement.target, "move", same)]
-            for primitive in ARITHMETIC:
+            for primitive in _SHORTER[name]:
                 args = tuple(word for x in operands(value, primitive) for word in bits(x, name, dtype))
                 if len(args) == 2:
                     return [ir.Compute(statement.target, f"{name}_{primitive}", args)]
