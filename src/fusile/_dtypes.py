@@ -82,7 +82,10 @@ def integer_range(dtype: DType) -> range:
 
 def convert(value: Number, dtype: DType) -> Number:
     """A Python number rounded to `dtype`, with NumPy's error for an integer that does not fit."""
-    if type(value) is int and dtype.kind in "iu" and value in integer_range(dtype):
-        return value  # ten times as fast as asking NumPy
+    if type(value) is int:  # these are ten times as fast as asking NumPy
+        if dtype.kind in "iu" and value in integer_range(dtype):
+            return value
+        if (dtype is float32 or dtype is float64) and abs(value) <= 1 << 24:
+            return float(value)
     with np.errstate(all="ignore"):
         return dtype.type(float(value.real) if dtype is bfloat16 else value).item()

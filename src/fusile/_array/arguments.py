@@ -45,8 +45,8 @@ def refuse_mask(name: str, value: Any) -> None:
 def integers(name: str, values: Any) -> Shape:
     """One integer or several, as a tuple."""
     try:
-        if isinstance(values, tuple | list | range) or getattr(values, "ndim", 0) > 0:
-            return tuple([operator.index(value) for value in values])
+        if isinstance(values, (tuple, list, range)) or getattr(values, "ndim", 0) > 0:
+            return tuple(map(operator.index, values))
         return (operator.index(values),)
     except TypeError:
         raise TypeError(f"{name}: expected an integer or a sequence of integers, got {values!r}") from None
@@ -81,6 +81,8 @@ def as_axes(name: str, axes: Axes, ndim: int) -> Shape:
     """The axes in the order given. None stands for all."""
     if axes is None:
         return tuple(range(ndim))
+    if type(axes) is int:
+        return (as_axis(name, axes, ndim),)
     found = tuple([as_axis(name, axis, ndim) for axis in integers(name, axes)])
     if len(set(found)) != len(found):
         raise ValueError(f"{name}: an axis is repeated in {axes}")
@@ -114,6 +116,8 @@ def broadcast(name: str, *shapes: Shape) -> Shape:
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    if shape == target:
+        return True
     pairs = zip(shape[::-1], target[::-1], strict=False)
     return len(shape) <= len(target) and all(a in (1, b) for a, b in pairs)
 

@@ -40,8 +40,9 @@ def as_parts(index: Any) -> tuple[Any, ...]:
 
 def basic(x: Array, parts: tuple[Any, ...]) -> Array:
     view = as_view(x._value)
-    ellipses = sum(part is Ellipsis for part in parts)
-    unnamed = len(view.shape) - sum(part is not None for part in parts) + ellipses
+    kinds = list(map(type, parts))
+    ellipses = kinds.count(EllipsisType)
+    unnamed = len(view.shape) - len(parts) + kinds.count(NoneType) + ellipses
     if ellipses > 1:
         raise IndexError("an index can have only one ellipsis (...)")
     if unnamed < 0:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from fusile._array import arguments, creation
@@ -56,6 +57,7 @@ def reshaped_view(x: Array, shape: Shape) -> Array | None:
         return None
 
 
+@lru_cache(maxsize=1024)
 def _resolved(shape: Shape, old: Shape) -> Shape:
     size = math.prod(old)
     if shape.count(-1) > 1 or min(shape, default=0) < -1:

@@ -38,6 +38,7 @@ def is_contiguous(shape: Shape, strides: Shape) -> bool:
     return strides == dense or all(n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True))
 
 
+@lru_cache(maxsize=4096)
 def broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:
     own = (0 if extent == 1 else stride for extent, stride in zip(shape, strides, strict=True))
     return (*[0] * (len(target) - len(shape)), *own)
@@ -45,8 +46,14 @@ def broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:
 
 def span(shape: Shape, strides: Shape, offset: int) -> tuple[int, int]:
     """The lowest and the highest position that a window touches."""
+    below, above = _reach(shape, strides)
+    return offset + below, offset + above
+
+
+@lru_cache(maxsize=4096)
+def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
-    return offset + sum(r for r in reaches if r < 0), offset + sum(r for r in reaches if r > 0)
+    return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
 
 
 def merge_axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:

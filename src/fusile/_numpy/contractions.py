@@ -43,7 +43,12 @@ def tensordot(a: Any, b: Any, /, axes: Any = 2) -> Array:
 def dot(a: Any, b: Any, out: Array | None = None) -> Array:
     """The sum of products over the last axis of `a` and the second to last of `b`, or its only one."""
     a, b = creation.operands("dot", a, b)
-    product = _contracted("dot", a, b, -1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else a * b
+    if not a.ndim or not b.ndim:
+        product = a * b
+    elif b.ndim <= 2 and a.shape[-1] == b.shape[0]:
+        product = matmul(a, b)
+    else:
+        product = _contracted("dot", a, b, -1, max(b.ndim - 2, 0))
     return assignment.store_result("dot", out, product)
 
 
