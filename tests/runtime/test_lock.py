@@ -43,6 +43,46 @@ def test_waiting_for_a_write_to_shared_memory():
     assert host.tolist() == [2] * 4
 
 
+def test_a_read_of_shared_memory_that_another_thread_launches_has_run_when_its_line_returns():
+    host, results = np.ones(8), []
+    shared = fs.from_dlpack(host)
+    mine, theirs = shared[:4], shared[4:]
+
+    def read():
+        results.append(mine * 2)
+        host[:4] = -1
+
+    reader = threading.Thread(target=read)
+    with submitting:
+        threading.Timer(0.05, rig_for("cpu").hold()).start()
+        reader.start()
+        until(lambda: shared._value.readers)
+        theirs[...] = 3
+    reader.join(PATIENCE)
+    assert results[0].tolist() == [2] * 4
+
+
+def test_an_export_from_a_finalizer_that_interrupts_a_launch_is_up_to_date():
+    x = fs.arange(4.0, device="cpu")
+    with submitting:
+        threading.Timer(0.05, rig_for("cpu").hold()).start()
+        assert np.from_dlpack(x + 7).tolist() == [7, 8, 9, 10]
+
+
+def test_the_pool_is_bounded_while_the_lock_is_held(mock, monkeypatch):
+    monkeypatch.setattr(mock.engine, "threshold", 1 << 20)
+    most = 0
+    with submitting:
+        threading.Timer(0.05, mock.hold()).start()
+        for doubling in range(12):
+            for quarter in range(4, 8):  # each size has a class of its own, so none is reused
+                memory = mock.engine.allocate(quarter << 8 + doubling)
+                mock.engine.call("use", lambda queue: None, [], [memory], enqueues=True)
+                most = max(most, mock.engine.cached)
+                del memory
+    assert most <= 8 << 20
+
+
 def test_waiting_for_room_in_another_devices_backlog(mock, monkeypatch):
     monkeypatch.setattr(backlog, "MAX_ENTRIES", 20)
     x, other = mock.full(0), fs.arange(4.0, device="cpu")

@@ -17,7 +17,7 @@ from fusile._fusion import boundary, plan
 from fusile._fusion._warm import configure, flatten, is_copy, pending
 from fusile._fusion.graph import Node, Value, View, as_view, lock
 from fusile._fusion.layout import Layout, Misfit, broadcast_strides, c_strides, compose
-from fusile._runtime import Engine
+from fusile._runtime import Engine, sharing
 
 __all__ = ["check_dtype", "deferring_exposed", "evaluate", "locate", "origin", "pending", "through_copies"]
 
@@ -41,13 +41,18 @@ def check_dtype(engine: Engine, dtype: DType) -> None:
         )
 
 
-def _cut(node: Node, too_large: bool) -> None:
+def _cut(node: Node, too_large: int, exposed: int) -> None:
     """Called for a new node whose graph is too large, or reads memory that foreign code can write."""
-    if too_large or not _local.defers_exposed:
-        # What the user holds at such a point is most likely the state of a loop.
-        flat = flatten([node])
-        nodes = [item for item in flat.items if type(item) is Node] if flat else []
-        evaluate([node, *[n for n in nodes if n.held and n.shape == node.shape and not is_copy(n)]])
+    if _local.defers_exposed and not too_large:
+        return
+    with lock:
+        if flat := flatten([node]):
+            # What the user holds at such a point is most likely the state of a loop.
+            nodes = [item for item in flat.items if type(item) is Node]
+            evaluate([node, *[n for n in nodes if n.held and n.shape == node.shape and not is_copy(n)]])
+        elif exposed and node.memory and (write := node.memory.pending_write):
+            # Another thread has launched it, ahead of a write of its own.
+            sharing.wait_for_turn(write[0], deferred=True)
 
 
 configure(check_dtype=check_dtype, cut=_cut)

@@ -56,14 +56,16 @@ class Allocator:
         if memory := engine.reuse(nbytes, lane):
             return memory
         self.trim()
-        if engine.cached > 2 * engine.threshold:
-            # What is left is in use by queued work: the caller is far ahead of the device.
+        # What is left is in use by queued work: the caller is far ahead of the device.
+        if engine.cached > 3 * engine.threshold:  # and has not let go of the lock, as in a long replay
+            self._let_device_catch_up()
+        elif engine.cached > 2 * engine.threshold:
             submitting.outside(self._let_device_catch_up)
         size = min(size_class(nbytes), largest)
         if memory := self._grow(nbytes, size):
             return memory
 
-        # In order of cost. The last tries drop the rounding too. This is the one wait that cannot be put off.
+        # In order of cost. The last tries drop the rounding too. These waits cannot be put off.
         for remedy in (engine.catch_up, engine.drain, gc.collect):
             remedy()
             self.release(0)

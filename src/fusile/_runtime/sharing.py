@@ -61,8 +61,10 @@ def hand_over(memory: Memory, holder: object, stream: int | None) -> None:
         _meet(memory, lambda queue: None)
     else:
         _meet(memory, lambda queue: queue.order(queue.stream, _any_thread(stream)))
-    if memory.mark is not None and (memory.mark.open or memory.mark.fault):
-        wait([memory])  # nobody could tell the consumer of a fault later
+    # Nobody could tell the consumer of a fault later. And in a finalizer, the lock may have put off the wait.
+    is_marked = memory.mark is not None and (memory.mark.open or memory.mark.fault)
+    if is_marked or (memory.engine.backend.host_memory and memory.pending_write):
+        wait([memory])
     if not memory.engine.backend.host_memory:
         loan = _loans.get(holder)
         if loan is None:

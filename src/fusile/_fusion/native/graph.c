@@ -119,8 +119,7 @@ static bool is_too_large(Node *root, bool *exposed) {
     return orphaned > Py_MAX(MOST_ORPHAN_BYTES, 3 * largest);
 }
 
-static int call_for_effect(PyObject *function, PyObject *first, PyObject *second) {
-    PyObject *result = PyObject_CallFunctionObjArgs(function, first, second, NULL);
+static int status_of(PyObject *result) {
     Py_XDECREF(result);
     return result ? 0 : -1;
 }
@@ -128,7 +127,9 @@ static int call_for_effect(PyObject *function, PyObject *first, PyObject *second
 static int check_dtype(PyObject *engine, PyObject *dtype) {
     PyObject *limits = PyObject_GetAttr(engine, names.limits);
     PyObject *able = limits ? PyObject_GetAttr(limits, names.float64) : NULL;
-    int status = !able ? -1 : able == Py_True ? 0 : call_for_effect(settings.check_dtype, engine, dtype);
+    int status = able ? 0 : -1;
+    if (able && able != Py_True)
+        status = status_of(PyObject_CallFunctionObjArgs(settings.check_dtype, engine, dtype, NULL));
     Py_XDECREF(limits);
     Py_XDECREF(able);
     return status;
@@ -154,7 +155,7 @@ PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *
     } else if (node->weight > HEAVY) {
         bool too_large = is_too_large(node, &exposed);
         if (too_large || exposed)
-            status = call_for_effect(settings.cut, (PyObject *)node, too_large ? Py_True : Py_False);
+            status = status_of(PyObject_CallFunction(settings.cut, "Oii", node, too_large, exposed));
     }
     if (status < 0) Py_CLEAR(node);
     return (PyObject *)node;
