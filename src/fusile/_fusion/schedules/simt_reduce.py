@@ -69,7 +69,9 @@ def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
         most = group
         if nest.revisits and limits.warp:  # other compilers may not fit a large group's registers
             most = group_size(limits, 512 if length <= 512 * REGISTER_ELEMENTS else LONG_ROW_LANES)
-        lanes = min(max(length // share, 1), most)
+        # With fewer lanes a warp's stores to short rows are scattered, and take up to three times as long.
+        fewest = min(4, length // width) if nest.revisits and length >= 8 else 1
+        lanes = min(max(length // share, fewest, 1), most)
         items = max(length // (lanes * width), 1)
         if nest.revisits:  # items that lie past the row's end would be worked on for nothing
             step = max(items // 8, 1)
