@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -96,6 +97,7 @@ def is_fortran(name: str, order: str) -> bool:
     return order == "F"
 
 
+@lru_cache(maxsize=1024)
 def broadcast(name: str, *shapes: Shape) -> Shape:
     rank = max(map(len, shapes), default=0)
     result = [1] * rank
