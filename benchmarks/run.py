@@ -33,6 +33,14 @@ def main_table(shrink):
     return {name: (*case, "float32") for name, case in (forward | workloads.gradient_cases(shrink)).items()}
 
 
+def square_products(shrink):
+    sides = [side // shrink for side in (1024, 4096)]
+    return {f"matmul_{n}": (workloads.bmm, [(n, n)] * 2, 3 * n * n, 0, "float32") for n in sides}
+
+
+TABLES = {"main": main_table, "awkward": awkward.cases, "matmul": square_products}
+
+
 @cache
 def uniform():
     return np.random.default_rng(0).random(1 << 28, np.float32)
@@ -124,7 +132,7 @@ def arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", help="default: all")
     parser.add_argument("--device", help="default: the best one")
-    parser.add_argument("--table", choices=["main", "awkward"], default="main")
+    parser.add_argument("--table", choices=TABLES, default="main")
     parser.add_argument(
         "--peers", help="of numpy, cupy, torch, compile, jax, pyopencl, another Fusile device, or none"
     )
@@ -138,7 +146,7 @@ def main(options, device):
     shrink = options.shrink or (1 if on_gpu else 8)
     names = options.peers or ("torch,cupy,compile,jax" if on_gpu else "numpy,jax")
     peers = {name: libraries.make(name, on_gpu) for name in names.split(",") if name != "none"}
-    table = (main_table if options.table == "main" else awkward.cases)(shrink)
+    table = TABLES[options.table](shrink)
     bandwidth = copy_bandwidth([libraries.Fusile(device), *peers.values()], shrink)
     print(f"{device!r}, copy bandwidth {bandwidth / 1e9:.0f} GB/s; times in µs, first calls in ms")
     columns = ["fusile", *peers, "ratio", "of copy", "kernels", "first", "memory", "error"]
