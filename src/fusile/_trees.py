@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+#: How many objects `held_by` looks at. An object may well lead to all of a program's.
+MOST_HELD = 10_000
+_OPAQUE = (type, ModuleType, BuiltinFunctionType, FrameType)
 
 
 class Role(enum.IntEnum):
@@ -207,3 +214,20 @@ def collect(nodes: Iterable[Any], leaves: list[Any]) -> list[Any]:
         else:
             leaves.append(node)
     return leaves
+
+
+def held_by(leaf: Any) -> list[Any]:
+    """What a leaf hides from a walk of its tree: all it refers to, but not through classes or globals."""
+    found, seen = [leaf], {id(leaf)}
+    for holder in islice(found, MOST_HELD):
+        if isinstance(holder, FunctionType):
+            parts = [holder.__closure__, holder.__defaults__, holder.__kwdefaults__]
+        elif isinstance(holder, _OPAQUE) or hasattr(type(holder), "__dlpack__"):
+            continue
+        else:
+            parts = gc.get_referents(holder)
+        for part in parts:
+            if id(part) not in seen:
+                seen.add(id(part))
+                found.append(part)
+    return found[1:]

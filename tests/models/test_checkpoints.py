@@ -3,6 +3,7 @@
 import errno
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -160,3 +161,21 @@ def test_saving_again_keeps_links_and_permissions(path):
     link.symlink_to(path)
     nn.save(link, {"epoch": 2})
     assert (link.is_symlink(), path.stat().st_mode & 0o777, nn.load(path)) == (True, 0o600, {"epoch": 2})
+
+
+def test_what_a_file_cannot_hold_is_refused_and_the_old_one_stays(path):
+    model = nn.Dense(1, 1)
+    nn.save(path, {"model": model, "activation": nn.relu, "dtype": fs.float32, "nothing": None, "epoch": 1})
+    for leaf in [
+        SimpleNamespace(model=model),
+        model.__call__,
+        2j,
+        np.complex64(1),
+        {1},
+        fs.random.default_rng(0),
+    ]:
+        with pytest.raises(TypeError, match=f"cannot save 'extra' .* a {type(leaf).__name__} is no array"):
+            nn.save(path, {"extra": leaf})
+    with pytest.raises(ValueError, match="keeps that name"):
+        nn.save(path, {"__metadata__": model.bias})
+    assert sorted(nn.load(path)) == ["epoch", "model.bias", "model.weight"]

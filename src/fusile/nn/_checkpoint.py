@@ -40,9 +40,14 @@ def save(path: _Path, tree: Any) -> None:
     tied: dict[str, str] = {}
     values: dict[str, _Plain] = {}
     first_names: dict[int, str] = {}
+    _refuse_losses(path, tree)
     for name, leaf in _contents(tree).items():
         if not is_array(leaf):
             values[name] = leaf.item() if isinstance(leaf, np.generic) else leaf
+        elif name == "__metadata__":
+            raise ValueError(
+                f"cannot save {name!r} to {os.fspath(path)}: safetensors keeps that name for itself"
+            )
         elif first_names.setdefault(id(leaf), name) != name:
             tied[name] = first_names[id(leaf)]
         elif leaf.dtype == fs.complex128 or not (is_floating(leaf) or leaf.dtype.kind in "biu"):
@@ -88,12 +93,30 @@ def load(path: _Path, like: Any = None) -> Any:
 
 def _contents(root: Any) -> dict[str, Any]:
     """The leaves that a file holds, by name."""
-    leaves = _trees.named(root).items()
-    return {
-        name: leaf
-        for (name, leaf), is_setting in zip(leaves, _within_modules(root), strict=True)
-        if is_array(leaf) or (isinstance(leaf, _Plain | np.number | np.bool_) and not is_setting)
-    }
+    return {name: leaf for name, leaf in _state(root).items() if _is_storable(leaf)}
+
+
+def _state(root: Any) -> dict[str, Any]:
+    """The leaves by name, but for the settings of modules."""
+    pairs = zip(_trees.named(root).items(), _within_modules(root), strict=True)
+    return {name: leaf for (name, leaf), is_within in pairs if is_array(leaf) or not is_within}
+
+
+def _is_storable(leaf: Any) -> bool:
+    return is_array(leaf) or isinstance(leaf, _Plain | np.integer | np.floating | np.bool_)
+
+
+def _refuse_losses(path: _Path, root: Any) -> None:
+    """Functions, dtypes and devices belong to the code. Anything else would be missed on loading."""
+    for name, leaf in _state(root).items():
+        if leaf is None or _is_storable(leaf) or isinstance(leaf, np.dtype | fs.Device):
+            continue
+        if not callable(leaf) or any(isinstance(part, Array) for part in _trees.held_by(leaf)):
+            raise TypeError(
+                f"cannot save {repr(name) if name else 'the tree'} to {os.fspath(path)}: "
+                f"a {type(leaf).__name__} is no array, real number, string or tree. "
+                "Convert it or leave it out, or use fs.tree.register."
+            )
 
 
 def _within_modules(node: Any) -> list[bool]:
