@@ -43,6 +43,21 @@ def test_a_generator_that_is_seeded_inside_starts_over_at_each_call(device):
         assert_array_equal(f(x), f.__wrapped__(x))
 
 
+def test_seeding_a_generator_from_outside_is_replayed_in_its_turn(device):
+    def reseed():
+        before = fs.random.random(4)
+        fs.random.seed(5)
+        return before, fs.random.random(4)
+
+    def run(wrap):
+        f, only_seed = wrap(reseed), wrap(lambda: fs.random.seed(9))
+        fs.random.seed(0)
+        rounds = [(f(), fs.random.random(4), only_seed(), fs.random.random(4)) for _ in range(3)]
+        return [fs.to_numpy(x) for x in fs.tree.leaves(rounds) if x is not None]
+
+    assert_array_equal(run(fs.jit), run(lambda f: f))
+
+
 def test_a_graph_draws_afresh(graph_counter):
     rng, twin = fs.random.default_rng(7), fs.random.default_rng(7)
     f, x, found = fs.jit(draw), fs.zeros(8, fs.float32), []

@@ -4,7 +4,9 @@ import asyncio
 import gc
 import threading
 import warnings
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +17,33 @@ import fusile as fs
 from fusile._fusion import writes
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda x: SimpleNamespace(xs=[x + 1]),
+        lambda x: deque([x + 1]),
+        lambda x: lambda: x,
+        lambda x: fs.vjp(fs.sin, x),
+    ],
+    ids=["attribute", "deque", "closure", "pullback"],
+)
+def test_a_result_that_hides_a_new_array_is_refused(device, hide):
+    with pytest.raises(TypeError, match="holds an array inside a"):
+        fs.jit(hide)(fs.ones(3, fs.float32))
+
+
+def test_a_write_to_a_numpy_argument_reaches_it(device):
+    @fs.jit
+    def add(total, step):
+        total[1:] += step
+
+    total, step = np.zeros(3, np.float32), np.ones(2, np.float32)
+    step.flags.writeable = False
+    for _ in range(3):
+        add(total, step)
+    assert total.tolist() == [0, 3, 3]
 
 
 # Captures and laziness
@@ -163,7 +192,7 @@ def test_changes_that_a_replay_would_lose_are_reported(device):
         state["w"] = state["w"] + 1
 
     x = fs.asarray(ramp(4))
-    with pytest.raises(TypeError, match=r"Box\.value"):
+    with pytest.raises(TypeError, match="inside a Box"):
         fs.jit(lambda x: Box(x * 2))(x)
     with pytest.warns(RuntimeWarning, match="a new array in argument 1 at w") as caught:
         fs.jit(rebind)({"w": x})

@@ -11,11 +11,14 @@ from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 from fusile import _trees
 from fusile._array import recording as autodiff
 from fusile._array.array import Array
 from fusile._fusion import boundary
 from fusile._fusion.evaluation import evaluate
+from fusile._fusion.graph import base_of
 from fusile._jit import placement, signature
 from fusile._jit.placement import Pins
 from fusile._jit.recording import Recording
@@ -85,9 +88,13 @@ class Jitted:
 
         arrays, offsets = call.arrays, call.offsets
         if recording is not None and offsets == recording.offsets and recording.is_apart(memories):
-            return recording.replay(arrays, memories, offsets)
-        chosen = self._choose(call, memories, (args, kwargs))
-        return chosen.replay(arrays, memories, offsets)
+            chosen: Recording | Trace = recording
+        else:
+            chosen = self._choose(call, memories, (args, kwargs))
+        result = chosen.replay(arrays, memories, offsets)
+        if call.uploaded:
+            _write_back(call, chosen.recording if isinstance(chosen, Trace) else chosen)
+        return result
 
     def _choose(self, call: Signature, memories: list[Memory], arguments: Arguments) -> Recording | Trace:
         """A recording that suits the places of the arguments, made now if need be."""
@@ -146,6 +153,13 @@ class Jitted:
             RuntimeWarning,
             stacklevel=5,
         )
+
+
+def _write_back(call: Signature, recording: Recording) -> None:
+    """An argument on the host gets what the function wrote to its copy."""
+    for number in recording.written:
+        if number in call.uploaded and not base_of(call.arrays[number]._value).exposed:
+            np.asarray(call.uploaded[number])[...] = np.asarray(call.arrays[number])
 
 
 def _forget_weakly(function: weakref.ref[Jitted], key: Hashable, _: object) -> None:

@@ -69,7 +69,7 @@ class Recording:
         self._outputs = outputs
         self._structure = structure
         self._graphs = graphs_for(launches)
-        self._written = [number for number in range(len(offsets)) if number in launches.written]
+        self.written = [number for number in range(len(offsets)) if number in launches.written]
         self._captured = frozenset(launches.held)
 
     def replay(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> Any:
@@ -77,10 +77,10 @@ class Recording:
 
     def is_apart(self, memories: list[Memory]) -> bool:
         """A quick way to see that nothing which is written is shared. Otherwise ask for the `pins`."""
-        return not (self._written or self._changed) or len(set(memories) - self._captured) == len(memories)
+        return not (self.written or self._changed) or len(set(memories) - self._captured) == len(memories)
 
     def pins(self, arrays: Sequence[Array], memories: list[Memory]) -> placement.Pins:
-        written = {node.memory for node in self._changed} | {memories[number] for number in self._written}
+        written = {node.memory for node in self._changed} | {memories[number] for number in self.written}
         return placement.pins_for(arrays, memories, self.offsets, self._captured, written)
 
     def run(
@@ -90,7 +90,7 @@ class Recording:
         with lock:
             # A write to all of an argument leaves the fault of any memory that lies beyond it.
             marked = []
-            for number in self._written:
+            for number in self.written:
                 memory = writes.writable(base_of(arrays[number]._value))
                 if memory.mark is not None and memory.nbytes > self.launches.sizes[number]:
                     marked.append((memory, memory.mark))
@@ -113,7 +113,7 @@ class Recording:
             for memory, mark in marked:
                 pass_marks([memory], [memory], [mark])
             for number, copy in copies.items():
-                if number in self._written:
+                if number in self.written:
                     writes.write(as_view(arrays[number]._value), copy)
         return memories, [own(stored(memories[slot], dtype, shape)) for slot, dtype, shape in self._results]
 

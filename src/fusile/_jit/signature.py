@@ -28,14 +28,16 @@ class Signature:
     Their `nodes` and `offsets` are no part of the key.
     """
 
-    __slots__ = ("_numbers", "_parts", "_uploaded", "arrays", "key", "nodes", "offsets")
+    __slots__ = ("_numbers", "_parts", "arrays", "key", "nodes", "offsets", "uploaded")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.arrays: list[Array] = []
         self.nodes: list[Node] = []
         self.offsets: list[int] = []
         self._numbers: dict[int, int] = {}
-        self._uploaded: list[Any] = []  # kept, so that their ids stay theirs
+        self.uploaded: dict[
+            int, Any
+        ] = {}  #: by their places in `arrays`. Kept, so that their ids stay theirs
         self._parts: list[Any] = [id(_runtime.device(None)), _tf32.get()]
         self._walk(args)
         if kwargs:
@@ -67,7 +69,7 @@ class Signature:
                 continue
             numbers[identity] = len(arrays)
             if cls is not Array:
-                self._uploaded.append(tree)
+                self.uploaded[len(arrays)] = tree
                 tree = creation.implicit("fs.jit", tree, None)
             value, mode = tree._value, tree._mode
             node, offset, strides = value, 0, None

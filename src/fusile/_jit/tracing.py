@@ -126,10 +126,10 @@ def _run(
 
 def _refuse_hidden_arrays(leaves: Sequence[Any], boundary: Boundary) -> None:
     for leaf in leaves:
-        for name, value in getattr(leaf, "__dict__", {}).items():
+        for value in _trees.held_by(leaf):
             if type(value) is Array and base_of(value._value) in boundary.inside:
                 raise TypeError(
-                    f"fs.jit: the result holds an array in {type(leaf).__name__}.{name}, where a replay "
+                    f"fs.jit: the result holds an array inside a {type(leaf).__name__}, where a replay "
                     "cannot put a new one. Use a tuple, a dict or a dataclass, or fs.tree.register."
                 )
 

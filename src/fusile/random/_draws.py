@@ -50,6 +50,19 @@ class State:
             # A generator that a replayed function seeds gives the same numbers at every call.
             self.born = None if seed is None else boundary.current()
 
+    def reseed(self, seed: Any) -> None:
+        """`restart`, which a replayed function repeats in its turn among the draws."""
+        recording = boundary.current()
+        if recording is None or recording is self.born:
+            return self.restart(seed)
+        seeds = None if seed is None else State(seed).seeds
+
+        def take_nothing() -> tuple[()]:
+            self.restart(seeds)
+            return ()
+
+        fresh.supply(arguments.engine_of(None), take_nothing, 0, None)
+
     def take(self) -> tuple[int, int]:
         """The key and the number of a new draw."""
         with _lock:

@@ -158,7 +158,7 @@ class RandomState(Generator):
 
     def seed(self, seed: Any = None) -> None:
         """Starts over, from `seed` or from the system's entropy."""
-        self._state.restart(seed)
+        self._state.reseed(seed)
 
     def rand(self, *shape: int) -> Array:
         """Uniform in [0, 1)."""
