@@ -165,6 +165,8 @@ def test_a_callback_on_an_event_with_no_work_fires():
     until(lambda: seen == [event])
     with pytest.raises(TypeError, match="expected a function"):
         event.add_done_callback(None)
+    with pytest.raises(TypeError, match="Await the event"):
+        event.add_done_callback(asyncio.sleep)
 
 
 @pytest.mark.parametrize("error", [ValueError, SystemExit])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextvars
 import copy
+import inspect
 import itertools
 import threading
 import weakref
@@ -127,6 +128,10 @@ class Event:
         """
         if not callable(fn):
             raise TypeError(f"add_done_callback: expected a function of the event, got {fn!r}")
+        if inspect.iscoroutinefunction(fn):
+            raise TypeError(
+                "add_done_callback: nothing would await a coroutine. Await the event in a task instead."
+            )
         remaining, context = self._waitables(), contextvars.copy_context()
 
         def advance() -> None:
