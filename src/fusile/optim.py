@@ -10,6 +10,7 @@ import abc
 import dataclasses
 import functools
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -132,7 +133,7 @@ class _Optimizer(abc.ABC):
                 f"{prefix} the state has nothing for {name!r} of shape {p.shape}. "
                 "Call init again after changing the optimizer or the model, or unfreezing a layer."
             )
-        return g
+        return g.conj() if g.dtype.kind == "c" else g  # the loss rises fastest along the conjugate
 
     def _require(self, name: str, value: Any, below: float = math.inf) -> None:
         if not (isinstance(value, int | float) or hasattr(value, "shape") or _is_schedule(value)):
@@ -140,7 +141,7 @@ class _Optimizer(abc.ABC):
                 f"{type(self).__name__}: {name} must be a number, not {value!r:.60}. "
                 "The model goes to init and update."
             )
-        if isinstance(value, int | float) and not 0 <= value < below:
+        if isinstance(value, numbers.Real) and not 0 <= float(value) < below:
             raise ValueError(f"{type(self).__name__}: {name} must be in [0, {below}), not {value}")
 
 
@@ -182,6 +183,8 @@ class SGD(_Optimizer):
         self._require("lr", self.lr)
         self._require("momentum", self.momentum, below=1)
         self._require("weight_decay", self.weight_decay)
+        if self.nesterov and not self.momentum:
+            raise ValueError("SGD: nesterov=True needs a momentum")
 
     def _slot_names(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
@@ -309,10 +312,16 @@ def clip_by_global_norm(grads: _Tree, max_norm: float) -> _Tree:
 
 
 def clip_by_value(grads: _Tree, limit: float) -> _Tree:
-    """The gradients with each element brought within [-limit, limit]."""
+    """The gradients with each element, or each part of a complex one, brought within [-limit, limit]."""
     if not limit > 0:
         raise ValueError(f"clip_by_value: limit must be positive, not {limit}")
-    return _map_floating(lambda g: fs.minimum(fs.maximum(g, -float(limit)), float(limit)), grads)
+
+    def clipped(g: Array) -> Array:
+        if g.dtype.kind == "c":
+            return clipped(g.real) + 1j * clipped(g.imag)
+        return fs.minimum(fs.maximum(g, -float(limit)), float(limit))
+
+    return _map_floating(clipped, grads)
 
 
 def _map_floating(f: Callable[[Array], Array], grads: _Tree) -> _Tree:

@@ -278,3 +278,43 @@ def test_arguments_in_the_wrong_place_are_refused():
             optim.Adam(setting)
     with pytest.raises(TypeError, match=r"takes \(model, grads, state\).*Dense"):
         optimizer.update(model, optimizer.init(model), model)
+
+
+@pytest.mark.parametrize("optimizer", [optim.SGD(0.1), optim.Adam(0.1)], ids=["SGD", "Adam"])
+def test_complex_parameters_descend(optimizer):
+    w = fs.asarray([3 + 4j], fs.complex64)
+    grads = fs.grad(lambda w: (abs(w) ** 2).sum())(w)
+    moved, _ = optimizer.update(w, grads, optimizer.init(w))
+    shrunk = 0.8 if isinstance(optimizer, optim.SGD) else 0.98
+    assert_allclose(fs.to_numpy(moved), [shrunk * (3 + 4j)], rtol=1e-5)
+    assert optim.clip_by_value(w - 2.5, 1).tolist() == [0.5 + 1j]
+
+
+def test_settings_that_would_do_nothing_or_harm_are_refused():
+    with pytest.raises(ValueError, match="needs a momentum"):
+        optim.SGD(0.1, nesterov=True)
+    with pytest.raises(ValueError, match="lr must be in"):
+        optim.SGD(np.float32(-1))
+
+
+def test_a_subclass_keeps_the_buffers_of_its_base():
+    class Counting(nn.BatchNorm):
+        buffers = ("calls",)
+
+    layer = Counting(4)
+    layer.calls = fs.zeros((), fs.float32)
+    grads = fs.grad(lambda m: m(fs.asarray(X)).sum())(layer)
+    assert [getattr(grads, name) for name in ("calls", *nn.BatchNorm.buffers)] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    "bind", [lambda m: m.inner.__call__, lambda m: lambda x: m.inner(x)], ids=["method", "lambda"]
+)
+def test_a_function_that_is_bound_to_the_original_module_is_named(bind):
+    model = nn.Module()
+    model.inner = nn.Dense(4, 1)
+    model.body = nn.Chain(bind(model), lambda x: 2 * x)
+    with pytest.warns(RuntimeWarning, match="no gradient, and the model holds .* bound to a module"):
+        fs.grad(lambda m: m.body(fs.asarray(X)).sum())(model)
+    with warnings.catch_warnings(action="error"):
+        fs.grad(lambda m: m.inner(fs.asarray(X)).sum())(model)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from fusile._fusion.evaluation import pending
 from fusile._fusion.graph import Constant, as_view
 from fusile._fusion.layout import is_contiguous
 from fusile._fusion.operations import cast
+
+_BINDERS = frozenset([FunctionType, MethodType, functools.partial])
 
 
 def grad(
@@ -130,6 +134,7 @@ class _Forward:
         self.inputs: list[Array | None] = []
         self.aux: Any
         leaves, self.structure = _trees.flatten(primals)
+        self._functions = [leaf for leaf in leaves if type(leaf) in _BINDERS]
         recording.tapes.append(self.tape)
         try:
             for primal in primals:  # leaves are tied within an argument, but not across arguments
@@ -182,18 +187,34 @@ class _Forward:
         backward(self.tape, records, cotangents)
 
         grads: dict[Variable | None, Array | None] = {None: None}
+        is_any_unused = False
         claimed = {id(owner_of(seed)) for seed in seeds if seed is not None}
         for x, variable in zip(self.inputs, self.variables, strict=True):
             if x is None or variable in grads:
                 continue
             g = cotangents.take(variable)
             if g is None:
-                g = _filled(x, 0)
+                g, is_any_unused = _filled(x, 0), True
             elif id(owner_of(g)) in claimed or not _is_whole(g):
                 g = g.copy()  # each gradient is an array of its own, in C order
             claimed.add(id(owner_of(g)))
             grads[variable] = g
+        if is_any_unused:
+            self._warn_of_bound_modules()
         return self.structure.build([grads[variable] for variable in self.variables])
+
+    def _warn_of_bound_modules(self) -> None:
+        """`f` gets a copy of each module, but a function among its attributes still uses the original."""
+        for function in self._functions:
+            kinds = [_trees.kind_of(type(part)) for part in _trees.held_by(function)]
+            if any(kind and kind.role for kind in kinds):
+                name = getattr(function, "__qualname__", function)
+                message = (
+                    f"a parameter got no gradient, and the model holds {name}, "
+                    "which is bound to a module and so treats its parameters as constants. "
+                    "Store the module itself, or call the method from __call__."
+                )
+                return warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _promoted(primal: Any) -> Any:

@@ -33,6 +33,9 @@ class Module:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        inherited = [name for base in cls.__bases__ for name in getattr(base, "buffers", ())]
+        own = [cls.buffers] if isinstance(cls.buffers, str) else cls.buffers
+        cls.buffers = tuple(dict.fromkeys([*inherited, *own]))
         if vars(cls).get("__slots__"):
             raise TypeError(
                 f"{cls.__name__}: a Module's attributes are its tree, so it cannot have __slots__"
