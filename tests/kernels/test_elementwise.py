@@ -35,6 +35,19 @@ def on_host(function, *arrays):
     return np.array([function(*values) for values in np.broadcast(*arrays)])
 
 
+def test_a_power_of_python_ints_is_never_silently_truncated(device):
+    def series(x, digits, power):
+        total = 10**-digits
+        for k in range(-3, 1):
+            total += 2**k
+        return x * total + 3**power
+
+    x = fs.asarray(X)
+    assert_allclose(fs.to_numpy(fs.elementwise(series)(x, 2, 3)), series(X, 2, 3), rtol=1e-6)
+    with pytest.raises(fs.KernelError, match="to the power -1 is no int"):
+        fs.to_numpy(fs.elementwise(series)(x, 2, -1))
+
+
 def test_broadcasts_and_fuses_with_its_neighbours(device):
     x, k = fs.asarray(X), fs.asarray(np.float32([[1], [2]]))
     with fs.profile() as p:

@@ -23,7 +23,9 @@ from fusile._compiler.frontend.values import (
     is_number,
     kind_of,
     read,
+    span_of,
     term_of,
+    type_of,
 )
 from fusile._compiler.program import Branch, Cell, Effect
 from fusile._compiler.scalar import Scalar
@@ -57,6 +59,18 @@ class Context(Arithmetic):
         self.location = location
         self.active: list[object] = []  #: the functions that are being inlined
         self.cooperative = False
+
+    def apply(self, name: str, *operands: Value) -> Value:
+        if name == "pow" and type(operands[1]) is Computed and all(type_of(x) is int for x in operands):
+            # In Python the exponent's sign decides between an int and a float. Here a value has one type.
+            low, high = span_of(operands[1])
+            if low < 0 and high <= 0:
+                operands = self.cast(operands[0], float), operands[1]
+            elif low < 0:
+                message = ["an int to the power ", operands[1], " is no int. Make the base a float"]
+                with self.into(self.branch(self.apply("less", operands[1], 0)).body):
+                    self.fault("fault", message)
+        return super().apply(name, *operands)
 
     def number(self, value: Value) -> Value:
         given, value = value, read(value)
