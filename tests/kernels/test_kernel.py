@@ -218,6 +218,16 @@ def test_names_and_strings_stay_text(device, capfd):
     assert "restrict" in p.launches[-1].assembly or str(device).startswith("opencl")
 
 
+def test_print_shows_all_of_a_float64(device, capfd):
+    @fs.kernel
+    def show(x):
+        print(x[0], x[1])
+
+    show(fs.asarray([16777217.0, 1e300]), size=1)
+    fs.synchronize()
+    assert capfd.readouterr().out == "16777217 1e+300\n"
+
+
 # Arguments
 
 

@@ -64,7 +64,7 @@ def printf_calls(pieces: Sequence[str | ir.Operand], long: str) -> Iterator[tupl
             template, operands = "", []
         operands.append(piece)
         if piece.dtype.kind == "f":
-            template += "%.7g" if piece.dtype is dt.float32 else "%.16g"
+            template += "%.7g" if piece.dtype is dt.float32 else "%.16lg"  # without the l, PoCL narrows it
         else:
             template += f"%{long}u" if piece.dtype is dt.uint64 else f"%{long}d"
     yield (template + "\n").encode(errors="backslashreplace"), operands
