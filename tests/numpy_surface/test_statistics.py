@@ -2,6 +2,8 @@
 
 from parity import agrees, refuses
 
+import fusile as fs
+
 test_masked_reductions = agrees("""
     m.sum(0, where=b), np.sum(i, initial=2.5), f.prod(1, initial=2, where=b), b.sum(where=b[0])
     m.max(1, initial=0, where=b), np.min(i, initial=-99), e.max(0, initial=1), np.amin(e, initial=3)
@@ -100,3 +102,10 @@ test_bad_input = refuses("""
     np.interp(v, t, u)
     np.polyfit(t, u, 1)
 """)
+
+
+def test_edges_that_follow_the_samples_have_their_gradient(device):
+    x = fs.asarray([0.0, 1.0, 4.0])
+    assert fs.grad(lambda x: fs.histogram(x, 2)[1].sum())(x).tolist() == [1.5, 0, 1.5]
+    # The densities add up to 2 / (max - min).
+    assert fs.grad(lambda x: fs.histogram(x, 2, density=True)[0].sum())(x).tolist() == [0.125, 0, -0.125]

@@ -42,7 +42,7 @@ def _edges(name: str, x: Array, bins: Any, limits: Any) -> Array:
         return edges
 
     # NumPy places the edges, from a stand-in that has the dtype and the range of the samples.
-    x = recording.detached(x)
+    samples, x = x, recording.detached(x)
     extremes = np.empty(0, x.dtype)
     if limits is not None:
         limits = tuple(end.item() if isinstance(end, Array) else end for end in limits)
@@ -54,7 +54,11 @@ def _edges(name: str, x: Array, bins: Any, limits: Any) -> Array:
         width = _width(name, x if limits is None else x[(x >= first) & (x <= last)], bins)
         bins = math.ceil((last - first) / width) if width else 1
     count = bins.item() if isinstance(bins, Array) else bins
-    return creation.asarray(np.histogram_bin_edges(extremes, count, limits), device=x.device)
+    edges = creation.asarray(np.histogram_bin_edges(extremes, count, limits), device=x.device)
+    if extremes.size and recording.is_tracked(samples):  # they move with the extremes, so add zeros that do
+        low, high = (end - recording.detached(end) for end in (samples.min(), samples.max()))
+        edges += low + (high - low) * creation.arange(len(edges), dtype=edges.dtype, device=x.device) / count
+    return edges
 
 
 def _width(name: str, x: Array, rule: str) -> float:
