@@ -94,3 +94,15 @@ test_bad_input = refuses("""
     np.add.at(v, k)
     np.add.at(v, [7], 1); v
 """)
+
+
+test_scalars_change_only_by_rebinding = agrees("""
+    r = np.linalg.norm(v); old = r; r *= 2; q = np.linalg.cond(s); first = q; q += 1; old, r, first, q
+    r = np.linalg.matrix_norm(m); old = r; r -= 1; q = np.choose(k[1], v); first = q; q += 1; old, first
+    r = v.sum(); p = np.atleast_1d(r); p *= 2; q = r[None]; q += 1; y = r.reshape(1); y += 3; r, p, q, y
+    r = v.sum(); p = r.T; p *= 2; q = r[...]; q += 1; y = r.squeeze(); y += 3; r, p, q, y
+""")
+
+test_keywords_for_second_arguments = agrees("""
+    np.repeat(m, repeats=2, axis=0), np.take(v, indices=k), np.take_along_axis(v, indices=k, axis=0)
+""")

@@ -7,8 +7,8 @@ from types import EllipsisType, NoneType
 from typing import Any
 
 from fusile._algorithms.addressing import out_of_bounds
-from fusile._array import advanced, assignment
-from fusile._array.array import Array, Mode, window
+from fusile._array import advanced, assignment, views
+from fusile._array.array import Array, window
 from fusile._fusion.graph import as_view
 
 _BASIC = frozenset([int, slice, NoneType, EllipsisType])
@@ -18,12 +18,10 @@ def get(x: Array, index: Any) -> Array:
     parts = index if type(index) is tuple else as_parts(index)
     if not _BASIC.issuperset(map(type, parts)) and any(map(advanced.is_array, parts)):
         return advanced.get(x, parts)
-    result = basic(x, parts)
+    result = basic(x if x.shape else views.as_mutable(x), parts)
     if result.shape or any(part is Ellipsis for part in parts):
         return result
-    scalar = result.copy()  # a snapshot, so that `a[0], a[1] = a[1], a[0]` swaps
-    scalar._mode = Mode.SCALAR
-    return scalar
+    return views.as_scalar(result)  # a snapshot, so that `a[0], a[1] = a[1], a[0]` swaps
 
 
 def put(x: Array, index: Any, value: Any) -> None:

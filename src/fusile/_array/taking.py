@@ -26,7 +26,7 @@ __all__ = ["put", "put_along_axis", "repeat", "take", "take_along_axis"]
 
 
 def take(
-    x: Any, indices: Any, /, axis: int | None = None, out: Array | None = None, mode: str = "raise"
+    x: Any, /, indices: Any, axis: int | None = None, out: Array | None = None, mode: str = "raise"
 ) -> Array:
     """The elements at `indices` along `axis`, or in the flattened array.
 
@@ -57,7 +57,7 @@ def put(a: Array, ind: Any, v: Any, mode: str = "raise") -> None:
         a[...] = target.reshape(a.shape)
 
 
-def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Array:
+def take_along_axis(x: Any, /, indices: Any, axis: int | None = -1) -> Array:
     """For each line along `axis`, its elements at the matching line of `indices`."""
     x, along = _with_axis("take_along_axis", _beside("take_along_axis", x, indices), axis)
     return selection.gather(x, _along("take_along_axis", x, indices, along))
@@ -77,7 +77,7 @@ def put_along_axis(arr: Array, indices: Any, values: Any, axis: int | None) -> N
         scattering.assign(arr, _along("put_along_axis", arr, indices, along), values)
 
 
-def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Array:
+def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Array:
     """Each element along `axis`, or of the flattened array, as many times as `repeats` says.
 
     Counts that are on the device decide the result's shape, so their sum is read back.

@@ -33,7 +33,7 @@ __all__ = [
 
 def reshape(x: Any, /, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Array:
     """The same elements in another shape: a view where strides allow. One extent may be -1."""
-    x = creation.operand("reshape", x)
+    x = as_mutable(creation.operand("reshape", x))
     extents = _resolved(arguments.integers("reshape", shape), x.shape)
     if arguments.is_fortran("reshape", order):
         return reshape(x.T, extents[::-1], copy=copy).T
@@ -80,6 +80,14 @@ def as_mutable(x: Array) -> Array:
     return result
 
 
+def as_scalar(x: Array) -> Array:
+    """`x` itself, unless it is 0-d: then a copy that stands for a scalar, as NumPy would give."""
+    if not x.shape:
+        x = x.copy()
+        x._mode = Mode.SCALAR
+    return x
+
+
 def ravel(a: Any, order: str = "C") -> Array:
     """The elements along one axis: a view if they are contiguous."""
     x = creation.operand("ravel", a)
@@ -92,6 +100,8 @@ def in_c_order(x: Array) -> Array:
 
 
 def _picked(x: Array, axes: Sequence[int]) -> Array:
+    if x._mode is Mode.SCALAR:
+        return x.copy()
     view = as_view(x._value)
     return window(
         x, tuple([view.shape[a] for a in axes]), tuple([view.strides[a] for a in axes]), view.offset
@@ -155,7 +165,7 @@ def squeeze(x: Any, /, axis: Axes = None) -> Array:
 
 def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> Array:
     """A view with new axes of length 1 at the given places."""
-    x = creation.operand("expand_dims", x)
+    x = as_mutable(creation.operand("expand_dims", x))
     view = as_view(x._value)
     shape, strides = list(view.shape), list(view.strides)
     ndim = x.ndim + len(arguments.integers("expand_dims", axis))

@@ -14,7 +14,7 @@ from fusile._array import Array, arguments, assignment, creation
 from fusile._array.joining import concat
 from fusile._array.searching import flatnonzero, searchsorted
 from fusile._array.sorting import sort
-from fusile._array.views import along, broadcast_to, moveaxis
+from fusile._array.views import along, as_scalar, broadcast_to, moveaxis
 from fusile._numpy.pointwise import choose_by, select
 from fusile._numpy.positions import confined
 from fusile._numpy.stacking import with_rank
@@ -106,7 +106,7 @@ def choose(a: Any, choices: Any, out: Array | None = None, mode: str = "raise") 
     index, *options = creation.operands("choose", a, *choices)
     index = confined("choose", index, len(options), mode)
     chosen = select([index == number for number in range(len(options))], options, options[0])
-    return assignment.store_result("choose", out, chosen)
+    return assignment.store_result("choose", out, as_scalar(chosen))
 
 
 def trim_zeros(filt: Any, trim: str = "fb") -> Array:

@@ -9,7 +9,7 @@ from numpy.linalg import LinAlgError
 import fusile as fs
 from fusile import _dtypes as dt
 from fusile._array import creation
-from fusile._array.array import Array, Mode
+from fusile._array.array import Array
 from fusile._dtypes import DType
 
 
@@ -41,14 +41,6 @@ def check_square(name: str, x: Array) -> None:
 
 def complex_of(dtype: DType) -> DType:
     return dt.complex128 if dt.real_part(dtype) is dt.float64 else dt.complex64
-
-
-def as_scalar(x: Array) -> Array:
-    """Where NumPy would give a scalar, `x` stands for one."""
-    if not x.shape:
-        x = x.copy()
-        x._mode = Mode.SCALAR
-    return x
 
 
 def conj(x: Array) -> Array:

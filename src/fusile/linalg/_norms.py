@@ -13,10 +13,11 @@ from fusile import _dtypes as dt
 from fusile._array import arguments, creation
 from fusile._array.arguments import Axes
 from fusile._array.array import Array
+from fusile._array.views import as_scalar
 from fusile._fusion.layout import Shape
 from fusile.linalg import _primitives
 from fusile.linalg._decompositions import svd
-from fusile.linalg._matrices import as_scalar, identity, matrices, squares
+from fusile.linalg._matrices import identity, matrices, squares
 from fusile.linalg._systems import default_tolerance, inv, is_significant, slogdet
 
 
@@ -71,7 +72,7 @@ def _of_vectors(x: Array, order: float | str, axes: Shape, keepdims: bool = Fals
         powers = abs(x) ** order
     total = powers.sum(axes, keepdims=keepdims)
     root = total ** (1 / order)
-    return fs.where(total == 0, 0, root) if order > 0 else root  # so the slope at the origin is 0, not NaN
+    return as_scalar(fs.where(total == 0, 0, root)) if order > 0 else root  # the slope at 0 is 0, not NaN
 
 
 def _of_matrices(x: Array, order: float | str | None) -> Array:
@@ -96,11 +97,11 @@ def cond(x: Any, p: float | str | None = None) -> Array:
     if p in (None, 2, -2):
         s = _primitives.svdvals(a)
         ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
-        return fs.where(fs.isnan(ratio), math.inf, ratio)
+        return as_scalar(fs.where(fs.isnan(ratio), math.inf, ratio))
     singular = slogdet(squares("cond", a)).sign == 0
     inverse = inv(fs.where(singular[..., None, None], identity(a, a.shape[-1]), a))
     product = _of_matrices(a, p) * _of_matrices(inverse, p)
-    return fs.where(singular & ~fs.isnan(product), math.inf, product)
+    return as_scalar(fs.where(singular & ~fs.isnan(product), math.inf, product))
 
 
 def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Array:

@@ -12,7 +12,8 @@ from numpy.linalg import LinAlgError
 import fusile as fs
 from fusile._array import assignment, creation
 from fusile._array.array import Array
-from fusile.linalg._matrices import as_scalar, check_square, identity
+from fusile._array.views import as_scalar
+from fusile.linalg._matrices import check_square, identity
 from fusile.linalg._systems import inv
 
 

@@ -12,11 +12,11 @@ from numpy.linalg import LinAlgError
 import fusile as fs
 from fusile._array import arguments, creation, recording
 from fusile._array.array import Array
+from fusile._array.views import as_scalar
 from fusile._compiler import ops
 from fusile.linalg import _derivatives, _primitives
 from fusile.linalg._matrices import (
     adjoint,
-    as_scalar,
     check_square,
     from_lower,
     identity,
