@@ -192,7 +192,7 @@ def test_changes_that_a_replay_would_lose_are_reported(device):
         state["w"] = state["w"] + 1
 
     x = fs.asarray(ramp(4))
-    with pytest.raises(TypeError, match="inside a Box"):
+    with pytest.raises(TypeError, match=r"Box\.value"):
         fs.jit(lambda x: Box(x * 2))(x)
     with pytest.warns(RuntimeWarning, match="a new array in argument 1 at w") as caught:
         fs.jit(rebind)({"w": x})

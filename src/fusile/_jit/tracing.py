@@ -128,8 +128,10 @@ def _refuse_hidden_arrays(leaves: Sequence[Any], boundary: Boundary) -> None:
     for leaf in leaves:
         for value in _trees.held_by(leaf):
             if type(value) is Array and base_of(value._value) in boundary.inside:
+                cls, attributes = type(leaf).__name__, getattr(leaf, "__dict__", {}).items()
+                place = next((f"in {cls}.{name}" for name, x in attributes if x is value), f"inside a {cls}")
                 raise TypeError(
-                    f"fs.jit: the result holds an array inside a {type(leaf).__name__}, where a replay "
+                    f"fs.jit: the result holds an array {place}, where a replay "
                     "cannot put a new one. Use a tuple, a dict or a dataclass, or fs.tree.register."
                 )
 
