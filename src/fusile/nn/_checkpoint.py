@@ -40,9 +40,10 @@ def save(path: _Path, tree: Any) -> None:
     tied: dict[str, str] = {}
     values: dict[str, _Plain] = {}
     first_names: dict[int, str] = {}
-    _refuse_losses(path, tree)
-    for name, leaf in _contents(tree).items():
-        if not is_array(leaf):
+    for name, leaf in _state(tree).items():
+        if not _is_storable(leaf):
+            _refuse_loss(path, name, leaf)
+        elif not is_array(leaf):
             values[name] = leaf.item() if isinstance(leaf, np.generic) else leaf
         elif name == "__metadata__":
             raise ValueError(
@@ -76,7 +77,7 @@ def load(path: _Path, like: Any = None) -> Any:
     if like is None:
         return fs.to_device(found, fs.device(None))
 
-    wanted = _contents(like)
+    wanted = {name: leaf for name, leaf in _state(like).items() if _is_storable(leaf)}
     groups = _tied_groups(wanted, found)
     missing = [names[0] for names in groups if not any(name in found for name in names)]
     extra = [name for name in found if name not in wanted]
@@ -91,11 +92,6 @@ def load(path: _Path, like: Any = None) -> Any:
     return structure.build(leaves.values())
 
 
-def _contents(root: Any) -> dict[str, Any]:
-    """The leaves that a file holds, by name."""
-    return {name: leaf for name, leaf in _state(root).items() if _is_storable(leaf)}
-
-
 def _state(root: Any) -> dict[str, Any]:
     """The leaves by name, but for the settings of modules."""
     pairs = zip(_trees.named(root).items(), _within_modules(root), strict=True)
@@ -106,17 +102,16 @@ def _is_storable(leaf: Any) -> bool:
     return is_array(leaf) or isinstance(leaf, _Plain | np.integer | np.floating | np.bool_)
 
 
-def _refuse_losses(path: _Path, root: Any) -> None:
+def _refuse_loss(path: _Path, name: str, leaf: Any) -> None:
     """Functions, dtypes and devices belong to the code. Anything else would be missed on loading."""
-    for name, leaf in _state(root).items():
-        if leaf is None or _is_storable(leaf) or isinstance(leaf, np.dtype | fs.Device):
-            continue
-        if not callable(leaf) or any(isinstance(part, Array) for part in _trees.held_by(leaf)):
-            raise TypeError(
-                f"cannot save {repr(name) if name else 'the tree'} to {os.fspath(path)}: "
-                f"a {type(leaf).__name__} is no array, real number, string or tree. "
-                "Convert it or leave it out, or use fs.tree.register."
-            )
+    if leaf is None or isinstance(leaf, np.dtype | fs.Device):
+        return
+    if not callable(leaf) or any(isinstance(part, Array) for part in _trees.held_by(leaf)):
+        raise TypeError(
+            f"cannot save {repr(name) if name else 'the tree'} to {os.fspath(path)}: "
+            f"a {type(leaf).__name__} is no array, real number, string or tree. "
+            "Convert it or leave it out, or use fs.tree.register."
+        )
 
 
 def _within_modules(node: Any) -> list[bool]:
