@@ -141,7 +141,7 @@ class Jax(Library):
 
 
 class PyOpenCL(Library):
-    """pyopencl.array has no broadcasting and no reductions along an axis, so most cases raise."""
+    """pyopencl.array cannot broadcast or reduce along an axis, so most cases raise. Its `sum` needs Mako."""
 
     def __init__(self):
         import pyopencl as cl

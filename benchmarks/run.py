@@ -117,8 +117,8 @@ def run_case(name, case, fusile, peers):
     for peer, library in peers.items():
         try:
             rows[peer] = measure(library, case, hosts)
-        except Exception:
-            if not isinstance(library, libraries.PyOpenCL):
+        except Exception as failure:
+            if not isinstance(library, libraries.PyOpenCL) or isinstance(failure, ImportError):
                 raise
     rows = {who: row for who, row in rows.items() if row}
     values = {who: row.pop("values") for who, row in rows.items()}
