@@ -18,7 +18,7 @@ def get(x: Array, index: Any) -> Array:
     parts = index if type(index) is tuple else as_parts(index)
     if not _BASIC.issuperset(map(type, parts)) and any(map(advanced.is_array, parts)):
         return advanced.get(x, parts)
-    result = basic(x if x.shape else views.as_mutable(x), parts)
+    result = basic(views.as_mutable(x), parts)
     if result.shape or any(part is Ellipsis for part in parts):
         return result
     return views.as_scalar(result)  # a snapshot, so that `a[0], a[1] = a[1], a[0]` swaps

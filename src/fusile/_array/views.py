@@ -133,7 +133,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Array:
 
 def matrix_transpose(x: Any, /) -> Array:
     """A view with the last two axes swapped."""
-    x = x if type(x) is Array else creation.operand("matrix_transpose", x)
+    x = creation.operand("matrix_transpose", x)
     if x.ndim < 2:
         raise ValueError(f"matrix_transpose: needs two axes or more, got shape {x.shape}")
     view = as_view(x._value)

@@ -169,7 +169,7 @@ class _Forward:
         """A pending copy of an argument, which the tape starts from. An outer tape goes on through it."""
         if not _is_floating(leaf):
             return None
-        x = leaf if type(leaf) is Array else creation.operand("grad", leaf)
+        x = creation.operand("grad", leaf)
         alias = x.copy() if recording.edge_to(x) else recording.detached(x)
         if alias._variable is None:
             alias._variable = Variable(alias, (self.tape,))

@@ -14,7 +14,7 @@ from fusile._dtypes import DType
 from fusile._fusion import writes
 from fusile._fusion.boundary import Supply
 from fusile._fusion.graph import Node, View, as_view, base_of, lock, stored
-from fusile._fusion.layout import Shape
+from fusile._fusion.layout import Layout, Shape
 from fusile._jit import placement
 from fusile._runtime import Memory
 from fusile._runtime.faults import pass_marks
@@ -42,7 +42,7 @@ class Output(NamedTuple):
 
     source: Source
     which: Any  #: an index, or the constant itself
-    window: tuple[Shape, Shape, int] | None = None
+    window: Layout | None = None
     mode: Mode = Mode.WRITABLE
 
 

@@ -35,9 +35,8 @@ class Signature:
         self.nodes: list[Node] = []
         self.offsets: list[int] = []
         self._numbers: dict[int, int] = {}
-        self.uploaded: dict[
-            int, Any
-        ] = {}  #: by their places in `arrays`. Kept, so that their ids stay theirs
+        #: By their places in `arrays`. Keeping them also keeps their ids theirs.
+        self.uploaded: dict[int, Any] = {}
         self._parts: list[Any] = [id(_runtime.device(None)), _tf32.get()]
         self._walk(args)
         if kwargs:
