@@ -56,7 +56,7 @@ class Collector:
 def kernels_for(result):
     collector = Collector()
     flat = flatten([base_of(x._value) for x in fs.tree.leaves(result)])
-    plan._make_plan((*flat.key[:-1], collector), None)
+    plan._make_plan((collector, *flat.key[1:]), None)
     return collector.kernels
 
 

@@ -246,8 +246,9 @@ def test_many_operands_are_cut_to_fit_the_arguments(device):
     assert_same(sum(x[1:, ::2] for _, x in pairs), sum(host[1:, ::2] for host, _ in pairs))
 
 
-def test_very_many_readers_share_a_few_plans(device, monkeypatch):
-    monkeypatch.setattr(evaluation, "MOST_ROOTS", 128)
+def test_very_many_readers_share_a_few_plans(device, request):
+    evaluation.configure(most_roots=128)
+    request.addfinalizer(lambda: evaluation.configure(most_roots=evaluation.MOST_ROOTS))
     host, x = pair(8)
     readers = [x * scale for scale in range(1024)]
     plans = set(plan._plans)

@@ -15,9 +15,9 @@ from fusile._array.array import Array, Mode, own
 from fusile._compiler import ops
 from fusile._compiler.op import Op, Type
 from fusile._dtypes import DType
-from fusile._fusion._warm import Apply
+from fusile._fusion._warm import Apply, configure
 from fusile._fusion.evaluation import pending
-from fusile._fusion.graph import Constant, Operand
+from fusile._fusion.graph import Constant
 from fusile._fusion.layout import Shape
 from fusile._fusion.operations import cast
 from fusile._runtime import Engine
@@ -115,9 +115,7 @@ def constant(x: Any, dtype: DType) -> Constant:
     return Constant(x, dtype)
 
 
-def operand(x: Any, dtype: DType) -> Operand:
-    """A prepared operand as the graph takes it."""
-    return x._value if type(x) is Array else constant(x, dtype)
+configure(constant=constant)
 
 
 def copy(a: Any) -> Array:

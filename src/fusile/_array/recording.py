@@ -78,6 +78,9 @@ def save(x: Any) -> Any:
     return saved
 
 
+configure(save=save)
+
+
 def pass_through(g: Array, wanted: Sequence[bool]) -> list[Array]:
     """The pullback of a copy, a conversion or a broadcast."""
     return [g]

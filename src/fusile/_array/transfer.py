@@ -16,8 +16,9 @@ from fusile._array import arguments, creation, recording
 from fusile._array.arguments import DeviceLike
 from fusile._array.array import Array, own
 from fusile._dtypes import DType
+from fusile._fusion._warm import configure, nodes_of
 from fusile._fusion.evaluation import check_dtype, evaluate, locate, pending, through_copies
-from fusile._fusion.graph import Constant, Node, View, as_view, base_of, lock, stored
+from fusile._fusion.graph import Constant, View, as_view, base_of, lock, stored
 from fusile._fusion.layout import Shape, is_contiguous
 from fusile._fusion.operations import cast
 from fusile._runtime import Engine, Memory
@@ -34,7 +35,7 @@ MOST_BYTES_UNDER_WAY = 16 << 20
 
 def eval(*trees: Any) -> None:
     """Launches the pending work of every array in the trees, and returns without waiting for it."""
-    evaluate(_nodes(trees))
+    evaluate(nodes_of(trees))
 
 
 def synchronize(*trees: Any) -> None:
@@ -43,18 +44,13 @@ def synchronize(*trees: Any) -> None:
         _runtime.wait(launched(trees))
 
 
-def launched(trees: Sequence[Any]) -> list[Memory]:
-    nodes = _nodes(trees)
+def launched(trees: tuple[Any, ...]) -> list[Memory]:
+    nodes = nodes_of(trees)
     evaluate(nodes)
     return [node.memory for node in nodes if node.memory is not None]
 
 
-def _nodes(trees: Sequence[Any]) -> list[Node]:
-    nodes: list[Any] = []
-    for leaf in _trees.collect(trees, []):
-        if type(leaf) is Array:
-            nodes.append(leaf._value if leaf._base is None else leaf._base._value)
-    return nodes
+configure(leaves=tree.leaves)
 
 
 # To the host

@@ -3,6 +3,7 @@ from typing import Any, final
 
 from fusile._array.array import Array, Mode
 from fusile._array.recording import Edge, Pullback, Tape
+from fusile._compiler.op import Typed
 from fusile._dtypes import DType, Number
 from fusile._fusion.layout import Shape
 from fusile._fusion.plan import Plan
@@ -85,6 +86,10 @@ def configure(**settings: Any) -> None: ...
 def pending(engine: Engine, op: Any, args: _Operands, dtype: DType, shape: Shape, /) -> Node: ...
 def is_copy(node: Node, /) -> bool: ...
 def flatten(roots: list[Node], /) -> Flat | None: ...
+def evaluate(nodes: list[Node], /) -> None: ...
+def nodes_of(trees: tuple[Any, ...], /) -> list[Node]:
+    """The node behind each array of the trees."""
+
 def own(node: Node, scalar: bool = False, /) -> Array: ...
 def detached(x: Array, /) -> Array:
     """The present value of `x`, untracked: a pending copy, which is free unless `x` is written."""
@@ -97,3 +102,6 @@ def record(
     outputs: Array | Sequence[Array], inputs: Sequence[Any], pullback: Pullback, consumes: bool = False, /
 ) -> list[Edge | None]:
     """Makes the outputs, which own their nodes, depend on the tracked inputs. Gives the inputs' edges."""
+
+def record_slopes(typed: Typed, result: Array, /, *operands: Any) -> None:
+    """Records an op of the table. It saves only what the slopes in use name."""

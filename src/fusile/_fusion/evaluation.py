@@ -2,6 +2,8 @@
 
 `pending(engine, op, args, dtype, shape)` adds a node, whose operands broadcast to its shape unless the op is
 a reduction. It keeps graphs bounded in items and in the memory that they keep alive: see `native/graph.c`.
+
+`evaluate(nodes)` launches the pending ones on the current stream. Afterwards each has its memory.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from typing import Any
 from fusile import _dtypes as dt
 from fusile._dtypes import DType
 from fusile._fusion import boundary, plan
-from fusile._fusion._warm import configure, flatten, is_copy, pending
+from fusile._fusion._warm import configure, evaluate, flatten, is_copy, pending
 from fusile._fusion.graph import Node, Value, View, as_view, lock
 from fusile._fusion.layout import Layout, Misfit, broadcast_strides, c_strides, compose
 from fusile._runtime import Engine, sharing
@@ -55,7 +57,7 @@ def _cut(node: Node, too_large: int, exposed: int) -> None:
             sharing.wait_for_turn(write[0], deferred=True)
 
 
-configure(check_dtype=check_dtype, cut=_cut)
+configure(check_dtype=check_dtype, cut=_cut, most_roots=MOST_ROOTS, run=plan.run)
 
 
 @contextmanager
@@ -66,18 +68,6 @@ def deferring_exposed() -> Iterator[None]:
         yield
     finally:
         _local.defers_exposed = before
-
-
-def evaluate(nodes: list[Node]) -> None:
-    """Launches the pending ones on the current stream. Afterwards each has its memory."""
-    with lock:
-        if boundary.active:
-            boundary.touch(*nodes)
-        if len(nodes) > MOST_ROOTS:
-            for first in range(0, len(nodes), MOST_ROOTS):
-                evaluate(nodes[first : first + MOST_ROOTS])
-        while flat := flatten(nodes):  # one device's at a time
-            plan.run(flat)
 
 
 def locate(values: Sequence[Value]) -> list[View]:

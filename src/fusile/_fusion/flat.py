@@ -1,15 +1,16 @@
 """Reads a flattened graph's key back, when there is no plan for it yet.
 
-`flatten`, in `native/flat.c`, numbers what the roots reach breadth first. For each item the key has a tuple
-(op, dtype, shape), to which a view adds its strides and offset, and then the numbers of its operands.
-The numbers of the items to store and the engine come last. Memory, constants and the high bits of offsets
-into memory are left out: they are the arguments of a plan.
+`flatten`, in `native/flat.c`, numbers what the roots reach breadth first. A key is the engine, a string of
+machine words, and each item's op. An item's words are the id of its dtype, its rank and shape, a view's
+strides and offset, and the count and numbers of its operands. The numbers of the items to store come last.
+Memory, constants and the high bits of offsets into memory are left out: they are the arguments of a plan.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from fusile import _dtypes as dt
@@ -18,6 +19,7 @@ from fusile._fusion.layout import Shape, c_strides
 from fusile._fusion.operations import Special
 
 _CONSTANT, _VIEW, _TABLE = Special.CONSTANT, Special.VIEW, Special.TABLE
+_DTYPES = {id(dtype): dtype for dtype in dt.ALL}
 
 
 @dataclass(eq=False)
@@ -42,26 +44,27 @@ class Entry:
         return self.args[0] if self.op in (_VIEW, _TABLE) else self
 
 
-def parse(key: Sequence[Any]) -> list[Entry]:
+def parse(numbers: bytes, ops: Sequence[Any]) -> tuple[list[Entry], set[Entry]]:
+    """The items of a key, and those of them to store."""
+    words = iter(memoryview(numbers).cast("n"))
     entries: list[Entry] = []
     operands: list[list[int]] = []
-    for part in key:
-        if isinstance(part, int):
-            operands[-1].append(part)
-            continue
-        op, dtype, shape, *window = part
-        strides, offset = window or (c_strides(shape), 0)
+    for op in ops:
+        dtype, shape = _DTYPES[next(words)], tuple(islice(words, next(words)))
+        strides, offset = (
+            (tuple(islice(words, len(shape))), next(words)) if op is _VIEW else (c_strides(shape), 0)
+        )
         entries.append(Entry(len(entries), op, dtype, shape, strides, offset))
-        operands.append([])
+        operands.append(list(islice(words, next(words))))
 
     values = 0
-    for entry, numbers in zip(entries, operands, strict=True):
-        entry.args = [entries[number] for number in numbers]
+    for entry, args in zip(entries, operands, strict=True):
+        entry.args = [entries[number] for number in args]
         if entry.op is _CONSTANT or (entry.op is _VIEW and entry.source.op is Special.STORED):
             entry.value = values
             values += 2 if entry.op is _CONSTANT and entry.dtype in dt.COMPLEX else 1
     _rank(entries)
-    return entries
+    return entries, {entries[number] for number in words}
 
 
 def _rank(entries: list[Entry]) -> None:

@@ -36,9 +36,12 @@ _warm.configure(
     Reduction=Reduction,
     float32=dt.float32,
     float64=dt.float64,
+    complex128=dt.complex128,
+    lock=lock,
     convert=dt.convert,
     boundaries=boundary.active,
     note_birth=boundary.note_birth,
+    touch=lambda nodes: boundary.touch(*nodes),
 )
 
 

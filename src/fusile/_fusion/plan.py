@@ -13,7 +13,7 @@ from operator import or_
 from typing import Any, NamedTuple
 
 from fusile._compiler.op import Typed
-from fusile._fusion._warm import Flat
+from fusile._fusion._warm import Flat, configure
 from fusile._fusion.emitter import Patch, Template
 from fusile._fusion.flat import parse
 from fusile._fusion.nest import Kind
@@ -36,7 +36,7 @@ class Writing(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One launch. `native/flat.c` reads the fields by position."""
+    """One launch. `native/replay.c` reads the fields by position."""
 
     program: Program
     grid: tuple[int, int, int]
@@ -59,6 +59,8 @@ class Plan(NamedTuple):
 _plans: dict[Hashable, Plan] = {}
 _kernels: dict[Hashable, tuple[Program, Template]] = {}
 
+configure(plans=_plans)
+
 
 def run(flat: Flat, writing: Writing | None = None) -> None:
     """Launches what gives the graph's roots their values. The graph lock is held."""
@@ -71,14 +73,14 @@ def run(flat: Flat, writing: Writing | None = None) -> None:
     flat.replay(plan)
 
 
-def _make_plan(whole_key: Sequence[Any], writing: Writing | None) -> Plan:
-    *key, wanted, engine = whole_key
-    entries = parse(key)
+def _make_plan(key: Sequence[Any], writing: Writing | None) -> Plan:
+    engine, numbers, *ops = key
+    entries, wanted = parse(numbers, ops)
     root = entries[0]
     effect = root if writing and root.op is not Special.WRITE else None
     _, aligned, apart = writing or Writing()
     context = Context(set(), {}, effect, set(aligned), set(apart))
-    nests, results = partition(entries, {entries[number] for number in wanted}, context, engine.limits)
+    nests, results = partition(entries, wanted, context, engine.limits)
 
     unallocated = {
         entry.number: math.prod(entry.shape) * entry.dtype.itemsize

@@ -15,7 +15,8 @@ static PyObject *new_array(PyObject *value, Handle *base, PyObject *mode) {
     return (PyObject *)self;
 }
 
-static PyObject *own(PyObject *node, bool scalar) {
+/* Steals `node` likewise. */
+PyObject *own(PyObject *node, bool scalar) {
     scalar = scalar && node && PyTuple_GET_SIZE(((Node *)node)->shape) == 0;
     return new_array(node, NULL, scalar ? settings.SCALAR : settings.WRITABLE);
 }
@@ -40,6 +41,27 @@ FUNCTION(window) {
     Handle *x = (Handle *)args[0], *base = x->base ? x->base : x;
     PyObject *mode = count == 5 && args[4] != Py_None ? args[4] : x->mode == settings.SCALAR ? settings.WRITABLE : x->mode;
     return new_array(new_view((Node *)base->value, args[1], args[2], args[3]), base, mode);
+}
+
+static int append_node(PyObject *nodes, PyObject *leaf) {
+    Handle *x = (Handle *)leaf;
+    return is_array(leaf) ? PyList_Append(nodes, (x->base ? x->base : x)->value) : 0;
+}
+
+static int append_nodes(PyObject *nodes, PyObject *tree) {
+    if (is_array(tree)) return append_node(nodes, tree);
+    PyObject *leaves = PyObject_CallOneArg(settings.leaves, tree);
+    int status = leaves ? 0 : -1;
+    for (Py_ssize_t i = 0; status == 0 && i < PyList_GET_SIZE(leaves); i++) status = append_node(nodes, AT(leaves, i));
+    Py_XDECREF(leaves);
+    return status;
+}
+
+FUNCTION(nodes_of) {
+    if (!has_arity("nodes_of", count, 1, 1) || !has_type(args[0], &PyTuple_Type)) return NULL;
+    PyObject *nodes = PyList_New(0);
+    EACH(i, args[0]) if (nodes && append_nodes(nodes, AT(args[0], i)) < 0) Py_CLEAR(nodes);
+    return nodes;
 }
 
 static void handle_dealloc(Handle *self) {
@@ -133,15 +155,6 @@ static PyObject *node_for(PyObject *typed, PyObject *const *operands, Py_ssize_t
     return node;
 }
 
-static PyObject *recorded(PyObject *typed, PyObject *const *operands, Py_ssize_t count, PyObject *result) {
-    PyObject *args[2 + MOST_OPERANDS] = {typed, result};
-    memcpy(args + 2, operands, (size_t)count * sizeof *operands);
-    PyObject *done = PyObject_Vectorcall(settings.record, args, (size_t)count + 2, NULL);
-    if (!done) Py_CLEAR(result);
-    Py_XDECREF(done);
-    return result;
-}
-
 static PyObject *apply(PyObject *op, PyObject *const *operands, Py_ssize_t count) {
     PyObject *engine = NULL, *shape = NULL;
     bool tracked = false;
@@ -159,7 +172,8 @@ static PyObject *apply(PyObject *op, PyObject *const *operands, Py_ssize_t count
 
     PyObject *typed = typed_for(op, operands, count);
     PyObject *result = typed ? own(node_for(typed, operands, count, engine, shape), true) : NULL;
-    if (result && tracked && PyList_GET_SIZE(settings.tapes)) result = recorded(typed, operands, count, result);
+    if (result && tracked && PyList_GET_SIZE(settings.tapes) && record_slopes(typed, result, operands, count) < 0)
+        Py_CLEAR(result);
     Py_XDECREF(typed);
     return result;
 }

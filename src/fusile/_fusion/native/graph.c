@@ -119,12 +119,8 @@ static bool is_too_large(Node *root, bool *exposed) {
     return orphaned > Py_MAX(MOST_ORPHAN_BYTES, 3 * largest);
 }
 
-static int status_of(PyObject *result) {
-    Py_XDECREF(result);
-    return result ? 0 : -1;
-}
-
 static int check_dtype(PyObject *engine, PyObject *dtype) {
+    if (dtype != settings.float64 && dtype != settings.complex128) return 0;
     PyObject *limits = PyObject_GetAttr(engine, names.limits);
     PyObject *able = limits ? PyObject_GetAttr(limits, names.float64) : NULL;
     int status = able ? 0 : -1;
@@ -274,6 +270,8 @@ static Operand *new_operand(PyTypeObject *type, Node *base, PyObject *dtype, PyO
 
 PyObject *new_view(Node *base, PyObject *shape, PyObject *strides, PyObject *offset) {
     if (!has_type(shape, &PyTuple_Type) || !has_type(strides, &PyTuple_Type)) return NULL;
+    if (PyTuple_GET_SIZE(shape) != PyTuple_GET_SIZE(strides))
+        return PyErr_Format(PyExc_ValueError, "a view of shape %R cannot have strides %R", shape, strides);
     View *self = (View *)new_operand(&ViewType, base, base->dtype, shape);
     if (!self) return NULL;
     self->strides = Py_NewRef(strides);

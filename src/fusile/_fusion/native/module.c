@@ -32,8 +32,8 @@ static PyModuleDef definition = {
     .m_size = -1,
     .m_methods = (PyMethodDef[]){
         {"configure", (PyCFunction)(void (*)(void))configure, METH_VARARGS | METH_KEYWORDS},
-        FAST(pending), FAST(is_copy), FAST(flatten), FAST(own), FAST(detached), FAST(window),
-        FAST(edge_to), FAST(record), {0},
+        FAST(pending), FAST(is_copy), FAST(flatten), FAST(evaluate), FAST(nodes_of), FAST(own),
+        FAST(detached), FAST(window), FAST(edge_to), FAST(record), FAST(record_slopes), {0},
     },
 };
 
@@ -42,7 +42,7 @@ PyMODINIT_FUNC PyInit__warm(void) {
     if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
     NAMES(INTERN)
     PyTypeObject *types[] = {&NodeType, &ViewType, &TableType, &ConstantType, &FlatType,
-                             &HandleType, &ApplyType, &VariableType};
+                             &HandleType, &ApplyType, &VariableType, &SlopesType};
     PyObject *module = PyModule_Create(&definition);
     if (!module) return NULL;
     int status = PyModule_AddIntMacro(module, ALIGNMENT_BITS);

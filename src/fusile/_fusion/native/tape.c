@@ -108,15 +108,17 @@ static int append_record(PyObject *found, PyObject *outputs, PyObject *edges, Py
     return status;
 }
 
-FUNCTION(record) {
-    if (!has_arity("record", count, 3, 4)) return NULL;
-    PyObject *found = PyList_New(0), *edges = found ? PySequence_List(args[1]) : NULL;
+PyObject *record(PyObject *outputs, PyObject *inputs, PyObject *pullback, PyObject *consumes) {
+    PyObject *found = PyList_New(0), *edges = found ? PySequence_List(inputs) : NULL;
     for (Py_ssize_t i = 0; edges && i < PyList_GET_SIZE(edges); i++) {
         PyObject *edge = edge_to(AT(edges, i), found);
         if (!edge || PyList_SetItem(edges, i, edge) < 0) Py_CLEAR(edges);
     }
-    if (edges && PyList_GET_SIZE(found) && append_record(found, args[0], edges, args[2], count == 4 ? args[3] : Py_False) < 0)
-        Py_CLEAR(edges);
+    if (edges && PyList_GET_SIZE(found) && append_record(found, outputs, edges, pullback, consumes) < 0) Py_CLEAR(edges);
     Py_XDECREF(found);
     return edges;
+}
+
+FUNCTION(record) {
+    return has_arity("record", count, 3, 4) ? record(args[0], args[1], args[2], count == 4 ? args[3] : Py_False) : NULL;
 }

@@ -67,17 +67,27 @@ typedef struct Handle {
     PyObject *mode, *variable, *weak_references;
 } Handle;
 
-extern PyTypeObject NodeType, ViewType, TableType, ConstantType, FlatType, HandleType, ApplyType, VariableType;
+/* A graph as a key, and the arguments that a plan for that key takes. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *engine, *key, *items, *values;
+    char launched; /* every step of a plan has been */
+} Flat;
+
+extern PyTypeObject NodeType, ViewType, TableType, ConstantType, FlatType, HandleType, ApplyType, VariableType,
+    SlopesType;
 
 /* What Python supplies through `configure`. */
 #define SETTINGS(X)                                                                                     \
-    X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast) X(cast) X(Reduction) X(float32) X(float64) X(convert)  \
-    X(boundaries) X(note_birth) X(check_dtype) X(cut) X(Array) X(WRITABLE) X(SCALAR) X(tapes)          \
-    X(differentiable) X(record)
+    X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast) X(cast) X(Reduction) X(float32) X(float64) X(convert) \
+    X(complex128) X(lock) X(boundaries) X(note_birth) X(touch) X(check_dtype) X(cut) X(most_roots)      \
+    X(plans) X(run) X(Array) X(WRITABLE) X(SCALAR) X(leaves) X(tapes) X(differentiable) X(save)         \
+    X(constant) X(pulls_of) X(pull_with_arrays)
 
 /* Attribute names, interned. */
-#define NAMES(X) \
-    X(allocate) X(float64) X(inputs) X(launch) X(limits) X(nbytes) X(output) X(records) X(resolved) X(simplifies)
+#define NAMES(X)                                                                                    \
+    X(__enter__) X(__exit__) X(allocate) X(float64) X(inputs) X(launch) X(limits) X(nbytes) X(output) \
+    X(records) X(resolved) X(simplifies)
 
 #define FIELD(name) PyObject *name;
 extern struct Settings { SETTINGS(FIELD) } settings;
@@ -94,7 +104,14 @@ extern struct Names { NAMES(FIELD) } names;
 
 /* For a list or a tuple. */
 #define AT(sequence, i) PySequence_Fast_GET_ITEM(sequence, i)
+#define INDEX_AT(sequence, i) PyLong_AsSsize_t(AT(sequence, i))
 #define EACH(i, sequence) for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence); i++)
+
+/* For a call whose result is of no interest. */
+static inline int status_of(PyObject *result) {
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
 
 static inline bool is_array(PyObject *object) { return (PyObject *)Py_TYPE(object) == settings.Array; }
 
@@ -110,6 +127,11 @@ static inline Node *source_of(PyObject *operand) {
 PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape);
 PyObject *new_view(Node *base, PyObject *shape, PyObject *strides, PyObject *offset);
 PyObject *new_constant(PyObject *value, PyObject *dtype);
+PyObject *own(PyObject *node, bool scalar);
+PyObject *flatten(PyObject *nodes);
+PyObject *replay(Flat *flat, PyObject *plan);
+PyObject *record(PyObject *outputs, PyObject *inputs, PyObject *pullback, PyObject *consumes);
+int record_slopes(PyObject *typed, PyObject *result, PyObject *const *operands, Py_ssize_t count);
 int settle(Node *node, PyObject *memory);
 bool is_copy(const Node *node);
 bool has_arity(const char *function, Py_ssize_t given, Py_ssize_t least, Py_ssize_t most);
@@ -119,8 +141,11 @@ bool has_type(PyObject *object, PyTypeObject *type);
 FUNCTION(pending);
 FUNCTION(is_copy);
 FUNCTION(flatten);
+FUNCTION(evaluate);
+FUNCTION(nodes_of);
 FUNCTION(own);
 FUNCTION(detached);
 FUNCTION(window);
 FUNCTION(edge_to);
 FUNCTION(record);
+FUNCTION(record_slopes);
