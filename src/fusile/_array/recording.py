@@ -23,6 +23,8 @@ from fusile._fusion._warm import configure
 from fusile._fusion._warm import detached as detached
 from fusile._fusion._warm import edge_to as edge_to
 from fusile._fusion._warm import record as record
+from fusile._fusion._warm import save as save
+from fusile._fusion._warm import wanted_by as wanted_by
 from fusile._fusion.layout import Layout
 
 #: Takes the cotangent of the output (a list, with None for zero, if `record` was given a list) and
@@ -50,8 +52,6 @@ DIFFERENTIABLE = frozenset([*dt.FLOATS, *dt.COMPLEX])
 #: The open tapes of all threads. Operations look no further while it is empty.
 tapes: list[Tape] = []
 
-configure(tapes=tapes, differentiable=DIFFERENTIABLE)
-
 
 def is_tracked(*values: Any) -> bool:
     """Whether a gradient that is being taken depends on one of the values."""
@@ -68,22 +68,12 @@ def is_differentiable(dtype: DType) -> bool:
     return dtype in DIFFERENTIABLE
 
 
-def save(x: Any) -> Any:
-    """The present value of an operand or a result, for a pullback. Save a result after `record`."""
-    if type(x) is not Array:
-        return x
-    saved = detached(x)
-    if len(tapes) > 1 and is_tracked(x):  # an outer gradient will be taken of the pullback
-        record(saved, [x], pass_through)
-    return saved
-
-
-configure(save=save)
-
-
 def pass_through(g: Array, wanted: Sequence[bool]) -> list[Array]:
     """The pullback of a copy, a conversion or a broadcast."""
     return [g]
+
+
+configure(tapes=tapes, differentiable=DIFFERENTIABLE, pass_through=pass_through)
 
 
 def refuse_tracked(x: Array, what: str) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from fusile import _dtypes as dt
-from fusile._array import creation, elementwise, reductions, views
+from fusile._array import creation, elementwise, recording, reductions, views
 from fusile._array.array import Array, window
 from fusile._array.recording import Edge, Record, Tape, Variable
 from fusile._compiler import ops
@@ -36,21 +36,21 @@ class Cotangents:
             if g.dtype in dt.COMPLEX and variable.dtype not in dt.COMPLEX:
                 g = elementwise.apply(ops.real, g)
             g = elementwise.as_dtype(_summed_to(g, shape), variable.dtype)
-        if place is None:
-            self._add_whole(variable, g, owned)
-        elif g.size:
-            self._add_window(variable, *_in_memory_order(place, g))
-
-    def _add_whole(self, variable: Variable, g: Array, owned: bool = False) -> None:
-        total = self._sums.get(variable)
-        self._sums[variable] = g if total is None else total + g
-        if owned or total is not None:
+        if place is not None:
+            if g.size:
+                self._add_window(variable, *_in_memory_order(place, g))
+        elif variable in self._sums:
+            self._sums[variable] = self._sums[variable] + g
             self._owned.add(variable)
+        else:
+            self._sums[variable] = g
+            if owned:
+                self._owned.add(variable)
 
     def _add_window(self, variable: Variable, place: Layout, g: Array) -> None:
         shape, strides, offset = place
         if g.size == math.prod(variable.shape) and is_contiguous(shape, strides):
-            self._add_whole(variable, g.reshape(variable.shape))
+            self.add((variable, None), g.reshape(variable.shape))
         elif (axis := _overlapping_axis(place)) is not None:
             rest = shape[:axis] + shape[axis + 1 :], strides[:axis] + strides[axis + 1 :]
             for i, part in enumerate(views.moveaxis(g, axis, 0)):
@@ -62,20 +62,20 @@ class Cotangents:
                 total = creation.zeros(variable.shape, variable.dtype, device=g.device)
             part = window(total, shape, strides, offset)
             part += g
-            self._add_whole(variable, total, owned=True)
+            self.add((variable, None), total, owned=True)
 
 
 def backward(tape: Tape, records: Iterable[Record], cotangents: Cotangents) -> None:
     """Pulls the cotangents back through the records, which come latest first."""
     for outputs, inputs, pullback, consumes in records:
-        if isinstance(outputs, Variable):
+        if type(outputs) is Variable:
             g: Array | list[Array | None] | None = cotangents.take(outputs, consumes)
         else:
             parts = [cotangents.take(output) for output in outputs]
             g = parts if any(part is not None for part in parts) else None
         if g is None:
             continue
-        wanted = [edge is not None and tape in edge[0].tapes for edge in inputs]
+        wanted = recording.wanted_by(tape, inputs)
         for place, pulled in enumerate(pullback(g, wanted)):
             if pulled is not None and wanted[place] and (edge := inputs[place]):
                 cotangents.add(edge, pulled, consumes and pulled is g)

@@ -21,6 +21,7 @@ from fusile._fusion.graph import Constant, as_view
 from fusile._fusion.layout import is_contiguous
 from fusile._fusion.operations import cast
 
+_ARRAYS = (Array, np.ndarray)
 _BINDERS = frozenset([FunctionType, MethodType, functools.partial])
 
 
@@ -48,10 +49,11 @@ def value_and_grad(
 ) -> Callable[..., Any]:
     """Like `grad`, but the new function gives `(value, gradient)`, or `((value, aux), gradient)`."""
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    fewest = max([-number if number < 0 else number + 1 for number in numbers], default=0)
 
     @functools.wraps(f, updated=())
     def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
-        if not all(-len(args) <= number < len(args) for number in numbers):
+        if len(args) < fewest:
             raise TypeError(f"grad: argnums is {argnums}, but there are {len(args)} positional arguments")
 
         def chosen(*primals: Any) -> Any:
@@ -60,7 +62,7 @@ def value_and_grad(
                 merged[number] = primal
             return f(*merged, **kwargs)
 
-        forward = _Forward("grad", chosen, tuple(args[number] for number in numbers), has_aux)
+        forward = _Forward("grad", chosen, tuple([args[number] for number in numbers]), has_aux)
         value = forward.value
         if isinstance(value, float | np.floating):
             value = creation.asarray(value)
@@ -169,7 +171,7 @@ class _Forward:
         """A pending copy of an argument, which the tape starts from. An outer tape goes on through it."""
         if not _is_floating(leaf):
             return None
-        x = creation.operand("grad", leaf)
+        x = leaf if type(leaf) is Array else creation.operand("grad", leaf)
         alias = x.copy() if recording.edge_to(x) else recording.detached(x)
         if alias._variable is None:
             alias._variable = Variable(alias, (self.tape,))
@@ -223,7 +225,7 @@ def _promoted(primal: Any) -> Any:
 
 
 def _is_floating(leaf: Any) -> bool:
-    return isinstance(leaf, (Array, np.ndarray)) and leaf.dtype in recording.DIFFERENTIABLE
+    return isinstance(leaf, _ARRAYS) and leaf.dtype in recording.DIFFERENTIABLE
 
 
 def _filled(like: Array, number: int) -> Array:

@@ -105,3 +105,9 @@ def record(
 
 def record_slopes(typed: Typed, result: Array, /, *operands: Any) -> None:
     """Records an op of the table. It saves only what the slopes in use name."""
+
+def save(x: Any, /) -> Any:
+    """The present value of an operand or a result, for a pullback. Save a result after `record`."""
+
+def wanted_by(tape: Tape, edges: Sequence[Edge | None], /) -> list[bool]:
+    """For each of the edges that `record` gave, whether this tape tracks it."""

@@ -26,14 +26,18 @@ FUNCTION(own) {
     return own(Py_NewRef(args[0]), count == 2 && args[1] == Py_True);
 }
 
-FUNCTION(detached) {
-    if (!has_arity("detached", count, 1, 1) || !has_type(args[0], (PyTypeObject *)settings.Array)) return NULL;
-    PyObject *value = ((Handle *)args[0])->value, *dtype = ((Operand *)value)->dtype;
+PyObject *detached(Handle *x) {
+    PyObject *value = x->value, *dtype = ((Operand *)value)->dtype;
     PyObject *copy = PyObject_CallOneArg(settings.cast, dtype), *operands = copy ? PyTuple_Pack(1, value) : NULL;
     PyObject *node = operands ? new_pending(source_of(value)->engine, copy, operands, dtype, ((Operand *)value)->shape) : NULL;
     Py_XDECREF(copy);
     Py_XDECREF(operands);
     return own(node, false);
+}
+
+FUNCTION(detached) {
+    if (!has_arity("detached", count, 1, 1) || !has_type(args[0], (PyTypeObject *)settings.Array)) return NULL;
+    return detached((Handle *)args[0]);
 }
 
 FUNCTION(window) {

@@ -33,7 +33,8 @@ static PyModuleDef definition = {
     .m_methods = (PyMethodDef[]){
         {"configure", (PyCFunction)(void (*)(void))configure, METH_VARARGS | METH_KEYWORDS},
         FAST(pending), FAST(is_copy), FAST(flatten), FAST(evaluate), FAST(nodes_of), FAST(own),
-        FAST(detached), FAST(window), FAST(edge_to), FAST(record), FAST(record_slopes), {0},
+        FAST(detached), FAST(window), FAST(edge_to), FAST(record), FAST(record_slopes),
+        FAST(save), FAST(wanted_by), {0},
     },
 };
 

@@ -79,7 +79,7 @@ static int save_needs(PyObject *pull, PyObject *saved, PyObject *result, PyObjec
     EACH(i, needs) {
         Py_ssize_t place = INDEX_AT(AT(needs, i), 0);
         if (AT(saved, place) != Py_None) continue;
-        PyObject *value = PyObject_CallOneArg(settings.save, place ? AT(inputs, place - 1) : result);
+        PyObject *value = save(place ? AT(inputs, place - 1) : result);
         if (!value || PyList_SetItem(saved, place, value) < 0) return -1;
     }
     return 0;

@@ -122,3 +122,27 @@ PyObject *record(PyObject *outputs, PyObject *inputs, PyObject *pullback, PyObje
 FUNCTION(record) {
     return has_arity("record", count, 3, 4) ? record(args[0], args[1], args[2], count == 4 ? args[3] : Py_False) : NULL;
 }
+
+PyObject *save(PyObject *x) {
+    if (!is_array(x)) return Py_NewRef(x);
+    PyObject *saved = detached((Handle *)x);
+    if (!saved || PyList_GET_SIZE(settings.tapes) < 2) return saved;
+
+    /* An outer gradient may be taken of the pullback. */
+    PyObject *inputs = PyTuple_Pack(1, x);
+    if (!inputs || status_of(record(saved, inputs, settings.pass_through, Py_False)) < 0) Py_CLEAR(saved);
+    Py_XDECREF(inputs);
+    return saved;
+}
+
+FUNCTION(save) { return has_arity("save", count, 1, 1) ? save(args[0]) : NULL; }
+
+FUNCTION(wanted_by) {
+    if (!has_arity("wanted_by", count, 2, 2) || !has_type(args[1], &PyList_Type)) return NULL;
+    PyObject *wanted = PyList_New(PyList_GET_SIZE(args[1]));
+    for (Py_ssize_t i = 0; wanted && i < PyList_GET_SIZE(wanted); i++) {
+        PyObject *edge = AT(args[1], i);
+        PyList_SET_ITEM(wanted, i, PyBool_FromLong(edge != Py_None && holds(((Variable *)AT(edge, 0))->tapes, args[0])));
+    }
+    return wanted;
+}

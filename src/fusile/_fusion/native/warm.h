@@ -81,8 +81,8 @@ extern PyTypeObject NodeType, ViewType, TableType, ConstantType, FlatType, Handl
 #define SETTINGS(X)                                                                                     \
     X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast) X(cast) X(Reduction) X(float32) X(float64) X(convert) \
     X(complex128) X(lock) X(boundaries) X(note_birth) X(touch) X(check_dtype) X(cut) X(most_roots)      \
-    X(plans) X(run) X(Array) X(WRITABLE) X(SCALAR) X(leaves) X(tapes) X(differentiable) X(save)         \
-    X(constant) X(pulls_of) X(pull_with_arrays)
+    X(plans) X(run) X(Array) X(WRITABLE) X(SCALAR) X(leaves) X(tapes) X(differentiable) X(constant)     \
+    X(pass_through) X(pulls_of) X(pull_with_arrays)
 
 /* Attribute names, interned. */
 #define NAMES(X)                                                                                    \
@@ -128,6 +128,8 @@ PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *
 PyObject *new_view(Node *base, PyObject *shape, PyObject *strides, PyObject *offset);
 PyObject *new_constant(PyObject *value, PyObject *dtype);
 PyObject *own(PyObject *node, bool scalar);
+PyObject *detached(Handle *x);
+PyObject *save(PyObject *x);
 PyObject *flatten(PyObject *nodes);
 PyObject *replay(Flat *flat, PyObject *plan);
 PyObject *record(PyObject *outputs, PyObject *inputs, PyObject *pullback, PyObject *consumes);
@@ -149,3 +151,5 @@ FUNCTION(window);
 FUNCTION(edge_to);
 FUNCTION(record);
 FUNCTION(record_slopes);
+FUNCTION(save);
+FUNCTION(wanted_by);
