@@ -245,3 +245,22 @@ def test_the_tape_does_not_outlive_the_gradient(device):
     value, grad = fs.value_and_grad(lambda x: fs.tanh(fs.tanh(x @ x) @ x).sum())(x)
     fs.synchronize(value, grad)
     assert fs.memory_stats().used - before < 1.5 * x.nbytes
+
+
+def test_a_deep_network_lets_go_of_each_cotangent(device):
+    def loss(biases):
+        h = x
+        for bias in biases:
+            h = fs.tanh(h @ w + bias)
+        return h.sum()
+
+    (host_x, x), (host_w, w) = pair((8192, 32)), pair((32, 32))
+    biases = [fs.zeros(32, fs.float32) for _ in range(8)]
+    fs.synchronize(x, w, biases)
+    before = fs.memory_stats().used
+    grads = fs.grad(loss)(biases)
+    assert fs.memory_stats().used - before < 3.5 * x.nbytes
+
+    for _ in biases:
+        host_x = np.tanh(host_x @ host_w)
+    np.testing.assert_allclose(fs.to_numpy(grads[-1]), (1 - host_x**2).sum(0), rtol=0.02)

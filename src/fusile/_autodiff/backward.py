@@ -10,12 +10,16 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from fusile import _dtypes as dt
-from fusile._array import creation, elementwise, recording, reductions, views
+from fusile._array import creation, elementwise, recording, reductions, transfer, views
 from fusile._array.array import Array, window
 from fusile._array.recording import Edge, Record, Tape, Variable
 from fusile._compiler import ops
+from fusile._fusion.graph import base_of
 from fusile._fusion.layout import Layout, Shape, is_contiguous
 from fusile._fusion.operations import SUM
+
+#: A pending sum over this many bytes is worth a launch of its own, to let them go.
+LARGE_BYTES = 1 << 20
 
 
 class Cotangents:
@@ -24,6 +28,7 @@ class Cotangents:
     def __init__(self) -> None:
         self._sums: dict[Variable | None, Array] = {}
         self._owned: set[Variable] = set()  #: whose sum nobody else holds, so that it can be written
+        self.shrinking: list[Variable] = []  #: whose sum is a pending reduction of something large
 
     def take(self, variable: Variable | None, writable: bool = False) -> Array | None:
         total = self._sums.pop(variable, None)
@@ -35,6 +40,8 @@ class Cotangents:
         if g.dtype is not variable.dtype or g.shape != shape:
             if g.dtype in dt.COMPLEX and variable.dtype not in dt.COMPLEX:
                 g = elementwise.apply(ops.real, g)
+            if g.shape != shape and g.nbytes >= LARGE_BYTES:
+                self.shrinking.append(variable)
             g = elementwise.as_dtype(_summed_to(g, shape), variable.dtype)
         if place is not None:
             if g.size:
@@ -46,6 +53,11 @@ class Cotangents:
             self._sums[variable] = g
             if owned:
                 self._owned.add(variable)
+
+    def shrink(self) -> None:
+        """Left pending, the gradients of biases would keep every layer's cotangent to the end of the pass."""
+        transfer.eval([self._sums.get(variable) for variable in self.shrinking])
+        self.shrinking.clear()
 
     def _add_window(self, variable: Variable, place: Layout, g: Array) -> None:
         shape, strides, offset = place
@@ -79,6 +91,9 @@ def backward(tape: Tape, records: Iterable[Record], cotangents: Cotangents) -> N
         for place, pulled in enumerate(pullback(g, wanted)):
             if pulled is not None and wanted[place] and (edge := inputs[place]):
                 cotangents.add(edge, pulled, consumes and pulled is g)
+                # Nothing fuses across a pullback that runs at its line, as a large matrix product's does.
+                if cotangents.shrinking and pulled is not g and base_of(pulled._value).memory is not None:
+                    cotangents.shrink()
 
 
 def _summed_to(g: Array, shape: Shape) -> Array:
