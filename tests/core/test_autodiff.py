@@ -264,3 +264,20 @@ def test_a_deep_network_lets_go_of_each_cotangent(device):
     for _ in biases:
         host_x = np.tanh(host_x @ host_w)
     np.testing.assert_allclose(fs.to_numpy(grads[-1]), (1 - host_x**2).sum(0), rtol=0.02)
+
+
+def test_a_loop_of_gathers_costs_their_table_once(device):
+    def loss(table):
+        return sum((table[rows] ** 2).sum() for rows in picks)
+
+    host, table = pair((500, 8))
+    picks = np.random.default_rng(0).integers(500, size=(12, 3))
+    fs.synchronize(table)
+    before = fs.memory_stats().used
+    grad = fs.grad(loss)(table)
+    assert fs.memory_stats().used - before < 1.5 * table.nbytes
+
+    counts = np.bincount(picks.ravel(), minlength=500).astype(host.dtype)[:, None]
+    assert_close(grad, 2 * counts * host)
+    _, curvature = fs.jvp(fs.grad(loss), (table,), (table,))
+    assert_close(curvature, 2 * counts * host)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from fusile import _dtypes as dt
 from fusile._array.array import Array
@@ -27,10 +27,18 @@ from fusile._fusion._warm import save as save
 from fusile._fusion._warm import wanted_by as wanted_by
 from fusile._fusion.layout import Layout
 
+
+class Sparse(NamedTuple):
+    """A cotangent that may be zero nearly everywhere, in two forms."""
+
+    dense: Callable[[], Array]  #: makes it a new array
+    add_to: Callable[[Array], None]  #: adds it in place
+
+
 #: Takes the cotangent of the output (a list, with None for zero, if `record` was given a list) and
 #: which inputs want theirs. Gives a cotangent or None for each input. A cotangent may have the shape
 #: that the input was broadcast to, and any dtype: the backward pass sums and converts.
-Pullback: TypeAlias = Callable[[Any, Sequence[bool]], Sequence[Array | None]]
+Pullback: TypeAlias = Callable[[Any, Sequence[bool]], Sequence[Array | Sparse | None]]
 
 
 class Tape:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -164,7 +165,12 @@ def gather(x: Array, selection: Selection) -> Array:
             result = own(pending(view.engine, Gather(), args, x.dtype, selection.shape), True)
     if recording.is_tracked(x):
         shape, saved = x.shape, selection.saved()
-        recording.record(result, [x], lambda g, wanted: [scattering.summed(shape, saved, g)])
+
+        def pullback(g: Array, wanted: Sequence[bool]) -> list[recording.Sparse]:
+            dense = partial(scattering.summed, shape, saved, g)
+            return [recording.Sparse(dense, lambda total: scattering.update("add", total, saved, g))]
+
+        recording.record(result, [x], pullback)
     return result
 
 

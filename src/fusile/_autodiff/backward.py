@@ -12,7 +12,7 @@ from functools import lru_cache
 from fusile import _dtypes as dt
 from fusile._array import creation, elementwise, recording, reductions, transfer, views
 from fusile._array.array import Array, window
-from fusile._array.recording import Edge, Record, Tape, Variable
+from fusile._array.recording import Edge, Record, Sparse, Tape, Variable
 from fusile._compiler import ops
 from fusile._fusion.graph import base_of
 from fusile._fusion.layout import Layout, Shape, is_contiguous
@@ -54,6 +54,14 @@ class Cotangents:
             if owned:
                 self._owned.add(variable)
 
+    def add_sparse(self, edge: Edge, g: Sparse) -> None:
+        """In place where it can, so that a loop of gathers from one table costs the table once."""
+        variable, place = edge
+        if place is None and variable in self._owned and variable.dtype not in dt.HALVES:
+            g.add_to(self._sums[variable])
+        else:
+            self.add(edge, g.dense(), owned=True)
+
     def shrink(self) -> None:
         """Left pending, the gradients of biases would keep every layer's cotangent to the end of the pass."""
         transfer.eval([self._sums.get(variable) for variable in self.shrinking])
@@ -89,11 +97,15 @@ def backward(tape: Tape, records: Iterable[Record], cotangents: Cotangents) -> N
             continue
         wanted = recording.wanted_by(tape, inputs)
         for place, pulled in enumerate(pullback(g, wanted)):
-            if pulled is not None and wanted[place] and (edge := inputs[place]):
-                cotangents.add(edge, pulled, consumes and pulled is g)
-                # Nothing fuses across a pullback that runs at its line, as a large matrix product's does.
-                if cotangents.shrinking and pulled is not g and base_of(pulled._value).memory is not None:
-                    cotangents.shrink()
+            if pulled is None or not wanted[place] or not (edge := inputs[place]):
+                continue
+            if isinstance(pulled, Sparse):
+                cotangents.add_sparse(edge, pulled)
+                continue
+            cotangents.add(edge, pulled, consumes and pulled is g)
+            # Nothing fuses across a pullback that runs at its line, as a large matrix product's does.
+            if cotangents.shrinking and pulled is not g and base_of(pulled._value).memory is not None:
+                cotangents.shrink()
 
 
 def _summed_to(g: Array, shape: Shape) -> Array:

@@ -8,6 +8,7 @@ Memory, constants and the high bits of offsets into memory are left out: they ar
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -46,7 +47,7 @@ class Entry:
 
 def parse(numbers: bytes, ops: Sequence[Any]) -> tuple[list[Entry], set[Entry]]:
     """The items of a key, and those of them to store."""
-    words = iter(memoryview(numbers).cast("n"))
+    words = (word for (word,) in struct.iter_unpack("n", numbers))
     entries: list[Entry] = []
     operands: list[list[int]] = []
     for op in ops:
