@@ -8,7 +8,6 @@ _ADVICE = {
     "frompyfunc": "Use @fs.elementwise, which compiles a scalar function for the device.",
     "matrix asmatrix bmat": "Use 2-d arrays and @.",
     "ma": "Use fs.where, the nan-reductions, or where= of a reduction.",
-    "asfortranarray": "Arrays are made in C order. x.T.copy().T is a view in Fortran order.",
     "nditer": "Loop over fs.ndindex(x.shape), or write the loop as a @fs.kernel.",
     "shares_memory": "Use fs.may_share_memory, which compares ranges of addresses.",
     "testing": "Use numpy.testing on fs.to_numpy(x).",

@@ -42,11 +42,24 @@ __all__ = [
 importers: list[Callable[[Any], Array | None]] = []
 
 
-def asarray(obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: bool | None = None) -> Array:
-    """`obj` as an array. Host data is copied to `device`, by default the current one; an array stays put."""
+def asarray(
+    obj: Any,
+    /,
+    dtype: Any = None,
+    order: str | None = None,
+    *,
+    device: DeviceLike = None,
+    copy: bool | None = None,
+) -> Array:
+    """`obj` as an array. Host data is copied to `device`, by default the current one; an array stays put.
+
+    With the `order` "C" or "F", the elements lie in that order without gaps, which may take a copy.
+    """
+    if order not in (None, "K", "A"):
+        return _laid_out(asarray(obj, dtype, device=device, copy=copy), order, copy)
     dtype = None if dtype is None else dt.canonical(dtype)
     engine = None if device is None else arguments.engine_of(device)
-    found = obj if type(obj) is Array else on_a_device(obj, engine)
+    found = obj if type(obj) is Array else on_a_device(obj, engine, dtype)
     if found is None:
         if copy is False:
             raise ValueError(f"asarray: a {type(obj).__name__} cannot become an array without a copy")
@@ -60,11 +73,28 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: 
     return views.as_mutable(result.copy() if copy and result is found else result)
 
 
+def _laid_out(x: Array, order: str, copy: bool | None) -> Array:
+    is_fortran = arguments.is_fortran("asarray", order)
+    turned = x.T if is_fortran else x
+    dense = views.in_c_order(turned)
+    if dense is turned:
+        return x
+    if copy is False:
+        raise ValueError(f"asarray: strides {x.strides} are not in order {order!r}, which needs a copy")
+    return dense.T if is_fortran else dense
+
+
 def array(
-    object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0, device: DeviceLike = None
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: str | None = None,
+    ndmin: int = 0,
+    device: DeviceLike = None,
 ) -> Array:
     """Like `asarray`, but a copy by default, with at least `ndmin` axes."""
-    x = asarray(object, dtype, device=device, copy=copy)
+    x = asarray(object, dtype, order, device=device, copy=copy)
     return x if x.ndim >= ndmin else x.reshape((1,) * (ndmin - x.ndim) + x.shape)
 
 
@@ -96,7 +126,7 @@ def mask(name: str, where: Any, beside: Array) -> Array:
 
 def implicit(name: str, obj: Any, engine: Engine | None, dtype: DType | None = None) -> Array:
     """Uploads an operand that the user did not ask to have uploaded."""
-    found = on_a_device(obj, engine)
+    found = on_a_device(obj, engine, dtype)
     if found is not None:
         return found
     arguments.refuse_mask(name, obj)
@@ -115,14 +145,17 @@ def _host(obj: Any, dtype: DType | None) -> np.ndarray[Any, Any]:
     return host.astype(dt.canonical(host.dtype), copy=False)
 
 
-def on_a_device(obj: Any, engine: Engine | None) -> Array | None:
-    """`obj` as an array if it is on a device, or is a nest of sequences that holds arrays."""
+def on_a_device(obj: Any, engine: Engine | None, dtype: DType | None = None) -> Array | None:
+    """`obj` as an array if it is on a device, or is a nest of sequences that holds arrays.
+
+    A nest's items go straight to `dtype`, since their common dtype may not hold them all exactly.
+    """
     if isinstance(obj, list | tuple):
         inside = _first_array(obj)
         if inside is None:
             return None
         engine = engine or inside._value.engine
-        return joining.stack([asarray(item, device=engine.device) for item in obj])
+        return joining.stack([asarray(item, dtype, device=engine.device) for item in obj])
     if isinstance(obj, np.ndarray | np.generic | int | float | complex):
         return None
     return next((found for importer in importers if (found := importer(obj)) is not None), None)
@@ -155,20 +188,35 @@ def _checked(name: str, shape: ShapeLike, dtype: Any, device: DeviceLike) -> tup
     return engine, extents, dtype
 
 
-def empty(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def _in_order(name: str, x: Array, order: str | None) -> Array:
+    """A new array, which is in C order, in the order that was asked for."""
+    return x if order is None or not arguments.is_fortran(name, order) else _laid_out(x, order, None)
+
+
+def empty(
+    shape: ShapeLike, dtype: Any = None, order: str | None = "C", *, device: DeviceLike = None
+) -> Array:
     """An array whose elements are yet to be written."""
     engine, extents, dtype = _checked("empty", shape, dtype, device)
-    return own(stored(engine.allocate(math.prod(extents) * dtype.itemsize), dtype, extents))
+    memory = engine.allocate(math.prod(extents) * dtype.itemsize)
+    return _in_order("empty", own(stored(memory, dtype, extents)), order)
 
 
-def full(shape: ShapeLike, fill_value: Any, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def full(
+    shape: ShapeLike,
+    fill_value: Any,
+    dtype: Any = None,
+    order: str | None = "C",
+    *,
+    device: DeviceLike = None,
+) -> Array:
     """An array with every element `fill_value`."""
     if isinstance(fill_value, int | float | complex | np.generic):
         natural = np.asarray(fill_value).dtype if dtype is None else dtype
-        return _filled("full", shape, fill_value, natural, device)
-    value = asarray(fill_value, device=device)
-    _, extents, dtype = _checked("full", shape, value.dtype if dtype is None else dtype, value.device)
-    return elementwise.converted(views.broadcast_to(value, extents), dtype)
+        return _in_order("full", _filled("full", shape, fill_value, natural, device), order)
+    value = asarray(fill_value, dtype, device=device)
+    _, extents, dtype = _checked("full", shape, value.dtype, value.device)
+    return _in_order("full", elementwise.converted(views.broadcast_to(value, extents), dtype), order)
 
 
 def _filled(name: str, shape: ShapeLike, number: Any, dtype: Any, device: DeviceLike) -> Array:
@@ -176,14 +224,16 @@ def _filled(name: str, shape: ShapeLike, number: Any, dtype: Any, device: Device
     return own(pending(engine, cast(dtype), (elementwise.constant(number, dtype),), dtype, extents))
 
 
-def zeros(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def zeros(
+    shape: ShapeLike, dtype: Any = None, order: str | None = "C", *, device: DeviceLike = None
+) -> Array:
     """An array of zeros."""
-    return _filled("zeros", shape, 0, dtype, device)
+    return _in_order("zeros", _filled("zeros", shape, 0, dtype, device), order)
 
 
-def ones(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def ones(shape: ShapeLike, dtype: Any = None, order: str | None = "C", *, device: DeviceLike = None) -> Array:
     """An array of ones."""
-    return _filled("ones", shape, 1, dtype, device)
+    return _in_order("ones", _filled("ones", shape, 1, dtype, device), order)
 
 
 def _like(x: Any, dtype: Any, shape: ShapeLike | None, device: DeviceLike) -> dict[str, Any]:
@@ -239,10 +289,12 @@ def iota(shape: ShapeLike, dtype: Any, device: DeviceLike) -> Array:
 
 
 def arange(
-    start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: DeviceLike = None
+    start: Any = None, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: DeviceLike = None
 ) -> Array:
     """Values from `start` up to but not including `stop`, `step` apart."""
-    bounds = [0, start] if stop is None else [start, stop]
+    bounds = [0, start] if stop is None else [0 if start is None else start, stop]
+    if bounds[1] is None:
+        raise TypeError("arange: needs a stop")
     given = [
         x.item() if isinstance(x, Array | np.generic) else x for x in (*bounds, 1 if step is None else step)
     ]
@@ -250,6 +302,8 @@ def arange(
     if step == 0:
         raise ZeroDivisionError("arange: the step is 0")
     exact = all(isinstance(x, int) for x in given)
+    if not exact and not math.isfinite((stop - start) / step):
+        raise ValueError(f"arange: there is no finite number of steps of {step} from {start} to {stop}")
     dtype = dt.canonical((dt.int64 if exact else dt.float64) if dtype is None else dtype)
     count = max(-((start - stop) // step) if exact else math.ceil((stop - start) / step), 0)
     if count <= 1:

@@ -11,7 +11,7 @@ from fusile._array.arguments import ShapeLike
 from fusile._array.views import flip
 from fusile._numpy.stacking import with_rank
 
-__all__ = ["ascontiguousarray", "fliplr", "flipud", "resize", "rollaxis", "rot90", "tile"]
+__all__ = ["ascontiguousarray", "asfortranarray", "fliplr", "flipud", "resize", "rollaxis", "rot90", "tile"]
 
 
 def tile(x: Any, /, reps: ShapeLike) -> Array:
@@ -70,3 +70,8 @@ def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
 def ascontiguousarray(a: Any, dtype: Any = None) -> Array:
     """`a` if its elements lie in C order without gaps, else a copy. It has one axis or more."""
     return views.in_c_order(with_rank(creation.asarray(a, dtype), 1))
+
+
+def asfortranarray(a: Any, dtype: Any = None) -> Array:
+    """`a` if its elements lie in Fortran order without gaps, else a copy. It has one axis or more."""
+    return with_rank(creation.asarray(a, dtype, "F"), 1)
