@@ -52,6 +52,7 @@ from fusile._numpy.nans import *
 from fusile._numpy.padding import *
 from fusile._numpy.partitions import *
 from fusile._numpy.pointwise import *
+from fusile._numpy.polynomials import *
 from fusile._numpy.positions import *
 from fusile._numpy.quantiles import *
 from fusile._numpy.rearranging import *

@@ -7,6 +7,7 @@ import numpy as np
 _ADVICE = {
     "frompyfunc": "Use @fs.elementwise, which compiles a scalar function for the device.",
     "matrix asmatrix bmat": "Use 2-d arrays and @.",
+    "polynomial": "Use fs.polyfit, fs.polyval and fs.poly1d, which put the highest power first.",
     "ma": "Use fs.where, the nan-reductions, or where= of a reduction.",
     "nditer": "Loop over fs.ndindex(x.shape), or write the loop as a @fs.kernel.",
     "shares_memory": "Use fs.may_share_memory, which compares ranges of addresses.",

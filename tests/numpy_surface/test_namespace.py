@@ -86,7 +86,6 @@ def test_parts_of_a_lasting_array_leave_nothing_behind(device):
         ("fs.quantile(x, 0.5, weights=x)", TypeError, "weights"),
         ("fs.histogram(x, 'stone')", ValueError, "'stone' is not supported"),
         ("fs.cross(x[:2], x[:2])", ValueError, "In the plane"),
-        ("fs.polyfit(x, x, 4)", ValueError, "degree from 0 to 3"),
     ],
 )
 def test_what_is_not_supported_is_an_error(source, error, message):

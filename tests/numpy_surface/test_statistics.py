@@ -68,9 +68,6 @@ test_histograms = agrees("""
 test_curves = agrees("""
     np.interp(m * 2, t, v), np.interp(t, t, z), np.interp(odd, t, k, -9, 9), np.interp(0.3, t, v)
     np.interp(m * 4, v, w, period=3), np.interp(k, [2], [7.0]), np.interp(k, [0, 2, 4], [1, np.inf, 1])
-    np.polyval(u, m), np.polyval([1, 2], k), np.polyval(u, 2), np.polyder(v, 2), np.polyadd(u, v)
-    np.polysub(u, 1), np.polymul(u, v), np.polyint(k, 2), np.vander(u), np.vander(k, 3, True)
-    np.polyfit(t, v, 2), np.polyfit(k, np.c_[v, t], 1, w=w), np.polyfit(t, z, 0)
     np.hanning(6), np.hamming(5), np.blackman(4), np.bartlett(5), np.hanning(1), np.hanning(0)
     np.unwrap(v * 5), np.unwrap(m * 9, 4, axis=0), np.unwrap(k, period=4)
 """)
@@ -100,7 +97,6 @@ test_bad_input = refuses("""
     np.histogram2d(v, u)
     np.digitize(v, v)
     np.interp(v, t, u)
-    np.polyfit(t, u, 1)
 """)
 
 

@@ -1,23 +1,25 @@
-"""Curves through samples: linear interpolation, and polynomials with the highest power first."""
+"""Curves through samples: linear interpolation, and polynomials that fit in least squares."""
 
 from __future__ import annotations
 
-import operator
+import warnings
 from typing import Any
 
+from numpy.exceptions import RankWarning
+
 from fusile import _dtypes as dt
-from fusile._array import Array, creation
+from fusile._array import Array, creation, transfer
 from fusile._array.joining import concat
 from fusile._array.searching import searchsorted
 from fusile._array.ufuncs import abs, isnan, sqrt
-from fusile._numpy.calculus import convolve
+from fusile._fusion import boundary
 from fusile._numpy.contractions import vecdot
-from fusile._numpy.dtypes import result_type
+from fusile._numpy.dtypes import finfo, inexact_type, result_type
 from fusile._numpy.padding import pad
 from fusile._numpy.pointwise import choose_by, clip, select
-from fusile._numpy.stacking import with_rank
+from fusile._runtime._native import running_loop
 
-__all__ = ["interp", "polyadd", "polyder", "polyfit", "polyint", "polymul", "polysub", "polyval", "vander"]
+__all__ = ["interp", "polyfit", "vander"]
 
 
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Array:
@@ -49,66 +51,6 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     return select([x < xp[0], x > xp[-1], x == xp[-1]], ends, line)[()]
 
 
-def _coefficients(name: str, *polynomials: Any) -> list[Array]:
-    found = [with_rank(p, 1) for p in creation.operands(name, *polynomials)]
-    if any(p.ndim != 1 for p in found):
-        raise ValueError(f"{name}: coefficients must be vectors, not shapes {[p.shape for p in found]}")
-    return found
-
-
-def polyval(p: Any, x: Any) -> Array:
-    """The polynomial with the coefficients `p` at `x`, by Horner's rule."""
-    p, x = creation.operands("polyval", p, x)
-    y = creation.zeros_like(x)
-    for coefficient in p:
-        y = y * x + coefficient
-    return y
-
-
-def _aligned(name: str, a1: Any, a2: Any) -> list[Array]:
-    found = _coefficients(name, a1, a2)
-    return [pad(p, (max(map(len, found)) - len(p), 0)) for p in found]
-
-
-def polyadd(a1: Any, a2: Any) -> Array:
-    """The coefficients of the sum of two polynomials."""
-    return operator.add(*_aligned("polyadd", a1, a2))
-
-
-def polysub(a1: Any, a2: Any) -> Array:
-    """The coefficients of the difference of two polynomials."""
-    return operator.sub(*_aligned("polysub", a1, a2))
-
-
-def polymul(a1: Any, a2: Any) -> Array:
-    """The coefficients of the product of two polynomials. Leading zeros are kept."""
-    a, b = _coefficients("polymul", a1, a2)
-    return convolve(a, b)
-
-
-def polyint(p: Any, m: int = 1) -> Array:
-    """The coefficients of the `m`-th antiderivative that is 0 at 0."""
-    (coefficients,) = _coefficients("polyint", p)
-    if m < 0:
-        raise ValueError(f"polyint: the order, {m}, is negative")
-    for _ in range(m):
-        powers = creation.arange(len(coefficients), 0, -1, device=coefficients.device)
-        coefficients = pad(coefficients / powers, (0, 1))
-    return coefficients
-
-
-def polyder(p: Any, m: int = 1) -> Array:
-    """The coefficients of the `m`-th derivative."""
-    (coefficients,) = _coefficients("polyder", p)
-    if m < 0:
-        raise ValueError(f"polyder: the order, {m}, is negative")
-    for _ in range(m):
-        coefficients = coefficients[:-1] * creation.arange(
-            len(coefficients) - 1, 0, -1, device=coefficients.device
-        )
-    return coefficients
-
-
 def vander(x: Any, N: int | None = None, increasing: bool = False) -> Array:
     """The matrix whose columns are the first `N` powers of the vector `x`, by default the highest first."""
     x = creation.operand("vander", x)
@@ -118,32 +60,56 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Array:
     return x[:, None] ** (exponents if increasing else exponents[::-1])
 
 
-def polyfit(x: Any, y: Any, deg: int, *, w: Any = None) -> Array:
+def polyfit(
+    x: Any,
+    y: Any,
+    deg: int,
+    rcond: float | None = None,
+    full: bool = False,
+    w: Any = None,
+    cov: bool | str = False,
+) -> Any:
     """The polynomial of degree `deg` that fits the points, or each column of `y`, in least squares.
 
-    `w` multiplies the residuals. There must be more than `deg` distinct values in `x`.
+    `w` multiplies the residuals. Singular values below `rcond` times the largest count as zero, which gives
+    a `RankWarning`. With `full`, the result is followed instead by the squared residuals, the rank, the
+    singular values and `rcond`. With `cov` it is followed by its covariance, which is scaled by the
+    residuals' variance unless `cov` is "unscaled". Like `linalg`, on which it is built, it waits.
     """
-    x, y = creation.operands("polyfit", x, y)
+    (x, y), terms = creation.operands("polyfit", x, y), int(deg) + 1
+    if deg < 0:
+        raise ValueError(f"polyfit: the degree, {deg}, is negative")
     if x.ndim != 1 or y.ndim not in (1, 2) or len(x) != len(y) or not x.size:
         raise TypeError(f"polyfit: needs shapes (n,) and (n,) or (n, k), got {x.shape} and {y.shape}")
-    if not 0 <= deg < len(x):
-        raise ValueError(f"polyfit: {len(x)} points determine a degree from 0 to {len(x) - 1}, not {deg}")
-    powers, rest = vander(x + 0.0, deg + 1).T, y.T.astype(result_type(x, y, dt.float64))
+    rcond = len(x) * finfo(inexact_type(x)).eps if rcond is None else rcond
+    powers, sides = vander(x + 0.0, terms), y if y.ndim == 2 else y[:, None]
     if w is not None:
         w = creation.operand("polyfit", w, x._value.engine)
         if w.shape != x.shape:
             raise TypeError(f"polyfit: weights of shape {w.shape} do not fit {len(x)} points")
-        powers, rest = powers * w, rest * w
+        powers, sides = powers * w[:, None], sides * w[:, None]
 
-    # Modified Gram-Schmidt, which is stable for least squares when it is applied to `y` as well.
-    steps = []
-    for _ in range(deg + 1):
-        norm = sqrt(vecdot(powers[0], powers[0]).real)
-        unit = powers[0] / norm
-        overlaps, share = vecdot(unit, powers[1:]), vecdot(unit, rest)
-        powers, rest = powers[1:] - overlaps[:, None] * unit, rest - share[..., None] * unit
-        steps.append((norm, overlaps, share))
-    solution = creation.zeros_like(rest, shape=(0, *y.shape[1:]))
-    for norm, overlaps, share in reversed(steps):
-        solution = concat([((share - overlaps @ solution) / norm)[None], solution])
-    return solution
+    # Columns of one length make the rank independent of the unit of `x`.
+    lengths = sqrt(vecdot(powers, powers, axis=0).real)
+    lengths = choose_by(lengths == 0, 1, lengths)
+    linalg = x.__array_namespace__().linalg  # it is built on this package
+    q, r = linalg.qr(powers / lengths)
+    scaled, _, rank, singular_values = linalg.lstsq(r, q.conj().T @ sides, rcond)
+    solution = scaled / lengths[:, None]
+    fit = solution.reshape(terms, *y.shape[1:])
+    squares = (abs(sides - powers @ solution) ** 2).sum(0)
+    if full:
+        return fit, squares if len(x) > terms and rank == terms else squares[:0], rank, singular_values, rcond
+
+    may_wait = boundary.current() is None and running_loop() is None
+    if may_wait and transfer.to_numpy(rank) < terms:
+        message = f"polyfit: the points barely determine a degree of {deg}. Lower it, or center x."
+        warnings.warn(message, RankWarning, stacklevel=2)
+    if not cov:
+        return fit
+    if cov != "unscaled" and len(x) <= terms:
+        raise ValueError(f"polyfit: scaling the covariance takes more than {terms} points, not {len(x)}")
+    factor = linalg.inv(r) / lengths[:, None]
+    variance = 1.0 if cov == "unscaled" else squares / (len(x) - terms)
+    covariance = (factor @ factor.conj().T)[..., None] * variance
+    return fit, covariance if y.ndim == 2 else covariance[..., 0]

@@ -1,0 +1,246 @@
+"""Polynomials as vectors of coefficients, with the highest power first, and as `poly1d` objects."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._array import Array, arguments, creation, transfer
+from fusile._array.joining import concat, stack
+from fusile._array.searching import flatnonzero
+from fusile._array.sorting import sort
+from fusile._numpy.calculus import convolve
+from fusile._numpy.dtypes import inexact_type
+from fusile._numpy.editing import trim_zeros
+from fusile._numpy.padding import pad
+from fusile._numpy.pointwise import array_equal, isclose
+from fusile._numpy.stacking import with_rank
+
+__all__ = [
+    "poly", "poly1d", "polyadd", "polyder", "polydiv", "polyint", "polymul", "polysub", "polyval", "roots",
+]  # fmt: skip
+
+
+def _coefficients(name: str, *polynomials: Any) -> list[Array]:
+    found = [with_rank(p, 1) for p in creation.operands(name, *map(_bare, polynomials))]
+    if any(p.ndim != 1 for p in found):
+        raise ValueError(f"{name}: coefficients must be vectors, not shapes {[p.shape for p in found]}")
+    return found
+
+
+def _bare(p: Any) -> Any:
+    return p.coeffs if isinstance(p, poly1d) else p
+
+
+def _like(coefficients: Array, *given: Any) -> Any:
+    """A `poly1d` if any of the polynomials that were given is one."""
+    return poly1d(coefficients) if any(isinstance(p, poly1d) for p in given) else coefficients
+
+
+def polyval(p: Any, x: Any) -> Any:
+    """The polynomial with the coefficients `p` at `x`, by Horner's rule. A `poly1d` as `x` is substituted."""
+    if isinstance(x, poly1d):
+        p, y = creation.operand("polyval", _bare(p), x.coeffs._value.engine), 0 * x
+    else:
+        p, x = creation.operands("polyval", _bare(p), x)
+        y = creation.zeros_like(x)
+    for coefficient in p:
+        y = y * x + coefficient
+    return y
+
+
+def _aligned(name: str, a1: Any, a2: Any) -> list[Array]:
+    found = _coefficients(name, a1, a2)
+    return [pad(p, (max(map(len, found)) - len(p), 0)) for p in found]
+
+
+def polyadd(a1: Any, a2: Any) -> Any:
+    """The sum of two polynomials."""
+    return _like(operator.add(*_aligned("polyadd", a1, a2)), a1, a2)
+
+
+def polysub(a1: Any, a2: Any) -> Any:
+    """The difference of two polynomials."""
+    return _like(operator.sub(*_aligned("polysub", a1, a2)), a1, a2)
+
+
+def polymul(a1: Any, a2: Any) -> Any:
+    """The product of two polynomials. Leading zeros are kept."""
+    a, b = _coefficients("polymul", a1, a2)
+    return _like(convolve(a, b), a1, a2)
+
+
+def polydiv(u: Any, v: Any) -> tuple[Any, Any]:
+    """The quotient and the remainder. It waits, to drop the remainder's leading zeros."""
+    rest, divisor = _coefficients("polydiv", u, v)
+    rest = rest.astype(inexact_type(rest, divisor))
+    digits = []
+    for place in range(len(rest) - len(divisor) + 1):
+        digits.append(1 / divisor[0] * rest[place])
+        rest[place : place + len(divisor)] -= digits[-1] * divisor
+    quotient = stack(digits) if digits else creation.zeros_like(rest, shape=1)
+    kept = flatnonzero(~isclose(rest, 0))
+    return _like(quotient, u, v), _like(rest[int(kept[0]) if kept.size else -1 :], u, v)
+
+
+def polyint(p: Any, m: int = 1, k: Any = None) -> Any:
+    """The `m`-th antiderivative. `k` is the constant of each integration or of all, by default 0."""
+    if m < 0:
+        raise ValueError(f"polyint: the order, {m}, is negative")
+    (coefficients,) = _coefficients("polyint", p)
+    _, constants = _coefficients("polyint", coefficients, False if k is None else k)
+    if len(constants) != 1 and len(constants) < m:
+        raise ValueError(f"polyint: {m} integrations need that many constants or one, not {len(constants)}")
+    for step in range(m):
+        powers = creation.arange(len(coefficients), 0, -1, device=coefficients.device)
+        coefficients = concat([coefficients / powers, constants[step % len(constants), None]])
+    return _like(coefficients, p)
+
+
+def polyder(p: Any, m: int = 1) -> Any:
+    """The `m`-th derivative."""
+    (coefficients,) = _coefficients("polyder", p)
+    if m < 0:
+        raise ValueError(f"polyder: the order, {m}, is negative")
+    for _ in range(m):
+        powers = creation.arange(len(coefficients) - 1, 0, -1, device=coefficients.device)
+        coefficients = coefficients[:-1] * powers
+    return _like(coefficients, p)
+
+
+def _eigenvalues(matrix: Array) -> Array:
+    """They are real if they all can be. `linalg` is built on this package, so the namespace finds it."""
+    values = matrix.__array_namespace__().linalg.eigvals(matrix)
+    return values if matrix.dtype in dt.COMPLEX or values.imag.any() else values.real
+
+
+def roots(p: Any) -> Array:
+    """Where the polynomial is zero: the eigenvalues of its companion matrix. It waits for the device."""
+    (given,) = _coefficients("roots", p)
+    with_zeros = trim_zeros(given.astype(inexact_type(given)), "f")
+    core = trim_zeros(with_zeros, "b")
+    if len(core) > 1:
+        companion = creation.eye(len(core) - 1, k=-1, dtype=core.dtype, device=core.device)
+        companion[0] = -core[1:] / core[0]
+        found = _eigenvalues(companion)
+    else:
+        found = creation.empty(0, device=core.device)
+    return pad(found, (0, len(with_zeros) - len(core)))
+
+
+def poly(seq_of_zeros: Any) -> Array:
+    """The monic polynomial with these roots, or the characteristic one of a square matrix.
+
+    Complex roots make it wait, since the result is real if they come in conjugate pairs.
+    """
+    zeros = with_rank(creation.operand("poly", seq_of_zeros), 1)
+    if zeros.ndim == 2 and zeros.shape[0] == zeros.shape[1] > 0:
+        zeros = _eigenvalues(zeros)
+    elif zeros.ndim != 1:
+        raise ValueError(f"poly: needs a vector of roots or a square matrix, got shape {zeros.shape}")
+    product = creation.zeros_like(zeros, inexact_type(zeros), shape=len(zeros) + 1)
+    product[0] = 1
+    for zero in zeros:
+        product[1:] -= zero * product[:-1]
+    if zeros.dtype in dt.COMPLEX and array_equal(sort(zeros), sort(zeros.conj())):
+        return product.real.copy()
+    return product if len(zeros) else product[0]
+
+
+def _swapped(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda self, other: operation(other, self)
+
+
+class poly1d:
+    """A polynomial that can be called and calculated with, from its coefficients or with `r` its roots.
+
+    Making one waits for the device, to drop leading zeros. `p[k]` is the coefficient of the `k`-th power.
+    """
+
+    __module__ = "fusile"
+    __array_ufunc__ = None  # so that NumPy's numbers leave `2 * p` to this class
+
+    def __init__(self, c_or_r: Any, r: bool = False, variable: str | None = None) -> None:
+        (given,) = _coefficients("poly1d", poly(c_or_r) if r else c_or_r)
+        trimmed = trim_zeros(given, "f")
+        self._coeffs = trimmed if trimmed.size else creation.zeros_like(given, shape=1)
+        self.variable: str = variable or getattr(c_or_r, "variable", "x")
+
+    @property
+    def coeffs(self) -> Array:
+        """The coefficients, with the highest power first."""
+        return self._coeffs
+
+    @property
+    def order(self) -> int:
+        """The degree."""
+        return len(self._coeffs) - 1
+
+    @property
+    def roots(self) -> Array:
+        """Where the polynomial is zero."""
+        return roots(self)
+
+    c = coef = coefficients = coeffs
+    o, r = order, roots
+
+    def deriv(self, m: int = 1) -> poly1d:
+        """The `m`-th derivative."""
+        return polyder(self, m)
+
+    def integ(self, m: int = 1, k: Any = 0) -> poly1d:
+        """The `m`-th antiderivative, with the constants `k`."""
+        return polyint(self, m, k)
+
+    def __call__(self, val: Any) -> Any:
+        return polyval(self, val)
+
+    def __len__(self) -> int:
+        return self.order
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter(self._coeffs)
+
+    def __getitem__(self, power: int) -> Array:
+        if 0 <= power <= self.order:
+            return self._coeffs[self.order - power]
+        return creation.zeros_like(self._coeffs, shape=())[()]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        return self._coeffs.__array__(dtype, copy)
+
+    def __repr__(self) -> str:
+        return repr(self._on_the_host())
+
+    def __str__(self) -> str:
+        return str(self._on_the_host())
+
+    def _on_the_host(self) -> np.poly1d:
+        return np.poly1d(transfer.peek(self._coeffs, "printing"), variable=self.variable)
+
+    def __eq__(self, other: object) -> bool:
+        return array_equal(self._coeffs, other._coeffs) if isinstance(other, poly1d) else NotImplemented
+
+    __add__, __radd__ = polyadd, _swapped(polyadd)
+    __sub__, __rsub__ = polysub, _swapped(polysub)
+    __mul__, __rmul__ = polymul, _swapped(polymul)
+
+    def __neg__(self) -> poly1d:
+        return poly1d(-self._coeffs)
+
+    def __truediv__(self, other: Any) -> Any:
+        """By a number, a polynomial. By a polynomial, the quotient and the remainder."""
+        if arguments.is_operand(other) and not np.ndim(other):
+            return poly1d(self._coeffs / other)
+        return polydiv(self, other)
+
+    def __pow__(self, exponent: int) -> poly1d:
+        if exponent < 0 or exponent != int(exponent):
+            raise ValueError(f"poly1d: the exponent must be a whole number from 0 up, not {exponent}")
+        one = creation.ones(1, int, device=self._coeffs.device)
+        return poly1d(functools.reduce(convolve, [self._coeffs] * int(exponent), one))
