@@ -18,6 +18,7 @@ SMOOTH = [
     "np.interp(m[0], np.arange(-2, 3) + m[1] / 9, m[2]) + np.sinc(m[3]) + np.clip(m[1], -0.3, m[0])",
     "np.polyfit(m[0], m[1], 2) * np.logaddexp.reduce(m)[:3]",
     "np.histogram(np.arange(20), 3, weights=m.ravel())[0] * np.delete(m[0], [1, 2])",
+    "np.add.reduceat(m, [0, 3, 1], 1) * np.maximum.reduceat(m, [0, 2, 3], 1)",
     "np.angle(m[:2] + 1j * m[2:]) * (m[:2] * 1j).imag",
 ]
 

@@ -106,3 +106,23 @@ test_scalars_change_only_by_rebinding = agrees("""
 test_keywords_for_second_arguments = agrees("""
     np.repeat(m, repeats=2, axis=0), np.take(v, indices=k), np.take_along_axis(v, indices=k, axis=0)
 """)
+
+test_reduceat = agrees("""
+    np.add.reduceat(v, [0, 2, 3]), np.add.reduceat(v, k), np.add.reduceat(i, [1, 4], -1)
+    np.maximum.reduceat(h, [0, 2], 1), np.minimum.reduceat(c, [2, 0], axis=1), np.multiply.reduceat(z, [0, 4])
+    np.subtract.reduceat(k, [0, 3]), np.logical_or.reduceat(i, [0, 3]), np.add.reduceat(b, [0, 1])
+    np.add.reduceat(v, []), np.add.reduceat(v, range(7)), np.add.reduceat(e, [0, 1], 1)
+    np.add.reduceat(i, [0], dtype=float), np.add.reduceat(v, [0, 2, 4], out=u), u, v
+    np.add.reduceat(np.ones(5000, np.float16), [0, 4000])
+""")
+
+test_bad_segments = refuses("""
+    np.add.reduceat(v, [0, 7])
+    np.add.reduceat(v, [-1])
+    np.add.reduceat(v, u)
+    np.add.reduceat(v, [[0]])
+    np.add.reduceat(v, [0], 1)
+    np.add.reduceat(v[0], [0])
+    np.less.reduceat(v, [0])
+    np.sin.reduceat(v, [0])
+""")

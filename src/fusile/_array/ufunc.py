@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._array import assignment, creation, elementwise, folding, scans
+from fusile._array import assignment, creation, elementwise, folding, scans, segments
 from fusile._array import casting as casts
 from fusile._array.arguments import Axes
 from fusile._array.array import Array
@@ -97,6 +97,16 @@ class Ufunc:
         name = f"{self._binary('accumulate').name}.accumulate"
         result = scans.scan(self.__name__, creation.operand(name, array), axis, dtype)
         return assignment.store_result(name, out, result)
+
+    def reduceat(
+        self, array: Any, /, indices: Any, axis: int = 0, dtype: Any = None, out: Array | None = None
+    ) -> Array:
+        """`reduce` of the elements from each index up to the next, or of one element if that is no greater.
+
+        The last segment runs to the end of `axis`. It waits for the device, to check the indices.
+        """
+        result = segments.reduceat(self._binary("reduceat"), array, indices, axis, dtype)
+        return assignment.store_result(f"{self.__name__}.reduceat", out, result)
 
     def outer(self, a: Any, b: Any, /, **keywords: Any) -> Array:
         """This function of every pair of an element of `a` and one of `b`. The axes of `a` come first."""
