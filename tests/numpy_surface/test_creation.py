@@ -1,6 +1,10 @@
 """Making arrays, line by line against NumPy."""
 
+import numpy as np
+import pytest
 from parity import agrees, refuses
+
+import fusile as fs
 
 test_items_go_straight_to_the_dtype = agrees("""
     np.array([k[0], 2**63 + 5], np.uint64).tolist(), np.array([[w[0]], [2**53 + 1]], np.int64).tolist()
@@ -30,3 +34,12 @@ test_bad_input = refuses("""
     np.arange(0, np.inf)
     np.arange(np.nan)
 """)
+
+
+def test_dropping_an_imaginary_part_warns(device):
+    z, x = fs.asarray([1 + 2j, 3j]), fs.zeros(2)
+    for source in (z, list(z)):
+        with pytest.warns(np.exceptions.ComplexWarning):
+            assert fs.array(source, float).tolist() == [1, 0]
+        with pytest.warns(np.exceptions.ComplexWarning):
+            x[:] = source

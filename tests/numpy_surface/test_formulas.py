@@ -13,6 +13,9 @@ test_pointwise = agrees("""
     np.select([m > 1, m > 0], [m, 2], -1), np.select([b], [f]), np.select([i > 0], [1], 0.5)
     np.piecewise(v, [v < 0, v > 1], [np.sin, 3, lambda x: x * x]), np.piecewise(k, k > 2, [1.5])
     np.copyto(m, f, where=b); np.copyto(k, 2.7, "unsafe"); np.putmask(v, v > 0, [1, 2]); m, k, v
+    np.place(m, b, [1, 2, 3]); np.place(k, k == 2, 7.5); np.place(v, v > 9, []); m, k, v
+    np.place(m.T, b, u); m
+    np.choose(k[1:4], [u.astype("f4"), 0, 1.5]), np.choose(1, [2, 3]), np.array_equal(v, None)
     np.isclose(odd, odd), np.isclose(odd, odd + 1e-9, equal_nan=True)
     np.isclose(k, 2), np.isclose(1, v, atol=1)
     np.allclose(m, m + 1e-10), np.allclose(m, f), np.array_equal(h, h), np.array_equal(h, h, equal_nan=True)
@@ -79,6 +82,8 @@ test_bad_input = refuses("""
     np.select([b], [m, m])
     np.copyto(i, m)
     np.copyto(v, m)
+    np.place(v, v > 0, [])
+    np.place(v, b, 1)
     np.add(m, 1, out=i)
     np.add(m, 1, dtype=int)
     np.add(m, 1, out=f, casting="safe")

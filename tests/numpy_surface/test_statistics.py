@@ -62,6 +62,7 @@ test_histograms = agrees("""
     np.histogram(k, "auto"), np.histogram(long, "sqrt", (0, 1))
     np.histogram2d(long, long[::-1], (3, 4)), np.histogram2d(v, w, t, weights=w)
     np.histogram2d(v, w, 2, [[-1, 1], [0, 3]], density=True), np.histogramdd(long.reshape(-1, 4), 2)
+    np.histogram2d(f[0], f[1], 10, [[-2, 2], [0, 1]]), np.histogram2d(f[0], f[1], 2), np.quantile(m, [], 1)
     np.digitize(v, t), np.digitize(k, [1, 2, 3], True), np.digitize(k, [3, 2, 1]), np.digitize(0.5, t)
 """)
 
@@ -69,6 +70,7 @@ test_curves = agrees("""
     np.interp(m * 2, t, v), np.interp(t, t, z), np.interp(odd, t, k, -9, 9), np.interp(0.3, t, v)
     np.interp(m * 4, v, w, period=3), np.interp(k, [2], [7.0]), np.interp(k, [0, 2, 4], [1, np.inf, 1])
     np.hanning(6), np.hamming(5), np.blackman(4), np.bartlett(5), np.hanning(1), np.hanning(0)
+    np.kaiser(6, 8.6), np.kaiser(1, 2), np.kaiser(0, 2), np.kaiser(k[0], w[0])
     np.unwrap(v * 5), np.unwrap(m * 9, 4, axis=0), np.unwrap(k, period=4)
 """)
 

@@ -64,7 +64,7 @@ def asarray(
         if copy is False:
             raise ValueError(f"asarray: a {type(obj).__name__} cannot become an array without a copy")
         return transfer.upload(_host(obj, dtype), engine or arguments.engine_of(None))
-    result = found if dtype is None else elementwise.as_dtype(found, dtype)
+    result = found if dtype is None else elementwise.astype(found, dtype, copy=False)
     result = transfer.move(result, engine or found._value.engine)
     if copy is False and result is not found:
         raise ValueError(

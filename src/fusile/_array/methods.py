@@ -33,6 +33,13 @@ class Methods:
         x = self._only("round")
         return round(x.item()) if ndigits is None else x.round(ndigits)
 
+    def __trunc__(self: Any) -> int:
+        return int(self)
+
+    def is_integer(self: Any) -> bool:
+        """Whether a 0-d array holds a whole number. It waits for the device."""
+        return float(self._only("is_integer")).is_integer()
+
     def round(self, decimals: int = 0, out: Array | None = None) -> Array:
         """The elements rounded to `decimals` places. Halves go to the even digit."""
         return _namespace().round(self, decimals, out)

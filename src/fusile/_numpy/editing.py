@@ -10,7 +10,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._algorithms.addressing import out_of_bounds
-from fusile._array import Array, arguments, assignment, creation
+from fusile._array import Array, arguments, assignment, creation, elementwise
 from fusile._array.joining import concat
 from fusile._array.searching import flatnonzero, searchsorted
 from fusile._array.sorting import sort
@@ -19,7 +19,7 @@ from fusile._numpy.pointwise import choose_by, select
 from fusile._numpy.positions import confined
 from fusile._numpy.stacking import with_rank
 
-__all__ = ["apply_along_axis", "choose", "compress", "delete", "extract", "insert", "trim_zeros"]
+__all__ = ["apply_along_axis", "choose", "compress", "delete", "extract", "insert", "place", "trim_zeros"]
 
 
 def with_axis(name: str, a: Any, axis: int | None) -> tuple[Array, int]:
@@ -72,10 +72,10 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
     if index.size > 1:
         return _interleaved(x, axis, choose_by(index < 0, index + extent, index), values)
 
-    place = operator.index(index.item())
+    cut = operator.index(index.item())
     values = values if index.ndim else moveaxis(values, 0, axis)
     block = broadcast_to(values, (*x.shape[:axis], values.shape[axis], *x.shape[axis + 1 :]))
-    return concat([along(x, axis, slice(place)), block, along(x, axis, slice(place, None))], axis)
+    return concat([along(x, axis, slice(cut)), block, along(x, axis, slice(cut, None))], axis)
 
 
 def _interleaved(x: Array, axis: int, places: Array, values: Array) -> Array:
@@ -101,10 +101,28 @@ def extract(condition: Any, arr: Any) -> Array:
     return compress(condition.ravel(), arr)
 
 
+def place(arr: Array, mask: Any, vals: Any) -> None:
+    """Writes `vals` in turn, and over again if they run out, at the places where `mask` is true."""
+    if not isinstance(arr, Array):
+        raise TypeError(f"place: the destination must be a Fusile array, not {type(arr).__name__}")
+    _, mask = creation.operands("place", arr, mask)
+    if mask.size != arr.size:
+        raise ValueError(f"place: a mask of shape {mask.shape} does not fit shape {arr.shape}")
+    chosen, values = (
+        mask.reshape(arr.shape) != 0,
+        creation.asarray(vals, arr.dtype, device=arr.device).ravel(),
+    )
+    if values.size:
+        turns = (chosen.cumsum() - 1).reshape(arr.shape) % values.size
+        arr[...] = choose_by(chosen, values[turns], arr)
+    elif chosen.any():
+        raise ValueError("place: there are no values to write")
+
+
 def choose(a: Any, choices: Any, out: Array | None = None, mode: str = "raise") -> Array:
     """At each place, the element of the choice that `a` numbers. `mode` is "raise", "wrap" or "clip"."""
-    index, *options = creation.operands("choose", a, *choices)
-    index = confined("choose", index, len(options), mode)
+    engine, _, (a, *options) = elementwise.prepare("choose", (a, *choices))
+    index = confined("choose", creation.operand("choose", a, engine), len(options), mode)
     chosen = select([index == number for number in range(len(options))], options, options[0])
     return assignment.store_result("choose", out, as_scalar(chosen))
 

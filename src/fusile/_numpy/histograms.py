@@ -131,7 +131,10 @@ def histogramdd(
     limits = [None] * len(columns) if range is None else range
     if not len(bins) == len(limits) == len(columns):
         raise ValueError(f"{name}: bins and range need an entry for each of {len(columns)} coordinates")
-    edges = [_edges(name, *each) for each in zip(columns, bins, limits, strict=True)]
+    edges = [  # unlike in `histogram`, a range that is given is divided in double precision
+        _edges(name, x if ends is None else x.astype(dt.float64), count, ends)
+        for x, count, ends in zip(columns, bins, limits, strict=True)
+    ]
     weights = None if weights is None else creation.operand(name, weights, points._value.engine)
     totals = _tally(name, columns, edges, weights).astype(dt.float64, copy=False)
     return _density(totals, edges) if density else totals, edges

@@ -1,9 +1,9 @@
-"""What belongs to the host: files, iterables and settings. NumPy does the work, and arrays are moved."""
+"""What belongs to the host: files, text, iterables and settings. NumPy does the work, on copies."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ContextDecorator, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ from numpy import get_printoptions, printoptions, set_printoptions
 from fusile._array import Array
 from fusile._array.arguments import DeviceLike
 from fusile._array.creation import asarray
-from fusile._array.transfer import to_numpy
+from fusile._array.transfer import peek, to_numpy
 
 __all__ = [
-    "errstate", "frombuffer", "fromiter", "genfromtxt", "get_printoptions", "geterr", "load", "loadtxt",
-    "printoptions", "save", "savetxt", "savez", "savez_compressed", "set_printoptions", "seterr",
+    "array2string", "array_str", "errstate", "frombuffer", "fromiter", "genfromtxt", "get_printoptions",
+    "geterr", "load", "loadtxt", "printoptions", "save", "savetxt", "savez", "savez_compressed",
+    "set_printoptions", "seterr",
 ]  # fmt: skip
 
 
@@ -85,6 +86,20 @@ def genfromtxt(fname: Any, *args: Any, device: DeviceLike = None, **kwargs: Any)
     return asarray(np.genfromtxt(fname, *args, **kwargs), device=device)
 
 
+def array2string(a: Any, *args: Any, **kwargs: Any) -> str:
+    """The elements as text. The further arguments are those of `numpy.array2string`."""
+    return np.array2string(_to_print(a), *args, **kwargs)
+
+
+def array_str(a: Any, *args: Any, **kwargs: Any) -> str:
+    """What `str` gives. The further arguments are those of `numpy.array_str`."""
+    return np.array_str(_to_print(a), *args, **kwargs)
+
+
+def _to_print(a: Any) -> np.ndarray[Any, Any]:
+    return peek(a, "printing") if isinstance(a, Array) else np.asarray(a)
+
+
 def geterr() -> dict[str, str]:
     """What happens on each kind of floating-point error, which on a device is always nothing."""
     return dict.fromkeys(["divide", "over", "under", "invalid"], "ignore")
@@ -103,7 +118,9 @@ def seterr(all: str | None = None, **kinds: str | None) -> dict[str, str]:
     return geterr()
 
 
-def errstate(**kinds: str | None) -> AbstractContextManager[None]:
-    """A `with` block for `seterr`. It changes nothing, since "ignore" is all that there is."""
-    seterr(**kinds)
-    return nullcontext()
+class errstate(nullcontext[None], ContextDecorator):
+    """A `with` block or a decorator for `seterr`. It changes nothing, since "ignore" is all that there is."""
+
+    def __init__(self, **kinds: str | None) -> None:
+        super().__init__()
+        seterr(**kinds)

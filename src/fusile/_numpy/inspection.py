@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy import iterable
 
 from fusile import _dtypes as dt
 from fusile import _runtime
@@ -23,6 +24,7 @@ __all__ = [
     "iscomplexobj",
     "isrealobj",
     "isscalar",
+    "iterable",
     "may_share_memory",
     "ndim",
     "shape",

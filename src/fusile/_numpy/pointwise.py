@@ -179,6 +179,8 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bo
 
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
     """Whether the shapes and all elements are equal. It waits for the device."""
+    if a1 is None or a2 is None:
+        return a1 is a2
     a, b = creation.operands("array_equal", a1, a2)
     return a.shape == b.shape and bool(((a == b) | (isnan(a) & isnan(b)) if equal_nan else a == b).all())
 

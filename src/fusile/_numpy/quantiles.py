@@ -17,6 +17,7 @@ from fusile._array.ufuncs import ceil, floor, isnan, maximum, minimum, rint
 from fusile._fusion.layout import Shape
 from fusile._numpy.dtypes import inexact_type
 from fusile._numpy.pointwise import choose_by, clip
+from fusile._numpy.stacking import with_rank
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
 
@@ -60,7 +61,7 @@ class _Samples(NamedTuple):
         """(results, k) elements. A row in which a NaN counts, or nothing does, gives NaN."""
         # Where there is no float64, the last position of a long row may have been rounded up.
         index = minimum(maximum(positions, 0).astype(dt.int64), self.rows.shape[1] - 1)
-        found = take_along_axis(self.rows, index.reshape(-1, index.shape[-1] if index.ndim else 1), 1)
+        found = take_along_axis(self.rows, with_rank(index, 2), 1)
         if dt.kind(found.dtype) not in "fc" or self.length.ndim:
             return found
         return choose_by(isnan(self.rows[:, -1:]), math.nan, found)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fusile import _dtypes as dt
 from fusile._array import Array, creation
 from fusile._array.joining import concat
@@ -15,14 +17,15 @@ from fusile._numpy.calculus import diff
 from fusile._numpy.dtypes import result_type
 from fusile._numpy.pointwise import choose_by
 
-__all__ = ["bartlett", "blackman", "hamming", "hanning", "unwrap"]
+__all__ = ["bartlett", "blackman", "hamming", "hanning", "kaiser", "unwrap"]
 
 
 def _taper(length: int, formula: Callable[[Array], Array]) -> Array:
     """`formula` at evenly spaced points from -1 to 1."""
-    if length <= 1:
-        return creation.ones(max(length, 0))
-    return formula(creation.arange(1 - length, length, 2) / (length - 1))
+    last = float(length) - 1
+    if last <= 0:
+        return creation.ones(int(last == 0))
+    return formula(creation.arange(-last, last + 1, 2) / last)
 
 
 def hanning(M: int) -> Array:
@@ -43,6 +46,11 @@ def blackman(M: int) -> Array:
 def bartlett(M: int) -> Array:
     """The triangular window of `M` points."""
     return _taper(M, lambda t: 1 - abs(t))
+
+
+def kaiser(M: int, beta: float) -> Array:
+    """The Kaiser window of `M` points, which narrows as `beta` grows. It is computed on the host."""
+    return creation.asarray(np.kaiser(float(M), float(beta)))
 
 
 def unwrap(p: Any, discont: float | None = None, axis: int = -1, *, period: float = math.tau) -> Array:

@@ -15,13 +15,15 @@ from fusile._array.array import Array
 
 def fftfreq(n: int, d: Any = 1.0, device: DeviceLike = None, *, dtype: Any = None) -> Array:
     """The frequency of each result of `fft` for `n` samples `d` apart: zero, the positive, the negative."""
-    index = fs.arange(_count("fftfreq", n), device=device)
+    n = _count("fftfreq", n)
+    index = fs.arange(n, device=device)
     return _per_length("fftfreq", fs.where(2 * index < n, index, index - n), n * d, dtype)
 
 
 def rfftfreq(n: int, d: Any = 1.0, device: DeviceLike = None, *, dtype: Any = None) -> Array:
     """The frequency of each result of `rfft` for `n` samples `d` apart."""
-    return _per_length("rfftfreq", fs.arange(_count("rfftfreq", n) // 2 + 1, device=device), n * d, dtype)
+    n = _count("rfftfreq", n)
+    return _per_length("rfftfreq", fs.arange(n // 2 + 1, device=device), n * d, dtype)
 
 
 def fftshift(x: Any, axes: Axes = None) -> Array:
@@ -34,7 +36,8 @@ def ifftshift(x: Any, axes: Axes = None) -> Array:
     return _shifted("ifftshift", x, axes, -1)
 
 
-def _count(name: str, n: int) -> int:
+def _count(name: str, n: Any) -> int:
+    n = n.item() if isinstance(n, Array) and not n.ndim else n
     if not isinstance(n, int | np.integer) or n < 0:
         raise ValueError(f"{name}: the number of samples must be a positive integer, not {n!r}")
     return int(n)
