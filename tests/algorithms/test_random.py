@@ -255,3 +255,22 @@ def test_threads_never_share_a_draw(device):
     with ThreadPoolExecutor(4) as pool:
         draws = list(pool.map(lambda _: rng.random(), range(200)))
     assert len({x.item() for x in draws}) == 200
+
+
+def test_strings_and_objects_are_picked_as_their_indices_are(device):
+    def both(method, items, *args, **kwargs):
+        return [getattr(fs.random.default_rng(3), method)(x, *args, **kwargs) for x in (items, len(items))]
+
+    names = ["sun", "rain", "snow"]
+    for found, indices in (both("choice", names, 9, p=[0.5, 0, 0.5]), both("permutation", names)):
+        assert found.tolist() == [names[i] for i in indices.tolist()]
+    for items in (names, [len, None, abs]):
+        found, index = both("choice", items)
+        assert not isinstance(found, np.ndarray) and found == items[index]
+
+
+def test_a_list_of_arrays_is_picked_from_on_the_device(device):
+    rows, rng = list(fs.arange(6).reshape(3, 2)), fs.random.default_rng(fs.random.SeedSequence(0))
+    with fs.forbid_transfers():
+        drawn = rng.choice(rows, 3, replace=False), rng.permutation(rows)
+    assert [sorted(x.tolist()) for x in drawn] == [[[0, 1], [2, 3], [4, 5]]] * 2

@@ -36,6 +36,10 @@ def test_a_missing_name_says_what_to_do():
         _ = fs.matrix
     with pytest.raises(AttributeError, match=r"no attribute 'nonsense'$"):
         _ = fs.nonsense
+    with pytest.raises(AttributeError, match=r"'fusile\.random' has no attribute 'PCG64'.*default_rng"):
+        _ = fs.random.PCG64
+    with pytest.raises(AttributeError, match=r"numpy\.random\.zipf on the host"):
+        _ = fs.random.zipf
 
 
 def test_the_standard_finds_the_namespace(device):

@@ -3,11 +3,17 @@
 `default_rng(seed)` gives a generator. The other functions draw from a default one, which `seed` restarts.
 """
 
+import typing as _typing
+
+from numpy.random import SeedSequence
+
+from fusile import _missing
 from fusile.random._generator import Generator, RandomState, default_rng
 
 __all__ = [
     "Generator",
     "RandomState",
+    "SeedSequence",
     "beta",
     "binomial",
     "bytes",
@@ -89,3 +95,8 @@ standard_t = _default.standard_t
 triangular = _default.triangular
 uniform = _default.uniform
 weibull = _default.weibull
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        raise AttributeError(_missing.explain(name, "random"))

@@ -11,7 +11,7 @@ import numpy as np
 import fusile as fs
 from fusile import _dtypes as dt
 from fusile._algorithms import samplers
-from fusile._array import Array, arguments, assignment, creation, scans, selection, sorting
+from fusile._array import Array, arguments, assignment, creation, scans, selection, sorting, transfer
 from fusile.random._distributions import Distributions
 from fusile.random._draws import Draws, Size, State, unless, within
 
@@ -40,11 +40,17 @@ class Generator(Distributions):
             child._state = state
         return children
 
-    def permutation(self, x: Any, axis: int = 0) -> Array:
-        """A copy of `x` with its slices along `axis` in random order. A number stands for `arange(x)`."""
-        if not np.ndim(x):
-            return _shuffled(self._draws("permutation", max(operator.index(x), 0))).astype(dt.int64)
-        x = creation.operand("permutation", x)
+    def permutation(self, x: Any, axis: int = 0) -> Any:
+        """A copy of `x` with its slices along `axis` in random order. A number stands for `arange(x)`.
+
+        Strings and other objects stay on the host, in a NumPy array.
+        """
+        x = _population("permutation", x)
+        if isinstance(x, np.ndarray):
+            along = arguments.as_axis("permutation", axis, x.ndim)
+            return x.take(transfer.peek(self.permutation(x.shape[along]), "permutation"), along)
+        if isinstance(x, int):
+            return _shuffled(self._draws("permutation", max(x, 0))).astype(dt.int64)
         along = arguments.as_axis("permutation", axis, x.ndim)
         return selection.take(x, _shuffled(self._beside("permutation", x, x.shape[along])), along)
 
@@ -77,14 +83,19 @@ class Generator(Distributions):
         p: Any = None,
         axis: int = 0,
         shuffle: bool = True,
-    ) -> Array:
+    ) -> Any:
         """A sample of the slices of `a` along `axis`, or of `arange(a)`, with chances `p` or equal ones.
 
-        It is in random order, whether or not `shuffle` demands that.
+        It is in random order, whether or not `shuffle` demands that. Strings and other objects stay on the
+        host, in a NumPy array.
         """
-        x = creation.operand("choice", a) if np.ndim(a) else None
+        a = _population("choice", a)
+        if isinstance(a, np.ndarray):
+            along = arguments.as_axis("choice", axis, a.ndim)
+            return a.take(transfer.peek(self.choice(a.shape[along], size, replace, p), "choice"), along)
+        x = None if isinstance(a, int) else a
         along = 0 if x is None else arguments.as_axis("choice", axis, x.ndim)
-        population = operator.index(a) if x is None else x.shape[along]
+        population = a if x is None else x.shape[along]
         draw = self._beside("choice", p if x is None else x, size)
         count = math.prod(draw.shape)
         if count and population <= 0:
@@ -110,6 +121,15 @@ class Generator(Distributions):
         """Draws on the device of `x`, if that is an array."""
         draw = self._draws(name, size)
         return draw._replace(engine=x._value.engine) if type(x) is Array else draw
+
+
+def _population(name: str, given: Any) -> Any:
+    """A count, an array, or a NumPy array of items that no device can hold."""
+    found: Any = given if type(given) is Array else creation.on_a_device(given, None)
+    found = np.asarray(given) if found is None else found
+    if not found.ndim:
+        return operator.index(given)
+    return found if type(found) is Array or found.dtype.kind in "OSUMm" else creation.operand(name, given)
 
 
 def _shuffled(draw: Draws) -> Array:
