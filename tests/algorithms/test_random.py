@@ -274,3 +274,10 @@ def test_a_list_of_arrays_is_picked_from_on_the_device(device):
     with fs.forbid_transfers():
         drawn = rng.choice(rows, 3, replace=False), rng.permutation(rows)
     assert [sorted(x.tolist()) for x in drawn] == [[[0, 1], [2, 3], [4, 5]]] * 2
+
+
+@pytest.mark.parametrize("call", ["weibull(2)", "triangular(0, 1, 2)", "laplace()", "geometric(0.5)"])
+def test_adding_to_a_single_draw_leaves_its_other_names_alone(device, call):
+    first = total = eval(f"rng.{call}", {"rng": fs.random.default_rng(0)})
+    total += 1
+    assert total == first + 1

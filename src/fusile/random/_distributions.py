@@ -13,6 +13,7 @@ import fusile as fs
 from fusile import _dtypes as dt
 from fusile._algorithms import samplers
 from fusile._array import Array, arguments, assignment
+from fusile._array.views import as_scalar
 from fusile._integers import power_above
 from fusile.random._draws import (
     Draws,
@@ -105,7 +106,7 @@ class Distributions:
         width = unless(wrong, "triangular: needs left <= mode <= right, and left < right", right - left)
         u = self._draws("triangular", size, left, mode, right)(samplers.uniform, _REAL)
         rising, falling = fs.sqrt(u * (width * (mode - left))), fs.sqrt((1 - u) * (width * (right - mode)))
-        return fs.where(u * width < mode - left, left + rising, right - falling)
+        return as_scalar(fs.where(u * width < mode - left, left + rising, right - falling))
 
     # Normal
 
@@ -205,9 +206,8 @@ class Distributions:
     def weibull(self, a: Any, size: Size = None) -> Array:
         """Weibull with shape `a` and scale 1."""
         a = not_negative("weibull", "a", a)
-        return fs.where(
-            a == 0, 0.0, exp(log(self._draws("weibull", size, a)(samplers.exponential, _REAL)) / a)
-        )
+        x = self._draws("weibull", size, a)(samplers.exponential, _REAL)
+        return as_scalar(fs.where(a == 0, 0.0, exp(log(x) / a)))
 
     def pareto(self, a: Any, size: Size = None) -> Array:
         """Pareto's second kind, which begins at 0, with shape `a`."""
