@@ -101,3 +101,11 @@ def test_a_norm_is_one_kernel_and_does_not_overflow_half_precision(device):
 def test_multi_dot_avoids_the_large_product(device):
     column = fs.ones((1 << 20, 1), fs.float32)
     assert float(linalg.multi_dot([column, column.T, column])[5, 0]) == 1 << 20
+
+
+def test_least_squares_can_be_replayed(device):
+    a, solve = np.vander(np.arange(5.0), 2), fs.jit(fs.linalg.lstsq)
+    for b in np.random.default_rng(0).normal(size=(3, 5)):
+        found = fs.to_numpy(solve(fs.asarray(a), fs.asarray(b)))
+        for pair in zip(found, np.linalg.lstsq(a, b), strict=True):
+            np.testing.assert_allclose(*pair, 1e-10)

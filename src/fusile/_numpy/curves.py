@@ -17,7 +17,6 @@ from fusile._numpy.contractions import vecdot
 from fusile._numpy.dtypes import finfo, inexact_type, result_type
 from fusile._numpy.padding import pad
 from fusile._numpy.pointwise import choose_by, clip, select
-from fusile._runtime._native import running_loop
 
 __all__ = ["interp", "polyfit", "vander"]
 
@@ -101,8 +100,7 @@ def polyfit(
     if full:
         return fit, squares if len(x) > terms and rank == terms else squares[:0], rank, singular_values, rcond
 
-    may_wait = boundary.current() is None and running_loop() is None
-    if may_wait and transfer.to_numpy(rank) < terms:
+    if boundary.current() is None and transfer.to_numpy(rank) < terms:
         message = f"polyfit: the points barely determine a degree of {deg}. Lower it, or center x."
         warnings.warn(message, RankWarning, stacklevel=2)
     if not cov:

@@ -14,6 +14,7 @@ from fusile._array import arguments, creation, recording
 from fusile._array.array import Array
 from fusile._array.views import as_scalar
 from fusile._compiler import ops
+from fusile._fusion import boundary
 from fusile.linalg import _derivatives, _primitives
 from fusile.linalg._matrices import (
     adjoint,
@@ -89,6 +90,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     """The least x that minimizes `norm(b - a @ x)`, the squared residuals, the rank and the singular values.
 
     The residuals are empty unless `a` is tall and of full rank, so for a tall one this waits for the device.
+    Inside `fs.jit` it cannot, and a tall one always has residuals.
     """
     a, b = _promoted("lstsq", a, b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
@@ -103,7 +105,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     else:
         x = adjoint(vh) @ (fs.where(kept, 1 / s, 0)[:, None] * (adjoint(u) @ sides))
     rank = kept.sum(dtype=np.int32)
-    if m > n and fs.to_numpy(rank) == n:
+    if m > n and (boundary.current() is not None or fs.to_numpy(rank) == n):
         residuals = (abs(sides - a @ x) ** 2).sum(0)
     else:
         residuals = fs.empty_like(s, shape=0)
