@@ -132,7 +132,6 @@ test_scalars_serve_as_numbers = agrees("""
     np.fft.fftfreq(k[0], 0.5), np.fft.rfftfreq(k[4], w[0]), np.hanning(k.astype("u1")[4]), np.hamming(1.0)
 """)
 
-test_text = agrees("""
-    np.array2string(m, precision=2, separator=", "), np.array_str(v, 40, 3), np.array2string(b)
+test_helpers = agrees("""
     np.iterable(v), np.iterable(v[0]), np.iterable([1]), np.errstate(divide="ignore")(np.log)(k)
 """)

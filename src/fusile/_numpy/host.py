@@ -1,4 +1,4 @@
-"""What belongs to the host: files, text, iterables and settings. NumPy does the work, on copies."""
+"""What belongs to the host: files, iterables and settings. NumPy does the work, and arrays are moved."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from numpy import get_printoptions, printoptions, set_printoptions
 from fusile._array import Array
 from fusile._array.arguments import DeviceLike
 from fusile._array.creation import asarray
-from fusile._array.transfer import peek, to_numpy
+from fusile._array.transfer import to_numpy
 
 __all__ = [
-    "array2string", "array_str", "errstate", "frombuffer", "fromiter", "genfromtxt", "get_printoptions",
-    "geterr", "load", "loadtxt", "printoptions", "save", "savetxt", "savez", "savez_compressed",
-    "set_printoptions", "seterr",
+    "errstate", "frombuffer", "fromiter", "genfromtxt", "get_printoptions", "geterr", "load", "loadtxt",
+    "printoptions", "save", "savetxt", "savez", "savez_compressed", "set_printoptions", "seterr",
 ]  # fmt: skip
 
 
@@ -84,20 +83,6 @@ def loadtxt(fname: Any, *args: Any, device: DeviceLike = None, **kwargs: Any) ->
 def genfromtxt(fname: Any, *args: Any, device: DeviceLike = None, **kwargs: Any) -> Array:
     """The numbers in a text file with gaps. The further arguments are those of `numpy.genfromtxt`."""
     return asarray(np.genfromtxt(fname, *args, **kwargs), device=device)
-
-
-def array2string(a: Any, *args: Any, **kwargs: Any) -> str:
-    """The elements as text. The further arguments are those of `numpy.array2string`."""
-    return np.array2string(_to_print(a), *args, **kwargs)
-
-
-def array_str(a: Any, *args: Any, **kwargs: Any) -> str:
-    """What `str` gives. The further arguments are those of `numpy.array_str`."""
-    return np.array_str(_to_print(a), *args, **kwargs)
-
-
-def _to_print(a: Any) -> np.ndarray[Any, Any]:
-    return peek(a, "printing") if isinstance(a, Array) else np.asarray(a)
 
 
 def geterr() -> dict[str, str]:
