@@ -80,8 +80,6 @@ class Arithmetic:
     def _among_python_numbers(self, op: Op, operands: Sequence[Value]) -> Value:
         if op.name not in _KEEP_BOOLS:
             operands = [self.cast(x, int) if type_of(x) is bool else x for x in operands]
-        if op is ops.pow and type(operands[1]) is int and operands[1] < 0 and type_of(operands[0]) is int:
-            operands = [self.cast(operands[0], float), operands[1]]
         types = [type_of(x) for x in operands]
         if not any(type(x) is Computed for x in operands):
             folded = _fold(op, operands, types)

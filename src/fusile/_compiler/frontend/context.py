@@ -21,6 +21,7 @@ from fusile._compiler.frontend.values import (
     View,
     describe,
     is_number,
+    is_weak,
     kind_of,
     read,
     span_of,
@@ -61,16 +62,22 @@ class Context(Arithmetic):
         self.cooperative = False
 
     def apply(self, name: str, *operands: Value) -> Value:
-        if name == "pow" and type(operands[1]) is Computed and all(type_of(x) is int for x in operands):
-            # In Python the exponent's sign decides between an int and a float. Here a value has one type.
-            low, high = span_of(operands[1])
-            if low < 0 and high <= 0:
-                operands = self.cast(operands[0], float), operands[1]
+        return self.power(*operands) if name == "pow" else super().apply(name, *operands)
+
+    def power(self, base: Value, exponent: Value, written_with_minus: bool = False) -> Value:
+        """Among Python's ints the exponent's sign decides between an int and a float. Here a value has one
+        type: a float where the exponent looks negative, and else an int, for which a negative one is a fault.
+        """
+        if is_weak(base) and kind_of(base) in "bi" and type_of(exponent) is int:
+            low, high = span_of(exponent)
+            if (low < 0 and high <= 0) or (written_with_minus and type(exponent) is Computed):
+                base = self.cast(base, float)
             elif low < 0:
-                message = ["an int to the power ", operands[1], " is no int. Make the base a float"]
-                with self.into(self.branch(self.apply("less", operands[1], 0)).body):
-                    self.fault("fault", message)
-        return super().apply(name, *operands)
+                with self.into(self.branch(self.apply("less", exponent, 0)).body):
+                    self.fault(
+                        "fault", ["an int to the power ", exponent, " is no int. Make the base a float"]
+                    )
+        return super().apply("pow", base, exponent)
 
     def number(self, value: Value) -> Value:
         given, value = value, read(value)

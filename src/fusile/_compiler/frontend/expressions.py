@@ -24,7 +24,6 @@ from fusile._compiler.frontend.values import (
     is_number,
     kind_of,
     read,
-    type_of,
 )
 from fusile._errors import CompileError, KernelArgumentError
 
@@ -223,9 +222,7 @@ class Expressions(ABC):
     def visit_BinOp(self, node: ast.BinOp) -> Value:
         left, right = self.visit(node.left), self.visit(node.right)
         if isinstance(node.op, ast.Pow) and isinstance(getattr(node.right, "op", None), ast.USub):
-            left, right = self.cx.number(left), self.cx.number(right)
-            if type_of(left) is int and type_of(right) is int and type(right) is Computed:  # 10**-digits
-                left = self.cx.cast(left, float)
+            return self.cx.power(self.cx.number(left), self.cx.number(right), written_with_minus=True)
         return self.operate(node.op, left, right)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Value:
