@@ -24,7 +24,6 @@ from fusile._compiler.frontend.values import (
     Span,
     Value,
     View,
-    fits,
     full_span,
 )
 from fusile._compiler.op import Type
@@ -35,6 +34,9 @@ from fusile._kernels.binding import NARROW, Binding, placement
 
 #: Modules whose attributes nobody rebinds, so that `math.pi` is a literal.
 _STABLE_MODULES = frozenset(["math", "cmath", "numpy", "ml_dtypes", "fusile", "fusile.simt"])
+
+#: A Python int travels as the first of these whose span holds it.
+_INTEGER_CLASSES = {dt.int32: (-NARROW, NARROW), dt.int64: full_span(dt.int64), dt.uint64: (2**63, 2**64 - 1)}
 
 
 @dataclass(frozen=True)
@@ -248,14 +250,12 @@ class Path(Reference):
 
     def _integer(self, number: str) -> Value:
         value = int(self.target)
-        if not fits(dt.int64, (value, value)):
-            self._require("{0} == {1}", value)
-            return value
-        dtype, span = (
-            (dt.int32, (-NARROW, NARROW)) if abs(value) <= NARROW else (dt.int64, full_span(dt.int64))
-        )
-        self.call.require(f"{span[0]} <= {number} <= {span[1]}")
-        return self.call.number(number, value, int, dtype, self.name, span)
+        for dtype, (low, high) in _INTEGER_CLASSES.items():
+            if low <= value <= high:
+                self.call.require(f"{low} <= {number} <= {high}")
+                return self.call.number(number, value, int, dtype, self.name, (low, high))
+        self._require("{0} == {1}", value)
+        return value
 
     def _passed(self, receiver: Cell | Storage) -> None:
         self._require("{0}._value.dtype is {1}", self.target.dtype)

@@ -1,6 +1,7 @@
 """Ops on the front end's values: NumPy's rules where a dtype takes part, Python's among Python's numbers.
 
 A Python int behaves as an int64, and is computed in 32 bits wherever its span shows that they are enough.
+One that may reach 2**63 is held as a uint64, so that a hash which masks its overflow gets Python's values.
 """
 
 from __future__ import annotations
@@ -39,6 +40,9 @@ from fusile._errors import CompileError
 
 _PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 _KEEP_BOOLS = {"bitwise_and", "bitwise_or", "bitwise_xor", "where", "minimum", "maximum"}
+#: Ops for which the low 64 bits of the operands decide those of the result, whatever their signs.
+_SUMS_AND_PRODUCTS = {"add", "subtract", "multiply", "negative", "bitwise_invert"}
+_MODULAR = {*_SUMS_AND_PRODUCTS, "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift"}
 _LARGEST_FOLDED_EXPONENT = 4096
 
 
@@ -86,10 +90,32 @@ class Arithmetic:
             if folded is not None:
                 return folded
         if all(kind_of(x) in "bi" for x in operands) and int in types:
-            dtype = _integer_dtype(op, operands)
-            types = [dtype if of is int else of for of in types]
-        else:
-            types = [dtype_of(of) for of in types]
+            return self._among_python_ints(op, operands)
+        return self._weak_step(op, operands, [dtype_of(of) for of in types])
+
+    def _among_python_ints(self, op: Op, operands: Sequence[Value]) -> Value:
+        if not fits(dt.int64, *map(span_of, operands)):
+            if op is ops.divide:
+                return self.apply(op.name, *[self.cast(x, float) for x in operands])
+            if op is ops.remainder and operands[1] in (2**63, 2**64):
+                return self.apply("bitwise_and", operands[0], operands[1] - 1)
+            if op.simplifies and op is not ops.pow:  # a comparison, which is exact between any dtypes
+                return self.cast(self._with_dtypes(op, operands), bool)
+        dtype = _integer_dtype(op, operands)
+        types = [dtype if type_of(x) is int else type_of(x) for x in operands]
+        if op.name in _MODULAR:
+            operands = [self._wrapped(x, dtype) for x in operands]
+        return self._weak_step(op, operands, types)
+
+    def _wrapped(self, integer: Value, dtype: DType) -> Value:
+        if fits(dtype, span_of(integer)):
+            return integer
+        if type(integer) is Computed:
+            return self.cast(integer, dtype)
+        low, high = full_span(dtype)
+        return (integer - low) % (high - low + 1) + low
+
+    def _weak_step(self, op: Op, operands: Sequence[Value], types: list[Type]) -> Computed:
         op, operands, types = _simplified(op, operands, types)
         typed = op.resolve(tuple(types))
         return self._step(typed, operands, _PYTHON_TYPES[dt.kind(typed.output)])
@@ -163,11 +189,24 @@ def _integer_dtype(op: Op, operands: Sequence[Value]) -> DType:
         known.append(spans.result_span(op.name, known) or full_span(dt.int64))
     if op in (ops.floor_divide, ops.remainder) and fits(dt.uint32, *known):
         return dt.uint32  # needs no correction towards the floor
-    return dt.int32 if fits(dt.int32, *known) else dt.uint64 if _needs_uint64(operands) else dt.int64
+    return dt.int32 if fits(dt.int32, *known) else dt.uint64 if _is_unsigned(op, operands) else dt.int64
 
 
-def _needs_uint64(operands: Sequence[Value]) -> bool:
-    return holding(*map(span_of, operands)) is dt.uint64
+def _is_unsigned(op: Op, operands: Sequence[Value]) -> bool:
+    """Where neither 64-bit dtype holds all that may come, this takes the one that is right more often."""
+    known = [span_of(x) for x in operands]
+    if not any(map(is_beyond_int64, known)):
+        return False
+    if op.name in _SUMS_AND_PRODUCTS:
+        span = spans.result_span(op.name, known)
+        return span is not None and span[0] >= 0
+    if op.name in ("bitwise_and", "bitwise_or", "bitwise_xor") or fits(dt.uint64, *known):
+        return True
+    return is_beyond_int64(known[0]) and known[-1][1] >= 0  # as in `hash % n`
+
+
+def is_beyond_int64(span: Span) -> bool:
+    return span[1] >= 2**63
 
 
 def _simplified(

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._compiler.frontend.arithmetic import holding, promote
+from fusile._compiler.frontend.arithmetic import holding, is_beyond_int64, promote
 from fusile._compiler.frontend.context import Context
 from fusile._compiler.frontend.values import (
     Computed,
@@ -108,7 +108,10 @@ def _join_numbers(numbers: Sequence[Value], name: str, fresh: bool) -> Computed:
     dtype, span = dtype_of(common), None
     if dtype.kind in "iu":
         span = hull(*map(span_of, numbers))
-        dtype = holding(span) if common is int else dtype
+        if common is int:
+            # A hash starts from a seed that might be negative, and is unsigned after its first round.
+            unsigned = is_beyond_int64(span) and all(span_of(x)[1] >= 0 for x in numbers)
+            dtype = dt.uint64 if unsigned else holding(span)
         span = span if fits(dtype, span) else None
     if not fresh and all(type(x) is Computed and x.cell is first.cell and x.type is common for x in numbers):
         shared = [source for source in first.limits if all(source in x.limits for x in numbers)]

@@ -9,6 +9,7 @@ from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._compiler import ops
+from fusile._compiler.frontend.arithmetic import is_beyond_int64
 from fusile._compiler.frontend.containment import contain
 from fusile._compiler.frontend.context import Context, Grid, Restart
 from fusile._compiler.frontend.expressions import Unreachable
@@ -23,6 +24,7 @@ from fusile._compiler.frontend.values import (
     is_weak,
     kind_of,
     read,
+    span_of,
     term_of,
     type_of,
 )
@@ -86,6 +88,8 @@ def _attempt(cx: Context, function: Reference, variables: dict[str, Value], floa
         dtype = dtype_of(type_of(number))
         if is_weak(number) and kind_of(number) in "fc":
             dtype = floating if kind_of(number) == "f" else ops.result_type(floating, complex)
+        elif type_of(number) is int and is_beyond_int64(span_of(number)):
+            dtype = dt.uint64
         outputs.append(Cell(dtype))
         cx.copy(outputs[-1], number)
         return len(outputs) - 1
