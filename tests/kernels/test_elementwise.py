@@ -37,7 +37,9 @@ def on_host(function, *arrays):
 
 def test_a_power_of_python_ints_is_never_silently_truncated(device):
     def series(x, digits, power):
-        total = 10**-digits
+        total = 10
+        total **= -digits
+        total += 10**-digits
         for k in range(-3, 1):
             total += 2**k
         return x * total + 3**power
@@ -365,3 +367,19 @@ def test_a_gradient_is_never_lost_in_a_capture_or_a_table():
         fs.grad(lambda w: fs.elementwise(lambda v: v * w)(1.0))(fs.ones(()))
     with pytest.raises(fs.KernelArgumentError, match=r"argument 1 \(tables\)\[0\]"):
         fs.grad(lambda w: fs.elementwise(lambda tables: tables[0][1])((w,)))(fs.ones(2))
+
+
+def test_what_a_loop_sets_can_be_read_after_it_if_the_call_makes_it_run(device):
+    def escape(c, most):
+        z = 0.0
+        for i in range(most):  # noqa: B007
+            last, z = z, z * z + c
+            if z > 2:
+                break
+        return i + last
+
+    c = np.linspace(0, 1, 9)
+    for most in (20, 1):
+        assert_allclose(fs.to_numpy(fs.elementwise(escape)(fs.asarray(c), most)), on_host(escape, c, most))
+    with pytest.raises(fs.CompileError, match="`i` may be unset"):
+        fs.elementwise(escape)(fs.asarray(c), 0)

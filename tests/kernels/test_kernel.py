@@ -299,3 +299,21 @@ def test_kernels_with_no_barrier_are_vectorized_on_the_cpu():
         saxpy(2.0, fs.ones(4096, dtype="f4"), fs.ones(4096, dtype="f4"), size=4096)
         fs.synchronize()
     assert any(instruction in p.launches[-1].assembly for instruction in ("mulps", ".4s"))
+
+
+def test_rows_unpack_and_take_tuples(device):
+    @fs.kernel
+    def rotate(points, start):
+        i = fs.simt.global_id()
+        x, y, z = points[i]
+        points[i] = y, z, x
+        points[i, start:] = -points[i, 1], 7
+
+    points = fs.arange(6.0, dtype=fs.float32).reshape(2, 3)
+    rotate(points, 1, size=2)
+    assert points.tolist() == [[1, -2, 7], [4, -5, 7]]
+    with pytest.raises(fs.CompileError, match="array of length 3, not 2"):
+        rotate(points[:, :2], 1, size=2)
+    with pytest.raises(fs.KernelError, match="array of length 2, not 3"):
+        rotate(points, 0, size=2)
+        fs.synchronize()

@@ -103,7 +103,7 @@ def _wrapped(cx: Context, index: Value, extent: Value) -> Value:
 def locate(cx: Context, index: Value, extent: Value) -> tuple[Value, Value]:
     """The position that an index stands for, and whether it is in range."""
     position = _wrapped(cx, index, extent)
-    if not cx.bounds_check or _is_within(cx, index, extent):
+    if not cx.bounds_check or is_within(cx, index, extent):
         return position, True
     unsigned = dt.uint32 if holding(span_of(position), span_of(extent)) is dt.int32 else dt.uint64
     if type(position) is int and position < 0:
@@ -112,7 +112,8 @@ def locate(cx: Context, index: Value, extent: Value) -> tuple[Value, Value]:
     return position, cx.apply("less", *operands)
 
 
-def _is_within(cx: Context, index: Value, extent: Value) -> bool:
+def is_within(cx: Context, index: Value, extent: Value) -> bool:
+    """Whether an index is known to be in range. It may leave the host an assumption to check."""
     low, high = span_of(index)
     least = span_of(extent)[0]
     if -least <= low and high < least:
@@ -214,7 +215,9 @@ def _written(cx: Context, element: View, value: Value) -> Value:
             "an elementwise function cannot write to an array. Return the value, or use @fs.kernel."
         )
     if element.shape:
-        raise CompileError(f"cannot assign to {describe(element)}. Give an index for each axis.")
+        raise CompileError(
+            f"cannot assign to {describe(element)}. Give an index for each axis, or assign a tuple."
+        )
     return cx.cast(cx.number(value), element.storage.dtype)
 
 

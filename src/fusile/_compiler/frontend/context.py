@@ -49,7 +49,7 @@ class Grid:
 
 
 class Restart(Exception):
-    """Inputs have been pinned, so the translation must begin again."""
+    """Inputs have been pinned, or more may be assumed of them, so the translation must begin again."""
 
 
 class Context(Arithmetic):
@@ -60,6 +60,8 @@ class Context(Arithmetic):
         self.location = location
         self.active: list[object] = []  #: the functions that are being inlined
         self.cooperative = False
+        #: Whether the host is to check that a loop runs at all. It is asked only if a variable needs that.
+        self.counts_on_loops = False
 
     def apply(self, name: str, *operands: Value) -> Value:
         return self.power(*operands) if name == "pow" else super().apply(name, *operands)

@@ -9,7 +9,7 @@ from functools import partial, reduce
 from typing import Any
 
 from fusile._compiler.frontend import arrays, flow, library, spans
-from fusile._compiler.frontend.context import Context, is_dtype
+from fusile._compiler.frontend.context import Context, Restart, is_dtype
 from fusile._compiler.frontend.flow import RESULT, Edge, Variables
 from fusile._compiler.frontend.source import Location, Source
 from fusile._compiler.frontend.values import (
@@ -219,11 +219,14 @@ class Expressions(ABC):
             return values[0] + values[1]
         return self.cx.apply(_OPERATORS[type(op)], *map(self.cx.number, operands))
 
-    def visit_BinOp(self, node: ast.BinOp) -> Value:
-        left, right = self.visit(node.left), self.visit(node.right)
-        if isinstance(node.op, ast.Pow) and isinstance(getattr(node.right, "op", None), ast.USub):
+    def combine(self, op: ast.operator, left: Value, operand: ast.expr) -> Value:
+        right = self.visit(operand)
+        if isinstance(op, ast.Pow) and isinstance(getattr(operand, "op", None), ast.USub):
             return self.cx.power(self.cx.number(left), self.cx.number(right), written_with_minus=True)
-        return self.operate(node.op, left, right)
+        return self.operate(op, left, right)
+
+    def visit_BinOp(self, node: ast.BinOp) -> Value:
+        return self.combine(node.op, self.visit(node.left), node.right)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Value:
         if isinstance(node.op, ast.Not):
@@ -250,7 +253,11 @@ class Expressions(ABC):
     def visit_Name(self, node: ast.Name) -> Value:
         code = self.source.code
         if node.id in self.variables or node.id in code.co_varnames or node.id in code.co_cellvars:
-            return usable(self.variables.get(node.id, flow.UNSET), f"`{node.id}`")
+            value = self.variables.get(node.id, flow.UNSET)
+            if value is flow.UNSET and not self.cx.counts_on_loops:
+                self.cx.counts_on_loops = True
+                raise Restart
+            return usable(value, f"`{node.id}`")
         return self.function.variable(node.id)
 
     def visit_Tuple(self, node: ast.Tuple) -> Value:

@@ -145,6 +145,8 @@ def attribute(cx: Context, value: Value, name: str) -> Value:
 
 def items(cx: Context, value: Value) -> tuple[Value, ...]:
     value = read(value)
+    if isinstance(value, View) and value.shape:
+        raise CompileError(f"expected a tuple, not {describe(value)}. Loop over it, or over range(len(...)).")
     if not isinstance(value, tuple):
         raise cx.unexpected(value, "a tuple")
     return value

@@ -27,6 +27,7 @@ from fusile._compiler.frontend.values import (
     View,
     describe,
     hull,
+    input_of,
     read,
     span_of,
     term_of,
@@ -97,9 +98,9 @@ class Frame(Expressions):
         if isinstance(node.target, ast.Subscript):
             element = self.visit(node.target, self._element)
             old = element if element.shape else arrays.load(self.cx, element)
-            arrays.store(self.cx, element, self.operate(node.op, old, self.visit(node.value)))
+            arrays.store(self.cx, element, self.combine(node.op, old, node.value))
         else:
-            self._assign(node.target, self.operate(node.op, self.visit(node.target), self.visit(node.value)))
+            self._assign(node.target, self.combine(node.op, self.visit(node.target), node.value))
 
     def _assign(self, target: ast.expr, value: Value) -> None:
         if isinstance(target, ast.Name):
@@ -108,15 +109,42 @@ class Frame(Expressions):
             if named and not named.name:
                 named.name = target.id
         elif isinstance(target, ast.Subscript):
-            arrays.store(self.cx, self.visit(target, self._element), value)
+            self._store(self.visit(target, self._element), value)
         elif isinstance(target, ast.Tuple | ast.List):
-            items = library.items(self.cx, value)
-            if len(items) != len(target.elts):
-                raise CompileError(f"cannot unpack {describe(items)} into {len(target.elts)} names.")
-            for part, item in zip(target.elts, items, strict=True):
+            for part, item in zip(target.elts, self._unpacked(value, len(target.elts)), strict=True):
                 self._assign(part, item)
         else:
             raise CompileError("only variables and elements of arrays can be assigned in a kernel.")
+
+    def _unpacked(self, value: Value, count: int) -> Sequence[Value]:
+        value = read(value)
+        if isinstance(value, View) and value.shape:
+            self._require_length(value, count)
+            return [self._row(value, i) for i in range(count)]
+        items = library.items(self.cx, value)
+        if len(items) != count:
+            raise CompileError(f"cannot unpack {describe(items)} into {count} names.")
+        return items
+
+    def _store(self, target: View, value: Value) -> None:
+        """A tuple goes into a row, item by item."""
+        items = read(value)
+        if not (target.shape and isinstance(items, tuple)):
+            return arrays.store(self.cx, target, value)
+        self._require_length(target, len(items))
+        numbers = [item if isinstance(read(item), tuple) else self.cx.number(item) for item in items]
+        for i, number in enumerate(numbers):
+            self._store(arrays.select(self.cx, target, i), number)
+
+    def _require_length(self, view: View, count: int) -> None:
+        """A length that the call decides is checked now, and any other on the device."""
+        cx, length = self.cx, view.shape[0]
+        if type(length) is not Computed or input_of(length):
+            if (length := cx.constant(length, "the length")) != count:
+                raise CompileError(f"expected an array of length {count}, not {length}.")
+        else:
+            with cx.into(cx.branch(cx.apply("not_equal", length, count)).body):
+                cx.fault("stop", [f"ValueError: expected an array of length {count}, not ", length])
 
     def _element(self, node: ast.Subscript) -> View:
         array = read(self.visit(node.value))
@@ -218,7 +246,10 @@ class Frame(Expressions):
             self._assign(node.target, item(value))
 
         scope = Scope(True, counter.cell, tuple(map(term_of, bounds)))
-        self._repeat(node, scope, begin, surely_runs=first[1] < last[0])
+        surely_runs = first[1] < last[0] or (
+            cx.counts_on_loops and first[0] >= 0 and arrays.is_within(cx, bounds[0], bounds[1])
+        )
+        self._repeat(node, scope, begin, surely_runs)
 
     def _repeat(
         self, node: ast.For | ast.While, scope: Scope, begin: Callable[[], None], surely_runs: bool = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,12 +58,15 @@ def translate(
 ) -> Translation:
     """A kernel if there is a grid, else a scalar function, whose Python floats are returned as `floating`."""
     source = source_of(function.identity())
+    counts_on_loops = False
     while True:
         cx = Context(grid, bounds_check, Location(source, source.definition, None))
+        cx.counts_on_loops = counts_on_loops
         variables = parameters(function, *arguments())
         try:
-            with suppress(Restart):
-                return _attempt(cx, function, variables, floating)
+            return _attempt(cx, function, variables, floating)
+        except Restart:
+            counts_on_loops = cx.counts_on_loops
         except (CompileError, KernelArgumentError) as error:
             raise cx.location.mark(error).with_traceback(None) from None
         except RecursionError:
