@@ -22,6 +22,7 @@ from fusile._compiler.frontend.values import (
     View,
     describe,
     is_number,
+    is_weak,
     kind_of,
     read,
 )
@@ -217,7 +218,13 @@ class Expressions(ABC):
         values = [read(operand) for operand in operands]
         if isinstance(op, ast.Add) and all(isinstance(value, tuple) for value in values):
             return values[0] + values[1]
-        return self.cx.apply(_OPERATORS[type(op)], *map(self.cx.number, operands))
+        numbers = [self.cx.number(operand) for operand in operands]
+        are_bools = all(kind_of(x) == "b" for x in numbers) and not all(map(is_weak, numbers))
+        if are_bools and isinstance(op, ast.Add | ast.Sub):
+            raise CompileError(
+                "+ and - count bools in Python, but not in NumPy. Write int(a) + int(b) to count, or use | or ^."
+            )
+        return self.cx.apply(_OPERATORS[type(op)], *numbers)
 
     def combine(self, op: ast.operator, left: Value, operand: ast.expr) -> Value:
         right = self.visit(operand)
