@@ -222,7 +222,8 @@ class Expressions(ABC):
         are_bools = all(kind_of(x) == "b" for x in numbers) and not all(map(is_weak, numbers))
         if are_bools and isinstance(op, ast.Add | ast.Sub):
             raise CompileError(
-                "+ and - count bools in Python, but not in NumPy. Write int(a) + int(b) to count, or use | or ^."
+                "+ and - count bools in Python, but not in NumPy. "
+                "Write int(a) + int(b) to count, or use | or ^."
             )
         return self.cx.apply(_OPERATORS[type(op)], *numbers)
 
