@@ -20,6 +20,7 @@ from fusile._fusion import boundary
 from fusile._fusion.evaluation import evaluate
 from fusile._fusion.graph import base_of
 from fusile._jit import placement, signature
+from fusile._jit.captures import Captures
 from fusile._jit.placement import Pins
 from fusile._jit.recording import Recording
 from fusile._jit.signature import Signature
@@ -57,8 +58,10 @@ class Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
+        self._name = getattr(function, "__name__", "a function")
         self._recordings: dict[Hashable, Recording] = {}
         self._watchers: dict[Hashable, list[object]] = {}
+        self._captures: dict[Hashable, Captures] = {}
         self._calls = self._traces = 0
         self._latest: dict[str, str] | None = {}  #: the arguments of the last trace, until it has warned
 
@@ -81,6 +84,8 @@ class Jitted:
             recording = self._recordings.get(call.key)
         except TypeError:
             raise signature.unhashable(args, kwargs) from None
+        if not self._calls & (self._calls - 1):  # the search is slow, so it is made ever more seldom
+            self._check_captures(call.key, (args, kwargs))
         memories: list[Any] = [node.memory for node in call.nodes]
         if None in memories:
             evaluate(call.nodes)
@@ -115,21 +120,37 @@ class Jitted:
         self, key: Hashable, arguments: Arguments, arrays: list[Array], offsets: list[int], pins: Pins
     ) -> Trace:
         self._count_trace(*arguments)
+        named = signature.named_leaves(*arguments)
+        captures = Captures(self._function, named)
         trace = Trace(self._function, arguments, arrays, offsets, pins)
         if trace.error is None:
             for old in list(self._recordings)[: -MOST_RECORDINGS + 1]:
                 self._forget(old)
             self._recordings[key] = trace.recording
+            if captures.narrow(self._function, named, trace.recording.launches.held):
+                self._captures[key] = captures
             forget = functools.partial(_forget_weakly, weakref.ref(self), key)
-            leaves = _trees.flatten(arguments)[0]
             self._watchers[key] = [
-                weakref.ref(x, forget) for x in leaves if signature.is_known_by_identity(x)
+                weakref.ref(x, forget) for _, x in named if signature.is_known_by_identity(x)
             ]
         return trace
 
     def _forget(self, key: Hashable) -> None:
         self._recordings.pop(key, None)
         self._watchers.pop(key, None)
+        self._captures.pop(key, None)
+
+    def _check_captures(self, key: Hashable, arguments: Arguments) -> None:
+        captures = self._captures.get(key)
+        if captures and (name := captures.rebound(self._function, signature.named_leaves(*arguments))):
+            self._captures.pop(key, None)
+            warnings.warn(
+                f"fs.jit: {name} has been rebound, which a replay of {self._name} neither sees nor repeats. "
+                "Pass what changes as an argument and return its new value, "
+                "or write into the old array with x[...] = value.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def _count_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._traces += 1
@@ -147,7 +168,7 @@ class Jitted:
         )
         change = next(changes, "the arguments' structure, strides, aliasing or identity changed")
         warnings.warn(
-            f"fs.jit has recorded {getattr(self, '__name__', 'a function')} {self._traces} times "
+            f"fs.jit has recorded {self._name} {self._traces} times "
             f"in {self._calls} calls. This time {change}. "
             "Pass a 0-d array for a number that changes, and pad arrays to a few shapes.",
             RuntimeWarning,
