@@ -60,7 +60,13 @@ class _Optimizer(abc.ABC):
 
     def init(self, model: Any) -> _State:
         """The state before the first step. Half-precision parameters get a float32 master copy in it."""
-        parameters = _parameters(model, _trees.named(model))
+        leaves = _trees.named(model)
+        if not any(map(is_floating, leaves.values())):
+            raise TypeError(
+                f"{type(self).__name__}.init: there are no floating arrays to train in {model!r:.60}. "
+                "Make a parameter of a number with fs.asarray."
+            )
+        parameters = _parameters(model, leaves)
         slots: dict[str, _Slots] = {}
         for name, p in parameters.items():
             slots[name] = {slot: fs.zeros_like(widened(p)) for slot in self._slot_names()}
@@ -136,7 +142,12 @@ class _Optimizer(abc.ABC):
         return g.conj() if g.dtype.kind == "c" else g  # the loss rises fastest along the conjugate
 
     def _require(self, name: str, value: Any, below: float = math.inf) -> None:
-        if not (isinstance(value, int | float) or hasattr(value, "shape") or _is_schedule(value)):
+        if _is_schedule(value):
+            if name != "lr":
+                raise TypeError(
+                    f"{type(self).__name__}: only lr can be a schedule, and {name} must be a number"
+                )
+        elif not (isinstance(value, int | float) or hasattr(value, "shape")):
             raise TypeError(
                 f"{type(self).__name__}: {name} must be a number, not {value!r:.60}. "
                 "The model goes to init and update."

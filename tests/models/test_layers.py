@@ -105,6 +105,17 @@ def test_activations_and_their_slopes_are_finite_far_out():
     assert all(np.isfinite(result).all() for result in fs.to_numpy(results))
 
 
+@pytest.mark.parametrize(
+    ("f", "slopes", "curvatures"),
+    [(nn.sigmoid, [0, 0, 0.25, 0], [0, 0, 0, 0]), (nn.silu, [0, 0, 0.5, 1], [0, 0, 0.5, 0])],
+)
+def test_forward_and_second_derivatives_are_right_where_exp_overflows(f, slopes, curvatures):
+    x = fs.asarray([-1e4, -95, 0, 95], fs.float32)
+    slope = fs.grad(lambda x: f(x).sum())
+    assert_allclose(fs.to_numpy(fs.jvp(f, (x,), (fs.ones_like(x),))[1]), slopes, atol=1e-6)
+    assert_allclose(fs.to_numpy(fs.grad(lambda x: slope(x).sum())(x)), curvatures, atol=1e-6)
+
+
 def test_masked_softmax_has_a_forward_and_a_second_derivative():
     mask, weights = np.arange(20) % 3 > 0, normal(20, seed=1)
 
@@ -320,14 +331,16 @@ def test_a_query_that_sees_nothing_gives_zeros_and_no_nan():
     [
         (lambda: nn.Dense(5, 3)(normal(2, 4)), r"Dense: .*\(\.\.\., 5\).*\(5, 3\), got \(2, 4\)"),
         (lambda: nn.Chain(nn.relu, nn.LayerNorm(5))(normal(2, 1)), r"(?s)LayerNorm: .*\(2, 1\).*in layer 1"),
-        (lambda: nn.Conv(2, 4, 3)(normal(1, 2, 8, 8)), r"Conv: .*\(batch, 2, extent\).*\(1, 2, 8, 8\)"),
+        (lambda: nn.Conv(2, 4, 3)(normal(1, 2, 8, 8)), r"Conv: .*\(1, 2, 8, 8\).*size=\(3, 3\)"),
         (
             lambda: nn.Conv(2, 4, (3, 3))(normal(1, 2, 8, 2)),
             r"Conv: .*\(3, 3\) does not fit .*\(1, 2, 8, 2\)",
         ),
         (lambda: nn.Conv(3, 4, 3, groups=2), "groups=2 must divide"),
         (lambda: nn.Conv(2, 4, (3, 3), stride=(1, 1, 1)), r"Conv: stride .*\(1, 1, 1\)"),
-        (lambda: nn.MaxPool(2)(normal(1, 2, 8, 8)), r"MaxPool: .*\(2,\), got \(1, 2, 8, 8\)"),
+        (lambda: nn.MaxPool(2)(normal(1, 2, 8, 8)), r"MaxPool: .*\(1, 2, 8, 8\).*size=\(2, 2\)"),
+        (lambda: nn.MaxPool((2, 2))(fs.ones((1, 2, 8))), r"MaxPool: .*\(2, 2\), got \(1, 2, 8\)"),
+        (lambda: nn.LayerNorm((4,)), r"LayerNorm: size must be an integer, not \(4,\)"),
         (lambda: nn.BatchNorm(3)(normal(2, 4, 3)), r"BatchNorm: .*\(batch, 3, extent\).*\(2, 4, 3\)"),
         (lambda: nn.BatchNorm(3)(normal(1, 3)), "too few values"),
         (lambda: nn.LSTM(3, 5)(normal(2, 4, 3), (normal(5), normal(5))), r"LSTM: .*\(2, 5\), got \(5,\)"),

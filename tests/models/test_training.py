@@ -318,3 +318,47 @@ def test_a_function_that_is_bound_to_the_original_module_is_named(bind):
         fs.grad(lambda m: m.body(fs.asarray(X)).sum())(model)
     with warnings.catch_warnings(action="error"):
         fs.grad(lambda m: m.inner(fs.asarray(X)).sum())(model)
+
+
+@pytest.mark.parametrize("head", [lambda old: nn.Dense(4, 2), lambda old: nn.freeze(old, False)])
+def test_a_layer_that_is_not_frozen_trains_within_a_frozen_model(head):
+    model = nn.freeze(nn.Chain(nn.Dense(4, 4), nn.Dense(4, 2)))
+    model.scales = [fs.ones(2, fs.float32)]
+    model[1] = head(model[1])
+    grads = fs.grad(lambda m: (m(X) * m.scales[0]).sum())(model)
+    assert grads[0].weight is None and grads.scales == [None]
+    assert grads[1].bias.tolist() == [len(X)] * 2
+    optimizer = optim.SGD(1)
+    moved, _ = optimizer.update(model, grads, optimizer.init(model))
+    assert moved[0].weight is model[0].weight and moved[1].bias.tolist() == [-len(X)] * 2
+
+
+def test_rebinding_a_buffer_under_grad_warns():
+    class Counting(nn.Module):
+        buffers = ("calls",)
+
+        def __init__(self):
+            self.weight, self.calls = fs.ones(4, fs.float32), fs.zeros(1, fs.float32)
+
+        def __call__(self, in_place):
+            if in_place:
+                self.calls += 1
+            else:
+                self.calls = self.calls + 1
+            return self.weight.sum()
+
+    model = Counting()
+    with warnings.catch_warnings(action="error"):
+        model(False)
+        fs.grad(lambda m: m(True))(model)
+    with pytest.warns(RuntimeWarning, match=r"self.calls\[...\] = value") as caught:
+        fs.grad(lambda m: m(False))(model)
+    assert caught[0].filename == __file__ and model.calls.tolist() == [2]
+
+
+def test_what_an_optimizer_could_not_use_is_refused_at_once():
+    for numbers in (1.0, {"slope": 1.0, "offset": np.float32(0)}):
+        with pytest.raises(TypeError, match="no floating arrays to train"):
+            optim.SGD().init(numbers)
+    with pytest.raises(TypeError, match="only lr can be a schedule"):
+        optim.SGD(0.1, optim.linear_decay(0.9, 10))

@@ -44,7 +44,8 @@ def elu(x: Array, /, alpha: float = 1.0) -> Array:
 @_in_float32
 def sigmoid(x: Array, /) -> Array:
     """1 / (1 + exp(-x))."""
-    return 1 / (1 + fs.exp(-x))
+    small = fs.exp(fs.where(x < 0, x, -x))  # an overflow would give a right value, but NaN in derivatives
+    return fs.where(x < 0, small, 1) / (1 + small)
 
 
 @_in_float32

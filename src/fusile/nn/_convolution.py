@@ -64,6 +64,7 @@ class Conv(Module):
     def __call__(self, x: Any) -> Array:
         n_out, per_group, *size = self.weight.shape
         rank, depth = len(size), per_group * math.prod(size)
+        _refuse_implied_square(self, np.shape(x), tuple(size))
         x = layer_input(self, x, self.weight, ("batch", per_group * self.groups, *["extent"] * rank))
         windows = _windows(self, x, size, self.stride, self.padding, self.dilation, 0)
         batch, _, *positions = windows.shape[:-rank]
@@ -90,6 +91,7 @@ class _Pool(Module):
     def _windows(self, x: Any, fill: float) -> tuple[Array, _Shape]:
         """The windows, and the axes within one."""
         x, rank = as_floating(x), len(self.size)
+        _refuse_implied_square(self, x.shape, self.size)
         if x.ndim != 2 + rank:
             raise ValueError(
                 f"{type(self).__name__}: expected an input of shape (batch, channels{', extent' * rank}) "
@@ -139,6 +141,15 @@ def _windows(
         x = fs.pad(x, [(0, 0), (0, 0), *margins], constant_values=fill)
     every = sliding_window_view(x, spans, axis=tuple(range(2, x.ndim)))
     return every[..., *(slice(None, None, step) for step in (*stride, *dilation))]
+
+
+def _refuse_implied_square(layer: Module, shape: _Shape, size: _Shape) -> None:
+    """Elsewhere, one number for a size means a square."""
+    if len(size) == 1 and len(shape) > 3:
+        raise ValueError(
+            f"{type(layer).__name__}: a window of size {size[0]} slides along one axis, but an input of "
+            f"shape {shape} has {len(shape) - 2}. Did you mean size={size * (len(shape) - 2)}?"
+        )
 
 
 def _per_axis(layer: Module, name: str, value: Any, rank: int | None = None, least: int = 1) -> _Shape:

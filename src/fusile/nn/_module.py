@@ -7,10 +7,13 @@ them apart, while a model still lines up with its gradient and its checkpoint in
 from __future__ import annotations
 
 import textwrap
+import threading
+import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar, TypeVar
 
 from fusile import _trees, tree
+from fusile._array import recording
 from fusile._trees import Role
 from fusile.nn._operands import is_array, is_floating
 
@@ -41,6 +44,16 @@ class Module:
                 f"{cls.__name__}: a Module's attributes are its tree, so it cannot have __slots__"
             )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in type(self).buffers and vars(self).get(name, value) is not value and _is_under_grad():
+            warnings.warn(
+                f"{type(self).__name__}: fs.grad works on a copy of the model, so a new array in the buffer "
+                f"{name!r} will be lost. Write into the old one with self.{name}[...] = value.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
     def __repr__(self) -> str:
         roles = _trees.roles(self)
         arrays = {id(leaf): leaf for leaf in tree.leaves(self) if is_floating(leaf)}
@@ -69,6 +82,10 @@ def freeze(model: _Tree, on: bool = True) -> _Tree:
     if not _holds_module(model):
         raise TypeError(f"freeze: a {type(model).__name__} holds no Module. For arrays use fs.stop_gradient.")
     return _in_mode(model, "_frozen", bool(on))
+
+
+def _is_under_grad() -> bool:
+    return any(tape.thread == threading.get_ident() for tape in recording.tapes.copy())
 
 
 def _in_mode(model: _Tree, mode: str, value: bool) -> _Tree:
@@ -127,7 +144,17 @@ def _join(cls: type, data: Any, values: list[Any]) -> Any:
 
 
 def _role(module: Module, name: str) -> Role:
-    return Role.BUFFER if name in type(module).buffers else Role.FROZEN if module._frozen else Role.PARAMETER
+    """A role holds for all below it, so a frozen module lets its layers speak for themselves."""
+    if name in type(module).buffers:
+        return Role.BUFFER
+    return Role.FROZEN if module._frozen and _holds_bare_array(vars(module)[name]) else Role.PARAMETER
+
+
+def _holds_bare_array(node: Any) -> bool:
+    if isinstance(node, Module):
+        return False
+    children = _trees.children(node)
+    return is_floating(node) if children is None else any(map(_holds_bare_array, children.values()))
 
 
 _trees.register(Module, _trees.Kind(_split, _join, lambda cls, data, count: data[0], _role))

@@ -61,6 +61,8 @@ def layer_input(layer: object, x: Any, weight: Array, expected: Sequence[Any]) -
 
 def check_sizes(layer: object, **sizes: int) -> None:
     for name, size in sizes.items():
+        if not hasattr(size, "__index__"):
+            raise TypeError(f"{type(layer).__name__}: {name} must be an integer, not {size!r}")
         if operator.index(size) < 1:
             raise ValueError(f"{type(layer).__name__}: {name} must be at least 1, not {size}")
 
