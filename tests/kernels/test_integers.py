@@ -43,6 +43,11 @@ def reduced(key, n):
     return h % n + h // n % 7 + (h >> n % 64) % 5 + (h < n) + 2 * (h > -n) + 4 * (h < 2**63) + min(h, n)
 
 
+def clamped(key, n):
+    h = splitmix(key, n)
+    return max(-n, h) ^ (min(n, h) + min(h, -n) + n % (2**64 - 59) % 7)
+
+
 def uniform(key, n):
     return splitmix(key, n) / 2**64
 
@@ -52,7 +57,9 @@ def difference(key, n):
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint64])
-@pytest.mark.parametrize("f", [splitmix, xorshift, congruential, rotated, reduced, uniform, difference])
+@pytest.mark.parametrize(
+    "f", [splitmix, xorshift, congruential, rotated, reduced, clamped, uniform, difference]
+)
 def test_hashes_agree_with_python(device, f, dtype):
     assert fs.elementwise(f)(fs.asarray(KEYS, dtype), 1009).tolist() == [f(key, 1009) for key in KEYS]
 

@@ -31,6 +31,7 @@ MISTAKES = [
     ("a[i] = math.hypot((1, 2))  #!", "math.hypot cannot be called like this"),
     ("a[i] = len(str(i))  #!", "str cannot be called"),
     ("a[i] = (a[0] > 0) + (a[1] > 0)  #!", r"Write int\(a\) \+ int\(b\) to count"),
+    ("a[i] = i // 2**64  #!", "18446744073709551616 is too large here"),
     ("a[i] = nowhere  #!", "`nowhere` is not defined"),
     ("x, y = a.shape  #!", "cannot unpack a tuple of 1 into 2"),
     ("f(a)  #!", "f calls itself"),

@@ -101,6 +101,11 @@ class Arithmetic:
                 return self.apply("bitwise_and", operands[0], operands[1] - 1)
             if op.simplifies and op is not ops.pow:  # a comparison, which is exact between any dtypes
                 return self.cast(self._with_dtypes(op, operands), bool)
+            if op in (ops.minimum, ops.maximum) and not fits(dt.uint64, *map(span_of, operands)):
+                first_wins = self.apply("less" if op is ops.minimum else "greater", *operands)
+                holder = dt.int64 if op is ops.minimum else dt.uint64
+                choices = [self._wrapped(x, holder) for x in operands]
+                return self._weak_step(ops.where, [first_wins, *choices], [dt.bool_, holder, holder])
         dtype = _integer_dtype(op, operands)
         types = [dtype if type_of(x) is int else type_of(x) for x in operands]
         if op.name in _MODULAR:
@@ -202,7 +207,8 @@ def _is_unsigned(op: Op, operands: Sequence[Value]) -> bool:
         return span is not None and span[0] >= 0
     if op.name in ("bitwise_and", "bitwise_or", "bitwise_xor") or fits(dt.uint64, *known):
         return True
-    return is_beyond_int64(known[0]) and known[-1][1] >= 0  # as in `hash % n`
+    first, last = known[0], known[-1]  # as in `hash % n`, or `n % (2**64 - 59)`
+    return (is_beyond_int64(first) and last[1] >= 0) or last[0] >= 2**63
 
 
 def is_beyond_int64(span: Span) -> bool:
@@ -252,4 +258,6 @@ def _checked(convert: Callable[[Any], Any], constant: Any) -> Any:
     try:
         return convert(constant)
     except (OverflowError, ValueError) as error:
+        if type(constant) is int and not fits(dt.int64, (constant, constant)):  # NumPy speaks of a C long
+            raise CompileError(f"{constant} is too large here. Integers have at most 64 bits.") from None
         raise CompileError(f"{error}.") from None
