@@ -176,6 +176,13 @@ def test_a_label_that_is_no_class_raises(label):
     assert isinstance(caught.value, fs.KernelError)
 
 
+@pytest.mark.parametrize(("loss", "curvature"), [(nn.mse_loss, 2), (nn.huber_loss, 1)])
+def test_a_squared_error_is_curved_at_its_minimum(loss, curvature):
+    x = fs.asarray([0, 0.5], fs.float32)
+    slope = fs.grad(lambda x: loss(x, fs.zeros_like(x), "sum"))
+    assert fs.grad(lambda x: slope(x).sum())(x).tolist() == [curvature] * 2
+
+
 def test_other_losses():
     formulas = {
         nn.mse_loss: lambda x, y: (x - y) ** 2,
@@ -340,6 +347,11 @@ def test_a_query_that_sees_nothing_gives_zeros_and_no_nan():
         (lambda: nn.Conv(2, 4, (3, 3), stride=(1, 1, 1)), r"Conv: stride .*\(1, 1, 1\)"),
         (lambda: nn.MaxPool(2)(normal(1, 2, 8, 8)), r"MaxPool: .*\(1, 2, 8, 8\).*size=\(2, 2\)"),
         (lambda: nn.MaxPool((2, 2))(fs.ones((1, 2, 8))), r"MaxPool: .*\(2, 2\), got \(1, 2, 8\)"),
+        (lambda: nn.Chain(nn.LSTM(2, 3), nn.Dense(3, 1))(fs.ones((2, 2))), "Dense: .*a tuple of 2"),
+        (
+            lambda: nn.MultiHeadAttention(4, 2)(fs.ones((2, 3, 4)), mask=fs.ones((2, 3, 3), fs.bool)),
+            r"MultiHeadAttention: .*\(2, 3, 3\).*mask\[:, None\]",
+        ),
         (lambda: nn.LayerNorm((4,)), r"LayerNorm: size must be an integer, not \(4,\)"),
         (lambda: nn.BatchNorm(3)(normal(2, 4, 3)), r"BatchNorm: .*\(batch, 3, extent\).*\(2, 4, 3\)"),
         (lambda: nn.BatchNorm(3)(normal(1, 3)), "too few values"),

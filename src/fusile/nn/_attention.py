@@ -70,6 +70,11 @@ class MultiHeadAttention(Module):
         x = layer_input(self, x, weight, (..., "queries", len(weight)))
         context = x if context is None else layer_input(self, context, weight, (..., "keys", len(weight)))
         q, k, v = map(self._split, (self.query(x), self.key(context), self.value(context)))
+        if 2 < np.ndim(mask) < max(q.ndim, k.ndim) and math.prod(np.shape(mask)[:-2]) > 1:
+            raise ValueError(
+                f"MultiHeadAttention: a mask of shape {np.shape(mask)} could be for each head or for each "
+                "member of the batch. Give it all of (..., heads, queries, keys), as in mask[:, None]."
+            )
         y = attention(q, k, v, mask, causal=causal).swapaxes(-2, -3)
         return self.output(y.reshape(*y.shape[:-2], len(weight)))
 

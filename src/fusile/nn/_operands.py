@@ -44,6 +44,11 @@ def layer_input(layer: object, x: Any, weight: Array, expected: Sequence[Any]) -
 
     `expected` holds extents, names that stand for any extent, and perhaps a leading `...`.
     """
+    if isinstance(x, tuple) and any(isinstance(part, Array) for part in x):
+        raise TypeError(
+            f"{type(layer).__name__}: expected an array, got a tuple of {len(x)}. Pick one, such as the "
+            "outputs from an LSTM's (outputs, state)."
+        )
     if isinstance(x, np.ndarray) and x.dtype == np.float64:  # fewer bytes travel, and the device may lack it
         x = x.astype(weight.dtype, copy=False)
     x = as_array(x, weight)
