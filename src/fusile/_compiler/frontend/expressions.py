@@ -218,19 +218,19 @@ class Expressions(ABC):
         values = [read(operand) for operand in operands]
         if isinstance(op, ast.Add) and all(isinstance(value, tuple) for value in values):
             return values[0] + values[1]
-        numbers = [self.cx.number(operand) for operand in operands]
-        are_bools = all(kind_of(x) == "b" for x in numbers) and not all(map(is_weak, numbers))
-        if are_bools and isinstance(op, ast.Add | ast.Sub):
-            raise CompileError(
-                "+ and - count bools in Python, but not in NumPy. "
-                "Write int(a) + int(b) to count, or use | or ^."
-            )
-        return self.cx.apply(_OPERATORS[type(op)], *numbers)
+        return self.cx.apply(_OPERATORS[type(op)], *map(self.cx.number, operands))
 
     def combine(self, op: ast.operator, left: Value, operand: ast.expr) -> Value:
         right = self.visit(operand)
         if isinstance(op, ast.Pow) and isinstance(getattr(operand, "op", None), ast.USub):
             return self.cx.power(self.cx.number(left), self.cx.number(right), written_with_minus=True)
+        if isinstance(op, ast.Add | ast.Sub) and isinstance(operand, ast.Compare):
+            left, right = numbers = self.cx.number(left), self.cx.number(right)
+            if kind_of(left) == "b" and not all(map(is_weak, numbers)):
+                raise CompileError(
+                    "+ and - count bools in Python, but not in NumPy. "
+                    "Write int(a) + int(b) to count, or use | or ^."
+                )
         return self.operate(op, left, right)
 
     def visit_BinOp(self, node: ast.BinOp) -> Value:
