@@ -38,6 +38,10 @@ MOST_GRAPHS = 16  #: for each lane
 MOST_ADDRESSES = 6  #: a slot that has had more is staged, if it can be
 MOST_STAGED_BYTES = 16 << 20
 
+#: A loop that drops the GIL often, and only for an instant, can keep it from the builder for half a second.
+#: So a run that finds a graph unfinished sleeps this long.
+BUILDERS_TURN_SECONDS = 20e-6
+
 _builders = Workers("graph", 1)
 
 
@@ -211,12 +215,13 @@ class Graphs:
 
     def _collect(self, shelf: _Shelf) -> None:
         for key, (graph, job) in list(shelf.building.items()):
-            if job.poll(0):
-                job.result()
-                del shelf.building[key], shelf.sightings[key]
-                shelf.ready[key] = graph
-                if len(shelf.ready) > MOST_GRAPHS:
-                    del shelf.ready[next(iter(shelf.ready))]
+            if not job.poll(BUILDERS_TURN_SECONDS):
+                return  # they are built in order
+            job.result()
+            del shelf.building[key], shelf.sightings[key]
+            shelf.ready[key] = graph
+            if len(shelf.ready) > MOST_GRAPHS:
+                del shelf.ready[next(iter(shelf.ready))]
 
     def _stage_wanderers(self, shelf: _Shelf, key: tuple[int, ...]) -> bool:
         """Returns whether the layout has changed, which makes every graph useless."""
