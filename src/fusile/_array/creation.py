@@ -199,7 +199,9 @@ def empty(
     """An array whose elements are yet to be written."""
     engine, extents, dtype = _checked("empty", shape, dtype, device)
     memory = engine.allocate(math.prod(extents) * dtype.itemsize)
-    return _in_order("empty", own(stored(memory, dtype, extents)), order)
+    if order is not None and arguments.is_fortran("empty", order) and len(extents) > 1:
+        return own(stored(memory, dtype, extents[::-1])).T
+    return own(stored(memory, dtype, extents))
 
 
 def full(
