@@ -118,6 +118,11 @@ def constant(x: Any, dtype: DType) -> Constant:
 configure(constant=constant)
 
 
+def abs_squared(x: Array) -> Array:
+    """Not through `abs`, which would leave no curvature at zero."""
+    return x.real**2 + x.imag**2 if x.dtype in dt.COMPLEX else x * x
+
+
 def copy(a: Any) -> Array:
     """A copy in C order. It is made only when one of the two is written, or is asked for."""
     x = creation.operand("copy", a)

@@ -61,6 +61,11 @@ DIFFERENTIABLE = frozenset([*dt.FLOATS, *dt.COMPLEX])
 tapes: list[Tape] = []
 
 
+def is_under_grad() -> bool:
+    """Whether this thread has a tape open."""
+    return any(tape.thread == threading.get_ident() for tape in tapes.copy())
+
+
 def is_tracked(*values: Any) -> bool:
     """Whether a gradient that is being taken depends on one of the values."""
     return any(map(edge_to, values)) if tapes else False

@@ -182,7 +182,7 @@ def _variance(
     wide = dt.widened(ops.result_type(dtype, complex) if x.dtype in dt.COMPLEX else dtype)
     deviation = elementwise.as_dtype(x, wide) - mean(x, axes, wide, keepdims=True, where=where)
     deviation = masked(name, deviation, where, False)
-    squares = deviation.real**2 + deviation.imag**2 if wide in dt.COMPLEX else deviation * deviation
+    squares = elementwise.abs_squared(deviation)
     lost = float(ddof if correction is None else correction)
     freedom = _counted(name, x, axes, keepdims, where, wide) - lost
     freedom = builtins.max(freedom, 0) if where is True else elementwise.apply(ops.maximum, freedom, 0)

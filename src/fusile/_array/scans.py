@@ -83,9 +83,7 @@ def _cumulative(
 def scan(op_name: str, x: Array, axis: int, dtype: Any = None) -> Array:
     """What `ufunc.accumulate` gives for a binary op of the table. It is parallel if the op is associative."""
     axis = arguments.as_axis(f"{op_name}.accumulate", axis, x.ndim)
-    dtype = natural_type(op_name, x.dtype) if dtype is None else dt.canonical(dtype)
-    if (output := OPS[op_name].resolve((dtype, dtype)).output) is not dtype:
-        raise TypeError(f"{op_name}.accumulate: on {dtype} the op gives {output}, so it cannot be repeated")
+    dtype = running_type(f"{op_name}.accumulate", op_name, x, dtype)
     check_dtype(x._value.engine, dtype)
     shape = x.shape
     if not x.size or shape[axis] == 1:
@@ -103,6 +101,14 @@ def natural_type(op_name: str, dtype: DType) -> DType:
         return {"b": dt.int64, "i": dt.int64, "u": dt.uint64}.get(dt.kind(dtype), dtype)
     typed = OPS[op_name].resolve((dtype, dtype))
     return typed.output if typed.inputs[0] is typed.output else dtype
+
+
+def running_type(name: str, op_name: str, x: Array, asked: Any) -> DType:
+    """The dtype in which an op is applied to its own results, and by default the natural one."""
+    dtype = natural_type(op_name, x.dtype) if asked is None else dt.canonical(asked)
+    if (output := OPS[op_name].resolve((dtype, dtype)).output) is not dtype:
+        raise TypeError(f"{name}: on {dtype} the op gives {output}, so it cannot be repeated")
+    return dtype
 
 
 def _after(initial: int, x: Array, axis: int) -> Array:

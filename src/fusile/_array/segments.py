@@ -18,9 +18,7 @@ def reduceat(op: Op, array: Any, indices: Any, axis: int, dtype: Any) -> Array:
         raise TypeError(f"{name}: needs an axis and integer indices, got shape {x.shape} and {starts.dtype}")
     if starts.ndim != 1:
         raise ValueError(f"{name}: the indices must be a vector, not of shape {starts.shape}")
-    dtype = scans.natural_type(op.name, x.dtype) if dtype is None else dt.canonical(dtype)
-    if (output := op.resolve((dtype, dtype)).output) is not dtype:
-        raise TypeError(f"{name}: on {dtype} the op gives {output}, so it cannot be repeated")
+    dtype = scans.running_type(name, op.name, x, dtype)
 
     axis = arguments.as_axis(name, axis, x.ndim)
     lines = views.moveaxis(x, axis, 0).astype(dtype).astype(dt.widened(dtype))

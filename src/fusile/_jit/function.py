@@ -189,7 +189,6 @@ def _forget_weakly(function: weakref.ref[Jitted], key: Hashable, _: object) -> N
 
 
 def _must_run_inline(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    thread = threading.get_ident()
-    if thread in boundary.active or any(tape.thread == thread for tape in autodiff.tapes.copy()):
+    if threading.get_ident() in boundary.active or autodiff.is_under_grad():
         return True
     return autodiff.is_tracked(*_trees.flatten((args, kwargs))[0])

@@ -10,7 +10,7 @@ from numpy.linalg import LinAlgError
 
 import fusile as fs
 from fusile import _dtypes as dt
-from fusile._array import arguments, creation
+from fusile._array import arguments, creation, elementwise
 from fusile._array.arguments import Axes
 from fusile._array.array import Array
 from fusile._array.views import as_scalar
@@ -66,10 +66,7 @@ def _of_vectors(x: Array, order: float | str, axes: Shape, keepdims: bool = Fals
         return abs(x).sum(axes, keepdims=keepdims)
     if order == 0:
         return (x != 0).sum(axes, dt.real_part(x.dtype), keepdims=keepdims)
-    if order == 2:
-        powers = x.real**2 + x.imag**2 if x.dtype in dt.COMPLEX else x * x
-    else:
-        powers = abs(x) ** order
+    powers = elementwise.abs_squared(x) if order == 2 else abs(x) ** order
     total = powers.sum(axes, keepdims=keepdims)
     root = total ** (1 / order)
     return as_scalar(fs.where(total == 0, 0, root)) if order > 0 else root  # the slope at 0 is 0, not NaN

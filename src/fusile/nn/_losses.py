@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import fusile as fs
 from fusile import Array
+from fusile._array.elementwise import abs_squared
 from fusile.nn._activations import log_softmax, softplus
 from fusile.nn._operands import as_array, as_floating, is_floating, widened
 
@@ -42,7 +43,7 @@ def binary_cross_entropy(logits: Any, targets: Any, reduction: Reduction = "mean
 def mse_loss(predictions: Any, targets: Any, reduction: Reduction = "mean") -> Array:
     """The squared error."""
     x, y = _paired("mse_loss", predictions, targets)
-    return _reduced("mse_loss", _squared(x - y), reduction)
+    return _reduced("mse_loss", abs_squared(x - y), reduction)
 
 
 def l1_loss(predictions: Any, targets: Any, reduction: Reduction = "mean") -> Array:
@@ -55,13 +56,8 @@ def huber_loss(predictions: Any, targets: Any, reduction: Reduction = "mean", *,
     """Half the squared error up to `delta`, and linear beyond."""
     x, y = _paired("huber_loss", predictions, targets)
     error = abs(x - y)
-    losses = fs.where(error < delta, 0.5 * _squared(x - y), delta * (error - 0.5 * delta))
+    losses = fs.where(error < delta, 0.5 * abs_squared(x - y), delta * (error - 0.5 * delta))
     return _reduced("huber_loss", losses, reduction)
-
-
-def _squared(error: Array) -> Array:
-    """Not through `abs`, which would leave no curvature where the error is zero."""
-    return error.real**2 + error.imag**2 if error.dtype.kind == "c" else error**2
 
 
 def _paired(name: str, predictions: Any, targets: Any) -> tuple[Array, Array]:

@@ -7,13 +7,12 @@ them apart, while a model still lines up with its gradient and its checkpoint in
 from __future__ import annotations
 
 import textwrap
-import threading
 import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar, TypeVar
 
 from fusile import _trees, tree
-from fusile._array import recording
+from fusile._array.recording import is_under_grad
 from fusile._trees import Role
 from fusile.nn._operands import is_array, is_floating
 
@@ -45,7 +44,7 @@ class Module:
             )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in type(self).buffers and vars(self).get(name, value) is not value and _is_under_grad():
+        if name in type(self).buffers and vars(self).get(name, value) is not value and is_under_grad():
             warnings.warn(
                 f"{type(self).__name__}: fs.grad works on a copy of the model, so a new array in the buffer "
                 f"{name!r} will be lost. Write into the old one with self.{name}[...] = value.",
@@ -82,10 +81,6 @@ def freeze(model: _Tree, on: bool = True) -> _Tree:
     if not _holds_module(model):
         raise TypeError(f"freeze: a {type(model).__name__} holds no Module. For arrays use fs.stop_gradient.")
     return _in_mode(model, "_frozen", bool(on))
-
-
-def _is_under_grad() -> bool:
-    return any(tape.thread == threading.get_ident() for tape in recording.tapes.copy())
 
 
 def _in_mode(model: _Tree, mode: str, value: bool) -> _Tree:

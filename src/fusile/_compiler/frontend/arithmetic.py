@@ -40,8 +40,8 @@ from fusile._errors import CompileError
 
 _PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 _KEEP_BOOLS = {"bitwise_and", "bitwise_or", "bitwise_xor", "where", "minimum", "maximum"}
-#: Ops for which the low 64 bits of the operands decide those of the result, whatever their signs.
 _SUMS_AND_PRODUCTS = {"add", "subtract", "multiply", "negative", "bitwise_invert"}
+#: Ops for which the low 64 bits of the operands decide those of the result, whatever their signs.
 _MODULAR = {*_SUMS_AND_PRODUCTS, "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift"}
 _LARGEST_FOLDED_EXPONENT = 4096
 
