@@ -153,6 +153,19 @@ def test_every_half_quotient_is_the_rounded_float32_one(device):
     assert fs.all(same | (fs.isnan(found) & fs.isnan(expected)))
 
 
+@pytest.mark.parametrize("dtype", dt.HALVES, ids=str)
+@pytest.mark.parametrize("name", ["exp", "tanh"])
+def test_shortened_half_functions_are_within_one_step_everywhere(device, name, dtype):
+    host = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(host.astype(np.float64)).astype(dtype)
+    found = fs.to_numpy(getattr(fs, name)(fs.asarray(host)))
+    is_nan = np.isnan(expected.astype(np.float32))
+    np.testing.assert_array_equal(np.isnan(found.astype(np.float32)), is_nan)
+    steps = np.abs(found.view(np.uint16).astype(int) - expected.view(np.uint16))[~is_nan]
+    assert steps.max() <= 1 and steps.mean() < 0.01
+
+
 def test_complex_special_values_are_numpys(device):
     thin(device)
     z = np.array([complex(x, y) for x, y in itertools.product(SPECIALS, repeat=2)], np.complex64)

@@ -14,7 +14,7 @@ A builder is also an op namespace: `b.tanh` is the entry of the op table, with N
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -146,9 +146,10 @@ class Builder:
     def call(self, function: str, *operands: Any) -> Scalar:
         """A function of C's math library, in the type of the first operand."""
         dtype = operands[0].dtype
-        target = ir.Register(dtype)
-        self.add_statement(ir.Call(target, function, tuple(self.astype(x, dtype).operand for x in operands)))
-        return Scalar(self, dtype, target)
+        target = ir.Register(dt.widened(dtype))
+        args = tuple(self.astype(x, dtype).operand for x in operands)
+        self.add_statement(ir.Call(target, function, args, rough=dtype in dt.HALVES))
+        return self.astype(Scalar(self, target.dtype, target), dtype)
 
     def select(self, condition: Scalar, yes: Any, no: Any) -> Scalar:
         """`where` with no promotion and no rounding: both choices have one dtype, or one is a number."""
@@ -232,6 +233,10 @@ class Builder:
         finally:
             self._scopes.pop()
             self._body = outer
+
+    def provided(self, condition: Scalar | None) -> AbstractContextManager[Any]:
+        """`when`, where None stands for a condition that is known to hold."""
+        return nullcontext() if condition is None else self.when(condition)
 
     def when(self, condition: Scalar) -> AbstractContextManager[ir.If]:
         branch = ir.If(condition.operand)

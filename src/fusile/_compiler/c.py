@@ -106,6 +106,8 @@ class _Printer:
                 self.load(statement)
             case ir.Store():
                 self.store(statement)
+            case ir.Call(target, function, (x,), rough=True) if f"rough_{function}" in self.dialect.helpers:
+                self.assign(target, f"{self.dialect.helper(f'rough_{function}')}({self.value(x)})")
             case ir.Call(target, function, args):
                 self.assign(target, self.call(function, args))
             case ir.Position(target, kind, axis):
@@ -291,8 +293,11 @@ class _Printer:
                 return self.bitcast(first, dtype, compute.target.dtype)
             case "select":
                 return f"{first} ? {rest[0]} : {rest[1]}"
+            case "min" | "max" if dtype is dt.float32 and f"float_{primitive}" in self.dialect.helpers:
+                primitive = f"float_{primitive}"
             case "min" | "max":
-                return f"{first} {'<' if primitive == 'min' else '>'} {rest[0]} ? {first} : {rest[0]}"
+                nan = f" || {first} != {first}" if dtype.kind == "f" else ""
+                return f"{first} {'<' if primitive == 'min' else '>'} {rest[0]}{nan} ? {first} : {rest[0]}"
             case "neg":
                 return f"-({first})" if first.startswith("-") else f"-{first}"
             case "not":

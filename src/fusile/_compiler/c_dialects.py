@@ -66,7 +66,33 @@ static __device__ inline ushort half_div(ushort x, ushort y) {
     float estimate = a * reciprocal, remainder = fmaf(-b, estimate, a);
     return float_to_half(fabsf(remainder) > 0 ? fmaf(remainder, reciprocal, estimate) : estimate);
 }""",
+    # The instruction flushes subnormals, which bfloat16 has. The square of a root reaches them.
+    "rough_exp": """\
+static __device__ inline float rough_exp(float x) {
+    float root;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x * 0.721347520f));
+    return root * root;
+}""",
+    # Near zero the difference cancels, and there x itself is as close.
+    "rough_tanh": """\
+static __device__ inline float rough_tanh(float x) {
+    float power, reciprocal;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 2.88539008f));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(power + 1));
+    return fabsf(x) < 0.01f ? x : fmaf(-2, reciprocal, 1);
+}""",
 }
+
+for _op, _beats in {"min": "<", "max": ">"}.items():
+    _CUDA_HELPERS[f"float_{_op}"] = f"""\
+static __device__ inline float float_{_op}(float x, float y) {{
+#if __CUDA_ARCH__ >= 800
+    asm("{_op}.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+    return x;
+#else
+    return x {_beats} y || x != x ? x : y;
+#endif
+}}"""
 
 # Naming the rounding mode keeps the assembler from contracting a product with a sum.
 for _op in c_halves.ARITHMETIC:
@@ -207,7 +233,8 @@ class Cuda(Dialect):
 
     def signature(self, kernel: ir.Kernel, entry: str, buffers: list[str], names: Names) -> list[str]:
         scalars = [f"{self.type(scalar.dtype)} {names.of(scalar)}" for scalar in kernel.scalars]
-        bounds = f"__launch_bounds__({prod(kernel.group)}) " if kernel.group else ""
+        resident = f", {kernel.resident}" if kernel.resident else ""
+        bounds = f"__launch_bounds__({prod(kernel.group)}{resident}) " if kernel.group else ""
         return [f'extern "C" __global__ void {bounds}{entry}({_listed(buffers + scalars)}) {{']
 
     def vector(self, dtype: DType, count: int) -> str:

@@ -28,8 +28,8 @@ PRIMITIVES = {
     "rem": "integers only, with the sign of the dividend; the same cases are ruled out",
     "mulhi": "the high half of the product of two uint32 or uint64",
     "fma": "a * b + c on floats, rounded once where the target has the instruction",
-    "min": "integers only",
-    "max": "integers only",
+    "min": "a NaN wins, and either of two zeros may",
+    "max": "a NaN wins, and either of two zeros may",
     "and": "bools and integers",
     "or": "bools and integers",
     "xor": "bools and integers",
@@ -94,6 +94,7 @@ class Call:
     target: Register
     function: str
     args: tuple[Operand, ...]
+    rough: bool = False  #: the result is rounded to half precision, so 14 good bits will do
 
 
 @dataclass(eq=False, slots=True)
@@ -269,6 +270,7 @@ class Kernel:
     group: tuple[int, int, int] | None = None  #: the size of every group, where it is known
     faults: list[FaultSite] = field(default_factory=list)
     aliased: bool = False
+    resident: int = 0  #: a hint that this many groups on a multiprocessor will do, which frees registers
 
     def packer(self) -> struct.Struct:
         """Packs the scalars that the caller supplies."""

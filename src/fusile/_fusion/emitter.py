@@ -65,6 +65,14 @@ class Template(NamedTuple):
     scalars: list[Callable[[Geometry], int | Patch]]
 
 
+class Window(NamedTuple):
+    """A copy of the blocks that an access covers, from some position along the first axis on."""
+
+    copy: Pointer
+    first: Scalar
+    size: int  #: of a block
+
+
 class Pass(NamedTuple):
     """What one walk over a row does."""
 
@@ -81,6 +89,9 @@ class Emitter:
     def __init__(self, spec: Spec, group: int, index: DType | None = None, rows: Sequence[int] = ()) -> None:
         """`rows` are the axes along which the result of a reduction differs."""
         self.spec = spec
+        self.group = group
+        self.load_windows: dict[int, Window] = {}  #: by access
+        self.store_windows: dict[int, Window] = {}
         self.live = ancestors(spec.terms, [output.term for output in spec.outputs])
         if index is None:
             index = dt.int64 if spec.wide else dt.int32
@@ -133,7 +144,7 @@ class Emitter:
     def extent(self, axis: int) -> Scalar:
         return self._argument(f"extent{axis}", self.builder.index, lambda g: g.size(axis))
 
-    def _pointer(self, access: int) -> Pointer:
+    def pointer(self, access: int) -> Pointer:
         pattern = self.spec.patterns[access]
         name = f"array{pattern.buffer}"
         if name not in self._arguments:
@@ -176,6 +187,12 @@ class Emitter:
         quotient = b.primitive("shr", b.primitive("mulhi", wide, multiplier) + wide, shift).astype(b.index)
         return quotient, n - quotient * self._argument(f"divisor{name}", b.index, divisor)
 
+    def divide_by(self, n: Scalar, divisor: int) -> tuple[Scalar, Scalar]:
+        """The same for a known divisor, and n below 2**32."""
+        b, unsigned = self.builder, n.astype(dt.uint32)
+        quotient, rest = (b.primitive(part, unsigned, divisor).astype(b.index) for part in ("div", "rem"))
+        return quotient, rest
+
     def _stride(self, access: int, axis: int, dim: int) -> Scalar | int:
         known = self.spec.patterns[access].strides[axis][dim]
         if known is not None:
@@ -200,16 +217,26 @@ class Emitter:
 
         return b.once(("along", access, axis, position), make)
 
-    def _address(self, access: int, point: Point) -> Scalar:
+    def address(self, access: int, point: Point) -> Scalar:
+        """Axes that the point leaves out are at their origin."""
+
         def offset(geometry: Geometry) -> int | Patch:
             known = geometry.nest.accesses[access]
             return known.offset if known.shift is None else Patch(known.shift, known.offset)
 
         b, pattern = self.builder, self.spec.patterns[access]
-        parts = [self._along(pattern.like, axis, point[axis]) for axis in self._moving[access]]
+        parts = [self._along(pattern.like, a, point[a]) for a in self._moving[access] if a < len(point)]
         if pattern.has_offset:
             parts.append(self._argument(f"offset{access}", b.index, offset))
         return b.astype(_total(parts), b.index)
+
+    def _place(self, access: int, point: Point, windows: dict[int, Window]) -> tuple[Pointer, Scalar]:
+        if access not in windows:
+            return self.pointer(access), self.address(access, point)
+        copy, first, size = windows[access]
+        like = self.spec.patterns[access].like
+        within = [self._along(like, axis, point[axis]) for axis in self._moving[access] if axis]
+        return copy, _total([(point[0].flat - first) * size, *within])
 
     # Values
 
@@ -267,7 +294,7 @@ class Emitter:
         if kind is Kind.INDEX:
             return self._index(detail, point).astype(dtype)
         if kind is Kind.TABLE:
-            return self._pointer(detail)
+            return self.pointer(detail)
         reducer, folds = detail
         state = None
         for positions in itertools.product(*[self._fold_positions[fold] for fold in folds]):
@@ -287,8 +314,8 @@ class Emitter:
         axis, width = pattern.vector_axis, pattern.vector_width
         position = point[axis]
         if not position.first.packed or not 1 < width <= ACCESS_BYTES // pattern.dtype.itemsize:
-            return self._address(access, point)
-        first = self._address(access, (*point[:axis], position.first, *point[axis + 1 :]))
+            return self.address(access, point)
+        first = self.address(access, (*point[:axis], position.first, *point[axis + 1 :]))
         return first & -width | position.lane
 
     def _load(self, access: int, point: Point) -> Scalar:
@@ -307,19 +334,19 @@ class Emitter:
             if pattern.strides[moving][-1] == 0:
                 places[moving] = places[moving].first
         key = ("load", access, *[places[moving] for moving in self._moving[access]])
-        pointer = self._pointer(access)
-        return self.builder.once(key, lambda: pointer.load(self._address(access, tuple(places)), width))[lane]
+        load = partial(Pointer.load, count=width)
+        return self.builder.once(key, lambda: load(*self._place(access, tuple(places), self.load_windows)))[
+            lane
+        ]
 
     def store(self, output: Output, points: Sequence[Point], values: Sequence[Scalar]) -> None:
         """Stores at one point, or at the points of one pack."""
         if output.access is None:
             return
-        pattern, pointer = self.spec.patterns[output.access], self._pointer(output.access)
-        if len(points) == pattern.vector_width:
-            pointer.store(self._address(output.access, points[0]), values)
-            return
-        for point, value in zip(points, values, strict=True):
-            pointer[self._address(output.access, point)] = value
+        width = len(points) if len(points) == self.spec.patterns[output.access].vector_width else 1
+        for lane in range(0, len(points), width):
+            pointer, address = self._place(output.access, points[lane], self.store_windows)
+            pointer.store(address, values[lane : lane + width])
 
     def compute_and_store(
         self,

@@ -77,11 +77,17 @@ class Nest:
         return plain * max(folds, default=1)
 
     @cached_property
+    def loads(self) -> list[Access]:
+        return [self.accesses[self.terms[t].detail] for t in self.live if self.terms[t].kind is Kind.LOAD]
+
+    @cached_property
+    def stores(self) -> list[Access]:
+        return [self.accesses[output.access] for output in self.outputs if output.access is not None]
+
+    @cached_property
     def traffic(self) -> list[Access]:
         """The accesses that go to memory, the stores first."""
-        stores = [output.access for output in self.outputs if output.access is not None]
-        loads = [self.terms[term].detail for term in self.live if self.terms[term].kind is Kind.LOAD]
-        return [self.accesses[number] for number in stores + loads]
+        return self.stores + self.loads
 
     def reads(self, slot: int) -> bool:
         terms = (self.terms[term] for term in self.live)
@@ -101,6 +107,9 @@ class Nest:
         """The accesses that are large enough to matter for bandwidth."""
         largest = self.footprint(self.dominant) if self.dominant else 0
         return [access for access in self.traffic if self.footprint(access) * 8 > largest]
+
+    def streaming(self, accesses: Iterable[Access]) -> list[Access]:
+        return [access for access in accesses if access in self.streams]
 
     @property
     def has_effects(self) -> bool:

@@ -74,6 +74,8 @@ class Reducer:
         return [value, *[_extreme(dtype, "highest") for dtype in dtypes[1:]]]
 
     def merge(self, b: Builder, state: Sequence[Scalar], other: Sequence[Scalar]) -> list[Scalar]:
+        if self in (MIN, MAX) and state[0].dtype in (dt.float32, dt.float64):
+            return [b.primitive(self.name, state[0], other[0])]  # unlike the op, it is free to pick a zero
         if not self.indexed:
             return [b.apply(self.op, state[0], other[0])]
         (old, old_index), (new, new_index) = state, other

@@ -92,6 +92,10 @@ class Instructions:
         kind, first = TYPES[dtype], args[0]
         if name in _BINARY:
             return self.let(f"{_BINARY[name][_COLUMNS[dtype.kind]]} {kind} {first}, {args[1]}", hint)
+        if name in ("min", "max") and dtype.kind == "f":  # the intrinsics order zeros, at some cost
+            beats = self.let(f"fcmp {'ole' if name == 'min' else 'oge'} {kind} {first}, {args[1]}")
+            stays = self.let(f"or i1 {beats}, {self.primitive('ne', dt.bool_, dtype, [first, first])}")
+            return self.primitive("select", result, dtype, [stays, *args], hint)
         if name in _INTRINSICS:
             return self.intrinsic(_INTRINSICS[name][_COLUMNS[dtype.kind]], dtype, args)
         match name:

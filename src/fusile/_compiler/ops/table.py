@@ -262,7 +262,7 @@ def _function(
 ) -> Op:
     """An op whose real code is the C function of the same name."""
     code = {"f": _call(name), "c": on_complex} if on_complex else {"f": _call(name)}
-    return _op(name, reference, code, *formulas, cost=cost)
+    return _op(name, reference, code, *formulas, cost=cost, widens=False)
 
 
 def _logarithm(base: float) -> Code:

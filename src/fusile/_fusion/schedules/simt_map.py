@@ -2,17 +2,22 @@
 
 Aligned operands move 16 bytes an item. Otherwise an item takes a few elements, a group apart.
 In a stencil or a product of small matrices they are a strip of one column, which shares loads and divisions.
+Small matrices that cannot be moved that wide where they lie are staged.
 Operands that run across the output's rows are turned in shared memory, a tile at a time.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
 from fusile._compiler.pointer import ACCESS_BYTES
+from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Emitter, Position, Template, pack
 from fusile._fusion.nest import Kind, Nest
+from fusile._fusion.operations import FOLD_LIMIT
+from fusile._fusion.schedules import staging
 from fusile._fusion.schedules.launch import Launch
 from fusile._fusion.spec import Axes, Spec, is_aligned, separate, strides_along
 from fusile._integers import ceil_div, log2, power_below
@@ -26,6 +31,15 @@ UNROLL_BUDGET = 2048
 #: Rows of a column that an item takes.
 STRIP = 8
 
+#: Neighbouring planes of a stencil that a group takes, so that it finds most of what they share in its cache.
+PLANES = 4
+
+#: Rows of a small product that an item takes together, to load the other operand once for them.
+PRODUCT_ROWS = 2
+
+#: The most results that an item computes from what its group has staged.
+STAGED_ITEMS = 16
+
 
 class Flat(NamedTuple):
     group: int
@@ -37,6 +51,15 @@ class Strips(NamedTuple):
     group: int
     items: int  #: rows that an item takes
     adjacent: bool  #: else they are spread evenly over all rows
+    width: int  #: columns that an item takes
+    planes: int  #: that a group takes
+
+
+class Staged(NamedTuple):
+    group: int
+    positions: int  #: along the first axis that a group takes
+    inner: tuple[int, ...]  #: the extents of the other axes
+    loads: tuple[staging.Block, ...]
 
 
 class Tiled(NamedTuple):
@@ -73,9 +96,16 @@ def schedule(nest: Nest, limits: Limits) -> Launch:
         return tiled
     axes = [nest.kept]
     width = pack_width(nest, axes, 0, ragged=True)
-    if width == 1 and (strips := _strips(nest, group)):
-        return strips
+    if len(nest.kept) > 1 and not nest.has_effects:
+        if width > 1:
+            special = _product_strips(nest, group, width)
+        else:
+            special = _staged(nest, limits, group) or _strips(nest, group)
+        if special:
+            return special
     in_flight = width * max((access.dtype.itemsize for access in nest.streams), default=4)
+    if width > 4 and nest.cost >= 16:  # an item is long at work on so many elements
+        in_flight //= 2
     items = min(max(ACCESS_BYTES // in_flight, 1), 4, power_below(UNROLL_BUDGET // (nest.cost * width)))
     options = Flat(group, width, items if nest.kept else 1)
     grid = ceil_div(nest.size(nest.kept), group * width * options.items)
@@ -101,7 +131,7 @@ def _build_flat(spec: Spec, options: Flat) -> Template:
 
 def _strips(nest: Nest, group: int) -> Launch | None:
     kept = nest.kept
-    if len(kept) < 2 or nest.has_effects or STRIP * nest.cost > UNROLL_BUDGET:
+    if STRIP * nest.cost > UNROLL_BUDGET:
         return None
     # Neighbouring rows of a stencil read much the same, which one item then finds in the nearest cache.
     walks = Counter((access.slot, access.strides) for access in nest.streams)
@@ -112,32 +142,90 @@ def _strips(nest: Nest, group: int) -> Launch | None:
         down -= 1
     if not (is_stencil or nest.folds) or nest.extents[kept[down]] < 4 * STRIP:
         return None
-    axes = [kept[:down], [kept[down]], kept[down + 1 :]]
+    deep = is_stencil and down and nest.extents[kept[down - 1]] >= 4 * PLANES and group >= 32 * PLANES
+    return _strip_launch(
+        nest, down, Strips(group, STRIP // 2 if deep else STRIP, is_stencil, 1, PLANES if deep else 1)
+    )
+
+
+def _product_strips(nest: Nest, group: int, width: int) -> Launch | None:
+    *_, rows, columns = nest.kept
+    shared = [a for a in nest.loads if not a.strides[rows] and any(a.strides[dim] for dim in nest.folds)]
+    fits = nest.extents[rows] % PRODUCT_ROWS == nest.extents[columns] % width == 0
+    if (
+        not shared
+        or not fits
+        or nest.size(nest.folds) < 8
+        or PRODUCT_ROWS * width * nest.cost > UNROLL_BUDGET
+    ):
+        return None
+    return _strip_launch(nest, len(nest.kept) - 2, Strips(group, PRODUCT_ROWS, True, width, 1))
+
+
+def _strip_launch(nest: Nest, down: int, options: Strips) -> Launch:
+    group, items, _, width, planes = options
+    axes = [nest.kept[:down], [nest.kept[down]], nest.kept[down + 1 :]]
     outer, rows, columns = map(nest.size, axes)
-    strips = ceil_div(rows, STRIP)
-    count = outer * strips * columns
-    spec, geometry = separate(nest, axes, {"strips": strips, "count": count})
-    grid = (ceil_div(count, group), 1, 1)
-    return Launch(_build_strips, Strips(group, STRIP, is_stencil), spec, geometry, grid)
+    sizes = {"strips": ceil_div(rows, items), "packs": columns // width}
+    sizes["count"] = ceil_div(outer, planes) * sizes["strips"] * sizes["packs"]
+    grid = (ceil_div(sizes["count"], group // planes), 1, 1)
+    return Launch(_build_strips, options, *separate(nest, axes, sizes, 2, width), grid)
 
 
 def _build_strips(spec: Spec, options: Strips) -> Template:
-    group, items, adjacent = options
+    group, items, adjacent, width, planes = options
     emitter = Emitter(spec, group)
-    b, rows = emitter.builder, emitter.extent(1)
-    item = b.global_id()
-    with b.when(item < emitter.size("count")):
-        strip, column = emitter.divide(item, "columns", lambda g: g.size(2))
-        before, after = ORIGIN, Position(column)
-        if spec.ranks[0]:
-            outer, strip = emitter.divide(strip, "strips", lambda g: g.sizes["strips"])
-            before = Position(outer)
+    b, rows, run = emitter.builder, emitter.extent(1), group // planes
+    local = b.position("local_id")
+    item = b.position("group_id") * run + (local & (run - 1))
+    strip, column = emitter.divide(item, "packs", lambda g: g.sizes["packs"])
+    before, after, exists = ORIGIN, pack(column * width, width), item < emitter.size("count")
+    if spec.ranks[0]:
+        outer, strip = emitter.divide(strip, "strips", lambda g: g.sizes["strips"])
+        if planes > 1:
+            outer = outer * planes + (local >> log2(run))
+            exists &= outer < emitter.extent(0)
+        before = Position(outer)
+
+    def visit(*rows: Scalar) -> None:
+        packs = [[(before, row, position) for position in after] for row in map(Position, rows)]
+        emitter.compute_and_store(spec.outputs, packs)
+
+    with b.when(exists):
         first, step = (strip * items, 1) if adjacent else (strip, emitter.size("strips"))
         with b.when(first + step * (items - 1) < rows) as whole:
-            points = [(before, Position(first + step * k), after) for k in range(items)]
-            emitter.compute_and_store(spec.outputs, [[point] for point in points])
+            visit(*[first + step * k for k in range(items)])
         with b.otherwise(whole), b.range(first, rows, step, unroll=1) as row:
-            emitter.compute_and_store(spec.outputs, [[(before, Position(row), after)]])
+            visit(row)
+    return emitter.finish()
+
+
+def _staged(nest: Nest, limits: Limits, group: int) -> Launch | None:
+    for split in range(1, len(nest.kept) if nest.folds else 0):
+        outer, inner = nest.kept[:split], nest.kept[split:]
+        loads = staging.blocks_of(nest, nest.streaming(nest.loads), outer)
+        if not loads or any(nest.extents[dim] > FOLD_LIMIT for dim in inner):
+            continue
+        count = staging.count_for(nest, loads, group * STAGED_ITEMS // nest.size(inner), limits)
+        if 0 < count <= nest.size(outer) // limits.cores:
+            options = Staged(group, count, tuple(nest.extents[dim] for dim in inner), loads)
+            spec, geometry = separate(nest, [outer, *([dim] for dim in inner)], {})
+            return Launch(_build_staged, options, spec, geometry, (ceil_div(nest.size(outer), count), 1, 1))
+    return None
+
+
+def _build_staged(spec: Spec, options: Staged) -> Template:
+    group, count, inner, loads = options
+    emitter = Emitter(spec, group)
+    b, stage = emitter.builder, staging.Stage(emitter, count, loads, ())
+    stage.fill()
+    results = b.minimum(emitter.extent(0) - stage.first, count) * math.prod(inner)
+    with b.range(b.position("local_id"), results, group, unroll=4) as rest:
+        point: list[Position] = []
+        for extent in reversed(inner):
+            rest, coordinate = emitter.divide_by(rest, extent)
+            point.insert(0, Position(coordinate))
+        emitter.compute_and_store(spec.outputs, [[(Position(stage.first + rest), *point)]])
     return emitter.finish()
 
 
@@ -162,6 +250,7 @@ def _build_tiled(spec: Spec, options: Tiled) -> Template:
     group, side, turned = options
     emitter = Emitter(spec, group)
     b = emitter.builder
+    b.kernel.resident = 4 if side > 32 else 0  # or half of the loads wait for registers until the barrier
     rows, columns = emitter.extent(0), emitter.extent(1)
     tile_row, tile_column = emitter.divide(b.position("group_id"), "tiles", lambda g: g.sizes["tiles"])
     top, left = tile_row * side, tile_column * side

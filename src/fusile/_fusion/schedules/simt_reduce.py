@@ -3,6 +3,7 @@
 A group is a rectangle of work-items: several rows, and several *lanes* that share each row. Whichever
 of the two runs along memory varies fastest. A short row stays in registers from one pass to the next;
 a long one is looped over, and cut into parts when there are too few rows to fill the device.
+A very short row that is written too belongs to one item, and is staged.
 The order of combination depends on the sizes alone, so results repeat bit for bit.
 """
 
@@ -12,12 +13,12 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusile import _dtypes as dt
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar, Variable
 from fusile._fusion.emitter import ORIGIN, Emitter, Pass, Position, Template, pack
 from fusile._fusion.nest import Nest, Output
-from fusile._fusion.operations import Reducer
+from fusile._fusion.operations import FOLD_LIMIT, Reducer
+from fusile._fusion.schedules import staging
 from fusile._fusion.schedules.launch import Launch
 from fusile._fusion.schedules.simt_map import UNROLL_BUDGET, group_size, pack_width
 from fusile._fusion.spec import Spec, separate
@@ -34,6 +35,10 @@ OCCUPANCY = 2048
 
 #: The most elements of a row that one item keeps in registers.
 REGISTER_ELEMENTS = 32
+
+#: The same for one stream of 32-bit words that has a multiprocessor to itself. An item then has 64 registers,
+#: and needs a dozen for other things. Rows of narrower words are read again faster from the cache.
+LONG_ROW_ELEMENTS = 52
 
 #: What one item takes of a long row, where there are lanes enough. Half or twice as much is 5% slower.
 SHARE_BYTES = 64
@@ -54,42 +59,73 @@ class Options(NamedTuple):
     rows: int
     width: int  #: neighbours that an item takes together, along the fastest of the two
     items: int  #: packs of a row that an item takes, or 0 for a loop
+    inside: int  #: those of them that lie within the shortest row that gets these options
     warp: int  #: items that can shuffle, or 0
+    staged: tuple[tuple[staging.Block, ...], tuple[staging.Block, ...]] | None = None  #: loads and stores
 
 
 def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
     along = nest.reduces_innermost
     width = pack_width(nest, [nest.kept, nest.reduced], REDUCED if along else ROWS)
+    if along and may_unroll and (staged := _staged(nest, limits, width)):
+        return staged
+    options = (_along if along else _across)(nest, limits, width)
+    loads = [access.dtype.itemsize for access in nest.streaming(nest.loads)]
+    most = LONG_ROW_ELEMENTS if options.lanes == LONG_ROW_LANES and loads == [4] else REGISTER_ELEMENTS
+    elements = options.items * width
+    if may_unroll and elements <= most and elements * nest.cost <= 2 * UNROLL_BUDGET:
+        return options
+    return options._replace(items=0, inside=0)
+
+
+def _staged(nest: Nest, limits: Limits, width: int) -> Options | None:
+    """A row whose length is a power of two moves well enough as it is, and would crowd a few banks."""
+    length = nest.size(nest.reduced)
+    if length > FOLD_LIMIT or length == power_above(length) or not nest.kept or nest.has_effects:
+        return None
+    loads, stores = (staging.blocks_of(nest, nest.streaming(x), nest.kept) for x in (nest.loads, nest.stores))
+    if loads is None or not stores or length * nest.cost > UNROLL_BUDGET:
+        return None
+    rows = staging.count_for(nest, loads + stores, group_size(limits), limits)
+    if not 64 <= rows <= nest.size(nest.kept) // limits.cores:
+        return None
+    items = length // width
+    return Options(True, 1, rows, width, items, items, limits.warp, (loads, stores))
+
+
+def _along(nest: Nest, limits: Limits, width: int) -> Options:
     length, group = power_above(nest.size(nest.reduced)), group_size(limits)
-    if along:
-        widest = max((access.dtype.itemsize for access in nest.streams), default=4)
-        most_elements = min(max(SHARE_BYTES // widest, 8), REGISTER_ELEMENTS)
-        short = length <= 128 and not nest.revisits  # a row that is revisited has more shuffles to pay for
-        share = max(width, 4 if short else 8 if length <= 512 else most_elements)
-        most = group
-        if nest.revisits and limits.warp:  # other compilers may not fit a large group's registers
-            most = group_size(limits, 512 if length <= 512 * REGISTER_ELEMENTS else LONG_ROW_LANES)
-        # With fewer lanes a warp's stores to short rows are scattered, and take up to three times as long.
-        fewest = min(4, length // width) if nest.revisits and length >= 8 else 1
-        lanes = min(max(length // share, fewest, 1), most)
+    widest = max((access.dtype.itemsize for access in nest.streams), default=4)
+    share = 8 if length <= 256 else min(max(SHARE_BYTES // widest, 8), REGISTER_ELEMENTS)
+    lanes = max(length // max(share, width), 1)
+    if not nest.revisits:
+        lanes = min(lanes, group)
         items = max(length // (lanes * width), 1)
-        if nest.revisits:  # items that lie past the row's end would be worked on for nothing
-            step = max(items // 8, 1)
-            items = ceil_div(nest.size(nest.reduced), lanes * width * step) * step
-    else:
-        packs = ceil_div(nest.extents[nest.kept[-1]], width)
-        side_by_side = min(power_above(packs), 32, group)
-        many_idle = -packs % side_by_side * 8 > packs
-        if many_idle and packs <= min(EXACT_ROWS, group) and length >= 1 << 16:
-            most = group_size(limits, 512) if limits.warp else group
-            return Options(along, power_below(most // packs), packs, width, items=0, warp=0)
-        missing = ceil_div(limits.cores * OCCUPANCY * width, nest.size(nest.kept))
-        wanted = group if side_by_side < 8 else power_above(missing)
-        lanes = min(group // side_by_side, max(length // 8, 1), wanted)
-        items = length // lanes
-    elements = items * width
-    unroll = may_unroll and elements <= REGISTER_ELEMENTS and elements * nest.cost <= 2 * UNROLL_BUDGET
-    return Options(along, lanes, max(group // lanes, 1), width, items if unroll else 0, limits.warp)
+        return Options(True, lanes, group // lanes, width, items, items // 2, limits.warp)
+
+    if length >= 8:  # with fewer lanes a warp's stores are scattered, and take up to three times as long
+        lanes = max(lanes, min(8 if width == 1 and length > 16 else 4, length // width))
+    if lanes > limits.warp > 0:  # rows that share a barrier would wait for each other
+        group = group_size(limits, min(lanes, 512 if length <= 512 * REGISTER_ELEMENTS else LONG_ROW_LANES))
+    lanes = min(lanes, group)  # with no warps, the compiler may not fit a large group's registers
+    step = min(max(length // (lanes * width * 8), 1), 4)  # so that few items lie past the row's end
+    items = ceil_div(nest.size(nest.reduced), lanes * width * step) * step
+    return Options(True, lanes, group // lanes, width, items, items - step, limits.warp)
+
+
+def _across(nest: Nest, limits: Limits, width: int) -> Options:
+    length, group = power_above(nest.size(nest.reduced)), group_size(limits)
+    packs = ceil_div(nest.extents[nest.kept[-1]], width)
+    side_by_side = min(power_above(packs), 32, group)
+    many_idle = -packs % side_by_side * 8 > packs
+    if many_idle and packs <= min(EXACT_ROWS, group) and length >= 1 << 16:
+        most = group_size(limits, 512) if limits.warp else group
+        return Options(False, power_below(most // packs), packs, width, items=0, inside=0, warp=0)
+    missing = ceil_div(limits.cores * OCCUPANCY * width, nest.size(nest.kept))
+    wanted = group if side_by_side < 8 else power_above(missing)
+    lanes = min(group // side_by_side, max(length // 8, 1), wanted)
+    items = length // lanes
+    return Options(False, lanes, group // lanes, width, items, items // 2, limits.warp)
 
 
 def _groups(nest: Nest, options: Options) -> int:
@@ -129,8 +165,7 @@ class _Kernel:
         b = self.b = self.emitter.builder
         self.item = b.position("local_id")
         fastest = options.lanes if options.along else options.rows
-        unsigned = self.item.astype(dt.uint32)
-        fast, slow = (b.primitive(part, unsigned, fastest).astype(b.index) for part in ("rem", "div"))
+        slow, fast = self.emitter.divide_by(self.item, fastest)
         self.lane, place = (fast, slow) if options.along else (slow, fast)
         row_width, self.width = (1, options.width) if options.along else (options.width, 1)
 
@@ -151,8 +186,16 @@ class _Kernel:
             start = emitter.size("part_length") * self.part.flat
             first, stop = start + first, b.minimum(start + emitter.size("part_length"), stop)
         starts = [first + step * item for item in range(options.items)]
-        packs = [(pack(b.minimum(start, stop - self.width), self.width), start < stop) for start in starts]
+        packs: list[tuple[list[Position], Scalar | None]] = [
+            (pack(start, self.width), None)
+            if item < options.inside
+            else (pack(b.minimum(start, stop - self.width), self.width), start < stop)
+            for item, start in enumerate(starts)
+        ]
 
+        stage = options.staged and staging.Stage(emitter, options.rows, *options.staged)
+        if stage:
+            stage.fill()
         passes, row_outputs = emitter.passes([REDUCED])
         for number, each in enumerate(passes):
             totals = {
@@ -173,6 +216,8 @@ class _Kernel:
             for (row, reduction), total in totals.items():
                 self.states[row][reduction] = self._across_lanes(self.spec.terms[reduction].detail, total)
         self._store(row_outputs, [ORIGIN], self.has_row & (self.lane == 0))
+        if stage:
+            stage.flush()
         return emitter.finish()
 
     def _loop(self, each: Pass, first: Scalar, stop: Scalar, totals: Totals, backwards: bool) -> None:

@@ -1,0 +1,94 @@
+"""Shapes that a GPU has a schedule of their own for, with ends that do not come out even."""
+
+import numpy as np
+import pytest
+from checks import assert_close, assert_same, pair
+from thinning import thin
+
+import fusile as fs
+
+
+def enough(device, per_core):
+    """A count that fills the device, and leaves the last group short."""
+    return per_core * device._engine.limits.cores + 37
+
+
+def run(device, result, staged):
+    with fs.profile() as profile:
+        fs.synchronize(result)
+    (launch,) = profile.launches
+    assert ("staged" in launch.source) == (staged and device._engine.limits.simt)
+    return result
+
+
+def centred(x):
+    return x - x.max(-1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype"), [(3, "float32"), (10, "float32"), (12, "float16"), (7, "int8"), (6, "float64")]
+)
+def test_very_short_rows(device, length, dtype):
+    thin(device, keep=length in (7, 10))
+    host, x = pair((enough(device, 256), length), dtype)
+    scales, y = pair(length, dtype)
+    top = x.max(-1, keepdims=True)
+    run(device, [top, found := (x - top) * y], staged=True)
+    assert_same(found, centred(host) * scales)
+    assert_same(top, host.max(-1, keepdims=True))
+
+
+@pytest.mark.parametrize(("window", "staged"), [(np.s_[2:], True), (np.s_[1:], False), (np.s_[:, 1:], False)])
+def test_short_rows_of_a_view(device, window, staged):
+    host, x = pair((enough(device, 256), 10))
+    top = x[window].max(-1, keepdims=True)
+    assert_same(run(device, [top, x[window] - top], staged)[1], centred(host[window]))
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "dtype"),
+    [
+        ((7, 5), (5, 7), "float32"),
+        ((15, 15), (15, 15), "float32"),
+        ((3, 3), (3, 3), "int16"),
+        ((5, 3), (3, 3), "complex64"),
+    ],
+)
+def test_small_odd_matrices(device, left, right, dtype):
+    thin(device, keep=dtype == "float32")
+    count = enough(device, 256)
+    (a, x), (b, y) = pair((count, *left), dtype), pair((count, *right), dtype, seed=1)
+    assert_close(run(device, x @ y + 1, staged=True), a @ b + 1)
+    assert_close(run(device, x[16:] @ x[:-16].mT, staged=True), a[16:] @ a[:-16].mT)
+    assert_close(run(device, x[1:] @ y[1:], staged=False), a[1:] @ b[1:])
+
+
+def test_points_times_a_matrix_for_each_batch(device):
+    (a, x), (b, y) = pair((enough(device, 2), 601, 3)), pair((enough(device, 2), 3, 3))
+    assert_close(run(device, x @ y, staged=True), a @ b)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(16, 16, 16), (6, 8, 12), (5, 8, 4)])
+def test_small_matrices_with_whole_packs(device, m, k, n):
+    (a, x), (b, y) = pair((101, m, k)), pair((101, k, n), seed=1)
+    assert_close(run(device, x @ y, staged=False), a @ b)
+
+
+@pytest.mark.parametrize("shape", [(21, 45, 37), (2, 19, 35, 41)])
+def test_a_stencil_in_three_dimensions(device, shape):
+    def sides(u):
+        planes = u[..., :-2, 1:-1, 1:-1] - u[..., 2:, 1:-1, 1:-1]
+        return planes + u[..., 1:-1, :-2, 1:-1] * u[..., 1:-1, 1:-1, 2:]
+
+    host, x = pair(shape)
+    assert_same(run(device, sides(x), staged=False), sides(host))
+
+
+@pytest.mark.parametrize("length", [33, 100, 513, 1025, 4099, 5120, 32_769, 50_257, 65_536, 65_537])
+def test_the_last_element_of_a_row_counts(device, length):
+    thin(device, keep=length in (100, 4099))
+    host, _ = pair((enough(device, 4), length))
+    host[::2, -1] = 9
+    x = fs.asarray(host)
+    assert_same(run(device, centred(x), staged=False), centred(host))
+    assert_close(x.sum(-1), host.sum(-1))
