@@ -41,13 +41,7 @@ class Structure(NamedTuple):
     children: tuple[Structure, ...] = ()
 
     def build(self, leaves: Iterable[Any]) -> Any:
-        return self._build(iter(leaves))
-
-    def _build(self, leaves: Iterator[Any]) -> Any:
-        if self.cls is None:
-            return next(leaves)
-        children = [next(leaves) if child is LEAF else child._build(leaves) for child in self.children]
-        return _kinds[self.cls].join(self.cls, self.data, children)  # type: ignore[union-attr]
+        return build_each((self,), iter(leaves))[0]
 
     def keys(self) -> Sequence[Any]:
         if self.cls is None or (kind := _kinds[self.cls]) is None:
@@ -79,6 +73,16 @@ class Structure(NamedTuple):
 
 
 LEAF = Structure()
+
+
+def build_each(structures: Iterable[Structure], leaves: Iterator[Any]) -> list[Any]:
+    trees = []
+    for cls, data, parts in structures:
+        if cls is None:
+            trees.append(next(leaves))
+        else:
+            trees.append(_kinds[cls].join(cls, data, build_each(parts, leaves)))  # type: ignore[union-attr]
+    return trees
 
 
 def by_position(cls: type, data: Any, count: int) -> Sequence[Any]:
@@ -194,16 +198,19 @@ def named(tree: Any) -> dict[str, Any]:
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves)
+    return leaves, _flatten_each((tree,), leaves)[0]
 
 
-def _flatten(node: Any, leaves: list[Any]) -> Structure:
-    kind = _kinds[type(node)]
-    if kind is None:
-        leaves.append(node)
-        return LEAF
-    found, data = kind.split(node)
-    return Structure(type(node), data, tuple([_flatten(child, leaves) for child in found]))
+def _flatten_each(nodes: Iterable[Any], leaves: list[Any]) -> list[Structure]:
+    structures = []
+    for node in nodes:
+        if kind := _kinds[type(node)]:
+            found, data = kind.split(node)
+            structures.append(Structure(type(node), data, tuple(_flatten_each(found, leaves))))
+        else:
+            leaves.append(node)
+            structures.append(LEAF)
+    return structures
 
 
 def collect(nodes: Iterable[Any], leaves: list[Any]) -> list[Any]:

@@ -11,6 +11,7 @@ import numpy as np
 from fusile._array import assignment, creation, elementwise, indexing, scattering, searching, selection, views
 from fusile._array.array import Array, Mode
 from fusile._compiler import ops
+from fusile._fusion._warm import indexed
 from fusile._fusion.layout import Shape
 from fusile._runtime import may_read_back
 
@@ -45,7 +46,7 @@ def get(x: Array, index: tuple[Any, ...]) -> Array:
     # NumPy's integers give a view. That takes their values, so it is a copy only where they cannot be read.
     is_view = len(parsed.parts) < parsed.view.ndim and all(map(_stands_for_an_integer, parsed.parts))
     if is_view and may_read_back():
-        return indexing.basic(x, index)
+        return indexed(x, index)
     result = selection.gather(*_resolve(parsed))
     if is_view:
         result._mode = Mode.PICKED  # a write to it would be lost in silence
@@ -76,7 +77,7 @@ def scatter(op_name: str, target: Array, index: Any, values: Any) -> None:
     """`target[index] = op(target[index], values)`, once for each time that an element is picked."""
     parts = indexing.as_parts(index)
     if not any(map(is_array, parts)):
-        target, parts = indexing.basic(target, parts)[None], (np.zeros((), np.int64),)
+        target, parts = indexed(target, parts)[None], (np.zeros((), np.int64),)
     scattering.update(op_name, *_resolve(_parse(target, parts)), values)
 
 
@@ -118,7 +119,7 @@ def _parse(x: Array, index: tuple[Any, ...]) -> _Parsed:
                 picking.append((place, axis))
         shown += width
 
-    view = indexing.basic(x, tuple(plain))
+    view = indexed(x, tuple(plain))
     for mask, axis, shown in (part for part in parts if part.is_mask):
         extents = view.shape[axis : axis + mask.ndim]
         if 0 in mask.shape:  # as in NumPy, an empty axis of a mask fits any extent

@@ -24,7 +24,6 @@ from fusile._fusion._warm import detached as detached
 from fusile._fusion._warm import edge_to as edge_to
 from fusile._fusion._warm import record as record
 from fusile._fusion._warm import save as save
-from fusile._fusion._warm import wanted_by as wanted_by
 from fusile._fusion.layout import Layout
 
 

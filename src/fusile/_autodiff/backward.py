@@ -6,14 +6,15 @@ Pullbacks only build pending expressions, so the pass fuses like any other code.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._array import creation, elementwise, recording, reductions, transfer, views
+from fusile._array import creation, elementwise, reductions, transfer, views
 from fusile._array.array import Array, window
 from fusile._array.recording import Edge, Record, Sparse, Tape, Variable
 from fusile._compiler import ops
+from fusile._fusion._warm import pull_back
 from fusile._fusion.graph import base_of
 from fusile._fusion.layout import Layout, Shape, is_contiguous
 from fusile._fusion.operations import SUM
@@ -28,7 +29,30 @@ class Cotangents:
     def __init__(self) -> None:
         self._sums: dict[Variable | None, Array] = {}
         self._owned: set[Variable] = set()  #: whose sum nobody else holds, so that it can be written
-        self.shrinking: list[Variable] = []  #: whose sum is a pending reduction of something large
+        self._shrinking: list[Variable] = []  #: whose sum is a pending reduction of something large
+
+    def pull_back(self, tape: Tape, records: list[Record]) -> None:
+        """Takes the records off the list, latest first, so that what each has saved is freed after its turn.
+
+        The loop is in `native/backward.c`. Only for plain cases does it do without `take_for` and `receive`.
+        """
+        pull_back(tape, records, self, self._sums, self._shrinking)
+
+    def take_for(self, outputs: Variable | list[Variable | None], consumes: bool) -> Any:
+        """What a record's pullback is called with, or None if that would all be zero."""
+        if isinstance(outputs, Variable):
+            return self.take(outputs, consumes)
+        parts = [self._sums.pop(output, None) for output in outputs]
+        return parts if any(part is not None for part in parts) else None
+
+    def receive(self, edge: Edge, pulled: Array | Sparse, g: Any, consumes: bool) -> None:
+        """Adds what a pullback has made of `g`."""
+        if isinstance(pulled, Sparse):
+            return self._add_sparse(edge, pulled)
+        self.add(edge, pulled, consumes and pulled is g)
+        # Nothing fuses across a pullback that runs at its line, as a large matrix product's does.
+        if self._shrinking and pulled is not g and base_of(pulled._value).memory is not None:
+            self._shrink()
 
     def take(self, variable: Variable | None, writable: bool = False) -> Array | None:
         total = self._sums.pop(variable, None)
@@ -41,7 +65,7 @@ class Cotangents:
             if g.dtype in dt.COMPLEX and variable.dtype not in dt.COMPLEX:
                 g = elementwise.apply(ops.real, g)
             if g.shape != shape and g.nbytes >= LARGE_BYTES:
-                self.shrinking.append(variable)
+                self._shrinking.append(variable)
             g = elementwise.as_dtype(_summed_to(g, shape), variable.dtype)
         if place is not None:
             if g.size:
@@ -54,7 +78,7 @@ class Cotangents:
             if owned:
                 self._owned.add(variable)
 
-    def add_sparse(self, edge: Edge, g: Sparse) -> None:
+    def _add_sparse(self, edge: Edge, g: Sparse) -> None:
         """In place where it can, so that a loop of gathers from one table costs the table once."""
         variable, place = edge
         if place is None and variable in self._owned and variable.dtype not in dt.HALVES:
@@ -62,10 +86,10 @@ class Cotangents:
         else:
             self.add(edge, g.dense(), owned=True)
 
-    def shrink(self) -> None:
+    def _shrink(self) -> None:
         """Left pending, the gradients of biases would keep every layer's cotangent to the end of the pass."""
-        transfer.eval([self._sums.get(variable) for variable in self.shrinking])
-        self.shrinking.clear()
+        transfer.eval([self._sums.get(variable) for variable in self._shrinking])
+        self._shrinking.clear()
 
     def _add_window(self, variable: Variable, place: Layout, g: Array) -> None:
         shape, strides, offset = place
@@ -83,29 +107,6 @@ class Cotangents:
             part = window(total, shape, strides, offset)
             part += g
             self.add((variable, None), total, owned=True)
-
-
-def backward(tape: Tape, records: Iterable[Record], cotangents: Cotangents) -> None:
-    """Pulls the cotangents back through the records, which come latest first."""
-    for outputs, inputs, pullback, consumes in records:
-        if type(outputs) is Variable:
-            g: Array | list[Array | None] | None = cotangents.take(outputs, consumes)
-        else:
-            parts = [cotangents.take(output) for output in outputs]
-            g = parts if any(part is not None for part in parts) else None
-        if g is None:
-            continue
-        wanted = recording.wanted_by(tape, inputs)
-        for place, pulled in enumerate(pullback(g, wanted)):
-            if pulled is None or not wanted[place] or not (edge := inputs[place]):
-                continue
-            if isinstance(pulled, Sparse):
-                cotangents.add_sparse(edge, pulled)
-                continue
-            cotangents.add(edge, pulled, consumes and pulled is g)
-            # Nothing fuses across a pullback that runs at its line, as a large matrix product's does.
-            if cotangents.shrinking and pulled is not g and base_of(pulled._value).memory is not None:
-                cotangents.shrink()
 
 
 def _summed_to(g: Array, shape: Shape) -> Array:

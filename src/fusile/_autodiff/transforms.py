@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -15,7 +15,7 @@ from fusile import _trees, tree
 from fusile._array import creation, recording
 from fusile._array.array import Array, Mode, own, owner_of
 from fusile._array.recording import Record, Tape, Variable
-from fusile._autodiff.backward import Cotangents, backward
+from fusile._autodiff.backward import Cotangents
 from fusile._fusion.evaluation import pending
 from fusile._fusion.graph import Constant, as_view
 from fusile._fusion.layout import is_contiguous
@@ -76,7 +76,7 @@ def value_and_grad(
                 f"grad: the function must return a real scalar, not {found}. "
                 "Sum the result, pass has_aux=True for extra results, or use fs.vjp."
             )
-        grads = forward.pull([_filled(value, 1)], _drained(forward.records))
+        grads = forward.pull([_filled(value, 1)], forward.records)
         return (value, forward.aux) if has_aux else value, grads[0] if isinstance(argnums, int) else grads
 
     return value_and_gradient
@@ -93,7 +93,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     def pullback(cotangent: Any) -> Any:
         given = zip(structure.pick(cotangent), outputs, strict=True)
         return forward.pull(
-            [_matching("cotangent", g, output) for g, output in given], reversed(forward.records)
+            [_matching("cotangent", g, output) for g, output in given], forward.records.copy()
         )
 
     return (forward.value, pullback, forward.aux) if has_aux else (forward.value, pullback)
@@ -119,12 +119,12 @@ def jvp(
     ]
 
     def pulled(*cotangents: Any) -> tuple[list[Array], list[Array]]:
-        grads = forward.structure.pick(forward.pull(cotangents, _drained(forward.records)))
+        grads = forward.structure.pick(forward.pull(cotangents, forward.records))
         distinct = {id(g): (g, v) for g, v in zip(grads, directions, strict=True) if v is not None}
         return [g for g, _ in distinct.values()], [v for _, v in distinct.values()]
 
     transposed = _Forward("jvp", pulled, tuple(stand_ins), has_aux=True)
-    tangent = structure.build(transposed.pull(transposed.aux, _drained(transposed.records)))
+    tangent = structure.build(transposed.pull(transposed.aux, transposed.records))
     return (forward.value, tangent, forward.aux) if has_aux else (forward.value, tangent)
 
 
@@ -135,37 +135,47 @@ class _Forward:
         self.tape = Tape()
         self.inputs: list[Array | None] = []
         self.aux: Any
-        leaves, self.structure = _trees.flatten(primals)
-        self._functions = [leaf for leaf in leaves if type(leaf) in _BINDERS]
+        self._structures: list[_trees.Structure] = []
+        self._functions: list[Any] = []
         recording.tapes.append(self.tape)
         try:
-            for primal in primals:  # leaves are tied within an argument, but not across arguments
-                self.inputs += self._aliases(primal)
-            pairs = zip(leaves, self.inputs, strict=True)
-            result = f(*self.structure.build([leaf if alias is None else alias for leaf, alias in pairs]))
+            result = f(*map(self._tracked, primals))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"{name}: with has_aux=True the function must return a pair (value, aux)")
             self.value, self.aux = result if has_aux else (result, None)
-            self.edges = [recording.edge_to(output) for output in tree.leaves(self.value)]
+            self.edges = list(map(recording.edge_to, tree.leaves(self.value)))
         finally:
             recording.tapes.remove(self.tape)
             self.records, self.tape.records = self.tape.records, []  # results must not keep them alive
-        self.variables = [None if alias is None else alias._variable for alias in self.inputs]
+        self.variables: list[Variable | None] = []
         for alias in self.inputs:
+            self.variables.append(None if alias is None else alias._variable)
             if alias is not None:
                 alias._mode = Mode.WRITABLE
 
-    def _aliases(self, primal: Any) -> list[Array | None]:
-        """One for each leaf. Frozen leaves and buffers have none, so the function gets the caller's own."""
+    @property
+    def structure(self) -> _trees.Structure:
+        return _trees.Structure(tuple, None, tuple(self._structures))
+
+    def _tracked(self, primal: Any) -> Any:
+        """What the function gets. Leaves are tied within an argument, but not across arguments."""
         if type(primal) is Array:
-            return [self._alias(primal)]
+            self._structures.append(_trees.LEAF)
+            self.inputs.append(alias := self._alias(primal))
+            return primal if alias is None else alias
         primal = _promoted(primal)
-        leaves = tree.leaves(primal)
+        leaves, structure = _trees.flatten(primal)
+        self._structures.append(structure)
+        self._functions += [leaf for leaf in leaves if type(leaf) in _BINDERS]
+        # Frozen leaves and buffers have no alias, so the function gets the caller's own.
         made: dict[int, Array | None] = dict.fromkeys(_trees.roles(primal))
+        given = []
         for leaf in leaves:
             if id(leaf) not in made:
                 made[id(leaf)] = self._alias(leaf)
-        return [made[id(leaf)] for leaf in leaves]
+            self.inputs.append(alias := made[id(leaf)])
+            given.append(leaf if alias is None else alias)
+        return structure.build(given)
 
     def _alias(self, leaf: Any) -> Array | None:
         """A pending copy of an argument, which the tape starts from. An outer tape goes on through it."""
@@ -180,13 +190,13 @@ class _Forward:
         alias._mode = Mode.DIFFERENTIATED
         return alias
 
-    def pull(self, seeds: Sequence[Array | None], records: Iterable[Record]) -> Any:
-        """The cotangents of the primals, for a cotangent of each leaf of the value."""
+    def pull(self, seeds: Sequence[Array | None], records: list[Record]) -> Any:
+        """The cotangents of the primals, for a cotangent of each leaf of the value. It uses up `records`."""
         cotangents = Cotangents()
         for edge, seed in zip(self.edges, seeds, strict=True):
             if edge and seed is not None and self.tape in edge[0].tapes:
                 cotangents.add(edge, seed)
-        backward(self.tape, records, cotangents)
+        cotangents.pull_back(self.tape, records)
 
         grads: dict[Variable | None, Array | None] = {None: None}
         is_any_unused = False
@@ -197,13 +207,14 @@ class _Forward:
             g = cotangents.take(variable)
             if g is None:
                 g, is_any_unused = _filled(x, 0), True
-            elif id(owner_of(g)) in claimed or not _is_whole(g):
+            elif (owner := id(owner_of(g))) in claimed or not _is_whole(g):
                 g = g.copy()  # each gradient is an array of its own, in C order
-            claimed.add(id(owner_of(g)))
+            else:
+                claimed.add(owner)
             grads[variable] = g
         if is_any_unused:
             self._warn_of_bound_modules()
-        return self.structure.build([grads[variable] for variable in self.variables])
+        return tuple(_trees.build_each(self._structures, map(grads.get, self.variables)))
 
     def _warn_of_bound_modules(self) -> None:
         """`f` gets a copy of each module, but a function among its attributes still uses the original."""
@@ -247,9 +258,3 @@ def _matching(what: str, given: Any, primal: Any) -> Array | None:
     if value.shape != primal.shape:
         raise ValueError(f"a {what} of shape {value.shape} does not match its array, of shape {primal.shape}")
     return creation.operand(what, value, primal._value.engine)
-
-
-def _drained(records: list[Record]) -> Iterator[Record]:
-    """Latest first, letting go of each so that what it saved can be freed."""
-    while records:
-        yield records.pop()

@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, final
 
 from fusile._array.array import Array, Mode
-from fusile._array.recording import Edge, Pullback, Tape
+from fusile._array.recording import Edge, Pullback, Record, Tape
 from fusile._compiler.op import Typed
 from fusile._dtypes import DType, Number
 from fusile._fusion.layout import Shape
@@ -95,6 +95,9 @@ def detached(x: Array, /) -> Array:
     """The present value of `x`, untracked: a pending copy, which is free unless `x` is written."""
 
 def window(x: Array, shape: Shape, strides: Shape, offset: int, mode: Mode | None = None, /) -> Array: ...
+def indexed(x: Array, parts: tuple[Any, ...], /) -> Array:
+    """The view that integers, slices, None and `...` select."""
+
 def edge_to(x: Any, /) -> Edge | None:
     """None unless `x` is an array that an open tape tracks."""
 
@@ -109,5 +112,6 @@ def record_slopes(typed: Typed, result: Array, /, *operands: Any) -> None:
 def save(x: Any, /) -> Any:
     """The present value of an operand or a result, for a pullback. Save a result after `record`."""
 
-def wanted_by(tape: Tape, edges: Sequence[Edge | None], /) -> list[bool]:
-    """For each of the edges that `record` gave, whether this tape tracks it."""
+def pull_back(
+    tape: Tape, records: list[Record], cotangents: Any, sums: dict[Any, Array], shrinking: list[Variable], /
+) -> None: ...

@@ -7,7 +7,6 @@ itself is applied. So nothing but the arguments is kept, and the pullback can be
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, overload
@@ -69,15 +68,15 @@ class _Map:
             for step in walk(program.steps)
         )
         count = len(program.outputs)
-        self._results = [_Result(program, i, program.name, 1 + cost // count) for i in range(count)]
-        self._duals: dict[tuple[dual.Seed, ...], tuple[_Map, list[tuple[int, dual.Seed]]]] = {}
+        self._results = [
+            (_Result(program, i, program.name, 1 + cost // count), cell.dtype)
+            for i, cell in enumerate(program.outputs)
+        ]
+        self._duals: dict[tuple[bool, ...], tuple[_Map, list[tuple[int, dual.Seed]]]] = {}
 
     def __call__(self, engine: Engine, shape: Shape, arguments: Sequence[Argument]) -> list[Array]:
         operands = tuple([x._value if type(x) is Array else _operand(x) for x in arguments])
-        results = [
-            own(pending(engine, result, operands, cell.dtype, shape), True)
-            for result, cell in zip(self._results, self.program.outputs, strict=True)
-        ]
+        results = [own(pending(engine, op, operands, dtype, shape), True) for op, dtype in self._results]
         if recording.tapes and recording.is_tracked(*arguments):
             saved = [
                 _Whole(recording.detached(x.array)) if type(x) is _Whole else recording.save(x)
@@ -94,23 +93,26 @@ class _Map:
         cotangents: list[Array | None],
         wanted: Sequence[bool],
     ) -> list[Array | None]:
-        seeds = tuple(
-            (i, direction)
-            for i, want in enumerate(wanted)
-            if want
-            for direction in ((1, 1j) if saved[i].dtype.kind == "c" else (1,))
-        )
-        if seeds not in self._duals:
+        key = tuple(wanted)
+        if key not in self._duals:
+            seeds = [
+                (i, direction)
+                for i, want in enumerate(wanted)
+                if want
+                for direction in ((1, 1j) if saved[i].dtype.kind == "c" else (1,))
+            ]
             program, partials = dual.differentiate(self.program, seeds)
-            self._duals[seeds] = _Map(program), partials
-        derivative, partials = self._duals[seeds]
-        terms: list[list[Array]] = [[] for _ in saved]
+            self._duals[key] = _Map(program), partials
+        derivative, partials = self._duals[key]
+        totals: list[Array | None] = [None] * len(saved)
         for (output, (i, direction)), slope in zip(partials, derivative(engine, shape, saved), strict=True):
             if (g := cotangents[output]) is not None:
                 term = array_ops.apply(ops.chain, g, slope)
                 term = array_ops.apply(ops.real, term) if term.dtype.kind == "c" else term
-                terms[i].append(term if direction == 1 else term * -direction)
-        return [functools.reduce(operator.add, parts) if parts else None for parts in terms]
+                term = term if direction == 1 else term * -direction
+                total = totals[i]
+                totals[i] = term if total is None else total + term
+        return totals
 
 
 def _operand(argument: Any) -> Operand:

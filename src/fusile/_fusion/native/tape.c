@@ -1,11 +1,6 @@
 /* Appending to autodiff's tapes. `_array/recording.py` says what variables, edges and records are. */
 #include "warm.h"
 
-typedef struct {
-    PyObject_HEAD
-    PyObject *dtype, *shape, *tapes;
-} Variable;
-
 static PyObject *new_variable(Handle *array, PyObject *tapes) {
     Variable *self = PyObject_New(Variable, &VariableType);
     if (!self) return NULL;
@@ -137,12 +132,12 @@ PyObject *save(PyObject *x) {
 
 FUNCTION(save) { return has_arity("save", count, 1, 1) ? save(args[0]) : NULL; }
 
-FUNCTION(wanted_by) {
-    if (!has_arity("wanted_by", count, 2, 2) || !has_type(args[1], &PyList_Type)) return NULL;
-    PyObject *wanted = PyList_New(PyList_GET_SIZE(args[1]));
+/* For each of the edges that `record` gave, whether this tape tracks it. */
+PyObject *wanted_by(PyObject *tape, PyObject *edges) {
+    PyObject *wanted = PyList_New(PyList_GET_SIZE(edges));
     for (Py_ssize_t i = 0; wanted && i < PyList_GET_SIZE(wanted); i++) {
-        PyObject *edge = AT(args[1], i);
-        PyList_SET_ITEM(wanted, i, PyBool_FromLong(edge != Py_None && holds(((Variable *)AT(edge, 0))->tapes, args[0])));
+        PyObject *edge = AT(edges, i);
+        PyList_SET_ITEM(wanted, i, PyBool_FromLong(edge != Py_None && holds(((Variable *)AT(edge, 0))->tapes, tape)));
     }
     return wanted;
 }

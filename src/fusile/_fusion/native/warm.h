@@ -67,6 +67,12 @@ typedef struct Handle {
     PyObject *mode, *variable, *weak_references;
 } Handle;
 
+/* One version of an array's contents, as autodiff knows it. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *dtype, *shape, *tapes;
+} Variable;
+
 /* A graph as a key, and the arguments that a plan for that key takes. */
 typedef struct {
     PyObject_HEAD
@@ -82,12 +88,12 @@ extern PyTypeObject NodeType, ViewType, TableType, ConstantType, FlatType, Handl
     X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast) X(cast) X(Reduction) X(float32) X(float64) X(convert) \
     X(complex128) X(lock) X(boundaries) X(note_birth) X(touch) X(check_dtype) X(cut) X(most_roots)      \
     X(plans) X(run) X(Array) X(WRITABLE) X(SCALAR) X(leaves) X(tapes) X(differentiable) X(constant)     \
-    X(pass_through) X(pulls_of) X(pull_with_arrays)
+    X(pass_through) X(pulls_of) X(pull_with_arrays) X(position)
 
 /* Attribute names, interned. */
 #define NAMES(X)                                                                                    \
     X(__enter__) X(__exit__) X(allocate) X(float64) X(inputs) X(launch) X(limits) X(nbytes) X(output) \
-    X(records) X(resolved) X(simplifies)
+    X(receive) X(records) X(resolved) X(simplifies) X(take_for)
 
 #define FIELD(name) PyObject *name;
 extern struct Settings { SETTINGS(FIELD) } settings;
@@ -133,6 +139,7 @@ PyObject *save(PyObject *x);
 PyObject *flatten(PyObject *nodes);
 PyObject *replay(Flat *flat, PyObject *plan);
 PyObject *record(PyObject *outputs, PyObject *inputs, PyObject *pullback, PyObject *consumes);
+PyObject *wanted_by(PyObject *tape, PyObject *edges);
 int record_slopes(PyObject *typed, PyObject *result, PyObject *const *operands, Py_ssize_t count);
 int settle(Node *node, PyObject *memory);
 bool is_copy(const Node *node);
@@ -148,8 +155,9 @@ FUNCTION(nodes_of);
 FUNCTION(own);
 FUNCTION(detached);
 FUNCTION(window);
+FUNCTION(indexed);
 FUNCTION(edge_to);
 FUNCTION(record);
 FUNCTION(record_slopes);
 FUNCTION(save);
-FUNCTION(wanted_by);
+FUNCTION(pull_back);

@@ -1,0 +1,70 @@
+/* The loop of the backward pass. The sums that it adds to are `_autodiff/backward.py`'s `Cotangents`. */
+#include "warm.h"
+
+/* The fields of `recording.Record` and `recording.Edge`. */
+enum { OUTPUTS, INPUTS, PULLBACK, CONSUMES, RECORD_FIELDS };
+enum { VARIABLE, PLACE };
+
+typedef struct {
+    PyObject *tape, *cotangents, *sums, *shrinking;
+} Pass;
+
+static PyObject *take(Pass *pass, PyObject *record) {
+    PyObject *outputs = AT(record, OUTPUTS), *consumes = AT(record, CONSUMES);
+    if (!Py_IS_TYPE(outputs, &VariableType) || consumes != Py_False)
+        return PyObject_CallMethodObjArgs(pass->cotangents, names.take_for, outputs, consumes, NULL);
+    PyObject *g = Py_XNewRef(PyDict_GetItem(pass->sums, outputs));
+    if (!g) Py_RETURN_NONE;
+    if (PyDict_DelItem(pass->sums, outputs) < 0) Py_CLEAR(g);
+    return g;
+}
+
+/* Whether `pulled`, as it stands, is all that the edge's variable has got so far. */
+static bool is_first_and_whole(Pass *pass, PyObject *edge, PyObject *pulled) {
+    if (!is_array(pulled) || AT(edge, PLACE) != Py_None) return false;
+    Variable *variable = (Variable *)AT(edge, VARIABLE);
+    Operand *value = (Operand *)((Handle *)pulled)->value;
+    return value->dtype == variable->dtype && PyObject_RichCompareBool(value->shape, variable->shape, Py_EQ) == 1 &&
+           !PyDict_GetItem(pass->sums, (PyObject *)variable);
+}
+
+static int give(Pass *pass, PyObject *edge, PyObject *pulled, PyObject *g, PyObject *consumes) {
+    if (consumes == Py_False && !PyList_GET_SIZE(pass->shrinking) && is_first_and_whole(pass, edge, pulled))
+        return PyDict_SetItem(pass->sums, AT(edge, VARIABLE), pulled);
+    return status_of(PyObject_CallMethodObjArgs(pass->cotangents, names.receive, edge, pulled, g, consumes, NULL));
+}
+
+static int pull_through(Pass *pass, PyObject *record) {
+    if (!PyTuple_Check(record) || PyTuple_GET_SIZE(record) != RECORD_FIELDS || !PyList_Check(AT(record, INPUTS)))
+        return PyErr_Format(PyExc_TypeError, "expected a record, got %R", record), -1;
+    PyObject *g = take(pass, record), *edges = AT(record, INPUTS);
+    if (!g || g == Py_None) return status_of(g);
+
+    PyObject *wanted = wanted_by(pass->tape, edges);
+    PyObject *given = wanted ? PyObject_CallFunctionObjArgs(AT(record, PULLBACK), g, wanted, NULL) : NULL;
+    PyObject *pulled = given ? PySequence_Tuple(given) : NULL;
+    int status = pulled ? 0 : -1;
+    for (Py_ssize_t i = 0; status == 0 && i < Py_MIN(PyTuple_GET_SIZE(pulled), PyList_GET_SIZE(wanted)); i++) {
+        if (AT(pulled, i) != Py_None && AT(wanted, i) == Py_True)
+            status = give(pass, AT(edges, i), AT(pulled, i), g, AT(record, CONSUMES));
+    }
+    Py_DECREF(g);
+    Py_XDECREF(wanted);
+    Py_XDECREF(given);
+    Py_XDECREF(pulled);
+    return status;
+}
+
+FUNCTION(pull_back) {
+    if (!has_arity("pull_back", count, 5, 5) || !has_type(args[1], &PyList_Type) || !has_type(args[3], &PyDict_Type) ||
+        !has_type(args[4], &PyList_Type))
+        return NULL;
+    Pass pass = {args[0], args[2], args[3], args[4]};
+    for (Py_ssize_t left; (left = PyList_GET_SIZE(args[1]));) {
+        PyObject *record = Py_NewRef(AT(args[1], left - 1));
+        int status = PyList_SetSlice(args[1], left - 1, left, NULL) < 0 ? -1 : pull_through(&pass, record);
+        Py_DECREF(record);
+        if (status < 0 || PyErr_CheckSignals() < 0) return NULL;
+    }
+    Py_RETURN_NONE;
+}
