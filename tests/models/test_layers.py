@@ -338,14 +338,14 @@ def test_a_query_that_sees_nothing_gives_zeros_and_no_nan():
     [
         (lambda: nn.Dense(5, 3)(normal(2, 4)), r"Dense: .*\(\.\.\., 5\).*\(5, 3\), got \(2, 4\)"),
         (lambda: nn.Chain(nn.relu, nn.LayerNorm(5))(normal(2, 1)), r"(?s)LayerNorm: .*\(2, 1\).*in layer 1"),
-        (lambda: nn.Conv(2, 4, 3)(normal(1, 2, 8, 8)), r"Conv: .*\(1, 2, 8, 8\).*size=\(3, 3\)"),
+        (lambda: nn.Conv(2, 4, 3)(normal(1, 2, 8, 8)), r"Conv: .*2, extent\).*\(1, 2, 8, 8\).*size=\(3, 3\)"),
         (
             lambda: nn.Conv(2, 4, (3, 3))(normal(1, 2, 8, 2)),
             r"Conv: .*\(3, 3\) does not fit .*\(1, 2, 8, 2\)",
         ),
         (lambda: nn.Conv(3, 4, 3, groups=2), "groups=2 must divide"),
         (lambda: nn.Conv(2, 4, (3, 3), stride=(1, 1, 1)), r"Conv: stride .*\(1, 1, 1\)"),
-        (lambda: nn.MaxPool(2)(normal(1, 2, 8, 8)), r"MaxPool: .*\(1, 2, 8, 8\).*size=\(2, 2\)"),
+        (lambda: nn.MaxPool(2)(normal(1, 2, 8, 8)), r"MaxPool: .*extent\).*\(1, 2, 8, 8\).*size=\(2, 2\)"),
         (lambda: nn.MaxPool((2, 2))(fs.ones((1, 2, 8))), r"MaxPool: .*\(2, 2\), got \(1, 2, 8\)"),
         (lambda: nn.Chain(nn.LSTM(2, 3), nn.Dense(3, 1))(fs.ones((2, 2))), "Dense: .*a tuple of 2"),
         (

@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -97,11 +98,14 @@ def test_the_last_bytes_are_not_lost_to_rounding(small):
     assert small.allocate(10 * MIB - held.nbytes).nbytes < size_class(10 * MIB - held.nbytes)
 
 
-def test_a_driver_that_runs_out_gives_the_same_error(rig):
+def test_a_driver_that_runs_out_gives_the_same_error(rig, monkeypatch):
+    """A size that nearly fits would take the whole GPU for a moment, from the tests that run beside this."""
     if rig.engine.kind != "cuda":
         pytest.skip("only CUDA refuses an allocation when it is asked for")
+    monkeypatch.setattr(rig.engine, "limits", replace(rig.engine.limits, allocation_bytes=1 << 50))
+    monkeypatch.setattr(rig.engine.allocator, "capacity", 1 << 50)
     with pytest.raises(OutOfMemoryError, match="arrays hold"):
-        rig.engine.allocate(rig.engine.limits.memory_bytes - rig.engine.used - MIB)
+        rig.engine.allocate(1 << 46)
     assert rig.read(rig.full(1)) == 1
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -64,8 +65,8 @@ class Conv(Module):
     def __call__(self, x: Any) -> Array:
         n_out, per_group, *size = self.weight.shape
         rank, depth = len(size), per_group * math.prod(size)
-        _refuse_implied_square(self, np.shape(x), tuple(size))
-        x = layer_input(self, x, self.weight, ("batch", per_group * self.groups, *["extent"] * rank))
+        expected = ("batch", per_group * self.groups, *["extent"] * rank)
+        x = layer_input(self, x, self.weight, expected, partial(_square_hint, tuple(size)))
         windows = _windows(self, x, size, self.stride, self.padding, self.dilation, 0)
         batch, _, *positions = windows.shape[:-rank]
 
@@ -91,11 +92,10 @@ class _Pool(Module):
     def _windows(self, x: Any, fill: float) -> tuple[Array, _Shape]:
         """The windows, and the axes within one."""
         x, rank = as_floating(x), len(self.size)
-        _refuse_implied_square(self, x.shape, self.size)
         if x.ndim != 2 + rank:
             raise ValueError(
                 f"{type(self).__name__}: expected an input of shape (batch, channels{', extent' * rank}) "
-                f"for a window of size {self.size}, got {x.shape}"
+                f"for a window of size {self.size}, got {x.shape}{_square_hint(self.size, x.shape)}"
             )
         windows = _windows(self, x, self.size, self.stride, self.padding, (1,) * rank, fill)
         return windows, tuple(range(-rank, 0))
@@ -143,13 +143,11 @@ def _windows(
     return every[..., *(slice(None, None, step) for step in (*stride, *dilation))]
 
 
-def _refuse_implied_square(layer: Module, shape: _Shape, size: _Shape) -> None:
+def _square_hint(size: _Shape, shape: _Shape) -> str:
     """Elsewhere, one number for a size means a square."""
-    if len(size) == 1 and len(shape) > 3:
-        raise ValueError(
-            f"{type(layer).__name__}: a window of size {size[0]} slides along one axis, but an input of "
-            f"shape {shape} has {len(shape) - 2}. Did you mean size={size * (len(shape) - 2)}?"
-        )
+    if len(size) > 1 or len(shape) <= 3:
+        return ""
+    return f". A window of size {size[0]} slides along one axis. Did you mean size={size * (len(shape) - 2)}?"
 
 
 def _per_axis(layer: Module, name: str, value: Any, rank: int | None = None, least: int = 1) -> _Shape:

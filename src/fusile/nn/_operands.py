@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,10 +39,13 @@ def widened(x: Array) -> Array:
     return x.astype(wide_dtype(x.dtype), copy=False)
 
 
-def layer_input(layer: object, x: Any, weight: Array, expected: Sequence[Any]) -> Array:
+def layer_input(
+    layer: object, x: Any, weight: Array, expected: Sequence[Any], hint: Callable[[Any], str] | None = None
+) -> Array:
     """`x` in the dtype of the layer's weight, once its shape is checked.
 
     `expected` holds extents, names that stand for any extent, and perhaps a leading `...`.
+    `hint` gives what to add to the error, from the shape that was found.
     """
     if isinstance(x, tuple) and any(isinstance(part, Array) for part in x):
         raise TypeError(
@@ -59,7 +62,7 @@ def layer_input(layer: object, x: Any, weight: Array, expected: Sequence[Any]) -
         pattern = ", ".join("..." if extent is ... else str(extent) for extent in expected)
         raise ValueError(
             f"{type(layer).__name__}: expected an input of shape ({pattern}) for a weight of shape "
-            f"{weight.shape}, got {x.shape}"
+            f"{weight.shape}, got {x.shape}{hint(x.shape) if hint else ''}"
         )
     return x if x.dtype == weight.dtype or x.dtype.kind == "c" else x.astype(weight.dtype)
 

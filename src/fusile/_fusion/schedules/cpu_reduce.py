@@ -8,6 +8,7 @@ How a row is cut into parts depends on the sizes alone, not on the number of thr
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from fusile._fusion.operations import FOLD_LIMIT, Reducer
 from fusile._fusion.schedules.cpu_map import LARGE, share, task_elements
 from fusile._fusion.schedules.launch import Launch
 from fusile._fusion.spec import Spec, separate
-from fusile._integers import ceil_div, log2, power_above
+from fusile._integers import ceil_div, log2, power_above, round_up
 from fusile._runtime import Limits
 
 #: The axes. SLOW is reduced. FAST is the dimension along which memory runs, reduced or kept.
@@ -39,7 +40,7 @@ ENOUGH_TASKS = 64
 #: A longer row is cut in any case, since rounding errors grow with the length of a running sum.
 LONGEST_PART = 1 << 18
 
-#: Elements that go into a total each time that it is loaded, in a large nest of few instructions.
+#: Walks through memory that go on side by side, in a large nest of few instructions.
 DEPTH = 4
 
 #: An op of this many instructions is worth keeping in memory from one pass over a row to the next.
@@ -51,6 +52,7 @@ class Along(NamedTuple):
     exact: int  #: the length of a row that is short enough to unroll, or 0
     depth: int
     room: int  #: for a row of costly values, or 0
+    rows: int  #: that are walked side by side
 
 
 def _tasks(nest: Nest) -> int:
@@ -80,19 +82,22 @@ def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Launch:
     slow_parts = min(count, slow) if along else count
     slow_share = ceil_div(slow, slow_parts)
     fast_share = ceil_div(fast, count // slow_parts) if along else min(fast, TILE)
-    row_share = max(task_elements(nest) // (slow_share * fast_share), 1)
+    depth = DEPTH if nest.cost <= 16 and rows * slow * fast >= LARGE else 1
+    # Separate rows make longer walks than the stretches of one row do.
+    abreast = depth if along and not nest.revisits and fast > FOLD_LIMIT and rows >= ENOUGH_TASKS else 1
+    row_share = round_up(max(task_elements(nest) // (slow_share * fast_share), 1), abreast)
     shares = {ROWS: row_share, SLOW: slow_share, FAST: fast_share}
     sizes = {f"share{axis}": size for axis, size in shares.items()} | {"slow_parts": slow_parts}
     spec, geometry = separate(nest, axes, sizes)
-    depth = DEPTH if nest.cost <= 16 and rows * slow * fast >= LARGE else 1
     if not along:
         return Launch(
             _build_across, depth, spec, geometry, (ceil_div(fast, TILE), ceil_div(rows, row_share), count)
         )
     exact = fast if slow == 1 and fast <= FOLD_LIMIT and count == 1 else 0
     room = max(power_above(fast), 1 << 14) if nest.revisits and slow == 1 and fast <= LONGEST_PART else 0
-    totals = min(max(power_above(fast_share) // 16, FEWEST_TOTALS), 256)
-    options = Along(totals, exact, depth, room)
+    most_totals = 64 if abreast > 1 and slow_share * fast_share <= 1 << 16 else 256
+    totals = min(max(power_above(fast_share) // 16, FEWEST_TOTALS), most_totals)
+    options = Along(totals, exact, depth // abreast, room, abreast)
     return Launch(_build_along, options, spec, geometry, (ceil_div(rows, row_share), count, 1))
 
 
@@ -195,43 +200,51 @@ def _build_along(spec: Spec, options: Along) -> Template:
     emitter = Emitter(spec, 1, dt.int64, rows=[ROWS])
     b = emitter.builder
     passes, row_outputs = emitter.passes([SLOW, FAST])
-    states: dict[int, Sequence[Scalar]] = {}
+    states: dict[Position, dict[int, Sequence[Scalar]]] = defaultdict(dict)
     number = b.position("group_id", 1)
     part = Position(number)
 
-    def unrolled(row: Position) -> None:
+    def unrolled(rows: Sequence[Position]) -> None:
+        (row,) = rows
         points = [(row, ORIGIN, Position(k), part) for k in range(options.exact)]
+        known = states[row].__getitem__
         for each in passes:
             for reduction in each.reductions:
                 term = spec.terms[reduction]
-                state, *others = (emitter.values(term.args, point, states.__getitem__) for point in points)
+                state, *others = (emitter.values(term.args, point, known) for point in points)
                 for other in others:
                     state = term.detail.merge(b, state, other)
-                states[reduction] = state
-            emitter.compute_and_store(each.outputs, [[point] for point in points], states.__getitem__)
+                states[row][reduction] = state
+            emitter.compute_and_store(each.outputs, [[point] for point in points], known)
 
-    def looped(row: Position) -> None:
-        totals = _Totals(emitter, passes, options.totals)
+    def looped(rows: Sequence[Position]) -> None:
+        totals = {row: _Totals(emitter, passes, options.totals) for row in rows}
         fast_part, slow_part = emitter.divide(number, "parts", lambda g: g.sizes["slow_parts"])
         slow, (start, stop) = _part(emitter, SLOW, slow_part), _part(emitter, FAST, fast_part)
         kept = _Kept(emitter, passes, options.room)
         for each in passes:
-            totals.clear(each, options.totals)
+            for row in rows:
+                totals[row].clear(each, options.totals)
             run, depth = (options.totals, options.depth) if each.reductions else (LONGEST_PART, 1)
             with b.range(*slow) as i:
                 for firsts in _blocks(b, start, stop, run, depth):
                     count = run if len(firsts) > 1 else b.minimum(stop - firsts[0], run)
                     with b.range(0, count, independent=True) as k:
-                        points = [(row, Position(i), Position(first + k), part) for first in firsts]
-                        for point in points:
-                            kept.visit(each, point, states.__getitem__)
-                        totals.visit(each, k, points, states.__getitem__)
-            states.update({r: totals.combined(r, options.totals) for r in each.reductions})
+                        places = [(Position(i), Position(first + k), part) for first in firsts]
+                        for row in rows:
+                            points, known = [(row, *place) for place in places], states[row].__getitem__
+                            for point in points:
+                                kept.visit(each, point, known)
+                            totals[row].visit(each, k, points, known)
+            for row in rows:
+                states[row].update({r: totals[row].combined(r, options.totals) for r in each.reductions})
 
-    with b.range(*share(emitter, ROWS, 0)) as flat:
-        row = Position(flat)
-        (unrolled if options.exact else looped)(row)
-        emitter.compute_and_store(row_outputs, [[(row, ORIGIN, ORIGIN, part)]], states.__getitem__)
+    first, last = (b.astype(end, b.index) for end in share(emitter, ROWS, 0))
+    for flats in _blocks(b, first, last, 1, options.rows):
+        rows = [Position(flat) for flat in flats]
+        (unrolled if options.exact else looped)(rows)
+        for row in rows:
+            emitter.compute_and_store(row_outputs, [[(row, ORIGIN, ORIGIN, part)]], states[row].__getitem__)
     return emitter.finish()
 
 
