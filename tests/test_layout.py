@@ -76,7 +76,7 @@ def test_importing_fusile_loads_no_driver_compiler_or_optional_library():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, text=True).stdout
     unwanted = {"asyncio", "cuda", "dask", "llvmlite", "nvmath", "pyopencl", "safetensors"}
     assert "fusile.aio" in loaded.split() and "fusile._backends" not in loaded.split()
-    assert unwanted.isdisjoint(loaded.split())
+    assert unwanted.isdisjoint(loaded.split()) and "fusile._compiler.frontend" not in loaded.split()
 
 
 def public_objects(module):

@@ -36,7 +36,6 @@ from fusile._errors import KernelError as KernelError
 from fusile._errors import OutOfMemoryError as OutOfMemoryError
 from fusile._interop import *
 from fusile._jit import *
-from fusile._kernels import *
 from fusile._numpy.calculus import *
 from fusile._numpy.contractions import *
 from fusile._numpy.curves import *
@@ -88,15 +87,19 @@ if _typing.TYPE_CHECKING:
     from fusile import optim as optim
     from fusile import random as random
     from fusile import simt as simt
+    from fusile._kernels import *
 else:
     #: Imported when they are first used.
     _SUBMODULES = ["fft", "linalg", "nn", "optim", "random", "simt"]
+    _DECORATORS = ["elementwise", "kernel", "vectorize"]  # they bring the whole front end with them
 
-    __all__ = sorted({name for name in globals() if not name.startswith("_")}.union(_SUBMODULES))
+    __all__ = sorted({name for name in globals() if not name.startswith("_")}.union(_SUBMODULES, _DECORATORS))
 
     def __getattr__(name):
         if name in _SUBMODULES:
             return _importlib.import_module(f"fusile.{name}")
+        if name in _DECORATORS:
+            return globals().setdefault(name, getattr(_importlib.import_module("fusile._kernels"), name))
         raise AttributeError(_missing.explain(name))
 
     def __dir__():
