@@ -18,6 +18,7 @@ from fusile._compiler.pointer import ACCESS_BYTES, Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._fusion.nest import Kind, Output, ancestors, levels
+from fusile._fusion.operations import DOT, Cast
 from fusile._fusion.spec import Geometry, Spec
 from fusile._integers import power_above
 
@@ -296,14 +297,23 @@ class Emitter:
         if kind is Kind.TABLE:
             return self.pointer(detail)
         reducer, folds = detail
-        state = None
+        state, factors = None, self._factors(*operands) if reducer is DOT else ()
         for positions in itertools.product(*[self._fold_positions[fold] for fold in folds]):
             inner = list(point)
             for fold, position in zip(folds, positions, strict=True):
                 inner[len(self.spec.ranks) + fold] = position
-            new = self.values(operands, tuple(inner), states)
-            state = new if state is None else reducer.merge(b, state, new)
+            if state is not None and factors:
+                x, y = (b.astype(factor, dtype) for factor in self.values(factors, tuple(inner), states))
+                state = [b.multiply_add(x, y, *state)]
+            else:
+                new = self.values(operands, tuple(inner), states)
+                state = new if state is None else reducer.merge(b, state, new)
         return state
+
+    def _factors(self, term: int) -> tuple[int, ...]:
+        """The two terms that this one is the product of, if this kernel multiplies them."""
+        kind, _, detail, args = self.spec.terms[term]
+        return () if kind is not Kind.MAP else self._factors(*args) if isinstance(detail, Cast) else args
 
     def _index(self, access: int, point: Point) -> Scalar:
         """In an aligned pack, a compiler is shown that the lanes differ only in their low bits.

@@ -13,7 +13,7 @@ from fusile._fusion import tiled_matmul
 from fusile._fusion.evaluation import evaluate, locate, origin, pending, through_copies
 from fusile._fusion.graph import Constant, Node, Value, View, as_view, lock, stored
 from fusile._fusion.layout import Layout, Shape, broadcast_strides, c_strides
-from fusile._fusion.operations import FOLD_LIMIT, SUM, Reduction, cast
+from fusile._fusion.operations import DOT, FOLD_LIMIT, Reduction, cast
 from fusile._runtime import Gemm, Matrix
 
 #: Below this many multiplications, saving a launch by fusing beats anything that BLAS does better.
@@ -46,7 +46,7 @@ def _as_reduction(a: Value, b: Value, shape: Shape, dtype: DType) -> Node:
     columns = View(right.base, (*b.shape[:-2], 1, shape[-1], k), (*leading, 0, across, down), right.offset)
     # Not through `pending`, which would store all the products of memory that foreign code can write.
     products = Node(a.engine, ops.multiply.resolve((wide, wide)), (rows, columns), wide, (*shape, k))
-    return pending(a.engine, Reduction(SUM, (len(shape),), wide, k), (products,), dtype, shape)
+    return pending(a.engine, Reduction(DOT, (len(shape),), wide, k), (products,), dtype, shape)
 
 
 def _as_gemm(a: Value, b: Value, shape: Shape) -> Node:

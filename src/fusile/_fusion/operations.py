@@ -88,6 +88,7 @@ class Reducer:
 
 
 SUM = Reducer("sum", "add", 0)
+DOT = Reducer("sum", "add", 0)  #: of a matrix product, whose terms need not be rounded
 PROD = Reducer("prod", "multiply", 1)
 MIN = Reducer("min", "minimum", "highest")
 MAX = Reducer("max", "maximum", "lowest")

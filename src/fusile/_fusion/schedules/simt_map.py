@@ -35,7 +35,7 @@ STRIP = 8
 PLANES = 4
 
 #: Rows of a small product that an item takes together, to load the other operand once for them.
-PRODUCT_ROWS = 2
+PRODUCT_ROWS = 4
 
 #: The most results that an item computes from what its group has staged.
 STAGED_ITEMS = 16

@@ -49,6 +49,9 @@ LONG_ROW_LANES = 1024
 #: Packs that an item has in flight in a loop, if they are single elements. Vectors get half.
 LOOP_UNROLL = 8
 
+#: A nest this small waits for latency, not bandwidth, so it gets narrow groups with many lanes.
+CACHED_ELEMENTS = 1 << 22
+
 #: Up to this many long rows side by side get a group of just that width, where no item idles.
 EXACT_ROWS = 128
 
@@ -116,7 +119,8 @@ def _along(nest: Nest, limits: Limits, width: int) -> Options:
 def _across(nest: Nest, limits: Limits, width: int) -> Options:
     length, group = power_above(nest.size(nest.reduced)), group_size(limits)
     packs = ceil_div(nest.extents[nest.kept[-1]], width)
-    side_by_side = min(power_above(packs), 32, group)
+    is_small = nest.size(nest.kept) * length <= CACHED_ELEMENTS
+    side_by_side = min(power_above(packs), 32 // width if is_small else 32, group)
     many_idle = -packs % side_by_side * 8 > packs
     if many_idle and packs <= min(EXACT_ROWS, group) and length >= 1 << 16:
         most = group_size(limits, 512) if limits.warp else group
