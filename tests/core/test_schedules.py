@@ -68,7 +68,12 @@ def test_points_times_a_matrix_for_each_batch(device):
     assert_close(run(device, x @ y, staged=True), a @ b)
 
 
-@pytest.mark.parametrize(("m", "k", "n"), [(16, 16, 16), (6, 8, 12), (5, 8, 4)])
+def test_a_projection_to_fewer_columns_reads_its_rows_once(device):
+    (a, x), (b, y) = pair((enough(device, 256), 16)), pair((16, 3))
+    assert_close(run(device, x @ y, staged=True), a @ b)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(16, 16, 16), (12, 8, 20), (5, 8, 4), (8, 16, 8)])
 def test_small_matrices_with_whole_packs(device, m, k, n):
     (a, x), (b, y) = pair((101, m, k)), pair((101, k, n), seed=1)
     assert_close(run(device, x @ y, staged=False), a @ b)

@@ -99,13 +99,18 @@ class Nest:
 
     @cached_property
     def dominant(self) -> Access | None:
-        """The access that decides the order of the loops: the largest, and of those the first."""
-        return max(self.traffic, key=self.footprint, default=None)
+        """The access that decides the order of the loops: the largest, and of those the first.
+
+        An operand of a small product may be larger than the result, but says nothing of a loop that it lacks.
+        """
+        loops = [*self.kept, *self.reduced]
+        whole = [access for access in self.traffic if all(access.strides[dim] for dim in loops)]
+        return max(whole or self.traffic, key=self.footprint, default=None)
 
     @cached_property
     def streams(self) -> list[Access]:
         """The accesses that are large enough to matter for bandwidth."""
-        largest = self.footprint(self.dominant) if self.dominant else 0
+        largest = max(map(self.footprint, self.traffic), default=0)
         return [access for access in self.traffic if self.footprint(access) * 8 > largest]
 
     def streaming(self, accesses: Iterable[Access]) -> list[Access]:

@@ -149,15 +149,12 @@ def _strips(nest: Nest, group: int) -> Launch | None:
 
 
 def _product_strips(nest: Nest, group: int, width: int) -> Launch | None:
+    """For matrices so large that loading them for each row would keep the cache busier than the memory."""
     *_, rows, columns = nest.kept
-    shared = [a for a in nest.loads if not a.strides[rows] and any(a.strides[dim] for dim in nest.folds)]
+    shares = any(not a.strides[rows] and any(a.strides[dim] for dim in nest.folds) for a in nest.loads)
     fits = nest.extents[rows] % PRODUCT_ROWS == nest.extents[columns] % width == 0
-    if (
-        not shared
-        or not fits
-        or nest.size(nest.folds) < 8
-        or PRODUCT_ROWS * width * nest.cost > UNROLL_BUDGET
-    ):
+    is_large = nest.size(nest.folds) >= 8 and nest.size([rows, *nest.folds]) > 64
+    if not (shares and fits and is_large) or PRODUCT_ROWS * width * nest.cost > UNROLL_BUDGET:
         return None
     return _strip_launch(nest, len(nest.kept) - 2, Strips(group, PRODUCT_ROWS, True, width, 1))
 
