@@ -79,6 +79,15 @@ def test_small_matrices_with_whole_packs(device, m, k, n):
     assert_close(run(device, x @ y, staged=False), a @ b)
 
 
+@pytest.mark.parametrize("length", [40_000, 40_001])
+def test_a_few_long_rows_from_one_source(device, length):
+    thin(device, keep=length == 40_000)
+    (points, x), (matrix, y) = pair((2, length, 5)), pair((3, 5))
+    assert_same(run(device, x.mT + 1, staged=False), points.mT + 1)
+    columns = fs.asarray(points[0].T.copy())
+    assert_close(run(device, y @ columns, staged=False), matrix @ points[0].T)
+
+
 @pytest.mark.parametrize("shape", [(21, 45, 37), (2, 19, 35, 41)])
 def test_a_stencil_in_three_dimensions(device, shape):
     def sides(u):

@@ -37,6 +37,9 @@ PLANES = 4
 #: Rows of a small product that an item takes together, to load the other operand once for them.
 PRODUCT_ROWS = 4
 
+#: A row this long has left the nearest cache by the time that the next one begins.
+LONG_ROW = 1 << 15
+
 #: The most results that an item computes from what its group has staged.
 STAGED_ITEMS = 16
 
@@ -97,10 +100,11 @@ def schedule(nest: Nest, limits: Limits) -> Launch:
     axes = [nest.kept]
     width = pack_width(nest, axes, 0, ragged=True)
     if len(nest.kept) > 1 and not nest.has_effects:
+        special = _few_rows(nest, group, width)
         if width > 1:
-            special = _product_strips(nest, group, width)
+            special = special or _product_strips(nest, group, width)
         else:
-            special = _staged(nest, limits, group) or _strips(nest, group)
+            special = special or _staged(nest, limits, group) or _strips(nest, group)
         if special:
             return special
     in_flight = width * max((access.dtype.itemsize for access in nest.streams), default=4)
@@ -146,6 +150,20 @@ def _strips(nest: Nest, group: int) -> Launch | None:
     return _strip_launch(
         nest, down, Strips(group, STRIP // 2 if deep else STRIP, is_stencil, 1, PLANES if deep else 1)
     )
+
+
+def _few_rows(nest: Nest, group: int, width: int) -> Launch | None:
+    """A few long rows that come from the same memory. Taken in turn, each would read it all again."""
+    *_, rows, columns = nest.kept
+    count, length = nest.extents[rows], nest.extents[columns]
+    if count > FOLD_LIMIT or length < LONG_ROW or length % width:
+        return None
+    loads = [a for a in nest.loads if a.strides[columns]]
+    if not any(abs(a.strides[rows]) < abs(a.strides[columns]) for a in loads):
+        return None
+    if count * width * nest.cost > UNROLL_BUDGET:
+        return None
+    return _strip_launch(nest, len(nest.kept) - 2, Strips(group, count, True, width, 1))
 
 
 def _product_strips(nest: Nest, group: int, width: int) -> Launch | None:
