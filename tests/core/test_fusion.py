@@ -35,6 +35,8 @@ ONE_KERNEL = {
     "softmax of long rows": (softmax, (600, 20_001)),
     "softmax down columns": (lambda xp, x: softmax(xp, x, 1), (300, 40, 52)),
     "layernorm": (layernorm, (8, 75, 768)),
+    "unit vectors": (lambda xp, x: x / xp.sqrt((x * x).sum(-1, keepdims=True)), (500_000, 3)),
+    "layernorm of short rows": (layernorm, (100_000, 12)),
     "stencil": (lambda xp, u: u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:], (500, 500)),
     "stencil in three dimensions": (
         lambda xp, u: u[2:, 1:, 1:] - u[1:-1, :-1, 1:] * u[:-2, 1:, :-1],

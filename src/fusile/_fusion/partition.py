@@ -89,10 +89,27 @@ class _Partitioner:
                     groups[entry] = self._group([entry])
                 except Cut as cut:
                     assert cut.entry not in self.stored
-                    self.stored.add(cut.entry)
+                    added = {cut.entry, *self._row_folds(cut.entry)}
+                    self.stored |= added
                     self._count_costs()
-                    groups = {e: g for e, g in groups.items() if cut.entry not in g.traced.inlined}
+                    groups = {e: g for e, g in groups.items() if added.isdisjoint(g.traced.inlined)}
         return [groups[entry] for entry in self.entries if entry in groups]
+
+    def _row_folds(self, entry: Entry) -> set[Entry]:
+        """The short reductions that `entry` is a function of, if something as large as their rows is stored.
+
+        Only as members can they give a merged kernel its rows, as for `x / sqrt(sum(x * x))`.
+        """
+        below, folds = [entry], set()
+        for node in below:
+            if is_fold(node):
+                folds.add(node)
+            else:
+                below += [
+                    a for a in node.args if a.shape == entry.shape and a not in self.stored and a not in below
+                ]
+        sizes = {math.prod(node.shape) for node in self.stored} if folds else ()
+        return {fold for fold in folds if math.prod(fold.args[0].shape) in sizes}
 
     def merged(self, groups: Iterable[Group], worthwhile: Callable[[Group, Group], bool]) -> list[Group]:
         done: list[Group] = []

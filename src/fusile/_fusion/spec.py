@@ -81,12 +81,17 @@ def is_aligned(nest: Nest, access: Access, axes: Axes, axis: int, width: int) ->
 
 
 def separate(
-    nest: Nest, axes: Axes, sizes: Mapping[str, int], packed_axis: int = 0, width: int = 1
+    nest: Nest,
+    axes: Axes,
+    sizes: Mapping[str, int],
+    packed_axis: int = 0,
+    width: int = 1,
+    unrolled: bool = False,
 ) -> tuple[Spec, Geometry]:
     """`width` is how many neighbours along `packed_axis` the schedule takes together."""
     every_axis = [*axes, *([dim] for dim in nest.folds)]
-    # The strides of small matrices are as fixed as their extents, and worth folding into addresses.
-    fixed = range(FOLD_LIMIT + 1 if nest.folds else 2)
+    # The strides of small matrices and `unrolled` rows are as fixed as their extents, and worth folding into addresses.
+    fixed = range(FOLD_LIMIT + 1 if nest.folds or unrolled else 2)
     slots: dict[int, int] = {}
     patterns, all_strides = [], []
     for access in nest.accesses:

@@ -50,6 +50,7 @@ COSTLY = 8
 class Along(NamedTuple):
     totals: int
     exact: int  #: the length of a row that is short enough to unroll, or 0
+    vectors: bool  #: such rows go a vector at a time, which takes longer to compile
     depth: int
     room: int  #: for a row of costly values, or 0
     rows: int  #: that are walked side by side
@@ -82,22 +83,23 @@ def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Launch:
     slow_parts = min(count, slow) if along else count
     slow_share = ceil_div(slow, slow_parts)
     fast_share = ceil_div(fast, count // slow_parts) if along else min(fast, TILE)
-    depth = DEPTH if nest.cost <= 16 and rows * slow * fast >= LARGE else 1
+    is_large = rows * slow * fast >= LARGE
+    depth = DEPTH if nest.cost <= 16 and is_large else 1
     # Separate rows make longer walks than the stretches of one row do.
     abreast = depth if along and not nest.revisits and fast > FOLD_LIMIT and rows >= ENOUGH_TASKS else 1
     row_share = round_up(max(task_elements(nest) // (slow_share * fast_share), 1), abreast)
     shares = {ROWS: row_share, SLOW: slow_share, FAST: fast_share}
     sizes = {f"share{axis}": size for axis, size in shares.items()} | {"slow_parts": slow_parts}
-    spec, geometry = separate(nest, axes, sizes)
+    exact = fast if along and slow == 1 and fast <= FOLD_LIMIT and count == 1 else 0
+    spec, geometry = separate(nest, axes, sizes, unrolled=exact > 0)
     if not along:
         return Launch(
             _build_across, depth, spec, geometry, (ceil_div(fast, TILE), ceil_div(rows, row_share), count)
         )
-    exact = fast if slow == 1 and fast <= FOLD_LIMIT and count == 1 else 0
     room = max(power_above(fast), 1 << 14) if nest.revisits and slow == 1 and fast <= LONGEST_PART else 0
     most_totals = 64 if abreast > 1 and slow_share * fast_share <= 1 << 16 else 256
     totals = min(max(power_above(fast_share) // 16, FEWEST_TOTALS), most_totals)
-    options = Along(totals, exact, depth // abreast, room, abreast)
+    options = Along(totals, exact, exact > 0 and is_large, depth // abreast, room, abreast)
     return Launch(_build_along, options, spec, geometry, (ceil_div(rows, row_share), count, 1))
 
 
@@ -182,7 +184,9 @@ class _Kept:
                 self.emitter.provide(term, point, row[at])
 
 
-def _blocks(b: Builder, start: Scalar, stop: Scalar, step: int, depth: int) -> Iterator[list[Scalar]]:
+def _blocks(
+    b: Builder, start: Scalar, stop: Scalar, step: int, depth: int, independent: bool = False
+) -> Iterator[list[Scalar]]:
     """Loops over `depth` stretches of a range side by side, then over the rest. Gives each turn's places.
 
     The stretches lie far apart, because two walks through one page confuse the prefetcher.
@@ -192,7 +196,7 @@ def _blocks(b: Builder, start: Scalar, stop: Scalar, step: int, depth: int) -> I
         with b.range(start, start + length, step) as first:
             yield [first + length * k for k in range(depth)]
         start = start + length * depth
-    with b.range(start, stop, step) as first:
+    with b.range(start, stop, step, independent=independent) as first:
         yield [first]
 
 
@@ -240,7 +244,7 @@ def _build_along(spec: Spec, options: Along) -> Template:
                 states[row].update({r: totals[row].combined(r, options.totals) for r in each.reductions})
 
     first, last = (b.astype(end, b.index) for end in share(emitter, ROWS, 0))
-    for flats in _blocks(b, first, last, 1, options.rows):
+    for flats in _blocks(b, first, last, 1, options.rows, independent=options.vectors):
         rows = [Position(flat) for flat in flats]
         (unrolled if options.exact else looped)(rows)
         for row in rows:
