@@ -90,7 +90,7 @@ def separate(
 ) -> tuple[Spec, Geometry]:
     """`width` is how many neighbours along `packed_axis` the schedule takes together."""
     every_axis = [*axes, *([dim] for dim in nest.folds)]
-    # The strides of small matrices and `unrolled` rows are as fixed as their extents, and worth folding into addresses.
+    # Small matrices and `unrolled` rows have strides as fixed as their extents, worth folding into addresses.
     fixed = range(FOLD_LIMIT + 1 if nest.folds or unrolled else 2)
     slots: dict[int, int] = {}
     patterns, all_strides = [], []
