@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import fusile as fs
+import fusile.nn  # ahead of its own module, or a thread that imports it takes their locks in the other order
 from fusile import Array, _trees, tree
 from fusile.nn._operands import as_array, is_floating, wide_dtype, widened
 
