@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import sys
 from collections.abc import Hashable
 
@@ -13,6 +12,8 @@ from fusile._interop import pickling
 def tokenize(x: Array) -> Hashable:
     """Arrays can be written, so only their contents tell two of them apart."""
     register()
+    import hashlib
+
     digest = hashlib.sha256(pickling.elements_of(x).data).hexdigest()
     return "fusile", x.device.name, x.dtype.name, x.shape, digest
 

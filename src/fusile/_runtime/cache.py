@@ -27,6 +27,10 @@ class KernelCache:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         return cls(Path(os.environ.get("FUSILE_CACHE_DIR") or Path(home, "fusile")).absolute())
 
+    @staticmethod
+    def key(identity: str, source: str) -> str:
+        return hashlib.sha256(f"{identity}\0{source}".encode(errors="surrogatepass")).hexdigest()
+
     def read(self, key: str) -> bytes | None:
         try:
             if not self._is_private():
@@ -75,10 +79,6 @@ class KernelCache:
             if room < 0:
                 with suppress(OSError):
                     os.unlink(path)
-
-
-def cache_key(identity: str, source: str) -> str:
-    return hashlib.sha256(f"{identity}\0{source}".encode(errors="surrogatepass")).hexdigest()
 
 
 def _digest(key: str, binary: bytes) -> bytes:

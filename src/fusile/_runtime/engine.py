@@ -22,7 +22,6 @@ from fusile._errors import DeviceError
 from fusile._runtime import _native, profiling, recorder, sharing, transfers
 from fusile._runtime._native import Memory
 from fusile._runtime.backlog import Action, Backlog, Gate, SimpleGate
-from fusile._runtime.cache import KernelCache
 from fusile._runtime.faults import Check, Mark, Sheet, narrower_marks, pass_marks
 from fusile._runtime.lanes import Lane
 from fusile._runtime.memory import Allocator, Staging
@@ -72,6 +71,9 @@ class Engine(_native.Core):
         self.backlog = Backlog(self)
         self.allocator = Allocator(self)
         self.staging = Staging(backend)
+
+        from fusile._runtime.cache import KernelCache  # hashlib and pathlib are a tenth of the import time
+
         self.cache = KernelCache.from_environment()
         self.builds: dict[str, Build] = {}
         self.spare_sheets: list[Sheet] = []

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fusile._runtime import _native
-from fusile._runtime.cache import cache_key
 from fusile._runtime.faults import RECORD_WORDS, Check
 from fusile._runtime.protocol import Extents, Loaded, Queue
 from fusile._runtime.workers import Job, Workers
@@ -112,7 +111,7 @@ class Program(_native.Code):
         self.brief_bytes = 0 if kernel.open_ended() else BRIEF_BYTES
         toolchain = engine.backend.toolchain()
         source = toolchain.translate(kernel)
-        key = cache_key(toolchain.identity(), source)
+        key = self.engine.cache.key(toolchain.identity(), source)
         fresh = Build(engine, kernel, source, key)
         build = self.build = engine.builds.setdefault(key, fresh)
         self.is_first = build is fresh
