@@ -24,7 +24,7 @@ _ROUNDINGS = {"float_to_half": ("half", dt.float16), "float_to_bfloat": ("bfloat
 
 def narrowed(body: Sequence[ir.Statement]) -> list[ir.Statement]:
     """A copy that works on the 16 bits where it can, with primitives such as "half_add" and "bfloat_mul"."""
-    if not any(isinstance(s, ir.Compute) and s.primitive in _ROUNDINGS for s in ir.walk(body)):
+    if not any(type(s) is ir.Compute and s.primitive in _ROUNDINGS for s in ir.walk(body)):
         return list(body)
     # A register that is assigned once, ahead of all its uses, still has its value at any later statement.
     sources = {register: found[0] for register, found in flow.definitions(body).items() if len(found) == 1}

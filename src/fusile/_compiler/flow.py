@@ -12,38 +12,43 @@ Scope = ir.Block | ir.Loop | ir.For
 _PURE = (ir.Compute, ir.Call, ir.Load, ir.Position)
 
 
+def _operands(statement: ir.Statement) -> Sequence[ir.Operand | str]:
+    if type(statement) is ir.Compute:  # most are, and this is several times as fast as `match`
+        return statement.args
+    match statement:
+        case ir.Load():
+            return (statement.index,)
+        case ir.Store():
+            return (statement.index, *statement.values)
+        case ir.Call():
+            return statement.args
+        case ir.Atomic():
+            return (statement.index, *statement.args)
+        case ir.Shuffle():
+            return (statement.value,)
+        case ir.Print():
+            return statement.pieces
+        case ir.If():
+            return (statement.condition,)
+        case ir.For():
+            return (statement.start, statement.stop, statement.step)
+    return ()
+
+
 def reads(statement: ir.Statement) -> list[ir.Register]:
     """The registers that a statement reads itself, apart from those that its body reads."""
-    operands: Sequence[ir.Operand | str]
-    match statement:
-        case ir.Compute() | ir.Call():
-            operands = statement.args
-        case ir.Load():
-            operands = (statement.index,)
-        case ir.Store():
-            operands = (statement.index, *statement.values)
-        case ir.Atomic():
-            operands = (statement.index, *statement.args)
-        case ir.Shuffle():
-            operands = (statement.value,)
-        case ir.Print():
-            operands = statement.pieces
-        case ir.If():
-            operands = (statement.condition,)
-        case ir.For():
-            operands = (statement.start, statement.stop, statement.step)
-        case _:
-            operands = ()
-    return [operand for operand in operands if isinstance(operand, ir.Register)]
+    return [operand for operand in _operands(statement) if type(operand) is ir.Register]
 
 
 def writes(statement: ir.Statement) -> tuple[ir.Register, ...]:
     """The registers that a statement assigns itself."""
+    if type(statement) is ir.Compute:
+        return (statement.target,)
     match statement:
-        case ir.Compute() | ir.Call() | ir.Position() | ir.Atomic() | ir.Shuffle():
-            return (statement.target,)
         case ir.Load():
             return statement.targets
+        case ir.Call() | ir.Position() | ir.Atomic() | ir.Shuffle():
+            return (statement.target,)
         case ir.For():
             return (statement.counter,)
     return ()
@@ -71,16 +76,15 @@ def exposed(body: Sequence[ir.Statement], known: Iterable[ir.Register] = ()) -> 
 
     def visit(statements: Sequence[ir.Statement], assigned: set[ir.Register]) -> None:
         for statement in statements:
-            for register in reads(statement):
-                if register not in assigned:
-                    found[register] = None
-            if isinstance(statement, ir.If):
-                visit(statement.body, set(assigned))
-                visit(statement.otherwise, set(assigned))
-            elif isinstance(statement, Scope):
-                visit(statement.body, assigned.union(writes(statement)))
-            else:
+            for operand in _operands(statement):
+                if type(operand) is ir.Register and operand not in assigned:
+                    found[operand] = None
+            if not isinstance(statement, ir.Compound):
                 assigned.update(writes(statement))
+                continue
+            visit(statement.body, assigned.union(writes(statement)))
+            if isinstance(statement, ir.If):
+                visit(statement.otherwise, set(assigned))
 
     visit(body, set(known))
     return list(found)
@@ -98,31 +102,30 @@ def rewrite(
     copies = {} if copies is None else copies
     result: list[ir.Statement] = []
     for statement in body:
-        if isinstance(statement, ir.If):
+        if type(statement) is ir.If:
             branches = [rewrite(branch, change, copies) for branch in (statement.body, statement.otherwise)]
             statement = ir.If(statement.condition, *branches)
         elif isinstance(statement, Scope):
             copy = copies[statement] = replace(statement)
             copy.body = rewrite(statement.body, change, copies)
             statement = copy
-        elif isinstance(statement, ir.Leave):
+        elif type(statement) is ir.Leave:
             statement = ir.Leave(copies.get(statement.scope, statement.scope))
         result += change(statement)
     return result
 
 
 def pruned(body: Sequence[ir.Statement]) -> list[ir.Statement]:
-    """A copy without the statements that only compute what nothing needs."""
-    sources = definitions(body)
-    needed: set[ir.Register] = set()
-    pending = [register for s in ir.walk(body) if not isinstance(s, _PURE) for register in reads(s)]
-    while pending:
-        register = pending.pop()
-        if register not in needed:
-            needed.add(register)
-            for source in sources.get(register, ()):
-                pending += reads(source)
-    return rewrite(body, lambda s: () if isinstance(s, _PURE) and needed.isdisjoint(writes(s)) else (s,))
+    """The same without the statements that only compute what nothing needs."""
+    unread = definitions(body)
+    statements = ir.walk(body)
+    needed = [statement for statement in statements if type(statement) not in _PURE]
+    for statement in needed:  # which grows
+        for operand in _operands(statement):
+            if type(operand) is ir.Register:
+                needed += unread.pop(operand, ())
+    dead = set(statements).difference(needed)
+    return rewrite(body, lambda s: () if s in dead else (s,)) if dead else list(body)
 
 
 def scalar_offsets(scalars: Sequence[ir.Register]) -> list[int]:

@@ -10,7 +10,7 @@ Registers live for the whole kernel and may be assigned any number of times.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -174,15 +174,22 @@ class Comment:
     text: str
 
 
+class Compound:
+    """A statement that holds others."""
+
+    __slots__ = ()
+    body: list[Statement]
+
+
 @dataclass(eq=False, slots=True)
-class If:
+class If(Compound):
     condition: Operand
     body: list[Statement] = field(default_factory=list)
     otherwise: list[Statement] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class Block(Compound):
     """Runs its body once. It exists to be left early: by `continue`, or an inlined `return`."""
 
     body: list[Statement] = field(default_factory=list)
@@ -197,14 +204,14 @@ class Fault(Block):
 
 
 @dataclass(eq=False, slots=True)
-class Loop:
+class Loop(Compound):
     """Runs its body until it is left."""
 
     body: list[Statement] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
-class For:
+class For(Compound):
     """Counts from `start` while below `stop`. The step is positive, and the counter does not overflow.
 
     The body assigns none of the four.
@@ -280,16 +287,18 @@ class Kernel:
     def open_ended(self) -> bool:
         """Whether a group's running time may be out of all proportion to the memory that it is given."""
         return any(
-            isinstance(statement, Loop | Print) or (isinstance(statement, For) and statement.open_ended)
+            type(statement) in (Loop, Print) or (type(statement) is For and statement.open_ended)
             for statement in walk(self.body)
         )
 
 
-def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+def walk(body: Sequence[Statement]) -> list[Statement]:
     """Every statement, outer ones first."""
+    found = []
     for statement in body:
-        yield statement
-        if isinstance(statement, If | Block | Loop | For):
-            yield from walk(statement.body)
-        if isinstance(statement, If):
-            yield from walk(statement.otherwise)
+        found.append(statement)
+        if isinstance(statement, Compound):
+            found += walk(statement.body)
+            if isinstance(statement, If):
+                found += walk(statement.otherwise)
+    return found
