@@ -39,6 +39,10 @@ def apply(function, result, *arrays):
     return out
 
 
+def call(name, *arrays):
+    return apply(lambda b, *xs: b.call(name, *xs), dt.canonical(arrays[0].dtype), *arrays)
+
+
 @pytest.fixture(params=["this CPU", pytest.param("no FMA or F16C", marks=on_x86)])
 def any_cpu(request, monkeypatch):
     if request.param != "this CPU":
@@ -65,8 +69,8 @@ def samples(dtype, seed):
 @pytest.mark.parametrize(("name", "dtype"), FUNCTIONS)
 @np.errstate(all="ignore")
 def test_math_is_within_4_ulp_with_numpys_special_values(any_cpu, name, dtype):
-    operands = [samples(dtype, seed) for seed in range(2 if name in ("pow", "atan2") else 1)]
-    found = apply(lambda b, *xs: b.call(name, *xs), dtype, *operands)
+    operands = [samples(dtype, seed) for seed in range(2 if name in ("pow", "atan2", "hypot") else 1)]
+    found = call(name, *operands)
     reference = np.vectorize(math.erf) if name == "erf" else getattr(np, name)
     exact = reference(*[x.astype(HIGHER[dtype]) for x in operands])
     rounded = exact.astype(dtype)
@@ -82,8 +86,31 @@ def test_exact_results_come_out_exactly(any_cpu, dtype):
     whole = np.arange(11, dtype=dtype)
     cases = [("log10", 10**whole, whole), ("log2", 2**-whole, -whole), ("exp2", whole, 2**whole)]
     for name, x, expected in [*cases, ("exp", 0 * whole, 1), ("cos", 0 * whole, 1), ("tanh", whole + 20, 1)]:
-        np.testing.assert_array_equal(apply(lambda b, x, name=name: b.call(name, x), dtype, x), expected)
-    np.testing.assert_array_equal(apply(lambda b, x: b.call("pow", -x, 5), dtype, whole), -(whole**5))
+        np.testing.assert_array_equal(call(name, x), expected)
+    np.testing.assert_array_equal(call("pow", -whole, 0 * whole + 5), -(whole**5))
+
+
+@pytest.mark.parametrize("dtype", [dt.float32, dt.float64])
+def test_exact_powers_and_roots_come_out_exactly(any_cpu, dtype):
+    largest = 2 ** (np.finfo(dtype).nmant + 1)
+    cases = [(x, n, x**n) for x in range(2, 20_000) for n in range(1, 54) if x**n <= largest]
+    x, n, power = np.array(cases, dtype).T.copy()
+    halved = (n % 2 == 0) & (x < 2000)
+    np.testing.assert_array_equal(call("pow", x, n), power)
+    np.testing.assert_array_equal(call("pow", x / 16, n), np.ldexp(power, -4 * n.astype(int)))
+    np.testing.assert_array_equal(call("pow", x[halved] ** 2, n[halved] / 2), power[halved])
+    np.testing.assert_array_equal(call("pow", power[n == 2], 1 / n[n == 2]), x[n == 2])
+    np.testing.assert_array_equal(call("cbrt", -power[n == 3]), -x[n == 3])
+    a, b = np.indices((45, 45), dtype).reshape(2, -1)
+    np.testing.assert_array_equal(call("hypot", a * a - b * b, 2 * a * b), a * a + b * b)
+
+
+def test_a_large_exponent_does_not_magnify_the_error_of_pow(any_cpu):
+    rng = np.random.default_rng(0)
+    x = np.concatenate([rng.uniform(0.5, 2, 50_000), rng.normal(1, 1e-9, 5000)])
+    y = rng.uniform(-700, 700, x.size) / np.log(x)
+    exact = np.power(x.astype(np.longdouble), y)
+    assert (abs(call("pow", x, y) - exact) / np.spacing(exact.astype(float))).max() <= 2
 
 
 @np.errstate(all="ignore")

@@ -20,7 +20,6 @@ from fusile._compiler.llvm.floats import (
     copysign,
     fma,
     from_bits,
-    is_negative,
     minus_multiple,
     nearest_integer,
     odd_series,
@@ -32,7 +31,7 @@ from fusile._compiler.llvm.floats import (
 from fusile._compiler.scalar import Scalar
 
 #: Powers of two beyond this overflow or underflow.
-_EXPONENT_LIMIT = {dt.float32: 160, dt.float64: 1100}
+EXPONENT_LIMIT = {dt.float32: 160, dt.float64: 1100}
 #: A constant with this many bits times an exponent is exact.
 _SHORT = {dt.float32: 15, dt.float64: 41}
 
@@ -52,16 +51,16 @@ def _power_of_two(biased: Scalar) -> Scalar:
     return from_bits(biased << (23 if biased.dtype is dt.uint32 else 52))
 
 
-def _scaled(x: Scalar, twice_biased: Scalar) -> Scalar:
+def scaled(x: Scalar, twice_biased: Scalar) -> Scalar:
     """x 2^k, in two steps, so that neither factor overflows and a subnormal result is rounded once."""
     half = twice_biased >> 1
     return x * _power_of_two(half) * _power_of_two(twice_biased - half)
 
 
 def _exp_times_power(x: Scalar, power: int) -> Scalar:
-    limit = _EXPONENT_LIMIT[x.dtype] * math.log(2)
+    limit = EXPONENT_LIMIT[x.dtype] * math.log(2)
     e, exponent = _split_exp(at_least(at_most(x, limit), -limit), 2 * BIAS[x.dtype] + power)
-    return _scaled(1 + e, exponent)
+    return scaled(1 + e, exponent)
 
 
 def exp(x: Scalar) -> Scalar:
@@ -69,9 +68,9 @@ def exp(x: Scalar) -> Scalar:
 
 
 def exp2(x: Scalar) -> Scalar:
-    x = at_least(at_most(x, _EXPONENT_LIMIT[x.dtype]), -_EXPONENT_LIMIT[x.dtype])
+    x = at_least(at_most(x, EXPONENT_LIMIT[x.dtype]), -EXPONENT_LIMIT[x.dtype])
     k, exponent = nearest_integer(x, 1, 2 * BIAS[x.dtype])
-    return _scaled(1 + _near_one((x - k) * math.log(2)), exponent)
+    return scaled(1 + _near_one((x - k) * math.log(2)), exponent)
 
 
 def expm1(x: Scalar) -> Scalar:
@@ -106,19 +105,23 @@ def erf(x: Scalar) -> Scalar:
     return copysign(where(size < 1, fma(size, polynomial(square, coefficients.ERF), size), 1 - tail), x)
 
 
-def _split_log(x: Scalar) -> tuple[Scalar, Scalar]:
-    """k and log(m), such that a positive and finite x = m 2^k, with m between sqrt(1/2) and sqrt(2)."""
+def split_binary(x: Scalar) -> tuple[Scalar, Scalar]:
+    """k and f, such that a positive and finite x = (1 + f) 2^k, with 1 + f between sqrt(1/2) and sqrt(2)."""
     width, bias = FRACTION_BITS[x.dtype], BIAS[x.dtype]
     is_subnormal = x < 2.0 ** (1 - bias)
     lowest = np.array(math.sqrt(0.5), x.dtype).view(f"u{x.dtype.itemsize}").item()
     bits = bits_of(where(is_subnormal, x * 2.0**width, x)) + ((bias << width) - lowest)
     k = (bits >> width).astype(dt.int32).astype(x.dtype) - bias
-    f = from_bits((bits & (1 << width) - 1) + lowest) - 1
+    return where(is_subnormal, k - width, k), from_bits((bits & (1 << width) - 1) + lowest) - 1
+
+
+def _split_log(x: Scalar) -> tuple[Scalar, Scalar]:
+    """k and log(1 + f)."""
+    k, f = split_binary(x)
     # log(1 + f) = 2 atanh(s), and 2 s = f - s f, which leaves the exact f as the leading term.
     s = f / (2 + f)
     square = s * s
-    logarithm = fma(s, fma(2 * square, polynomial(square, coefficients.ATANH), -f), f)
-    return where(is_subnormal, k - width, k), logarithm
+    return k, fma(s, fma(2 * square, polynomial(square, coefficients.ATANH), -f), f)
 
 
 def _with_log_limits(x: Scalar, ordinary: Scalar) -> Scalar:
@@ -174,14 +177,3 @@ def atanh(x: Scalar) -> Scalar:
     twice = 2 * size
     excess = where(size < 0.5, twice, 0) + where(size < 0.5, twice * size, twice) / (1 - size)
     return copysign(0.5 * log1p(excess), x)
-
-
-def pow_float32(x: Scalar, y: Scalar) -> Scalar:
-    """In float64, whose spare bits absorb the error that the exponent multiplies."""
-    b, size = x.builder, abs(x)
-    power = exp2(y.astype(dt.float64) * log2(size.astype(dt.float64))).astype(dt.float32)
-    power = where((y == 0) | ((size == 1) & ((y == y) | (x == 1))), 1, power)
-    is_whole = b.call("trunc", y) == y
-    is_odd = is_whole & (b.call("trunc", y * 0.5) != y * 0.5)
-    has_no_root = (x < 0) & (x != -math.inf) & ~is_whole
-    return where(has_no_root, math.nan, where(is_negative(x) & is_odd, -power, power))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from fusile import _dtypes as dt
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
-from fusile._compiler.llvm import exponential, halves, trigonometric
+from fusile._compiler.llvm import exponential, halves, powers, trigonometric
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 
@@ -17,6 +17,7 @@ _MATH: list[Callable[..., Scalar]] = [
     *(exponential.log, exponential.log2, exponential.log10, exponential.log1p),
     *(exponential.sinh, exponential.cosh, exponential.tanh),
     *(exponential.asinh, exponential.acosh, exponential.atanh),
+    *(powers.pow, powers.cbrt, powers.hypot),
     *(trigonometric.sin, trigonometric.cos),
     *(trigonometric.asin, trigonometric.acos, trigonometric.atan, trigonometric.atan2),
 ]
@@ -27,7 +28,6 @@ ROUTINES: dict[tuple[str, DType], Callable[..., Scalar]] = {
     ("half_to_float", dt.uint16): halves.half_to_float,
     ("float_to_bfloat", dt.float32): halves.float_to_bfloat,
     ("tan", dt.float32): trigonometric.tan,  # in float64 the quotient would come too near 4 ulp
-    ("pow", dt.float32): exponential.pow_float32,
     **{(routine.__name__, dtype): routine for routine in _MATH for dtype in (dt.float32, dt.float64)},
 }
 
