@@ -140,6 +140,16 @@ def test_searchsorted(device, dtype, side):
         same(found, np.searchsorted(line[part], values, side))
 
 
+@pytest.mark.parametrize(("length", "side"), [(1, "left"), (15, "right"), (16, "left"), (70_000, "right")])
+def test_many_searches(device, length, side):
+    dtype = np.dtype("f")
+    line = np.sort(sample(2 * length, dtype, special=length > 1))
+    values = np.resize(np.append(line, sample(1000, dtype, 5, special=True)), (1 << 18) + 3)
+    same(
+        fs.searchsorted(fs.asarray(line)[::2], fs.asarray(values), side), line[::2].searchsorted(values, side)
+    )
+
+
 def test_searchsorted_promotes_and_takes_a_sorter(device):
     same(fs.searchsorted(fs.asarray([3, 1, 2]), 1.5, sorter=[1, 2, 0]), np.int64(1))
     with pytest.raises(ValueError, match="side must be"):

@@ -69,7 +69,7 @@ def samples(dtype, seed):
 @pytest.mark.parametrize(("name", "dtype"), FUNCTIONS)
 @np.errstate(all="ignore")
 def test_math_is_within_4_ulp_with_numpys_special_values(any_cpu, name, dtype):
-    operands = [samples(dtype, seed) for seed in range(2 if name in ("pow", "atan2", "hypot") else 1)]
+    operands = [samples(dtype, seed) for seed in range(2 if name in ("pow", "atan2", "hypot", "fmod") else 1)]
     found = call(name, *operands)
     reference = np.vectorize(math.erf) if name == "erf" else getattr(np, name)
     exact = reference(*[x.astype(HIGHER[dtype]) for x in operands])
@@ -113,6 +113,28 @@ def test_a_large_exponent_does_not_magnify_the_error_of_pow(any_cpu):
     assert (abs(call("pow", x, y) - exact) / np.spacing(exact.astype(float))).max() <= 2
 
 
+@pytest.mark.parametrize("dtype", [dt.float32, dt.float64])
+@np.errstate(all="ignore")
+def test_remainders_of_floats_are_exact(any_cpu, dtype):
+    rng = np.random.default_rng(0)
+    y = np.tile(samples(dtype, 0), 4)
+    multiples = y * np.floor(2 ** rng.uniform(0, 28, y.size)).astype(dtype)
+    for x in (multiples, np.nextafter(multiples, 0), np.nextafter(multiples, np.inf), multiples * 0.7):
+        np.testing.assert_array_equal(call("fmod", x, y), np.fmod(x, y))
+
+
+@pytest.mark.parametrize("dtype", [dt.int8, dt.uint8, dt.int16, dt.uint16, dt.int32, dt.uint32])
+@np.errstate(all="ignore")
+def test_integers_divide_exactly_next_to_a_multiple(any_cpu, dtype):
+    rng, info = np.random.default_rng(0), np.iinfo(dtype)
+    x, y = rng.integers(info.min, info.max, (2, 100_000), dtype, endpoint=True)
+    y >>= rng.integers(0, info.bits, y.size, dtype)
+    x[:3000] = np.resize([info.min, info.max], 3000)
+    x[3000:] -= x[3000:] % y[3000:] + rng.integers(0, 2, x.size - 3000, dtype)
+    np.testing.assert_array_equal(apply(lambda b, x, y: x // y, dtype, x, y), x // y)
+    np.testing.assert_array_equal(apply(lambda b, x, y: x % y, dtype, x, y), x % y)
+
+
 @np.errstate(all="ignore")
 def test_float16_conversions(any_cpu):
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
@@ -149,6 +171,8 @@ VECTOR_KERNELS = {
     "sin": lambda: map_kernel(lambda b, x: b.sin(x) * b.cos(x), dt.float64, dt.float64),
     "float16": lambda: map_kernel(lambda b, x: b.where(x > 0, x * x, x), dt.float16, dt.float16),
     "bfloat16": lambda: map_kernel(lambda b, x: x * x, dt.bfloat16, dt.bfloat16),
+    "remainder": lambda: map_kernel(lambda b, x, y: x % y, dt.float64, dt.float64, dt.float64),
+    "pow": lambda: map_kernel(lambda b, x, y: b.cbrt(x**y), dt.float64, dt.float64, dt.float64),
     "bounds check": checked_kernel,
     "barrier": barrier_kernel,
 }

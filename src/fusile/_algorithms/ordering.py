@@ -51,18 +51,27 @@ class Search:
     """
 
     right: bool
+    unrolled: int = 0  #: a number of steps that is enough, to be written out, or 0 for a loop
     name = "searchsorted"
     cost = 128
 
     def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
         b, (table, start, stride, length, steps, value) = builder, operands
         passed = b.variable(0, length.dtype)
-        jump = b.variable(b.constant(1, length.dtype) << (steps - 1))
-        with b.range(0, steps):
+
+        def advance(jump: Scalar | int) -> None:
             reach = passed + jump
             element = table[(start + (b.minimum(reach, length) - 1) * stride).astype(b.index)]
             element = element.astype(value.dtype)
             goes_on = ~precedes(b, value, element) if self.right else precedes(b, element, value)
             passed.set(b.select(goes_on & (reach <= length), reach, passed))
-            jump.set(jump >> 1)
+
+        if self.unrolled:
+            for step in reversed(range(self.unrolled)):
+                advance(1 << step)
+        else:
+            jump = b.variable(b.constant(1, length.dtype) << (steps - 1))
+            with b.range(0, steps):
+                advance(jump)
+                jump.set(jump >> 1)
         return passed.astype(dt.int64)

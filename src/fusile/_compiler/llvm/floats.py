@@ -85,6 +85,12 @@ def odd_series(x: Scalar, table: Mapping[DType, Sequence[float]]) -> Scalar:
     return fma(x * square, polynomial(square, table), x)
 
 
+def rounded(x: Scalar, bits: int) -> Scalar:
+    """To its leading bits (Veltkamp's method)."""
+    larger = x * (2.0 ** (FRACTION_BITS[x.dtype] + 1 - bits) + 1)
+    return larger - (larger - x)
+
+
 def nearest_integer(x: Scalar, factor: float, offset: int = 0) -> tuple[Scalar, Scalar]:
     """The integer nearest to x * factor: as a float, and plus `offset` in the low bits of a word."""
     shift = 1.5 * 2.0 ** FRACTION_BITS[x.dtype] + offset  # floats of this size are 1 apart

@@ -90,6 +90,8 @@ class Instructions:
     def primitive(self, name: str, result: DType, dtype: DType, args: Sequence[str], hint: str = "") -> str:
         """One of `ir.PRIMITIVES` whose last operand has the type `dtype`."""
         kind, first = TYPES[dtype], args[0]
+        if name in ("div", "rem") and dtype.kind != "f" and dtype.itemsize <= 4 and args[1][0] == "%":
+            return self._divided_as_floats(name, dtype, args)  # LLVM does better with a known divisor
         if name in _BINARY:
             return self.let(f"{_BINARY[name][_COLUMNS[dtype.kind]]} {kind} {first}, {args[1]}", hint)
         if name in ("min", "max") and dtype.kind == "f":  # the intrinsics order zeros, at some cost
@@ -130,6 +132,16 @@ class Instructions:
                 high = self.let(f"shl i32 {self.convert(first, dtype, dt.uint32)}, 16")
                 return self.let(f"bitcast i32 {high} to float", hint)
         raise ValueError(f"{name} is not an instruction")
+
+    def _divided_as_floats(self, name: str, dtype: DType, args: Sequence[str]) -> str:
+        """Only floats divide a vector at a time. With room for the operands, no quotient rounds to whole."""
+        real = dt.float64 if dtype.itemsize == 4 else dt.float32
+        ratio = self.primitive("div", real, real, [self.convert(arg, dtype, real) for arg in args])
+        quotient = self.convert(ratio, real, dtype)
+        if name == "div":
+            return quotient
+        multiple = self.primitive("mul", dtype, dtype, [quotient, args[1]])
+        return self.primitive("sub", dtype, dtype, [args[0], multiple])
 
     def convert(self, value: str, source: DType, target: DType) -> str:
         old, new = TYPES[source], TYPES[target]

@@ -152,7 +152,7 @@ class _InsideRoutine(_Module):
 
     def apply(self, code: Instructions, name: str, dtype: DType, args: Sequence[str]) -> str | None:
         if (name, dtype) in routines.ROUTINES:
-            return code.let(rare.library_call(code, name, dtype, *args))
+            return code.let(rare.library_call(code, name, dtype, args))
         return super().apply(code, name, dtype, args)
 
 

@@ -21,6 +21,7 @@ from fusile._compiler.llvm.floats import (
     nearest_integer,
     pieces,
     polynomial,
+    rounded,
     sqrt,
     where,
 )
@@ -36,12 +37,6 @@ _HALF = 26
 _ATANH_TAIL = {dt.float64: [3 / n for n in range(5, 29, 2)]}
 
 
-def _rounded(x: Scalar, bits: int) -> Scalar:
-    """To its leading bits (Veltkamp's method)."""
-    larger = x * (2.0 ** (FRACTION_BITS[x.dtype] + 1 - bits) + 1)
-    return larger - (larger - x)
-
-
 def _exact_sum(large: Scalar | float, small: Scalar) -> Pair:
     total = large + small
     return total, small - (total - large)
@@ -49,7 +44,7 @@ def _exact_sum(large: Scalar | float, small: Scalar) -> Pair:
 
 def _split(high: Scalar, low: Scalar | float = 0) -> Pair:
     """The same sum, with a first part that multiplies exactly."""
-    short = _rounded(high + low, _HALF)
+    short = rounded(high + low, _HALF)
     return short, (high - short) + low
 
 
@@ -64,7 +59,7 @@ def _wide_log2(x: Scalar) -> Pair:
     k, f = split_binary(x)
     # log(1 + f) = 2 atanh(s), where s = f / (2 + f). The cube of s's leading third is exact.
     reciprocal = 1 / (2 + f)
-    s_high, (f_high, f_low) = _rounded(f * reciprocal, 17), _split(f)
+    s_high, (f_high, f_low) = rounded(f * reciprocal, 17), _split(f)
     s_low = (f - 2 * s_high - s_high * f_high - s_high * f_low) * reciprocal
     s = s_high + s_low
     square = s * s
@@ -105,7 +100,7 @@ def pow(x: Scalar, y: Scalar) -> Scalar:
 def cbrt(x: Scalar) -> Scalar:
     """One step of Halley's method, from an estimate whose square is exact."""
     size = abs(x)
-    root = _rounded(exp2(log2(size) * (1 / 3)), (FRACTION_BITS[x.dtype] + 1) // 2)
+    root = rounded(exp2(log2(size) * (1 / 3)), (FRACTION_BITS[x.dtype] + 1) // 2)
     quotient = size / (root * root)
     root = fma(root, (quotient - root) / (2 * root + quotient), root)
     return where((size > 0) & (size < math.inf), copysign(root, x), x)

@@ -44,8 +44,8 @@ done:
 }}"""
 
 _LIBRARY = """\
-define hidden {kind} @{name}({kind} %x) noinline nounwind {{
-  %result = call {kind} @{function}({kind} %x)
+define hidden {kind} @{name}({parameters}) noinline nounwind {{
+  %result = call {kind} @{function}({parameters})
   ret {kind} %result
 }}"""
 
@@ -67,13 +67,14 @@ _DETAIL = """
   store i64 %detail{0}, ptr %at{0}, align 4"""
 
 
-def library_call(code: Instructions, function: str, dtype: DType, x: str) -> str:
+def library_call(code: Instructions, function: str, dtype: DType, args: Sequence[str]) -> str:
     """The instruction that calls a function of C's math library."""
     function, kind = libm_name(function, dtype), TYPES[dtype]
     name = f"rarely.{function}"  # under its own name, LLVM would know it well enough to call it in every lane
-    code.declare(function, dtype, 1)
-    code.declarations[_LIBRARY.format(name=name, kind=kind, function=function)] = None
-    return _call(code, name, kind, [x], "memory(none)")
+    code.declare(function, dtype, len(args))
+    parameters = ", ".join(f"{kind} %x{i}" for i in range(len(args)))
+    code.declarations[_LIBRARY.format(name=name, kind=kind, function=function, parameters=parameters)] = None
+    return _call(code, name, kind, args, "memory(none)")
 
 
 def fault_call(code: Instructions, address: str, number: int, details: Sequence[str]) -> str:
