@@ -1,4 +1,4 @@
-"""Shapes that a GPU has a schedule of their own for, with ends that do not come out even."""
+"""Shapes that have a schedule of their own, with ends that do not come out even."""
 
 import numpy as np
 import pytest
@@ -106,3 +106,15 @@ def test_the_last_element_of_a_row_counts(device, length):
     x = fs.asarray(host)
     assert_same(run(device, centred(x), staged=False), centred(host))
     assert_close(x.sum(-1), host.sum(-1))
+
+
+@pytest.mark.parametrize("window", [np.s_[::-1], np.s_[:, ::-1], np.s_[::-1, :0:-1]])
+def test_large_arrays_read_and_written_backwards(device, window):
+    thin(device, keep=window == np.s_[:, ::-1])
+    (a, x), (b, y) = pair((521, 517)), pair((521, 517), seed=1)
+    y[window] = x[window] * 2
+    b[window] = a[window] * 2
+    assert_same(y, b)
+    assert_same(x[window] + 1, a[window] + 1)
+    for axis in (0, 1, None):
+        assert_same(x[window].argmax(axis), a[window].argmax(axis))

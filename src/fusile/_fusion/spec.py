@@ -87,11 +87,15 @@ def separate(
     packed_axis: int = 0,
     width: int = 1,
     unrolled: bool = False,
+    reverses: bool = False,
 ) -> tuple[Spec, Geometry]:
-    """`width` is how many neighbours along `packed_axis` the schedule takes together."""
+    """`width` is how many neighbours along `packed_axis` the schedule takes together.
+
+    A compiler that `reverses` whole vectors is told of a stride of -1 too.
+    """
     every_axis = [*axes, *([dim] for dim in nest.folds)]
     # Small matrices and `unrolled` rows have strides as fixed as their extents, worth folding into addresses.
-    fixed = range(FOLD_LIMIT + 1 if nest.folds or unrolled else 2)
+    fixed = range(-1 if reverses else 0, FOLD_LIMIT + 1 if nest.folds or unrolled else 2)
     slots: dict[int, int] = {}
     patterns, all_strides = [], []
     for access in nest.accesses:

@@ -60,12 +60,13 @@ def schedule(nest: Nest, limits: Limits) -> Launch:
         shares[axis] = max(min(nest.size(axes[axis]), most), 1)
         budget //= shares[axis]
     x, y, z = (ceil_div(nest.size(axes[axis]), shares[axis]) for axis in (INNER, MIDDLE, OUTER))
+    is_large = nest.size(nest.kept) >= LARGE
     small = bool(nest.folds and middle) and nest.size(inner) <= FOLD_LIMIT
     # A math function is one long chain of dependent instructions, yet LLVM interleaves only short loops.
-    chained = nest.size(nest.kept) >= LARGE and shares[INNER] >= 256 and 16 < nest.cost <= 256
+    chained = is_large and shares[INNER] >= 256 and 16 < nest.cost <= 256
     options = Options(not nest.has_effects, nest.size(inner) if small else 0, turned, 4 if chained else 0)
     sizes = {f"share{axis}": size for axis, size in enumerate(shares)}
-    return Launch(_build, options, *separate(nest, axes, sizes), (x, y, z))
+    return Launch(_build, options, *separate(nest, axes, sizes, reverses=is_large), (x, y, z))
 
 
 def _build(spec: Spec, options: Options) -> Template:

@@ -91,7 +91,7 @@ def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Launch:
     shares = {ROWS: row_share, SLOW: slow_share, FAST: fast_share}
     sizes = {f"share{axis}": size for axis, size in shares.items()} | {"slow_parts": slow_parts}
     exact = fast if along and slow == 1 and fast <= FOLD_LIMIT and count == 1 else 0
-    spec, geometry = separate(nest, axes, sizes, unrolled=exact > 0)
+    spec, geometry = separate(nest, axes, sizes, unrolled=exact > 0, reverses=is_large)
     if not along:
         return Launch(
             _build_across, depth, spec, geometry, (ceil_div(fast, TILE), ceil_div(rows, row_share), count)
