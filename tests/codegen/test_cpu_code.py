@@ -87,7 +87,7 @@ def test_exact_results_come_out_exactly(any_cpu, dtype):
     cases = [("log10", 10**whole, whole), ("log2", 2**-whole, -whole), ("exp2", whole, 2**whole)]
     for name, x, expected in [*cases, ("exp", 0 * whole, 1), ("cos", 0 * whole, 1), ("tanh", whole + 20, 1)]:
         np.testing.assert_array_equal(call(name, x), expected)
-    np.testing.assert_array_equal(call("pow", -whole, 0 * whole + 5), -(whole**5))
+    np.testing.assert_array_equal(apply(lambda b, x: b.call("pow", -x, 5), dtype, whole), -(whole**5))
 
 
 @pytest.mark.parametrize("dtype", [dt.float32, dt.float64])

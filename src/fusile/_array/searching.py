@@ -28,13 +28,11 @@ from fusile._compiler import ops
 from fusile._fusion.evaluation import locate, pending
 from fusile._fusion.graph import Constant, Table, lock, stored
 from fusile._fusion.layout import Shape
+from fusile._fusion.schedules.cpu_map import LARGE
 from fusile._integers import round_up
 from fusile._runtime import implicit_transfer
 
 __all__ = ["argwhere", "bincount", "count_nonzero", "flatnonzero", "nonzero", "searchsorted"]
-
-#: Fewer do not repay the longer compile of unrolled ones.
-_MANY_SEARCHES = 1 << 18
 
 
 def nonzero(x: Any, /) -> tuple[Array, ...]:
@@ -113,7 +111,7 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
         numbers = [Constant(n, dtype) for n in (view.offset, *view.strides, line.size, steps)]
         args = Table(view.base), *numbers, elementwise.as_dtype(values, common)._value
         # A CPU waits for each step's load in turn, unless it can vectorize the searches.
-        unrolls = not view.engine.limits.simt and values.size >= _MANY_SEARCHES and steps <= 28
+        unrolls = not view.engine.limits.simt and values.size >= LARGE and steps <= 28
         search = Search(side == "right", round_up(steps, 4) if unrolls else 0)
         return own(pending(view.engine, search, args, dt.int64, values.shape), True)
 

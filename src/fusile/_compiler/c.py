@@ -64,10 +64,9 @@ class _Printer:
         return "\n".join([*dialect.preamble, "", *self.lines, "}", ""])
 
     def parameters(self, body: Sequence[ir.Statement]) -> list[str]:
-        statements = ir.walk(body)
-        written = {s.buffer for s in statements if type(s) is ir.Store or type(s) is ir.Atomic}
+        written = {s.buffer for s in ir.walk(body) if type(s) is ir.Store or type(s) is ir.Atomic}
         # Compilers move accesses through a restricted pointer across barriers.
-        cooperates = ir.Barrier in map(type, statements)
+        cooperates = flow.contains(body, ir.Barrier)
         parameters = []
         for buffer in self.kernel.buffers:
             constant = not self.kernel.aliased and buffer not in written

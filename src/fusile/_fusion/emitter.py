@@ -344,10 +344,12 @@ class Emitter:
             if pattern.strides[moving][-1] == 0:
                 places[moving] = places[moving].first
         key = ("load", access, *[places[moving] for moving in self._moving[access]])
-        load = partial(Pointer.load, count=width)
-        return self.builder.once(key, lambda: load(*self._place(access, tuple(places), self.load_windows)))[
-            lane
-        ]
+
+        def load() -> list[Scalar]:
+            pointer, address = self._place(access, tuple(places), self.load_windows)
+            return pointer.load(address, width)
+
+        return self.builder.once(key, load)[lane]
 
     def store(self, output: Output, points: Sequence[Point], values: Sequence[Scalar]) -> None:
         """Stores at one point, or at the points of one pack."""

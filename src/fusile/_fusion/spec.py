@@ -1,6 +1,6 @@
 """Separates a nest into what its kernel is compiled for, and what it is launched with.
 
-A `Spec` holds no sizes: only which strides are 0, 1 or something else, and how wide an access may be.
+A `Spec` holds no sizes: only the shortest strides, and how wide an access may be.
 A schedule is handed the spec alone, so that a kernel is right for every nest with that spec.
 """
 

@@ -111,7 +111,7 @@ class Program(_native.Code):
         self.brief_bytes = 0 if kernel.open_ended() else BRIEF_BYTES
         toolchain = engine.backend.toolchain()
         source = toolchain.translate(kernel)
-        key = self.engine.cache.key(toolchain.identity(), source)
+        key = engine.cache.key(toolchain.identity(), source)
         fresh = Build(engine, kernel, source, key)
         build = self.build = engine.builds.setdefault(key, fresh)
         self.is_first = build is fresh

@@ -14,9 +14,9 @@ from fusile._compiler.llvm.floats import (
     FRACTION_BITS,
     LN2,
     LN10,
-    at_least,
     at_most,
     bits_of,
+    clamped,
     copysign,
     fma,
     from_bits,
@@ -59,7 +59,7 @@ def scaled(x: Scalar, twice_biased: Scalar) -> Scalar:
 
 def _exp_times_power(x: Scalar, power: int) -> Scalar:
     limit = EXPONENT_LIMIT[x.dtype] * math.log(2)
-    e, exponent = _split_exp(at_least(at_most(x, limit), -limit), 2 * BIAS[x.dtype] + power)
+    e, exponent = _split_exp(clamped(x, -limit, limit), 2 * BIAS[x.dtype] + power)
     return scaled(1 + e, exponent)
 
 
@@ -68,14 +68,14 @@ def exp(x: Scalar) -> Scalar:
 
 
 def exp2(x: Scalar) -> Scalar:
-    x = at_least(at_most(x, EXPONENT_LIMIT[x.dtype]), -EXPONENT_LIMIT[x.dtype])
+    x = clamped(x, -EXPONENT_LIMIT[x.dtype], EXPONENT_LIMIT[x.dtype])
     k, exponent = nearest_integer(x, 1, 2 * BIAS[x.dtype])
     return scaled(1 + _near_one((x - k) * math.log(2)), exponent)
 
 
 def expm1(x: Scalar) -> Scalar:
     bias = BIAS[x.dtype]
-    e, exponent = _split_exp(at_least(at_most(x, (bias + 1.25) * math.log(2)), -40), bias - 1)
+    e, exponent = _split_exp(clamped(x, -40, (bias + 1.25) * math.log(2)), bias - 1)
     half_scale = _power_of_two(exponent)  # the whole of it may overflow where the result does not
     return where(abs(x) < 2.0**-60, x, 2 * fma(half_scale, e, half_scale - 0.5))
 

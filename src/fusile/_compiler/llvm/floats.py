@@ -16,6 +16,9 @@ from fusile._dtypes import DType
 FRACTION_BITS = {dt.float32: 23, dt.float64: 52}
 BIAS = {dt.float32: 127, dt.float64: 1023}
 
+#: A product of two float64 with this many bits is exact.
+HALF_BITS = 26
+
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255")
 LN10 = Fraction("2.302585092994045684017991454684364207601101488628773")
 PI = Fraction("3.141592653589793238462643383279502884197169399375106")
@@ -40,9 +43,10 @@ def at_most(x: Scalar, limit: float) -> Scalar:
     return where(x > limit, limit, x)
 
 
-def at_least(x: Scalar, limit: float) -> Scalar:
+def clamped(x: Scalar, low: float, high: float) -> Scalar:
     """Keeps a NaN."""
-    return where(x < limit, limit, x)
+    x = at_most(x, high)
+    return where(x < low, low, x)
 
 
 def copysign(size: Scalar, sign: Scalar) -> Scalar:

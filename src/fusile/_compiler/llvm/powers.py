@@ -1,4 +1,4 @@
-"""Powers and roots, without branches. A result that a float can hold comes out exactly."""
+"""Powers and roots, without branches. Whole powers and their roots come out exactly."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from fusile._compiler.llvm.exponential import EXPONENT_LIMIT, exp2, log2, scaled
 from fusile._compiler.llvm.floats import (
     BIAS,
     FRACTION_BITS,
+    HALF_BITS,
     LN2,
-    at_least,
-    at_most,
+    clamped,
     copysign,
     fma,
     is_negative,
@@ -30,9 +30,6 @@ from fusile._compiler.scalar import Scalar
 #: A number as an unrounded sum, whose second part is much the smaller.
 Pair: TypeAlias = tuple[Scalar, Scalar]
 
-#: A product of two float64 with this many bits is exact.
-_HALF = 26
-
 #: 3 atanh(s) = 3 s + s^3 + s^5 P(s^2).
 _ATANH_TAIL = {dt.float64: [3 / n for n in range(5, 29, 2)]}
 
@@ -44,13 +41,13 @@ def _exact_sum(large: Scalar | float, small: Scalar) -> Pair:
 
 def _split(high: Scalar, low: Scalar | float = 0) -> Pair:
     """The same sum, with a first part that multiplies exactly."""
-    short = rounded(high + low, _HALF)
+    short = rounded(high + low, HALF_BITS)
     return short, (high - short) + low
 
 
 def _product(x: Pair, y: Pair | Fraction) -> Pair:
     x_high, x_low = _split(*x)
-    y_high, y_low = pieces(y, 2, _HALF) if isinstance(y, Fraction) else y
+    y_high, y_low = pieces(y, 2, HALF_BITS) if isinstance(y, Fraction) else y
     return x_high * y_high, fma(x_high, y_low, x_low * (y_high + y_low))
 
 
@@ -73,9 +70,9 @@ def _wide_log2(x: Scalar) -> Pair:
 
 def _wide_exp2(high: Scalar, low: Scalar) -> Scalar:
     limit = EXPONENT_LIMIT[dt.float64]
-    clamped = at_least(at_most(high, limit), -limit)
-    k, exponent = nearest_integer(clamped, 1, 2 * BIAS[dt.float64])
-    r_high, r_low = _product((clamped - k, where(clamped == high, low, 0)), LN2)
+    within = clamped(high, -limit, limit)
+    k, exponent = nearest_integer(within, 1, 2 * BIAS[dt.float64])
+    r_high, r_low = _product((within - k, where(within == high, low, 0)), LN2)
     r = r_high + r_low
     total, lost = _exact_sum(1, r_high)
     return scaled(total + fma(r * r, polynomial(r, coefficients.EXP), r_low + lost), exponent)
@@ -87,7 +84,7 @@ def pow(x: Scalar, y: Scalar) -> Scalar:
         power = exp2(y.astype(dt.float64) * log2(size.astype(dt.float64))).astype(dt.float32)
     else:
         decisive = 2.0**70  # takes every base but 1 out of range
-        power = _wide_exp2(*_product(_wide_log2(size), _split(at_least(at_most(y, decisive), -decisive))))
+        power = _wide_exp2(*_product(_wide_log2(size), _split(clamped(y, -decisive, decisive))))
         extreme = where(y > 0, size, where(y < 0, 1 / size, y))
         power = where((size > 0) & (size < math.inf), power, extreme)
     power = where((y == 0) | ((size == 1) & ((y == y) | (x == 1))), 1, power)

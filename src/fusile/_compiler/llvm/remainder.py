@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusile import _dtypes as dt
-from fusile._compiler.llvm.floats import copysign, rounded, where
+from fusile._compiler.llvm.floats import HALF_BITS, copysign, rounded, where
 from fusile._compiler.scalar import Scalar
 
 #: Up to here a whole quotient times a float32, or times half of a float64, is exact.
@@ -19,7 +19,7 @@ def fmod(x: Scalar, y: Scalar) -> Scalar:
     if x.dtype is dt.float32:
         rest = size - quotient * divisor
     else:
-        high = rounded(divisor, 26)
+        high = rounded(divisor, HALF_BITS)
         rest = size - quotient * high - quotient * (divisor - high)
         rest = where(rest < 0, rest + divisor, rest)  # the division rounded up to a whole number
     result = b.variable(copysign(rest.astype(x.dtype), x))
