@@ -266,6 +266,21 @@ def test_a_deep_network_lets_go_of_each_cotangent(device):
     np.testing.assert_allclose(fs.to_numpy(grads[-1]), (1 - host_x**2).sum(0), rtol=0.02)
 
 
+def test_a_gradient_ends_with_one_cotangent_beside_its_results(device):
+    def loss(w1, b1, w2, b2):
+        return ((fs.tanh(x @ w1 + b1) @ w2 + b2) ** 2).sum()
+
+    (_, x), *pairs = map(pair, [(64, 512), (512, 96), 96, (96, 80), 80])
+    parameters = [parameter for _, parameter in pairs]
+    fs.synchronize(x, parameters)
+    before = fs.memory_stats(reset_peak=True).used
+    with fs.profile() as profile:
+        fs.synchronize(fs.grad(loss, (0, 1, 2, 3))(*parameters))
+    assert fs.memory_stats().peak - before == sum(p.nbytes for p in parameters) + 64 * 96 * 4
+    fused = [launch.name for launch in profile.launches if not launch.name.startswith(("gemm", "matmul"))]
+    assert fused == ["add_tanh", "add_dsquare_sum", "dtanh_sum"]
+
+
 def test_a_loop_of_gathers_costs_their_table_once(device):
     def loss(table):
         return sum((table[rows] ** 2).sum() for rows in picks)

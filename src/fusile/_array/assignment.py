@@ -110,4 +110,4 @@ def _write(target: Array, source: Array | None, value: Value | Constant) -> None
             return [None, overwritten]
 
         owner = owner_of(target)
-        recording.record(owner, [owner, source], pullback, True)
+        recording.record(owner, [owner, source], pullback, recording.Need.OWNERSHIP)

@@ -95,6 +95,6 @@ def _record(a: Array, b: Array, result: Array) -> None:
     def pullback(g: Array, wanted: Sequence[bool]) -> list[Array | None]:
         return [_matrices(g, right.mT) if wanted[0] else None, _matrices(left.mT, g) if wanted[1] else None]
 
-    from_a, from_b = recording.record(result, (a, b), pullback)
+    from_a, from_b = recording.record(result, (a, b), pullback, recording.Need.MEMORY)
     left: Any = from_b and recording.save(a)
     right: Any = from_a and recording.save(b)

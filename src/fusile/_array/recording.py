@@ -11,6 +11,7 @@ what makes writes through views differentiate.
 
 from __future__ import annotations
 
+import enum
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -40,6 +41,13 @@ class Sparse(NamedTuple):
 Pullback: TypeAlias = Callable[[Any, Sequence[bool]], Sequence[Array | Sparse | None]]
 
 
+class Need(enum.Enum):
+    """What a pullback may need of its cotangent, besides its value."""
+
+    OWNERSHIP = enum.auto()  #: it writes to it
+    MEMORY = enum.auto()  #: it reads it from memory, so that nothing fuses across the pullback
+
+
 class Tape:
     __slots__ = ("records", "thread")
 
@@ -51,8 +59,8 @@ class Tape:
 #: An operand: the variable that it reads, and the layout of its view, if any. A view would keep memory alive.
 Edge: TypeAlias = tuple[Variable, Layout | None]
 
-#: The outputs, the inputs, the pullback, and whether that writes to its cotangent and so must own it.
-Record: TypeAlias = tuple[Variable | list[Variable | None], Sequence[Edge | None], Pullback, bool]
+#: The outputs, the inputs, the pullback, and what that needs.
+Record: TypeAlias = tuple[Variable | list[Variable | None], Sequence[Edge | None], Pullback, Need | None]
 
 DIFFERENTIABLE = frozenset([*dt.FLOATS, *dt.COMPLEX])
 

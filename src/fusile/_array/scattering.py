@@ -161,7 +161,7 @@ def _record(target: Array, values: Array, pull_back: Callable[[Array], Array]) -
     def pullback(g: Array, wanted: Sequence[bool]) -> list[Array]:
         return [g, pull_back(window(g, *place))]
 
-    recording.record(owner, [owner, values], pullback, True)
+    recording.record(owner, [owner, values], pullback, recording.Need.OWNERSHIP)
 
 
 def _pullback(

@@ -10,17 +10,14 @@ from functools import lru_cache
 from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._array import creation, elementwise, reductions, transfer, views
+from fusile._array import creation, elementwise, reductions, views
 from fusile._array.array import Array, window
-from fusile._array.recording import Edge, Record, Sparse, Tape, Variable
+from fusile._array.recording import Edge, Need, Record, Sparse, Tape, Variable
 from fusile._compiler import ops
 from fusile._fusion._warm import pull_back
-from fusile._fusion.graph import base_of
+from fusile._fusion.evaluation import locate
 from fusile._fusion.layout import Layout, Shape, is_contiguous
 from fusile._fusion.operations import SUM
-
-#: A pending sum over this many bytes is worth a launch of its own, to let them go.
-LARGE_BYTES = 1 << 20
 
 
 class Cotangents:
@@ -29,30 +26,30 @@ class Cotangents:
     def __init__(self) -> None:
         self._sums: dict[Variable | None, Array] = {}
         self._owned: set[Variable] = set()  #: whose sum nobody else holds, so that it can be written
-        self._shrinking: list[Variable] = []  #: whose sum is a pending reduction of something large
+        self._shrinking: list[Variable] = []  #: whose sum is a pending reduction of something larger
 
     def pull_back(self, tape: Tape, records: list[Record]) -> None:
         """Takes the records off the list, latest first, so that what each has saved is freed after its turn.
 
         The loop is in `native/backward.c`. Only for plain cases does it do without `take_for` and `receive`.
         """
-        pull_back(tape, records, self, self._sums, self._shrinking)
+        pull_back(tape, records, self, self._sums)
 
-    def take_for(self, outputs: Variable | list[Variable | None], consumes: bool) -> Any:
+    def take_for(self, outputs: Variable | list[Variable | None], need: Need | None) -> Any:
         """What a record's pullback is called with, or None if that would all be zero."""
         if isinstance(outputs, Variable):
-            return self.take(outputs, consumes)
+            g = self.take(outputs, need is Need.OWNERSHIP)
+            if self._shrinking and need is Need.MEMORY and g is not None:
+                self._shrink_beside(g)
+            return g
         parts = [self._sums.pop(output, None) for output in outputs]
         return parts if any(part is not None for part in parts) else None
 
-    def receive(self, edge: Edge, pulled: Array | Sparse, g: Any, consumes: bool) -> None:
+    def receive(self, edge: Edge, pulled: Array | Sparse, g: Any, need: Need | None) -> None:
         """Adds what a pullback has made of `g`."""
         if isinstance(pulled, Sparse):
             return self._add_sparse(edge, pulled)
-        self.add(edge, pulled, consumes and pulled is g)
-        # Nothing fuses across a pullback that runs at its line, as a large matrix product's does.
-        if self._shrinking and pulled is not g and base_of(pulled._value).memory is not None:
-            self._shrink()
+        self.add(edge, pulled, need is Need.OWNERSHIP and pulled is g)
 
     def take(self, variable: Variable | None, writable: bool = False) -> Array | None:
         total = self._sums.pop(variable, None)
@@ -64,7 +61,7 @@ class Cotangents:
         if g.dtype is not variable.dtype or g.shape != shape:
             if g.dtype in dt.COMPLEX and variable.dtype not in dt.COMPLEX:
                 g = elementwise.apply(ops.real, g)
-            if g.shape != shape and g.nbytes >= LARGE_BYTES:
+            if g.shape != shape:
                 self._shrinking.append(variable)
             g = elementwise.as_dtype(_summed_to(g, shape), variable.dtype)
         if place is not None:
@@ -86,10 +83,14 @@ class Cotangents:
         else:
             self.add(edge, g.dense(), owned=True)
 
-    def _shrink(self) -> None:
-        """Left pending, the gradients of biases would keep every layer's cotangent to the end of the pass."""
-        transfer.eval([self._sums.get(variable) for variable in self._shrinking])
+    def _shrink_beside(self, g: Array) -> None:
+        """Left pending, the gradients of biases would keep every layer's cotangent to the end of the pass.
+
+        They sum what `g` is made of, so they can mostly share its kernel.
+        """
+        sums = [self._sums[variable] for variable in self._shrinking if variable in self._sums]
         self._shrinking.clear()
+        locate([x._value for x in (g, *sums)])
 
     def _add_window(self, variable: Variable, place: Layout, g: Array) -> None:
         shape, strides, offset = place

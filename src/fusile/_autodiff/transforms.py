@@ -34,25 +34,24 @@ def grad(
     a model's buffers and frozen layers. With `has_aux`, `f` returns `(value, aux)` and the new function
     `(gradient, aux)`.
     """
-    both = value_and_grad(f, argnums, has_aux)
-
-    @functools.wraps(f, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, grads = both(*args, **kwargs)
-        return (grads, value[1]) if has_aux else grads
-
-    return gradient
+    return _differentiated(f, argnums, has_aux, gives_value=False)
 
 
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
     """Like `grad`, but the new function gives `(value, gradient)`, or `((value, aux), gradient)`."""
+    return _differentiated(f, argnums, has_aux, gives_value=True)
+
+
+def _differentiated(
+    f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, gives_value: bool
+) -> Callable[..., Any]:
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
     fewest = max([-number if number < 0 else number + 1 for number in numbers], default=0)
 
     @functools.wraps(f, updated=())
-    def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
+    def gradient(*args: Any, **kwargs: Any) -> Any:
         if len(args) < fewest:
             raise TypeError(f"grad: argnums is {argnums}, but there are {len(args)} positional arguments")
 
@@ -63,23 +62,32 @@ def value_and_grad(
             return f(*merged, **kwargs)
 
         forward = _Forward("grad", chosen, tuple([args[number] for number in numbers]), has_aux)
-        value = forward.value
-        if isinstance(value, float | np.floating):
-            value = creation.asarray(value)
-        if type(value) is not Array or value.shape or dt.kind(value.dtype) != "f":
-            found = (
-                f"{value.dtype} of shape {value.shape}"
-                if type(value) is Array
-                else f"a {type(value).__name__}"
-            )
-            raise TypeError(
-                f"grad: the function must return a real scalar, not {found}. "
-                "Sum the result, pass has_aux=True for extra results, or use fs.vjp."
-            )
-        grads = forward.pull([_filled(value, 1)], forward.records)
-        return (value, forward.aux) if has_aux else value, grads[0] if isinstance(argnums, int) else grads
+        forward.value = _loss(forward.value)
+        seed = _filled(forward.value, 1)
+        if not gives_value:
+            del forward.value  # it is pending, and would keep the last layer's output all through the pass
+        grads = forward.pull([seed], forward.records)
+        if isinstance(argnums, int):
+            grads = grads[0]
+        if gives_value:
+            return (forward.value, forward.aux) if has_aux else forward.value, grads
+        return (grads, forward.aux) if has_aux else grads
 
-    return value_and_gradient
+    return gradient
+
+
+def _loss(value: Any) -> Array:
+    if isinstance(value, float | np.floating):
+        value = creation.asarray(value)
+    if type(value) is not Array or value.shape or dt.kind(value.dtype) != "f":
+        found = (
+            f"{value.dtype} of shape {value.shape}" if type(value) is Array else f"a {type(value).__name__}"
+        )
+        raise TypeError(
+            f"grad: the function must return a real scalar, not {found}. "
+            "Sum the result, pass has_aux=True for extra results, or use fs.vjp."
+        )
+    return value
 
 
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:

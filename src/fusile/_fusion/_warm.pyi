@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, final
 
 from fusile._array.array import Array, Mode
-from fusile._array.recording import Edge, Pullback, Record, Tape
+from fusile._array.recording import Edge, Need, Pullback, Record, Tape
 from fusile._compiler.op import Typed
 from fusile._dtypes import DType, Number
 from fusile._fusion.layout import Shape
@@ -102,7 +102,7 @@ def edge_to(x: Any, /) -> Edge | None:
     """None unless `x` is an array that an open tape tracks."""
 
 def record(
-    outputs: Array | Sequence[Array], inputs: Sequence[Any], pullback: Pullback, consumes: bool = False, /
+    outputs: Array | Sequence[Array], inputs: Sequence[Any], pullback: Pullback, need: Need | None = None, /
 ) -> list[Edge | None]:
     """Makes the outputs, which own their nodes, depend on the tracked inputs. Gives the inputs' edges."""
 
@@ -112,6 +112,4 @@ def record_slopes(typed: Typed, result: Array, /, *operands: Any) -> None:
 def save(x: Any, /) -> Any:
     """The present value of an operand or a result, for a pullback. Save a result after `record`."""
 
-def pull_back(
-    tape: Tape, records: list[Record], cotangents: Any, sums: dict[Any, Array], shrinking: list[Variable], /
-) -> None: ...
+def pull_back(tape: Tape, records: list[Record], cotangents: Any, sums: dict[Any, Array], /) -> None: ...

@@ -2,17 +2,17 @@
 #include "warm.h"
 
 /* The fields of `recording.Record` and `recording.Edge`. */
-enum { OUTPUTS, INPUTS, PULLBACK, CONSUMES, RECORD_FIELDS };
+enum { OUTPUTS, INPUTS, PULLBACK, NEED, RECORD_FIELDS };
 enum { VARIABLE, PLACE };
 
 typedef struct {
-    PyObject *tape, *cotangents, *sums, *shrinking;
+    PyObject *tape, *cotangents, *sums;
 } Pass;
 
 static PyObject *take(Pass *pass, PyObject *record) {
-    PyObject *outputs = AT(record, OUTPUTS), *consumes = AT(record, CONSUMES);
-    if (!Py_IS_TYPE(outputs, &VariableType) || consumes != Py_False)
-        return PyObject_CallMethodObjArgs(pass->cotangents, names.take_for, outputs, consumes, NULL);
+    PyObject *outputs = AT(record, OUTPUTS), *need = AT(record, NEED);
+    if (!Py_IS_TYPE(outputs, &VariableType) || need != Py_None)
+        return PyObject_CallMethodObjArgs(pass->cotangents, names.take_for, outputs, need, NULL);
     PyObject *g = Py_XNewRef(PyDict_GetItem(pass->sums, outputs));
     if (!g) Py_RETURN_NONE;
     if (PyDict_DelItem(pass->sums, outputs) < 0) Py_CLEAR(g);
@@ -28,10 +28,10 @@ static bool is_first_and_whole(Pass *pass, PyObject *edge, PyObject *pulled) {
            !PyDict_GetItem(pass->sums, (PyObject *)variable);
 }
 
-static int give(Pass *pass, PyObject *edge, PyObject *pulled, PyObject *g, PyObject *consumes) {
-    if (consumes == Py_False && !PyList_GET_SIZE(pass->shrinking) && is_first_and_whole(pass, edge, pulled))
+static int give(Pass *pass, PyObject *edge, PyObject *pulled, PyObject *g, PyObject *need) {
+    if (need == Py_None && is_first_and_whole(pass, edge, pulled))
         return PyDict_SetItem(pass->sums, AT(edge, VARIABLE), pulled);
-    return status_of(PyObject_CallMethodObjArgs(pass->cotangents, names.receive, edge, pulled, g, consumes, NULL));
+    return status_of(PyObject_CallMethodObjArgs(pass->cotangents, names.receive, edge, pulled, g, need, NULL));
 }
 
 static int pull_through(Pass *pass, PyObject *record) {
@@ -46,7 +46,7 @@ static int pull_through(Pass *pass, PyObject *record) {
     int status = pulled ? 0 : -1;
     for (Py_ssize_t i = 0; status == 0 && i < Py_MIN(PyTuple_GET_SIZE(pulled), PyList_GET_SIZE(wanted)); i++) {
         if (AT(pulled, i) != Py_None && AT(wanted, i) == Py_True)
-            status = give(pass, AT(edges, i), AT(pulled, i), g, AT(record, CONSUMES));
+            status = give(pass, AT(edges, i), AT(pulled, i), g, AT(record, NEED));
     }
     Py_DECREF(g);
     Py_XDECREF(wanted);
@@ -56,10 +56,9 @@ static int pull_through(Pass *pass, PyObject *record) {
 }
 
 FUNCTION(pull_back) {
-    if (!has_arity("pull_back", count, 5, 5) || !has_type(args[1], &PyList_Type) || !has_type(args[3], &PyDict_Type) ||
-        !has_type(args[4], &PyList_Type))
+    if (!has_arity("pull_back", count, 4, 4) || !has_type(args[1], &PyList_Type) || !has_type(args[3], &PyDict_Type))
         return NULL;
-    Pass pass = {args[0], args[2], args[3], args[4]};
+    Pass pass = {args[0], args[2], args[3]};
     for (Py_ssize_t left; (left = PyList_GET_SIZE(args[1]));) {
         PyObject *record = Py_NewRef(AT(args[1], left - 1));
         int status = PyList_SetSlice(args[1], left - 1, left, NULL) < 0 ? -1 : pull_through(&pass, record);

@@ -88,7 +88,7 @@ static int save_needs(PyObject *pull, PyObject *saved, PyObject *result, PyObjec
 static int record_pulls(PyObject *pulls, PyObject *result, PyObject *const *operands, Py_ssize_t count) {
     PyObject *slopes = new_slopes(pulls), *inputs = slopes ? PyTuple_New(count) : NULL;
     for (Py_ssize_t i = 0; inputs && i < count; i++) PyTuple_SET_ITEM(inputs, i, Py_NewRef(operands[i]));
-    PyObject *edges = inputs ? record(result, inputs, slopes, Py_False) : NULL;
+    PyObject *edges = inputs ? record(result, inputs, slopes, Py_None) : NULL;
     int status = edges ? 0 : -1;
     for (Py_ssize_t i = 0; status == 0 && i < count; i++) {
         if (AT(edges, i) != Py_None && AT(pulls, i) != Py_None)

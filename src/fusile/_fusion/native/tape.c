@@ -88,9 +88,9 @@ static PyObject *track_all(PyObject *outputs, PyObject *tapes) {
     return variables;
 }
 
-static int append_record(PyObject *found, PyObject *outputs, PyObject *edges, PyObject *pullback, PyObject *consumes) {
+static int append_record(PyObject *found, PyObject *outputs, PyObject *edges, PyObject *pullback, PyObject *need) {
     PyObject *tapes = PyList_AsTuple(found), *variables = tapes ? track_all(outputs, tapes) : NULL;
-    PyObject *entry = variables ? PyTuple_Pack(4, variables, edges, pullback, consumes) : NULL;
+    PyObject *entry = variables ? PyTuple_Pack(4, variables, edges, pullback, need) : NULL;
     int status = entry ? 0 : -1;
     for (Py_ssize_t i = 0; status == 0 && variables != Py_None && i < PyList_GET_SIZE(found); i++) {
         PyObject *records = PyObject_GetAttr(AT(found, i), names.records);
@@ -103,19 +103,19 @@ static int append_record(PyObject *found, PyObject *outputs, PyObject *edges, Py
     return status;
 }
 
-PyObject *record(PyObject *outputs, PyObject *inputs, PyObject *pullback, PyObject *consumes) {
+PyObject *record(PyObject *outputs, PyObject *inputs, PyObject *pullback, PyObject *need) {
     PyObject *found = PyList_New(0), *edges = found ? PySequence_List(inputs) : NULL;
     for (Py_ssize_t i = 0; edges && i < PyList_GET_SIZE(edges); i++) {
         PyObject *edge = edge_to(AT(edges, i), found);
         if (!edge || PyList_SetItem(edges, i, edge) < 0) Py_CLEAR(edges);
     }
-    if (edges && PyList_GET_SIZE(found) && append_record(found, outputs, edges, pullback, consumes) < 0) Py_CLEAR(edges);
+    if (edges && PyList_GET_SIZE(found) && append_record(found, outputs, edges, pullback, need) < 0) Py_CLEAR(edges);
     Py_XDECREF(found);
     return edges;
 }
 
 FUNCTION(record) {
-    return has_arity("record", count, 3, 4) ? record(args[0], args[1], args[2], count == 4 ? args[3] : Py_False) : NULL;
+    return has_arity("record", count, 3, 4) ? record(args[0], args[1], args[2], count == 4 ? args[3] : Py_None) : NULL;
 }
 
 PyObject *save(PyObject *x) {
@@ -125,7 +125,7 @@ PyObject *save(PyObject *x) {
 
     /* An outer gradient may be taken of the pullback. */
     PyObject *inputs = PyTuple_Pack(1, x);
-    if (!inputs || status_of(record(saved, inputs, settings.pass_through, Py_False)) < 0) Py_CLEAR(saved);
+    if (!inputs || status_of(record(saved, inputs, settings.pass_through, Py_None)) < 0) Py_CLEAR(saved);
     Py_XDECREF(inputs);
     return saved;
 }

@@ -138,7 +138,7 @@ PyObject *detached(Handle *x);
 PyObject *save(PyObject *x);
 PyObject *flatten(PyObject *nodes);
 PyObject *replay(Flat *flat, PyObject *plan);
-PyObject *record(PyObject *outputs, PyObject *inputs, PyObject *pullback, PyObject *consumes);
+PyObject *record(PyObject *outputs, PyObject *inputs, PyObject *pullback, PyObject *need);
 PyObject *wanted_by(PyObject *tape, PyObject *edges);
 int record_slopes(PyObject *typed, PyObject *result, PyObject *const *operands, Py_ssize_t count);
 int settle(Node *node, PyObject *memory);
