@@ -105,6 +105,23 @@ def test_temporaries_share_a_workspace_that_goes_back_to_the_pool(graph_counter)
     assert_array_equal(f(x), chain(x, 12))
 
 
+@pytest.mark.parametrize("length", [1 << 10, 1 << 20])
+def test_temporaries_lie_in_a_result_until_it_is_written(graph_counter, length):
+    def f(x, wide):
+        fs.eval(early := chain(x, 2).max())
+        return wide * chain(x[:1], 5), early
+
+    x, wide, replayed = random(length), random(8, length), fs.jit(f)
+    graph_counter.warm(lambda: replayed(x, wide))
+    before = fs.memory_stats(reset_peak=True).used
+    graph_counter.warm(lambda: replayed(x, wide))
+    assert fs.memory_stats().peak - before < wide.nbytes + x.nbytes
+    for _ in range(5):
+        x += 1
+        for found, expected in zip(fs.to_numpy(replayed(x, wide)), fs.to_numpy(f(x, wide)), strict=True):
+            assert_array_equal(found, expected)
+
+
 def test_a_fault_within_a_graph_is_raised_and_the_next_run_is_clean(graph_counter):
     @fs.kernel
     def pick(out, values, index):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+import heapq
+from collections.abc import Iterable, Mapping, Set
 from typing import NamedTuple
 
 from fusile._integers import round_up
@@ -17,14 +18,25 @@ RECORD_BYTES = 4 * RECORD_WORDS
 #: device idle, so it pays to run them side by side, which sharing memory would prevent.
 SMALL_BYTES = 2 << 20
 
+#: Only the largest results are searched for room.
+MOST_HOSTS = 8
+
 
 class Turn(NamedTuple):
     branch: int  #: 0 or 1
     after: int | None  #: a step of the other branch that must come first
 
 
+class Place(NamedTuple):
+    host: int | None  #: the slot of a result, or None for the workspace
+    offset: int
+
+
 class Layout:
-    """One workspace holds the kernels' fault records, then the `staged` slots, then the temporaries."""
+    """One workspace holds the kernels' fault records, then the `staged` slots, then temporaries.
+
+    Results exist from the start of a graph, so until one is first used, it hosts temporaries too.
+    """
 
     def __init__(self, launches: LaunchList, staged: Set[int]) -> None:
         steps = launches.steps
@@ -33,28 +45,43 @@ class Layout:
             for step in steps
             if type(step.work) is KernelStep and step.work.program.kernel.faults
         ]
-        self.offsets: dict[int, int] = {}
+        self.places: dict[int, Place] = {}
         self.nbytes = round_up(RECORD_BYTES * len(self.fault_sites), ALIGNMENT)
-        sizes = [round_up(size, ALIGNMENT) for size in launches.sizes]
         for slot in staged:
-            self.offsets[slot] = self.nbytes
-            self.nbytes += sizes[slot]
+            self.places[slot] = Place(None, self.nbytes)
+            self.nbytes += round_up(launches.sizes[slot], ALIGNMENT)
 
-        temporaries = {slot for step in steps for slot in step.last_uses}
-        is_small = sum(sizes[slot] for slot in temporaries) <= SMALL_BYTES
-        start = self.nbytes
-        live: dict[int, tuple[int, int]] = {}
+        ends = {slot: number for number, step in enumerate(steps) for slot in step.last_uses}
+        is_small = sum(launches.sizes[slot] for slot in ends) <= SMALL_BYTES
+        self._place_temporaries(launches, ends, staged, reuses=not is_small)
+        self.turns = _branch(steps, self.places) if is_small else [Turn(0, None)] * len(steps)
+
+    def _place_temporaries(
+        self, launches: LaunchList, ends: dict[int, int], staged: Set[int], reuses: bool
+    ) -> None:
+        sizes, steps, reserved = launches.sizes, launches.steps, self.nbytes
+        starts = {slot: number for number, step in enumerate(steps) for slot in step.first_uses}
+        hosts = heapq.nlargest(MOST_HOSTS, starts.keys() - ends.keys() - staged, key=sizes.__getitem__)
+        taken: dict[int | None, dict[int, tuple[int, int]]] = {host: {} for host in (*hosts, None)}
+
+        def find(slot: int) -> Place:
+            for host in hosts:
+                if ends[slot] < starts[host]:
+                    offset = _first_gap(taken[host].values(), 0, sizes[slot])
+                    if offset + sizes[slot] <= sizes[host]:
+                        return Place(host, offset)
+            return Place(None, _first_gap(taken[None].values(), reserved, sizes[slot]))
+
         for step in steps:
             for slot in step.first_uses:
-                if slot in temporaries:
-                    offset = (
-                        self.nbytes if is_small else _first_gap(sorted(live.values()), start, sizes[slot])
-                    )
-                    self.offsets[slot], live[slot] = offset, (offset, offset + sizes[slot])
-                    self.nbytes = max(self.nbytes, offset + sizes[slot])
-            for slot in step.last_uses:
-                del live[slot]
-        self.turns = _branch(steps) if is_small else [Turn(0, None)] * len(steps)
+                if slot in ends:
+                    host, offset = self.places[slot] = find(slot)
+                    end = offset + round_up(sizes[slot], ALIGNMENT)
+                    taken[host][slot] = offset, end
+                    if host is None:
+                        self.nbytes = max(self.nbytes, end)
+            for slot in step.last_uses if reuses else ():
+                del taken[self.places[slot].host][slot]
 
 
 def peak_bytes(launches: LaunchList) -> int:
@@ -67,31 +94,35 @@ def peak_bytes(launches: LaunchList) -> int:
     return peak
 
 
-def _first_gap(taken: list[tuple[int, int]], start: int, nbytes: int) -> int:
-    for low, high in taken:
+def _first_gap(taken: Iterable[tuple[int, int]], start: int, nbytes: int) -> int:
+    for low, high in sorted(taken):
         if low - start >= nbytes:
             break
         start = high
     return start
 
 
-def _dependencies(steps: list[Step]) -> list[set[int]]:
+def _dependencies(steps: list[Step], places: Mapping[int, Place]) -> list[set[int]]:
+    guests: dict[int | None, list[int]] = {}
+    for slot, place in places.items():
+        guests.setdefault(place.host, []).append(slot)
     writers: dict[int, int] = {}
     readers: dict[int, list[int]] = {}
     found = []
     for number, step in enumerate(steps):
-        earlier = {writers[slot] for slot in (*step.reads, *step.writes) if slot in writers}
-        earlier.update(reader for slot in step.writes for reader in readers.pop(slot, ()))
+        writes = step.writes + [guest for slot in step.first_uses for guest in guests.get(slot, ())]
+        earlier = {writers[slot] for slot in (*step.reads, *writes) if slot in writers}
+        earlier.update(reader for slot in writes for reader in readers.pop(slot, ()))
         for slot in step.reads:
             readers.setdefault(slot, []).append(number)
-        writers.update(dict.fromkeys(step.writes, number))
+        writers.update(dict.fromkeys(step.writes + step.first_uses, number))
         found.append(earlier)
     return found
 
 
-def _branch(steps: list[Step]) -> list[Turn]:
+def _branch(steps: list[Step], places: Mapping[int, Place]) -> list[Turn]:
     """The longest chain is one branch, and all the rest is the other."""
-    dependencies = _dependencies(steps)
+    dependencies = _dependencies(steps, places)
     lengths: list[int] = []
     for step, earlier in zip(steps, dependencies, strict=True):
         cost = 1 if type(step.work) is KernelStep else 2

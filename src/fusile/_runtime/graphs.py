@@ -177,7 +177,7 @@ class Graphs:
         launches, copy, handle = self._launches, self._backend.copy, workspace.handle
         inward, outward = [], []
         for slot in self._staged:
-            inside, outside = workspace.address + self._layout.offsets[slot], memories[slot].address
+            inside, outside = workspace.address + self._layout.places[slot].offset, memories[slot].address
             if slot in launches.given:
                 inward.append((inside, outside, launches.sizes[slot]))
             if slot in launches.written:
@@ -252,8 +252,8 @@ class Graphs:
     def _capture(self, lane: Lane, shelf: _Shelf, key: tuple[int, ...], memories: list[Any]) -> None:
         engine, layout, workspace = self._engine, self._layout, key[-1]
         addresses = [memory and memory.address for memory in memories]
-        for slot, offset in layout.offsets.items():
-            addresses[slot] = workspace + offset
+        for slot, (host, offset) in layout.places.items():
+            addresses[slot] = (workspace if host is None else addresses[host]) + offset
 
         def clear_records(queue: Queue) -> None:
             if layout.fault_sites:
