@@ -20,7 +20,7 @@ import workloads
 
 del sys.path[0]  # its other modules have the names of packages that tests import
 
-pytest.importorskip("cuda.bindings.nvrtc", reason="NVRTC comes with the cuda extra")
+cuda = pytest.importorskip("fusile._backends.cuda.toolchain", reason="NVRTC comes with the cuda extra")
 
 H100 = Limits(
     simt=True,
@@ -34,6 +34,7 @@ H100 = Limits(
     memory_bytes=80 << 30,
     float64=True,
     blas=frozenset(),
+    cluster=8,
 )
 
 CASES = {name: (*case, 0, "float32") for name, case in workloads.cases().items() if name != "bmm_512"}
@@ -68,9 +69,7 @@ def kernels_of_case(name):
 
 @pytest.fixture(scope="module")
 def toolchain():
-    from fusile._backends.cuda.toolchain import CudaToolchain
-
-    return CudaToolchain(90)
+    return cuda.CudaToolchain(90)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -80,8 +79,21 @@ def test_workloads_compile_and_keep_to_registers(toolchain, name):
     for kernel in kernels:
         ptx = toolchain.assembly(toolchain.translate(kernel))
         assert ".local" not in ptx or name == "haversine"  # sin keeps a table there, for huge arguments
+    if name == "layernorm_grad":
+        assert len(kernels) == 2 and "running" in toolchain.translate(kernels[0])
+    if name == "softmax_50257":
+        assert [kernel.cluster for kernel in kernels] == [8]
     if name in ("axpy", "gelu", "softmax", "layernorm"):
-        assert len(kernels) == 1 and "ld.global.nc.v4" in ptx and "st.global.v4" in ptx
+        assert len(kernels) == 1 and "ld.global.v4" in ptx and "st.global.v4" in ptx
+
+
+@pytest.mark.parametrize(("architecture", "waits"), [(80, False), (90, True)])
+def test_a_kernel_that_starts_early_has_no_load_that_could_pass_its_wait(architecture, waits):
+    toolchain = cuda.CudaToolchain(architecture)
+    for kernel in kernels_of_case("axpy") + kernels_of_case("standardize") + kernels_of_case("transpose_add"):
+        ptx = toolchain.assembly(toolchain.translate(kernel))
+        assert (-1 < ptx.find("griddepcontrol.wait") < ptx.find("ld.global")) == waits
+        assert ("ld.global.nc" in ptx) != waits
 
 
 @pytest.mark.parametrize(("dtype", "suffix"), [(fs.float16, "f16"), (fs.bfloat16, "bf16")])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from checks import assert_close, assert_same, pair
+from checks import assert_close, assert_same, launches, pair
 from thinning import thin
 
 import fusile as fs
@@ -106,6 +106,47 @@ def test_the_last_element_of_a_row_counts(device, length):
     x = fs.asarray(host)
     assert_same(run(device, centred(x), staged=False), centred(host))
     assert_close(x.sum(-1), host.sum(-1))
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype"),
+    [
+        (16_385, "float32"),
+        (40_000, "complex64"),
+        (100_003, "float16"),
+        (131_072, "int8"),
+        (200_000, "float64"),
+        (262_144, "float32"),
+        (500_000, "float32"),
+    ],
+)
+def test_a_few_rows_that_only_a_cluster_holds(device, length, dtype):
+    thin(device, keep=length == 16_385)
+    host, _ = pair((3, length), dtype)
+    host[0, -1] = host[1, 0] = host[2, length // 2 :] = 20
+    x = fs.asarray(host)
+    lowered = centred(x)
+    found = [lowered, x.argmax(-1), lowered.argmin(-1), (lowered + 1).max(-1)]
+    names = launches(found)
+    assert len(names) == 1 or device._engine.limits.cluster == 1 or length > 1 << 18
+    lowered = centred(host)
+    expected = [lowered, host.argmax(-1), lowered.argmin(-1), (lowered + 1).max(-1)]
+    for each, wanted in zip(found, expected, strict=True):
+        assert_same(each, wanted)
+
+
+@pytest.mark.parametrize("side", [16, 256, 2048])
+def test_a_kernel_sees_all_that_the_one_before_it_wrote(device, side):
+    """Each reads where another group has just written, into memory that the one before it read."""
+    thin(device, keep=side == 256)
+    host, x = pair((side, side), "int32")
+    steps = [lambda x: x[::-1] + 1, lambda x: x.T - x, lambda x: x - x.max(-1, keepdims=True)[::-1], centred]
+    steps *= 4096 // side
+    for step in steps:
+        fs.eval(x := step(x))
+    for step in steps:
+        host = step(host)
+    assert_same(x, host)
 
 
 @pytest.mark.parametrize("window", [np.s_[::-1], np.s_[:, ::-1], np.s_[::-1, :0:-1]])

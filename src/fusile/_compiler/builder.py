@@ -288,8 +288,8 @@ class Builder:
         size = self.kernel.group[axis] if self.kernel.group else self.position("group_size", axis)
         return self.position("group_id", axis) * size + self.position("local_id", axis)
 
-    def barrier(self) -> None:
-        self.add_statement(ir.Barrier())
+    def barrier(self, *, cluster: bool = False) -> None:
+        self.add_statement(ir.Barrier(cluster))
 
     def shuffle(self, value: Scalar, mask: int) -> Scalar:
         targets = [ir.Register(part.dtype) for part in value.parts]

@@ -25,7 +25,7 @@ _INFIX = {
 
 
 def translate(kernel: ir.Kernel, dialect: str) -> str:
-    """The source of `kernel` in the dialect "cuda" or "opencl".
+    """The source of `kernel` in the dialect "cuda", "hopper" or "opencl".
 
     Its parameters are the buffers and then the scalars. In OpenCL the scalars, if any, are one struct,
     padded to a multiple of 8 bytes.
@@ -54,6 +54,8 @@ class _Printer:
         kernel, dialect = self.kernel, self.dialect
         body = flow.pruned(dialect.adapted(kernel.body))
         self.lines += dialect.signature(kernel, entry_name(kernel), self.parameters(body), self.names)
+        if dialect.starts_early(kernel):
+            self.line(f"{dialect.helper('await_earlier_kernels')}();")
         for buffer in kernel.scratch:
             space = f"{dialect.shared} " if buffer.space == "shared" else ""
             self.line(f"{space}{self.type(buffer.dtype)} {self.names.of(buffer)}[{max(buffer.length, 1)}];")
@@ -67,10 +69,12 @@ class _Printer:
         written = {s.buffer for s in ir.walk(body) if type(s) is ir.Store or type(s) is ir.Atomic}
         # Compilers move accesses through a restricted pointer across barriers.
         cooperates = flow.contains(body, ir.Barrier)
+        # They also take restricted memory to be constant from the start, and so load it ahead of any wait.
+        waits = self.dialect.starts_early(self.kernel)
         parameters = []
         for buffer in self.kernel.buffers:
             constant = not self.kernel.aliased and buffer not in written
-            exclusive = constant or not (self.kernel.aliased or cooperates)
+            exclusive = not waits and (constant or not (self.kernel.aliased or cooperates))
             pointer = self.pointer(buffer, self.type(buffer.dtype), constant)
             restrict = f"{self.dialect.restrict} " if exclusive else ""
             parameters.append(f"{pointer}{restrict}{self.names.of(buffer)}")
@@ -118,8 +122,11 @@ class _Printer:
             case ir.Shuffle(target, value, mask):
                 word = f"(int){self.value(value)}" if value.dtype.itemsize < 4 else self.value(value)
                 self.assign(target, self.dialect.shuffle(word, mask))
-            case ir.Barrier():
-                self.line(self.dialect.barrier)
+            case ir.Peek(target, buffer, index, group):
+                peek = self.dialect.helper("peek")
+                self.assign(target, f"{peek}(&{self.element(buffer, index)}, {self.value(group)})")
+            case ir.Barrier(cluster):
+                self.line(f"{self.dialect.helper('sync_cluster')}();" if cluster else self.dialect.barrier)
             case ir.Print():
                 self.print(statement)
             case ir.Comment():

@@ -81,6 +81,23 @@ static __device__ inline float rough_tanh(float x) {
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(power + 1));
     return fabsf(x) < 0.01f ? x : fmaf(-2, reciprocal, 1);
 }""",
+    "await_earlier_kernels": """\
+static __device__ inline void await_earlier_kernels() {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+}""",
+    "peek": """\
+template <typename T> static __device__ inline T peek(T *own, uint group) {
+    T *other;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(other) : "l"(own), "r"(group));
+    return *other;
+}""",
+    # Unless it is relaxed, arriving releases global memory too, with a fence across the whole GPU.
+    "sync_cluster": """\
+static __device__ inline void sync_cluster() {
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}""",
 }
 
 for _op, _beats in {"min": "<", "max": ">"}.items():
@@ -176,6 +193,10 @@ class Dialect(ABC):
         """The same computation, using the helpers that only this dialect has."""
         return body
 
+    def starts_early(self, kernel: ir.Kernel) -> bool:
+        """Whether the kernel may be launched while the one before it ends, and so must wait for it."""
+        return False
+
     @abstractmethod
     def signature(self, kernel: ir.Kernel, entry: str, buffers: list[str], names: Names) -> list[str]:
         """The lines that open the kernel and bring its scalars into scope."""
@@ -235,7 +256,8 @@ class Cuda(Dialect):
         scalars = [f"{self.type(scalar.dtype)} {names.of(scalar)}" for scalar in kernel.scalars]
         resident = f", {kernel.resident}" if kernel.resident else ""
         bounds = f"__launch_bounds__({prod(kernel.group)}{resident}) " if kernel.group else ""
-        return [f'extern "C" __global__ void {bounds}{entry}({_listed(buffers + scalars)}) {{']
+        cluster = f"__cluster_dims__({kernel.cluster}) " if kernel.cluster > 1 else ""
+        return [f'extern "C" __global__ void {bounds}{cluster}{entry}({_listed(buffers + scalars)}) {{']
 
     def vector(self, dtype: DType, count: int) -> str:
         return f"{'longlong' if dtype is dt.int64 else self.types[dtype]}{count}"
@@ -269,6 +291,13 @@ class Cuda(Dialect):
 
     def shuffle(self, value: str, mask: int) -> str:
         return f"__shfl_xor_sync(0xffffffff, {value}, {mask})"
+
+
+class Hopper(Cuda):
+    """For compute capability 9.0 and up."""
+
+    def starts_early(self, kernel: ir.Kernel) -> bool:
+        return kernel.early
 
 
 class OpenCL(Dialect):
@@ -348,4 +377,4 @@ def _listed(parameters: Sequence[str]) -> str:
     return ",".join(f"\n        {parameter}" for parameter in parameters)
 
 
-DIALECTS: dict[str, type[Cuda | OpenCL]] = {"cuda": Cuda, "opencl": OpenCL}
+DIALECTS: dict[str, type[Cuda | OpenCL]] = {"cuda": Cuda, "hopper": Hopper, "opencl": OpenCL}

@@ -26,6 +26,8 @@ def _operands(statement: ir.Statement) -> Sequence[ir.Operand | str]:
             return (statement.index, *statement.args)
         case ir.Shuffle():
             return (statement.value,)
+        case ir.Peek():
+            return (statement.index, statement.group)
         case ir.Print():
             return statement.pieces
         case ir.If():
@@ -47,7 +49,7 @@ def writes(statement: ir.Statement) -> tuple[ir.Register, ...]:
     match statement:
         case ir.Load():
             return statement.targets
-        case ir.Call() | ir.Position() | ir.Atomic() | ir.Shuffle():
+        case ir.Call() | ir.Position() | ir.Atomic() | ir.Shuffle() | ir.Peek():
             return (statement.target,)
         case ir.For():
             return (statement.counter,)

@@ -156,8 +156,20 @@ class Shuffle:
 
 
 @dataclass(eq=False, slots=True)
+class Peek:
+    """Reads the shared memory of a group of the same cluster, which must still be running."""
+
+    target: Register
+    buffer: Buffer
+    index: Operand
+    group: Operand  #: its number within the cluster
+
+
+@dataclass(eq=False, slots=True)
 class Barrier:
     """Waits for the whole group, and orders its accesses to shared and global memory."""
+
+    cluster: bool = False  #: it waits for the whole cluster instead, and orders shared memory only
 
 
 @dataclass(eq=False, slots=True)
@@ -242,6 +254,7 @@ Statement: TypeAlias = (
     | Atomic
     | Position
     | Shuffle
+    | Peek
     | Barrier
     | Print
     | Comment
@@ -275,8 +288,10 @@ class Kernel:
     scratch: list[Buffer] = field(default_factory=list)  #: shared and local buffers
     body: list[Statement] = field(default_factory=list)
     group: tuple[int, int, int] | None = None  #: the size of every group, where it is known
+    cluster: int = 1  #: this many neighbouring groups along the first axis run at the same time
     faults: list[FaultSite] = field(default_factory=list)
     aliased: bool = False
+    early: bool = False  #: a hint that it loads before it stores, so it can do without `restrict`
     resident: int = 0  #: a hint that this many groups on a multiprocessor will do, which frees registers
 
     def packer(self) -> struct.Struct:

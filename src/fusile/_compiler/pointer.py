@@ -55,6 +55,14 @@ class Pointer:
         for start, part in self._accesses(index, words):
             self.builder.add_statement(ir.Store(self.buffer, start, part))
 
+    def peek(self, group: Scalar, index: Scalar | int) -> Scalar:
+        """An element of shared memory as another group of the cluster has it."""
+        words = [ir.Register(self.buffer.dtype) for _ in range(self._words)]
+        first = self._index(index) * self._words
+        for offset, word in enumerate(words):
+            self.builder.add_statement(ir.Peek(word, self.buffer, (first + offset).operand, group.operand))
+        return self._decode(words)
+
     def atomic(self, kind: str, index: Scalar | int, *values: Any) -> Scalar:
         """An atomic on a real dtype of 32 or 64 bits, bitwise ones on integers only. Gives the old value."""
         self.buffer.written = True

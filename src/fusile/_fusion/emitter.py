@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from fusile import _dtypes as dt
@@ -78,12 +78,12 @@ class Pass(NamedTuple):
     """What one walk over a row does."""
 
     reductions: list[int]
+    crossings: list[int]
     outputs: list[Output]
 
     def terms(self, spec: Spec) -> list[int]:
-        return [arg for r in self.reductions for arg in spec.terms[r].args] + [
-            out.term for out in self.outputs
-        ]
+        operands = [arg for number in self.reductions + self.crossings for arg in spec.terms[number].args]
+        return operands + [output.term for output in self.outputs]
 
 
 class Emitter:
@@ -126,7 +126,7 @@ class Emitter:
     def _name(self) -> str:
         names: dict[str, None] = {}
         for term in (self.spec.terms[number] for number in self.live):
-            if term.kind in (Kind.MAP, Kind.REDUCE, Kind.FOLD):
+            if term.kind in (Kind.MAP, Kind.REDUCE, Kind.CROSS, Kind.FOLD):
                 names[(term.detail[0] if term.kind is Kind.FOLD else term.detail).name] = None
         return "_".join([name for name in names if name != "copy"][:6]) or "copy"
 
@@ -381,19 +381,25 @@ class Emitter:
     def passes(self, reduced: Iterable[int]) -> tuple[list[Pass], list[Output]]:
         """The walks over a row along the `reduced` axes, and the outputs that have one element a row."""
         terms, depth, axes = self.spec.terms, levels(self.spec.terms), set(reduced)
-        full = [
-            out for out in self.spec.outputs if out.access is not None and axes & {*self._moving[out.access]}
-        ]
-        reductions = [number for number in self.live if terms[number].kind is Kind.REDUCE]
-        passes = [
-            Pass(
-                [r for r in reductions if depth[r] == level + 1], [o for o in full if depth[o.term] == level]
-            )
-            for level in range(max(depth) + 1)
-        ]
-        return [p for p in passes if p.reductions or p.outputs], [
-            o for o in self.spec.outputs if o not in full
-        ]
+        passes = [Pass([], [], []) for _ in range(max(depth) + 1)]
+        for number in self.live:
+            if terms[number].kind is Kind.REDUCE:
+                passes[depth[number] - 1].reductions.append(number)
+            elif terms[number].kind is Kind.CROSS:
+                passes[depth[number]].crossings.append(number)
+        per_row = []
+        for output in self.spec.outputs:
+            if output.access is None or axes.isdisjoint(self._moving[output.access]):
+                per_row.append(output)
+            elif output not in self.column_outputs:
+                passes[depth[output.term]].outputs.append(output)
+        return [each for each in passes if any(each)], per_row
+
+    @cached_property
+    def column_outputs(self) -> list[Output]:
+        """Those that are part of a crossing's state."""
+        terms = self.spec.terms
+        return [o for o in self.spec.outputs if any(terms[a].kind is Kind.CROSS for a in terms[o.term].args)]
 
     def identity(self, reduction: int) -> list[Scalar]:
         term = self.spec.terms[reduction]

@@ -22,6 +22,7 @@ class Kind(enum.Enum):
     MAP = "an elementwise operation"
     FOLD = "a reducer, and the numbers of the folds that it runs over; the value is a state"
     REDUCE = "a reducer, which runs over all reduced dimensions; the value is a state"
+    CROSS = "a reducer, which runs over all kept dimensions instead; the value is a state"
     PART = "which part of a state"
 
 
@@ -140,17 +141,20 @@ class Nest:
             return None, ()
         return across, tuple(term for term, access in crossing.items() if abs(access.strides[across]) == 1)
 
-    def is_full(self, output: Output) -> bool:
-        """Whether an output has an element for each reduced position too."""
-        return output.access is not None and any(
-            self.accesses[output.access].strides[d] for d in self.reduced
-        )
+    def moves(self, output: Output, dims: Iterable[int]) -> bool:
+        """Whether an output has an element for each position along these dimensions."""
+        return output.access is not None and any(self.accesses[output.access].strides[dim] for dim in dims)
+
+    @cached_property
+    def crossings(self) -> list[Term]:
+        """The reductions down the columns, in a nest that also reduces along its rows."""
+        return [self.terms[term] for term in self.live if self.terms[term].kind is Kind.CROSS]
 
     @cached_property
     def revisits(self) -> bool:
         """Whether a row is walked again with the result of a reduction in hand."""
         depth = levels(self.terms)
-        return max(depth) > 1 or any(depth[out.term] and self.is_full(out) for out in self.outputs)
+        return any(depth[out.term] + self.moves(out, self.reduced) > 1 for out in self.outputs)
 
     def simplified(self) -> Nest:
         """The same nest with its loops in memory order, and neighbours that run on as one merged."""
@@ -178,33 +182,38 @@ class Nest:
 
         Both have one more dimension, of `parts` positions. The first leaves it for its schedule to
         place, and stores a state for each part of each row. The second reduces over it.
+        Where there are crossings, it is they that are split, into parts of each column.
         """
-        rows = self.size(self.kept)
-        row_step, part_step = (parts, 1) if self.reduces_innermost or parts > rows else (1, rows)
+        kind, kept, cut = Kind.REDUCE, self.kept, self.reduced
+        if self.crossings:
+            kind, kept, cut = Kind.CROSS, cut, kept
+        results = self.size(kept)
+        parts_adjoin = not self.crossings and (self.reduces_innermost or parts > results)
+        step, part_step = (parts, 1) if parts_adjoin else (1, results)
         strides = [0] * len(self.extents) + [part_step]
-        for dim in reversed(self.kept):
-            strides[dim] = row_step
-            row_step *= self.extents[dim]
+        for dim in reversed(kept):
+            strides[dim] = step
+            step *= self.extents[dim]
 
         accesses = [access._replace(strides=(*access.strides, 0)) for access in self.accesses]
         first_terms, second_terms = list(self.terms), list(self.terms)
-        outputs = [output for output in self.outputs if self.is_full(output)]
+        outputs = [output for output in self.outputs if self.moves(output, cut)]
         sizes: dict[int, int] = {}
         loads: list[Term] = []
         for number in self.live:
             term = self.terms[number]
-            if term.kind is not Kind.REDUCE:
+            if term.kind is not kind:
                 continue
             for part, arg in enumerate(term.args):
                 dtype, slot = self.terms[arg].dtype, first_slot + len(sizes)
-                sizes[slot] = rows * parts * dtype.itemsize
+                sizes[slot] = results * parts * dtype.itemsize
                 outputs.append(Output(len(first_terms), len(accesses)))
                 first_terms.append(Term(Kind.PART, dtype, part, (number,)))
                 loads.append(Term(Kind.LOAD, dtype, len(accesses)))
                 accesses.append(Access(slot, dtype, tuple(strides)))
             # The loads go in front, so their numbers are negative until all terms move up.
             second_terms[number] = term._replace(
-                args=tuple(-len(loads) + i for i in range(len(term.args)))[::-1]
+                kind=Kind.REDUCE, args=tuple(-len(loads) + i for i in range(len(term.args)))[::-1]
             )
 
         count = len(loads)
@@ -215,7 +224,8 @@ class Nest:
         second = replace(
             first,
             terms=loads[::-1] + moved,
-            outputs=[out._replace(term=out.term + count) for out in self.outputs if not self.is_full(out)],
+            outputs=[out._replace(term=out.term + count) for out in self.outputs if not self.moves(out, cut)],
+            kept=kept,
             reduced=[len(self.extents)],
         )
         return first, second, sizes

@@ -3,6 +3,7 @@
 First every node that must be stored is traced alone, and whatever cannot be inlined into it is
 stored as well. Long reductions always are. Then kernels are merged wherever their loops agree, which
 is how a softmax becomes one kernel, and what was stored only for a merged reader is dropped again.
+Last, reductions down columns join a kernel that walks the rows of the same data.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from fusile._fusion import schedules
 from fusile._fusion.flat import Entry
@@ -33,6 +34,7 @@ MOST_MEMBERS = 32
 class Group:
     members: list[Entry]
     traced: Traced
+    columnar: frozenset[Entry]  #: the members that have an element for each column, not each row
 
     @cached_property
     def touched(self) -> set[Entry]:
@@ -49,7 +51,9 @@ def partition(
     """The nests in the order in which they run, and the nodes whose memory outlives the plan."""
     results = {*wanted, *(e for e in entries if isinstance(e.op, Reduction) and not is_fold(e))}
     partitioner = _Partitioner(entries, set(results), context, limits)
-    groups = partitioner.merged(partitioner.merged(partitioner.singles(), _related), _alike)
+    groups = partitioner.singles()
+    for proposal in (_related, _alike, partial(_crossing, limits)):
+        groups = partitioner.merged(groups, proposal)
 
     needed = results.union(*(group.traced.reads for group in groups))
     nests = []
@@ -60,14 +64,31 @@ def partition(
     return nests, sorted(results, key=lambda entry: entry.number)
 
 
-def _related(early: Group, late: Group) -> bool:
+#: Gives None for two groups that are not worth merging, and else the members that would be columnar.
+Proposal = Callable[[Group, Group], frozenset[Entry] | None]
+
+
+def _related(early: Group, late: Group) -> frozenset[Entry] | None:
     late_inputs = {*late.traced.reads, *late.traced.inlined}
-    return not early.traced.reads.isdisjoint(late.touched) or not early.touched.isdisjoint(late_inputs)
+    is_apart = early.traced.reads.isdisjoint(late.touched) and early.touched.isdisjoint(late_inputs)
+    return None if is_apart else frozenset()
 
 
-def _alike(early: Group, late: Group) -> bool:
+def _alike(early: Group, late: Group) -> frozenset[Entry] | None:
     a, b = early.traced.nest, late.traced.nest
-    return a.extents == b.extents and len(a.accesses) + len(b.accesses) <= MOST_UNRELATED_ACCESSES
+    fits = a.extents == b.extents and len(a.accesses) + len(b.accesses) <= MOST_UNRELATED_ACCESSES
+    return frozenset() if fits else None
+
+
+def _crossing(limits: Limits, early: Group, late: Group) -> frozenset[Entry] | None:
+    """A column's result is known only after every row, so nothing else in the kernel may need it."""
+    for rows, columns in ((early, late), (late, early)):
+        if not columns.columnar and schedules.may_cross(rows.traced.nest, columns.traced.nest, limits):
+            width = rows.traced.nest.size(rows.traced.nest.reduced)
+            columnar = rows.columnar.union(m for m in columns.members if math.prod(m.shape) == width)
+            if columnar.isdisjoint(late.traced.reads) and _related(early, late) is not None:
+                return columnar
+    return None
 
 
 class _Partitioner:
@@ -111,18 +132,16 @@ class _Partitioner:
         sizes = {math.prod(node.shape) for node in self.stored} if folds else ()
         return {fold for fold in folds if math.prod(fold.args[0].shape) in sizes}
 
-    def merged(self, groups: Iterable[Group], worthwhile: Callable[[Group, Group], bool]) -> list[Group]:
+    def merged(self, groups: Iterable[Group], proposal: Proposal) -> list[Group]:
         done: list[Group] = []
         for group in groups:
             done.append(group)
             place: int | None = len(done) - 1
             while place is not None:
-                place = self._merge_back(done, place, worthwhile)
+                place = self._merge_back(done, place, proposal)
         return done
 
-    def _merge_back(
-        self, groups: list[Group], place: int, worthwhile: Callable[[Group, Group], bool]
-    ) -> int | None:
+    def _merge_back(self, groups: list[Group], place: int, proposal: Proposal) -> int | None:
         """Merges the group at `place` with an earlier one, and says where the result went."""
         late = groups[place]
         attempts = 0
@@ -130,11 +149,11 @@ class _Partitioner:
         for number in reversed(range(place)):
             # The merged kernel takes the place of one of the two; the other must be free to move there.
             early = groups[number]
-            if worthwhile(early, late):
+            if (columnar := proposal(early, late)) is not None:
                 can_sink = not any(_depends(other, early) for other in groups[number + 1 : place])
                 if can_rise or can_sink:
                     try:
-                        both = self._group(early.members + late.members)
+                        both = self._group(early.members + late.members, columnar)
                     except Cut:
                         attempts += 1
                         if attempts == MERGE_ATTEMPTS:
@@ -147,16 +166,16 @@ class _Partitioner:
             can_rise = can_rise and not _depends(late, early)
         return None
 
-    def _group(self, members: list[Entry]) -> Group:
+    def _group(self, members: list[Entry], columnar: frozenset[Entry] = frozenset()) -> Group:
         if len(members) > (1 if self.context.effect in members else MOST_MEMBERS):
             raise Cut(members[0])
-        traced = trace(members, self.context)
+        traced = trace(members, columnar, self.context)
         if len(members) > 1:
             if self._too_large(traced.nest) or not schedules.suits(traced.nest.simplified(), self.limits):
                 raise Cut(members[0])
         elif traced.inlined and self._too_large(traced.nest):
             raise Cut(traced.inlined[len(traced.inlined) // 2])
-        return Group(members, traced)
+        return Group(members, traced, columnar)
 
     def _too_large(self, nest: Nest) -> bool:
         index = 8 if nest.wide or not self.limits.simt else 4

@@ -57,12 +57,15 @@ class Traced(NamedTuple):
     inlined: list[Entry]
 
 
-def trace(members: Sequence[Entry], context: Context) -> Traced:
-    """Raises `Cut` if the members cannot share a kernel as things stand."""
-    dims = _domain(members)
+def trace(members: Sequence[Entry], columnar: Set[Entry], context: Context) -> Traced:
+    """Raises `Cut` if the members cannot share a kernel as things stand.
+
+    The `columnar` ones have an element for each column of the others' rows.
+    """
+    dims = _domain([member for member in members if member not in columnar])
     while True:
         try:
-            return _Tracer(members, context, dims).run()
+            return _Tracer(members, columnar, context, dims).run()
         except Misfit as misfit:
             extent, reduced = dims[misfit.dim]
             dims[misfit.dim : misfit.dim + 1] = [(extent // misfit.inner, reduced), (misfit.inner, reduced)]
@@ -91,12 +94,19 @@ class _Request(NamedTuple):
 
     operands: list[tuple[Entry, Walk]]
     position: Walk | None = None  #: within a reduction
-    folds: tuple[int, ...] | None = None  #: None for a reduction over the nest's reduced dimensions
+    folds: tuple[int, ...] | None = None  #: None for a reduction over the nest's own dimensions
 
 
 class _Tracer:
-    def __init__(self, members: Sequence[Entry], context: Context, dims: Sequence[tuple[int, bool]]) -> None:
+    def __init__(
+        self,
+        members: Sequence[Entry],
+        columnar: Set[Entry],
+        context: Context,
+        dims: Sequence[tuple[int, bool]],
+    ) -> None:
         self.members = members
+        self.columnar = columnar
         self.context = context
         self.extents = [extent for extent, _ in dims]
         self.rank = len(dims)
@@ -145,9 +155,12 @@ class _Tracer:
 
     def _own_walk(self, member: Entry) -> Walk:
         size = math.prod(member.shape)
-        if size == self._size(self.kept):
+        if member in self.columnar:
+            if size == self._size(self.reduced):
+                return self._dense(self.reduced)
+        elif size == self._size(self.kept):
             return self.row
-        if size == self._size(range(self.rank)):
+        elif size == self._size(range(self.rank)):
             return self.full
         raise Cut(member)
 
@@ -200,7 +213,8 @@ class _Tracer:
         kept = [axis for axis in range(len(shape)) if axis not in axes]
         spans_domain = is_member and self.reduced and math.prod(shape) == self._size(range(self.rank))
         rows = _dense_over(shape, kept)
-        if spans_domain and walk == self.row == self._through(entry, self.full, shape, rows):
+        per_result = entry in self.columnar or walk == self.row
+        if spans_domain and per_result and walk == self._through(entry, self.full, shape, rows):
             index = self._through(entry, self.full, shape, _dense_over(shape, axes))
             return _Request([(arg, self._operand(entry, self.full, shape, arg))], index)
         if not is_fold(entry):
@@ -248,7 +262,7 @@ class _Tracer:
         reducer, dtype = entry.op.reducer, entry.op.accumulator
         state = (self._cast(args[0], dtype), *([self._index(request.position)] if reducer.indexed else []))
         if request.folds is None:
-            whole = self._add(Kind.REDUCE, dtype, reducer, state)
+            whole = self._add(Kind.CROSS if entry in self.columnar else Kind.REDUCE, dtype, reducer, state)
         else:
             whole = self._add(Kind.FOLD, dtype, (reducer, request.folds), state)
         result = self._add(Kind.PART, self.index_type if reducer.indexed else dtype, len(state) - 1, (whole,))

@@ -46,6 +46,7 @@ class Limits:
     memory_bytes: int
     float64: bool
     blas: frozenset[DType]
+    cluster: int = 1  #: groups that can wait for each other, and read each other's shared memory
 
 
 class Matrix(NamedTuple):

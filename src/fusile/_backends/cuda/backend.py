@@ -32,6 +32,9 @@ TIMED = int(driver.CUevent_flags.CU_EVENT_DEFAULT)
 #: Without blocking synchronization, a thread that waits for the event spins.
 UNTIMED = int(driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC) | int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
+#: The largest cluster that every GPU with clusters can place.
+PORTABLE_CLUSTER = 8
+
 
 class CudaBackend:
     queue_depth = 384  # the driver blocks at about 1,000 commands, and an operation can be two
@@ -62,6 +65,7 @@ class CudaBackend:
             memory_bytes=memory_bytes,
             float64=True,
             blas=frozenset(DATA_TYPES),
+            cluster=PORTABLE_CLUSTER if attribute("CLUSTER_LAUNCH") else 1,
         )
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._architecture = 10 * major + minor

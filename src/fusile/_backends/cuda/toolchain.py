@@ -9,6 +9,7 @@ from cuda.bindings import driver, nvrtc
 from fusile._backends.cuda.discovery import INSTALL
 from fusile._backends.cuda.driver import call, preload
 from fusile._compiler import c
+from fusile._compiler.c_dialects import DIALECTS
 from fusile._errors import CompileError, DeviceError
 
 if TYPE_CHECKING:
@@ -23,6 +24,10 @@ OPTIONS = (
 )
 
 
+#: Set in the address of a function that waits for earlier kernels itself. `native/cuda.c` reads it.
+STARTS_EARLY = 1
+
+
 class _Loaded(NamedTuple):
     address: int
     module: Any
@@ -32,6 +37,7 @@ class CudaToolchain:
     def __init__(self, architecture: int, context: Any = None) -> None:
         """`architecture` is the compute capability without its dot: 90 for an H100."""
         self._context = context
+        self._dialect = "hopper" if architecture >= 90 else "cuda"
         preload("libnvrtc.so.13", "libnvrtc-builtins.so.*")
         try:
             self.version = "{}.{}".format(*nvrtc.nvrtcVersion()[1:])
@@ -49,7 +55,7 @@ class CudaToolchain:
         return f"NVRTC {self.version} {self._options}"
 
     def translate(self, kernel: Kernel) -> str:
-        return c.translate(kernel, "cuda")
+        return c.translate(kernel, self._dialect)
 
     def compile(self, source: str) -> bytes:
         return self._build(source, "CUBIN" if self._native else "PTX")
@@ -60,7 +66,8 @@ class CudaToolchain:
     def load(self, binary: bytes, kernel: Kernel) -> _Loaded:
         call(driver.cuCtxSetCurrent, self._context)
         module = call(driver.cuModuleLoadData, binary)
-        return _Loaded(int(call(driver.cuModuleGetFunction, module, c.entry_name(kernel).encode())), module)
+        function = int(call(driver.cuModuleGetFunction, module, c.entry_name(kernel).encode()))
+        return _Loaded(function | STARTS_EARLY * DIALECTS[self._dialect]().starts_early(kernel), module)
 
     def _build(self, source: str, product: str) -> bytes:
         program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))

@@ -7,11 +7,11 @@ the kernel from the spec and those options alone, and runs only when that pair i
 from __future__ import annotations
 
 from fusile._fusion.nest import Nest
-from fusile._fusion.schedules import cpu_map, cpu_reduce, simt_map, simt_reduce
+from fusile._fusion.schedules import cpu_map, cpu_reduce, simt_crossing, simt_map, simt_reduce
 from fusile._fusion.schedules.launch import Launch
 from fusile._runtime import Limits
 
-__all__ = ["Launch", "schedule", "suits"]
+__all__ = ["Launch", "may_cross", "schedule", "suits"]
 
 #: Up to this many elements, one more launch costs more than idle cores do.
 SMALL = 1 << 15
@@ -25,7 +25,18 @@ def _parts(nest: Nest, limits: Limits) -> int:
 
 def suits(nest: Nest, limits: Limits) -> bool:
     """A row that is walked again must belong to one group, so there must be rows enough to go round."""
+    if nest.crossings:
+        return simt_crossing.parts(nest, limits) > 0
     return not nest.revisits or _parts(nest, limits) <= 2
+
+
+def may_cross(rows: Nest, columns: Nest, limits: Limits) -> bool:
+    """A quick look at whether one kernel could do the reductions of both."""
+    if not (limits.simt and rows.reduced and columns.reduced) or columns.revisits:
+        return False
+    height, width = rows.size(rows.kept), rows.size(rows.reduced)
+    agree = (columns.size(columns.reduced), columns.size(columns.kept)) == (height, width)
+    return agree and simt_crossing.parts(rows.simplified(), limits) > 0
 
 
 def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[list[Launch], dict[int, int]]:
@@ -33,6 +44,9 @@ def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[list[Launch],
     if not nest.reduced:
         return [(simt_map if limits.simt else cpu_map).schedule(nest, limits)], {}
     reduce = (simt_reduce if limits.simt else cpu_reduce).schedule
+    if nest.crossings:
+        launch, second, sizes = simt_crossing.schedule(nest, limits, first_slot)
+        return [launch, reduce(second, limits, [])], sizes
     parts = 1 if nest.revisits else _parts(nest, limits)
     if parts == 1:
         return [reduce(nest, limits, [])], {}

@@ -37,11 +37,15 @@ PLANES = 4
 #: Rows of a small product that an item takes together, to load the other operand once for them.
 PRODUCT_ROWS = 4
 
+#: Such an item has many registers, which a large group would keep until its slowest warp had ended.
+PRODUCT_GROUP = 64
+
 #: A row this long has left the nearest cache by the time that the next one begins.
 LONG_ROW = 1 << 15
 
 #: The most results that an item computes from what its group has staged.
 STAGED_ITEMS = 16
+STAGED_GROUP = 128
 
 
 class Flat(NamedTuple):
@@ -102,9 +106,9 @@ def schedule(nest: Nest, limits: Limits) -> Launch:
     if len(nest.kept) > 1 and not nest.has_effects:
         special = _few_rows(nest, group, width)
         if width > 1:
-            special = special or _product_strips(nest, group, width)
+            special = special or _product_strips(nest, min(group, PRODUCT_GROUP), width)
         else:
-            special = special or _staged(nest, limits, group) or _strips(nest, group)
+            special = special or _staged(nest, limits, min(group, STAGED_GROUP)) or _strips(nest, group)
         if special:
             return special
     in_flight = width * max((access.dtype.itemsize for access in nest.streams), default=4)
@@ -120,6 +124,7 @@ def _build_flat(spec: Spec, options: Flat) -> Template:
     group, width, items = options
     emitter = Emitter(spec, group)
     b, count = emitter.builder, emitter.extent(0)
+    b.kernel.early = True
     step = group * width
     start = b.position("group_id") * (step * items) + b.position("local_id") * width
     with b.when(start + (step * (items - 1) + width) <= count) as whole:
@@ -233,6 +238,7 @@ def _build_staged(spec: Spec, options: Staged) -> Template:
     group, count, inner, loads = options
     emitter = Emitter(spec, group)
     b, stage = emitter.builder, staging.Stage(emitter, count, loads, ())
+    b.kernel.early = True
     stage.fill()
     results = b.minimum(emitter.extent(0) - stage.first, count) * math.prod(inner)
     with b.range(b.position("local_id"), results, group, unroll=4) as rest:
@@ -265,6 +271,7 @@ def _build_tiled(spec: Spec, options: Tiled) -> Template:
     group, side, turned = options
     emitter = Emitter(spec, group)
     b = emitter.builder
+    b.kernel.early = True
     b.kernel.resident = 4 if side > 32 else 0  # or half of the loads wait for registers until the barrier
     rows, columns = emitter.extent(0), emitter.extent(1)
     tile_row, tile_column = emitter.divide(b.position("group_id"), "tiles", lambda g: g.sizes["tiles"])

@@ -10,18 +10,33 @@
 #define STACK_BYTES (1 << 20)
 #define SPIN_SECONDS 20e-3 /* being woken by the driver takes 0.3 ms, so short blocking waits spin */
 
+#define STARTS_EARLY 1 /* a flag in the address of a function: see `toolchain.py` */
+#define PROGRAMMATIC_STREAM_SERIALIZATION 6
+
+/* CUlaunchAttribute and CUlaunchConfig */
+typedef struct {
+    int id;
+    _Alignas(8) int value[16];
+} Attribute;
+
+typedef struct {
+    unsigned shape[6], shared_bytes;
+    void *stream;
+    const Attribute *attributes;
+    unsigned attribute_count;
+} Configuration;
+
 static struct {
     int (*get_context)(void **context);
     int (*set_context)(void *context);
-    int (*launch)(void *function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                  unsigned shared_bytes, void *stream, void **parameters, void **extra);
+    int (*launch)(const Configuration *, void *function, void **parameters, void **extra);
     int (*synchronize_stream)(void *stream);
     int (*record)(void *event, void *stream);
     int (*query)(void *event);
     int (*synchronize)(void *event);
 } driver;
 
-static const char *const names[] = {"cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernel",
+static const char *const names[] = {"cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernelEx",
                                     "cuStreamSynchronize", "cuEventRecord", "cuEventQuery",
                                     "cuEventSynchronize", NULL};
 
@@ -48,12 +63,16 @@ static int cuda_launch(Queue *base, const Launch *launch) {
     pack_arguments(launch, arguments);
     /* CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE, CU_LAUNCH_PARAM_END */
     void *extra[] = {(void *)1, arguments, (void *)2, &size, NULL};
-    const uint32_t *shape = launch->shape;
+    /* An early start saves a microsecond between two kernels. No kernel asks for its successor before it ends,
+     * since groups that only wait would take multiprocessors from other streams. */
+    static const Attribute early = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+    uintptr_t tagged = (uintptr_t)launch->function;
+    Configuration configuration = {
+        .stream = queue->stream, .attributes = &early, .attribute_count = tagged & STARTS_EARLY};
+    memcpy(configuration.shape, launch->shape, sizeof configuration.shape);
     int status = enter(queue);
-    if (!status)
-        status = driver.launch(launch->function, shape[0], shape[1], shape[2], shape[3], shape[4], shape[5],
-                               0, queue->stream, NULL, size ? extra : NULL);
-    return status ? raise_status(base, "cuLaunchKernel", status) : 0;
+    if (!status) status = driver.launch(&configuration, (void *)(tagged & ~STARTS_EARLY), NULL, size ? extra : NULL);
+    return status ? raise_status(base, "cuLaunchKernelEx", status) : 0;
 }
 
 static int cuda_synchronize_idle(Queue *base) {

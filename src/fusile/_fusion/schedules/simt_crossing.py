@@ -1,0 +1,143 @@
+"""Reductions along rows and down columns in one reading, as the gradient of a layer norm needs.
+
+One wave of groups loops over all the rows. An item always has the same columns, so it keeps their running
+states in registers, and stores them at the end as one part of each column. A second kernel combines them.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusile._compiler.scalar import Scalar
+from fusile._fusion.emitter import ORIGIN, Pass, Position, Template
+from fusile._fusion.nest import Kind, Nest
+from fusile._fusion.schedules.launch import Launch
+from fusile._fusion.schedules.simt_map import group_size, pack_width
+from fusile._fusion.schedules.simt_reduce import fits_registers, in_registers
+from fusile._fusion.schedules.simt_rows import PARTS, REDUCED, ROWS, Options, RowKernel, Totals
+from fusile._fusion.spec import Spec, separate
+from fusile._integers import ceil_div, power_above
+from fusile._runtime import Limits
+
+#: The 32-bit registers of a multiprocessor, and those that an item needs besides its elements and states.
+REGISTERS = 1 << 16
+SPARE_REGISTERS = 56
+
+#: Fewer work-items on a multiprocessor cannot hide the latency of their arithmetic.
+FEWEST_ITEMS = 384
+
+#: With fewer rows to a part, writing the parts and reading them again would cost about what is saved.
+FEWEST_ROWS = 8
+
+SHORTEST_ROW = 32
+SMALLEST_GROUP = 32
+
+
+class Wave(NamedTuple):
+    options: Options
+    resident: int  #: groups on each multiprocessor
+
+
+def _wave(nest: Nest, limits: Limits) -> Wave | None:
+    """The largest share of a row for an item that fits, since a row's exchanges cost the same for any."""
+    length = nest.size(nest.reduced)
+    if length < SHORTEST_ROW or nest.folds or nest.has_effects or not nest.reduces_innermost:
+        return None
+    loads = [load for load in nest.loads if any(load.strides[dim] for dim in nest.reduced)]
+    held = [load.dtype for load in loads + nest.streaming(loads)]
+    held += [nest.terms[arg].dtype for crossing in nest.crossings for arg in crossing.args]
+    words = sum(ceil_div(dtype.itemsize, 4) for dtype in held)
+    for share in (16, 8, 4) if length > 256 else (8, 4):
+        lanes = power_above(length) // share
+        group = max(lanes, SMALLEST_GROUP)
+        resident = REGISTERS // (group * (words * share + SPARE_REGISTERS))
+        # With no warps, the compiler may not fit a large group's registers.
+        if resident * group >= FEWEST_ITEMS and group <= group_size(limits, 512 if limits.warp else 256):
+            width = min(pack_width(nest, [nest.kept, nest.reduced], REDUCED), share)
+            options = in_registers(nest, limits, width, lanes, group // lanes)
+            if fits_registers(nest, options):
+                # A multiprocessor's four quarters each have their own registers.
+                return Wave(options, resident * group // 128 * 128 // group)
+    return None
+
+
+def parts(nest: Nest, limits: Limits) -> int:
+    """Into how many parts each column is cut, or 0 if the nest does not suit this schedule."""
+    wave = _wave(nest, limits)
+    count = limits.cores * wave.resident * wave.options.rows if wave else 0
+    return count if nest.size(nest.kept) >= FEWEST_ROWS * count else 0
+
+
+def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[Launch, Nest, dict[int, int]]:
+    """The first launch, the nest that is left, and the bytes of the slots between the two."""
+    wave = _wave(nest, limits)
+    assert wave is not None
+    first, second, sizes = nest.split(parts(nest, limits), first_slot)
+    axes = [first.kept, first.reduced, second.reduced]
+    spec, geometry = separate(first, axes, {}, REDUCED, wave.options.width)
+    return Launch(_build, wave, spec, geometry, (limits.cores * wave.resident, 1, 1)), second, sizes
+
+
+def _build(spec: Spec, wave: Wave) -> Template:
+    template = _Kernel(spec, wave.options).build()
+    template.kernel.resident = wave.resident
+    return template
+
+
+class _Kernel(RowKernel):
+    def build(self) -> Template:
+        b, emitter, terms = self.b, self.emitter, self.spec.terms
+        self.take_columns(self.lane * self.width, emitter.extent(REDUCED))
+        self.columns = [column for columns, _ in self.packs for column in columns]
+        crossings = [number for number in emitter.live if terms[number].kind is Kind.CROSS]
+        self.running: Totals = {
+            (column, number): [b.variable(value, name="running") for value in emitter.identity(number)]
+            for column, number in itertools.product(self.columns, crossings)
+        }
+        top = self.group * self.options.rows
+        self._loop_over_rows(top, emitter.extent(PARTS))
+
+        part = Position(top + self.place)
+        for columns, inside in self.packs:
+            with b.provided(inside):
+                for output in emitter.column_outputs:
+                    _, _, which, (crossing,) = terms[output.term]
+                    values = [self.running[column, crossing][which] for column in columns]
+                    emitter.store(output, [(ORIGIN, column, part) for column in columns], values)
+        return emitter.finish()
+
+    def _loop_over_rows(self, first: Scalar, step: Scalar) -> None:
+        """Each turn loads the next one's rows. There are too few items to hide the latency otherwise."""
+        b, emitter = self.b, self.emitter
+        passes, _ = emitter.passes([REDUCED])
+        loads = emitter.loads([term for each in passes for term in each.terms(self.spec)], [ROWS, REDUCED])
+        places = list(itertools.product(loads, self.columns))
+
+        def fetch(top: Scalar) -> list[Scalar]:
+            self.take_rows(top)
+            return [self.values([load], self.rows[0], column)[0] for load, column in places]
+
+        ahead = [b.variable(value, name="ahead") for value in fetch(first)]
+        with b.range(first, emitter.extent(ROWS), step, unroll=1) as top:
+            fetched = [variable.get() for variable in ahead]
+            for variable, value in zip(ahead, fetch(top + step), strict=True):
+                variable.set(value)
+            self.take_rows(top)
+            for (load, column), value in zip(places, fetched, strict=True):
+                emitter.provide(load, (self.rows[0], column), value)
+            self.walk()
+            if self.turn:
+                b.barrier()  # the next turn begins with the buffers that this one has ended with
+
+    def visit(self, each: Pass, columns: Sequence[Position], inside: Scalar | None, totals: Totals) -> None:
+        b, (row,) = self.b, self.rows
+        for number in each.crossings:
+            term = self.spec.terms[number]
+            for column in columns:
+                state = self.running[column, number]
+                merged = term.detail.merge(b, state, self.values(term.args, row, column))
+                for variable, value in zip(state, merged, strict=True):
+                    variable.set(value if self.options.rows == 1 else b.select(self.has_row, value, variable))
+        super().visit(each, columns, inside, totals)

@@ -1,0 +1,224 @@
+"""The kernel of a reduction on a GPU.
+
+A group is a rectangle of work-items: several rows, and several *lanes* that share each row. Whichever
+of the two runs along memory varies fastest. The order of combination depends on the sizes alone, so results
+repeat bit for bit.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusile._compiler.pointer import Pointer
+from fusile._compiler.scalar import Scalar, Variable
+from fusile._fusion.emitter import ORIGIN, Emitter, Pass, Position, Template, pack
+from fusile._fusion.nest import Output
+from fusile._fusion.operations import Reducer
+from fusile._fusion.schedules import staging
+from fusile._fusion.schedules.simt_map import UNROLL_BUDGET
+from fusile._fusion.spec import Spec
+from fusile._integers import log2, power_below
+
+ROWS, REDUCED, PARTS = range(3)
+
+#: The running state of each reduction in each of an item's rows.
+Totals = dict[tuple[Position, int], list[Variable]]
+
+#: Packs that an item has in flight in a loop, if they are single elements. Vectors get half.
+LOOP_UNROLL = 8
+
+
+class Options(NamedTuple):
+    along: bool  #: lanes, not rows, vary fastest
+    lanes: int
+    rows: int
+    width: int  #: neighbours that an item takes together, along the fastest of the two
+    items: int  #: packs of a row that an item takes, or 0 for a loop
+    inside: int  #: those of them that lie within the shortest row that gets these options
+    warp: int  #: items that can shuffle, or 0
+    staged: tuple[tuple[staging.Block, ...], tuple[staging.Block, ...]] | None = None  #: loads and stores
+    cluster: int = 1  #: groups that share a row, each with `lanes` of its own
+
+
+def build(spec: Spec, options: Options) -> Template:
+    return RowKernel(spec, options).build()
+
+
+class RowKernel:
+    def __init__(self, spec: Spec, options: Options) -> None:
+        self.spec = spec
+        self.options = options
+        self.emitter = Emitter(spec, options.lanes * options.rows, rows=[ROWS])
+        b = self.b = self.emitter.builder
+        self.item = b.position("local_id")
+        fastest = options.lanes if options.along else options.rows
+        slow, fast = self.emitter.divide_by(self.item, fastest)
+        self.lane, self.place = (fast, slow) if options.along else (slow, fast)
+        self.row_width, self.width = (1, options.width) if options.along else (options.width, 1)
+        self.group = b.position("group_id")
+        if options.cluster > 1:
+            b.kernel.cluster = options.cluster
+            self.group, member = self.emitter.divide_by(self.group, options.cluster)
+            self.lane += member * options.lanes
+        self.part = ORIGIN
+        self.exchanges: dict[object, Pointer] = {}
+        self.turn = 0
+
+    def build(self) -> Template:
+        b, emitter, options = self.b, self.emitter, self.options
+        first, stop = self.lane * self.width, emitter.extent(REDUCED)
+        if self.spec.ranks[PARTS]:
+            self.part = Position(b.position("group_id", 1))
+            start = emitter.size("part_length") * self.part.flat
+            first, stop = start + first, b.minimum(start + emitter.size("part_length"), stop)
+        b.kernel.early = options.items > 0 or not any(each.outputs for each in emitter.passes([REDUCED])[0])
+        self.take_columns(first, stop)
+        stage = options.staged and staging.Stage(emitter, options.rows, *options.staged)
+        if stage:
+            stage.fill()
+        self.take_rows(self.group * options.rows)
+        self.walk()
+        if stage:
+            stage.flush()
+        if options.cluster > 1:
+            b.barrier(cluster=True)  # no group may end while another still reads its memory
+        return emitter.finish()
+
+    # Items past the last row, or the end of theirs, repeat the last one. They must reach the barriers,
+    # and with no branch around it every value stays usable in the next pass. Only stores are guarded.
+
+    def take_columns(self, first: Scalar, stop: Scalar) -> None:
+        options, width = self.options, self.width
+        self.first, self.stop = first, stop
+        starts = [first + options.cluster * options.lanes * width * item for item in range(options.items)]
+        self.packs: list[tuple[list[Position], Scalar | None]] = [
+            (pack(start, width), None)
+            if item < options.inside
+            else (pack(self.b.minimum(start, stop - width), width), start < stop)
+            for item, start in enumerate(starts)
+        ]
+
+    def take_rows(self, top: Scalar) -> None:
+        """`top` is the first of the group's rows."""
+        start, count = (top + self.place) * self.row_width, self.emitter.extent(ROWS)
+        self.has_row = start < count
+        self.rows = pack(self.b.minimum(start, count - self.row_width), self.row_width)
+        self.states: dict[Position, dict[int, Sequence[Scalar]]] = {row: {} for row in self.rows}
+
+    def walk(self) -> None:
+        """Makes all the passes."""
+        b, emitter = self.b, self.emitter
+        passes, row_outputs = emitter.passes([REDUCED])
+        for number, each in enumerate(passes):
+            totals = {
+                (row, reduction): [b.variable(value, name="total") for value in emitter.identity(reduction)]
+                for row in self.rows
+                for reduction in each.reductions
+            }
+            if self.packs:
+                # What all rows share is in the cache, and loading it early would only take up registers.
+                loads = emitter.loads(each.terms(self.spec), along=[ROWS, REDUCED])
+                for row, (columns, _) in itertools.product(self.rows, self.packs):
+                    for column in columns:
+                        emitter.values(loads, (row, column))
+                for columns, inside in self.packs:
+                    self.visit(each, columns, inside, totals)
+            else:
+                self._loop(each, totals, backwards=number % 2 == 1)
+            for (row, reduction), total in totals.items():
+                self.states[row][reduction] = self._across_lanes(self.spec.terms[reduction].detail, total)
+        self._store(row_outputs, [ORIGIN], self.has_row & (self.lane == 0))
+
+    def _loop(self, each: Pass, totals: Totals, backwards: bool) -> None:
+        """A pass that runs backwards begins where the last one left the cache warm."""
+        b, first, stop, step = self.b, self.first, self.stop, self.options.lanes * self.width
+        affordable = power_below(UNROLL_BUDGET // (8 * len(self.emitter.live)))
+        unroll = min(LOOP_UNROLL // min(self.options.width, 2), affordable)
+        last = first + ((stop - first - 1) & -step)
+        with b.range(first, stop, step, unroll=unroll) as start:
+            self.visit(each, pack(last - (start - first) if backwards else start, self.width), None, totals)
+
+    def values(self, terms: Sequence[int], row: Position, column: Position) -> list[Scalar]:
+        return self.emitter.values(terms, (row, column, self.part), self.states[row].__getitem__)
+
+    def visit(self, each: Pass, columns: Sequence[Position], inside: Scalar | None, totals: Totals) -> None:
+        b = self.b
+        for (row, reduction), total in totals.items():
+            term = self.spec.terms[reduction]
+            state: Sequence[Scalar] = total
+            for column in columns:
+                state = term.detail.merge(b, state, self.values(term.args, row, column))
+            for variable, value in zip(total, state, strict=True):
+                variable.set(value if inside is None else b.select(inside, value, variable))
+        if each.outputs:
+            self._store(each.outputs, columns, self.has_row if inside is None else self.has_row & inside)
+
+    def _store(self, outputs: Sequence[Output], columns: Sequence[Position], allowed: Scalar) -> None:
+        points = [(row, column, self.part) for row in self.rows for column in columns]
+        results = [self.values([output.term for output in outputs], row, column) for row, column, _ in points]
+        with self.b.when(allowed):
+            for output, values in zip(outputs, zip(*results, strict=True), strict=True):
+                self.emitter.store(output, points, values)
+
+    def _across_lanes(self, reducer: Reducer, state: Sequence[Scalar]) -> Sequence[Scalar]:
+        """Gives every lane the state of its whole row."""
+        options = self.options
+        distance = spacing = 1 if options.along else options.rows
+        end = distance * options.lanes
+        state = self._shuffled(reducer, state, distance, min(end, options.warp))
+        distance = max(distance, options.warp)
+        if options.along and 0 < options.warp < end:
+            warps, warp = end // options.warp, self.item >> log2(options.warp)
+            with self.b.when((self.item & (options.warp - 1)) == 0):
+                buffers = self._publish(state, warp, options.lanes * options.rows // options.warp)
+            if options.cluster > 1:
+                return self._across_cluster(reducer, buffers, warps)
+            self.b.barrier()
+            mine = (warp & -warps) + (self.item & (warps - 1))
+            return self._shuffled(reducer, [buffer[mine] for buffer in buffers], 1, warps)
+        while distance < end:
+            count = end // distance if end // distance <= 16 else 8
+            buffers = self._publish(state, self.item, options.lanes * options.rows)
+            self.b.barrier()
+            first = self.item - (self.lane & (distance // spacing * (count - 1))) * spacing
+            state = [buffer[first] for buffer in buffers]
+            for k in range(1, count):
+                state = reducer.merge(self.b, state, [buffer[first + k * distance] for buffer in buffers])
+            distance *= count
+        return state
+
+    def _across_cluster(self, reducer: Reducer, buffers: Sequence[Pointer], warps: int) -> Sequence[Scalar]:
+        """Every warp reads the states that all warps of the cluster have published."""
+        self.b.barrier(cluster=True)
+        count = warps * self.options.cluster
+        lanes = min(count, self.options.warp)
+        group, warp = self.emitter.divide_by(self.item & (lanes - 1), warps)
+        state, *others = (
+            [buffer.peek(group + first // warps, warp) for buffer in buffers]
+            for first in range(0, count, lanes)
+        )
+        for other in others:
+            state = reducer.merge(self.b, state, other)
+        return self._shuffled(reducer, state, 1, lanes)
+
+    def _shuffled(
+        self, reducer: Reducer, state: Sequence[Scalar], distance: int, end: int
+    ) -> Sequence[Scalar]:
+        while distance < end:
+            state = reducer.merge(self.b, state, [self.b.shuffle(part, distance) for part in state])
+            distance *= 2
+        return state
+
+    def _publish(self, state: Sequence[Scalar], at: Scalar, length: int) -> list[Pointer]:
+        """Two sets of buffers take turns, so that a barrier lies between reading one and writing it again."""
+        self.turn ^= 1
+        buffers = []
+        for number, part in enumerate(state):
+            key = (self.turn, number, part.dtype)
+            if key not in self.exchanges:
+                self.exchanges[key] = self.b.shared(part.dtype, length, "exchange")
+            self.exchanges[key][at] = part
+            buffers.append(self.exchanges[key])
+        return buffers
