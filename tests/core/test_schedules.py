@@ -26,10 +26,14 @@ def centred(x):
 
 
 @pytest.mark.parametrize(
-    ("length", "dtype"), [(3, "float32"), (10, "float32"), (12, "float16"), (7, "int8"), (6, "float64")]
+    ("length", "dtype"),
+    [
+        *[(length, "float32") for length in (3, 10, 17, 30, 63)],
+        *[(12, "float16"), (100, "float16"), (7, "int8"), (37, "int8"), (6, "float64"), (19, "float64")],
+    ],
 )
 def test_very_short_rows(device, length, dtype):
-    thin(device, keep=length in (7, 10))
+    thin(device, keep=length in (7, 10, 17, 100))
     host, x = pair((enough(device, 256), length), dtype)
     scales, y = pair(length, dtype)
     top = x.max(-1, keepdims=True)
@@ -86,6 +90,33 @@ def test_a_few_long_rows_from_one_source(device, length):
     assert_same(run(device, x.mT + 1, staged=False), points.mT + 1)
     columns = fs.asarray(points[0].T.copy())
     assert_close(run(device, y @ columns, staged=False), matrix @ points[0].T)
+
+
+@pytest.mark.parametrize("length", [40_000, 40_001])
+def test_many_long_rows_with_one_scale(device, length):
+    thin(device, keep=length == 40_001)
+    (host, x), (scale, y) = pair((2, 21, length)), pair(length)
+    assert_same(run(device, x[:, 2:] * y, staged=False), host[:, 2:] * scale)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((5, 17, 200), "float32"),
+        ((3, 100, 77), "float16"),
+        ((2, 1001, 36), "float32"),
+        ((1, 300, 5), "complex64"),
+        ((2, 700, 136), "int8"),
+        ((1, 4096, 70), "float32"),
+    ],
+)
+def test_columns_that_are_walked_twice(device, shape, dtype):
+    thin(device, keep=shape[1] in (17, 1001))
+    (host, x), (scale, y) = pair(shape, dtype), pair((shape[1], 1), dtype)
+    host[:, -1, ::2] = x[:, -1, ::2] = 9
+    found = (x - x.max(1, keepdims=True)) + y
+    assert len(launches(found)) == 1 or not device._engine.limits.warp
+    assert_same(found, host - host.max(1, keepdims=True) + scale)
 
 
 @pytest.mark.parametrize("shape", [(21, 45, 37), (2, 19, 35, 41)])

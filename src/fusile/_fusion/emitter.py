@@ -71,7 +71,7 @@ class Window(NamedTuple):
 
     copy: Pointer
     first: Scalar
-    size: int  #: of a block
+    size: Scalar | int  #: of a block
 
 
 class Pass(NamedTuple):
@@ -274,6 +274,15 @@ class Emitter:
         needed = ancestors(self.spec.terms, wanted, stop=(Kind.FOLD, Kind.REDUCE))
         loads = [number for number in needed if self.spec.terms[number].kind is Kind.LOAD]
         return [number for number in loads if set(along) <= set(self._axes[number])]
+
+    def independent(self, wanted: Sequence[int], loads: Iterable[int]) -> list[int]:
+        """The terms that the wanted ones need, and that can be computed without these loads."""
+        needed = ancestors(self.spec.terms, wanted, stop=(Kind.FOLD, Kind.REDUCE))
+        waiting = set(loads)
+        for number in needed:
+            if self.spec.terms[number].kind is not Kind.REDUCE and waiting & {*self.spec.terms[number].args}:
+                waiting.add(number)
+        return [number for number in needed if number not in waiting]
 
     def load_invariants(self, wanted: Sequence[int], point: Point, axis: int) -> None:
         """Makes, ahead of a loop along `axis`, the loads that do not move with it."""

@@ -114,6 +114,11 @@ class Nest:
         largest = max(map(self.footprint, self.traffic), default=0)
         return [access for access in self.traffic if self.footprint(access) * 8 > largest]
 
+    @cached_property
+    def itemsize(self) -> int:
+        """That of the widest stream."""
+        return max((access.dtype.itemsize for access in self.streams), default=4)
+
     def streaming(self, accesses: Iterable[Access]) -> list[Access]:
         return [access for access in accesses if access in self.streams]
 

@@ -111,9 +111,7 @@ class _Kernel(RowKernel):
     def _loop_over_rows(self, first: Scalar, step: Scalar) -> None:
         """Each turn loads the next one's rows. There are too few items to hide the latency otherwise."""
         b, emitter = self.b, self.emitter
-        passes, _ = emitter.passes([REDUCED])
-        loads = emitter.loads([term for each in passes for term in each.terms(self.spec)], [ROWS, REDUCED])
-        places = list(itertools.product(loads, self.columns))
+        places = list(itertools.product(self.streams(emitter.passes([REDUCED])[0]), self.columns))
 
         def fetch(top: Scalar) -> list[Scalar]:
             self.take_rows(top)
@@ -131,7 +129,9 @@ class _Kernel(RowKernel):
             if self.turn:
                 b.barrier()  # the next turn begins with the buffers that this one has ended with
 
-    def visit(self, each: Pass, columns: Sequence[Position], inside: Scalar | None, totals: Totals) -> None:
+    def accumulate(
+        self, each: Pass, columns: Sequence[Position], inside: Scalar | None, totals: Totals
+    ) -> None:
         b, (row,) = self.b, self.rows
         for number in each.crossings:
             term = self.spec.terms[number]
@@ -140,4 +140,4 @@ class _Kernel(RowKernel):
                 merged = term.detail.merge(b, state, self.values(term.args, row, column))
                 for variable, value in zip(state, merged, strict=True):
                     variable.set(value if self.options.rows == 1 else b.select(self.has_row, value, variable))
-        super().visit(each, columns, inside, totals)
+        super().accumulate(each, columns, inside, totals)

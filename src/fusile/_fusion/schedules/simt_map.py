@@ -45,6 +45,8 @@ LONG_ROW = 1 << 15
 
 #: The most results that an item computes from what its group has staged.
 STAGED_ITEMS = 16
+
+#: Small groups take turns at copying and computing more evenly.
 STAGED_GROUP = 128
 
 
@@ -104,14 +106,14 @@ def schedule(nest: Nest, limits: Limits) -> Launch:
     axes = [nest.kept]
     width = pack_width(nest, axes, 0, ragged=True)
     if len(nest.kept) > 1 and not nest.has_effects:
-        special = _few_rows(nest, group, width)
+        special = _long_rows(nest, group, width)
         if width > 1:
             special = special or _product_strips(nest, min(group, PRODUCT_GROUP), width)
         else:
             special = special or _staged(nest, limits, min(group, STAGED_GROUP)) or _strips(nest, group)
         if special:
             return special
-    in_flight = width * max((access.dtype.itemsize for access in nest.streams), default=4)
+    in_flight = width * nest.itemsize
     if width > 4 and nest.cost >= 16:  # an item is long at work on so many elements
         in_flight //= 2
     items = min(max(ACCESS_BYTES // in_flight, 1), 4, power_below(UNROLL_BUDGET // (nest.cost * width)))
@@ -157,18 +159,19 @@ def _strips(nest: Nest, group: int) -> Launch | None:
     )
 
 
-def _few_rows(nest: Nest, group: int, width: int) -> Launch | None:
-    """A few long rows that come from the same memory. Taken in turn, each would read it all again."""
+def _long_rows(nest: Nest, group: int, width: int) -> Launch | None:
+    """Long rows that come in part from the same memory. Taken in turn, each would read it all again."""
     *_, rows, columns = nest.kept
     count, length = nest.extents[rows], nest.extents[columns]
-    if count > FOLD_LIMIT or length < LONG_ROW or length % width:
+    if length < LONG_ROW or length % width:
         return None
     loads = [a for a in nest.loads if a.strides[columns]]
     if not any(abs(a.strides[rows]) < abs(a.strides[columns]) for a in loads):
         return None
-    if count * width * nest.cost > UNROLL_BUDGET:
+    items = count if count <= FOLD_LIMIT else STRIP // min(width, 2)
+    if items * width * nest.cost > UNROLL_BUDGET:
         return None
-    return _strip_launch(nest, len(nest.kept) - 2, Strips(group, count, True, width, 1))
+    return _strip_launch(nest, len(nest.kept) - 2, Strips(group, items, True, width, 1))
 
 
 def _product_strips(nest: Nest, group: int, width: int) -> Launch | None:

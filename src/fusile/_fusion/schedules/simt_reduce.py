@@ -2,18 +2,19 @@
 
 A short row stays in registers from one pass to the next, and a longer one in those of a cluster of groups.
 The longest are looped over, and cut into parts when there are too few rows to fill the device.
-A very short row that is written too belongs to one item, and is staged.
+A very short row that is written too is staged.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fusile._compiler.pointer import ACCESS_BYTES
 from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FOLD_LIMIT
 from fusile._fusion.schedules import staging
 from fusile._fusion.schedules.launch import Launch
-from fusile._fusion.schedules.simt_map import UNROLL_BUDGET, group_size, pack_width
+from fusile._fusion.schedules.simt_map import STAGED_GROUP, UNROLL_BUDGET, group_size, pack_width
 from fusile._fusion.schedules.simt_rows import REDUCED, ROWS, Options, build
 from fusile._fusion.spec import separate
 from fusile._integers import ceil_div, power_above, power_below
@@ -44,16 +45,24 @@ CACHED_ELEMENTS = 1 << 22
 #: Up to this many long rows side by side get a group of just that width, where no item idles.
 EXACT_ROWS = 128
 
+#: Longer rows move as fast without staging.
+STAGED_ROW_BYTES = 256
+
+#: What memory is best moved in, and the least that it can be.
+LINE_BYTES = 128
+SECTOR_BYTES = 32
+
 
 def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
     along = nest.reduces_innermost
     width = pack_width(nest, [nest.kept, nest.reduced], REDUCED if along else ROWS)
-    if along and may_unroll and (staged := _staged(nest, limits, width)):
-        return staged
-    if along and may_unroll and (clustered := _clustered(nest, limits, width)):
-        return clustered
-    options = (_along if along else _across)(nest, limits, width)
-    return options if may_unroll and fits_registers(nest, options) else options._replace(items=0, inside=0)
+    usual = (_along if along else _across)(nest, limits, width)
+    if may_unroll:
+        special = (_staged, _clustered) if along else (_strip_of_columns,)
+        for options in (*(propose(nest, limits, width) for propose in special), usual):
+            if options and fits_registers(nest, options):
+                return options
+    return usual._replace(items=0, inside=0)
 
 
 def fits_registers(nest: Nest, options: Options) -> bool:
@@ -65,10 +74,43 @@ def fits_registers(nest: Nest, options: Options) -> bool:
 
 
 def in_registers(nest: Nest, limits: Limits, width: int, lanes: int, rows: int, cluster: int = 1) -> Options:
+    """The options for as many packs as a row needs, rounded up to an eighth of its power of two or less."""
     length, stride = nest.size(nest.reduced), cluster * lanes * width
-    step = min(max(power_above(length) // (stride * 8), 1), 4)  # so that few items lie past the row's end
+    step = min(max(power_above(length) // (stride * 8), 1), 4)
     items = ceil_div(length, stride * step) * step
     return Options(True, lanes, rows, width, items, items - step, limits.warp, cluster=cluster)
+
+
+def _share(nest: Nest) -> int:
+    return min(max(SHARE_BYTES // nest.itemsize, 8), REGISTER_ELEMENTS)
+
+
+def _staged(nest: Nest, limits: Limits, width: int) -> Options | None:
+    """With narrow accesses to memory, a short row needs so many lanes that they do little but exchange."""
+    length = nest.size(nest.reduced)
+    if not nest.kept or nest.has_effects or length * nest.itemsize > STAGED_ROW_BYTES:
+        return None
+    # These move well enough as they are, and would crowd a few banks.
+    if length == power_above(length) or (length > FOLD_LIMIT and width * nest.itemsize == ACCESS_BYTES):
+        return None
+    loads, stores = (staging.blocks_of(nest, nest.streaming(x), nest.kept) for x in (nest.loads, nest.stores))
+    if loads is None or not stores:
+        return None
+    if length <= FOLD_LIMIT:
+        options = Options(True, 1, group_size(limits), width, length // width, length // width, limits.warp)
+    elif all(block.size == length for block in loads + stores):
+        lanes = max(power_above(length) // _share(nest), 1)
+        options = in_registers(nest, limits, width, lanes, group_size(limits, STAGED_GROUP) // lanes)
+        most, least = (items * lanes * width for items in (options.items, options.inside))
+        loads, stores = (
+            tuple(staging.Block(b.access, most, most - least) for b in x) for x in (loads, stores)
+        )
+    else:
+        return None
+    rows = staging.count_for(nest, loads + stores, options.rows, limits)
+    if rows * options.lanes < 64 or rows > nest.size(nest.kept) // limits.cores:
+        return None
+    return options._replace(rows=rows, staged=(loads, stores))
 
 
 def _clustered(nest: Nest, limits: Limits, width: int) -> Options | None:
@@ -78,36 +120,36 @@ def _clustered(nest: Nest, limits: Limits, width: int) -> Options | None:
         return None
     lanes = length // REGISTER_ELEMENTS
     cluster = min(lanes // group_size(limits), limits.cluster)
-    options = in_registers(nest, limits, width, min(lanes // cluster, LONG_ROW_LANES), 1, cluster)
-    return options if fits_registers(nest, options) else None
+    return in_registers(nest, limits, width, min(lanes // cluster, LONG_ROW_LANES), 1, cluster)
 
 
-def _staged(nest: Nest, limits: Limits, width: int) -> Options | None:
-    """A row whose length is a power of two moves well enough as it is, and would crowd a few banks."""
-    length = nest.size(nest.reduced)
-    if length > FOLD_LIMIT or length == power_above(length) or not nest.kept or nest.has_effects:
+def _strip_of_columns(nest: Nest, limits: Limits, width: int) -> Options | None:
+    """Columns that are walked again stay in registers, in as narrow a strip as that takes."""
+    if not nest.revisits:
         return None
-    loads, stores = (staging.blocks_of(nest, nest.streaming(x), nest.kept) for x in (nest.loads, nest.stores))
-    if loads is None or not stores or length * nest.cost > UNROLL_BUDGET:
+    width = min(width, max(8 // nest.itemsize, 1))  # each of an item's columns has its own exchanges
+    lanes, pack_bytes = (
+        max(power_above(nest.size(nest.reduced)) * width // REGISTER_ELEMENTS, 1),
+        width * nest.itemsize,
+    )
+    group = 512 if 512 * pack_bytes >= lanes * 2 * SECTOR_BYTES else LONG_ROW_LANES
+    most = group_size(limits, group) if limits.warp else group_size(limits)
+    rows = min(max(LINE_BYTES // pack_bytes, 128 // lanes), most // lanes)
+    if rows * pack_bytes < SECTOR_BYTES:
         return None
-    rows = staging.count_for(nest, loads + stores, group_size(limits), limits)
-    if not 64 <= rows <= nest.size(nest.kept) // limits.cores:
-        return None
-    items = length // width
-    return Options(True, 1, rows, width, items, items, limits.warp, (loads, stores))
+    return in_registers(nest, limits, 1, lanes, rows)._replace(along=False, width=width)
 
 
 def _along(nest: Nest, limits: Limits, width: int) -> Options:
     length, group = power_above(nest.size(nest.reduced)), group_size(limits)
-    widest = max((access.dtype.itemsize for access in nest.streams), default=4)
-    share = 8 if length <= 256 else min(max(SHARE_BYTES // widest, 8), REGISTER_ELEMENTS)
-    lanes = max(length // max(share, width), 1)
+    lanes = max(length // max(8 if length <= 256 else _share(nest), width), 1)
     if not nest.revisits:
         lanes = min(lanes, group)
         items = max(length // (lanes * width), 1)
         return Options(True, lanes, group // lanes, width, items, items // 2, limits.warp)
 
-    if length >= 8:  # with fewer lanes a warp's stores are scattered, and take up to three times as long
+    # With fewer lanes a warp's stores are scattered, and take up to three times as long.
+    if length >= 8 and nest.streaming(nest.stores):
         lanes = max(lanes, min(8 if width == 1 and length > 16 else 4, length // width))
     if lanes > limits.warp > 0:  # rows that share a barrier would wait for each other
         group = group_size(limits, min(lanes, 512 if length <= GROUP_ELEMENTS else LONG_ROW_LANES))

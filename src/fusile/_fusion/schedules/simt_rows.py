@@ -8,7 +8,7 @@ repeat bit for bit.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fusile._compiler.pointer import Pointer
@@ -23,11 +23,18 @@ from fusile._integers import log2, power_below
 
 ROWS, REDUCED, PARTS = range(3)
 
+#: Neighbours along a row, and whether they lie within it, where that is not known.
+Pack = tuple[list[Position], Scalar | None]
+
 #: The running state of each reduction in each of an item's rows.
 Totals = dict[tuple[Position, int], list[Variable]]
 
 #: Packs that an item has in flight in a loop, if they are single elements. Vectors get half.
 LOOP_UNROLL = 8
+
+
+#: Elements whose loads from the cache are in flight together.
+BATCH = 8
 
 
 class Options(NamedTuple):
@@ -93,7 +100,7 @@ class RowKernel:
         options, width = self.options, self.width
         self.first, self.stop = first, stop
         starts = [first + options.cluster * options.lanes * width * item for item in range(options.items)]
-        self.packs: list[tuple[list[Position], Scalar | None]] = [
+        self.packs: list[Pack] = [
             (pack(start, width), None)
             if item < options.inside
             else (pack(self.b.minimum(start, stop - width), width), start < stop)
@@ -111,6 +118,8 @@ class RowKernel:
         """Makes all the passes."""
         b, emitter = self.b, self.emitter
         passes, row_outputs = emitter.passes([REDUCED])
+        # A division ends in a branch, behind which each later load would wait for memory on its own.
+        self._compute(self.streams(passes), self.packs)
         for number, each in enumerate(passes):
             totals = {
                 (row, reduction): [b.variable(value, name="total") for value in emitter.identity(reduction)]
@@ -118,18 +127,38 @@ class RowKernel:
                 for reduction in each.reductions
             }
             if self.packs:
-                # What all rows share is in the cache, and loading it early would only take up registers.
-                loads = emitter.loads(each.terms(self.spec), along=[ROWS, REDUCED])
-                for row, (columns, _) in itertools.product(self.rows, self.packs):
-                    for column in columns:
-                        emitter.values(loads, (row, column))
-                for columns, inside in self.packs:
-                    self.visit(each, columns, inside, totals)
+                self._unrolled(each, totals)
             else:
                 self._loop(each, totals, backwards=number % 2 == 1)
             for (row, reduction), total in totals.items():
                 self.states[row][reduction] = self._across_lanes(self.spec.terms[reduction].detail, total)
-        self._store(row_outputs, [ORIGIN], self.has_row & (self.lane == 0))
+        self._results(row_outputs, [ORIGIN], self.lane == 0)()
+
+    def streams(self, passes: Sequence[Pass]) -> list[int]:
+        """The loads that differ from element to element, and so come from memory."""
+        return self.emitter.loads(
+            [term for each in passes for term in each.terms(self.spec)], [ROWS, REDUCED]
+        )
+
+    def _unrolled(self, each: Pass, totals: Totals) -> None:
+        """What all rows share is in the cache. It is loaded in batches, and late, to spare registers."""
+        terms = each.terms(self.spec)
+        shared = sorted({*self.emitter.loads(terms, [REDUCED])} - {*self.streams([each])})
+        stages = [self.emitter.independent(terms, shared), shared] if shared else []
+        count = max(BATCH // self.options.width, 1) if shared else 1
+        for start in range(0, len(self.packs), count):
+            batch = self.packs[start : start + count]
+            for stage in stages:
+                self._compute(stage, batch)
+            for columns, inside in batch:
+                self.accumulate(each, columns, inside, totals)
+            for store in [self._results(each.outputs, columns, inside) for columns, inside in batch]:
+                store()
+
+    def _compute(self, terms: Sequence[int], packs: Sequence[Pack]) -> None:
+        for row, (columns, _) in itertools.product(self.rows, packs):
+            for column in columns:
+                self.values(terms, row, column)
 
     def _loop(self, each: Pass, totals: Totals, backwards: bool) -> None:
         """A pass that runs backwards begins where the last one left the cache warm."""
@@ -138,12 +167,16 @@ class RowKernel:
         unroll = min(LOOP_UNROLL // min(self.options.width, 2), affordable)
         last = first + ((stop - first - 1) & -step)
         with b.range(first, stop, step, unroll=unroll) as start:
-            self.visit(each, pack(last - (start - first) if backwards else start, self.width), None, totals)
+            columns = pack(last - (start - first) if backwards else start, self.width)
+            self.accumulate(each, columns, None, totals)
+            self._results(each.outputs, columns, None)()
 
     def values(self, terms: Sequence[int], row: Position, column: Position) -> list[Scalar]:
         return self.emitter.values(terms, (row, column, self.part), self.states[row].__getitem__)
 
-    def visit(self, each: Pass, columns: Sequence[Position], inside: Scalar | None, totals: Totals) -> None:
+    def accumulate(
+        self, each: Pass, columns: Sequence[Position], inside: Scalar | None, totals: Totals
+    ) -> None:
         b = self.b
         for (row, reduction), total in totals.items():
             term = self.spec.terms[reduction]
@@ -152,15 +185,22 @@ class RowKernel:
                 state = term.detail.merge(b, state, self.values(term.args, row, column))
             for variable, value in zip(total, state, strict=True):
                 variable.set(value if inside is None else b.select(inside, value, variable))
-        if each.outputs:
-            self._store(each.outputs, columns, self.has_row if inside is None else self.has_row & inside)
 
-    def _store(self, outputs: Sequence[Output], columns: Sequence[Position], allowed: Scalar) -> None:
+    def _results(
+        self, outputs: Sequence[Output], columns: Sequence[Position], guard: Scalar | None
+    ) -> Callable[[], None]:
+        """Computes the outputs, and gives what stores them."""
+        if not outputs:
+            return lambda: None
         points = [(row, column, self.part) for row in self.rows for column in columns]
         results = [self.values([output.term for output in outputs], row, column) for row, column, _ in points]
-        with self.b.when(allowed):
-            for output, values in zip(outputs, zip(*results, strict=True), strict=True):
-                self.emitter.store(output, points, values)
+
+        def store() -> None:
+            with self.b.when(self.has_row if guard is None else self.has_row & guard):
+                for output, values in zip(outputs, zip(*results, strict=True), strict=True):
+                    self.emitter.store(output, points, values)
+
+        return store
 
     def _across_lanes(self, reducer: Reducer, state: Sequence[Scalar]) -> Sequence[Scalar]:
         """Gives every lane the state of its whole row."""

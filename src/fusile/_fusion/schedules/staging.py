@@ -25,6 +25,7 @@ MOST_BYTES = 24 << 10
 class Block(NamedTuple):
     access: int
     size: int  #: in elements
+    slack: int = 0  #: a row may be shorter by up to this many, and its extent then says by how many
 
 
 def blocks_of(nest: Nest, accesses: Iterable[Access], outer: Sequence[int]) -> tuple[Block, ...] | None:
@@ -49,9 +50,10 @@ def blocks_of(nest: Nest, accesses: Iterable[Access], outer: Sequence[int]) -> t
 
 def count_for(nest: Nest, blocks: Sequence[Block], most: int, limits: Limits) -> int:
     """How many positions a group should stage, or 0 if those that fit do not end on a whole access."""
-    sizes = [size * nest.accesses[access].dtype.itemsize for access, size in blocks]
+    sizes = [size * nest.accesses[access].dtype.itemsize for access, size, _ in blocks]
     count = power_below(min(most, min(MOST_BYTES, limits.shared_bytes) // sum(sizes)))
-    return count if count > 1 and all(count * size % ACCESS_BYTES == 0 for size in sizes) else 0
+    units = [(1 if slack else size) * nest.accesses[access].dtype.itemsize for access, size, slack in blocks]
+    return count if count > 1 and all(count * unit % ACCESS_BYTES == 0 for unit in units) else 0
 
 
 class Stage:
@@ -69,9 +71,8 @@ class Stage:
     def _window(self, block: Block) -> Window:
         emitter = self.emitter
         dtype = emitter.spec.patterns[block.access].dtype
-        return Window(
-            emitter.builder.shared(dtype, self.count * block.size, "staged"), self.first, block.size
-        )
+        shared = emitter.builder.shared(dtype, self.count * block.size, "staged")
+        return Window(shared, self.first, emitter.extent(1) if block.slack else block.size)
 
     def fill(self) -> None:
         self._copy(self.loads, inwards=True)
@@ -95,17 +96,17 @@ class Stage:
 
         with b.when(present >= self.count) as whole:
             stores = []
-            for block, (shared, _, _) in windows.items():
-                width, length = ACCESS_BYTES // shared.dtype.itemsize, self.count * block.size
-                for start in range(0, length, emitter.group * width):
+            for block, (shared, _, size) in windows.items():
+                width, length = ACCESS_BYTES // shared.dtype.itemsize, self.count * size
+                for start in range(0, self.count * block.size, emitter.group * width):
                     at = start + item * width
-                    is_ragged = start + emitter.group * width > length
+                    is_ragged = start + emitter.group * width > self.count * (block.size - block.slack)
                     store = move(block, b.minimum(at, length - width) if is_ragged else at, width)
                     stores.append((store, at < length if is_ragged else None))
             for store, inside in stores:
                 with b.provided(inside):
                     store()
         with b.otherwise(whole):
-            for block in windows:
-                with b.range(item, present * block.size, emitter.group, unroll=1) as at:
+            for block, window in windows.items():
+                with b.range(item, present * window.size, emitter.group, unroll=1) as at:
                     move(block, at, 1)()
