@@ -19,6 +19,7 @@ from pathlib import Path
 import awkward
 import libraries
 import numpy as np
+import patterns
 import workloads
 from harness import geometric_mean, seconds_per_call
 
@@ -38,7 +39,7 @@ def square_products(shrink):
     return {f"matmul_{n}": (workloads.bmm, [(n, n)] * 2, 3 * n * n, 0, "float32") for n in sides}
 
 
-TABLES = {"main": main_table, "awkward": awkward.cases, "matmul": square_products}
+TABLES = {"main": main_table, "awkward": awkward.cases, "patterns": patterns.cases, "matmul": square_products}
 
 
 @cache
@@ -150,7 +151,7 @@ def main(options, device):
     bandwidth = copy_bandwidth([libraries.Fusile(device), *peers.values()], shrink)
     print(f"{device!r}, copy bandwidth {bandwidth / 1e9:.0f} GB/s; times in µs, first calls in ms")
     columns = ["fusile", *peers, "ratio", "of copy", "kernels", "first", "memory", "error"]
-    print(f"{'':15}" + "".join(f"{column:>9}" for column in columns))
+    print(f"{'':17}" + "".join(f"{column:>9}" for column in columns))
 
     results, ratios, wrong = {}, [], []
     for name in options.cases or table:
@@ -169,7 +170,7 @@ def main(options, device):
                 f"{row.get('error', np.nan):.0e}",
             ]
             print(
-                f"{name if who == 'fusile' else '  with fs.jit':15}" + "".join(f"{c:>9}" for c in cells),
+                f"{name if who == 'fusile' else '  with fs.jit':17}" + "".join(f"{c:>9}" for c in cells),
                 flush=True,
             )
             if "error" in row and not row["error"] < (1e-2 if table[name][4] == "float16" else 1e-4):

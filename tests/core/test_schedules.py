@@ -119,6 +119,22 @@ def test_columns_that_are_walked_twice(device, shape, dtype):
     assert_same(found, host - host.max(1, keepdims=True) + scale)
 
 
+@pytest.mark.parametrize("axis", [None, 0, 1, 2, (0, 1), (0, 2), (1, 2)])
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 301, 449), "float32"), ((37, 70, 130), "int64")])
+def test_reductions_with_a_transposed_operand(device, axis, shape, dtype):
+    thin(device, keep=(axis, dtype) in [(None, "float32"), (1, "float32"), ((0, 2), "int64")])
+    (a, x), (b, y) = pair(shape, dtype), pair((shape[0], shape[2], shape[1]), dtype)
+    product, expected = x * y.mT, a * b.mT
+    found = [product.sum(axis) + 1, product.max(axis)]
+    with fs.profile() as profile:
+        fs.synchronize(found)
+    assert ("tile" in profile.launches[0].source) or axis == 0 or not device._engine.limits.simt
+    assert_close(found[0], expected.sum(axis) + 1)
+    assert_same(found[1], expected.max(axis))
+    if not isinstance(axis, tuple):
+        assert_same((x + y.mT[:, ::-1]).argmax(axis), (a + b.mT[:, ::-1]).argmax(axis))
+
+
 @pytest.mark.parametrize("shape", [(21, 45, 37), (2, 19, 35, 41)])
 def test_a_stencil_in_three_dimensions(device, shape):
     def sides(u):

@@ -1,19 +1,57 @@
-"""Joining arrays. Each part is computed straight into its place in the result."""
+"""Joining arrays. Each part is computed straight into its place in the result.
+
+On a GPU, a few equal parts that interleave finely are instead a pending choice among them, which fuses.
+Their separate kernels would each write a piece of every line of memory.
+"""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._array import arguments, assignment, creation, recording, views
-from fusile._array.array import Array
+from fusile._array.array import Array, own
 from fusile._compiler import ops
+from fusile._compiler.builder import Builder
+from fusile._compiler.scalar import Scalar
+from fusile._dtypes import DType
 from fusile._fusion import writes
-from fusile._fusion.graph import as_view
+from fusile._fusion.evaluation import pending
+from fusile._fusion.graph import Node, Operand, View, as_view
+from fusile._fusion.layout import Shape, c_strides
+from fusile._fusion.operations import Reduction, Special, cast
+from fusile._fusion.tracer import COSTLY
 
 __all__ = ["concat", "stack"]
+
+#: Every element of a choice computes all the parts, so they must be few.
+MOST_CHOICES = 4
+
+#: Runs of up to this many elements are still in the nearest cache when their neighbours read them again.
+NEAR_RUN = 1024
+
+#: Writing runs this short takes longer than storing costly parts and choosing among them afterwards.
+SHORT_RUN = 8
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The first operand says which of the others to take."""
+
+    dtype: DType
+    name = "join"
+    cost = 2
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
+        which, *parts = operands
+        chosen, *others = (builder.astype(part, self.dtype) for part in parts)
+        for number, part in enumerate(others, start=1):
+            chosen = builder.select(which == number, part, chosen)
+        return chosen
 
 
 def _parts(name: str, arrays: Iterable[Any]) -> list[Array]:
@@ -48,9 +86,13 @@ def concat(
 
     edges = [0, *itertools.accumulate(part.shape[along] for part in parts)]
     places = [(*[slice(None)] * along, slice(*bounds)) for bounds in itertools.pairwise(edges)]
-    result = creation.empty((*before, edges[-1], *after), dtype, device=parts[0].device)
-    for place, part in zip(places, parts, strict=True):
-        writes.write(as_view(result[place]._value), part._value)
+    shape = (*before, edges[-1], *after)
+    if _interleave(parts, along):
+        result = own(_chosen(parts, along, dtype, shape))
+    else:
+        result = creation.empty(shape, dtype, device=parts[0].device)
+        for place, part in zip(places, parts, strict=True):
+            writes.write(as_view(result[place]._value), part._value)
 
     def pullback(g: Array, wanted: Sequence[bool]) -> list[Array | None]:
         return [g[place] if want else None for place, want in zip(places, wanted, strict=True)]
@@ -58,6 +100,44 @@ def concat(
     if recording.is_tracked(*parts):
         recording.record(result, parts, pullback)
     return assignment.store_result("concat", out, result)
+
+
+def _interleave(parts: Sequence[Array], axis: int) -> bool:
+    first = parts[0]
+    run = math.prod(first.shape[axis:])
+    if not (first._value.engine.limits.simt and 1 < len(parts) <= MOST_CHOICES and 0 < run <= NEAR_RUN):
+        return False
+    if not first.size or any(part.shape != first.shape for part in parts):
+        return False
+    return run < SHORT_RUN or all(_is_cheap(part._value) for part in parts)
+
+
+def _is_cheap(value: Operand) -> bool:
+    """Whether the tracer would compute it again for each part, rather than store it."""
+    below, total = [value], 0
+    while below and total < COSTLY:
+        operand = below.pop()
+        node = operand if isinstance(operand, Node) else operand.base
+        if node is None:
+            continue
+        if isinstance(op := node.op, Special | Reduction):
+            total += 1
+        else:
+            total += max(op.cost, 1)
+            below += node.args
+    return total < COSTLY
+
+
+def _chosen(parts: Sequence[Array], axis: int, dtype: DType, shape: Shape) -> Node:
+    """The parts are broadcast along one more axis, which counts them."""
+    engine, before, run = parts[0]._value.engine, shape[:axis], parts[0].shape[axis:]
+    which = pending(engine, Special.IOTA, (), dt.int32, (len(parts), *[1] * len(run)))
+    spread = [
+        View(view.base, (*before, 1, *run), (*view.strides[:axis], 0, *view.strides[axis:]), view.offset)
+        for view in (as_view(part._value) for part in parts)
+    ]
+    choice = pending(engine, _Choice(dtype), (which, *spread), dtype, (*before, len(parts), *run))
+    return pending(engine, cast(dtype), (View(choice, shape, c_strides(shape), 0),), dtype, shape)
 
 
 def stack(arrays: Iterable[Any], /, axis: int = 0, out: Array | None = None, *, dtype: Any = None) -> Array:

@@ -136,9 +136,12 @@ class Nest:
 
     def transposition(self) -> tuple[int | None, tuple[int, ...]]:
         """A dimension other than the innermost along which large loads run, and those loads."""
-        if len(self.kept) < 2 or self.folds or self.has_effects:
+        return self.loads_across(self.kept[-1], self.kept[:-1]) if self.kept else (None, ())
+
+    def loads_across(self, inner: int, outer: Sequence[int]) -> tuple[int | None, tuple[int, ...]]:
+        """One of `outer` along which large loads run that take long steps along `inner`, and those loads."""
+        if not outer or self.folds or self.has_effects:
             return None, ()
-        *outer, inner = self.kept
         loads = {t: self.accesses[self.terms[t].detail] for t in self.live if self.terms[t].kind is Kind.LOAD}
         crossing = {t: a for t, a in loads.items() if a in self.streams and abs(a.strides[inner]) >= 8}
         across = next((dim for a in crossing.values() for dim in outer if abs(a.strides[dim]) == 1), None)
@@ -182,18 +185,18 @@ class Nest:
 
         return replace(self, kept=simplify(self.kept), reduced=simplify(self.reduced), extents=extents)
 
-    def split(self, parts: int, first_slot: int) -> tuple[Nest, Nest, dict[int, int]]:
+    def split(self, parts: int, first_slot: int, parts_adjoin: bool) -> tuple[Nest, Nest, dict[int, int]]:
         """Two nests that reduce in two stages, and the bytes of the new slots that lie between them.
 
         Both have one more dimension, of `parts` positions. The first leaves it for its schedule to
         place, and stores a state for each part of each row. The second reduces over it.
         Where there are crossings, it is they that are split, into parts of each column.
+        In the new slots either the parts of a result adjoin, or the results of a part.
         """
         kind, kept, cut = Kind.REDUCE, self.kept, self.reduced
         if self.crossings:
             kind, kept, cut = Kind.CROSS, cut, kept
         results = self.size(kept)
-        parts_adjoin = not self.crossings and (self.reduces_innermost or parts > results)
         step, part_step = (parts, 1) if parts_adjoin else (1, results)
         strides = [0] * len(self.extents) + [part_step]
         for dim in reversed(kept):

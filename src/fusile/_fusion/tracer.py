@@ -27,6 +27,9 @@ NARROW_LIMIT = (1 << 31) - (1 << 24)
 #: A node is stored for its readers when recomputing it would take this many more instructions.
 RECOMPUTE_LIMIT = 1 << 24
 
+#: Fewer instructions than this are hidden by the time that an element takes to move.
+COSTLY = 16
+
 
 class Cut(Exception):
     """The nodes make no kernel unless `entry` is stored by an earlier one."""
@@ -197,7 +200,8 @@ class _Tracer:
             return work >= 2 * size or unrolled * entry.op.length > 4 * FOLD_LIMIT
         if len(walks) > 2 and cost > 1 and work >= 2 * size:
             return True  # stencils of stencils would otherwise grow without bound
-        return work >= 2 * size and cost >= 16 and (work - size) * cost > RECOMPUTE_LIMIT
+        least = COSTLY // 2 if work >= 64 * size else COSTLY  # storing so few elements is nearly free
+        return work >= 2 * size and cost >= least and (work - size) * cost > RECOMPUTE_LIMIT
 
     def _request(self, entry: Entry, walk: Walk, is_member: bool) -> _Request:
         if isinstance(entry.op, Reduction):

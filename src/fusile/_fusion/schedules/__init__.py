@@ -7,7 +7,7 @@ the kernel from the spec and those options alone, and runs only when that pair i
 from __future__ import annotations
 
 from fusile._fusion.nest import Nest
-from fusile._fusion.schedules import cpu_map, cpu_reduce, simt_crossing, simt_map, simt_reduce
+from fusile._fusion.schedules import cpu_map, cpu_reduce, simt_crossing, simt_map, simt_reduce, simt_tiles
 from fusile._fusion.schedules.launch import Launch
 from fusile._runtime import Limits
 
@@ -15,6 +15,9 @@ __all__ = ["Launch", "may_cross", "schedule", "suits"]
 
 #: Up to this many elements, one more launch costs more than idle cores do.
 SMALL = 1 << 15
+
+#: From this many, scattered reads cost more than the further launch of a tiled reduction.
+TILED = 1 << 18
 
 
 def _parts(nest: Nest, limits: Limits) -> int:
@@ -45,10 +48,16 @@ def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[list[Launch],
         return [(simt_map if limits.simt else cpu_map).schedule(nest, limits)], {}
     reduce = (simt_reduce if limits.simt else cpu_reduce).schedule
     if nest.crossings:
-        launch, second, sizes = simt_crossing.schedule(nest, limits, first_slot)
-        return [launch, reduce(second, limits, [])], sizes
+        launch, rest, sizes = simt_crossing.first_stage(nest, limits, first_slot)
+        return [launch, reduce(rest, limits, [])], sizes
+    may_tile = limits.simt and nest.size([*nest.kept, *nest.reduced]) >= TILED
+    if may_tile and (stage := simt_tiles.first_stage(nest, limits, simt_map.group_size(limits), first_slot)):
+        launches, sizes = schedule(stage.rest, limits, first_slot + len(stage.sizes))
+        return [stage.launch, *launches], stage.sizes | sizes
     parts = 1 if nest.revisits else _parts(nest, limits)
     if parts == 1:
         return [reduce(nest, limits, [])], {}
-    first, second, sizes = nest.split(parts, first_slot)
+    first, second, sizes = nest.split(
+        parts, first_slot, nest.reduces_innermost or parts > nest.size(nest.kept)
+    )
     return [reduce(first, limits, second.reduced), reduce(second, limits, [])], sizes

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from fusile._fusion.emitter import Template
+from fusile._fusion.nest import Nest
 from fusile._fusion.spec import Geometry, Spec
 
 
@@ -15,3 +16,11 @@ class Launch(NamedTuple):
     spec: Spec
     geometry: Geometry
     grid: tuple[int, int, int]
+
+
+class FirstStage(NamedTuple):
+    """Of a reduction that takes two."""
+
+    launch: Launch
+    rest: Nest
+    sizes: dict[int, int]  #: the bytes of each new slot that lies between them

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Pass, Position, Template
 from fusile._fusion.nest import Kind, Nest
-from fusile._fusion.schedules.launch import Launch
+from fusile._fusion.schedules.launch import FirstStage, Launch
 from fusile._fusion.schedules.simt_map import group_size, pack_width
 from fusile._fusion.schedules.simt_reduce import fits_registers, in_registers
 from fusile._fusion.schedules.simt_rows import PARTS, REDUCED, ROWS, Options, RowKernel, Totals
@@ -70,14 +70,15 @@ def parts(nest: Nest, limits: Limits) -> int:
     return count if nest.size(nest.kept) >= FEWEST_ROWS * count else 0
 
 
-def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[Launch, Nest, dict[int, int]]:
-    """The first launch, the nest that is left, and the bytes of the slots between the two."""
+def first_stage(nest: Nest, limits: Limits, first_slot: int) -> FirstStage:
     wave = _wave(nest, limits)
     assert wave is not None
-    first, second, sizes = nest.split(parts(nest, limits), first_slot)
+    first, second, sizes = nest.split(parts(nest, limits), first_slot, parts_adjoin=False)
     axes = [first.kept, first.reduced, second.reduced]
     spec, geometry = separate(first, axes, {}, REDUCED, wave.options.width)
-    return Launch(_build, wave, spec, geometry, (limits.cores * wave.resident, 1, 1)), second, sizes
+    return FirstStage(
+        Launch(_build, wave, spec, geometry, (limits.cores * wave.resident, 1, 1)), second, sizes
+    )
 
 
 def _build(spec: Spec, wave: Wave) -> Template:

@@ -3,7 +3,6 @@
 Aligned operands move 16 bytes an item. Otherwise an item takes a few elements, a group apart.
 In a stencil or a product of small matrices they are a strip of one column, which shares loads and divisions.
 Small matrices that cannot be moved that wide where they lie are staged.
-Operands that run across the output's rows are turned in shared memory, a tile at a time.
 """
 
 from __future__ import annotations
@@ -15,9 +14,9 @@ from typing import NamedTuple
 from fusile._compiler.pointer import ACCESS_BYTES
 from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Emitter, Position, Template, pack
-from fusile._fusion.nest import Kind, Nest
+from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FOLD_LIMIT
-from fusile._fusion.schedules import staging
+from fusile._fusion.schedules import simt_tiles, staging
 from fusile._fusion.schedules.launch import Launch
 from fusile._fusion.spec import Axes, Spec, is_aligned, separate, strides_along
 from fusile._integers import ceil_div, log2, power_below
@@ -71,12 +70,6 @@ class Staged(NamedTuple):
     loads: tuple[staging.Block, ...]
 
 
-class Tiled(NamedTuple):
-    group: int
-    side: int
-    turned: tuple[int, ...]  #: the loads that go through shared memory
-
-
 def group_size(limits: Limits, wanted: int = GROUP) -> int:
     return min(wanted, power_below(limits.group_size))
 
@@ -100,7 +93,7 @@ def pack_width(nest: Nest, axes: Axes, axis: int, ragged: bool = False) -> int:
 
 def schedule(nest: Nest, limits: Limits) -> Launch:
     group = group_size(limits)
-    tiled = _tiled(nest, limits, group)
+    tiled = simt_tiles.schedule_map(nest, limits, group)
     if tiled:
         return tiled
     axes = [nest.kept]
@@ -250,58 +243,4 @@ def _build_staged(spec: Spec, options: Staged) -> Template:
             rest, coordinate = emitter.divide_by(rest, extent)
             point.insert(0, Position(coordinate))
         emitter.compute_and_store(spec.outputs, [[(Position(stage.first + rest), *point)]])
-    return emitter.finish()
-
-
-def _tiled(nest: Nest, limits: Limits, group: int) -> Launch | None:
-    across, turned = nest.transposition()
-    if across is None or group < 64:
-        return None
-    *outer, inner = nest.kept
-    loads = [term for term in nest.live if nest.terms[term].kind is Kind.LOAD]
-    itemsizes = sum(nest.terms[term].dtype.itemsize for term in turned)
-    side = 64 if itemsizes <= 4 and len(loads) <= 3 and nest.cost <= 64 and nest.extents[inner] >= 256 else 32
-    if itemsizes * side * (side + 1) > limits.shared_bytes:
-        return None
-    rows = [*(dim for dim in outer if dim != across), across]
-    columns = ceil_div(nest.extents[inner], side)
-    grid = columns * ceil_div(nest.size(rows), side)
-    spec, geometry = separate(nest, [rows, [inner]], {"tiles": columns})
-    return Launch(_build_tiled, Tiled(group, side, turned), spec, geometry, (grid, 1, 1))
-
-
-def _build_tiled(spec: Spec, options: Tiled) -> Template:
-    group, side, turned = options
-    emitter = Emitter(spec, group)
-    b = emitter.builder
-    b.kernel.early = True
-    b.kernel.resident = 4 if side > 32 else 0  # or half of the loads wait for registers until the barrier
-    rows, columns = emitter.extent(0), emitter.extent(1)
-    tile_row, tile_column = emitter.divide(b.position("group_id"), "tiles", lambda g: g.sizes["tiles"])
-    top, left = tile_row * side, tile_column * side
-    item = b.position("local_id")
-    fast = item & (side - 1)
-    slow = [(item >> log2(side)) + k for k in range(0, side, group // side)]
-
-    # Points past the edge are moved onto it, so that only the stores need a guard.
-    row = Position(b.minimum(top + fast, rows - 1))
-    crossing = [emitter.values(turned, (row, Position(b.minimum(left + k, columns - 1)))) for k in slow]
-    column = Position(b.minimum(left + fast, columns - 1))
-    points = [(Position(b.minimum(top + k, rows - 1)), column) for k in slow]
-    terms = [output.term for output in spec.outputs]
-    straight = [term for term in emitter.loads(terms) if term not in turned]
-    for point in points:
-        emitter.values(straight, point)
-
-    pitch = side + 1  # so that a column of the tile is spread over all banks
-    tiles = [b.shared(spec.terms[term].dtype, side * pitch, "tile") for term in turned]
-    for k, values in zip(slow, crossing, strict=True):
-        for tile, value in zip(tiles, values, strict=True):
-            tile[k * pitch + fast] = value
-    b.barrier()
-    for k, point in zip(slow, points, strict=True):
-        with b.when((top + k < rows) & (left + fast < columns)):
-            for term, tile in zip(turned, tiles, strict=True):
-                emitter.provide(term, point, tile[fast * pitch + k])
-            emitter.compute_and_store(spec.outputs, [[point]])
     return emitter.finish()

@@ -1,0 +1,162 @@
+"""Nests on a GPU whose operands run through memory along two different dimensions.
+
+A warp lies along the rows of a square tile. The operands that run down its columns are loaded that way,
+and turned in shared memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from fusile._compiler.scalar import Scalar
+from fusile._fusion.emitter import ORIGIN, Emitter, Point, Position, Template
+from fusile._fusion.nest import Kind, Nest
+from fusile._fusion.schedules.launch import FirstStage, Launch
+from fusile._fusion.spec import Spec, separate
+from fusile._integers import ceil_div, log2
+from fusile._runtime import Limits
+
+#: The axes. A reduction runs down the columns, and is cut into parts.
+DOWN, ALONG, PARTS = range(3)
+
+#: A reduction's groups for each multiprocessor: enough that the last wave is a small share of the time.
+GROUPS = 32
+
+
+class Tiled(NamedTuple):
+    group: int
+    side: int
+    turned: tuple[int, ...]  #: the loads that go through shared memory
+
+
+def _options(nest: Nest, limits: Limits, group: int, along: int, turned: tuple[int, ...]) -> Tiled | None:
+    itemsizes = sum(nest.terms[term].dtype.itemsize for term in turned)
+    is_light = itemsizes <= 4 and len(nest.loads) <= 3 and nest.cost <= 64
+    side = 64 if is_light and nest.extents[along] >= 256 else 32
+    fits = group >= 64 and itemsizes * side * (side + 1) <= limits.shared_bytes
+    return Tiled(group, side, turned) if fits else None
+
+
+def schedule_map(nest: Nest, limits: Limits, group: int) -> Launch | None:
+    down, turned = nest.transposition()
+    if down is None or not (options := _options(nest, limits, group, nest.kept[-1], turned)):
+        return None
+    *outer, along = nest.kept
+    rows = [*(dim for dim in outer if dim != down), down]
+    tiles = ceil_div(nest.extents[along], options.side)
+    spec, geometry = separate(nest, [rows, [along]], {"tiles": tiles})
+    return Launch(
+        _build_map, options, spec, geometry, (tiles * ceil_div(nest.size(rows), options.side), 1, 1)
+    )
+
+
+def first_stage(nest: Nest, limits: Limits, group: int, first_slot: int) -> FirstStage | None:
+    """If the dimension along a tile is reduced too, that is left to the second stage."""
+    if nest.revisits or any(nest.moves(output, nest.reduced) for output in nest.outputs):
+        return None
+    loops = [*nest.kept, *nest.reduced]
+    for along in loops:
+        if any(abs(load.strides[along]) == 1 for load in nest.streaming(nest.loads)):
+            down, turned = nest.loads_across(along, [dim for dim in nest.reduced if dim != along])
+            if down is not None and (options := _options(nest, limits, group, along, turned)):
+                break
+    else:
+        return None
+
+    columns = [*(dim for dim in nest.kept if dim != along), along]
+    rows = [*(dim for dim in nest.reduced if dim not in (along, down)), down]
+    tiles, height = (ceil_div(nest.size(dims), options.side) for dims in (columns, rows))
+    turns = max(tiles * height // (GROUPS * limits.cores), min(height, 2))
+    runs = ceil_div(height, turns)
+    first, second, sizes = replace(nest, kept=columns, reduced=rows).split(
+        runs * (group // options.side), first_slot, parts_adjoin=False
+    )
+    geometry = separate(first, [rows, columns, second.reduced], {"tiles": tiles, "run": turns * options.side})
+    if along in nest.reduced:
+        second = replace(second, kept=nest.kept, reduced=[*second.reduced, along])
+    return FirstStage(
+        Launch(_build_reduction, options, *geometry, (tiles * runs, 1, 1)), second.simplified(), sizes
+    )
+
+
+def _build_map(spec: Spec, options: Tiled) -> Template:
+    emitter = Emitter(spec, options.group)
+    tile = _Tile(emitter, options)
+    for point in tile.points([output.term for output in spec.outputs], tile.row * options.side):
+        emitter.compute_and_store(spec.outputs, [[point]])
+    return emitter.finish()
+
+
+def _build_reduction(spec: Spec, options: Tiled) -> Template:
+    """Each item's states are a part of their own."""
+    emitter = Emitter(spec, options.group, rows=[ALONG])
+    b, tile = emitter.builder, _Tile(emitter, options)
+    totals = {
+        number: [b.variable(value, name="total") for value in emitter.identity(number)]
+        for number in emitter.live
+        if spec.terms[number].kind is Kind.REDUCE
+    }
+    operands = [arg for number in totals for arg in spec.terms[number].args]
+    start = tile.row * emitter.size("run")
+    with b.range(
+        start, b.minimum(start + emitter.size("run"), emitter.extent(DOWN)), options.side, unroll=1
+    ) as top:
+        for point in tile.points(operands, top):
+            for number, total in totals.items():
+                term = spec.terms[number]
+                for variable, value in zip(
+                    total, term.detail.merge(b, total, emitter.values(term.args, point)), strict=True
+                ):
+                    variable.set(value)
+        b.barrier()
+    column, part = tile.left + tile.fast, tile.row * (options.group // options.side) + tile.slow[0]
+    with b.when(column < emitter.extent(ALONG)):
+        emitter.compute_and_store(
+            spec.outputs, [[(ORIGIN, Position(column), Position(part))]], totals.__getitem__
+        )
+    return emitter.finish()
+
+
+class _Tile:
+    def __init__(self, emitter: Emitter, options: Tiled) -> None:
+        group, side, self.turned = options
+        self.emitter, b = emitter, emitter.builder
+        b.kernel.early = True
+        b.kernel.resident = 4 if side > 32 else 0  # or half of the loads wait for registers until the barrier
+        self.row, column = emitter.divide(b.position("group_id"), "tiles", lambda g: g.sizes["tiles"])
+        self.left = column * side
+        item = b.position("local_id")
+        self.fast = item & (side - 1)
+        self.slow = [(item >> log2(side)) + k for k in range(0, side, group // side)]
+        self.pitch = side + 1  # so that a column of the tile is spread over all banks
+        self.copies = [
+            b.shared(emitter.spec.terms[term].dtype, side * self.pitch, "tile") for term in self.turned
+        ]
+
+    def points(self, terms: Sequence[int], top: Scalar) -> Iterator[Point]:
+        """Loads what the terms need. Gives each of the item's points, within a test that it exists."""
+        emitter, b, left, fast, slow = self.emitter, self.emitter.builder, self.left, self.fast, self.slow
+        rows, columns = emitter.extent(DOWN), emitter.extent(ALONG)
+
+        # Points past the edge are moved onto it, so that the loads need no guard.
+        row = Position(b.minimum(top + fast, rows - 1))
+        loaded = [
+            emitter.values(self.turned, (row, Position(b.minimum(left + k, columns - 1)))) for k in slow
+        ]
+        column = Position(b.minimum(left + fast, columns - 1))
+        points = [(Position(b.minimum(top + k, rows - 1)), column) for k in slow]
+        straight = [term for term in emitter.loads(terms) if term not in self.turned]
+        for point in points:
+            emitter.values(straight, point)
+
+        for k, values in zip(slow, loaded, strict=True):
+            for copy, value in zip(self.copies, values, strict=True):
+                copy[k * self.pitch + fast] = value
+        b.barrier()
+        for k, point in zip(slow, points, strict=True):
+            with b.when((top + k < rows) & (left + fast < columns)):
+                for term, copy in zip(self.turned, self.copies, strict=True):
+                    emitter.provide(term, point, copy[fast * self.pitch + k])
+                yield point
