@@ -266,6 +266,20 @@ def test_a_deep_network_lets_go_of_each_cotangent(device):
     np.testing.assert_allclose(fs.to_numpy(grads[-1]), (1 - host_x**2).sum(0), rtol=0.02)
 
 
+def test_so_does_one_without_matrix_products(device):
+    def loss(biases):
+        h = x
+        for bias in biases:
+            h = fs.cumsum(h, 1) + bias
+        return h.sum()
+
+    x, biases = fs.asarray(np.ones((1 << 16, 4), np.float32)), [fs.zeros(4, fs.float32) for _ in range(12)]
+    before = fs.memory_stats(reset_peak=True).used
+    grads = fs.to_numpy(fs.grad(loss)(biases))
+    assert fs.memory_stats().peak - before < 8 * x.nbytes
+    assert grads[-2].tolist() == [k << 16 for k in (4, 3, 2, 1)]
+
+
 def test_a_gradient_ends_with_one_cotangent_beside_its_results(device):
     def loss(w1, b1, w2, b2):
         return ((fs.tanh(x @ w1 + b1) @ w2 + b2) ** 2).sum()

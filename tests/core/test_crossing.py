@@ -67,6 +67,14 @@ def test_rows_that_need_the_columns_wait_for_them(device):
     assert_same((y - y.min(0)).max(1), (centred - centred.min(0)).max(1))
 
 
+def test_an_intermediate_that_sets_the_order_of_the_loops(device):
+    host, x = pair((64, 50 * device._engine.limits.cores, 61), "int32")
+    found, expected = ([t.sum(2), t.reshape(-1, 61, 64).sum((0, 1))] for t in (x.T + 1, host.T + 1))
+    fs.eval(found)
+    for each, wanted in zip(found, expected, strict=True):
+        assert_same(each, wanted)
+
+
 def test_a_column_result_written_over_an_operand(device):
     (host, x), (shift, y) = pair(tall(device, 96)), pair(96)
     moved = x + y

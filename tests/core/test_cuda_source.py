@@ -110,3 +110,12 @@ def test_every_dtype_compiles_in_every_schedule(toolchain, dtype):
     x = fs.empty((512, 512), dtype, device="cpu")
     for kernel in kernels_for([x * x.T, x.argmax(1), x[:, :300].max(0), x[1:] + x[1:].min()]):
         assert toolchain.compile(toolchain.translate(kernel))[:4] == b"\x7fELF"
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(8192, "complex128"), (4096, "float64"), (4096, "float32")])
+def test_many_kinds_of_reduction_down_long_columns_fit_shared_memory(toolchain, length, dtype):
+    x, y = (fs.empty((length, 512), each, device="cpu") for each in (dtype, "float16"))
+    z = x - x.mean(0)
+    found = [z, abs(z).argmax(0), (z.real > 3).sum(0), z.real.astype("f8").max(0), fs.isnan(x).any(0)]
+    for kernel in kernels_for([*found, z.real.astype(y.dtype).max(0), z.real.astype("i2").max(0)]):
+        assert toolchain.compile(toolchain.translate(kernel))[:4] == b"\x7fELF"

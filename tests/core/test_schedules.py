@@ -162,7 +162,7 @@ def test_the_last_element_of_a_row_counts(device, length):
         (40_000, "complex64"),
         (100_003, "float16"),
         (131_072, "int8"),
-        (200_000, "float64"),
+        (120_000, "float64"),
         (262_144, "float32"),
         (500_000, "float32"),
     ],

@@ -45,7 +45,7 @@ class Need(enum.Enum):
     """What a pullback may need of its cotangent, besides its value."""
 
     OWNERSHIP = enum.auto()  #: it writes to it
-    MEMORY = enum.auto()  #: it reads it from memory, so that nothing fuses across the pullback
+    MEMORY = enum.auto()  #: it reads it from memory, and so launches its kernel
 
 
 class Tape:

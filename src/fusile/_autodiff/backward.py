@@ -16,8 +16,12 @@ from fusile._array.recording import Edge, Need, Record, Sparse, Tape, Variable
 from fusile._compiler import ops
 from fusile._fusion._warm import pull_back
 from fusile._fusion.evaluation import locate
+from fusile._fusion.graph import base_of
 from fusile._fusion.layout import Layout, Shape, is_contiguous
 from fusile._fusion.operations import SUM
+
+#: A pending sum over this many bytes is worth a launch of its own, to let them go.
+LARGE_BYTES = 1 << 20
 
 
 class Cotangents:
@@ -27,20 +31,21 @@ class Cotangents:
         self._sums: dict[Variable | None, Array] = {}
         self._owned: set[Variable] = set()  #: whose sum nobody else holds, so that it can be written
         self._shrinking: list[Variable] = []  #: whose sum is a pending reduction of something larger
+        self._costly: list[Variable] = []  #: those of them that keep much memory alive
 
     def pull_back(self, tape: Tape, records: list[Record]) -> None:
         """Takes the records off the list, latest first, so that what each has saved is freed after its turn.
 
         The loop is in `native/backward.c`. Only for plain cases does it do without `take_for` and `receive`.
         """
-        pull_back(tape, records, self, self._sums)
+        pull_back(tape, records, self, self._sums, self._costly)
 
     def take_for(self, outputs: Variable | list[Variable | None], need: Need | None) -> Any:
         """What a record's pullback is called with, or None if that would all be zero."""
         if isinstance(outputs, Variable):
             g = self.take(outputs, need is Need.OWNERSHIP)
             if self._shrinking and need is Need.MEMORY and g is not None:
-                self._shrink_beside(g)
+                self._shrink(g)
             return g
         parts = [self._sums.pop(output, None) for output in outputs]
         return parts if any(part is not None for part in parts) else None
@@ -50,6 +55,8 @@ class Cotangents:
         if isinstance(pulled, Sparse):
             return self._add_sparse(edge, pulled)
         self.add(edge, pulled, need is Need.OWNERSHIP and pulled is g)
+        if self._costly and pulled is not g and base_of(pulled._value).memory is not None:
+            self._shrink()  # the pullback has run at its line, and nothing fuses across it
 
     def take(self, variable: Variable | None, writable: bool = False) -> Array | None:
         total = self._sums.pop(variable, None)
@@ -63,6 +70,8 @@ class Cotangents:
                 g = elementwise.apply(ops.real, g)
             if g.shape != shape:
                 self._shrinking.append(variable)
+                if g.nbytes >= LARGE_BYTES:
+                    self._costly.append(variable)
             g = elementwise.as_dtype(_summed_to(g, shape), variable.dtype)
         if place is not None:
             if g.size:
@@ -83,14 +92,15 @@ class Cotangents:
         else:
             self.add(edge, g.dense(), owned=True)
 
-    def _shrink_beside(self, g: Array) -> None:
+    def _shrink(self, *cotangents: Array) -> None:
         """Left pending, the gradients of biases would keep every layer's cotangent to the end of the pass.
 
-        They sum what `g` is made of, so they can mostly share its kernel.
+        They sum what the next cotangent is made of, so they can mostly share its kernel.
         """
         sums = [self._sums[variable] for variable in self._shrinking if variable in self._sums]
         self._shrinking.clear()
-        locate([x._value for x in (g, *sums)])
+        self._costly.clear()
+        locate([x._value for x in (*cotangents, *sums)])
 
     def _add_window(self, variable: Variable, place: Layout, g: Array) -> None:
         shape, strides, offset = place

@@ -291,7 +291,8 @@ class Kernel:
     cluster: int = 1  #: this many neighbouring groups along the first axis run at the same time
     faults: list[FaultSite] = field(default_factory=list)
     aliased: bool = False
-    early: bool = False  #: a hint that it loads before it stores, so it can do without `restrict`
+    #: A hint to launch it while the kernel before it ends. That costs it `restrict`, so it should load first.
+    early: bool = False
     resident: int = 0  #: a hint that this many groups on a multiprocessor will do, which frees registers
 
     def packer(self) -> struct.Struct:

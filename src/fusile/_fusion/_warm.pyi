@@ -112,4 +112,6 @@ def record_slopes(typed: Typed, result: Array, /, *operands: Any) -> None:
 def save(x: Any, /) -> Any:
     """The present value of an operand or a result, for a pullback. Save a result after `record`."""
 
-def pull_back(tape: Tape, records: list[Record], cotangents: Any, sums: dict[Any, Array], /) -> None: ...
+def pull_back(
+    tape: Tape, records: list[Record], cotangents: Any, sums: dict[Any, Array], costly: list[Variable], /
+) -> None: ...

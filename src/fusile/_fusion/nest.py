@@ -143,11 +143,11 @@ class Nest:
         if not outer or self.folds or self.has_effects:
             return None, ()
         loads = {t: self.accesses[self.terms[t].detail] for t in self.live if self.terms[t].kind is Kind.LOAD}
-        crossing = {t: a for t, a in loads.items() if a in self.streams and abs(a.strides[inner]) >= 8}
-        across = next((dim for a in crossing.values() for dim in outer if abs(a.strides[dim]) == 1), None)
+        strided = {t: a for t, a in loads.items() if a in self.streams and abs(a.strides[inner]) >= 8}
+        across = next((dim for a in strided.values() for dim in outer if abs(a.strides[dim]) == 1), None)
         if across is None or min(self.extents[inner], self.extents[across]) < 16:
             return None, ()
-        return across, tuple(term for term, access in crossing.items() if abs(access.strides[across]) == 1)
+        return across, tuple(term for term, access in strided.items() if abs(access.strides[across]) == 1)
 
     def moves(self, output: Output, dims: Iterable[int]) -> bool:
         """Whether an output has an element for each position along these dimensions."""

@@ -60,7 +60,11 @@ def partition(
     for group in groups:
         nest = group.traced.nest
         outputs = [out for member, out in zip(group.members, nest.outputs, strict=True) if member in needed]
-        nests.append(replace(nest, outputs=outputs).simplified())
+        trimmed = replace(nest, outputs=outputs).simplified()
+        # A crossing has one schedule only, which may be counting on the loop order that an output gave it.
+        nests.append(
+            nest.simplified() if nest.crossings and not schedules.suits(trimmed, limits) else trimmed
+        )
     return nests, sorted(results, key=lambda entry: entry.number)
 
 
@@ -82,11 +86,13 @@ def _alike(early: Group, late: Group) -> frozenset[Entry] | None:
 
 def _crossing(limits: Limits, early: Group, late: Group) -> frozenset[Entry] | None:
     """A column's result is known only after every row, so nothing else in the kernel may need it."""
+    if _related(early, late) is None:
+        return None
     for rows, columns in ((early, late), (late, early)):
         if not columns.columnar and schedules.may_cross(rows.traced.nest, columns.traced.nest, limits):
             width = rows.traced.nest.size(rows.traced.nest.reduced)
             columnar = rows.columnar.union(m for m in columns.members if math.prod(m.shape) == width)
-            if columnar.isdisjoint(late.traced.reads) and _related(early, late) is not None:
+            if columnar.isdisjoint(late.traced.reads):
                 return columnar
     return None
 

@@ -14,8 +14,8 @@ from fusile._runtime.recorder import KernelStep
 ALIGNMENT = 512
 RECORD_BYTES = 4 * RECORD_WORDS
 
-#: Temporaries that are this small together each get a place of their own. Their kernels leave most of a
-#: device idle, so it pays to run them side by side, which sharing memory would prevent.
+#: Temporaries that are this small together share no memory with each other. Their kernels leave most of a
+#: device idle, so it pays to run them side by side, which sharing would prevent.
 SMALL_BYTES = 2 << 20
 
 #: Only the largest results are searched for room.
@@ -52,7 +52,7 @@ class Layout:
             self.nbytes += round_up(launches.sizes[slot], ALIGNMENT)
 
         ends = {slot: number for number, step in enumerate(steps) for slot in step.last_uses}
-        is_small = sum(launches.sizes[slot] for slot in ends) <= SMALL_BYTES
+        is_small = sum(round_up(launches.sizes[slot], ALIGNMENT) for slot in ends) <= SMALL_BYTES
         self._place_temporaries(launches, ends, staged, reuses=not is_small)
         self.turns = _branch(steps, self.places) if is_small else [Turn(0, None)] * len(steps)
 
@@ -77,7 +77,7 @@ class Layout:
                 if slot in ends:
                     host, offset = self.places[slot] = find(slot)
                     end = offset + round_up(sizes[slot], ALIGNMENT)
-                    taken[host][slot] = offset, end
+                    taken[host] = {**taken[host], slot: (offset, end)} if reuses else {slot: (0, end)}
                     if host is None:
                         self.nbytes = max(self.nbytes, end)
             for slot in step.last_uses if reuses else ():

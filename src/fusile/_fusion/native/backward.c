@@ -6,7 +6,7 @@ enum { OUTPUTS, INPUTS, PULLBACK, NEED, RECORD_FIELDS };
 enum { VARIABLE, PLACE };
 
 typedef struct {
-    PyObject *tape, *cotangents, *sums;
+    PyObject *tape, *cotangents, *sums, *costly;
 } Pass;
 
 static PyObject *take(Pass *pass, PyObject *record) {
@@ -29,7 +29,7 @@ static bool is_first_and_whole(Pass *pass, PyObject *edge, PyObject *pulled) {
 }
 
 static int give(Pass *pass, PyObject *edge, PyObject *pulled, PyObject *g, PyObject *need) {
-    if (need == Py_None && is_first_and_whole(pass, edge, pulled))
+    if (need == Py_None && !PyList_GET_SIZE(pass->costly) && is_first_and_whole(pass, edge, pulled))
         return PyDict_SetItem(pass->sums, AT(edge, VARIABLE), pulled);
     return status_of(PyObject_CallMethodObjArgs(pass->cotangents, names.receive, edge, pulled, g, need, NULL));
 }
@@ -56,9 +56,10 @@ static int pull_through(Pass *pass, PyObject *record) {
 }
 
 FUNCTION(pull_back) {
-    if (!has_arity("pull_back", count, 4, 4) || !has_type(args[1], &PyList_Type) || !has_type(args[3], &PyDict_Type))
+    if (!has_arity("pull_back", count, 5, 5) || !has_type(args[1], &PyList_Type) || !has_type(args[3], &PyDict_Type) ||
+        !has_type(args[4], &PyList_Type))
         return NULL;
-    Pass pass = {args[0], args[2], args[3]};
+    Pass pass = {args[0], args[2], args[3], args[4]};
     for (Py_ssize_t left; (left = PyList_GET_SIZE(args[1]));) {
         PyObject *record = Py_NewRef(AT(args[1], left - 1));
         int status = PyList_SetSlice(args[1], left - 1, left, NULL) < 0 ? -1 : pull_through(&pass, record);

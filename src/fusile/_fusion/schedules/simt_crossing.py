@@ -15,15 +15,17 @@ from fusile._fusion.emitter import ORIGIN, Pass, Position, Template
 from fusile._fusion.nest import Kind, Nest
 from fusile._fusion.schedules.launch import FirstStage, Launch
 from fusile._fusion.schedules.simt_map import group_size, pack_width
-from fusile._fusion.schedules.simt_reduce import fits_registers, in_registers
+from fusile._fusion.schedules.simt_reduce import REGISTERS, fits_registers, in_registers, words
 from fusile._fusion.schedules.simt_rows import PARTS, REDUCED, ROWS, Options, RowKernel, Totals
 from fusile._fusion.spec import Spec, separate
-from fusile._integers import ceil_div, power_above
+from fusile._integers import power_above
 from fusile._runtime import Limits
 
-#: The 32-bit registers of a multiprocessor, and those that an item needs besides its elements and states.
-REGISTERS = 1 << 16
-SPARE_REGISTERS = 56
+#: What an item needs besides its elements and states, for the compiler to overlap their arithmetic.
+WORKING_REGISTERS = 56
+
+#: The most groups that a multiprocessor of any recent GPU holds.
+MOST_GROUPS = 16
 
 #: Fewer work-items on a multiprocessor cannot hide the latency of their arithmetic.
 FEWEST_ITEMS = 384
@@ -48,11 +50,10 @@ def _wave(nest: Nest, limits: Limits) -> Wave | None:
     loads = [load for load in nest.loads if any(load.strides[dim] for dim in nest.reduced)]
     held = [load.dtype for load in loads + nest.streaming(loads)]
     held += [nest.terms[arg].dtype for crossing in nest.crossings for arg in crossing.args]
-    words = sum(ceil_div(dtype.itemsize, 4) for dtype in held)
     for share in (16, 8, 4) if length > 256 else (8, 4):
         lanes = power_above(length) // share
         group = max(lanes, SMALLEST_GROUP)
-        resident = REGISTERS // (group * (words * share + SPARE_REGISTERS))
+        resident = min(REGISTERS // (group * (words(held) * share + WORKING_REGISTERS)), MOST_GROUPS)
         # With no warps, the compiler may not fit a large group's registers.
         if resident * group >= FEWEST_ITEMS and group <= group_size(limits, 512 if limits.warp else 256):
             width = min(pack_width(nest, [nest.kept, nest.reduced], REDUCED), share)
@@ -71,9 +72,9 @@ def parts(nest: Nest, limits: Limits) -> int:
 
 
 def first_stage(nest: Nest, limits: Limits, first_slot: int) -> FirstStage:
-    wave = _wave(nest, limits)
-    assert wave is not None
-    first, second, sizes = nest.split(parts(nest, limits), first_slot, parts_adjoin=False)
+    wave, count = _wave(nest, limits), parts(nest, limits)
+    assert wave and count
+    first, second, sizes = nest.split(count, first_slot, parts_adjoin=False)
     axes = [first.kept, first.reduced, second.reduced]
     spec, geometry = separate(first, axes, {}, REDUCED, wave.options.width)
     return FirstStage(

@@ -7,15 +7,16 @@ A very short row that is written too is staged.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fusile._compiler.pointer import ACCESS_BYTES
+from fusile._dtypes import DType
 from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FOLD_LIMIT
 from fusile._fusion.schedules import staging
 from fusile._fusion.schedules.launch import Launch
 from fusile._fusion.schedules.simt_map import STAGED_GROUP, UNROLL_BUDGET, group_size, pack_width
-from fusile._fusion.schedules.simt_rows import REDUCED, ROWS, Options, build
+from fusile._fusion.schedules.simt_rows import REDUCED, ROWS, Options, build, exchange_bytes
 from fusile._fusion.spec import separate
 from fusile._integers import ceil_div, power_above, power_below
 from fusile._runtime import Limits
@@ -26,9 +27,9 @@ OCCUPANCY = 2048
 #: The most elements of a row that one item keeps in registers.
 REGISTER_ELEMENTS = 32
 
-#: The same for one stream of 32-bit words that has a multiprocessor to itself. An item then has 64 registers,
-#: and needs a dozen for other things. Rows of narrower words are read again faster from the cache.
-LONG_ROW_ELEMENTS = 52
+#: The 32-bit registers of a multiprocessor, and those that an item needs besides its elements.
+REGISTERS = 1 << 16
+SPARE_REGISTERS = 12
 
 #: What one item takes of a long row, where there are lanes enough. Half or twice as much is 5% slower.
 SHARE_BYTES = 64
@@ -65,12 +66,18 @@ def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
     return usual._replace(items=0, inside=0)
 
 
+def words(dtypes: Iterable[DType]) -> int:
+    """The registers that one value of each takes."""
+    return sum(ceil_div(dtype.itemsize, 4) for dtype in dtypes)
+
+
 def fits_registers(nest: Nest, options: Options) -> bool:
-    loads = [access.dtype.itemsize for access in nest.streaming(nest.loads)]
-    is_long = options.lanes == LONG_ROW_LANES or options.cluster > 1
-    most = LONG_ROW_ELEMENTS if is_long and loads == [4] else REGISTER_ELEMENTS
-    elements = options.items * options.width
-    return elements <= most and elements * nest.cost <= 2 * UNROLL_BUDGET
+    held, elements = [load.dtype for load in nest.streaming(nest.loads)], options.items * options.width
+    room = REGISTERS // max(options.lanes * options.rows, 256) - SPARE_REGISTERS
+    # One stream of the longest rows may take all it can. Narrower words are read again faster from the cache.
+    is_long = options.lanes * options.cluster >= LONG_ROW_LANES and [dtype.itemsize for dtype in held] == [4]
+    most = REGISTERS // LONG_ROW_LANES - SPARE_REGISTERS if is_long else REGISTER_ELEMENTS
+    return elements <= most and elements * words(held) <= room and elements * nest.cost <= 2 * UNROLL_BUDGET
 
 
 def in_registers(nest: Nest, limits: Limits, width: int, lanes: int, rows: int, cluster: int = 1) -> Options:
@@ -135,7 +142,7 @@ def _strip_of_columns(nest: Nest, limits: Limits, width: int) -> Options | None:
     group = 512 if 512 * pack_bytes >= lanes * 2 * SECTOR_BYTES else LONG_ROW_LANES
     most = group_size(limits, group) if limits.warp else group_size(limits)
     rows = min(max(LINE_BYTES // pack_bytes, 128 // lanes), most // lanes)
-    if rows * pack_bytes < SECTOR_BYTES:
+    if rows * pack_bytes < SECTOR_BYTES or lanes * rows * exchange_bytes(nest) > limits.shared_bytes:
         return None
     return in_registers(nest, limits, 1, lanes, rows)._replace(along=False, width=width)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar, Variable
 from fusile._fusion.emitter import ORIGIN, Emitter, Pass, Position, Template, pack
-from fusile._fusion.nest import Output
+from fusile._fusion.nest import Kind, Nest, Output
 from fusile._fusion.operations import Reducer
 from fusile._fusion.schedules import staging
 from fusile._fusion.schedules.simt_map import UNROLL_BUDGET
@@ -47,6 +47,13 @@ class Options(NamedTuple):
     warp: int  #: items that can shuffle, or 0
     staged: tuple[tuple[staging.Block, ...], tuple[staging.Block, ...]] | None = None  #: loads and stores
     cluster: int = 1  #: groups that share a row, each with `lanes` of its own
+
+
+def exchange_bytes(nest: Nest) -> int:
+    """The most shared memory that an item takes to combine its states with those of other lanes."""
+    reductions = [term for term in nest.terms if term.kind is Kind.REDUCE]
+    parts = {(number, nest.terms[arg].dtype) for term in reductions for number, arg in enumerate(term.args)}
+    return 2 * sum(dtype.itemsize for _, dtype in parts)
 
 
 def build(spec: Spec, options: Options) -> Template:

@@ -25,7 +25,7 @@ MOST_BYTES = 24 << 10
 class Block(NamedTuple):
     access: int
     size: int  #: in elements
-    slack: int = 0  #: a row may be shorter by up to this many, and its extent then says by how many
+    slack: int = 0  #: it may be shorter by this many, and is then as long as the second axis
 
 
 def blocks_of(nest: Nest, accesses: Iterable[Access], outer: Sequence[int]) -> tuple[Block, ...] | None:
