@@ -10,7 +10,7 @@ import fusile as fs
 
 def tall(device, width):
     """A shape with enough rows to go round, and a last round that is short."""
-    return 131_072 * device._engine.limits.cores // (2 * width - 1) + 37, width
+    return 200_000 * device._engine.limits.cores // (2 * width - 1) + 37, width
 
 
 def run(device, results, crosses=True):

@@ -127,6 +127,8 @@ class _Printer:
                 self.assign(target, f"{peek}(&{self.element(buffer, index)}, {self.value(group)})")
             case ir.Barrier(cluster):
                 self.line(f"{self.dialect.helper('sync_cluster')}();" if cluster else self.dialect.barrier)
+            case ir.Fence():
+                self.line(self.dialect.fence)
             case ir.Print():
                 self.print(statement)
             case ir.Comment():

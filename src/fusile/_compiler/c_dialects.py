@@ -178,6 +178,7 @@ class Dialect(ABC):
     restrict: ClassVar[str]
     shared: ClassVar[str]
     barrier: ClassVar[str]
+    fence: ClassVar[str]
 
     def __init__(self) -> None:
         self.preamble: dict[str, None] = {}  #: what the code so far needs ahead of it, in order
@@ -233,6 +234,7 @@ class Cuda(Dialect):
     restrict = "__restrict__"
     shared = "__shared__ __align__(16)"
     barrier = "__syncthreads();"
+    fence = 'asm volatile("" ::: "memory");'
 
     def type(self, dtype: DType) -> str:
         if dtype.kind == "u":
@@ -308,6 +310,7 @@ class OpenCL(Dialect):
     restrict = "restrict"
     shared = "__local __attribute__((aligned(16)))"
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
+    fence = ";"  # OpenCL has none that costs nothing
 
     def __init__(self) -> None:
         self.preamble = {"#pragma OPENCL FP_CONTRACT OFF": None}

@@ -173,6 +173,11 @@ class Barrier:
 
 
 @dataclass(eq=False, slots=True)
+class Fence:
+    """A hint for a GPU's compiler not to put off the loads before it until they are needed."""
+
+
+@dataclass(eq=False, slots=True)
 class Print:
     """Writes one line: text as it stands, operands as numbers."""
 
@@ -256,6 +261,7 @@ Statement: TypeAlias = (
     | Shuffle
     | Peek
     | Barrier
+    | Fence
     | Print
     | Comment
     | If

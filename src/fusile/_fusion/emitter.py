@@ -22,6 +22,12 @@ from fusile._fusion.operations import DOT, Cast
 from fusile._fusion.spec import Geometry, Spec
 from fusile._integers import power_above
 
+#: An op of this many instructions is likely to have a branch, for its rare cases.
+BRANCHING_COST = 8
+
+#: More loaded values than this are not worth their registers.
+MOST_PINNED = 32
+
 
 class Position:
     """A place along one axis. In a pack, it is `lane` steps after `first` in the fastest dimension."""
@@ -380,10 +386,18 @@ class Emitter:
         loads = self.loads(terms)
         for point in itertools.chain(*packs):
             self.values(loads, point)
+        self.pin_loads(len(loads) * sum(map(len, packs)))
         results = [[self.values(terms, point, states) for point in points] for points in packs]
         for points, rows in zip(packs, results, strict=True):
             for output, values in zip(outputs, zip(*rows, strict=True), strict=True):
                 self.store(output, points, values)
+
+    def pin_loads(self, count: int) -> None:
+        """A division or a math function ends in a branch, behind which a load would wait for memory alone."""
+        terms = (self.spec.terms[number] for number in self.live)
+        branches = any(term.kind is Kind.MAP and term.detail.cost >= BRANCHING_COST for term in terms)
+        if self.group > 1 and branches and 1 < count <= MOST_PINNED:
+            self.builder.add_statement(ir.Fence())
 
     # Reductions
 

@@ -147,9 +147,8 @@ def _strips(nest: Nest, group: int) -> Launch | None:
     if not (is_stencil or nest.folds) or nest.extents[kept[down]] < 4 * STRIP:
         return None
     deep = is_stencil and down and nest.extents[kept[down - 1]] >= 4 * PLANES and group >= 32 * PLANES
-    return _strip_launch(
-        nest, down, Strips(group, STRIP // 2 if deep else STRIP, is_stencil, 1, PLANES if deep else 1)
-    )
+    items = STRIP // 2 if deep and nest.itemsize >= 4 else STRIP
+    return _strip_launch(nest, down, Strips(group, items, is_stencil, 1, PLANES if deep else 1))
 
 
 def _long_rows(nest: Nest, group: int, width: int) -> Launch | None:
@@ -161,7 +160,7 @@ def _long_rows(nest: Nest, group: int, width: int) -> Launch | None:
     loads = [a for a in nest.loads if a.strides[columns]]
     if not any(abs(a.strides[rows]) < abs(a.strides[columns]) for a in loads):
         return None
-    items = count if count <= FOLD_LIMIT else STRIP // min(width, 2)
+    items = count if count <= FOLD_LIMIT else STRIP // 2
     if items * width * nest.cost > UNROLL_BUDGET:
         return None
     return _strip_launch(nest, len(nest.kept) - 2, Strips(group, items, True, width, 1))

@@ -168,11 +168,12 @@ def _across(nest: Nest, limits: Limits, width: int) -> Options:
     length, group = power_above(nest.size(nest.reduced)), group_size(limits)
     packs = ceil_div(nest.extents[nest.kept[-1]], width)
     is_small = nest.size(nest.kept) * length <= CACHED_ELEMENTS
-    side_by_side = min(power_above(packs), 32 // width if is_small else 32, group)
+    most = 32 // width if is_small else 64 if width == 1 and nest.itemsize == 4 else 32
+    side_by_side = min(power_above(packs), most, group)
     many_idle = -packs % side_by_side * 8 > packs
     if many_idle and packs <= min(EXACT_ROWS, group) and length >= 1 << 16:
-        most = group_size(limits, 512) if limits.warp else group
-        return Options(False, power_below(most // packs), packs, width, items=0, inside=0, warp=0)
+        largest = group_size(limits, 512) if limits.warp else group
+        return Options(False, power_below(largest // packs), packs, width, items=0, inside=0, warp=0)
     missing = ceil_div(limits.cores * OCCUPANCY * width, nest.size(nest.kept))
     wanted = group if side_by_side < 8 else power_above(missing)
     lanes = min(group // side_by_side, max(length // 8, 1), wanted)

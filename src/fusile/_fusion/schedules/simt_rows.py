@@ -151,12 +151,14 @@ class RowKernel:
         """What all rows share is in the cache. It is loaded in batches, and late, to spare registers."""
         terms = each.terms(self.spec)
         shared = sorted({*self.emitter.loads(terms, [REDUCED])} - {*self.streams([each])})
-        stages = [self.emitter.independent(terms, shared), shared] if shared else []
+        independent = self.emitter.independent(terms, shared)
         count = max(BATCH // self.options.width, 1) if shared else 1
         for start in range(0, len(self.packs), count):
             batch = self.packs[start : start + count]
-            for stage in stages:
-                self._compute(stage, batch)
+            if shared:
+                self._compute(independent, batch)
+                self._compute(shared, batch)
+                self.emitter.pin_loads(len(shared) * BATCH)
             for columns, inside in batch:
                 self.accumulate(each, columns, inside, totals)
             for store in [self._results(each.outputs, columns, inside) for columns, inside in batch]:

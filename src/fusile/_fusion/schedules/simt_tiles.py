@@ -22,7 +22,7 @@ from fusile._runtime import Limits
 DOWN, ALONG, PARTS = range(3)
 
 #: A reduction's groups for each multiprocessor: enough that the last wave is a small share of the time.
-GROUPS = 32
+GROUPS = 16
 
 
 class Tiled(NamedTuple):
