@@ -14,6 +14,7 @@ from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Pass, Position, Template
 from fusile._fusion.nest import Kind, Nest
 from fusile._fusion.schedules.launch import FirstStage, Launch
+from fusile._fusion.schedules.running import Running
 from fusile._fusion.schedules.simt_map import group_size, pack_width
 from fusile._fusion.schedules.simt_reduce import REGISTERS, fits_registers, in_registers, words
 from fusile._fusion.schedules.simt_rows import PARTS, REDUCED, ROWS, Options, RowKernel, Totals
@@ -95,7 +96,7 @@ class _Kernel(RowKernel):
         self.columns = [column for columns, _ in self.packs for column in columns]
         crossings = [number for number in emitter.live if terms[number].kind is Kind.CROSS]
         self.running: Totals = {
-            (column, number): [b.variable(value, name="running") for value in emitter.identity(number)]
+            (column, number): Running(emitter, number, "running")
             for column, number in itertools.product(self.columns, crossings)
         }
         top = self.group * self.options.rows
@@ -106,7 +107,7 @@ class _Kernel(RowKernel):
             with b.provided(inside):
                 for output in emitter.column_outputs:
                     _, _, which, (crossing,) = terms[output.term]
-                    values = [self.running[column, crossing][which] for column in columns]
+                    values = [self.running[column, crossing].state[which] for column in columns]
                     emitter.store(output, [(ORIGIN, column, part) for column in columns], values)
         return emitter.finish()
 
@@ -134,12 +135,8 @@ class _Kernel(RowKernel):
     def accumulate(
         self, each: Pass, columns: Sequence[Position], inside: Scalar | None, totals: Totals
     ) -> None:
-        b, (row,) = self.b, self.rows
-        for number in each.crossings:
-            term = self.spec.terms[number]
-            for column in columns:
-                state = self.running[column, number]
-                merged = term.detail.merge(b, state, self.values(term.args, row, column))
-                for variable, value in zip(state, merged, strict=True):
-                    variable.set(value if self.options.rows == 1 else b.select(self.has_row, value, variable))
+        for number, column in itertools.product(each.crossings, columns):
+            running = self.running[column, number]
+            element = self.values(running.operands, self.rows[0], column)
+            running.add([element], None if self.options.rows == 1 else self.has_row)
         super().accumulate(each, columns, inside, totals)

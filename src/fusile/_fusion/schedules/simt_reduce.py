@@ -135,10 +135,9 @@ def _strip_of_columns(nest: Nest, limits: Limits, width: int) -> Options | None:
     if not nest.revisits:
         return None
     width = min(width, max(8 // nest.itemsize, 1))  # each of an item's columns has its own exchanges
-    lanes, pack_bytes = (
-        max(power_above(nest.size(nest.reduced)) * width // REGISTER_ELEMENTS, 1),
-        width * nest.itemsize,
-    )
+    pack_bytes = width * nest.itemsize
+    lanes = max(power_above(nest.size(nest.reduced)) * width // REGISTER_ELEMENTS, 1)
+    # Two groups on a multiprocessor overlap their work, which is worth a strip of half a line.
     group = 512 if 512 * pack_bytes >= lanes * 2 * SECTOR_BYTES else LONG_ROW_LANES
     most = group_size(limits, group) if limits.warp else group_size(limits)
     rows = min(max(LINE_BYTES // pack_bytes, 128 // lanes), most // lanes)

@@ -12,11 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fusile._compiler.pointer import Pointer
-from fusile._compiler.scalar import Scalar, Variable
+from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Emitter, Pass, Position, Template, pack
 from fusile._fusion.nest import Kind, Nest, Output
 from fusile._fusion.operations import Reducer
 from fusile._fusion.schedules import staging
+from fusile._fusion.schedules.running import Running
 from fusile._fusion.schedules.simt_map import UNROLL_BUDGET
 from fusile._fusion.spec import Spec
 from fusile._integers import log2, power_below
@@ -27,7 +28,7 @@ ROWS, REDUCED, PARTS = range(3)
 Pack = tuple[list[Position], Scalar | None]
 
 #: The running state of each reduction in each of an item's rows.
-Totals = dict[tuple[Position, int], list[Variable]]
+Totals = dict[tuple[Position, int], Running]
 
 #: Packs that an item has in flight in a loop, if they are single elements. Vectors get half.
 LOOP_UNROLL = 8
@@ -123,22 +124,17 @@ class RowKernel:
 
     def walk(self) -> None:
         """Makes all the passes."""
-        b, emitter = self.b, self.emitter
-        passes, row_outputs = emitter.passes([REDUCED])
+        passes, row_outputs = self.emitter.passes([REDUCED])
         # A division ends in a branch, behind which each later load would wait for memory on its own.
         self._compute(self.streams(passes), self.packs)
         for number, each in enumerate(passes):
-            totals = {
-                (row, reduction): [b.variable(value, name="total") for value in emitter.identity(reduction)]
-                for row in self.rows
-                for reduction in each.reductions
-            }
+            totals = {(row, r): Running(self.emitter, r) for row in self.rows for r in each.reductions}
             if self.packs:
                 self._unrolled(each, totals)
             else:
                 self._loop(each, totals, backwards=number % 2 == 1)
             for (row, reduction), total in totals.items():
-                self.states[row][reduction] = self._across_lanes(self.spec.terms[reduction].detail, total)
+                self.states[row][reduction] = self._across_lanes(total.reducer, total.state)
         self._results(row_outputs, [ORIGIN], self.lane == 0)()
 
     def streams(self, passes: Sequence[Pass]) -> list[int]:
@@ -186,14 +182,8 @@ class RowKernel:
     def accumulate(
         self, each: Pass, columns: Sequence[Position], inside: Scalar | None, totals: Totals
     ) -> None:
-        b = self.b
-        for (row, reduction), total in totals.items():
-            term = self.spec.terms[reduction]
-            state: Sequence[Scalar] = total
-            for column in columns:
-                state = term.detail.merge(b, state, self.values(term.args, row, column))
-            for variable, value in zip(total, state, strict=True):
-                variable.set(value if inside is None else b.select(inside, value, variable))
+        for (row, _), total in totals.items():
+            total.add((self.values(total.operands, row, column) for column in columns), inside)
 
     def _results(
         self, outputs: Sequence[Output], columns: Sequence[Position], guard: Scalar | None

@@ -14,6 +14,7 @@ from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Emitter, Point, Position, Template
 from fusile._fusion.nest import Kind, Nest
 from fusile._fusion.schedules.launch import FirstStage, Launch
+from fusile._fusion.schedules.running import Running
 from fusile._fusion.spec import Spec, separate
 from fusile._integers import ceil_div, log2
 from fusile._runtime import Limits
@@ -47,9 +48,8 @@ def schedule_map(nest: Nest, limits: Limits, group: int) -> Launch | None:
     rows = [*(dim for dim in outer if dim != down), down]
     tiles = ceil_div(nest.extents[along], options.side)
     spec, geometry = separate(nest, [rows, [along]], {"tiles": tiles})
-    return Launch(
-        _build_map, options, spec, geometry, (tiles * ceil_div(nest.size(rows), options.side), 1, 1)
-    )
+    grid = (tiles * ceil_div(nest.size(rows), options.side), 1, 1)
+    return Launch(_build_map, options, spec, geometry, grid)
 
 
 def first_stage(nest: Nest, limits: Limits, group: int, first_slot: int) -> FirstStage | None:
@@ -70,15 +70,14 @@ def first_stage(nest: Nest, limits: Limits, group: int, first_slot: int) -> Firs
     tiles, height = (ceil_div(nest.size(dims), options.side) for dims in (columns, rows))
     turns = max(tiles * height // (GROUPS * limits.cores), min(height, 2))
     runs = ceil_div(height, turns)
-    first, second, sizes = replace(nest, kept=columns, reduced=rows).split(
-        runs * (group // options.side), first_slot, parts_adjoin=False
-    )
-    geometry = separate(first, [rows, columns, second.reduced], {"tiles": tiles, "run": turns * options.side})
+    parts = runs * (group // options.side)
+    first, rest, sizes = replace(nest, kept=columns, reduced=rows).split(parts, first_slot, False)
+    shares = {"tiles": tiles, "run": turns * options.side}
+    spec, geometry = separate(first, [rows, columns, rest.reduced], shares)
+    launch = Launch(_build_reduction, options, spec, geometry, (tiles * runs, 1, 1))
     if along in nest.reduced:
-        second = replace(second, kept=nest.kept, reduced=[*second.reduced, along])
-    return FirstStage(
-        Launch(_build_reduction, options, *geometry, (tiles * runs, 1, 1)), second.simplified(), sizes
-    )
+        rest = replace(rest, kept=nest.kept, reduced=[*rest.reduced, along])
+    return FirstStage(launch, rest.simplified(), sizes)
 
 
 def _build_map(spec: Spec, options: Tiled) -> Template:
@@ -93,29 +92,19 @@ def _build_reduction(spec: Spec, options: Tiled) -> Template:
     """Each item's states are a part of their own."""
     emitter = Emitter(spec, options.group, rows=[ALONG])
     b, tile = emitter.builder, _Tile(emitter, options)
-    totals = {
-        number: [b.variable(value, name="total") for value in emitter.identity(number)]
-        for number in emitter.live
-        if spec.terms[number].kind is Kind.REDUCE
-    }
-    operands = [arg for number in totals for arg in spec.terms[number].args]
+    totals = {r: Running(emitter, r) for r in emitter.live if spec.terms[r].kind is Kind.REDUCE}
+    operands = [operand for total in totals.values() for operand in total.operands]
     start = tile.row * emitter.size("run")
-    with b.range(
-        start, b.minimum(start + emitter.size("run"), emitter.extent(DOWN)), options.side, unroll=1
-    ) as top:
+    stop = b.minimum(start + emitter.size("run"), emitter.extent(DOWN))
+    with b.range(start, stop, options.side, unroll=1) as top:
         for point in tile.points(operands, top):
-            for number, total in totals.items():
-                term = spec.terms[number]
-                for variable, value in zip(
-                    total, term.detail.merge(b, total, emitter.values(term.args, point)), strict=True
-                ):
-                    variable.set(value)
+            for total in totals.values():
+                total.add([emitter.values(total.operands, point)])
         b.barrier()
     column, part = tile.left + tile.fast, tile.row * (options.group // options.side) + tile.slow[0]
     with b.when(column < emitter.extent(ALONG)):
-        emitter.compute_and_store(
-            spec.outputs, [[(ORIGIN, Position(column), Position(part))]], totals.__getitem__
-        )
+        point = (ORIGIN, Position(column), Position(part))
+        emitter.compute_and_store(spec.outputs, [[point]], lambda reduction: totals[reduction].state)
     return emitter.finish()
 
 
