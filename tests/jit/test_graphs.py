@@ -122,6 +122,18 @@ def test_temporaries_lie_in_a_result_until_it_is_written(graph_counter, length):
             assert_array_equal(found, expected)
 
 
+def test_a_run_with_no_graph_yet_does_not_hold_its_results_from_the_start(graph_counter):
+    def f(x, wide):
+        fs.eval(early := chain(x, 2).max())
+        return wide * early
+
+    x, wide, replayed = random(1 << 12), random(8, 1 << 12), fs.jit(f)
+    fs.synchronize(replayed(x, wide))
+    before = fs.memory_stats(reset_peak=True).used
+    fs.synchronize(replayed(x, wide))
+    assert graph_counter.launches == 0 and fs.memory_stats().peak - before < wide.nbytes + x.nbytes
+
+
 def test_a_fault_within_a_graph_is_raised_and_the_next_run_is_clean(graph_counter):
     @fs.kernel
     def pick(out, values, index):

@@ -112,6 +112,9 @@ class Graphs:
         self._direct = [slot for slot in launches.given if slot in used] + results
         self._staged: list[int] = []
         self._results = results
+        shared = {size_class(launches.sizes[slot]) for step in launches.steps for slot in step.last_uses}
+        #: The results that would get the same blocks at their own steps, since no temporary could take them.
+        self._deferrable = [slot for slot in results if size_class(launches.sizes[slot]) not in shared]
         self._seniority = _Seniority()
         self._allocations = self._group_results()
         self._layout = layout
@@ -147,6 +150,8 @@ class Graphs:
         key = (*[memories[slot].address for slot in self._direct], workspace.address)
         graph = shelf.ready.get(key) or self._miss(lane, shelf, key, memories)
         if graph is None:
+            for slot in self._deferrable:
+                memories[slot] = None
             return False
 
         reads = [memories[slot] for slot in self._reads]
