@@ -123,6 +123,10 @@ class Builder:
         return self.emit(op.resolve(tuple(map(_type_of, simpler))), simpler)
 
     def emit(self, typed: Typed, operands: Sequence[Any]) -> Scalar:
+        if typed.primitive:  # most are, and building a kernel is most of a first call from the disk cache
+            dtype = typed.output
+            args = [self.astype(operand, dtype).parts[0] for operand in operands]
+            return Scalar(self, dtype, self.compute(typed.primitive, dtype, *args))
         values = []
         for operand, dtype in zip(operands, typed.inputs, strict=True):
             value = self.astype(operand, dtype)
@@ -165,7 +169,7 @@ class Builder:
 
     def compute(self, primitive: str, dtype: DType, *args: ir.Operand) -> ir.Operand:
         """The raw statement, but for integer identities, which index arithmetic is full of."""
-        if primitive in ("add", "mul") and dtype.kind != "f":
+        if primitive in ("add", "mul") and ir.Literal in map(type, args) and dtype.kind != "f":
             for known, other in (args, args[::-1]):
                 if isinstance(known, ir.Literal) and known.value == (primitive == "mul"):
                     if isinstance(other, ir.Literal):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class _Printer:
     def __init__(self, kernel: ir.Kernel, dialect: Dialect) -> None:
         self.kernel = kernel
         self.dialect = dialect
-        self.type = dialect.type
+        self.type = cache(dialect.type)
         self.names = text.Names()
         self.lines: list[str] = []
         self.indent = "    "
@@ -58,7 +59,7 @@ class _Printer:
             self.line(f"{dialect.helper('await_earlier_kernels')}();")
         for buffer in kernel.scratch:
             space = f"{dialect.shared} " if buffer.space == "shared" else ""
-            self.line(f"{space}{self.type(buffer.dtype)} {self.names.of(buffer)}[{max(buffer.length, 1)}];")
+            self.line(f"{space}{self.type(buffer.dtype)} {self.names[buffer]}[{max(buffer.length, 1)}];")
         for register in flow.exposed(body, kernel.scalars):
             self.assign(register, "0")
         for statement in body:
@@ -66,9 +67,10 @@ class _Printer:
         return "\n".join([*dialect.preamble, "", *self.lines, "}", ""])
 
     def parameters(self, body: Sequence[ir.Statement]) -> list[str]:
-        written = {s.buffer for s in ir.walk(body) if type(s) is ir.Store or type(s) is ir.Atomic}
+        statements = ir.walk(body)
+        written = {s.buffer for s in statements if type(s) is ir.Store or type(s) is ir.Atomic}
         # Compilers move accesses through a restricted pointer across barriers.
-        cooperates = flow.contains(body, ir.Barrier)
+        cooperates = ir.Barrier in map(type, statements)
         # They also take restricted memory to be constant from the start, and so load it ahead of any wait.
         waits = self.dialect.starts_early(self.kernel)
         parameters = []
@@ -77,7 +79,7 @@ class _Printer:
             exclusive = not waits and (constant or not (self.kernel.aliased or cooperates))
             pointer = self.pointer(buffer, self.type(buffer.dtype), constant)
             restrict = f"{self.dialect.restrict} " if exclusive else ""
-            parameters.append(f"{pointer}{restrict}{self.names.of(buffer)}")
+            parameters.append(f"{pointer}{restrict}{self.names[buffer]}")
         return parameters
 
     # Statements
@@ -87,12 +89,12 @@ class _Printer:
 
     def target(self, register: ir.Register) -> str:
         if register in self.declared:
-            return self.names.of(register)
+            return self.names[register]
         self.declared.add(register)
-        return f"{self.type(register.dtype)} {self.names.of(register)}"
+        return f"{self.type(register.dtype)} {self.names[register]}"
 
     def assign(self, register: ir.Register, value: str) -> None:
-        self.line(f"{self.target(register)} = {value};")
+        self.lines.append(f"{self.indent}{self.target(register)} = {value};")
 
     def nested(self, opening: str, body: Sequence[ir.Statement]) -> None:
         self.line(opening)
@@ -150,7 +152,7 @@ class _Printer:
             if scope.unroll:
                 self.line(f"#pragma unroll {scope.unroll}")
             start, stop, step = map(self.value, (scope.start, scope.stop, scope.step))
-            counter = self.names.of(scope.counter)
+            counter = self.names[scope.counter]
             opening = (
                 f"for ({self.target(scope.counter)} = {start}; {counter} < {stop}; {counter} += {step}) {{"
             )
@@ -184,7 +186,7 @@ class _Printer:
         return f"{self.dialect.spaces[buffer.space]}{'const ' if constant else ''}{element} *"
 
     def element(self, buffer: ir.Buffer, index: ir.Operand, offset: int = 0) -> str:
-        return f"{self.names.of(buffer)}[{self.value(index)}{f' + {offset}' if offset else ''}]"
+        return f"{self.names[buffer]}[{self.value(index)}{f' + {offset}' if offset else ''}]"
 
     def packing(self, buffer: ir.Buffer, count: int) -> tuple[DType, int, str]:
         """How neighbours move in one access: the dtype of the words, their number, and the type of them all.
@@ -252,7 +254,7 @@ class _Printer:
 
     def value(self, operand: ir.Operand) -> str:
         if isinstance(operand, ir.Register):
-            return self.names.of(operand)
+            return self.names[operand]
         dtype, value = operand.dtype, operand.value
         if dtype is dt.bool_:
             return "true" if value else "false"

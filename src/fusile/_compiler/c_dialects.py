@@ -255,7 +255,7 @@ class Cuda(Dialect):
         return c_halves.narrowed(body)
 
     def signature(self, kernel: ir.Kernel, entry: str, buffers: list[str], names: Names) -> list[str]:
-        scalars = [f"{self.type(scalar.dtype)} {names.of(scalar)}" for scalar in kernel.scalars]
+        scalars = [f"{self.type(scalar.dtype)} {names[scalar]}" for scalar in kernel.scalars]
         resident = f", {kernel.resident}" if kernel.resident else ""
         bounds = f"__launch_bounds__({prod(kernel.group)}{resident}) " if kernel.group else ""
         cluster = f"__cluster_dims__({kernel.cluster}) " if kernel.cluster > 1 else ""
@@ -324,8 +324,8 @@ class OpenCL(Dialect):
         return self.types[dtype]
 
     def signature(self, kernel: ir.Kernel, entry: str, buffers: list[str], names: Names) -> list[str]:
-        fields = [f"{self.type(scalar.dtype)} {names.of(scalar)}" for scalar in kernel.scalars]
-        unpack = [f"    {f} = scalars.{names.of(s)};" for f, s in zip(fields, kernel.scalars, strict=True)]
+        fields = [f"{self.type(scalar.dtype)} {names[scalar]}" for scalar in kernel.scalars]
+        unpack = [f"    {f} = scalars.{names[s]};" for f, s in zip(fields, kernel.scalars, strict=True)]
         if fields:
             if flow.scalar_offsets(kernel.scalars)[-1] % 8:
                 fields.append("int padding")

@@ -119,9 +119,15 @@ def rewrite(
 
 def pruned(body: Sequence[ir.Statement]) -> list[ir.Statement]:
     """The same without the statements that only compute what nothing needs."""
-    unread = definitions(body)
     statements = ir.walk(body)
-    needed = [statement for statement in statements if type(statement) not in _PURE]
+    needed: list[ir.Statement] = []
+    unread: dict[ir.Register, list[ir.Statement]] = {}
+    for statement in statements:
+        if type(statement) not in _PURE:
+            needed.append(statement)
+            continue
+        for register in writes(statement):
+            unread.setdefault(register, []).append(statement)
     for statement in needed:  # which grows
         for operand in _operands(statement):
             if type(operand) is ir.Register:

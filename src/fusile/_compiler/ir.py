@@ -319,7 +319,7 @@ def walk(body: Sequence[Statement]) -> list[Statement]:
     found = []
     for statement in body:
         found.append(statement)
-        if isinstance(statement, Compound):
+        if type(statement) is not Compute and isinstance(statement, Compound):  # the first test is quicker
             found += walk(statement.body)
             if isinstance(statement, If):
                 found += walk(statement.otherwise)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from fusile import _dtypes as dt
 from fusile._dtypes import DType
 
 if TYPE_CHECKING:
@@ -27,6 +28,16 @@ OPS: dict[str, Op] = {}
 _NUMBERS = (int, float, complex)
 
 
+@dataclass(frozen=True, slots=True)
+class Primitive:
+    """The code of an op that is one of the IR's primitives."""
+
+    name: str
+
+    def __call__(self, builder: Builder, *operands: Scalar) -> Scalar:
+        return builder.primitive(self.name, *operands)
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Typed:
     """An op at fixed dtypes. There is one object for each, so it hashes by identity."""
@@ -34,6 +45,7 @@ class Typed:
     op: Op
     inputs: tuple[DType, ...]
     output: DType
+    primitive: str | None  #: the one that does it all, with no conversion before or after
 
     @property
     def name(self) -> str:
@@ -132,7 +144,10 @@ class Op:
         typed = self.resolved.get(types)
         if typed is None:
             dtypes = self._typing(self, types)
-            typed = self._typed.setdefault(dtypes, Typed(self, dtypes[:-1], dtypes[-1]))
+            code, output = self.code.get(dt.kind(dtypes[-2])), dtypes[-1]
+            is_plain = set(dtypes) == {output} and output not in dt.HALVES
+            primitive = code.name if is_plain and isinstance(code, Primitive) else None
+            typed = self._typed.setdefault(dtypes, Typed(self, dtypes[:-1], output, primitive))
             self.resolved[types] = typed
         return typed
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from fusile import _dtypes as dt
 from fusile._compiler import ir
@@ -19,21 +19,18 @@ def identifier(text: str) -> str:
     return f"n{name}" if name[:1].isdigit() else name
 
 
-class Names:
+class Names(dict[ir.Register | ir.Buffer, str]):
     """Hands out distinct names, which depend only on the order of the requests.
 
     A hinted name ends in one underscore, as no keyword, built-in or macro of any target does.
     """
 
     def __init__(self) -> None:
-        self._given: dict[Hashable, str] = {}
         self._taken: set[str] = set()
         self._counts: dict[str, int] = {}
 
-    def of(self, thing: ir.Register | ir.Buffer) -> str:
-        name = self._given.get(thing)
-        if name is None:
-            name = self._given[thing] = self.fresh(thing.name)
+    def __missing__(self, thing: ir.Register | ir.Buffer) -> str:
+        name = self[thing] = self.fresh(thing.name)
         return name
 
     def fresh(self, hint: str = "") -> str:

@@ -269,7 +269,7 @@ class Emitter:
         return [known[number] for number in wanted]
 
     def _identity(self, term: int, point: Point) -> tuple[Any, ...]:
-        return ("term", term, *[point[axis] for axis in self._axes[term]])
+        return ("term", term, *map(point.__getitem__, self._axes[term]))
 
     def provide(self, term: int, point: Point, value: Scalar) -> None:
         """Supplies a term's value at a point, for a schedule that has a better way to get it."""

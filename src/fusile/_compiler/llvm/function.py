@@ -102,7 +102,7 @@ class Function(Instructions):
     def addresses(self, buffer: ir.Buffer, index: ir.Operand, count: int) -> list[str]:
         step = f"getelementptr inbounds {TYPES[buffer.dtype]}, ptr"
         offset = self.convert(self.value(index), index.dtype, dt.int64)
-        first = self.let(f"{step} %{self.names.of(buffer)}, i64 {offset}")
+        first = self.let(f"{step} %{self.names[buffer]}, i64 {offset}")
         return [f"ptr {self.let(f'{step} {first}, i64 {i}') if i else first}" for i in range(count)]
 
     def access(self) -> str:

@@ -90,7 +90,7 @@ class _Module:
         """The function for one group, and the entry. They are two, as only parameters can be `noalias`."""
         code = Function(self, kernel)
         pointer = "ptr" if kernel.aliased else "ptr noalias"
-        parameters = [f"{pointer} %{code.names.of(buffer)}" for buffer in kernel.buffers]
+        parameters = [f"{pointer} %{code.names[buffer]}" for buffer in kernel.buffers]
         heap = _allocate(code, kernel.scratch)
         for scalar, offset in zip(kernel.scalars, flow.scalar_offsets(kernel.scalars), strict=False):
             address = code.let(f"getelementptr i8, ptr %args, i64 {8 * len(kernel.buffers) + offset}")
@@ -120,7 +120,7 @@ def _allocate(code: Function, scratch: Sequence[ir.Buffer]) -> list[str]:
     """Defines the addresses of the scratch buffers, and gives those that have to be freed."""
     heap, room = [], _STACK_BYTES
     for buffer in sorted(scratch, key=lambda buffer: buffer.length):
-        name, size = f"%{code.names.of(buffer)}", buffer.length * buffer.dtype.itemsize
+        name, size = f"%{code.names[buffer]}", buffer.length * buffer.dtype.itemsize
         if size <= room:
             room -= size
             code.do(f"{name} = alloca [{buffer.length} x {TYPES[buffer.dtype]}], align {_CACHE_LINE}")
@@ -161,7 +161,7 @@ def _routine(name: str, dtype: DType) -> tuple[str, DType, dict[str, None]]:
     """The symbol of one of our own functions, the type of its result, and the text that defines it."""
     kernel, result = routines.build(name, dtype)
     code = Function(_InsideRoutine(converts_half=False), kernel)
-    code.values.update({scalar: f"%{code.names.of(scalar)}" for scalar in kernel.scalars})
+    code.values.update({scalar: f"%{code.names[scalar]}" for scalar in kernel.scalars})
     parameters = ", ".join(map(code.typed, kernel.scalars))
     code.statements(kernel.body)
     code.do(f"ret {code.typed(result)}")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._compiler.op import Code, Op, Typing, chained
+from fusile._compiler.op import Code, Op, Primitive, Typing, chained
 from fusile._compiler.ops import complexes, floats, integers, promotion, slopes
 
 _LN2, _LN10 = math.log(2), math.log(10)
@@ -37,10 +37,6 @@ def _internal(name: str, reference: Any, code: Mapping[str, Code], *formulas: _F
     return Op(name, len(formulas), promotion.common, reference, code, formulas, public=False)
 
 
-def _primitive(name: str) -> Code:
-    return lambda b, *operands: b.primitive(name, *operands)
-
-
 def _call(name: str) -> Code:
     return lambda b, *operands: b.call(name, *operands)
 
@@ -62,24 +58,24 @@ def _one() -> int:
 add = _op(
     "add",
     np.add,
-    {"b": _primitive("or"), "iuf": _primitive("add"), "c": complexes.by_parts("add")},
+    {"b": Primitive("or"), "iuf": Primitive("add"), "c": complexes.by_parts("add")},
     _one,
     _one,
 )
 subtract = _op(
-    "subtract", np.subtract, {"iuf": _primitive("sub"), "c": complexes.by_parts("subtract")}, _one, lambda: -1
+    "subtract", np.subtract, {"iuf": Primitive("sub"), "c": complexes.by_parts("subtract")}, _one, lambda: -1
 )
 multiply = _op(
     "multiply",
     np.multiply,
-    {"b": _primitive("and"), "iuf": _primitive("mul"), "c": complexes.multiply},
+    {"b": Primitive("and"), "iuf": Primitive("mul"), "c": complexes.multiply},
     lambda xp, g, y: chained(xp, g, y),
     lambda xp, g, x: chained(xp, g, x),
 )
 divide = _op(
     "divide",
     np.divide,
-    {"f": _primitive("div"), "c": complexes.divide},
+    {"f": Primitive("div"), "c": complexes.divide},
     lambda y: 1 / y,
     lambda y, out: out * (-1 / y),
     cost=8,
@@ -113,7 +109,7 @@ pow = _op(
     simplifies=(int, float),
 )
 negative = _op(
-    "negative", np.negative, {"iuf": _primitive("neg"), "c": complexes.by_parts("negative")}, lambda: -1
+    "negative", np.negative, {"iuf": Primitive("neg"), "c": complexes.by_parts("negative")}, lambda: -1
 )
 positive = _op("positive", np.positive, {"iufc": _same}, _one, widens=False)
 square = _op("square", np.square, {"iufc": lambda b, x: x * x}, lambda x: 2 * x)
@@ -175,8 +171,8 @@ def _extreme(name: str, primitive: str, skips_nan: bool = False) -> Op:
     def share(xp: Any, g: Any, x: Any, y: Any) -> Any:
         return slopes.share(xp, g, beats(x, y) | (y != y) if skips_nan else beats(x, y), x == y)
 
-    on_bools = _primitive("or" if primitive == "max" else "and")
-    code = {"b": on_bools, "iu": _primitive(primitive), "fc": keeps_first}
+    on_bools = Primitive("or" if primitive == "max" else "and")
+    code: dict[str, Code] = {"b": on_bools, "iu": Primitive(primitive), "fc": keeps_first}
     return _op(name, getattr(np, name), code, share, lambda xp, g, x, y: share(xp, g, y, x))
 
 
@@ -207,14 +203,14 @@ heaviside = _op(
 
 # Logic and bits
 
-logical_and = _op("logical_and", np.logical_and, {"b": _primitive("and")}, typing=promotion.logical)
-logical_or = _op("logical_or", np.logical_or, {"b": _primitive("or")}, typing=promotion.logical)
-logical_xor = _op("logical_xor", np.logical_xor, {"b": _primitive("xor")}, typing=promotion.logical)
-logical_not = _op("logical_not", np.logical_not, {"b": _primitive("not")}, typing=promotion.logical)
-bitwise_and = _op("bitwise_and", np.bitwise_and, {"biu": _primitive("and")})
-bitwise_or = _op("bitwise_or", np.bitwise_or, {"biu": _primitive("or")})
-bitwise_xor = _op("bitwise_xor", np.bitwise_xor, {"biu": _primitive("xor")})
-bitwise_invert = _op("bitwise_invert", np.invert, {"biu": _primitive("not")})
+logical_and = _op("logical_and", np.logical_and, {"b": Primitive("and")}, typing=promotion.logical)
+logical_or = _op("logical_or", np.logical_or, {"b": Primitive("or")}, typing=promotion.logical)
+logical_xor = _op("logical_xor", np.logical_xor, {"b": Primitive("xor")}, typing=promotion.logical)
+logical_not = _op("logical_not", np.logical_not, {"b": Primitive("not")}, typing=promotion.logical)
+bitwise_and = _op("bitwise_and", np.bitwise_and, {"biu": Primitive("and")})
+bitwise_or = _op("bitwise_or", np.bitwise_or, {"biu": Primitive("or")})
+bitwise_xor = _op("bitwise_xor", np.bitwise_xor, {"biu": Primitive("xor")})
+bitwise_invert = _op("bitwise_invert", np.invert, {"biu": Primitive("not")})
 bitwise_left_shift = _op("bitwise_left_shift", np.left_shift, {"iu": integers.shift("shl")})
 bitwise_right_shift = _op("bitwise_right_shift", np.right_shift, {"iu": integers.shift("shr")})
 bitwise_count = _op("bitwise_count", np.bitwise_count, {"iu": integers.bitwise_count})
@@ -358,7 +354,7 @@ chain_both = _internal(
 multiply_add = _internal(
     "multiply_add",
     lambda x, y, z: x * y + z,
-    {"biu": lambda b, x, y, z: x * y + z, "f": _primitive("fma"), "c": complexes.multiply_add},
+    {"biu": lambda b, x, y, z: x * y + z, "f": Primitive("fma"), "c": complexes.multiply_add},
     lambda y: y,
     lambda x: x,
     _one,
