@@ -105,7 +105,7 @@ def concat(
 def _interleave(parts: Sequence[Array], axis: int) -> bool:
     first = parts[0]
     run = math.prod(first.shape[axis:])
-    if not (first._value.engine.limits.simt and 1 < len(parts) <= MOST_CHOICES and 0 < run <= NEAR_RUN):
+    if not (first._value.engine.limits.simt and 1 < len(parts) <= MOST_CHOICES and run <= NEAR_RUN):
         return False
     if not first.size or any(part.shape != first.shape for part in parts):
         return False
@@ -132,10 +132,7 @@ def _chosen(parts: Sequence[Array], axis: int, dtype: DType, shape: Shape) -> No
     """The parts are broadcast along one more axis, which counts them."""
     engine, before, run = parts[0]._value.engine, shape[:axis], parts[0].shape[axis:]
     which = pending(engine, Special.IOTA, (), dt.int32, (len(parts), *[1] * len(run)))
-    spread = [
-        View(view.base, (*before, 1, *run), (*view.strides[:axis], 0, *view.strides[axis:]), view.offset)
-        for view in (as_view(part._value) for part in parts)
-    ]
+    spread = [views.expand_dims(part, axis)._value for part in parts]
     choice = pending(engine, _Choice(dtype), (which, *spread), dtype, (*before, len(parts), *run))
     return pending(engine, cast(dtype), (View(choice, shape, c_strides(shape), 0),), dtype, shape)
 

@@ -58,8 +58,12 @@ def writes(statement: ir.Statement) -> tuple[ir.Register, ...]:
 
 def definitions(body: Sequence[ir.Statement]) -> dict[ir.Register, list[ir.Statement]]:
     """The statements that assign each register."""
+    return _by_target(ir.walk(body))
+
+
+def _by_target(statements: Iterable[ir.Statement]) -> dict[ir.Register, list[ir.Statement]]:
     found: dict[ir.Register, list[ir.Statement]] = {}
-    for statement in ir.walk(body):
+    for statement in statements:
         for register in writes(statement):
             found.setdefault(register, []).append(statement)
     return found
@@ -120,14 +124,8 @@ def rewrite(
 def pruned(body: Sequence[ir.Statement]) -> list[ir.Statement]:
     """The same without the statements that only compute what nothing needs."""
     statements = ir.walk(body)
-    needed: list[ir.Statement] = []
-    unread: dict[ir.Register, list[ir.Statement]] = {}
-    for statement in statements:
-        if type(statement) not in _PURE:
-            needed.append(statement)
-            continue
-        for register in writes(statement):
-            unread.setdefault(register, []).append(statement)
+    unread = _by_target(statements)
+    needed = [statement for statement in statements if type(statement) not in _PURE]
     for statement in needed:  # which grows
         for operand in _operands(statement):
             if type(operand) is ir.Register:

@@ -394,10 +394,13 @@ class Emitter:
 
     def pin_loads(self, count: int) -> None:
         """A division or a math function ends in a branch, behind which a load would wait for memory alone."""
-        terms = (self.spec.terms[number] for number in self.live)
-        branches = any(term.kind is Kind.MAP and term.detail.cost >= BRANCHING_COST for term in terms)
-        if self.group > 1 and branches and 1 < count <= MOST_PINNED:
+        if self.group > 1 and 1 < count <= MOST_PINNED and self._branches:
             self.builder.add_statement(ir.Fence())
+
+    @cached_property
+    def _branches(self) -> bool:
+        terms = (self.spec.terms[number] for number in self.live)
+        return any(term.kind is Kind.MAP and term.detail.cost >= BRANCHING_COST for term in terms)
 
     # Reductions
 

@@ -77,7 +77,10 @@ class Layout:
                 if slot in ends:
                     host, offset = self.places[slot] = find(slot)
                     end = offset + round_up(sizes[slot], ALIGNMENT)
-                    taken[host] = {**taken[host], slot: (offset, end)} if reuses else {slot: (0, end)}
+                    if reuses:
+                        taken[host][slot] = offset, end
+                    else:  # one span for all so far, which keeps the search short
+                        taken[host] = {slot: (0, end)}
                     if host is None:
                         self.nbytes = max(self.nbytes, end)
             for slot in step.last_uses if reuses else ():

@@ -29,7 +29,7 @@ def _parts(nest: Nest, limits: Limits) -> int:
 def suits(nest: Nest, limits: Limits) -> bool:
     """A row that is walked again must belong to one group, so there must be rows enough to go round."""
     if nest.crossings:
-        return simt_crossing.parts(nest, limits) > 0
+        return simt_crossing.suits(nest, limits)
     return not nest.revisits or _parts(nest, limits) <= 2
 
 
@@ -39,7 +39,7 @@ def may_cross(rows: Nest, columns: Nest, limits: Limits) -> bool:
         return False
     height, width = rows.size(rows.kept), rows.size(rows.reduced)
     agree = (columns.size(columns.reduced), columns.size(columns.kept)) == (height, width)
-    return agree and simt_crossing.parts(rows.simplified(), limits) > 0
+    return agree and simt_crossing.suits(rows.simplified(), limits)
 
 
 def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[list[Launch], dict[int, int]]:

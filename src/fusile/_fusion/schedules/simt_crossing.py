@@ -42,6 +42,10 @@ class Wave(NamedTuple):
     options: Options
     resident: int  #: groups on each multiprocessor
 
+    def parts(self, limits: Limits) -> int:
+        """Into how many parts each column is cut."""
+        return limits.cores * self.resident * self.options.rows
+
 
 def _wave(nest: Nest, limits: Limits) -> Wave | None:
     """The largest share of a row for an item that fits, since a row's exchanges cost the same for any."""
@@ -61,21 +65,19 @@ def _wave(nest: Nest, limits: Limits) -> Wave | None:
             options = in_registers(nest, limits, width, lanes, group // lanes)
             if fits_registers(nest, options):
                 # A multiprocessor's four quarters each have their own registers.
-                return Wave(options, resident * group // 128 * 128 // group)
+                wave = Wave(options, resident * group // 128 * 128 // group)
+                return wave if nest.size(nest.kept) >= FEWEST_ROWS * wave.parts(limits) else None
     return None
 
 
-def parts(nest: Nest, limits: Limits) -> int:
-    """Into how many parts each column is cut, or 0 if the nest does not suit this schedule."""
-    wave = _wave(nest, limits)
-    count = limits.cores * wave.resident * wave.options.rows if wave else 0
-    return count if nest.size(nest.kept) >= FEWEST_ROWS * count else 0
+def suits(nest: Nest, limits: Limits) -> bool:
+    return _wave(nest, limits) is not None
 
 
 def first_stage(nest: Nest, limits: Limits, first_slot: int) -> FirstStage:
-    wave, count = _wave(nest, limits), parts(nest, limits)
-    assert wave and count
-    first, second, sizes = nest.split(count, first_slot, parts_adjoin=False)
+    wave = _wave(nest, limits)
+    assert wave is not None
+    first, second, sizes = nest.split(wave.parts(limits), first_slot, parts_adjoin=False)
     axes = [first.kept, first.reduced, second.reduced]
     spec, geometry = separate(first, axes, {}, REDUCED, wave.options.width)
     return FirstStage(
@@ -114,7 +116,7 @@ class _Kernel(RowKernel):
     def _loop_over_rows(self, first: Scalar, step: Scalar) -> None:
         """Each turn loads the next one's rows. There are too few items to hide the latency otherwise."""
         b, emitter = self.b, self.emitter
-        places = list(itertools.product(self.streams(emitter.passes([REDUCED])[0]), self.columns))
+        places = list(itertools.product(self.streams, self.columns))
 
         def fetch(top: Scalar) -> list[Scalar]:
             self.take_rows(top)

@@ -33,7 +33,6 @@ Totals = dict[tuple[Position, int], Running]
 #: Packs that an item has in flight in a loop, if they are single elements. Vectors get half.
 LOOP_UNROLL = 8
 
-
 #: Elements whose loads from the cache are in flight together.
 BATCH = 8
 
@@ -80,6 +79,10 @@ class RowKernel:
         self.part = ORIGIN
         self.exchanges: dict[object, Pointer] = {}
         self.turn = 0
+        self.passes, self.row_outputs = self.emitter.passes([REDUCED])
+        terms = [term for each in self.passes for term in each.terms(spec)]
+        #: The loads that differ from element to element, and so come from memory.
+        self.streams = self.emitter.loads(terms, [ROWS, REDUCED])
 
     def build(self) -> Template:
         b, emitter, options = self.b, self.emitter, self.options
@@ -88,7 +91,7 @@ class RowKernel:
             self.part = Position(b.position("group_id", 1))
             start = emitter.size("part_length") * self.part.flat
             first, stop = start + first, b.minimum(start + emitter.size("part_length"), stop)
-        b.kernel.early = options.items > 0 or not any(each.outputs for each in emitter.passes([REDUCED])[0])
+        b.kernel.early = options.items > 0 or not any(each.outputs for each in self.passes)
         self.take_columns(first, stop)
         stage = options.staged and staging.Stage(emitter, options.rows, *options.staged)
         if stage:
@@ -124,10 +127,9 @@ class RowKernel:
 
     def walk(self) -> None:
         """Makes all the passes."""
-        passes, row_outputs = self.emitter.passes([REDUCED])
         # A division ends in a branch, behind which each later load would wait for memory on its own.
-        self._compute(self.streams(passes), self.packs)
-        for number, each in enumerate(passes):
+        self._compute(self.streams, self.packs)
+        for number, each in enumerate(self.passes):
             totals = {(row, r): Running(self.emitter, r) for row in self.rows for r in each.reductions}
             if self.packs:
                 self._unrolled(each, totals)
@@ -135,18 +137,12 @@ class RowKernel:
                 self._loop(each, totals, backwards=number % 2 == 1)
             for (row, reduction), total in totals.items():
                 self.states[row][reduction] = self._across_lanes(total.reducer, total.state)
-        self._results(row_outputs, [ORIGIN], self.lane == 0)()
-
-    def streams(self, passes: Sequence[Pass]) -> list[int]:
-        """The loads that differ from element to element, and so come from memory."""
-        return self.emitter.loads(
-            [term for each in passes for term in each.terms(self.spec)], [ROWS, REDUCED]
-        )
+        self._results(self.row_outputs, [ORIGIN], self.lane == 0)()
 
     def _unrolled(self, each: Pass, totals: Totals) -> None:
         """What all rows share is in the cache. It is loaded in batches, and late, to spare registers."""
         terms = each.terms(self.spec)
-        shared = sorted({*self.emitter.loads(terms, [REDUCED])} - {*self.streams([each])})
+        shared = [load for load in self.emitter.loads(terms, [REDUCED]) if load not in self.streams]
         independent = self.emitter.independent(terms, shared)
         count = max(BATCH // self.options.width, 1) if shared else 1
         for start in range(0, len(self.packs), count):
