@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fusile._files import replacing
 from fusile._runtime import _native
 from fusile._runtime.protocol import Queue
 
@@ -156,8 +157,8 @@ class Profile:
         for event in events:
             if "ts" in event:
                 event["ts"] -= earliest
-        with open(path, "w") as file:
-            json.dump({"traceEvents": events}, file)
+        with replacing(path) as file:
+            file.write(json.dumps({"traceEvents": events}).encode())
 
 
 @contextmanager

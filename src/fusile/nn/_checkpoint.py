@@ -11,9 +11,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import secrets
-import stat
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +19,7 @@ import safetensors.numpy
 
 import fusile as fs
 from fusile import Array, _trees, tree
+from fusile._files import replacing
 from fusile.nn._module import Module
 from fusile.nn._operands import is_array, is_floating
 
@@ -62,7 +60,7 @@ def save(path: _Path, tree: Any) -> None:
         "fusile.tied": json.dumps(tied),
         "fusile.values": json.dumps(values),
     }
-    with _replacing(path) as file:
+    with replacing(path) as file:
         file.write(safetensors.numpy.save(hosts, metadata))
 
 
@@ -121,27 +119,6 @@ def _within_modules(node: Any) -> list[bool]:
     if children is None:
         return [False]
     return [within for child in children.values() for within in _within_modules(child)]
-
-
-@contextlib.contextmanager
-def _replacing(path: _Path) -> Iterator[Any]:
-    """A new file that takes the place of `path` once it is whole and on the disk."""
-    target = os.path.realpath(path)  # a link stays a link
-    folder = os.path.dirname(target)
-    temporary = os.path.join(folder, f".{secrets.token_hex(8)}.partial")
-    try:
-        with open(temporary, "xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                os.fchmod(file.fileno(), stat.S_IMODE(os.stat(target).st_mode))
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
 
 
 def _read(path: str) -> dict[str, Any]:
