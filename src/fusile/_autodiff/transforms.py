@@ -145,8 +145,8 @@ class _Forward:
         self.aux: Any
         self._structures: list[_trees.Structure] = []
         self._functions: list[Any] = []
-        recording.tapes.append(self.tape)
         try:
+            recording.tapes.append(self.tape)  # within the `try`, since Ctrl-C may be raised as it returns
             result = f(*map(self._tracked, primals))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"{name}: with has_aux=True the function must return a pair (value, aux)")

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusile._runtime import Memory, recorder
+from fusile._runtime.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from fusile._fusion.graph import Node
@@ -33,10 +34,12 @@ class Boundary:
         self.written: dict[Node, None] = {}  #: nodes from outside
         self.supplies: dict[Any, Supply] = {}  #: by engine
 
+    @uninterrupted
     def __enter__(self) -> Boundary:
         active[self._thread] = self
         return self
 
+    @uninterrupted
     def __exit__(self, *exception: object) -> None:
         del active[self._thread]
 

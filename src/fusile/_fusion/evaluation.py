@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from fusile import _dtypes as dt
@@ -20,6 +19,7 @@ from fusile._fusion._warm import configure, evaluate, flatten, is_copy, pending
 from fusile._fusion.graph import Node, Value, View, as_view, lock
 from fusile._fusion.layout import Layout, Misfit, broadcast_strides, c_strides, compose
 from fusile._runtime import Engine, sharing
+from fusile._runtime.interrupts import scoped
 
 __all__ = ["check_dtype", "deferring_exposed", "evaluate", "locate", "origin", "pending", "through_copies"]
 
@@ -60,7 +60,7 @@ def _cut(node: Node, too_large: int, exposed: int) -> None:
 configure(check_dtype=check_dtype, cut=_cut, most_roots=MOST_ROOTS, run=plan.run)
 
 
-@contextmanager
+@scoped
 def deferring_exposed() -> Iterator[None]:
     """Within it, memory that foreign code can write is read as lazily as any other."""
     before, _local.defers_exposed = _local.defers_exposed, True

@@ -58,7 +58,7 @@ def write(target: View, value: Value | Constant) -> None:
             if destination is not target:
                 assert destination.base.memory is not None
                 base.settle(destination.base.memory)
-        finally:  # Ctrl-C is raised at any call, and after the launch the value's operands have changed
+        finally:  # whatever is raised after the launch, the value's operands have changed
             written = flat.launched and base.memory is destination.base.memory
             if written and stale and stale.memory is None and stale.held:
                 stale.define(copy, (target,), True)

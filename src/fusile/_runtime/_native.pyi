@@ -1,10 +1,12 @@
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
-from typing import Any, Self, final
+from typing import Any, Self, TypeVar, final
 
 from fusile._runtime import engine, faults, lanes, protocol
 from fusile._runtime.protocol import Bytes, Extents
 from fusile._runtime.streams import Stream
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 MAX_LANES: int
 MAX_ARGUMENT_BYTES: int
@@ -27,6 +29,12 @@ def export_tensor(owner: object, tensor: tuple[Any, ...], versioned: bool, /) ->
 
 def import_tensor(capsule: object, /) -> tuple[object, tuple[Any, ...]]:
     """Consumes a DLPack capsule. Gives an object that calls its deleter when dropped, and the tensor."""
+
+def uninterrupted(function: _F, /) -> _F:
+    """The function or method, with signal handlers held back until it has returned."""
+
+def allow_signals() -> None:
+    """Runs the signal handlers that are being held back, which may raise."""
 
 def preload(path: str, /) -> None:
     """Opens a shared library without the GIL, if it can."""
@@ -104,7 +112,7 @@ class Core:
 
 @final
 class Lock:
-    """Re-entrant."""
+    """Re-entrant. While the main thread holds it, signal handlers are held back."""
 
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...

@@ -126,7 +126,7 @@ class Backlog:
         try:
             self._run(entry)
         except BaseException:
-            # Ctrl-C, and no telling whether the action ran. The runtime's own actions can run twice.
+            # There is no telling whether the action ran. The runtime's own actions can run twice.
             self._head_taken = False
             if entry.check is not None:
                 self._pop()

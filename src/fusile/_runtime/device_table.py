@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +12,10 @@ from fusile._errors import DeviceError
 from fusile._runtime import discovery, lifecycle
 from fusile._runtime.discovery import KINDS
 from fusile._runtime.engine import Engine
+from fusile._runtime.interrupts import Lock, scoped
 from fusile._runtime.streams import Event, current_stream
 
-_lock = threading.RLock()
+_lock = Lock()
 _by_name: dict[str, Device] = {}
 _chosen: ContextVar[Device | None] = ContextVar("fusile.default_device", default=None)
 _best: Device | None = None
@@ -102,7 +101,7 @@ def device(name: str | Device | None = None) -> Device:
     return _by_name.get(name) or _look_up(name)
 
 
-@contextmanager
+@scoped
 def default_device(name: str | Device) -> Iterator[Device]:
     """Makes a device the default within a block, for this thread or task and the tasks that it starts."""
     chosen = device(name)

@@ -8,9 +8,7 @@ The lock is never held while waiting.
 from __future__ import annotations
 
 import copy
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from operator import attrgetter
@@ -23,6 +21,7 @@ from fusile._runtime import _native, profiling, recorder, sharing, transfers
 from fusile._runtime._native import Memory
 from fusile._runtime.backlog import Action, Backlog, Gate, SimpleGate
 from fusile._runtime.faults import Check, Mark, Sheet, narrower_marks, pass_marks
+from fusile._runtime.interrupts import Lock, scoped
 from fusile._runtime.lanes import Lane
 from fusile._runtime.memory import Allocator, Staging
 from fusile._runtime.profiling import Label
@@ -38,7 +37,7 @@ _is_shared = attrgetter("shared")
 _tf32 = ContextVar("fusile.allow_tf32", default=False)
 
 
-@contextmanager
+@scoped
 def allow_tf32() -> Iterator[None]:
     """Lets float32 matrix products on NVIDIA GPUs round their inputs to 10 bits, to use the tensor cores."""
     token = _tf32.set(True)
@@ -65,7 +64,7 @@ class Engine(_native.Core):
         self.kind = kind
         self.backend = backend
         self.limits = backend.limits
-        self.lock = threading.RLock()
+        self.lock = Lock()
         self.failure: DeviceError | None = None
         self.lanes: list[Lane] = []
         self.backlog = Backlog(self)

@@ -8,13 +8,14 @@ until they settle, so a loop of any length keeps no history.
 from __future__ import annotations
 
 import copy
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from fusile._runtime.interrupts import Lock, uninterrupted
 
 if TYPE_CHECKING:
     from fusile._compiler.ir import FaultSite
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 RECORD_WORDS = 32
 LEDGER_LENGTH = 64
 
-_lock = threading.RLock()
+_lock = Lock()
 _faults: weakref.WeakSet[Fault] = weakref.WeakSet()
 
 
@@ -46,6 +47,7 @@ class Fault:
             error.__notes__ = list(error.__notes__)
         return error
 
+    @uninterrupted
     def __del__(self) -> None:
         if not self.observed:
             raise self._error
@@ -53,8 +55,7 @@ class Fault:
 
 def reset_lock() -> None:
     """For a forked child, in which the thread that held the lock is gone."""
-    global _lock
-    _lock = threading.RLock()
+    _lock.reset()
 
 
 def report_unobserved() -> None:

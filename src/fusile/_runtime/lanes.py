@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusile._runtime import _native
 from fusile._runtime.faults import Report, Sheet
+from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import Queue
 from fusile._runtime.waiting import Waitable
 from fusile._runtime.workers import Signal
@@ -45,6 +46,7 @@ class Fence(Waitable):
         if self.sent is not None:
             self.sent.set()
 
+    @uninterrupted
     def poll(self, seconds: float) -> bool:
         lane = self.lane
         if lane.engine.failure is not None:
@@ -61,6 +63,7 @@ class Fence(Waitable):
             lane.retire(self.ticket)
         return True
 
+    @uninterrupted
     def notify(self, mailbox: _native.Mailbox, token: int) -> None:
         def hand_over() -> None:
             if self.event is None or self.lane.engine.failure is not None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-import threading
 import time
 
 from fusile._errors import DeviceError
 from fusile._runtime import discovery, faults, waiting
 from fusile._runtime.engine import Engine
+from fusile._runtime.interrupts import Lock
 from fusile._runtime.programs import compilers
 from fusile._runtime.waiting import submitting
 from fusile._runtime.workers import Workers
@@ -52,7 +52,7 @@ def _after_fork() -> None:
     for workers in Workers.everyone:
         workers.reset()
     for engine in engines:
-        engine.lock = threading.RLock()
+        engine.lock = Lock()
         engine.backlog.forget_helper()
         if engine.kind != "cpu":
             engine.lose(DeviceError(f"its driver does not survive a fork. {USE_SPAWN}"))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from fusile._errors import OutOfMemoryError
 from fusile._integers import power_above
 from fusile._runtime._native import Memory, size_class
+from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import Backend, Bytes
 from fusile._runtime.waiting import submitting
 
@@ -79,6 +80,7 @@ class Allocator:
         self._engine.drain()
         self.trim()
 
+    @uninterrupted
     def _grow(self, nbytes: int, size: int) -> Memory | None:
         engine = self._engine
         if engine.used + engine.cached + size > self.capacity:
@@ -95,11 +97,13 @@ class Allocator:
             "Drop arrays that are no longer needed, work in smaller pieces, or use a narrower dtype."
         )
 
+    @uninterrupted
     def trim(self) -> None:
         engine = self._engine
         if handles := engine.evict(engine.threshold):
             engine.backend.free(handles)
 
+    @uninterrupted
     def release(self, keep_bytes: int) -> None:
         self._engine.backend.free(self._engine.evict(keep_bytes))
 
@@ -114,6 +118,7 @@ class Staged:
         self._piece = piece
         self.array = piece[:nbytes]
 
+    @uninterrupted
     def __del__(self) -> None:
         self._shelf.append(self._piece)
 
@@ -129,6 +134,7 @@ class Staging:
         self._shelves: defaultdict[int, list[Bytes]] = defaultdict(list)
         self.pinned_bytes = 0
 
+    @uninterrupted
     def take(self, nbytes: int, *, grow: bool) -> Staged | None:
         size = max(power_above(nbytes), SMALLEST_STAGED)
         shelf = self._shelves[size]

@@ -11,13 +11,13 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusile._files import replacing
 from fusile._runtime import _native
+from fusile._runtime.interrupts import scoped
 from fusile._runtime.protocol import Queue
 
 if TYPE_CHECKING:
@@ -161,7 +161,7 @@ class Profile:
             file.write(json.dumps({"traceEvents": events}).encode())
 
 
-@contextmanager
+@scoped
 def profile() -> Iterator[Profile]:
     """Records what is launched, copied and compiled within the block, by every thread and task."""
     recording = Profile()

@@ -11,12 +11,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, cast
 
 from fusile._runtime import _native
 from fusile._runtime._native import Memory
+from fusile._runtime.interrupts import scoped
 
 if TYPE_CHECKING:
     from fusile._runtime.engine import Engine
@@ -106,7 +106,7 @@ def is_placeholder(memory: object) -> bool:
     return type(memory) is Placeholder
 
 
-@contextmanager
+@scoped
 def recording(recorder: Recorder | None) -> Iterator[None]:
     """Sends this thread's launches to `recorder`, or with None to the devices."""
     before, local.recorder = local.recorder, recorder

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusile._runtime._native import Memory
 from fusile._runtime.backlog import Action
+from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.lanes import Lane
 from fusile._runtime.streams import current_stream, wait
 from fusile._runtime.waiting import submitting
@@ -89,6 +90,7 @@ class _Loan:
         self._memory = memory
         self.on_any_stream = False
 
+    @uninterrupted
     def __del__(self) -> None:
         _ended.append((self._memory, self.on_any_stream))
         with suppress(RuntimeError):  # the interpreter is exiting

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusile._runtime._native import Memory, bind_streams, stream_stack
 from fusile._runtime.faults import Check, Ledger, Mark
+from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.lanes import Fence, Lane, borrow_lane
 from fusile._runtime.waiting import Waitable
 from fusile._runtime.workers import Signal
@@ -34,6 +35,7 @@ class _Lanes(dict["Engine", Lane]):
         with engine.lock:
             return self.get(engine) or self.setdefault(engine, borrow_lane(engine))
 
+    @uninterrupted
     def __del__(self) -> None:
         for lane in self.values():
             lane.borrowers -= 1
@@ -54,10 +56,12 @@ class Stream:
         """An event that is done once the work launched on this stream so far is. It launches nothing."""
         return _event_for(self, ())
 
+    @uninterrupted
     def __enter__(self) -> Stream:
         stream_stack().append(self)
         return self
 
+    @uninterrupted
     def __exit__(self, *exception: object) -> None:
         # A generator can leave its block in another task than the one that entered it.
         streams = stream_stack()
@@ -76,6 +80,7 @@ class _ThreadStreams(threading.local):
 _tasks: dict[int, list[Stream]] = {}
 
 
+@uninterrupted
 def _new_task_stack(task: Task[Any]) -> list[Stream]:
     stack = _tasks[id(task)] = [Stream()]
     # The entry goes when the task ends or, if its loop was closed on it, when the task is collected.

@@ -6,9 +6,7 @@ so a gate sends it to the backlog's thread.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +16,9 @@ from numpy.typing import NDArray
 from fusile._dtypes import DType
 from fusile._runtime import profiling, recorder
 from fusile._runtime._native import Memory
-from fusile._runtime.backlog import Gate, SimpleGate
+from fusile._runtime.backlog import SimpleGate
 from fusile._runtime.faults import Mark
+from fusile._runtime.interrupts import scoped, uninterrupted
 from fusile._runtime.memory import Staged
 from fusile._runtime.protocol import Bytes, Queue
 from fusile._runtime.streams import Event, Stream, current_stream
@@ -35,7 +34,7 @@ _copiers = Workers("copy", 6)
 _forbidden = ContextVar("fusile.forbid_transfers", default=False)
 
 
-@contextmanager
+@scoped
 def forbid_transfers() -> Iterator[None]:
     """Makes implicit copies between the host and a device errors, such as `float(x)` or a NumPy operand."""
     token = _forbidden.set(True)
@@ -79,8 +78,8 @@ def upload(engine: Engine, host: NDArray[Any], stream: Stream) -> Memory:
     _snapshot(source, host)
     gate = None
     if staged is None:
-        gate = SimpleGate()
-        _count_in_backlog(engine, gate, nbytes)
+        engine.backlog.hold_back_caller()
+        gate = _CountedGate(engine, nbytes)
     handle = memory.handle
     engine.submit(
         stream,
@@ -94,13 +93,18 @@ def upload(engine: Engine, host: NDArray[Any], stream: Stream) -> Memory:
     return memory
 
 
-def _count_in_backlog(engine: Engine, gate: Gate, nbytes: int) -> None:
-    def add(change: int) -> None:
-        engine.backlog.host_bytes += change
+class _CountedGate(SimpleGate):
+    """While it lives, its snapshot counts against the backlog's bound."""
 
-    engine.backlog.hold_back_caller()
-    add(min(nbytes, 1 << 30))
-    weakref.finalize(gate, add, -min(nbytes, 1 << 30))
+    @uninterrupted
+    def __init__(self, engine: Engine, nbytes: int) -> None:
+        super().__init__()
+        self._backlog, self._nbytes = engine.backlog, min(nbytes, 1 << 30)
+        self._backlog.host_bytes += self._nbytes
+
+    @uninterrupted
+    def __del__(self) -> None:
+        self._backlog.host_bytes -= self._nbytes
 
 
 def start_upload(engine: Engine, host: NDArray[Any], dtype: DType) -> Job[Memory]:

@@ -16,9 +16,11 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
-from fusile._runtime._native import Lock, Mailbox, running_loop
+from fusile._runtime._native import Mailbox, running_loop
+from fusile._runtime.interrupts import Lock, allow_signals, uninterrupted
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
@@ -57,7 +59,7 @@ class Waitable:
 
     def block(self) -> None:
         while not self.poll(SLICE_SECONDS):
-            pass
+            allow_signals()
 
     async def suspend(self) -> None:
         """It always lets other tasks run, even if the wait is over already."""
@@ -75,6 +77,7 @@ class Waitable:
         finally:
             board.waiters -= 1
 
+    @uninterrupted
     def call_when_done(self, callback: Callable[[], None]) -> None:
         """Calls back later, once: on this thread's running loop, or else on the callback thread."""
         loop = running_loop()
@@ -146,6 +149,7 @@ class _LoopBoard(_Board):
     instances: ClassVar[weakref.WeakValueDictionary[int, _LoopBoard]] = weakref.WeakValueDictionary()
 
     @classmethod
+    @uninterrupted
     def of(cls, loop: AbstractEventLoop) -> _LoopBoard:
         board = cls.instances.get(id(loop))
         if board is None:
@@ -161,6 +165,7 @@ class _LoopBoard(_Board):
         # A handle keeps the context that it was made in, and the first waiter's should not live on.
         contextvars.Context().run(loop.add_reader, self.mailbox.fileno(), self.read_mail)
 
+    @uninterrupted
     def add(self, waitable: Waitable, callback: Callable[[], None]) -> int:
         if not self._watching:
             self._watching = True
@@ -173,12 +178,13 @@ class _LoopBoard(_Board):
         if waitable.poll(0):
             self._join_line(future)
             return await future
-        token = self.add(waitable, lambda: self._join_line(future))
+        token = self.add(waitable, partial(self._join_line, future))
         try:
             await future
         finally:
             self.pending.pop(token, None)
 
+    @uninterrupted
     def _join_line(self, future: Future[None]) -> None:
         self._line.append(future)
         if len(self._line) > 1:
@@ -188,6 +194,7 @@ class _LoopBoard(_Board):
         else:
             self._loop.call_soon(self._let_some_go)
 
+    @uninterrupted
     def _let_some_go(self) -> None:
         for _ in range(min(BURST, len(self._line))):
             future = self._line.popleft()
@@ -196,11 +203,12 @@ class _LoopBoard(_Board):
         if self._line:
             self._loop.call_soon(self._let_some_go)
 
+    @uninterrupted
     def _watch(self) -> None:
         self._watching = bool(self.pending)
         if self._watching:
             self._loop.call_later(WATCHDOG_SECONDS, self._watch)
-            self.poll_all()
+            self._loop.call_soon(self.poll_all)  # it runs users' callbacks, which Ctrl-C must be able to end
 
 
 class _ThreadBoard(_Board):

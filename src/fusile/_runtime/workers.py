@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
 from fusile._runtime._native import Mailbox
+from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.waiting import Waitable
 
 T = TypeVar("T")
@@ -29,12 +30,14 @@ class Signal(Waitable):
         self._flag.set()
         self._act()
 
+    @uninterrupted
     def then(self, action: Callable[[], None]) -> None:
         """Runs a quick action once the flag is set, on whichever thread sees that first."""
         self._actions.append(action)
         if self._flag.is_set():
             self._act()
 
+    @uninterrupted
     def poll(self, seconds: float) -> bool:
         return self._flag.is_set() or self._flag.wait(seconds)
 
@@ -94,6 +97,7 @@ class Workers:
         self._threads = 0
         self.unfinished = 0
 
+    @uninterrupted
     def submit(self, function: Callable[[], T]) -> Job[T]:
         if self.stopped or sys.is_finalizing():
             self._refuse()

@@ -25,6 +25,7 @@ from fusile._backends.cuda.scratch import Scratch
 from fusile._backends.cuda.solver import Solver
 from fusile._backends.cuda.toolchain import CudaToolchain
 from fusile._runtime import _native
+from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import Bytes, Gemm, Limits, Transform
 
 NON_BLOCKING = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -206,6 +207,7 @@ class _Event:
         self.handle = handle
         self._spares = spares
 
+    @uninterrupted
     def __del__(self) -> None:
         self._spares.append(self.handle)
 

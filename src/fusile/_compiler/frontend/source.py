@@ -14,6 +14,7 @@ from types import CodeType, FunctionType
 from typing import Any, TypeAlias
 
 from fusile._errors import CompileError
+from fusile._runtime.interrupts import uninterrupted
 
 Definition: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -38,6 +39,7 @@ class Source:
         return matches[-1]  # of nested lambdas, the innermost
 
 
+@uninterrupted  # reading a file swallows OSError, which a signal handler's TimeoutError is
 def source_of(function: FunctionType) -> Source:
     code = function.__code__
     source = _source(code, code.co_filename, id(code))

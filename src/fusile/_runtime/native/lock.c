@@ -1,6 +1,6 @@
-/* A re-entrant lock whose holder can put off a wait until it lets go.
+/* A re-entrant lock whose holder can put off a wait until it lets go. Signal handlers wait for that too.
  *
- * Written in Python, its exit could be interrupted by Ctrl-C before the release. The GIL guards the fields. */
+ * The GIL guards the fields. */
 #include "native.h"
 
 typedef struct {
@@ -23,6 +23,7 @@ static PyObject *lock_enter(Lock *self, PyObject *Py_UNUSED(args)) {
             if (status == PY_LOCK_INTR && PyErr_CheckSignals() < 0) return NULL;
         }
         self->holder = PyThread_get_thread_ident();
+        hold_signals();
     }
     self->depth++;
     Py_RETURN_NONE;
@@ -34,6 +35,7 @@ static PyObject *lock_exit(Lock *self, PyObject *const *args, Py_ssize_t count) 
     PyObject *postponed = self->postponed, *result = Py_NewRef(Py_None);
     self->postponed = NULL;
     PyThread_release_lock(self->mutex);
+    release_signals();
 
     /* Ctrl-C has asked for no more waiting. */
     bool interrupted = count && PyErr_GivenExceptionMatches(args[0], PyExc_KeyboardInterrupt);

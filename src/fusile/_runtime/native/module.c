@@ -154,6 +154,8 @@ static PyModuleDef definition = {
         {"product_entry", product_entry, METH_VARARGS, NULL},
         {"export_tensor", export_tensor, METH_VARARGS, NULL},
         {"import_tensor", import_tensor, METH_O, NULL},
+        {"allow_signals", allow_signals, METH_NOARGS, NULL},
+        {"uninterrupted", uninterrupted, METH_O, NULL},
         {"preload", preload, METH_VARARGS, NULL},
         {"size_class", round_to_size_class, METH_O, NULL},
         {0},
@@ -162,7 +164,8 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyTypeObject *types[] = {&QueueType, &CpuQueueType, &CudaQueueType, &OpenClQueueType, &MailboxType,
-                             &CodeType,  &CoreType,     &LaneType,      &LockType,        &MemoryType};
+                             &CodeType,  &CoreType,     &LaneType,      &LockType,        &MemoryType,
+                             &UninterruptedType};
     PyObject *module = PyModule_Create(&definition);
     if (!module) return NULL;
     int status = PyModule_AddIntMacro(module, MAX_LANES) | PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES);

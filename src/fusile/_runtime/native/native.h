@@ -65,6 +65,14 @@ typedef struct Notice {
 Notice *new_notice(PyObject *mailbox, uint64_t token, uint64_t subject);
 void post_notice(Notice *notice, int status); /* from any thread */
 
+/* ---- Signals: between the two, Python runs no signal handler. Neither sets or clears an exception. ---- */
+
+void hold_signals(void);
+void release_signals(void);
+
+PyObject *allow_signals(PyObject *module, PyObject *args);
+PyObject *uninterrupted(PyObject *module, PyObject *function);
+
 /* ---- Threads and libraries ---- */
 
 double monotonic_seconds(void);
@@ -80,4 +88,4 @@ int load_symbols(const char *library, const char *const *names, void **functions
 PyObject *product_entry(PyObject *module, PyObject *args);
 
 extern PyTypeObject QueueType, CpuQueueType, CudaQueueType, OpenClQueueType, MailboxType;
-extern PyTypeObject CodeType, CoreType, LaneType, LockType, MemoryType;
+extern PyTypeObject CodeType, CoreType, LaneType, LockType, MemoryType, UninterruptedType;

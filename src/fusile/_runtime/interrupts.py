@@ -1,0 +1,49 @@
+"""Keeping Ctrl-C, and any other exception of a signal handler, out of the runtime's bookkeeping.
+
+Python can raise such an exception at almost any line. It waits instead while the main thread holds a `Lock`
+or is in an `uninterrupted` function, so code there may take several steps to change its state, and may catch
+exceptions without taking a handler's for its own. A long wait in such a place calls `allow_signals`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from fusile._runtime._native import Lock, allow_signals, uninterrupted
+
+__all__ = ["Lock", "allow_signals", "scoped", "uninterrupted"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def scoped(generator: Callable[P, Iterator[T]]) -> Callable[P, Scope[T]]:
+    """Like `contextlib.contextmanager`, but a block that has been entered is always left."""
+    manager = contextlib.contextmanager(generator)
+
+    @functools.wraps(generator)
+    def scope(*args: P.args, **kwargs: P.kwargs) -> Scope[T]:
+        return Scope(functools.partial(manager, *args, **kwargs))
+
+    return scope
+
+
+class Scope(contextlib.ContextDecorator, Generic[T]):
+    def __init__(self, make: Callable[[], contextlib.AbstractContextManager[T]]) -> None:
+        self._make = make
+
+    @uninterrupted
+    def __enter__(self) -> T:
+        self._manager = self._make()
+        return self._manager.__enter__()
+
+    @uninterrupted
+    def __exit__(self, *exception: Any) -> None:
+        self._manager.__exit__(*exception)
+
+    def _recreate_cm(self) -> Scope[T]:
+        """As a decorator, it gives each call a scope of its own."""
+        return Scope(self._make)
