@@ -260,8 +260,8 @@ class Builder:
         self.add_statement(loop)
         return self.inside(loop.body, Scalar(self, self.index, counter))
 
-    def loop(self) -> AbstractContextManager[ir.Loop]:
-        loop = ir.Loop()
+    def loop(self, may_not_end: bool = False) -> AbstractContextManager[ir.Loop]:
+        loop = ir.Loop(may_not_end=may_not_end)
         self.add_statement(loop)
         return self.inside(loop.body, loop)
 

@@ -147,7 +147,9 @@ class _Printer:
 
     def scope(self, scope: flow.Scope) -> None:
         outer, declared = self.loop, set(self.declared)
-        opening = "for (;;) {" if isinstance(scope, ir.Loop) else "{"
+        opening = "{"
+        if isinstance(scope, ir.Loop):
+            opening = f"\n{self.indent}    ".join(["for (;;) {", *self.dialect.keep_loop * scope.may_not_end])
         if isinstance(scope, ir.For):
             if scope.unroll:
                 self.line(f"#pragma unroll {scope.unroll}")

@@ -179,6 +179,8 @@ class Dialect(ABC):
     shared: ClassVar[str]
     barrier: ClassVar[str]
     fence: ClassVar[str]
+    #: Lines that open a loop which may never end, so that the compiler does not take it that it will.
+    keep_loop: ClassVar[tuple[str, ...]]
 
     def __init__(self) -> None:
         self.preamble: dict[str, None] = {}  #: what the code so far needs ahead of it, in order
@@ -235,6 +237,8 @@ class Cuda(Dialect):
     shared = "__shared__ __align__(16)"
     barrier = "__syncthreads();"
     fence = 'asm volatile("" ::: "memory");'
+    # The assembler drops a loop with no effect, even around an empty `asm`. This ticks a profiler's counter.
+    keep_loop: ClassVar[tuple[str, ...]] = ('asm volatile("pmevent 0;");',)
 
     def type(self, dtype: DType) -> str:
         if dtype.kind == "u":
@@ -311,6 +315,8 @@ class OpenCL(Dialect):
     shared = "__local __attribute__((aligned(16)))"
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
     fence = ";"  # OpenCL has none that costs nothing
+    # C lets no compiler assume that `for (;;)` ends, but NVIDIA's has the same assembler as CUDA.
+    keep_loop = ("#ifdef cl_nv_pragma_unroll", *Cuda.keep_loop, "#endif")
 
     def __init__(self) -> None:
         self.preamble = {"#pragma OPENCL FP_CONTRACT OFF": None}

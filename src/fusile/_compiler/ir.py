@@ -225,6 +225,7 @@ class Loop(Compound):
     """Runs its body until it is left."""
 
     body: list[Statement] = field(default_factory=list)
+    may_not_end: bool = False  #: a user wrote it, so no compiler may assume that it is left
 
 
 @dataclass(eq=False, slots=True)

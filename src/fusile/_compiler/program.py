@@ -95,6 +95,7 @@ class Scope:
     body: list[Step] = field(default_factory=list)
     label: object = field(default_factory=object)
     origin: Any = None
+    may_not_end: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -235,7 +236,7 @@ class _Emitter:
     def _open(self, scope: Scope, bounds: Sequence[Any]) -> AbstractContextManager[Any]:
         builder = self.builder
         if scope.target is None:
-            return builder.loop() if scope.repeats else builder.block()
+            return builder.loop(scope.may_not_end) if scope.repeats else builder.block()
         dtype = scope.target.dtype
         # The body may assign the variables that the bounds came from.
         start, stop, step = (

@@ -12,7 +12,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from fusile._compiler import ir
-from fusile._compiler.frontend import arrays, flow, library, spans
+from fusile._compiler.frontend import arrays, flow, library, spans, termination
 from fusile._compiler.frontend.arithmetic import holding
 from fusile._compiler.frontend.context import Context
 from fusile._compiler.frontend.expressions import Expressions, Unreachable, usable
@@ -28,9 +28,11 @@ from fusile._compiler.frontend.values import (
     describe,
     hull,
     input_of,
+    is_number,
     read,
     span_of,
     term_of,
+    type_of,
 )
 from fusile._compiler.program import Cell, Scope, Storage
 from fusile._errors import CompileError, KernelArgumentError, KernelError, KernelIndexError
@@ -192,8 +194,10 @@ class Frame(Expressions):
         def begin() -> None:
             self.fork(self.test(node.test), node.test, lambda: None, lambda: self._jump("done"))
 
+        counters = [read(self.variables.get(name)) for name in termination.counters(node)]
+        ends = any(is_number(counter) and type_of(counter) is int for counter in counters)
         with self._loop_ends(node):
-            self._repeat(node, Scope(repeats=True), begin)
+            self._repeat(node, Scope(repeats=True, may_not_end=not ends), begin)
             raise Unreachable
 
     def visit_For(self, node: ast.For) -> None:

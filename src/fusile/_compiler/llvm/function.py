@@ -172,6 +172,9 @@ class Function(Instructions):
         if isinstance(scope, ir.Loop):
             again = self.names.fresh("loop")
             self.jump(again, again)
+            if scope.may_not_end:  # with no effect in it, the call of the whole kernel could be dropped
+                self.declarations["declare void @llvm.sideeffect()"] = None
+                self.do("call void @llvm.sideeffect()")
         self.statements(scope.body)
         self.jump(again, done)
 
