@@ -42,6 +42,7 @@ from fusile._numpy.curves import *
 from fusile._numpy.dtypes import *
 from fusile._numpy.editing import *
 from fusile._numpy.einsum import *
+from fusile._numpy.files import *
 from fusile._numpy.grids import *
 from fusile._numpy.histograms import *
 from fusile._numpy.host import *

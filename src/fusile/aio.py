@@ -13,7 +13,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile import _runtime, tree
-from fusile._array import arguments, creation, recording, transfer
+from fusile._array import arguments, creation, host_data, recording, transfer
 from fusile._array.arguments import DeviceLike
 from fusile._array.array import Array, own
 from fusile._fusion.evaluation import check_dtype
@@ -55,7 +55,7 @@ def asarray(host: Any, /, dtype: Any = None, *, device: DeviceLike = None) -> Co
     engine, shape = arguments.engine_of(device), host.shape
     dtype = dt.canonical(host.dtype if dtype is None else dtype)
     check_dtype(engine, dtype)
-    upload = start_upload(engine, np.asarray(host), dtype)
+    upload = start_upload(engine, host_data.as_numpy("asarray", host), dtype)
 
     async def wrap() -> Array:
         return own(stored(await upload.result_later(), dtype, shape))

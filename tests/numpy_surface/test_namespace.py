@@ -3,7 +3,6 @@
 import inspect
 import pickle
 
-import numpy as np
 import pytest
 
 import fusile as fs
@@ -95,16 +94,3 @@ def test_parts_of_a_lasting_array_leave_nothing_behind(device):
 def test_what_is_not_supported_is_an_error(source, error, message):
     with pytest.raises(error, match=message):
         eval(source, {"fs": fs, "x": fs.arange(4.0)})
-
-
-def test_files_are_numpys(device, tmp_path):
-    x = fs.arange(6.0).reshape(2, 3).T
-    fs.save(tmp_path / "x.npy", x)
-    fs.savez_compressed(tmp_path / "x.npz", x, twice=2 * x)
-    fs.savetxt(tmp_path / "x.csv", x, delimiter=",")
-    assert np.load(tmp_path / "x.npy").tolist() == x.tolist()
-    with fs.load(tmp_path / "x.npz") as archive:
-        assert sorted(archive.files) == ["arr_0", "twice"]
-        loaded = [archive["twice"] / 2, fs.load(tmp_path / "x.npy")]
-    loaded += [read(tmp_path / "x.csv", delimiter=",") for read in (fs.loadtxt, fs.genfromtxt)]
-    assert all(each.device == device and fs.array_equal(each, x) for each in loaded)

@@ -1,6 +1,9 @@
 """Joining, splitting, rearranging, padding, diagonals and grids, line by line against NumPy."""
 
+import pytest
 from parity import agrees, refuses
+
+import fusile as fs
 
 test_stacking = agrees("""
     np.atleast_1d(1.5, v), np.atleast_2d(v), np.atleast_3d(v), np.atleast_3d(m), np.atleast_3d(c)
@@ -85,3 +88,26 @@ test_bad_input = refuses("""
     np.geomspace(0, 1)
     np.ix_(m)
 """)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "fs.repeat(x, [2**62] * 4)",
+        "fs.repeat(x, fs.asarray([2**62, 2**62, 2**62, 2**62 + 3]))",
+        "fs.repeat(x, fs.asarray([2**64 - 1, 2, 1, 1], fs.uint64))",
+        "fs.repeat(x, 2**62)",
+        "fs.tile(x, (2**32, 2**32))",
+        "fs.pad(x, 2**63 - 1, 'wrap')",
+        "fs.pad(x, 2**50, 'reflect')",
+        "fs.zeros((2**32, 2**32))",
+        "fs.kron(*[fs.broadcast_to(x[0], 2**32)] * 2)",
+        "fs.concat([fs.broadcast_to(x[0], 2**62)] * 4)",
+        "fs.arange(2**63 - 2, 2**63 + 2)",
+        "fs.arange(0, 2**64, 2**62)",
+        "fs.bincount(fs.asarray([2**63 - 1]))",
+    ],
+)
+def test_sizes_do_not_wrap(device, source):
+    with pytest.raises((ValueError, OverflowError, MemoryError), match=r"too big|not fit|largest"):
+        eval(source, {"fs": fs, "x": fs.arange(4.0)})

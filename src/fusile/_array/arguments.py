@@ -35,14 +35,6 @@ def is_operand(value: Any) -> bool:
     return isinstance(value, _OPERANDS)
 
 
-def refuse_mask(name: str, value: Any) -> None:
-    if isinstance(value, np.ndarray) and hasattr(value, "mask"):  # naming numpy.ma would import it
-        raise TypeError(
-            f"{name}: an operand is a masked array, and a Fusile array has no mask. "
-            "Pass its .filled(value), or its .data to ignore the mask."
-        )
-
-
 def integers(name: str, values: Any) -> Shape:
     """One integer or several, as a tuple."""
     try:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import arguments, elementwise, joining, transfer, views
+from fusile._array import arguments, elementwise, host_data, joining, transfer, views
 from fusile._array.arguments import DeviceLike, ShapeLike
 from fusile._array.array import Array, own
 from fusile._compiler import ops
@@ -63,7 +63,7 @@ def asarray(
     if found is None:
         if copy is False:
             raise ValueError(f"asarray: a {type(obj).__name__} cannot become an array without a copy")
-        return transfer.upload(_host(obj, dtype), engine or arguments.engine_of(None))
+        return transfer.upload(_host("asarray", obj, dtype), engine or arguments.engine_of(None))
     result = found if dtype is None else elementwise.astype(found, dtype, copy=False)
     result = transfer.move(result, engine or found._value.engine)
     if copy is False and result is not found:
@@ -129,19 +129,17 @@ def implicit(name: str, obj: Any, engine: Engine | None, dtype: DType | None = N
     found = on_a_device(obj, engine, dtype)
     if found is not None:
         return found
-    arguments.refuse_mask(name, obj)
-    host, engine = _host(obj, dtype), engine or arguments.engine_of(None)
+    host, engine = _host(name, obj, dtype), engine or arguments.engine_of(None)
     if host.shape:
         implicit_transfer(f"a host operand of {name}")
     if not engine.limits.float64 and dtype is None and not hasattr(obj, "dtype"):
         # Python's numbers ask for no precision, so they get what the device has.
-        host = _host(host, {dt.float64: dt.float32, dt.complex128: dt.complex64}.get(host.dtype))
+        host = _host(name, host, {dt.float64: dt.float32, dt.complex128: dt.complex64}.get(host.dtype))
     return transfer.upload(host, engine)
 
 
-def _host(obj: Any, dtype: DType | None) -> np.ndarray[Any, Any]:
-    with np.errstate(all="ignore"):
-        host = np.asarray(obj, dtype)
+def _host(name: str, obj: Any, dtype: DType | None) -> host_data.Host:
+    host = host_data.as_numpy(name, obj, dtype)
     return host.astype(dt.canonical(host.dtype), copy=False)
 
 
@@ -176,7 +174,10 @@ def _first_array(items: list[Any] | tuple[Any, ...]) -> Array | None:
     return None
 
 
-def _checked(name: str, shape: ShapeLike, dtype: Any, device: DeviceLike) -> tuple[Engine, Shape, DType]:
+def checked_request(
+    name: str, shape: ShapeLike, dtype: Any, device: DeviceLike
+) -> tuple[Engine, Shape, DType]:
+    """The arguments for a new array, which must fit on its device."""
     engine, extents, dtype = arguments.engine_of(device), arguments.as_shape(name, shape), dt.canonical(dtype)
     check_dtype(engine, dtype)
     nbytes, most = math.prod(extents) * dtype.itemsize, engine.limits.allocation_bytes
@@ -197,7 +198,7 @@ def empty(
     shape: ShapeLike, dtype: Any = None, order: str | None = "C", *, device: DeviceLike = None
 ) -> Array:
     """An array whose elements are yet to be written."""
-    engine, extents, dtype = _checked("empty", shape, dtype, device)
+    engine, extents, dtype = checked_request("empty", shape, dtype, device)
     memory = engine.allocate(math.prod(extents) * dtype.itemsize)
     if order is not None and arguments.is_fortran("empty", order) and len(extents) > 1:
         return own(stored(memory, dtype, extents[::-1])).T
@@ -217,12 +218,12 @@ def full(
         natural = np.asarray(fill_value).dtype if dtype is None else dtype
         return _in_order("full", _filled("full", shape, fill_value, natural, device), order)
     value = asarray(fill_value, dtype, device=device)
-    _, extents, dtype = _checked("full", shape, value.dtype, value.device)
+    _, extents, dtype = checked_request("full", shape, value.dtype, value.device)
     return _in_order("full", elementwise.converted(views.broadcast_to(value, extents), dtype), order)
 
 
 def _filled(name: str, shape: ShapeLike, number: Any, dtype: Any, device: DeviceLike) -> Array:
-    engine, extents, dtype = _checked(name, shape, dtype, device)
+    engine, extents, dtype = checked_request(name, shape, dtype, device)
     return own(pending(engine, cast(dtype), (elementwise.constant(number, dtype),), dtype, extents))
 
 
@@ -286,7 +287,7 @@ def ones_like(
 
 def iota(shape: ShapeLike, dtype: Any, device: DeviceLike) -> Array:
     """An array in which each element is its own position in C order."""
-    engine, extents, dtype = _checked("arange", shape, dtype, device)
+    engine, extents, dtype = checked_request("arange", shape, dtype, device)
     return own(pending(engine, Special.IOTA, (), dtype, extents))
 
 
@@ -306,8 +307,10 @@ def arange(
     exact = all(isinstance(x, int) for x in given)
     if not exact and not math.isfinite((stop - start) / step):
         raise ValueError(f"arange: there is no finite number of steps of {step} from {start} to {stop}")
-    dtype = dt.canonical((dt.int64 if exact else dt.float64) if dtype is None else dtype)
     count = max(-((start - stop) // step) if exact else math.ceil((stop - start) / step), 0)
+    if exact and count and dtype is None and start + (count - 1) * step not in dt.integer_range(dt.int64):
+        raise OverflowError(f"arange: the numbers from {start} to {stop} do not fit int64. Pass a dtype.")
+    dtype = dt.canonical((dt.int64 if exact else dt.float64) if dtype is None else dtype)
     if count <= 1:
         return full(count, start if count else 0, dtype, device=device)
 
@@ -359,7 +362,7 @@ def linspace(
 
 def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """An `N` by `M` matrix with ones on the `k`-th diagonal and zeros elsewhere."""
-    _, (rows, columns), dtype = _checked("eye", (N, N if M is None else M), dtype, device)
+    _, (rows, columns), dtype = checked_request("eye", (N, N if M is None else M), dtype, device)
     return elementwise.converted(
         iota(columns, dt.int64, device) - iota((rows, 1), dt.int64, device) == k, dtype
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import arguments, creation, recording, slopes, transfer
+from fusile._array import arguments, creation, host_data, recording, slopes, transfer
 from fusile._array.arguments import DeviceLike
 from fusile._array.array import Array, Mode, own
 from fusile._compiler import ops
@@ -85,8 +85,7 @@ def _adopt(name: str, x: Any, engine: Engine | None) -> Any:
     if isinstance(x, Array | np.generic):
         return x
     if isinstance(x, bool) or (isinstance(x, np.ndarray) and not x.shape):
-        arguments.refuse_mask(name, x)
-        return np.asarray(x)[()]
+        return host_data.as_numpy(name, x)[()]
     if isinstance(x, int):
         return int(x)
     if isinstance(x, float):

@@ -13,7 +13,7 @@ from fusile import _dtypes as dt
 from fusile._algorithms import addressing
 from fusile._algorithms.addressing import Advance, Bounds, Gather
 from fusile._algorithms.groups import position_type
-from fusile._array import arguments, creation, recording, scattering
+from fusile._array import arguments, creation, host_data, recording, scattering
 from fusile._array.array import Array, own
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import locate, pending
@@ -90,7 +90,7 @@ def as_positions(name: str, given: Any, engine: Engine) -> Array | np.ndarray[An
     found = given if type(given) is Array else creation.on_a_device(given, engine)
     if found is not None:
         return creation.operand(name, found, engine)
-    host = np.asarray(given)
+    host = host_data.as_numpy(name, given)
     return host if host.size or isinstance(given, np.ndarray) else host.astype(np.int64)
 
 

@@ -87,20 +87,26 @@ def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Array:
     counts = _integers("repeat", repeats, x)
     if counts.ndim > 1 or counts.size not in (1, extent):
         raise ValueError(f"repeat: counts of shape {counts.shape} do not match an axis of {extent} elements")
-    least = total = 0
-    if counts.size and isinstance(counts, Array):
-        summary = joining.stack([counts.min().astype(dt.int64), counts.sum(dtype=dt.int64)])
-        least, total = transfer.peek(summary, "repeat").tolist()
-    elif counts.size:
-        least, total = int(counts.min()), int(counts.sum())
+    least, total = _least_and_total(counts) if counts.size else (0, 0)
     if least < 0:
         raise ValueError(f"repeat: a count, {least}, is negative")
+    arguments.check_size("repeat", (*before, total * extent if counts.size == 1 else total, *after))
     if counts.size == 1:
         spread = views.broadcast_to(views.expand_dims(x, along + 1), (*before, extent, total, *after))
         return spread.copy().reshape((*before, extent * total, *after))
     ends = scans.scan("add", creation.operand("repeat", counts, x._value.engine), 0, dt.int64)
     sources = searching.searchsorted(ends, creation.iota(total, dt.int64, x.device), side="right")
     return selection.take(x, sources, along)
+
+
+def _least_and_total(counts: Array | np.ndarray[Any, Any]) -> tuple[int, int]:
+    """The halves of the counts are summed apart, so that the total cannot wrap."""
+    wide = counts.astype(dt.uint64)
+    found: Any = [counts.min().astype(dt.uint64), (wide >> 32).sum(), (wide & 0xFFFFFFFF).sum()]
+    if isinstance(counts, Array):
+        found = transfer.peek(joining.stack(found), "repeat")
+    least = found[0].astype(counts.dtype)
+    return int(least), (int(found[1]) << 32) + int(found[2])
 
 
 def _beside(name: str, x: Any, other: Any) -> Array:

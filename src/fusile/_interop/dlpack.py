@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fusile import _dtypes as dt
 from fusile import _runtime
-from fusile._array import arguments, creation, recording, transfer
+from fusile._array import arguments, creation, host_data, recording, transfer
 from fusile._array.arguments import DeviceLike
 from fusile._array.array import Array
 from fusile._fusion.layout import Shape
@@ -54,6 +54,7 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
 
     Another `device` takes a copy. `copy=True` always makes one, and with `copy=False` it is a `BufferError`.
     """
+    host_data.refuse_mask("from_dlpack", x)
     found = x[...] if type(x) is Array else _borrow(x, may_copy=copy is not False)
     if device is not None and _runtime.device(device) is not found.device:
         if copy is False:

@@ -1,9 +1,9 @@
-"""What belongs to the host: files, iterables and settings. NumPy does the work, and arrays are moved."""
+"""What belongs to the host: buffers, iterables and settings. NumPy does the work, and arrays are moved."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, ContextDecorator, nullcontext
+from contextlib import ContextDecorator, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,10 @@ from numpy import get_printoptions, printoptions, set_printoptions
 from fusile._array import Array
 from fusile._array.arguments import DeviceLike
 from fusile._array.creation import asarray
-from fusile._array.transfer import to_numpy
 
 __all__ = [
-    "errstate", "frombuffer", "fromiter", "genfromtxt", "get_printoptions", "geterr", "load", "loadtxt",
-    "printoptions", "save", "savetxt", "savez", "savez_compressed", "set_printoptions", "seterr",
+    "errstate", "frombuffer", "fromiter", "get_printoptions", "geterr", "printoptions", "set_printoptions",
+    "seterr",
 ]  # fmt: skip
 
 
@@ -30,59 +29,6 @@ def frombuffer(
 ) -> Array:
     """A vector that is a copy of the bytes in a buffer."""
     return asarray(np.frombuffer(buffer, dtype, count, offset), device=device)
-
-
-def save(file: Any, arr: Any) -> None:
-    """Writes an array to a .npy file."""
-    np.save(file, to_numpy(arr), allow_pickle=False)
-
-
-def savez(file: Any, *args: Any, **kwds: Any) -> None:
-    """Writes arrays to a .npz file, under their keywords."""
-    np.savez(file, *to_numpy(args), allow_pickle=False, **to_numpy(kwds))
-
-
-def savez_compressed(file: Any, *args: Any, **kwds: Any) -> None:
-    """`savez` with compression."""
-    np.savez_compressed(file, *to_numpy(args), allow_pickle=False, **to_numpy(kwds))
-
-
-def load(file: Any, *, device: DeviceLike = None) -> Any:
-    """The array in a .npy file, or a dictionary of those in a .npz file."""
-    found = np.load(file)
-    if isinstance(found, np.ndarray):
-        return asarray(found, device=device)
-    with found:
-        return _Archive({name: asarray(x, device=device) for name, x in found.items()})
-
-
-class _Archive(dict[str, Array], AbstractContextManager["_Archive"]):
-    """The arrays of a .npz file. It is closed already, but programs treat it as NumPy's open one."""
-
-    @property
-    def files(self) -> list[str]:
-        return list(self)
-
-    def close(self) -> None:
-        pass
-
-    def __exit__(self, *exception: object) -> None:
-        pass
-
-
-def savetxt(fname: Any, X: Any, *args: Any, **kwargs: Any) -> None:
-    """Writes a vector or a matrix as text. The further arguments are those of `numpy.savetxt`."""
-    np.savetxt(fname, to_numpy(X), *args, **kwargs)
-
-
-def loadtxt(fname: Any, *args: Any, device: DeviceLike = None, **kwargs: Any) -> Array:
-    """The numbers in a text file. The further arguments are those of `numpy.loadtxt`."""
-    return asarray(np.loadtxt(fname, *args, **kwargs), device=device)
-
-
-def genfromtxt(fname: Any, *args: Any, device: DeviceLike = None, **kwargs: Any) -> Array:
-    """The numbers in a text file with gaps. The further arguments are those of `numpy.genfromtxt`."""
-    return asarray(np.genfromtxt(fname, *args, **kwargs), device=device)
 
 
 def geterr() -> dict[str, str]:

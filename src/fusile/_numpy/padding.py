@@ -49,8 +49,10 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Ar
     if unknown := kwargs.keys() - {keyword}:
         raise ValueError(f"pad: mode {mode!r} does not take {', '.join(sorted(unknown))}")
     widths, options = _widths(pad_width, x.ndim), _pairs(kwargs.get(keyword or "", default), x.ndim)
+    shape = [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
+    creation.checked_request("pad", shape, x.dtype, x.device)
     if mode in ("constant", "empty") and x.ndim and all(v is options[0][0] for pair in options for v in pair):
-        return _framed(x, widths, options[0][0])
+        return _framed(x, shape, widths, options[0][0])
 
     result = x
     for axis, ((before, after), (first, last)) in enumerate(zip(widths, options, strict=True)):
@@ -67,9 +69,8 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Ar
     return x.copy() if result is x else result
 
 
-def _framed(x: Array, widths: list[tuple[int, int]], value: Any) -> Array:
+def _framed(x: Array, shape: list[int], widths: list[tuple[int, int]], value: Any) -> Array:
     """Two launches, however many axes there are."""
-    shape = [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
     result = creation.full_like(x, value, shape=shape)
     result[tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, widths, strict=True))] = x
     return result

@@ -19,6 +19,7 @@ import safetensors.numpy
 
 import fusile as fs
 from fusile import Array, _trees, tree
+from fusile._array.host_data import refuse_mask
 from fusile._files import replacing
 from fusile.nn._module import Module
 from fusile.nn._operands import is_array, is_floating
@@ -52,6 +53,7 @@ def save(path: _Path, tree: Any) -> None:
         elif leaf.dtype == fs.complex128 or not (is_floating(leaf) or leaf.dtype.kind in "biu"):
             raise TypeError(f"cannot save {name!r} to {os.fspath(path)}: safetensors has no {leaf.dtype}")
         else:
+            refuse_mask(f"saving {name!r}", leaf)
             stored[name] = leaf
 
     hosts = {name: np.asarray(host, order="C") for name, host in fs.to_numpy(stored).items()}

@@ -12,7 +12,7 @@ import numpy as np
 import fusile as fs
 from fusile import _dtypes as dt
 from fusile._algorithms import samplers
-from fusile._array import Array, arguments, assignment
+from fusile._array import Array, arguments, assignment, host_data
 from fusile._array.views import as_scalar
 from fusile._integers import power_above
 from fusile.random._draws import (
@@ -327,7 +327,7 @@ def _whole(value: Any) -> Any:
     if type(value) is not Array:
         if not np.ndim(value):
             return int(value)
-        value = np.asarray(value)
+        value = host_data.as_numpy("random", value)
     return value if value.dtype.kind in "iu" else value.astype(dt.int64)
 
 

@@ -18,7 +18,7 @@ from fusile import _dtypes as dt
 from fusile._algorithms import portable
 from fusile._algorithms.groups import position_type
 from fusile._algorithms.philox import Sample
-from fusile._array import Array, arguments, creation, recording
+from fusile._array import Array, arguments, creation, host_data, recording
 from fusile._array.array import own
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
@@ -133,7 +133,7 @@ def number(value: Any, dtype: DType = dt.float64) -> Any:
     if isinstance(value, int | float):
         return float(value)
     found: Any = value if type(value) is Array else creation.on_a_device(value, None)
-    found = np.asarray(value) if found is None else found
+    found = host_data.as_numpy("random", value) if found is None else found
     if found.dtype.kind == "c":
         raise TypeError(f"a distribution's parameters must be real, not {found.dtype}")
     return found.astype(dtype, copy=False) if found.shape or type(found) is Array else float(found)

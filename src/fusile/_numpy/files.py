@@ -1,0 +1,176 @@
+"""NumPy's file formats. NumPy reads and writes them, and a save replaces its file atomically."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import gzip
+import lzma
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from fusile import _dtypes as dt
+from fusile._array import Array, host_data
+from fusile._array.arguments import DeviceLike
+from fusile._array.creation import asarray
+from fusile._array.host_data import Host
+from fusile._array.transfer import to_numpy
+from fusile._files import replacing
+
+__all__ = ["genfromtxt", "load", "loadtxt", "save", "savetxt", "savez", "savez_compressed"]
+
+#: How a .npy file of bfloat16 begins its header. NumPy reads it as raw bytes, which it would write as "|V2".
+_BFLOAT16_HEADER = b"{'descr': '<V2'"
+
+_COMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": lambda file: gzip.GzipFile("", "wb", fileobj=file),
+    ".bz2": partial(bz2.open, mode="wb"),
+    ".xz": partial(lzma.open, mode="wb"),
+    ".lzma": partial(lzma.open, mode="wb"),
+}
+
+
+def save(file: Any, arr: Any) -> None:
+    """Writes an array to a .npy file."""
+    host = _storable("save", arr)
+    with _writing(file, ".npy") as stream:
+        np.save(stream, host)
+
+
+def savez(file: Any, *args: Any, **kwds: Any) -> None:
+    """Writes arrays to a .npz file, under their keywords."""
+    _save_archive(np.savez, file, args, kwds)
+
+
+def savez_compressed(file: Any, *args: Any, **kwds: Any) -> None:
+    """`savez` with compression."""
+    _save_archive(np.savez_compressed, file, args, kwds)
+
+
+def _save_archive(write: Callable[..., None], file: Any, args: Any, kwds: dict[str, Any]) -> None:
+    args, kwds = to_numpy((args, kwds))
+    unnamed = [_storable(write.__name__, x) for x in args]
+    named = {key: _storable(f"{write.__name__} of {key!r}", x) for key, x in kwds.items()}
+    with _writing(file, ".npz") as stream:
+        write(stream, *unnamed, allow_pickle=False, **named)
+
+
+def _storable(name: str, value: Any) -> Host:
+    """The value as a NumPy array that `load` can give back."""
+    host = host_data.as_numpy(name, to_numpy(value))
+    if host.dtype.hasobject:
+        raise ValueError(
+            f"{name}: a {type(value).__name__} of Python objects cannot be saved. Use fs.nn.save for a tree."
+        )
+    if host.dtype != dt.bfloat16 and descr_to_dtype(dtype_to_descr(host.dtype)) != host.dtype:
+        raise TypeError(f"{name}: NumPy's format has no name for {host.dtype}. Convert it with astype.")
+    return host
+
+
+def _writing(file: Any, suffix: str) -> AbstractContextManager[Any]:
+    if hasattr(file, "write"):
+        return nullcontext(file)
+    return replacing(os.fspath(file).removesuffix(suffix) + suffix)
+
+
+def load(file: Any, *, device: DeviceLike = None) -> Any:
+    """The array in a .npy file, or a dictionary of those in a .npz file.
+
+    Strings, dates and records cannot live on a device, so they come as NumPy arrays.
+    """
+    with nullcontext(file) if hasattr(file, "read") else open(file, "rb") as stream:
+        is_bfloat16 = _holds_bfloat16(stream)
+        found = np.load(stream)
+        if isinstance(found, np.ndarray):
+            return _placed(found.view(dt.bfloat16) if is_bfloat16 else found, device)
+        with found:
+            archive = _Archive()
+            for member in found.zip.namelist():
+                with found.zip.open(member) as part:
+                    archive[member.removesuffix(".npy")] = load(part, device=device)
+            return archive
+
+
+def _holds_bfloat16(stream: IO[bytes]) -> bool:
+    start = stream.tell()
+    head = stream.read(32)
+    stream.seek(start)
+    return head.startswith(np.lib.format.MAGIC_PREFIX) and _BFLOAT16_HEADER in head
+
+
+def _placed(host: Host, device: DeviceLike) -> Any:
+    return (
+        asarray(host, device=device) if host.dtype in dt.ALL or host.dtype.newbyteorder() in dt.ALL else host
+    )
+
+
+class _Archive(dict[str, Array], AbstractContextManager["_Archive"]):
+    """The arrays of a .npz file. It is closed already, but programs treat it as NumPy's open one."""
+
+    @property
+    def files(self) -> list[str]:
+        return list(self)
+
+    def close(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+def savetxt(fname: Any, X: Any, *args: Any, **kwargs: Any) -> None:
+    """Writes a vector or a matrix as text. The further arguments are those of `numpy.savetxt`."""
+    host = host_data.as_numpy("savetxt", to_numpy(X))
+    if hasattr(fname, "write"):
+        np.savetxt(fname, host, *args, **kwargs)
+        return
+    compressor = _COMPRESSORS.get(os.path.splitext(fname)[1], nullcontext)
+    with replacing(fname) as file, compressor(file) as stream:
+        text = codecs.getwriter(kwargs.get("encoding") or "utf-8")(stream)
+        np.savetxt(text, host, *args, **kwargs)
+
+
+def loadtxt(fname: Any, *args: Any, device: DeviceLike = None, **kwargs: Any) -> Any:
+    """The numbers in a text file. The further arguments are those of `numpy.loadtxt`.
+
+    Columns of several dtypes need `unpack=True`, and come as a list. A column of text is a NumPy array.
+    """
+    return _read_text(np.loadtxt, fname, args, kwargs, device)
+
+
+def genfromtxt(fname: Any, *args: Any, device: DeviceLike = None, **kwargs: Any) -> Any:
+    """`loadtxt` for a file with gaps. The further arguments are those of `numpy.genfromtxt`."""
+    return _read_text(np.genfromtxt, fname, args, kwargs, device)
+
+
+def _read_text(read: Callable[..., Any], source: Any, args: Any, options: Any, device: DeviceLike) -> Any:
+    # Spreadsheets begin a file with a byte order mark, for which `genfromtxt` would give NaN.
+    if not isinstance(source, str | os.PathLike):
+        source = _without_byte_order_mark(source)
+    elif codecs.lookup(options.get("encoding") or "utf-8").name == "utf-8":
+        options["encoding"] = "utf-8-sig"
+    found = read(source, *args, **options)
+    parts = found if isinstance(found, list) else [found]
+    if any(part.dtype.names for part in parts):
+        raise TypeError(
+            f"{read.__name__}: a Fusile array cannot hold the records {parts[0].dtype}. "
+            "Pass unpack=True for an array of each column."
+        )
+    if any(np.ma.is_masked(part) for part in parts):
+        raise TypeError(
+            f"{read.__name__}: values are missing, and a Fusile array has no mask. "
+            f"Read the file with numpy.{read.__name__}, and pass the result's .filled(value) to fs.asarray."
+        )
+    placed = [_placed(part, device) for part in parts]
+    return placed if isinstance(found, list) else placed[0]
+
+
+def _without_byte_order_mark(lines: Iterable[Any]) -> Iterator[Any]:
+    for line in lines:
+        yield line.removeprefix(codecs.BOM_UTF8 if isinstance(line, bytes) else "\ufeff")
