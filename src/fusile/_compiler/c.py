@@ -318,6 +318,8 @@ class _Printer:
             case "popcount":
                 unsigned = self.cast(args[0], dt.WORDS[dtype.itemsize])
                 return f"{self.dialect.function(primitive, dtype)}({unsigned})"
+            case "conceal":
+                primitive += str({2: 16, 8: 64}.get(dtype.itemsize, 32))
             case "fma" | "mulhi":
                 return self.call(primitive, args)
         return f"{self.dialect.helper(primitive)}({', '.join([first, *rest])})"

@@ -8,7 +8,7 @@ from math import prod
 from typing import ClassVar
 
 from fusile import _dtypes as dt
-from fusile._compiler import c_halves, flow, ir
+from fusile._compiler import c_halves, c_negations, flow, ir
 from fusile._compiler.text import Names
 from fusile._dtypes import DType
 
@@ -29,7 +29,28 @@ _TYPES = {
 
 _ROUND_TO_BFLOAT = "x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16"
 
+#: For each width: the type, and PTX that moves its bytes to where they are. See `c_negations`.
+_CONCEALING = {
+    "conceal16": ("short", "h", "{.reg .b32 w; mov.b32 w, {%0, %0}; prmt.b32 w, w, 0, 0x3210; mov.b32 {%0, _}, w;}"),
+    "conceal32": ("int", "r", "prmt.b32 %0, %0, 0, 0x3210;"),
+    "conceal64": ("long", "l", "{.reg .b32 w, v; mov.b64 {w, v}, %0; prmt.b32 w, w, 0, 0x3210; mov.b64 %0, {w, v};}"),
+}  # fmt: skip
+
+# In global memory, PTX's `atom.add.f32` flushes subnormal operands and results to zero. From 2 ** -100 on,
+# a term is too large to notice a subnormal, and too coarse to leave one when it cancels.
+_FLUSHING_IS_HARMLESS = "!(fabs(x) < 7.9e-31f)"
+
 _CUDA_HELPERS = {
+    "add_to_global_float": f"""\
+static __device__ inline float add_to_global_float(float *address, float x) {{
+    if ({_FLUSHING_IS_HARMLESS}) return atomicAdd(address, x);
+    uint expected, sum, found = *(volatile uint *)address;
+    do {{
+        expected = found;
+        sum = __float_as_uint(__uint_as_float(expected) + x);
+    }} while (sum != expected && (found = atomicCAS((uint *)address, expected, sum)) != expected);
+    return __uint_as_float(found);
+}}""",
     "float_to_half": """\
 static __device__ inline ushort float_to_half(float x) {
     ushort bits;
@@ -81,6 +102,9 @@ static __device__ inline float rough_tanh(float x) {
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(power + 1));
     return fabsf(x) < 0.01f ? x : fmaf(-2, reciprocal, 1);
 }""",
+    # A kernel that is launched early may touch no memory before this. PTX: the wait ends when the earlier
+    # grids have completed, and all their memory operations are performed and visible to this one. Every early
+    # kernel begins with it, so the order carries on to the grids before those.
     "await_earlier_kernels": """\
 static __device__ inline void await_earlier_kernels() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -91,12 +115,13 @@ template <typename T> static __device__ inline T peek(T *own, uint group) {
     asm("mapa.u64 %0, %1, %2;" : "=l"(other) : "l"(own), "r"(group));
     return *other;
 }""",
-    # Unless it is relaxed, arriving releases global memory too, with a fence across the whole GPU.
+    # PTX: accesses before a releasing arrival are performed before those after the acquiring wait, in the
+    # whole cluster. That has to cover reads of another group's memory, which that group may then overwrite or
+    # give up. A relaxed arrival orders nothing, and a fence restricted to `shared::cta` only the group's own.
     "sync_cluster": """\
 static __device__ inline void sync_cluster() {
-    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+    asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
+    asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory");
 }""",
 }
 
@@ -128,6 +153,8 @@ static __device__ inline ushort bfloat_{_op}(ushort x, ushort y) {{
 #endif
 }}"""
 
+_ON_NVIDIA = "#ifdef cl_nv_pragma_unroll"
+
 _OPENCL_HELPERS = {
     "float_to_half": """\
 ushort float_to_half(float x) {
@@ -150,24 +177,30 @@ float bfloat_to_float(ushort bits) {
 }""",
 }
 
+for _name, (_type, _constraint, _ptx) in _CONCEALING.items():
+    _body = f'    __asm__("{_ptx}" : "+{_constraint}"(x));'
+    _CUDA_HELPERS[_name] = f"static __device__ inline {_type} {_name}({_type} x) {{\n{_body}\n    return x;\n}}"
+    _OPENCL_HELPERS[_name] = f"{_type} {_name}({_type} x) {{\n{_ON_NVIDIA}\n{_body}\n#endif\n    return x;\n}}"
+
 _SWAP_UNTIL_ADDED = """\
     volatile {space} {word} *bits = (volatile {space} {word} *)address;
-    {word} expected, found = *bits;
+    {word} expected, sum, found = *bits;
     do {{
         expected = found;
-        found = {prefix}_cmpxchg(bits, expected, as_{word}(as_{real}(expected) + x));
-    }} while (found != expected);
+        sum = as_{word}(as_{real}(expected) + x);
+    }} while (sum != expected && (found = {prefix}_cmpxchg(bits, expected, sum)) != expected);
     return as_{real}(found);"""
 
 # NVIDIA has the instruction but no extension for it, and under contention the loop is far slower.
-_NVIDIA_ATOMIC_ADD = """\
-#ifdef cl_nv_pragma_unroll
-    float old;
-    __asm__ volatile("atom.global.add.f32 %0, [%1], %2;" : "=f"(old) : "l"(address), "f"(x) : "memory");
-    return old;
-#else
-{portable}
-#endif"""
+_NVIDIA_ATOMIC_ADD = f"""\
+{_ON_NVIDIA}
+    if ({_FLUSHING_IS_HARMLESS}) {{
+        float old;
+        __asm__ volatile("atom.global.add.f32 %0, [%1], %2;" : "=f"(old) : "l"(address), "f"(x) : "memory");
+        return old;
+    }}
+#endif
+"""
 
 
 class Dialect(ABC):
@@ -194,7 +227,7 @@ class Dialect(ABC):
 
     def adapted(self, body: Sequence[ir.Statement]) -> Sequence[ir.Statement]:
         """The same computation, using the helpers that only this dialect has."""
-        return body
+        return c_negations.concealed(body)
 
     def starts_early(self, kernel: ir.Kernel) -> bool:
         """Whether the kernel may be launched while the one before it ends, and so must wait for it."""
@@ -235,7 +268,9 @@ class Cuda(Dialect):
     long = "ll"
     restrict = "__restrict__"
     shared = "__shared__ __align__(16)"
+    #: CUDA: the group's earlier accesses, to shared and global memory, are visible to all of it afterwards.
     barrier = "__syncthreads();"
+    #: It only steers the compiler. No result depends on it.
     fence = 'asm volatile("" ::: "memory");'
     # The assembler drops a loop with no effect, even around an empty `asm`. This ticks a profiler's counter.
     keep_loop: ClassVar[tuple[str, ...]] = ('asm volatile("pmevent 0;");',)
@@ -256,7 +291,7 @@ class Cuda(Dialect):
         return super().helper(name)
 
     def adapted(self, body: Sequence[ir.Statement]) -> Sequence[ir.Statement]:
-        return c_halves.narrowed(body)
+        return super().adapted(c_halves.narrowed(body))
 
     def signature(self, kernel: ir.Kernel, entry: str, buffers: list[str], names: Names) -> list[str]:
         scalars = [f"{self.type(scalar.dtype)} {names[scalar]}" for scalar in kernel.scalars]
@@ -284,6 +319,8 @@ class Cuda(Dialect):
         return f"{name}f" if dtype is dt.float32 else name
 
     def atomic(self, kind: str, dtype: DType, space: str) -> str:
+        if (kind, dtype, space) == ("add", dt.float32, "global"):
+            return self.helper("add_to_global_float")
         return "atomic" + {"exchange": "Exch", "cas": "CAS"}.get(kind, kind.title())
 
     def position(self, kind: str, axis: int) -> str:
@@ -313,6 +350,7 @@ class OpenCL(Dialect):
     long = "l"
     restrict = "restrict"
     shared = "__local __attribute__((aligned(16)))"
+    #: OpenCL: a barrier orders the group's accesses only in the address spaces that its flags name.
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
     fence = ";"  # OpenCL has none that costs nothing
     # C lets no compiler assume that `for (;;)` ends, but NVIDIA's has the same assembler as CUDA.
@@ -369,7 +407,7 @@ class OpenCL(Dialect):
         )
         body = _SWAP_UNTIL_ADDED.format(space=qualifier, word=word, real=real, prefix=prefix)
         if dtype is dt.float32 and space == "global":
-            body = _NVIDIA_ATOMIC_ADD.format(portable=body)
+            body = _NVIDIA_ATOMIC_ADD + body
         name = f"add_to_{space}_{real}"
         self.preamble[f"{real} {name}({qualifier} {real} *address, {real} x) {{\n{body}\n}}"] = None
         return name

@@ -169,7 +169,7 @@ class Peek:
 class Barrier:
     """Waits for the whole group, and orders its accesses to shared and global memory."""
 
-    cluster: bool = False  #: it waits for the whole cluster instead, and orders shared memory only
+    cluster: bool = False  #: it does so for the whole cluster
 
 
 @dataclass(eq=False, slots=True)

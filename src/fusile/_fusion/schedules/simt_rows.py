@@ -247,7 +247,10 @@ class RowKernel:
         return state
 
     def _publish(self, state: Sequence[Scalar], at: Scalar, length: int) -> list[Pointer]:
-        """Two sets of buffers take turns, so that a barrier lies between reading one and writing it again."""
+        """Two sets of buffers take turns, so that a barrier lies between reading one and writing it again.
+
+        That barrier orders the reads of the whole group or cluster before the next writes.
+        """
         self.turn ^= 1
         buffers = []
         for number, part in enumerate(state):

@@ -64,7 +64,8 @@ static int cuda_launch(Queue *base, const Launch *launch) {
     /* CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE, CU_LAUNCH_PARAM_END */
     void *extra[] = {(void *)1, arguments, (void *)2, &size, NULL};
     /* An early start saves a microsecond between two kernels. No kernel asks for its successor before it ends,
-     * since groups that only wait would take multiprocessors from other streams. */
+     * since groups that only wait would take multiprocessors from other streams. CUDA gives an early kernel no view
+     * of its predecessor's writes until `griddepcontrol.wait`, so only kernels that begin with that are tagged. */
     static const Attribute early = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
     uintptr_t tagged = (uintptr_t)launch->function;
     Configuration configuration = {
