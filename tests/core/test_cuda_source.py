@@ -1,11 +1,13 @@
 """The kernels that an H100 would get for both benchmark tables compile with NVRTC. No GPU is needed."""
 
+import re
 import sys
 from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+from negations import PATTERNS
 
 import fusile as fs
 from fusile._dtypes import ALL
@@ -119,3 +121,20 @@ def test_many_kinds_of_reduction_down_long_columns_fit_shared_memory(toolchain, 
     found = [z, abs(z).argmax(0), (z.real > 3).sum(0), z.real.astype("f8").max(0), fs.isnan(x).any(0)]
     for kernel in kernels_for([*found, z.real.astype(y.dtype).max(0), z.real.astype("i2").max(0)]):
         assert toolchain.compile(toolchain.translate(kernel))[:4] == b"\x7fELF"
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int32"])
+@pytest.mark.parametrize("name", [name for name in PATTERNS if name != "running maximum"])  # which is no plan
+def test_the_assembler_is_shown_no_negation_that_it_would_get_wrong(toolchain, name, dtype):
+    operands = [fs.empty((300, 64), dtype, device="cpu") for _ in range(3)]
+    for kernel in kernels_for(PATTERNS[name](fs, *operands)):
+        ptx = toolchain.assembly(toolchain.translate(kernel))
+        for bits, register in re.findall(r"(?:neg|abs)\.s(16|32)\s+(%\w+)", ptx):
+            harmful = r"(?:min|max)\.s32" if bits == "32" else r"(?:min|max|setp|cvt|shr|div|rem)\S*"
+            assert not re.search(rf"{harmful}\s+%\w+,[^;]*{register}\b", ptx)
+
+
+def test_a_cluster_barrier_orders_all_that_came_before_it(toolchain):
+    (kernel,) = kernels_of_case("softmax_50257")
+    ptx = toolchain.assembly(toolchain.translate(kernel))
+    assert set(re.findall(r"barrier\.cluster\.(\w+\.\w+)", ptx)) == {"arrive.release", "wait.acquire"}

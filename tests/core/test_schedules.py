@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from checks import assert_close, assert_same, launches, pair
+from checks import assert_close, assert_same, draw, launches, pair
 from thinning import thin
 
 import fusile as fs
@@ -180,6 +180,22 @@ def test_a_few_rows_that_only_a_cluster_holds(device, length, dtype):
     expected = [lowered, host.argmax(-1), lowered.argmin(-1), (lowered + 1).max(-1)]
     for each, wanted in zip(found, expected, strict=True):
         assert_same(each, wanted)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(1, 37_625), (5, 40_002), (16, 65_536)], ids=str)
+def test_many_reductions_of_a_long_row_share_their_exchange_buffers(device, shape, dtype):
+    """Each group of a cluster writes its buffers again while the others may still be reading them."""
+    thin(device, keep=(shape[0], dtype) == (5, "float32"))
+
+    def statistics(x):
+        return [x.sum(-1), (x * x).sum(-1), abs(x).sum(-1), (x + 7).sum(-1), centred(x).sum(-1)]
+
+    host = draw(shape, "int32").astype(dtype)
+    x = fs.asarray(host)
+    for _ in range(10):
+        for found, expected in zip(fs.to_numpy(statistics(x)), statistics(host), strict=True):
+            assert_same(found, expected)
 
 
 @pytest.mark.parametrize("side", [16, 256, 2048])

@@ -29,12 +29,13 @@ _TYPES = {
 
 _ROUND_TO_BFLOAT = "x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16"
 
-#: For each width: the type, and PTX that moves its bytes to where they are. See `c_negations`.
+#: For each width: the type, its kind of register, and PTX that leaves each byte in place. See `c_negations`.
+_STAY = "prmt.b32 w, w, 0, 0x3210;"
 _CONCEALING = {
-    "conceal16": ("short", "h", "{.reg .b32 w; mov.b32 w, {%0, %0}; prmt.b32 w, w, 0, 0x3210; mov.b32 {%0, _}, w;}"),
-    "conceal32": ("int", "r", "prmt.b32 %0, %0, 0, 0x3210;"),
-    "conceal64": ("long", "l", "{.reg .b32 w, v; mov.b64 {w, v}, %0; prmt.b32 w, w, 0, 0x3210; mov.b64 %0, {w, v};}"),
-}  # fmt: skip
+    "conceal16": ("short", "h", "{.reg .b32 w; mov.b32 w, {%1, %1}; " + _STAY + " mov.b32 {%0, _}, w;}"),
+    "conceal32": ("int", "r", "prmt.b32 %0, %1, 0, 0x3210;"),
+    "conceal64": ("long", "l", "{.reg .b32 w, v; mov.b64 {w, v}, %1; " + _STAY + " mov.b64 %0, {w, v};}"),
+}
 
 # In global memory, PTX's `atom.add.f32` flushes subnormal operands and results to zero. From 2 ** -100 on,
 # a term is too large to notice a subnormal, and too coarse to leave one when it cancels.
@@ -178,9 +179,13 @@ float bfloat_to_float(ushort bits) {
 }
 
 for _name, (_type, _constraint, _ptx) in _CONCEALING.items():
-    _body = f'    __asm__("{_ptx}" : "+{_constraint}"(x));'
-    _CUDA_HELPERS[_name] = f"static __device__ inline {_type} {_name}({_type} x) {{\n{_body}\n    return x;\n}}"
-    _OPENCL_HELPERS[_name] = f"{_type} {_name}({_type} x) {{\n{_ON_NVIDIA}\n{_body}\n#endif\n    return x;\n}}"
+    _body = f'("{_ptx}" : "={_constraint}"(x) : "{_constraint}"(x));'
+    _CUDA_HELPERS[_name] = (
+        f"static __device__ inline {_type} {_name}({_type} x) {{\n    asm{_body}\n    return x;\n}}"
+    )
+    _OPENCL_HELPERS[_name] = (
+        f"{_type} {_name}({_type} x) {{\n{_ON_NVIDIA}\n    __asm__{_body}\n#endif\n    return x;\n}}"
+    )
 
 _SWAP_UNTIL_ADDED = """\
     volatile {space} {word} *bits = (volatile {space} {word} *)address;

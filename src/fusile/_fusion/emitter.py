@@ -192,7 +192,8 @@ class Emitter:
         shift = self._argument(f"shift{name}", unsigned, lambda g: (divisor(g) - 1).bit_length())
         wide = n.astype(unsigned)
         quotient = b.primitive("shr", b.primitive("mulhi", wide, multiplier) + wide, shift).astype(b.index)
-        return quotient, n - quotient * self._argument(f"divisor{name}", b.index, divisor)
+        # A subtraction would count as a negation, which `c_negations` hides at the cost of an instruction.
+        return quotient, n + quotient * self._argument(f"negated{name}", b.index, lambda g: -divisor(g))
 
     def divide_by(self, n: Scalar, divisor: int) -> tuple[Scalar, Scalar]:
         """The same for a known divisor, and n below 2**32."""
