@@ -1,6 +1,8 @@
 """Sharing memory with PyTorch, CuPy and JAX. A test is skipped where its peer is missing."""
 
+import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,13 +20,6 @@ def torch(sharing_device):
     if sharing_device != "cpu" and not module.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
     return module
-
-
-@pytest.fixture
-def cuda(device):
-    if not str(device).startswith("cuda"):
-        pytest.skip("it needs a CUDA device")
-    return device
 
 
 @pytest.fixture
@@ -102,13 +97,48 @@ def test_memory_is_not_reused_under_a_consumer(cuda, torch, own_stream):
             assert total.item() == SIZE
 
 
-def test_lent_memory_comes_back(cuda, torch):
-    tensor = torch.from_dlpack(fs.ones(SIZE, fs.uint8))
-    with_it, deadline = fs.memory_stats().used, time.monotonic() + 10
-    del tensor
-    while fs.memory_stats().used > with_it - SIZE:
+def wait_until_used_is(most):
+    deadline = time.monotonic() + 10
+    while fs.memory_stats().used > most:
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+
+def test_lent_memory_comes_back(cuda, torch):
+    tensor = torch.from_dlpack(fs.ones(SIZE, fs.uint8))
+    with_it = fs.memory_stats().used
+    del tensor
+    wait_until_used_is(with_it - SIZE)
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_the_end_of_a_loan_does_not_ruin_a_capture(cuda, torch, own_stream):
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        tensor = torch.from_dlpack(fs.ones(SIZE, fs.uint8))
+    graph, count = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    with torch.cuda.graph(graph):
+        count += 1
+        with_it = fs.memory_stats().used
+        del tensor
+        wait_until_used_is(with_it - SIZE)
+        count += 1
+    graph.replay()
+    assert count.item() == 2
+
+
+def test_work_in_another_thread_does_not_ruin_a_capture(cuda, torch):
+    async def work():
+        x = fs.asarray(np.arange(SIZE + 12_345.0), device=cuda)
+        return await fs.aio.to_numpy((x * 3).max())
+
+    asyncio.run(work())
+    fs.reclaim()
+    graph, count = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    with torch.cuda.graph(graph), ThreadPoolExecutor() as pool:
+        count += 1
+        assert pool.submit(asyncio.run, work()).result() == 3 * (SIZE + 12_344)
+    graph.replay()
+    assert count.item() == 1
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, interface_of], ids=["dlpack", "interface"])

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from runtime_rig import finish_script, start_script
 
 from fusile import _dtypes as dt
 from fusile import _runtime as rt
@@ -89,3 +90,14 @@ def test_half_precision_is_accumulated_in_float32(engine):
         pytest.skip("no half-precision BLAS")
     a = np.repeat(np.array([[[64, -64]] * 8], np.float16), 8192, axis=2)  # each half alone overflows
     np.testing.assert_array_equal(multiply(engine, a, np.full((1, 16384, 8), 8, np.float16)), 0)
+
+
+def test_more_threads_than_openblas_has_room_for():
+    code = """
+        import fusile as fs
+
+        a = fs.ones((400, 400, 400), fs.float32)
+        print(float((a @ a).min()))
+    """
+    result = finish_script(start_script(code, FUSILE_DEVICE="cpu", FUSILE_NUM_THREADS=400))
+    assert (result.stdout.strip(), result.stderr) == ("400.0", "")

@@ -20,6 +20,7 @@ from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._errors import KernelIndexError
+from fusile._runtime import Limits
 
 NOWHERE = -1
 
@@ -104,8 +105,9 @@ _ATOMICS = {
 }
 
 
-def has_atomic(op: str, dtype: DType) -> bool:
-    return op == "add" if dtype in dt.COMPLEX else op in _ATOMICS and dtype.itemsize >= 4
+def has_atomic(op: str, dtype: DType, limits: Limits) -> bool:
+    known = op == "add" if dtype in dt.COMPLEX else op in _ATOMICS
+    return known and 4 <= dt.real_part(dtype).itemsize <= limits.atomic_bytes
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,10 @@ def tally_type(weights: DType | None) -> DType:
 
 
 def suits(limits: Limits, bins: int, weights: DType | None) -> bool:
-    return not limits.simt or (cooperates(limits) and bins * tally_type(weights).itemsize <= SHARED_BYTES)
+    size = tally_type(weights).itemsize
+    return not limits.simt or (
+        cooperates(limits) and bins * size <= SHARED_BYTES and size <= limits.atomic_bytes
+    )
 
 
 def tallies(

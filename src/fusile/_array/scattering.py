@@ -63,7 +63,9 @@ def update(name: str, target: Array, selection: selecting.Selection, value: Any)
         value = creation.operand(name, value, target._value.engine)
     typed = OPS[name].resolve((target.dtype, dt.bool_ if type(value) is bool else elementwise.type_of(value)))
     exact = dt.kind(typed.output) == dt.kind(target.dtype) and typed.inputs[1] is typed.output
-    atomic = exact and has_atomic("add" if name == "subtract" else name, target.dtype)
+    atomic = exact and has_atomic(
+        "add" if name == "subtract" else name, target.dtype, target._value.engine.limits
+    )
     if name in ("minimum", "maximum") and target.dtype.kind != "f":
         atomic = atomic and typed.output is target.dtype  # narrowing a value first would change its rank
     values = assignment.fitted(value, selection.shape, target, target.dtype if atomic else typed.inputs[1])
@@ -139,7 +141,9 @@ def _last_picks(shape: Shape, selection: selecting.Selection) -> Array:
     places = own(selecting.starts(selection.indices, space, c_strides(space), 0, position_type(size)))
     locate([places._value])  # once, so that a bad index is reported once
     number = creation.iota(selection.block, position_type(count), device)
-    if size > max(_SPARSE * count, _SMALL_TABLE):
+    if size > max(_SPARSE * count, _SMALL_TABLE) or not has_atomic(
+        "maximum", number.dtype, device._engine.limits
+    ):
         order, ordered = _sorted_picks(places)
         last = selecting.take(order, searching.searchsorted(ordered, places, side="right") - 1)
     else:

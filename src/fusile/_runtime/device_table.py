@@ -83,11 +83,11 @@ Device._engine = _OpenOnFirstUse()  # type: ignore[assignment]
 def devices() -> list[Device]:
     """Every device that was found. Listing them starts no driver in this process."""
     found = discovery.find_all()
-    return [_device_at(kind, index) for kind in KINDS for index in range(len(found[kind].descriptions))]
+    return [_device_at(kind, index) for kind in KINDS for index in found[kind].usable()]
 
 
 def device(name: str | Device | None = None) -> Device:
-    """The device of that name ("cuda" means "cuda:0"), or with no name the default device.
+    """The device of that name ("cuda" means the first CUDA device), or with no name the default device.
 
     The default is that of `with default_device(...)`, or else of the environment variable FUSILE_DEVICE,
     or else a CUDA GPU, an OpenCL GPU or the CPU, in that order.
@@ -129,10 +129,12 @@ def _look_up(name: str) -> Device:
     if kind not in KINDS or (colon and not number.isdecimal()):
         problem = f'"{name}" is not the name of a device: names look like "cuda:0", "opencl:0" and "cpu".'
     else:
-        index = int(number or 0)
-        descriptions, reason = _find(kind)
-        if index < len(descriptions):
+        descriptions, reason = finding = _find(kind)
+        index = int(number or min(finding.usable(), default=0))
+        if index in finding.usable():
             return _by_name.setdefault(name, _device_at(kind, index))
+        if index < len(descriptions):
+            reason = descriptions[index].problem
         problem = f'there is no device "{name}"' + (f": {reason}" if reason else ".")
     found = ", ".join(f"{each} ({each._description.model})" for each in devices())
     raise DeviceError(f"{problem}\nFound: {found}.")

@@ -22,6 +22,9 @@ class Finding(NamedTuple):
     descriptions: list[Description]
     reason: str = ""  #: why there are none, and what to install
 
+    def usable(self) -> list[int]:
+        return [index for index, each in enumerate(self.descriptions) if not each.problem]
+
 
 findings: dict[str, Finding] = {}
 started: set[str] = set()  #: the kinds whose driver this process has touched

@@ -47,6 +47,7 @@ class Limits:
     float64: bool
     blas: frozenset[DType]
     cluster: int = 1  #: groups that can wait for each other, and read each other's shared memory
+    atomic_bytes: int = 8  #: of the widest atomics
 
 
 class Matrix(NamedTuple):
@@ -88,6 +89,7 @@ class Transform(NamedTuple):
 class Description(NamedTuple):
     model: str
     gpu: bool
+    problem: str = ""  #: why it cannot be used. It keeps its place, so that the others keep their numbers
 
 
 class Discovery(Protocol):

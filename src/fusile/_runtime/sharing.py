@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from fusile._errors import DeviceError
 from fusile._runtime._native import Memory
 from fusile._runtime.backlog import Action
 from fusile._runtime.interrupts import uninterrupted
@@ -99,9 +100,12 @@ class _Loan:
 
 def _collect() -> None:
     ended = [_ended.popleft() for _ in range(len(_ended))]
-    for engine, on_any_stream in {(memory.engine, anywhere) for memory, anywhere in ended}:
-        backend: Any = engine.backend
-        backend.wait_for_foreign_work(None if on_any_stream else DEFAULT_STREAM)
+    try:
+        for engine, on_any_stream in {(memory.engine, anywhere) for memory, anywhere in ended}:
+            backend: Any = engine.backend
+            backend.wait_for_foreign_work(None if on_any_stream else DEFAULT_STREAM)
+    except (DeviceError, MemoryError):
+        _ended.extend(ended)  # the consumers may still be at work, so these wait for the next loan to end
 
 
 _loans: weakref.WeakKeyDictionary[object, _Loan] = weakref.WeakKeyDictionary()

@@ -1,7 +1,7 @@
 """The CUDA back end. A handle is a device pointer.
 
 It works in the device's primary context, which other libraries share. The current context belongs to the OS
-thread, so every method begins by setting it.
+thread and tells them which device to use, so every call to the driver is in a block that borrows it.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from fusile._backends.cuda.fourier import Fourier
 from fusile._backends.cuda.scratch import Scratch
 from fusile._backends.cuda.solver import Solver
 from fusile._backends.cuda.toolchain import CudaToolchain
+from fusile._integers import power_below
 from fusile._runtime import _native
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import Bytes, Gemm, Limits, Transform
@@ -33,8 +34,9 @@ TIMED = int(driver.CUevent_flags.CU_EVENT_DEFAULT)
 #: Without blocking synchronization, a thread that waits for the event spins.
 UNTIMED = int(driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC) | int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
-#: The largest cluster that every GPU with clusters can place.
+#: The largest cluster that a kernel may have without asking.
 PORTABLE_CLUSTER = 8
+EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 
 
 class CudaBackend:
@@ -46,8 +48,7 @@ class CudaBackend:
     def __init__(self, index: int) -> None:
         call(driver.cuInit, 0)
         device = call(driver.cuDeviceGet, index)
-        self.context = call(driver.cuDevicePrimaryCtxRetain, device)
-        self.enter()
+        self.context = _native.CudaContext(int(call(driver.cuDevicePrimaryCtxRetain, device)), index == 0)
 
         def attribute(name: str) -> int:
             key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -66,21 +67,38 @@ class CudaBackend:
             memory_bytes=memory_bytes,
             float64=True,
             blas=frozenset(DATA_TYPES),
-            cluster=PORTABLE_CLUSTER if attribute("CLUSTER_LAUNCH") else 1,
+            cluster=self._largest_cluster(attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+            if attribute("CLUSTER_LAUNCH")
+            else 1,
         )
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._architecture = 10 * major + minor
         self._toolchain: CudaToolchain | None = None
         self._loading = threading.Lock()
-        self._capturing = threading.Lock()
 
         # Unlike cuMemFree, a pool frees without waiting for the device. Its stream never has any work.
-        self._pool = _new_pool(index) if attribute("MEMORY_POOLS_SUPPORTED") else None
-        self._pool_stream = call(driver.cuStreamCreate, NON_BLOCKING)
+        with self.context:
+            self._pool = _new_pool(index) if attribute("MEMORY_POOLS_SUPPORTED") else None
+            self._pool_stream = call(driver.cuStreamCreate, NON_BLOCKING)
         self._index = index
 
-    def enter(self) -> None:
-        call(driver.cuCtxSetCurrent, self.context)
+    def _largest_cluster(self, shared_bytes: int) -> int:
+        """A small slice of a GPU holds fewer groups at once. The driver says how many for a given kernel."""
+        configuration = driver.CUlaunchConfig()
+        configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = PORTABLE_CLUSTER, 1, 1
+        configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = 1024, 1, 1
+        with self.context:
+            module = call(driver.cuModuleLoadData, EMPTY_KERNEL)
+            try:
+                kernel = call(driver.cuModuleGetFunction, module, b"empty")
+                # With all the shared memory that a group can have, no two groups share one.
+                allowance = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                call(driver.cuFuncSetAttribute, kernel, allowance, shared_bytes)
+                configuration.sharedMemBytes = shared_bytes
+                largest = call(driver.cuOccupancyMaxPotentialClusterSize, kernel, configuration)
+            finally:
+                driver.cuModuleUnload(module)
+        return power_below(min(largest, PORTABLE_CLUSTER))
 
     def versions(self) -> dict[str, str]:
         import cuda.bindings
@@ -114,80 +132,84 @@ class CudaBackend:
         return Scratch(pool, kept_bytes=self.limits.memory_bytes // 64)
 
     def new_queue(self) -> CudaQueue:
-        self.enter()
-        return CudaQueue(self, call(driver.cuStreamCreate, NON_BLOCKING))
+        with self.context:
+            return CudaQueue(self, call(driver.cuStreamCreate, NON_BLOCKING))
 
     def allocate(self, nbytes: int) -> tuple[int, int]:
-        self.enter()
-        if self._pool is None:
-            pointer = int(call(driver.cuMemAlloc, nbytes))
-        else:
-            pointer = int(call(driver.cuMemAllocFromPoolAsync, nbytes, self._pool, self._pool_stream))
-            call(driver.cuStreamSynchronize, self._pool_stream)  # now every stream may use it
-        return pointer, pointer
+        with self.context:
+            if self._pool is None:
+                pointer = int(call(driver.cuMemAlloc, nbytes))
+            else:
+                pointer = int(call(driver.cuMemAllocFromPoolAsync, nbytes, self._pool, self._pool_stream))
+                call(driver.cuStreamSynchronize, self._pool_stream)  # now every stream may use it
+            return pointer, pointer
 
     def adopt(self, address: int, nbytes: int) -> int:
         return address
 
     def free(self, handles: list[int]) -> None:
-        self.enter()
-        if self._pool is None:
-            for pointer in handles:
-                call(driver.cuMemFree, pointer)
-        else:
-            for pointer in handles:
-                call(driver.cuMemFreeAsync, pointer, self._pool_stream)
-            call(driver.cuStreamSynchronize, self._pool_stream)
-            call(driver.cuMemPoolTrimTo, self._pool, 0)
-        if "scratch" in vars(self):
-            self.scratch.trim()
+        with self.context:
+            if self._pool is None:
+                for pointer in handles:
+                    call(driver.cuMemFree, pointer)
+            else:
+                for pointer in handles:
+                    call(driver.cuMemFreeAsync, pointer, self._pool_stream)
+                call(driver.cuStreamSynchronize, self._pool_stream)
+                call(driver.cuMemPoolTrimTo, self._pool, 0)
+            if "scratch" in vars(self):
+                self.scratch.trim()
 
     def device_holding(self, address: int) -> int:
-        self.enter()
-        ordinal = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        return int(call(driver.cuPointerGetAttribute, ordinal, address))
+        with self.context:
+            ordinal = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+            return int(call(driver.cuPointerGetAttribute, ordinal, address))
 
     def wait_for_foreign_work(self, stream: int | None) -> None:
-        """Waits for what is queued on a stream or, since that may be gone by now, in the whole context."""
-        self.enter()
-        event = call(driver.cuEventCreate, UNTIMED)
-        try:
+        """Waits for what is queued on a stream or, since that may be gone by now, in the whole context.
+
+        Recording or synchronizing the context would ruin any graph that is being captured. Freeing plain
+        memory waits for the same work, and is allowed meanwhile.
+        """
+        with self.context:
             if stream is None:
-                with self._capturing:  # which recording the context would spoil
-                    call(driver.cuCtxRecordEvent, self.context, event)
-            else:
+                call(driver.cuMemFree, call(driver.cuMemAlloc, 1))
+                return
+            # This fails harmlessly where recording would ruin a capture.
+            call(driver.cuStreamIsCapturing, stream)
+            event = call(driver.cuEventCreate, UNTIMED)
+            try:
                 call(driver.cuEventRecord, event, stream)
-            call(driver.cuEventSynchronize, event)
-        finally:
-            driver.cuEventDestroy(event)
+                call(driver.cuEventSynchronize, event)
+            finally:
+                driver.cuEventDestroy(event)
 
     def pin(self, nbytes: int) -> Bytes:
-        self.enter()
-        address = int(call(driver.cuMemHostAlloc, nbytes, 0))
-        buffer = (ctypes.c_uint8 * nbytes).from_address(address)
-        weakref.finalize(buffer, self._unpin, address).atexit = False
-        return np.asarray(buffer)
+        with self.context:
+            address = int(call(driver.cuMemHostAlloc, nbytes, 0))
+            buffer = (ctypes.c_uint8 * nbytes).from_address(address)
+            weakref.finalize(buffer, self._unpin, address).atexit = False
+            return np.asarray(buffer)
 
     def _unpin(self, address: int) -> None:
         # A finalizer has nobody to tell of an error, and a lost context has freed the memory anyway.
-        driver.cuCtxSetCurrent(self.context)
-        driver.cuMemFreeHost(address)
+        with self.context:
+            driver.cuMemFreeHost(address)
 
     def capture(self, queue: CudaQueue, *work: Any) -> graphs.CudaGraph:
-        self.enter()
-        with self._capturing:
+        with self.context:
             return graphs.capture(self.context, queue.branches, *work)
 
     def copy(self, queue: CudaQueue, target: int, source: int, nbytes: int) -> None:
-        self.enter()
-        call(driver.cuMemcpyDtoDAsync, target, source, nbytes, queue._handle)
+        with self.context:
+            call(driver.cuMemcpyDtoDAsync, target, source, nbytes, queue._handle)
 
     def clear(self, queue: CudaQueue, address: int, nbytes: int) -> None:
         call(driver.cuMemsetD8Async, address, 0, nbytes, queue._handle)
 
     def seconds_between(self, start: _Event, end: _Event) -> float:
-        self.enter()
-        return call(driver.cuEventElapsedTime, start.handle, end.handle) / 1000
+        with self.context:
+            return call(driver.cuEventElapsedTime, start.handle, end.handle) / 1000
 
 
 def _new_pool(index: int) -> Any:
@@ -214,7 +236,8 @@ class _Event:
 
 class CudaQueue(_native.CudaQueue):
     def __init__(self, backend: CudaBackend, handle: Any) -> None:
-        super().__init__(int(backend.context), int(handle))
+        super().__init__(backend.context, int(handle))
+        self.context = backend.context
         self.stream = int(handle)  #: a CUstream, for libraries
         self._handle = handle
         self._backend = backend
@@ -223,23 +246,24 @@ class CudaQueue(_native.CudaQueue):
         self._watching = threading.Lock()
 
     def upload(self, handle: int, host: Bytes) -> None:
-        self.enter()
-        call(driver.cuMemcpyHtoDAsync, handle, host, host.nbytes, self._handle)
+        with self.context:
+            call(driver.cuMemcpyHtoDAsync, handle, host, host.nbytes, self._handle)
 
     def download(self, handle: int, offset: int, host: Bytes) -> None:
-        self.enter()
-        call(driver.cuMemcpyDtoHAsync, host, handle + offset, host.nbytes, self._handle)
+        with self.context:
+            call(driver.cuMemcpyDtoHAsync, host, handle + offset, host.nbytes, self._handle)
 
     def call(self, function: Callable[[], None], brief: bool) -> None:
-        self.enter()
-        function()
+        with self.context:
+            function()
 
     def gemm(self, spec: Gemm, out: int, a: int, b: int, tf32: bool) -> None:
-        self.enter()
-        self._backend.blas.gemm(self.stream, self._workspace, spec, out, a, b, tf32)
+        with self.context:
+            self._backend.blas.gemm(self.stream, self._workspace, spec, out, a, b, tf32)
 
     def transform(self, spec: Transform, inverse: bool, source: int, target: int) -> None:
-        self._backend.fourier.transform(self.stream, spec, inverse, source, target)
+        with self.context:
+            self._backend.fourier.transform(self.stream, spec, inverse, source, target)
 
     @cached_property
     def solver(self) -> Solver:
@@ -266,10 +290,10 @@ class CudaQueue(_native.CudaQueue):
 
     def order(self, earlier: int, later: int) -> None:
         """Makes one stream wait for what another holds now. Either may be a foreign one."""
-        self.enter()
-        event = self._spare_event(UNTIMED)
-        call(driver.cuEventRecord, event.handle, earlier)
-        call(driver.cuStreamWaitEvent, later, event.handle, 0)
+        with self.context:
+            event = self._spare_event(UNTIMED)
+            call(driver.cuEventRecord, event.handle, earlier)
+            call(driver.cuStreamWaitEvent, later, event.handle, 0)
 
     def _record(self, flags: int) -> _Event:
         event = self._spare_event(flags)
@@ -281,12 +305,12 @@ class CudaQueue(_native.CudaQueue):
         try:
             return _Event(spares.pop(), spares)
         except IndexError:
-            self.enter()
-            return _Event(int(call(driver.cuEventCreate, flags)), spares)
+            with self.context:
+                return _Event(int(call(driver.cuEventCreate, flags)), spares)
 
     def follow(self, other: CudaQueue, event: _Event) -> None:
-        self.enter()
-        call(driver.cuStreamWaitEvent, self._handle, event.handle, 0)
+        with self.context:
+            call(driver.cuStreamWaitEvent, self._handle, event.handle, 0)
 
     def poll(self, event: _Event, seconds: float) -> bool:
         return self.poll_event(event.handle, seconds)

@@ -10,6 +10,8 @@ from fusile._runtime.protocol import Backend, Description
 
 INSTALL = "Run: pip install 'fusile[cuda]'"
 OLDEST_DRIVER = 13000
+OLDEST_CAPABILITY = (7, 5)  #: that CUDA 13 compiles for, though its driver runs older cards
+CAPABILITY_ATTRIBUTES = (75, 76)  #: CUdevice_attribute: major and minor
 
 
 def discover() -> list[Description]:
@@ -39,12 +41,25 @@ def discover() -> list[Description]:
             "and Fusile needs CUDA 13. Install driver 580 or later."
         )
 
-    descriptions = []
-    for index in range(count.value):
-        name = ctypes.create_string_buffer(256)
-        driver.cuDeviceGetName(name, len(name), index)
-        descriptions.append(Description(name.value.decode(), gpu=True))
+    descriptions = [_describe(driver, index) for index in range(count.value)]
+    if descriptions and all(each.problem for each in descriptions):
+        raise DeviceError(descriptions[0].problem)
     return descriptions
+
+
+def _describe(driver: ctypes.CDLL, index: int) -> Description:
+    name, major, minor = ctypes.create_string_buffer(256), ctypes.c_int(), ctypes.c_int()
+    driver.cuDeviceGetName(name, len(name), index)
+    for number, attribute in zip((major, minor), CAPABILITY_ATTRIBUTES, strict=True):
+        driver.cuDeviceGetAttribute(ctypes.byref(number), attribute, index)
+    model = name.value.decode()
+    if (major.value, minor.value) >= OLDEST_CAPABILITY:
+        return Description(model, gpu=True)
+    problem = (
+        f"the {model} has compute capability {major.value}.{minor.value}, and CUDA 13 compiles for "
+        "7.5 and later. It works through OpenCL: pip install 'fusile[opencl]'"
+    )
+    return Description(model, gpu=True, problem=problem)
 
 
 def open_device(index: int) -> Backend:

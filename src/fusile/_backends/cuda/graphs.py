@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from cuda.bindings import driver
 
 from fusile._backends.cuda.driver import call
+from fusile._runtime._native import CudaContext
 
 if TYPE_CHECKING:
     from fusile._backends.cuda.backend import CudaQueue
@@ -22,27 +23,32 @@ UNTIMED = int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 
 class CudaGraph:
-    def __init__(self, context: Any, template: Any) -> None:
+    def __init__(self, context: CudaContext, template: Any) -> None:
         self._context = context
         self._template = template
         self._executable: Any = None
 
     def instantiate(self) -> None:
-        call(driver.cuCtxSetCurrent, self._context)
-        try:
-            self._executable = call(driver.cuGraphInstantiate, self._template, 0)
-        finally:
-            driver.cuGraphDestroy(self._template)
-        # A graph that is still running is freed when it ends.
-        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+        with self._context:
+            try:
+                self._executable = call(driver.cuGraphInstantiate, self._template, 0)
+            finally:
+                driver.cuGraphDestroy(self._template)
+        weakref.finalize(self, _destroy, self._context, self._executable).atexit = False
 
     def launch(self, queue: CudaQueue) -> None:
-        call(driver.cuCtxSetCurrent, self._context)
-        call(driver.cuGraphLaunch, self._executable, queue._handle)
+        with self._context:
+            call(driver.cuGraphLaunch, self._executable, queue._handle)
+
+
+def _destroy(context: CudaContext, executable: Any) -> None:
+    """A graph that is still running is freed when it ends."""
+    with context:
+        driver.cuGraphExecDestroy(executable)
 
 
 def capture(
-    context: Any,
+    context: CudaContext,
     branches: Sequence[CudaQueue],
     first: Callable[[CudaQueue], None],
     turns: Sequence[Turn],

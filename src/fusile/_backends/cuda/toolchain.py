@@ -45,7 +45,7 @@ class CudaToolchain:
             raise DeviceError(f"NVRTC, the CUDA compiler, was not found. {INSTALL}") from error
         # A GPU that is newer than NVRTC gets PTX, which its driver finishes.
         known = _checked(nvrtc.nvrtcGetSupportedArchs())
-        self._native = architecture in known or architecture < min(known)
+        self._native = architecture in known
         target = (
             f"sm_{architecture}" if self._native else f"compute_{max(a for a in known if a < architecture)}"
         )
@@ -64,9 +64,9 @@ class CudaToolchain:
         return self._build(source, "PTX").rstrip(b"\0").decode()
 
     def load(self, binary: bytes, kernel: Kernel) -> _Loaded:
-        call(driver.cuCtxSetCurrent, self._context)
-        module = call(driver.cuModuleLoadData, binary)
-        function = int(call(driver.cuModuleGetFunction, module, c.entry_name(kernel).encode()))
+        with self._context:
+            module = call(driver.cuModuleLoadData, binary)
+            function = int(call(driver.cuModuleGetFunction, module, c.entry_name(kernel).encode()))
         return _Loaded(function | STARTS_EARLY * DIALECTS[self._dialect]().starts_early(kernel), module)
 
     def _build(self, source: str, product: str) -> bytes:

@@ -19,6 +19,21 @@ if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
 
 OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+WIDE_ATOMICS = {"cl_khr_int64_base_atomics", "cl_khr_int64_extended_atomics"}
+
+#: The largest group that the library's own kernels take on a device with no warps.
+USUAL_GROUP = 256
+
+#: It keeps 256 numbers in registers across a barrier.
+GREEDY_KERNEL = """
+__kernel void greedy(__global volatile float16 *x) {
+    float16 kept[16];
+    #pragma unroll
+    for (int i = 0; i < 16; i++) kept[i] = x[16 * get_global_id(0) + i];
+    barrier(CLK_GLOBAL_MEM_FENCE);
+    #pragma unroll
+    for (int i = 0; i < 16; i++) x[16 * get_global_id(0) + i] = kept[i] + kept[15 - i];
+}"""
 
 
 def _error(call: str, status: int) -> Exception:
@@ -51,14 +66,27 @@ class OpenClBackend:
                 gpu=bool(device.type & cl.device_type.GPU),
                 cores=device.max_compute_units,
                 warp=0,
-                group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+                group_size=self._largest_group(),
                 shared_bytes=device.local_mem_size,
                 argument_bytes=min(device.max_parameter_size, _native.MAX_ARGUMENT_BYTES),
                 allocation_bytes=device.max_mem_alloc_size,
                 memory_bytes=device.global_mem_size,
                 float64="cl_khr_fp64" in device.extensions.split(),
                 blas=frozenset(),
+                atomic_bytes=8 if WIDE_ATOMICS.issubset(device.extensions.split()) else 4,
             )
+
+    def _largest_group(self) -> int:
+        """A kernel that needs many registers may be allowed a smaller group than the device's largest.
+
+        That is known only once it is compiled, long after its group was chosen. So the limit is that
+        of a kernel that wants more registers than any device has. If that is a usual group, the device's
+        figure stands: NVIDIA's driver answers 256 for every kernel, and launches larger groups all the same.
+        """
+        device = self._device
+        most = min(device.max_work_group_size, device.max_work_item_sizes[0])
+        allowed = self._toolchain.group_allowed(GREEDY_KERNEL, "greedy")
+        return most if allowed >= USUAL_GROUP else min(most, allowed)
 
     def versions(self) -> dict[str, str]:
         platform = self._device.platform
@@ -193,6 +221,10 @@ class OpenClToolchain:
             program = self._build(cl._cl._Program(self._context, [self._device], [binary]))
             function = cl._cl.Kernel(program, c.entry_name(kernel))
         return _Loaded(function.int_ptr, function)
+
+    def group_allowed(self, source: str, name: str) -> int:
+        kernel = cl._cl.Kernel(self._build(cl._cl._Program(self._context, source)), name)
+        return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
 
     def assembly(self, source: str) -> str:
         binary = self.compile(source).rstrip(b"\0")

@@ -34,10 +34,17 @@ typedef struct {
     Matrix a, b, out;
 } Product;
 
+/* The wheels' OpenBLAS has buffers for its own 64 threads and for 64 callers, and can crash past that.
+ * Some callers are left for NumPy. */
+#define MOST_USERS 56
+
 static void count_users(int change) {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    static pthread_cond_t has_room = PTHREAD_COND_INITIALIZER;
     static int users, usual_threads;
     pthread_mutex_lock(&mutex);
+    while (users + change > MOST_USERS) pthread_cond_wait(&has_room, &mutex);
+    if (change < 0) pthread_cond_signal(&has_room);
     if (users == 0 && (usual_threads = blas.get_threads()) > 1) blas.set_threads(1);
     users += change;
     if (users == 0 && usual_threads > 1) blas.set_threads(usual_threads);

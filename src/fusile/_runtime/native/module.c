@@ -165,7 +165,7 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__native(void) {
     PyTypeObject *types[] = {&QueueType, &CpuQueueType, &CudaQueueType, &OpenClQueueType, &MailboxType,
                              &CodeType,  &CoreType,     &LaneType,      &LockType,        &MemoryType,
-                             &UninterruptedType};
+                             &CudaContextType, &UninterruptedType};
     PyObject *module = PyModule_Create(&definition);
     if (!module) return NULL;
     int status = PyModule_AddIntMacro(module, MAX_LANES) | PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES);

@@ -87,5 +87,5 @@ int load_symbols(const char *library, const char *const *names, void **functions
 
 PyObject *product_entry(PyObject *module, PyObject *args);
 
-extern PyTypeObject QueueType, CpuQueueType, CudaQueueType, OpenClQueueType, MailboxType;
+extern PyTypeObject QueueType, CpuQueueType, CudaContextType, CudaQueueType, OpenClQueueType, MailboxType;
 extern PyTypeObject CodeType, CoreType, LaneType, LockType, MemoryType, UninterruptedType;
