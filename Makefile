@@ -6,13 +6,17 @@ comma := ,
 GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),$(comma)cuda)
 NATIVE := $(wildcard src/fusile/*/native/*) setup.py pyproject.toml
 
-.PHONY: demo test lint clean
+.PHONY: demo test check-gpu lint clean
 
 demo: $(VENV)/with-demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/with-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 12 -m "not pretrained" $(TESTS)
+
+# It installs nothing, so that it can run where there is no network. It says what is missing.
+check-gpu:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tools/check_gpu.py
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check

@@ -1,9 +1,10 @@
 """Runs each test that takes `device` once for each back end, with that device as the default.
 
 A back end with no device is skipped, with the reason. FUSILE_TEST_DEVICES=cpu,opencl runs on exactly those
-devices, and fails if one is missing.
+devices, and fails if one is missing. With `--all-packages`, a test that lacks a package fails too.
 """
 
+import importlib
 import os
 from pathlib import Path
 
@@ -18,6 +19,15 @@ os.environ.setdefault("SCIPY_ARRAY_API", "1")  # SciPy reads it once, whichever 
 REQUIRED = [name.strip() for name in os.environ.get("FUSILE_TEST_DEVICES", "").split(",") if name.strip()]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-packages", action="store_true", help="fail, not skip, where a package is missing")
+
+
+def pytest_configure(config):
+    if config.getoption("--all-packages"):
+        pytest.importorskip = lambda name, **_: importlib.import_module(name)
+
+
 @pytest.fixture(params=REQUIRED or discovery.KINDS)
 def device(request):
     if not REQUIRED:
@@ -26,3 +36,10 @@ def device(request):
             pytest.skip(f"no {request.param} device: {reason}")
     with _runtime.default_device(request.param) as chosen:
         yield chosen
+
+
+@pytest.fixture
+def cuda(device):
+    if not device.name.startswith("cuda"):
+        pytest.skip("it needs a CUDA device")
+    return device
