@@ -28,7 +28,7 @@ LAYERS = [
     ["_compiler"],
     ["_runtime"],
     ["tree"],
-    ["_trees", "_dtypes", "_errors", "_files", "_integers", "_missing", "_wrappers"],
+    ["_trees", "_dtypes", "_errors", "_files", "_integers", "_missing", "_stored_names", "_wrappers"],
 ]
 DEPTH = {part: depth for depth, row in enumerate(LAYERS) for part in row}
 PUBLIC_MODULES = [

@@ -7,7 +7,7 @@ import importlib as _importlib
 import math as _math
 import typing as _typing
 
-from fusile import _missing
+from fusile import _missing, _stored_names
 from fusile import aio as aio
 from fusile import lib as lib
 from fusile import simt as simt
@@ -15,6 +15,7 @@ from fusile import tree as tree
 from fusile._array import *
 from fusile._array.creation import *
 from fusile._array.elementwise import *
+from fusile._array.flattening import Flat as _Flat
 from fusile._array.joining import *
 from fusile._array.methods import API_VERSIONS as _API_VERSIONS
 from fusile._array.products import *
@@ -33,6 +34,8 @@ from fusile._errors import CompileError as CompileError
 from fusile._errors import DeviceError as DeviceError
 from fusile._errors import KernelArgumentError as KernelArgumentError
 from fusile._errors import KernelError as KernelError
+from fusile._errors import KernelIndexError as KernelIndexError
+from fusile._errors import LaunchError as LaunchError
 from fusile._errors import OutOfMemoryError as OutOfMemoryError
 from fusile._interop import *
 from fusile._jit import *
@@ -73,6 +76,7 @@ from fusile._runtime import forbid_transfers as forbid_transfers
 from fusile._runtime import memory_stats as memory_stats
 from fusile._runtime import profile as profile
 from fusile._runtime import reclaim as reclaim
+from fusile._runtime.device_table import MemoryStats as MemoryStats
 
 __version__ = "0.1.0"
 __array_api_version__ = _API_VERSIONS[-1]
@@ -80,6 +84,7 @@ __array_api_version__ = _API_VERSIONS[-1]
 e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
 euler_gamma = 0.5772156649015329
 newaxis = None
+flatiter = _Flat
 
 if _typing.TYPE_CHECKING:
     from fusile import fft as fft
@@ -92,7 +97,8 @@ if _typing.TYPE_CHECKING:
 else:
     #: Imported when they are first used.
     _SUBMODULES = ["fft", "linalg", "nn", "optim", "random", "simt"]
-    _DECORATORS = ["elementwise", "kernel", "vectorize"]  # they bring the whole front end with them
+    #: With their types. They bring the whole front end with them.
+    _DECORATORS = ["Elementwise", "Kernel", "elementwise", "kernel", "vectorize"]
 
     __all__ = sorted({name for name in globals() if not name.startswith("_")}.union(_SUBMODULES, _DECORATORS))
 
@@ -105,3 +111,5 @@ else:
 
     def __dir__():
         return [*__all__, "__array_api_version__", "__array_namespace_info__", "__version__"]
+
+    _stored_names.publish(__name__, globals(), [*__all__, "__array_namespace_info__"])

@@ -13,7 +13,6 @@ _ADVICE = {
     "shares_memory": "Use fs.may_share_memory, which compares ranges of addresses.",
     "testing": "Use numpy.testing on fs.to_numpy(x).",
     "BitGenerator MT19937 PCG64 PCG64DXSM Philox SFC64": "Use fs.random.default_rng(seed).",
-    "get_state set_state": "Draw from fs.random.default_rng(seed), and keep a copy.deepcopy of it.",
     "ranf sample": "Use fs.random.random.",
     "row_stack": "Use fs.vstack.",
     "longdouble clongdouble float128 complex256 object_ str_ bytes_ void datetime64 timedelta64": (

@@ -16,13 +16,14 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import fusile as fs
 import fusile.nn  # ahead of its own module, or a thread that imports it takes their locks in the other order
-from fusile import Array, _trees, tree
+from fusile import Array, _stored_names, _trees, tree
 from fusile.nn._operands import as_array, is_floating, wide_dtype, widened
 
 __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "State",
     "clip_by_global_norm",
     "clip_by_value",
     "cosine_decay",
@@ -38,7 +39,9 @@ _Schedule: TypeAlias = Callable[[Any], Array]
 _Slots: TypeAlias = dict[str, Array]
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
+    """What an optimizer carries from one step to the next."""
+
     step: Array  #: how many updates were made
     slots: dict[str, _Slots]  #: by the dotted name of each parameter
 
@@ -59,7 +62,7 @@ class _Optimizer(abc.ABC):
         """What `_moved` needs that is the same for all parameters. The first step is number 1."""
         return (rate,)
 
-    def init(self, model: Any) -> _State:
+    def init(self, model: Any) -> State:
         """The state before the first step. Half-precision parameters get a float32 master copy in it."""
         leaves = _trees.named(model)
         if not any(map(is_floating, leaves.values())):
@@ -74,16 +77,16 @@ class _Optimizer(abc.ABC):
             if p.dtype != wide_dtype(p.dtype):
                 slots[name]["master"] = widened(p)
         device = next((p.device for p in parameters.values()), None)
-        state = _State(fs.zeros((), fs.int32, device=device), slots)
+        state = State(fs.zeros((), fs.int32, device=device), slots)
         fs.eval(state)
         return state
 
-    def update(self, model: _Tree, grads: Any, state: _State) -> tuple[_Tree, _State]:
+    def update(self, model: _Tree, grads: Any, state: State) -> tuple[_Tree, State]:
         """The model and the state after one step. The arguments are left as they are.
 
         Buffers, frozen layers and leaves whose gradient is None are passed on untouched.
         """
-        if not isinstance(state, _State):
+        if not isinstance(state, State):
             raise TypeError(
                 f"{type(self).__name__}.update: takes (model, grads, state), with a state from init, "
                 f"but the third is of type {type(state).__name__}"
@@ -109,7 +112,7 @@ class _Optimizer(abc.ABC):
 
         result = (
             tree.map(lambda leaf: moved.get(id(leaf), leaf), model),
-            _State(_storable(state.step + 1), slots),
+            State(_storable(state.step + 1), slots),
         )
         fs.eval(result)  # together, so that parameters share kernels and no graph reaches into the next step
         return result
@@ -260,27 +263,47 @@ class AdamW(Adam):
 # Schedules
 
 
+class _Made:
+    """A schedule of this module. It is pickled as the call that made it."""
+
+    def __init__(self, rate: _Schedule, call: Callable[[], _Schedule]) -> None:
+        self._rate, self._call = rate, call
+
+    def __call__(self, step: Any) -> Array:
+        return self._rate(step)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call, ()
+
+
 def cosine_decay(peak: float, steps: int, *, warmup: int = 0, final: float = 0.0) -> _Schedule:
     """Rises in a line to `peak` over `warmup` steps, then falls along half a cosine to `final` at `steps`."""
-    return _decay("cosine_decay", _half_cosine, peak, steps, warmup, final)
+    return _decay(cosine_decay, _half_cosine, peak, steps, warmup, final)
 
 
 def linear_decay(peak: float, steps: int, *, warmup: int = 0, final: float = 0.0) -> _Schedule:
     """Rises in a line to `peak` over `warmup` steps, then falls in a line to `final` at `steps`."""
-    return _decay("linear_decay", _line, peak, steps, warmup, final)
+    return _decay(linear_decay, _line, peak, steps, warmup, final)
 
 
 def exponential_decay(initial: float, steps: int, factor: float, *, staircase: bool = False) -> _Schedule:
     """Shrinks by `factor` every `steps` steps: smoothly, or all at once with `staircase`."""
     if steps < 1 or factor <= 0:
         raise ValueError(f"exponential_decay: needs steps >= 1 and factor > 0, got {steps} and {factor}")
-    return functools.partial(_exponential, initial, steps, factor, staircase)
+    call = functools.partial(exponential_decay, initial, steps, factor, staircase=staircase)
+    return _Made(functools.partial(_exponential, initial, steps, factor, staircase), call)
 
 
-def _decay(name: str, curve: _Schedule, peak: float, steps: int, warmup: int, final: float) -> _Schedule:
+def _decay(maker: Any, curve: _Schedule, peak: float, steps: int, warmup: int, final: float) -> _Schedule:
     if not 0 <= warmup < steps:
-        raise ValueError(f"{name}: needs 0 <= warmup < steps, got warmup={warmup} and steps={steps}")
-    return functools.partial(_warmed_up, curve, peak, steps, warmup, final)  # a closure could not be pickled
+        raise ValueError(
+            f"{maker.__name__}: needs 0 <= warmup < steps, got warmup={warmup} and steps={steps}"
+        )
+    call = functools.partial(maker, peak, steps, warmup=warmup, final=final)
+    return _Made(functools.partial(_warmed_up, curve, peak, steps, warmup, final), call)
+
+
+# Pickles of version 0.1.0 call the four functions below, with these arguments.
 
 
 def _warmed_up(curve: _Schedule, peak: float, steps: int, warmup: int, final: float, step: Any) -> Array:
@@ -342,3 +365,6 @@ def _map_floating(f: Callable[[Array], Array], grads: _Tree) -> _Tree:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+_stored_names.publish(__name__, globals(), __all__)

@@ -21,7 +21,17 @@ from fusile._array import (
 from fusile._array.array import Array
 from fusile._compiler import ops
 
-__all__ = ["isin", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
+__all__ = [
+    "UniqueAllResult",
+    "UniqueCountsResult",
+    "UniqueInverseResult",
+    "isin",
+    "unique",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+]
 
 #: Up to this many candidates are compared one by one, in the reader's kernel.
 _FEW = 16

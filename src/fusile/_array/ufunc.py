@@ -128,12 +128,8 @@ class Ufunc:
     def __repr__(self) -> str:
         return f"<fusile ufunc {self.__name__!r}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _named, (self.__name__,)
-
-
-def _named(name: str) -> Ufunc:
-    return UFUNCS[name]
+    def __reduce__(self) -> str:
+        return self.__name__
 
 
 def _store(name: str, out: Any, result: Array, where: Any, casting: str) -> Array:

@@ -4,8 +4,9 @@ from fusile._array import creation
 from fusile._array.protocols import hooks
 from fusile._interop import cuda_interface, dask_chunks, dispatch, dlpack, pickling
 from fusile._interop.dlpack import from_dlpack
+from fusile._interop.pickling import unpickle_array
 
-__all__ = ["from_dlpack"]
+__all__ = ["from_dlpack", "unpickle_array"]
 
 hooks.update(
     ufunc=dispatch.call_ufunc,

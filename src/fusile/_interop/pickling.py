@@ -1,4 +1,4 @@
-"""Pickles. They are a stored format: the name of `restore`, and what each version passes it, never change.
+"""Pickles. They are a stored format: what each version passes to `fs.unpickle_array` never changes.
 
 Version 1 holds the names of the dtype and the device, the shape, and little-endian elements in C order.
 """
@@ -25,14 +25,15 @@ def reduce(x: Array, protocol: int) -> tuple[Any, ...]:
     recording.refuse_tracked(x, "pickle")
     raw = elements_of(x)
     data = pickle.PickleBuffer(raw.data) if protocol >= 5 else raw.tobytes()
-    return restore, (VERSION, x.dtype.name, x.shape, x.device.name, x._mode is Mode.SCALAR, data)
+    return unpickle_array, (VERSION, x.dtype.name, x.shape, x.device.name, x._mode is Mode.SCALAR, data)
 
 
 def elements_of(x: Array) -> transfer.Host:
     return transfer.to_numpy(x).reshape(-1).view(np.uint8)
 
 
-def restore(version: int, *fields: Any) -> Array:
+def unpickle_array(version: int, *fields: Any) -> Array:
+    """What `pickle.load` calls to make an array. It is public so that stored pickles can rely on its name."""
     if version != VERSION:
         raise pickle.UnpicklingError(
             f"this array was pickled in format {version}, and this Fusile reads {VERSION}. Upgrade Fusile."

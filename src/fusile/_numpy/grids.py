@@ -130,8 +130,13 @@ def _counted(part: slice) -> Array:
 class _Grid:
     """Coordinates from slices: `mgrid[0:3, 0:1:5j]` stacks them, and `ogrid` gives arrays that broadcast."""
 
+    __module__ = "fusile"
+
     def __init__(self, sparse: bool) -> None:
         self._sparse = sparse
+
+    def __reduce__(self) -> str:
+        return "ogrid" if self._sparse else "mgrid"
 
     def __getitem__(self, key: slice | tuple[slice, ...]) -> Any:
         if isinstance(key, slice):
@@ -144,8 +149,13 @@ class _Grid:
 class _Joiner:
     """Joins arrays, numbers and slices: `r_[...]` along the first axis, and `c_[...]` as columns."""
 
+    __module__ = "fusile"
+
     def __init__(self, name: str) -> None:
         self._name = name
+
+    def __reduce__(self) -> str:
+        return self._name
 
     def __getitem__(self, key: Any) -> Array:
         items = key if isinstance(key, tuple) else (key,)

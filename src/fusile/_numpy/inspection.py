@@ -68,9 +68,7 @@ class NamespaceInfo:
         return {d.name: d for d in dt.ALL if d not in absent and (kind is None or isdtype(d, kind))}
 
 
-def __array_namespace_info__() -> NamespaceInfo:
-    """The library's capabilities, devices and dtypes, as the Array API standard describes them."""
-    return NamespaceInfo()
+__array_namespace_info__ = NamespaceInfo
 
 
 def _described(a: Any) -> Any:

@@ -68,6 +68,13 @@ class Stream:
         if len(streams) > 1 and streams[-1] is self:
             streams.pop()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its work stays behind, so a stream is loaded as a new one."""
+        return Stream, ()
+
+    def __setstate__(self, attributes: object) -> None:
+        Stream.__init__(self)  # version 0.1.0 pickled them
+
     def __repr__(self) -> str:
         return f"<Stream {self._number}>"
 

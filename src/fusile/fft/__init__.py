@@ -5,6 +5,7 @@ which direction is divided by the length: "backward" (the default), "forward", o
 root. Single precision stays single, and half precision becomes it.
 """
 
+from fusile._stored_names import publish as _publish
 from fusile.fft._frequencies import fftfreq, fftshift, ifftshift, rfftfreq
 from fusile.fft._transforms import (
     fft,
@@ -43,3 +44,5 @@ __all__ = [
     "rfftfreq",
     "rfftn",
 ]
+
+_publish(__name__, globals(), __all__)

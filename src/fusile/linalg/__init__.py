@@ -5,7 +5,21 @@ The last two axes hold the matrices, and the axes before them broadcast.
 
 from numpy.linalg import LinAlgError
 
-from fusile.linalg._decompositions import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
+from fusile._stored_names import publish as _publish
+from fusile.linalg._decompositions import (
+    EighResult,
+    EigResult,
+    QRResult,
+    SVDResult,
+    cholesky,
+    eig,
+    eigh,
+    eigvals,
+    eigvalsh,
+    qr,
+    svd,
+    svdvals,
+)
 from fusile.linalg._norms import cond, matrix_norm, matrix_rank, norm, vector_norm
 from fusile.linalg._products import (
     cross,
@@ -19,10 +33,25 @@ from fusile.linalg._products import (
     trace,
     vecdot,
 )
-from fusile.linalg._systems import det, inv, lstsq, pinv, slogdet, solve, tensorinv, tensorsolve
+from fusile.linalg._systems import (
+    SlogdetResult,
+    det,
+    inv,
+    lstsq,
+    pinv,
+    slogdet,
+    solve,
+    tensorinv,
+    tensorsolve,
+)
 
 __all__ = [
+    "EigResult",
+    "EighResult",
     "LinAlgError",
+    "QRResult",
+    "SVDResult",
+    "SlogdetResult",
     "cholesky",
     "cond",
     "cross",
@@ -55,3 +84,5 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+
+_publish(__name__, globals(), __all__)

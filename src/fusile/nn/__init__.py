@@ -4,6 +4,7 @@ A model is a tree of arrays that can be called. `fs.grad` differentiates it, `fs
 `fs.optim` updates it.
 """
 
+from fusile._stored_names import publish as _publish
 from fusile.nn._activations import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus
 from fusile.nn._attention import MultiHeadAttention, attention
 from fusile.nn._checkpoint import load, save
@@ -49,3 +50,5 @@ __all__ = [
     "softmax",
     "softplus",
 ]
+
+_publish(__name__, globals(), __all__)

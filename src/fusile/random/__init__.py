@@ -1,13 +1,14 @@
 """Random numbers that fuse with the code that uses them, and are the same on every device.
 
-`default_rng(seed)` gives a generator. The other functions draw from a default one, which `seed` restarts.
+`default_rng(seed)` gives a generator. The other functions draw from a default one, which `seed` restarts,
+`get_state` copies and `set_state` takes back to such a copy.
 """
 
 import typing as _typing
 
 from numpy.random import SeedSequence
 
-from fusile import _missing
+from fusile import _missing, _stored_names
 from fusile.random._generator import Generator, RandomState, default_rng
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "f",
     "gamma",
     "geometric",
+    "get_state",
     "gumbel",
     "laplace",
     "logistic",
@@ -44,6 +46,7 @@ __all__ = [
     "random_sample",
     "rayleigh",
     "seed",
+    "set_state",
     "shuffle",
     "standard_cauchy",
     "standard_exponential",
@@ -67,6 +70,7 @@ exponential = _default.exponential
 f = _default.f
 gamma = _default.gamma
 geometric = _default.geometric
+get_state = _default.get_state
 gumbel = _default.gumbel
 laplace = _default.laplace
 logistic = _default.logistic
@@ -86,6 +90,7 @@ random = _default.random
 random_sample = _default.random_sample
 rayleigh = _default.rayleigh
 seed = _default.seed
+set_state = _default.set_state
 shuffle = _default.shuffle
 standard_cauchy = _default.standard_cauchy
 standard_exponential = _default.standard_exponential
@@ -95,6 +100,8 @@ standard_t = _default.standard_t
 triangular = _default.triangular
 uniform = _default.uniform
 weibull = _default.weibull
+
+_stored_names.publish(__name__, globals(), __all__)
 
 if not _typing.TYPE_CHECKING:
 

@@ -77,8 +77,39 @@ class State:
             child.born = self.born
         return children
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "born": None}
+    def numbers(self) -> dict[str, Any]:
+        """All of the state, as JSON can hold it. This is a stored format."""
+        self._refuse_replay("read")
+        with _lock:
+            return {"seeds": seed_numbers(self.seeds), "key": self.key, "draws": self.draws}
+
+    def go_to(self, numbers: dict[str, Any]) -> None:
+        self._refuse_replay("set")
+        found = np.random.SeedSequence(**numbers["seeds"]), int(numbers["key"]), int(numbers["draws"])
+        with _lock:
+            self.seeds, self.key, self.draws = found
+
+    @classmethod
+    def at(cls, numbers: dict[str, Any]) -> State:
+        state = cls(0)
+        state.go_to(numbers)
+        return state
+
+    def _refuse_replay(self, action: str) -> None:
+        if boundary.current() not in (None, self.born):
+            raise RuntimeError(
+                f"fs.jit: a generator's state cannot be {action} inside the function, since a replay would "
+                "not repeat that. Do it outside, or use seed or spawn."
+            )
+
+
+def seed_numbers(seeds: np.random.SeedSequence) -> dict[str, Any]:
+    """The keywords that make `seeds` again, as integers and lists of them."""
+    return {name: _integers(value) for name, value in seeds.state.items()}
+
+
+def _integers(value: Any) -> Any:
+    return [_integers(part) for part in value] if np.iterable(value) else int(value)
 
 
 class Draws(NamedTuple):

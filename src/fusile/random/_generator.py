@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from typing import Any, Self
@@ -25,13 +26,30 @@ class Generator(Distributions):
     Draws go to the device of their parameters, or to the default one. Threads may share a generator.
     """
 
-    __module__ = "fusile.random"
-
     def __init__(self, seed: Any = None) -> None:
         self._state = State(seed)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(Philox4x32-10)"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_state": self._state.numbers()}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        state = attributes["_state"]
+        if not isinstance(state, dict):  # version 0.1.0 pickled an object
+            state = vars(state) | {"seeds": state.seeds.state}
+        vars(self).update(attributes, _state=State.at(state))
+
+    def get_state(self) -> Self:
+        """A copy that goes on from here. `set_state` takes it, and `fs.nn.save` and pickle store it."""
+        return copy.copy(self)
+
+    def set_state(self, state: Generator) -> None:
+        """Goes on from where the generator `state` is, which is left as it is."""
+        if not isinstance(state, Generator):
+            raise TypeError(f"set_state: expected a generator, as get_state gives, not {state!r:.60}")
+        self._state.go_to(state._state.numbers())
 
     def spawn(self, n_children: int) -> list[Self]:
         """New generators, independent of this one and of each other."""
@@ -173,8 +191,6 @@ def _weighted(draw: Draws, p: Any, replace: bool) -> Array:
 
 class RandomState(Generator):
     """A generator that also has NumPy's older method names, as the default generator does."""
-
-    __module__ = "fusile.random"
 
     def seed(self, seed: Any = None) -> None:
         """Starts over, from `seed` or from the system's entropy."""
