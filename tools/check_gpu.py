@@ -18,8 +18,8 @@ ROOT = Path(__file__).resolve().parent.parent
 INSTALL = 'pip install ".[cuda,test,ecosystem,reference]" cupy-cuda13x "jax[cuda13]" setuptools'
 PACKAGES = ["setuptools", "pytest", "xdist", "cuda", "nvmath", "cupy", "torch", "jax", "dask", "distributed"]
 
-PROGRAMS = 1200
-SANITIZED_PROGRAMS = {"memcheck": 60, "racecheck": 20}
+PROGRAMS = 3000
+SANITIZED_PROGRAMS = {"memcheck": 200, "racecheck": 200}
 
 
 def stages(cores: int) -> dict[str, list[str]]:

@@ -32,6 +32,10 @@ PATTERNS = {
     "sum": lambda xp, a, b, c: (-a).sum(-1),
     "sum of abs": lambda xp, a, b, c: abs(a).sum(-1),
     "narrowed and widened": lambda xp, a, b, c: (-a).astype("int16").astype("int32"),
+    "widened": lambda xp, a, b, c: abs(a).astype("int32") + (-b).astype("float32"),
+    "unsigned": lambda xp, a, b, c: (
+        (-a.astype("uint8")).astype("int16") + (-b.astype("uint16")).astype("int32")
+    ),
     "less": lambda xp, a, b, c: abs(a) < -b,
     "shift": lambda xp, a, b, c: -a >> (b & 7),
     "quotient": lambda xp, a, b, c: -a // (b | 1),

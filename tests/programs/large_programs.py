@@ -160,7 +160,8 @@ class Program:
         dtype = np.dtype(np.float64) if x.dtype.kind in "biu" else x.dtype
         value = getattr(wide, name)(axis=axis, keepdims=keepdims)
         dtype = ml_dtypes.finfo(dtype).dtype if name in ("std", "var") else dtype
-        summing = (32 + 3 * math.sqrt(x.size / np.size(value))) * min(epsilon(dtype), epsilon(np.float32))
+        step = np.clip(epsilon(dtype), 1e-14, epsilon(np.float32))  # NumPy's own sums are no better than that
+        summing = (32 + 3 * math.sqrt(x.size / np.size(value))) * step
         sizes = getattr(abs(wide), "sum" if name == "sum" else "mean")(axis=axis, keepdims=keepdims)
         scale = sizes**2 + abs(value) if name == "var" else sizes + abs(value)
         tiny = float(ml_dtypes.finfo(dtype).smallest_subnormal)

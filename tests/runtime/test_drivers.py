@@ -82,6 +82,14 @@ def test_another_librarys_context_stays_current(cuda):
     assert lines == [*(f"{float(value)} True" for value in (128, 64, 1, 65 * 64, 1 << 22)), "True"]
 
 
+def test_the_driver_says_how_large_a_cluster_can_be(cuda, monkeypatch):
+    monkeypatch.setattr("fusile._backends.cuda.backend.AMPLE_MULTIPROCESSORS", 1 << 30)
+    engine = cuda._engine
+    if engine.limits.cluster == 1:
+        pytest.skip("this GPU has no clusters")
+    assert engine.backend._largest_cluster() == engine.limits.cluster
+
+
 @pytest.fixture
 def opencl(device):
     if not device.name.startswith("opencl"):

@@ -319,7 +319,10 @@ class _Printer:
                 unsigned = self.cast(args[0], dt.WORDS[dtype.itemsize])
                 return f"{self.dialect.function(primitive, dtype)}({unsigned})"
             case "conceal":
-                primitive += str({2: 16, 8: 64}.get(dtype.itemsize, 32))
+                primitive += str(max(8 * dtype.itemsize, 16))
+                first = (
+                    self.cast(args[0], dt.uint8) if dtype is dt.int8 else first
+                )  # its sign would be widened
             case "fma" | "mulhi":
                 return self.call(primitive, args)
         return f"{self.dialect.helper(primitive)}({', '.join([first, *rest])})"

@@ -2,21 +2,27 @@
 
 - It merges a negation into a signed minimum or maximum, and loses it when it joins two of those into one
   instruction: `max(-a, -b, -c)` gives `max(-a, b, -c)`.
-- It negates 16 bits in a 32-bit register and takes the result to be in range: `-x` and `abs(x)` of -32768
-  go on as +32768.
+- It negates 8 or 16 bits in a 32-bit register and takes the result to be in range: `-x` and `abs(x)` of
+  -32768 go on as +32768.
 
 The compiler before it makes negations out of other arithmetic, and maxima out of comparisons. So whatever
-could turn into a negation passes through "conceal": one instruction that changes nothing, and that neither
-can see through.
+could turn into a negation passes through "conceal" before it is compared or widened. That changes nothing,
+but neither of them can see through it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fusile import _dtypes as dt
 from fusile._compiler import flow, ir
 
 _ORDERINGS = ("min", "max", "lt", "le")
+_SIGNED = (dt.int32, dt.int64)
+_NARROW = (dt.int8, dt.int16, dt.uint16)
+
+#: What these give does not depend on the bits above a narrow operand's own.
+_WRAPPING = ("move", "select", "add", "sub", "mul", "neg", "not", "and", "or", "xor")
 
 
 def concealed(body: Sequence[ir.Statement]) -> Sequence[ir.Statement]:
@@ -24,18 +30,13 @@ def concealed(body: Sequence[ir.Statement]) -> Sequence[ir.Statement]:
     negated = _possibly_negated(ir.walk(body))
 
     def change(statement: ir.Statement) -> list[ir.Statement]:
-        if type(statement) is not ir.Compute:
+        if type(statement) is not ir.Compute or statement.primitive in _WRAPPING:
             return [statement]
-        target, primitive, args = statement.target, statement.primitive, statement.args
-        if primitive in _ORDERINGS:
-            exposed = [x for x in args if x in negated and x.dtype.kind == "i" and x.dtype.itemsize != 2]
-            if exposed:
-                copies = {x: ir.Register(x.dtype) for x in exposed}
-                hiding = [ir.Compute(copy, "conceal", (x,)) for x, copy in copies.items()]
-                return [*hiding, ir.Compute(target, primitive, tuple(copies.get(x, x) for x in args))]
-        elif target.dtype.itemsize == 2 and target in negated:
-            return [statement, ir.Compute(target, "conceal", (target,))]
-        return [statement]
+        at_risk = _NARROW + _SIGNED if statement.primitive in _ORDERINGS else _NARROW
+        copies = {x: ir.Register(x.dtype) for x in statement.args if x.dtype in at_risk and x in negated}
+        hiding = [ir.Compute(copy, "conceal", (x,)) for x, copy in copies.items()]
+        args = tuple(copies.get(x, x) for x in statement.args)
+        return [*hiding, ir.Compute(statement.target, statement.primitive, args)] if copies else [statement]
 
     return flow.rewrite(body, change) if negated else body
 

@@ -7,15 +7,17 @@ between two waits for the default stream, which is where other libraries work un
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fusile._errors import DeviceError
 from fusile._runtime._native import Memory
-from fusile._runtime.backlog import Action
+from fusile._runtime.backlog import Action, SimpleGate
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.lanes import Lane
 from fusile._runtime.streams import current_stream, wait
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
 
 #: CUDA's two default streams, as the driver and the exchange protocols name them.
 DEFAULT_STREAM, PER_THREAD_STREAM = 1, 2
+
+#: Waiting for every stream leaves the device idle. So ended loans are gathered for a while, up to this much.
+GATHERING_SECONDS, GATHERED_BYTES = 0.1, 256 << 20
 
 
 def in_foreign_order(engine: Engine, action: Action) -> Action:
@@ -99,13 +104,30 @@ class _Loan:
 
 
 def _collect() -> None:
-    ended = [_ended.popleft() for _ in range(len(_ended))]
+    deadline = time.monotonic() + GATHERING_SECONDS
+    while time.monotonic() < deadline and 0 < _bytes_on_any_stream() < GATHERED_BYTES:
+        time.sleep(0.001)
+    groups: dict[tuple[Engine, bool], list[Memory]] = {}
+    for memory, on_any_stream in [_ended.popleft() for _ in range(len(_ended))]:
+        groups.setdefault((memory.engine, on_any_stream), []).append(memory)
+    for (engine, on_any_stream), memories in groups.items():
+        release = partial(_release, engine.backend, on_any_stream, memories)
+        if on_any_stream:  # launches would block during this wait, so they join the backlog behind it
+            engine.submit(current_stream(), None, lambda queue: None, [], [], gate=SimpleGate(release))
+        else:
+            release()
+
+
+def _bytes_on_any_stream() -> int:
+    return sum(memory.nbytes for memory, on_any_stream in _ended.copy() if on_any_stream)
+
+
+def _release(backend: Any, on_any_stream: bool, memories: list[Memory]) -> None:
     try:
-        for engine, on_any_stream in {(memory.engine, anywhere) for memory, anywhere in ended}:
-            backend: Any = engine.backend
-            backend.wait_for_foreign_work(None if on_any_stream else DEFAULT_STREAM)
-    except (DeviceError, MemoryError):
-        _ended.extend(ended)  # the consumers may still be at work, so these wait for the next loan to end
+        backend.wait_for_foreign_work(None if on_any_stream else DEFAULT_STREAM)
+    except (DeviceError, MemoryError):  # the consumers may still be at work, so try again with the next loan
+        _ended.extend([(memory, on_any_stream) for memory in memories])
+    memories.clear()
 
 
 _loans: weakref.WeakKeyDictionary[object, _Loan] = weakref.WeakKeyDictionary()

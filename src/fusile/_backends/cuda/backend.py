@@ -36,6 +36,8 @@ UNTIMED = int(driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC) | int(driver.CUevent_
 
 #: The largest cluster that a kernel may have without asking.
 PORTABLE_CLUSTER = 8
+#: A GPU with this many has room for that cluster. It is spared the question, which takes 80 ms.
+AMPLE_MULTIPROCESSORS = 100
 EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 
 
@@ -47,13 +49,10 @@ class CudaBackend:
 
     def __init__(self, index: int) -> None:
         call(driver.cuInit, 0)
-        device = call(driver.cuDeviceGet, index)
+        device = self._device = call(driver.cuDeviceGet, index)
         self.context = _native.CudaContext(int(call(driver.cuDevicePrimaryCtxRetain, device)), index == 0)
 
-        def attribute(name: str) -> int:
-            key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return call(driver.cuDeviceGetAttribute, key, device)
-
+        attribute = self._attribute
         memory_bytes = call(driver.cuDeviceTotalMem, device)
         self.limits = Limits(
             simt=True,
@@ -67,9 +66,7 @@ class CudaBackend:
             memory_bytes=memory_bytes,
             float64=True,
             blas=frozenset(DATA_TYPES),
-            cluster=self._largest_cluster(attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
-            if attribute("CLUSTER_LAUNCH")
-            else 1,
+            cluster=self._largest_cluster() if attribute("CLUSTER_LAUNCH") else 1,
         )
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._architecture = 10 * major + minor
@@ -82,8 +79,15 @@ class CudaBackend:
             self._pool_stream = call(driver.cuStreamCreate, NON_BLOCKING)
         self._index = index
 
-    def _largest_cluster(self, shared_bytes: int) -> int:
+    def _attribute(self, name: str) -> int:
+        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return call(driver.cuDeviceGetAttribute, key, self._device)
+
+    def _largest_cluster(self) -> int:
         """A small slice of a GPU holds fewer groups at once. The driver says how many for a given kernel."""
+        if self._attribute("MULTIPROCESSOR_COUNT") >= AMPLE_MULTIPROCESSORS:
+            return PORTABLE_CLUSTER
+        shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         configuration = driver.CUlaunchConfig()
         configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = PORTABLE_CLUSTER, 1, 1
         configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = 1024, 1, 1
@@ -169,7 +173,7 @@ class CudaBackend:
         """Waits for what is queued on a stream or, since that may be gone by now, in the whole context.
 
         Recording or synchronizing the context would ruin any graph that is being captured. Freeing plain
-        memory waits for the same work, and is allowed meanwhile.
+        memory waits for the same work and is allowed meanwhile, but it keeps other threads from launching.
         """
         with self.context:
             if stream is None:
