@@ -81,9 +81,6 @@ def accepting(dtype):
 def reference(op, operands):
     """NumPy's result. What is not exact is computed in double precision, and rounded."""
     typed = op.resolve(tuple(dt.canonical(x.dtype) for x in operands))
-    if op.name == "pow" and typed.output.kind == "i":  # NumPy refuses negative exponents
-        x, y = operands
-        return np.where(y >= 0, x ** np.maximum(y, 0), np.where(abs(x) == 1, x ** (y & 1), 0))
     if op.name == "reciprocal" and typed.output.kind in "iu":  # NumPy casts an infinity for 0
         return np.where(operands[0] == 0, 0, np.reciprocal(operands[0]))
     if op.name in ("gamma", "lgamma"):
@@ -105,9 +102,16 @@ def unraised(op, x):
         return math.inf if op.name == "lgamma" else math.nan if x else math.copysign(math.inf, x)
 
 
+def allowed(op, operands):
+    """The op's operands, without the negative exponents that integers refuse."""
+    if op.name == "pow" and op.resolve(tuple(dt.canonical(x.dtype) for x in operands[:2])).output.kind == "i":
+        return [operands[0], np.maximum(operands[1], operands[1].dtype.type(0))]
+    return operands[: op.arity]
+
+
 def evaluated(ops, operands):
     arrays = [fs.asarray(x) for x in operands]
-    return fs.to_numpy([apply(op, *arrays[: op.arity]) for op in ops])
+    return fs.to_numpy([apply(op, *allowed(op, arrays)) for op in ops])
 
 
 def mismatches(op, found, expected, ulps):
@@ -131,7 +135,7 @@ def test_values_are_numpys(device, dtype):
     operands, ops = grid(samples(dtype)), list(accepting(dtype))
     wrong = {}
     for op, found in zip(ops, evaluated(ops, operands), strict=True):
-        given = operands[: op.arity]
+        given = allowed(op, operands)
         ulps = 0 if op.name in EXACT else LOOSE.get(op.name, 16 if str(device).startswith("opencl") else 4)
         if dtype in dt.COMPLEX:
             ulps = 128 if op.name in ("pow", "log1p") else 16
@@ -236,6 +240,20 @@ def test_scalar_exponents_keep_numpys_values_and_dtypes(device):
         np.testing.assert_allclose(found, x**p, rtol=1e-6, strict=True)
     with pytest.raises(ValueError, match="negative integer powers"):
         fs.arange(3) ** -1
+
+
+@pytest.mark.parametrize("shape", [(37,), (5, 33), (3, 1001)])
+def test_only_a_negative_exponent_that_exists_is_a_fault(device, shape):
+    """A work-item beyond the end must not check an exponent of its own making."""
+    host = np.random.default_rng(0).integers(1, 5, shape)
+    exponents = fs.asarray(host)
+    powers = 3 ** (exponents - 1)
+    found = fs.to_numpy([powers - powers.max(-1, keepdims=True), (2 ** (exponents.T - 1)).sum(-1)])
+    expected = 3 ** (host - 1)
+    np.testing.assert_array_equal(found[0], expected - expected.max(-1, keepdims=True))
+    np.testing.assert_array_equal(found[1], (2 ** (host.T - 1)).sum(-1))
+    with pytest.raises(ValueError, match="an exponent is -1"):
+        fs.to_numpy(3 ** (exponents - 2))
 
 
 def test_ldexp_rounds_once_into_the_subnormals(device):

@@ -14,6 +14,10 @@ class KernelIndexError(KernelError, IndexError):
     """An index was found out of range on the device."""
 
 
+class KernelValueError(KernelError, ValueError):
+    """A value that NumPy refuses was found on the device."""
+
+
 class CompileError(Exception):
     """A function cannot be turned into a kernel."""
 

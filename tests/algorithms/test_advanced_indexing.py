@@ -132,6 +132,27 @@ def test_a_row_picked_by_a_device_scalar_is_a_view_or_refuses_the_write(device):
         x[x[:, 0, 0].argmax()][0] = 1
 
 
+def test_a_picked_row_follows_its_array_where_nothing_is_read_back(device):
+    def eliminate(a):
+        i, j = a[:, 0].argmax(), a[:, 0].argmin()
+        pivot = a[i]
+        pivot *= 2
+        a[j] -= pivot
+        a[:, 1] += 1
+        return pivot + 0
+
+    replayed = fs.jit(eliminate)
+    for seed in range(3):
+        host = np.random.default_rng(seed).normal(size=(4, 3))
+        a, b = fs.asarray(host), fs.asarray(host)
+        with fs.forbid_transfers():
+            quiet = eliminate(a)
+        expected = eliminate(host)
+        for found, changed in (quiet, a), (replayed(b), b):
+            same(found, expected)
+            same(changed, host)
+
+
 @pytest.mark.parametrize("bad", [5, -6, 1 << 32])
 def test_a_bad_device_index_names_its_line(device, bad):
     x, index = fs.asarray(X), fs.asarray([0, bad])

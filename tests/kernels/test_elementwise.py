@@ -50,6 +50,17 @@ def test_a_power_of_python_ints_is_never_silently_truncated(device):
         fs.to_numpy(fs.elementwise(series)(x, 2, -1))
 
 
+def test_a_negative_power_of_integers_is_a_value_error_with_its_line(device):
+    def raised(base, exponent):
+        return base**exponent if exponent != -5 else 0
+
+    bases = fs.asarray(np.int32([2, 1, 3]))
+    assert fs.elementwise(raised)(bases, fs.asarray(np.int32([3, -5, 0]))).tolist() == [8, 0, 1]
+    with pytest.raises(ValueError, match="to the power -2 is no int") as caught:
+        fs.to_numpy(fs.elementwise(raised)(bases, fs.asarray(np.int32([3, -2, 0]))))
+    assert caught.value.lineno == raised.__code__.co_firstlineno + 1
+
+
 def test_broadcasts_and_fuses_with_its_neighbours(device):
     x, k = fs.asarray(X), fs.asarray(np.float32([[1], [2]]))
     with fs.profile() as p:

@@ -153,6 +153,31 @@ def test_under_an_event_loop_a_failure_is_raised_by_the_wait(device):
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_qr_iteration_takes_over_where_jacobi_fails(device, monkeypatch, dtype):
+    if not str(device).startswith("cuda"):
+        pytest.skip("only cuSOLVER has Jacobi's method")
+    from fusile._backends.cuda.solver import Solver, call, driver
+
+    jacobi, spoiled = Solver.gesvdj, []
+
+    def failing(self, kind, count, m, n, vectors, a, s, u, v, info):
+        """Spoils the results of the third matrix, and reports that it did not converge."""
+        jacobi(self, kind, count, m, n, vectors, a, s, u, v, info)
+        sizes = n * np.finfo(kind).bits // 8, m * m * kind.itemsize, n * n * kind.itemsize
+        for start, nbytes in zip((s, u, v), sizes, strict=True):
+            call(driver.cuMemsetD8Async, start + 2 * nbytes, 0, nbytes, self._stream)
+        call(driver.cuMemsetD32Async, info + 2 * 4, n + 1, 1, self._stream)
+        spoiled.append(vectors)
+
+    monkeypatch.setattr(Solver, "gesvdj", failing)
+    a = sample((7, 4, 3), dtype)
+    u, s, vh = linalg.svd(a, full_matrices=False)
+    assert_close((u * s[:, None]) @ vh, a)
+    assert_close(linalg.svdvals(a), np.linalg.svdvals(a))
+    assert spoiled == [True, False]
+
+
 def test_singular_matrices_have_determinants(library_device):
     a = np.stack([np.ones((3, 3)), np.eye(3)[::-1]])
     assert_close(linalg.det(a), [0.0, -1.0])

@@ -12,6 +12,8 @@ test_pointwise = agrees("""
     round(v[0] * 10), round(v[0], 2)
     np.select([m > 1, m > 0], [m, 2], -1), np.select([b], [f]), np.select([i > 0], [1], 0.5)
     np.piecewise(v, [v < 0, v > 1], [np.sin, 3, lambda x: x * x]), np.piecewise(k, k > 2, [1.5])
+    np.piecewise(v, [v > 0, v > 9], [lambda x: x - x.mean(), np.max, np.cumsum])
+    np.piecewise(2.0, True, [abs])
     np.copyto(m, f, where=b); np.copyto(k, 2.7, "unsafe"); np.putmask(v, v > 0, [1, 2]); m, k, v
     np.place(m, b, [1, 2, 3]); np.place(k, k == 2, 7.5); np.place(v, v > 9, []); m, k, v
     np.place(m.T, b, u); m

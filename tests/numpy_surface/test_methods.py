@@ -11,6 +11,9 @@ test_einsum = agrees("""
     np.einsum("ab,bcd,cd,a->b", s, c, m, u, optimize=True), np.einsum("i,i,i->", v, w, t)
     np.einsum(m, [0, 1], c, [2, 0, 1]), np.einsum(c, [..., 0], [0, ...]), np.einsum("ij->i", i, dtype=float)
     np.einsum("ii->i", s)[...] = 0; s
+    [np.einsum("ab,bc,c,a", s, s, u, u, optimize=how) for how in ("optimal", ("greedy", 3), None)]
+    np.einsum_path("ab,bcd,cd,a->b", s, c, m, u)
+    np.einsum("ab,b,a", s, u, u, optimize=["einsum_path", (0, 1, 2)])
 """)
 
 test_editing = agrees("""
@@ -46,6 +49,9 @@ test_array_methods = agrees("""
     v.view(np.int64), f.view("u4").view("f4"), i.view("u4"), z.view(float), m[:, :4].copy().view(complex)
     b.view("u1"), f.astype("f2").view("i2"), (k + 15000).astype("u2").view("f2")
     z[1:].real = w[1:]; z.imag = 2; v.real = 1; z, v
+    re, im, bits = z.real, z[::-1].imag[1:], v.view("i8"); z *= 2j; z[k] = 1; np.add.at(v, k, 1); re, im, bits
+    bits = z.real.view("u8"); before = bits + 0; z += 1; before, bits
+    m == None, m != None, None == v, v == "text", v[0] == None, None in v, v == object()
     part = (z * 2).real; part[0] = 1; part -= 2; part
 """)
 
@@ -73,6 +79,14 @@ test_bad_input = refuses("""
     np.einsum("...i->i", m)
     np.einsum("i,i", v)
     np.einsum("i->", v, dtype=int)
+    np.einsum("i,i,i", v, v, v, optimize="fastest")
+    k ** -k
+    np.power(2, k - 1)
+    np.power(k, k.dtype.type(-1))
+    np.power.reduce(k - 1)
+    np.power.accumulate(k - 1)
+    np.power.at(k, [0, 0], [2, -1]); k
+    k **= k - 1; k
     np.delete(v, 7)
     np.delete(v, [9])
     np.insert(v, 8, 0)

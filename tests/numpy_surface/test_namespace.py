@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 import fusile as fs
-from fusile._array import reinterpretation
+from fusile._array import mirrors
 from fusile._compiler.op import OPS
 
 
@@ -70,9 +70,9 @@ def test_a_write_that_numpy_would_pass_on_is_refused(device):
 
 
 def test_parts_of_a_lasting_array_leave_nothing_behind(device):
-    z, before = fs.ones(3, complex), len(reinterpretation._watches)
+    z, before = fs.ones(3, complex), len(mirrors.live)
     assert {z.real.dtype for _ in range(100)} == {fs.float64}
-    assert len(reinterpretation._watches) <= before
+    assert len(mirrors.live) <= before
 
 
 @pytest.mark.parametrize(

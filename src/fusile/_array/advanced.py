@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusile._array import assignment, creation, elementwise, indexing, scattering, searching, selection, views
+from fusile._array import (
+    assignment,
+    creation,
+    elementwise,
+    indexing,
+    mirrors,
+    scattering,
+    searching,
+    selection,
+    views,
+)
 from fusile._array.array import Array, Mode
 from fusile._compiler import ops
 from fusile._fusion._warm import indexed
@@ -47,10 +57,16 @@ def get(x: Array, index: tuple[Any, ...]) -> Array:
     is_view = len(parsed.parts) < parsed.view.ndim and all(map(_stands_for_an_integer, parsed.parts))
     if is_view and may_read_back():
         return indexed(x, index)
-    result = selection.gather(*_resolve(parsed))
+    source, picks = _resolve(parsed)
     if is_view:
-        result._mode = Mode.PICKED  # a write to it would be lost in silence
-    elif not result.shape and any(part is Ellipsis for part in index):
+        return mirrors.mirror(
+            source,
+            lambda rows: selection.gather(rows, picks),
+            Mode.PICKED,
+            lambda rows, value: scattering.assign(rows, picks, value),
+        )
+    result = selection.gather(source, picks)
+    if not result.shape and any(part is Ellipsis for part in index):
         result._mode = Mode.WRITABLE
     return result
 

@@ -58,6 +58,10 @@ def _binary(op: Op) -> Callable[[Array, Any], Array]:
     return Apply(op, lambda self, other: elementwise.operate(op, self, other))
 
 
+def _equality(op: Op) -> Callable[[Array, Any], Array]:
+    return Apply(op, lambda self, other: elementwise.compare(op, self, other))
+
+
 def _reflected(op: Op) -> Callable[[Array, Any], Array]:
     return Apply(op, lambda self, other: elementwise.operate(op, other, self), True)
 
@@ -67,8 +71,9 @@ def _in_place(op: Op) -> Callable[[Array, Any], Array]:
         result = elementwise.operate(op, self, other)
         if result is NotImplemented or self._mode is Mode.SCALAR:
             return result
-        # In `x[i] += 1` the result is about to be assigned to x.
-        return assignment.store_result(op.name, self.copy() if self._mode is Mode.PICKED else self, result)
+        if self._mode is Mode.PICKED:
+            return assignment.store_picked(op.name, self, result)
+        return assignment.store_result(op.name, self, result)
 
     return method
 
@@ -271,7 +276,7 @@ class Array(Handle, Methods, Protocols):
     __irshift__ = _in_place(ops.bitwise_right_shift)
     __lt__, __le__ = _binary(ops.less), _binary(ops.less_equal)
     __gt__, __ge__ = _binary(ops.greater), _binary(ops.greater_equal)
-    __eq__, __ne__ = _binary(ops.equal), _binary(ops.not_equal)  # type: ignore[assignment]
+    __eq__, __ne__ = _equality(ops.equal), _equality(ops.not_equal)  # type: ignore[assignment]
     __neg__, __pos__ = _unary(ops.negative), _unary(ops.positive)
     __abs__, __invert__ = _unary(ops.abs), _unary(ops.bitwise_invert)
     __hash__ = None  # type: ignore[assignment]

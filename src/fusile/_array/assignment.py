@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import arguments, creation, elementwise, recording
+from fusile._array import arguments, creation, elementwise, mirrors, recording
 from fusile._array.array import Array, Mode, owner_of, window
 from fusile._dtypes import DType
 from fusile._fusion import writes
@@ -91,6 +91,19 @@ def store_result(name: str, out: Any, result: Array) -> Array:
     return out
 
 
+def store_picked(name: str, row: Array, result: Array) -> Array:
+    """An in-place operator on a row that was picked on the device. It changes the array behind the row."""
+    if not mirrors.write_back(row, store_result(name, row.copy(), result)):
+        check_writable(row)
+    return row
+
+
+def refresh_mirrors(written: Node) -> None:
+    """Every write ends with this. Warm paths first ask whether `mirrors.live` has any."""
+    for copy, value in mirrors.outdated_by(written):
+        _write(copy, value, value._value)
+
+
 def _same_window(a: View, b: View) -> bool:
     return a.base is b.base and (a.offset, a.shape, a.strides) == (b.offset, b.shape, b.strides)
 
@@ -111,3 +124,5 @@ def _write(target: Array, source: Array | None, value: Value | Constant) -> None
 
         owner = owner_of(target)
         recording.record(owner, [owner, source], pullback, recording.Need.OWNERSHIP)
+    if mirrors.live:
+        refresh_mirrors(view.base)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -33,6 +34,19 @@ def operate(op: Op, a: Any, b: Any) -> Array:
     if op is ops.multiply and (_repeats(a, b) or _repeats(b, a)):
         return NotImplemented
     return apply(op, a, b) if arguments.is_operand(a) and arguments.is_operand(b) else NotImplemented
+
+
+def compare(op: Op, x: Array, other: Any) -> Array:
+    """`==` or `!=`. Left to Python, an object that knows no arrays would give one plain `False`."""
+    if arguments.is_operand(other):
+        return apply(op, x, other)
+    is_equal = op is ops.equal
+    answer = getattr(type(other), "__eq__" if is_equal else "__ne__")(other, x)
+    if answer is not NotImplemented:
+        return answer
+    if isinstance(other, numbers.Number) or np.ndim(other):
+        return apply(op, x, other)
+    return creation.full_like(x, not is_equal, dt.bool_)
 
 
 def _repeats(items: Any, count: Any) -> bool:

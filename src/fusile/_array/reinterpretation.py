@@ -1,20 +1,18 @@
 """An array's bytes as another dtype: the parts of complex numbers, and `view`.
 
-A storage has one dtype, so where NumPy gives a view these give a copy. The copy refuses a write that
-NumPy would have passed on to the original.
+A storage has one dtype, so where NumPy gives a view these give a copy that mirrors the original.
 """
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._array import creation, elementwise, joining, recording
-from fusile._array.array import Array, Mode, own, owner_of
+from fusile._array import creation, elementwise, joining, mirrors, recording
+from fusile._array.array import Array, Mode, own
 from fusile._compiler import ops
 from fusile._compiler.builder import Builder
 from fusile._compiler.op import Op
@@ -22,24 +20,11 @@ from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import pending
 
-#: Keeps the callbacks of `part` alive, by the id of the part.
-_watches: dict[int, tuple[weakref.ref[Array], ...]] = {}
-
 
 def part(op: Op, z: Array) -> Array:
-    """The real or imaginary part. It becomes writable once `z` is gone, as in `ifft(x).real`."""
-    result = elementwise.apply(op, z)
-    if result.shape:
-        result._mode = Mode.PART
-        key = id(result)
-
-        def release(_: object) -> None:
-            watch = _watches.pop(key, None)
-            if watch and (survivor := watch[0]()) is not None:
-                survivor._mode = Mode.WRITABLE
-
-        _watches[key] = weakref.ref(result, release), weakref.ref(owner_of(z), release)
-    return result
+    """The real or imaginary part."""
+    compute = partial(elementwise.apply, op)
+    return mirrors.mirror(z, compute, Mode.PART) if z.shape else compute(z)
 
 
 def assign_part(op: Op, z: Array, value: Any) -> None:
@@ -78,6 +63,10 @@ _bitcast = cache(_Bitcast)
 def view(x: Array, dtype: DType) -> Array:
     if dtype is x.dtype:
         return x[...]
+    return mirrors.mirror(x, partial(_reinterpreted, dtype), Mode.READ_ONLY)
+
+
+def _reinterpreted(dtype: DType, x: Array) -> Array:
     kinds = {dt.kind(x.dtype), dt.kind(dtype)}
     if x.ndim and dt.real_part(x.dtype) is dtype:
         result = joining.stack([x.real, x.imag], -1).reshape(*x.shape[:-1], 2 * x.shape[-1])
@@ -93,5 +82,4 @@ def view(x: Array, dtype: DType) -> Array:
     else:
         recording.refuse_tracked(x, "view")
         result = own(pending(x._value.engine, _bitcast(dtype), (x._value,), dtype, x.shape))
-    result._mode = Mode.READ_ONLY
     return result

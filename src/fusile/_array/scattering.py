@@ -54,6 +54,7 @@ def assign(target: Array, selection: selecting.Selection, value: Any) -> None:
 
     if tracked:
         _record(target, values, pull_back)
+    assignment.refresh_mirrors(as_view(target._value).base)
 
 
 def update(name: str, target: Array, selection: selecting.Selection, value: Any) -> None:
@@ -81,6 +82,7 @@ def update(name: str, target: Array, selection: selecting.Selection, value: Any)
         _fold(name, target, selection, recording.detached(values))
     if pull_back:
         _record(target, values, pull_back)
+    assignment.refresh_mirrors(as_view(target._value).base)
 
 
 def summed(shape: Shape, selection: selecting.Selection, values: Array) -> Array:

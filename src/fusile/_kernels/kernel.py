@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from typing import Any, overload
 
 from fusile import _dtypes as dt
-from fusile._array import arguments, assignment, recording
+from fusile._array import arguments, assignment, mirrors, recording
 from fusile._array.array import Array
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder, parameter_type
@@ -202,6 +202,9 @@ class Kernel(DeviceFunction[_Variant]):
                 ):
                     overwritten |= 1 << i
             engine.launch(executable, grid, group, memories, scalars, overwritten)
+        if mirrors.live:
+            for i in variant.written:
+                assignment.refresh_mirrors(nodes[i])
 
     def _at_caller(self, error: LaunchError) -> LaunchError:
         if hasattr(error, "lineno"):

@@ -1,23 +1,27 @@
-"""`einsum`. Operands are contracted two at a time, cheapest first, through matmul wherever it is one."""
+"""`einsum`. Operands are contracted two at a time, in NumPy's order, through matmul wherever it is one."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
 import string
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fusile import _dtypes as dt
-from fusile._array import Array, assignment, creation, views
+from fusile._array import Array, arguments, assignment, creation, views
 from fusile._array import casting as casts
 from fusile._array.array import window
 from fusile._fusion.graph import as_view
+from fusile._fusion.layout import Shape
 from fusile._numpy.contractions import summed_product
 from fusile._numpy.dtypes import result_type
+from fusile._numpy.inspection import shape as shape_of
 
-__all__ = ["einsum"]
+__all__ = ["einsum", "einsum_path"]
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -41,7 +45,7 @@ def einsum(
 ) -> Array:
     """Products and sums over labelled axes, as in `einsum("bij,bjk->bik", a, b)`.
 
-    The order of the contractions is always optimized, whatever `optimize` says.
+    `optimize` orders the contractions as in NumPy, except that False and True both mean "greedy".
     """
     subscripts, values = _unpacked(operands)
     arrays = creation.operands("einsum", *values)
@@ -54,18 +58,50 @@ def einsum(
     terms = [
         _distinct(x.astype(dtype, copy=False), own, extents) for x, own in zip(arrays, inputs, strict=True)
     ]
-    while len(terms) > 1:
-        i, j = min(
-            itertools.combinations(range(len(terms)), 2), key=lambda pair: _cost(terms, pair, output, extents)
-        )
-        product = _contracted(terms[i], terms[j], _needed(terms, (i, j), output), extents)
-        terms = [*[term for n, term in enumerate(terms) if n not in (i, j)], product]
+    for group in _order(subscripts, tuple([x.shape for x in arrays]), _hashable(optimize)):
+        product, *others = (terms[n] for n in group)
+        terms = [term for n, term in enumerate(terms) if n not in group]
+        while others:
+            factor = others.pop(0)
+            needed = output + "".join(term.labels for term in terms + others)
+            product = _contracted(product, factor, needed, extents)
+        terms.append(product)
     result = _summed(terms[0], output).arranged(output)
     if not output:
         result = result[()]
     elif len(arrays) > 1:
         result = views.in_c_order(result)
     return assignment.store_result("einsum", out, result)
+
+
+def einsum_path(*operands: Any, optimize: Any = "greedy") -> tuple[list[Any], str]:
+    """An order of contractions to pass as `einsum`'s `optimize`, and NumPy's report on it."""
+    subscripts, values = _unpacked(operands)
+    return _path(subscripts, [shape_of(x) for x in values], optimize)
+
+
+def _path(subscripts: str, shapes: Sequence[Shape], optimize: Any) -> tuple[list[Any], str]:
+    return np.einsum_path(subscripts, *[np.broadcast_to(False, each) for each in shapes], optimize=optimize)
+
+
+def _hashable(optimize: Any) -> Any:
+    return tuple(map(_hashable, optimize)) if isinstance(optimize, list | tuple) else optimize
+
+
+@lru_cache(maxsize=1024)
+def _order(subscripts: str, shapes: tuple[Shape, ...], optimize: Any) -> list[Sequence[int]]:
+    """The positions of the terms that each step replaces by their product, which goes last."""
+    if optimize in (None, False, True):
+        optimize = "greedy"
+    if isinstance(optimize, str):
+        # Under its default limit on memory, NumPy leaves all terms to one loop, which Fusile does not have.
+        optimize = optimize, arguments.MOST_ELEMENTS
+    elif isinstance(optimize, tuple) and optimize[:1] == ("einsum_path",):
+        optimize = list(optimize)
+    steps = _path(subscripts, shapes, optimize)[0][1:]
+    if sum(len(group) - 1 for group in steps) != len(shapes) - 1:
+        raise ValueError(f"einsum: the path {steps} does not contract all {len(shapes)} operands")
+    return steps
 
 
 def _unpacked(operands: Sequence[Any]) -> tuple[str, Sequence[Any]]:
@@ -135,18 +171,6 @@ def _distinct(x: Array, labels: str, extents: dict[str, int]) -> _Term:
             strides[label] = strides.get(label, 0) + stride
     shape = tuple(extents[label] for label in strides)
     return _Term(window(x, shape, tuple(strides.values()), view.offset), "".join(strides))
-
-
-def _needed(terms: Sequence[_Term], pair: tuple[int, int], output: str) -> str:
-    return output + "".join(term.labels for n, term in enumerate(terms) if n not in pair)
-
-
-def _cost(terms: Sequence[_Term], pair: tuple[int, int], output: str, extents: dict[str, int]) -> Any:
-    """How much contracting a pair grows the data, and then how many multiplications it takes."""
-    a, b = (terms[n] for n in pair)
-    labels = set(a.labels + b.labels)
-    size = math.prod(extents[label] for label in labels.intersection(_needed(terms, pair, output)))
-    return size - a.array.size - b.array.size, math.prod(extents[label] for label in labels)
 
 
 def _summed(term: _Term, needed: str) -> _Term:

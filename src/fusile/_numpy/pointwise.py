@@ -125,19 +125,19 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
 def piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Array:
     """At each place, the function or number of the last condition that holds. One more is the default.
 
-    Each function is called on the whole of `x`, so it must work element by element.
+    Each function is called on the elements that its condition picks, so it waits. `select` does not.
     """
     x = creation.operand("piecewise", x)
-    conditions = creation.operand("piecewise", condlist, x._value.engine)
+    conditions = creation.operand("piecewise", condlist, x._value.engine).astype(dt.bool_, copy=False)
     conditions = conditions[None] if conditions.ndim == x.ndim else conditions
     if len(funclist) - len(conditions) not in (0, 1):
         raise ValueError(f"piecewise: {len(conditions)} conditions do not go with {len(funclist)} functions")
-    pieces = [
-        creation.asarray(f(x, *args, **kw) if callable(f) else f, x.dtype, device=x.device) for f in funclist
-    ]
-    result = pieces.pop() if len(pieces) > len(conditions) else creation.zeros_like(x)
-    for condition, piece in zip(conditions, pieces, strict=True):
-        result = choose_by(condition, piece, result)
+    result = creation.zeros_like(x)
+    for condition, piece in zip([*conditions, ~conditions.any(0)], funclist, strict=False):
+        if not callable(piece):
+            result = choose_by(condition, creation.asarray(piece, x.dtype, device=x.device), result)
+        elif (chosen := x[condition]).size:
+            result[condition] = piece(chosen, *args, **kw)
     return result
 
 

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, creation, transfer
+from fusile._array import Array, creation, transfer
 from fusile._array.joining import concat, stack
 from fusile._array.searching import flatnonzero
 from fusile._array.sorting import sort
 from fusile._numpy.calculus import convolve
 from fusile._numpy.dtypes import inexact_type
 from fusile._numpy.editing import trim_zeros
+from fusile._numpy.inspection import isscalar
 from fusile._numpy.padding import pad
 from fusile._numpy.pointwise import array_equal, isclose
 from fusile._numpy.stacking import with_rank
@@ -70,9 +71,14 @@ def polysub(a1: Any, a2: Any) -> Any:
 
 
 def polymul(a1: Any, a2: Any) -> Any:
-    """The product of two polynomials. Leading zeros are kept."""
-    a, b = _coefficients("polymul", a1, a2)
+    """The product of two polynomials. It waits, to drop their leading zeros."""
+    a, b = map(_trimmed, _coefficients("polymul", a1, a2))
     return _like(convolve(a, b), a1, a2)
+
+
+def _trimmed(coefficients: Array) -> Array:
+    rest = trim_zeros(coefficients, "f")
+    return rest if rest.size else creation.zeros_like(coefficients, shape=1)
 
 
 def polydiv(u: Any, v: Any) -> tuple[Any, Any]:
@@ -152,8 +158,23 @@ def poly(seq_of_zeros: Any) -> Array:
     return product if len(zeros) else product[0]
 
 
-def _swapped(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda self, other: operation(other, self)
+def _reflected(of_elements: Callable[..., Any], of_polynomials: Callable[..., Any]) -> Callable[..., Any]:
+    """An operator with a `poly1d` on the right. As in NumPy, an array on the left sees only coefficients."""
+
+    def method(self: poly1d, other: Any) -> Any:
+        if isinstance(other, Array | np.ndarray | np.generic):
+            return of_elements(other, self.coeffs)
+        return of_polynomials(other, self)
+
+    return method
+
+
+def _product(a: Any, b: Any) -> poly1d:
+    return poly1d(_bare(a) * _bare(b)) if isscalar(a) or isscalar(b) else polymul(a, b)
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    return poly1d(_bare(a) / _bare(b)) if isscalar(a) or isscalar(b) else polydiv(a, b)
 
 
 class poly1d:
@@ -163,12 +184,11 @@ class poly1d:
     """
 
     __module__ = "fusile"
-    __array_ufunc__ = None  # so that NumPy's numbers leave `2 * p` to this class
+    __array_ufunc__ = None  # so that NumPy leaves `host * p` to this class, which works on the device
 
     def __init__(self, c_or_r: Any, r: bool = False, variable: str | None = None) -> None:
         (given,) = _coefficients("poly1d", poly(c_or_r) if r else c_or_r)
-        trimmed = trim_zeros(given, "f")
-        self._coeffs = trimmed if trimmed.size else creation.zeros_like(given, shape=1)
+        self._coeffs = _trimmed(given)
         self.variable: str = variable or getattr(c_or_r, "variable", "x")
 
     @property
@@ -226,18 +246,13 @@ class poly1d:
     def __eq__(self, other: object) -> bool:
         return array_equal(self._coeffs, other._coeffs) if isinstance(other, poly1d) else NotImplemented
 
-    __add__, __radd__ = polyadd, _swapped(polyadd)
-    __sub__, __rsub__ = polysub, _swapped(polysub)
-    __mul__, __rmul__ = polymul, _swapped(polymul)
+    __add__, __radd__ = polyadd, _reflected(operator.add, polyadd)
+    __sub__, __rsub__ = polysub, _reflected(operator.sub, polysub)
+    __mul__, __rmul__ = _product, _reflected(operator.mul, _product)
+    __truediv__, __rtruediv__ = _quotient, _reflected(operator.truediv, _quotient)
 
     def __neg__(self) -> poly1d:
         return poly1d(-self._coeffs)
-
-    def __truediv__(self, other: Any) -> Any:
-        """By a number, a polynomial. By a polynomial, the quotient and the remainder."""
-        if arguments.is_operand(other) and not np.ndim(other):
-            return poly1d(self._coeffs / other)
-        return polydiv(self, other)
 
     def __pow__(self, exponent: int) -> poly1d:
         if exponent < 0 or exponent != int(exponent):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, creation, views
+from fusile._array import Array, arguments, checks, creation, views
 from fusile._array.arguments import Axes
 from fusile._array.joining import concat
 from fusile._array.ufuncs import maximum, rint, sqrt, subtract
@@ -15,6 +17,8 @@ from fusile._numpy.pointwise import assembled, clip
 from fusile._numpy.stacking import with_rank
 
 __all__ = ["average", "corrcoef", "cov", "ptp"]
+
+_NO_WEIGHT = "average: the weights sum to zero, so they cannot be normalized"
 
 
 def ptp(a: Any, axis: Axes = None, out: Array | None = None, keepdims: bool = False) -> Array:
@@ -28,7 +32,8 @@ def average(
 ) -> Any:
     """The weighted mean over `axis`, and with `returned` the sum of the weights too.
 
-    The weights have the shape of `a`, or of its axes `axis`. If they sum to 0 the mean is not finite.
+    The weights have the shape of `a`, or of its axes `axis`. If they sum to 0 that is a
+    `ZeroDivisionError`, which for weights on the device is raised when the result is read.
     """
     x = creation.operand("average", a)
     axes = arguments.as_axes("average", axis, x.ndim)
@@ -45,6 +50,11 @@ def average(
         w = views.moveaxis(with_rank(w, x.ndim), range(-len(axes), 0), axes)
     w = w.astype(result_type(inexact_type(x), w), copy=False)
     total = w.sum(axes, keepdims=keepdims)
+    if isinstance(weights, np.ndarray | list | tuple) and not creation.holds_arrays(weights):
+        sums = np.sum(weights, axes if np.shape(weights) == x.shape else None, dt.widened(w.dtype))
+        if np.any(sums == 0):
+            raise ZeroDivisionError(_NO_WEIGHT)
+    total = checks.unless(total == 0, ZeroDivisionError, _NO_WEIGHT, total)
     mean = (x * w).sum(axes, keepdims=keepdims) / total
     return (mean, views.broadcast_to(total, mean.shape).copy()) if returned else mean
 

@@ -7,21 +7,15 @@ have computed it anyway, and the kernel that transposes a result back also turns
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from numpy.linalg import LinAlgError
 
 import fusile as fs
 from fusile import _dtypes as dt
-from fusile._array import access
-from fusile._array.array import Array, own
-from fusile._compiler.builder import Builder
-from fusile._compiler.scalar import Scalar
+from fusile._array import access, checks
+from fusile._array.array import Array
 from fusile._dtypes import DType
-from fusile._fusion.evaluation import pending
 from fusile._fusion.layout import Shape
 from fusile._runtime.protocol import JACOBI_ORDER
 from fusile.linalg._matrices import adjoint, complex_of, conj, diagonal_of, identity
@@ -31,7 +25,7 @@ def solve(a: Array, b: Array) -> list[Array]:
     lu, pivots, info = _lu(a)
     x = b.mT.copy()
     _call("getrs", a, *b.shape[-2:], lu, pivots, x)
-    return _checked(info, "Singular matrix", x.mT)
+    return _checked(info != 0, "Singular matrix", x.mT)
 
 
 def det(a: Array) -> list[Array]:
@@ -124,8 +118,11 @@ def svd(a: Array, vectors: bool, full: bool) -> list[Array]:
     width = (m if full else n) if vectors else 0
     if math.prod(a.shape[:-2]) > 1 and m <= JACOBI_ORDER:
         left, right = _new(a, (m, m), a.dtype), _new(a, (n, n), a.dtype)
-        _call("gesvdj", a, m, n, vectors, columns, s, left, right, info)
-        u, vh = left.mT[..., :width], adjoint(right.mT)
+        _call("gesvdj", a, m, n, vectors, columns.copy(), s, left, right, info)
+        # Jacobi's method may not converge. QR iteration then takes over, and gives Vh instead of V.
+        retried = (info != 0)[..., None, None]
+        _call("gesvd_where_failed", a, m, n, m * vectors, columns, s, left, right, info)
+        u, vh = left.mT[..., :width], fs.where(retried, right.mT, adjoint(right.mT))
     else:
         left, right = _new(a, (width, m), a.dtype), _new(a, (min(n, width), n), a.dtype)
         _call("gesvd", a, m, n, width, columns, s, left, right, info)
@@ -163,30 +160,7 @@ def _call(routine: str, a: Array, *args: int | Array) -> None:
     a._value.engine.call(f"linalg.{routine}", run, used, used, operands=operands, blocks=True)
 
 
-@dataclass(frozen=True, eq=False)
-class _Check:
-    """Passes its first operand on, and faults where its second is not zero."""
-
-    message: str
-    name = "check"
-    cost = 1
-
-    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
-        value, failed = operands
-        with builder.when(failed != 0):
-            builder.fault(lambda details: LinAlgError(self.message))
-        return value
-
-
-_check = cache(_Check)
-
-
 def _checked(failed: Array, message: str, *results: Array) -> list[Array]:
     """The results in C order, unreadable if a matrix of the batch has failed."""
-    checked = []
-    for x in results:
-        flags = failed.reshape(failed.shape + (1,) * (x.ndim - failed.ndim))
-        checked.append(
-            own(pending(x._value.engine, _check(message), (x._value, flags._value), x.dtype, x.shape))
-        )
-    return checked
+    flags = [failed.reshape(failed.shape + (1,) * (x.ndim - failed.ndim)) for x in results]
+    return [checks.unless(wrong, LinAlgError, message, x) for wrong, x in zip(flags, results, strict=True)]

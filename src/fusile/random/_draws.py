@@ -18,7 +18,7 @@ from fusile import _dtypes as dt
 from fusile._algorithms import portable
 from fusile._algorithms.groups import position_type
 from fusile._algorithms.philox import Sample
-from fusile._array import Array, arguments, creation, host_data, recording
+from fusile._array import Array, arguments, checks, creation, host_data, recording
 from fusile._array.array import own
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
@@ -177,11 +177,7 @@ def unless(wrong: Any, message: str, value: Any) -> Any:
             raise ValueError(message)
         return value
     x = creation.operand("random", value, wrong._value.engine)
-    shape = arguments.broadcast("random", x.shape, wrong.shape)
-    result = own(pending(x._value.engine, _Refuse(message), (wrong._value, x._value), x.dtype, shape))
-    if recording.is_tracked(x):
-        recording.record(result, [x], recording.pass_through)
-    return result
+    return checks.unless(wrong, ValueError, message, x)
 
 
 def positive(name: str, label: str, value: Any, dtype: DType = dt.float64) -> Any:
@@ -201,19 +197,6 @@ def within(name: str, label: str, value: Any, most: float = 1) -> Any:
 
 def _but(x: Any) -> str:
     return f", but is {x}" if isinstance(x, float) else ""
-
-
-@dataclass(frozen=True)
-class _Refuse:
-    message: str
-    name = "check"
-    cost = 2
-
-    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
-        wrong, value = operands
-        with builder.when(wrong):
-            builder.fault(lambda details: ValueError(self.message))
-        return value
 
 
 # Functions that round alike on every device

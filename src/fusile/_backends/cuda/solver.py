@@ -212,6 +212,29 @@ class Solver:
                     dtype, "gesvdj_batched", *problem, work, length, info + i * INT, self._gesvdj, run
                 )
 
+    def gesvd_where_failed(
+        self,
+        dtype: DType,
+        count: int,
+        m: int,
+        n: int,
+        columns: int,
+        a: int,
+        s: int,
+        u: int,
+        vh: int,
+        info: int,
+    ) -> None:
+        """`gesvd` of just those matrices whose `info` is not zero."""
+        statuses = np.empty(count, np.int32)
+        call(driver.cuMemcpyDtoHAsync, statuses, info, statuses.nbytes, self._stream)
+        call(driver.cuStreamSynchronize, self._stream)
+        size, real_size = dtype.itemsize, dt.real_part(dtype).itemsize
+        for i in np.flatnonzero(statuses).tolist():
+            matrix, values = a + i * m * n * size, s + i * n * real_size
+            left, right = u + i * m * columns * size, vh + i * n * min(n, columns) * size
+            self.gesvd(dtype, 1, m, n, columns, matrix, values, left, right, info + i * INT)
+
     def _typed(self, dtype: DType, name: str, *args: int) -> Any:
         """A routine of cuSOLVER that has a name for each dtype."""
         if dtype in dt.COMPLEX:

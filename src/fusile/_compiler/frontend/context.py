@@ -28,10 +28,11 @@ from fusile._compiler.frontend.values import (
     term_of,
     type_of,
 )
+from fusile._compiler.op import OPS
 from fusile._compiler.program import Branch, Cell, Effect
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
-from fusile._errors import CompileError, KernelError
+from fusile._errors import CompileError, KernelError, KernelValueError
 
 _FAULT_DETAILS = 15
 
@@ -74,12 +75,16 @@ class Context(Arithmetic):
             low, high = span_of(exponent)
             if (low < 0 and high <= 0) or (written_with_minus and type(exponent) is Computed):
                 base = self.cast(base, float)
-            elif low < 0:
-                with self.into(self.branch(self.apply("less", exponent, 0)).body):
-                    self.fault(
-                        "fault", ["an int to the power ", exponent, " is no int. Make the base a float"]
-                    )
+        if type(exponent) is Computed and kind_of(exponent) == "i" and _stays_whole(base, exponent):
+            self._refuse_negative(exponent)
         return super().apply("pow", base, exponent)
+
+    def _refuse_negative(self, exponent: Computed) -> None:
+        """The op would fault too, but it does not know the line."""
+        if not is_weak(exponent) or span_of(exponent)[0] < 0:
+            with self.into(self.branch(self.apply("less", exponent, 0)).body):
+                message = ["an int to the power ", exponent, " is no int. Make the base a float"]
+                self.fault("fault", message, KernelValueError)
 
     def number(self, value: Value) -> Value:
         given, value = value, read(value)
@@ -163,6 +168,10 @@ class Context(Arithmetic):
             return error(f"{message}\n{location}", location.filename, location.lineno)
 
         self.effect(kind, lambda b, *values: b.fault(site, *[_encoded(b, x) for x in values]), *unknown)
+
+
+def _stays_whole(base: Value, exponent: Value) -> bool:
+    return OPS["pow"].resolve((type_of(base), type_of(exponent))).output.kind in "iu"
 
 
 def is_dtype(value: Value) -> bool:

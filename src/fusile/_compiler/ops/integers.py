@@ -100,7 +100,10 @@ def shift(primitive: str) -> Code:
 
 
 def power(b: Builder, x: Scalar, y: Scalar) -> Scalar:
-    """By squaring. A negative exponent, which NumPy refuses, gives the truncated true value."""
+    """By squaring. A negative exponent is a fault, since NumPy refuses it."""
+    if y.dtype.kind == "i" and (_known(y) is None or (_known(y) or 0) < 0):
+        with b.when(y < 0):
+            b.fault(lambda details: ValueError(negative_power(details[0])), y)
     result, base, bits = b.variable(1, x.dtype), b.variable(x), b.variable(unsigned(y))
     with b.loop() as loop:
         result.set(b.select((bits & 1) != 0, result * base, result))
@@ -108,7 +111,14 @@ def power(b: Builder, x: Scalar, y: Scalar) -> Scalar:
         with b.when(bits == 0):
             b.leave(loop)
         base.set(base * base)
-    return b.select((y < 0) & (abs(x) != 1), 0, result)
+    return result.get()
+
+
+def negative_power(exponent: object) -> str:
+    return (
+        f"pow: integers to negative integer powers are not allowed, and an exponent is {exponent}. "
+        "Make the base or the exponent a float."
+    )
 
 
 def gcd(b: Builder, x: Scalar, y: Scalar) -> Scalar:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._compiler.op import Op
-from fusile._compiler.ops import table
+from fusile._compiler.ops import integers, table
 
 _POWERS: dict[float, Op] = {
     -1: table.reciprocal,
@@ -38,10 +38,7 @@ def _power(x: Any, exponent: float) -> tuple[Op, Sequence[Any]] | None:
     base = getattr(x, "dtype", type(x))
     output = table.pow.resolve((base, type(exponent))).output
     if exponent < 0 and output.kind in "iu":
-        raise ValueError(
-            f"pow: integers to negative integer powers are not allowed, and the exponent is {exponent}. "
-            "Make the base or the exponent a float."
-        )
+        raise ValueError(integers.negative_power(exponent))
     cheaper = _POWERS.get(exponent)
     if cheaper is None or base is dt.bool_ or cheaper.resolve((base,)).output is not output:
         return None
