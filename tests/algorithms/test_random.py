@@ -281,3 +281,18 @@ def test_adding_to_a_single_draw_leaves_its_other_names_alone(device, call):
     first = total = eval(f"rng.{call}", {"rng": fs.random.default_rng(0)})
     total += 1
     assert total == first + 1
+
+
+def test_a_single_float_promotes_as_numpys_python_float_does(device):
+    def results(xp):
+        rng, x = xp.random.default_rng(0), xp.ones(2, np.float32)
+        r = xp.random.rand()
+        r += 1
+        narrow = [x * r, x + -((0.1 * rng.normal()) ** 2), xp.maximum(x, rng.gamma(2.0, 1.0, None))]
+        return [*narrow, x * xp.sqrt(r), x * rng.random(()), x * xp.asarray(r), xp.arange(2) * r]
+
+    assert [x.dtype for x in results(fs)] == [x.dtype for x in results(np)]
+    x, r = fs.asarray(np.linspace(1, 2, 50, dtype=np.float32)), fs.random.default_rng(1).random()
+    np.testing.assert_array_equal(fs.to_numpy(x * r), fs.to_numpy(x) * float(r), strict=True)
+    slope = fs.grad(lambda loc: (x * fs.random.default_rng(1).normal(loc)).sum())(fs.asarray(0.0))
+    assert slope.dtype == fs.float64 and float(slope) == pytest.approx(75)

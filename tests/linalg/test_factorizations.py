@@ -144,11 +144,12 @@ def test_a_failure_is_raised_by_the_call_and_only_there(device, name, matrix, me
     fs.synchronize()
 
 
-def test_under_an_event_loop_a_failure_is_raised_by_the_wait(device):
+def test_under_an_event_loop_a_failure_is_raised_by_the_call_too(device):
     async def main():
-        inverse = linalg.inv(fs.ones((2, 2)))
         with pytest.raises(linalg.LinAlgError, match="Singular"):
-            await fs.aio.to_numpy(inverse + 1)
+            linalg.inv(fs.ones((2, 2)))
+        slope = fs.grad(linalg.det)(fs.ones((2, 2)))
+        assert_close(await fs.aio.to_numpy(slope), [[1.0, -1.0], [-1.0, 1.0]])
 
     asyncio.run(main())
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from fusile._array.arguments import Axes
 
 
-__all__ = ["Array", "Mode", "own", "owner_of", "window"]
+__all__ = ["SCALARS", "Array", "Mode", "own", "owner_of", "window"]
 
 
 class Mode(enum.Enum):
@@ -37,6 +37,7 @@ class Mode(enum.Enum):
 
     WRITABLE = enum.auto()
     SCALAR = enum.auto()  #: stands where NumPy gives a scalar, so `+=` rebinds
+    WEAK = enum.auto()  #: likewise where NumPy gives a Python float, so it does not widen an array's dtype
     OVERLAPPING = "its elements share memory, as a broadcast array's do. Write to a copy."
     PART = (
         "it is a copy of the real or imaginary part of an array that is still in use, which would not see "
@@ -50,8 +51,11 @@ class Mode(enum.Enum):
     DIFFERENTIATED = "it is an argument that is being differentiated. Write to a copy."
 
 
+SCALARS = (Mode.SCALAR, Mode.WEAK)
+
+
 def _unary(op: Op) -> Callable[[Array], Array]:
-    return Apply(op, lambda self: elementwise.apply(op, self))
+    return Apply(op, lambda self: elementwise.as_operator(op, self))
 
 
 def _binary(op: Op) -> Callable[[Array, Any], Array]:
@@ -69,7 +73,7 @@ def _reflected(op: Op) -> Callable[[Array, Any], Array]:
 def _in_place(op: Op) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any) -> Array:
         result = elementwise.operate(op, self, other)
-        if result is NotImplemented or self._mode is Mode.SCALAR:
+        if result is NotImplemented or self._mode in SCALARS:
             return result
         if self._mode is Mode.PICKED:
             return assignment.store_picked(op.name, self, result)
@@ -356,7 +360,7 @@ class Array(Handle, Methods, Protocols):
     mean, var, std = _method("reductions", "mean"), _method("reductions", "var"), _method("reductions", "std")
 
 
-configure(Array=Array, WRITABLE=Mode.WRITABLE, SCALAR=Mode.SCALAR)
+configure(Array=Array, WRITABLE=Mode.WRITABLE, SCALAR=Mode.SCALAR, WEAK=Mode.WEAK)
 
 
 def owner_of(x: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._array import arguments, creation, elementwise, mirrors, recording
-from fusile._array.array import Array, Mode, owner_of, window
+from fusile._array.array import SCALARS, Array, Mode, owner_of, window
 from fusile._dtypes import DType
 from fusile._fusion import writes
 from fusile._fusion.graph import Constant, Node, Value, View, as_view
@@ -20,7 +20,7 @@ _KIND_ORDER = {"b": 0, "u": 1, "i": 2, "f": 3, "c": 4}
 
 
 def check_writable(target: Array) -> None:
-    if target._mode is not Mode.WRITABLE and target._mode is not Mode.SCALAR:
+    if target._mode is not Mode.WRITABLE and target._mode not in SCALARS:
         raise ValueError(f"cannot write to this array: {target._mode.value}")
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusile._array import arguments, recording
-from fusile._array.array import Array, Mode, own
+from fusile._array.array import SCALARS, Array, own
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
 from fusile._fusion.evaluation import pending
@@ -17,7 +17,7 @@ def unless(wrong: Array, error: type[Exception], message: str, x: Array) -> Arra
     """`x` broadcast against `wrong`. Reading it raises the error if any of `wrong` is true."""
     shape = arguments.broadcast("a check", x.shape, wrong.shape)
     node = pending(x._value.engine, _Check(error, message), (wrong._value, x._value), x.dtype, shape)
-    result = own(node, x._mode is Mode.SCALAR)
+    result = own(node, x._mode in SCALARS)
     if recording.is_tracked(x):
         recording.record(result, [x], recording.pass_through)
     return result

@@ -12,7 +12,7 @@ import numpy as np
 from fusile import _dtypes as dt
 from fusile._array import arguments, creation, host_data, recording, slopes, transfer
 from fusile._array.arguments import DeviceLike
-from fusile._array.array import Array, Mode, own
+from fusile._array.array import SCALARS, Array, Mode, own
 from fusile._compiler import ops
 from fusile._compiler.op import Op, Type
 from fusile._dtypes import DType
@@ -33,7 +33,19 @@ def operate(op: Op, a: Any, b: Any) -> Array:
     """A binary operator."""
     if op is ops.multiply and (_repeats(a, b) or _repeats(b, a)):
         return NotImplemented
-    return apply(op, a, b) if arguments.is_operand(a) and arguments.is_operand(b) else NotImplemented
+    return as_operator(op, a, b) if arguments.is_operand(a) and arguments.is_operand(b) else NotImplemented
+
+
+def as_operator(op: Op, *operands: Any) -> Array:
+    """Python's operators make a weak float of weak operands. NumPy's functions do not."""
+    result = apply(op, *operands)
+    if result._mode is Mode.SCALAR and result.dtype is dt.float64 and all(map(_is_weak, operands)):
+        result._mode = Mode.WEAK
+    return result
+
+
+def _is_weak(x: Any) -> bool:
+    return x._mode is Mode.WEAK if type(x) is Array else type(x) in (int, float)
 
 
 def compare(op: Op, x: Array, other: Any) -> Array:
@@ -51,7 +63,7 @@ def compare(op: Op, x: Array, other: Any) -> Array:
 
 def _repeats(items: Any, count: Any) -> bool:
     """`[0] * labels.max()` is a longer list in NumPy, whose integer scalars leave it to Python."""
-    return isinstance(items, list | tuple) and count._mode is Mode.SCALAR and count.dtype.kind in "iu"
+    return isinstance(items, list | tuple) and count._mode in SCALARS and count.dtype.kind in "iu"
 
 
 def _apply(op: Op, *given: Any) -> Array:
@@ -112,7 +124,7 @@ def _adopt(name: str, x: Any, engine: Engine | None) -> Any:
 def type_of(x: Any) -> Type:
     """The type of a prepared operand, for promotion."""
     if type(x) is Array:
-        return x._value.dtype
+        return float if x._mode is Mode.WEAK else x._value.dtype
     return dt.canonical(x.dtype) if isinstance(x, np.generic) else type(x)
 
 
@@ -157,7 +169,7 @@ def converted(x: Array, dtype: DType, shape: Shape | None = None) -> Array:
     """A new array with the elements of `x`, broadcast to `shape`."""
     value = x._value
     node = pending(value.engine, cast(dtype), (value,), dtype, value.shape if shape is None else shape)
-    result = own(node, x._mode is Mode.SCALAR)
+    result = own(node, x._mode in SCALARS)
     if _tapes and recording.is_tracked(x):
         recording.record(result, [x], recording.pass_through)
     return result

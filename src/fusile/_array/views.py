@@ -9,7 +9,7 @@ from typing import Any
 
 from fusile._array import arguments, creation
 from fusile._array.arguments import Axes, ShapeLike
-from fusile._array.array import Array, Mode, window
+from fusile._array.array import SCALARS, Array, Mode, window
 from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Misfit, Shape, broadcast_strides, c_strides, compose, is_contiguous
 from fusile._integers import ceil_div
@@ -73,7 +73,7 @@ def _resolved(shape: Shape, old: Shape) -> Shape:
 
 def as_mutable(x: Array) -> Array:
     """`x` itself, unless it stands for a scalar: then a 0-d array that `+=` writes to."""
-    if x._mode is not Mode.SCALAR:
+    if x._mode not in SCALARS:
         return x
     result = x.copy()
     result._mode = Mode.WRITABLE
@@ -100,7 +100,7 @@ def in_c_order(x: Array) -> Array:
 
 
 def _picked(x: Array, axes: Sequence[int]) -> Array:
-    if x._mode is Mode.SCALAR:
+    if x._mode in SCALARS:
         return x.copy()
     view = as_view(x._value)
     return window(

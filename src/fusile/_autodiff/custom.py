@@ -11,7 +11,7 @@ import numpy as np
 
 from fusile import _trees, tree
 from fusile._array import creation, recording
-from fusile._array.array import Array, Mode
+from fusile._array.array import SCALARS, Array, Mode
 from fusile._runtime import Device
 from fusile._wrappers import importable_name
 
@@ -23,7 +23,7 @@ def stop_gradient(x: Any) -> Any:
 
 def _untracked(x: Array) -> Array:
     copy = recording.detached(x)
-    if x._mode is Mode.SCALAR:
+    if x._mode in SCALARS:
         copy._mode = Mode.SCALAR
     return copy
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusile._array import creation, recording, transfer
-from fusile._array.array import Array, Mode, own, window
+from fusile._array.array import SCALARS, Array, Mode, own, window
 from fusile._dtypes import DType
 from fusile._fusion import writes
 from fusile._fusion.graph import as_view, stored
@@ -33,7 +33,7 @@ class Region(NamedTuple):
 
 
 def is_read_only(x: Array) -> bool:
-    return x._mode not in (Mode.WRITABLE, Mode.SCALAR)
+    return x._mode not in (Mode.WRITABLE, *SCALARS)
 
 
 def lend(x: Array, what: str, stream: int | None) -> Region:

@@ -14,7 +14,7 @@ import numpy as np
 from fusile import _dtypes as dt
 from fusile import _runtime
 from fusile._array import creation, recording, transfer
-from fusile._array.array import Array, Mode
+from fusile._array.array import SCALARS, Array, Mode
 from fusile._errors import DeviceError
 
 VERSION = 1
@@ -25,7 +25,7 @@ def reduce(x: Array, protocol: int) -> tuple[Any, ...]:
     recording.refuse_tracked(x, "pickle")
     raw = elements_of(x)
     data = pickle.PickleBuffer(raw.data) if protocol >= 5 else raw.tobytes()
-    return unpickle_array, (VERSION, x.dtype.name, x.shape, x.device.name, x._mode is Mode.SCALAR, data)
+    return unpickle_array, (VERSION, x.dtype.name, x.shape, x.device.name, x._mode in SCALARS, data)
 
 
 def elements_of(x: Array) -> transfer.Host:

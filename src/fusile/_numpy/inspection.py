@@ -12,7 +12,7 @@ from fusile import _dtypes as dt
 from fusile import _runtime
 from fusile._array import Array, arguments, creation
 from fusile._array.arguments import Axes, DeviceLike
-from fusile._array.array import Mode
+from fusile._array.array import SCALARS
 from fusile._dtypes import DType
 from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Shape, span
@@ -94,7 +94,7 @@ def size(a: Any, axis: Axes = None) -> int:
 
 def isscalar(element: Any) -> bool:
     """Whether it is a number or a string, or a 0-d array that stands where NumPy would give a scalar."""
-    return element._mode is Mode.SCALAR if isinstance(element, Array) else np.isscalar(element)
+    return element._mode in SCALARS if isinstance(element, Array) else np.isscalar(element)
 
 
 def iscomplexobj(x: Any) -> bool:

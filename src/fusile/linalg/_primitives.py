@@ -13,7 +13,6 @@ import fusile as fs
 from fusile import _dtypes as dt
 from fusile._array import recording
 from fusile._array.array import Array
-from fusile._runtime._native import running_loop
 from fusile.linalg import _cuda, _derivatives, _host
 from fusile.linalg._matrices import complex_of, identity
 
@@ -109,8 +108,6 @@ def _run(name: str, operands: list[Array], *options: int, can_fail: bool = True)
     library: ModuleType = _cuda if operands[0]._value.engine.kind == "cuda" else _host
     plain = [recording.detached(x) if recording.is_tracked(x) else x for x in operands]
     results: list[Array] = getattr(library, name)(*plain, *options)
-    if can_fail and running_loop() is None:
+    if can_fail:
         fs.synchronize(results)  # programs catch LinAlgError around the call, so it is raised there
-    elif can_fail:
-        fs.eval(results)
     return results

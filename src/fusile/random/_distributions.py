@@ -29,11 +29,13 @@ from fusile.random._draws import (
     unless,
     within,
 )
+from fusile.random._single_draws import single_floats_are_weak
 
 _GREATEST_COUNT = 9.2e18  # leaves ten deviations below the end of int64
 _REAL = dt.float64
 
 
+@single_floats_are_weak
 class Distributions:
     """The methods of a generator that draw numbers. Parameters may be arrays, and broadcast to `size`."""
 

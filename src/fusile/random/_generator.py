@@ -198,11 +198,11 @@ class RandomState(Generator):
 
     def rand(self, *shape: int) -> Array:
         """Uniform in [0, 1)."""
-        return self.random(shape)
+        return self.random(shape or None)
 
     def randn(self, *shape: int) -> Array:
         """Normal with mean 0 and deviation 1."""
-        return self.standard_normal(shape)
+        return self.standard_normal(shape or None)
 
     def randint(self, low: Any, high: Any = None, size: Size = None, dtype: Any = dt.int64) -> Array:
         """Integers from `low` up to `high`, or from 0 up to `low`."""

@@ -43,7 +43,8 @@ FUNCTION(detached) {
 FUNCTION(window) {
     if (!has_arity("window", count, 4, 5) || !has_type(args[0], (PyTypeObject *)settings.Array)) return NULL;
     Handle *x = (Handle *)args[0], *base = x->base ? x->base : x;
-    PyObject *mode = count == 5 && args[4] != Py_None ? args[4] : x->mode == settings.SCALAR ? settings.WRITABLE : x->mode;
+    bool scalar = x->mode == settings.SCALAR || x->mode == settings.WEAK;
+    PyObject *mode = count == 5 && args[4] != Py_None ? args[4] : scalar ? settings.WRITABLE : x->mode;
     return new_array(new_view((Node *)base->value, args[1], args[2], args[3]), base, mode);
 }
 
@@ -164,7 +165,7 @@ static PyObject *apply(PyObject *op, PyObject *const *operands, Py_ssize_t count
     bool tracked = false;
     for (Py_ssize_t i = 0; i < count; i++) {
         if (PyFloat_CheckExact(operands[i]) || PyLong_CheckExact(operands[i])) continue;
-        if (!is_array(operands[i])) return NULL;
+        if (!is_array(operands[i]) || ((Handle *)operands[i])->mode == settings.WEAK) return NULL;
         Handle *x = (Handle *)operands[i], *owner = x->base ? x->base : x;
         PyObject *place = ((Node *)owner->value)->engine;
         if ((engine && engine != place) || !(shape = wider(shape, ((Operand *)x->value)->shape))) return NULL;

@@ -87,7 +87,7 @@ extern PyTypeObject NodeType, ViewType, TableType, ConstantType, FlatType, Handl
 #define SETTINGS(X)                                                                                     \
     X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast) X(cast) X(Reduction) X(float32) X(float64) X(convert) \
     X(complex128) X(lock) X(boundaries) X(note_birth) X(touch) X(check_dtype) X(cut) X(most_roots)      \
-    X(plans) X(run) X(Array) X(WRITABLE) X(SCALAR) X(leaves) X(tapes) X(differentiable) X(constant)     \
+    X(plans) X(run) X(Array) X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(tapes) X(differentiable) X(constant)     \
     X(pass_through) X(pulls_of) X(pull_with_arrays) X(position)
 
 /* Attribute names, interned. */
