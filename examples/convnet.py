@@ -22,6 +22,7 @@ def network():
         nn.Conv(16, 32, (3, 3), nn.relu, padding="same"),
         nn.MaxPool((2, 2)),
         nn.Flatten(),
+        nn.Dropout(0.1),
         nn.Dense(32 * 4 * 4, 10),
     )
 
@@ -59,9 +60,14 @@ def main(argv=None):
 
     args.folder.mkdir(parents=True, exist_ok=True)
     checkpoint = args.folder / "checkpoint.safetensors"
+
+    def run():
+        """All that changes from one epoch to the next. Dropout and shuffling use the default generator."""
+        return {"model": model, "state": state, "losses": losses, "random": fs.random.get_state()}
+
     if checkpoint.exists():
-        saved = nn.load(checkpoint, like={"model": model, "state": state, "losses": losses})
-        model, state, losses = saved.values()
+        model, state, losses, generator = nn.load(checkpoint, like=run()).values()
+        fs.random.set_state(generator)
         print(f"resuming after epoch {int(state.step) // steps}")
 
     @fs.jit
@@ -70,13 +76,13 @@ def main(argv=None):
         return value, *optimizer.update(model, grads, state)
 
     for epoch in range(int(state.step) // steps, args.epochs):
-        order = np.random.default_rng(epoch).permutation(len(images))
+        order = fs.random.permutation(len(images))
         total = 0
         for batch in order[: steps * BATCH].reshape(steps, BATCH):
-            value, model, state = step(model, state, fs.asarray(batch))
+            value, model, state = step(model, state, batch)
             total += value
         losses[epoch] = float(total) / steps
-        nn.save(checkpoint, {"model": model, "state": state, "losses": losses})
+        nn.save(checkpoint, run())
         print(f"epoch {epoch + 1}: loss {losses[epoch]:.4f}")
         if epoch + 1 == args.stop_after:
             break

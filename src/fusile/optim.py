@@ -64,19 +64,21 @@ class _Optimizer(abc.ABC):
 
     def init(self, model: Any) -> State:
         """The state before the first step. Half-precision parameters get a float32 master copy in it."""
-        leaves = _trees.named(model)
-        if not any(map(is_floating, leaves.values())):
+        walked = _trees.walk(model)
+        _trees.refuse_hidden(f"{type(self).__name__}.init", walked, _trees.Use.GRADIENT)
+        parameters = _parameters(walked, walked.named())
+        if not parameters:
+            advice = "Make a parameter of a number with fs.asarray."
             raise TypeError(
                 f"{type(self).__name__}.init: there are no floating arrays to train in {model!r:.60}. "
-                "Make a parameter of a number with fs.asarray."
+                + ("All are frozen or buffers." if any(map(is_floating, walked.leaves)) else advice)
             )
-        parameters = _parameters(model, leaves)
         slots: dict[str, _Slots] = {}
         for name, p in parameters.items():
             slots[name] = {slot: fs.zeros_like(widened(p)) for slot in self._slot_names()}
             if p.dtype != wide_dtype(p.dtype):
                 slots[name]["master"] = widened(p)
-        device = next((p.device for p in parameters.values()), None)
+        device = next(iter(parameters.values())).device
         state = State(fs.zeros((), fs.int32, device=device), slots)
         fs.eval(state)
         return state
@@ -84,18 +86,21 @@ class _Optimizer(abc.ABC):
     def update(self, model: _Tree, grads: Any, state: State) -> tuple[_Tree, State]:
         """The model and the state after one step. The arguments are left as they are.
 
-        Buffers, frozen layers and leaves whose gradient is None are passed on untouched.
+        Buffers, frozen layers and leaves whose gradient is None are passed on untouched. If that is all
+        of them, it raises.
         """
         if not isinstance(state, State):
             raise TypeError(
                 f"{type(self).__name__}.update: takes (model, grads, state), with a state from init, "
                 f"but the third is of type {type(state).__name__}"
             )
-        leaves = _trees.named(model)
+        walked = _trees.walk(model)
+        _trees.refuse_hidden(f"{type(self).__name__}.update", walked, _trees.Use.GRADIENT)
+        leaves = walked.named()
         gradients, slots = _trees.named(grads), dict(state.slots)
         scalars: dict[Any, tuple[Array, ...]] = {}
         moved: dict[int, Array] = {}
-        for name, p in _parameters(model, leaves).items():
+        for name, p in _parameters(walked, leaves).items():
             g = self._gradient(name, p, gradients, slots)
             if g is None:
                 continue
@@ -109,9 +114,14 @@ class _Optimizer(abc.ABC):
                 slots[name]["master"] = wide
             slots[name] = {slot: _storable(value) for slot, value in slots[name].items()}
             moved[id(leaves[name])] = _storable(wide.astype(p.dtype, copy=False))
+        if not moved:
+            raise ValueError(
+                f"{type(self).__name__}.update: there is nothing to train: no parameter has a gradient. "
+                "Is the whole model frozen, or are all gradients None?"
+            )
 
         result = (
-            tree.map(lambda leaf: moved.get(id(leaf), leaf), model),
+            walked.structure.build([moved.get(id(leaf), leaf) for leaf in walked.leaves]),
             State(_storable(state.step + 1), slots),
         )
         fs.eval(result)  # together, so that parameters share kernels and no graph reaches into the next step
@@ -164,9 +174,9 @@ def _is_schedule(value: Any) -> bool:
     return callable(value) and not isinstance(value, fs.nn.Module)
 
 
-def _parameters(model: Any, leaves: dict[str, Any]) -> dict[str, Array]:
+def _parameters(walked: _trees.Walk, leaves: dict[str, Any]) -> dict[str, Array]:
     """The leaves that are trained. A tied one is listed once, under its first name."""
-    passed = set(_trees.roles(model))
+    passed = set(walked.roles())
     parameters = {}
     for name, leaf in leaves.items():
         if is_floating(leaf) and id(leaf) not in passed:

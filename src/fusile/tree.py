@@ -1,4 +1,4 @@
-"""Trees: any nesting of tuples, lists, dicts, named tuples, dataclasses and registered types.
+"""Trees: any nesting of tuples, lists, dicts, deques, namespaces, dataclasses, partials and registered types.
 
 Everything else is a leaf, `None` included. Models, gradients and optimizer states are all trees, and
 the one walk here serves moving, saving and updating them.
@@ -25,20 +25,11 @@ def map(f: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """A tree of the same structure, with `f` of each leaf and of what stands at its place in the others.
 
     Arrays that are shared stay shared: where the same ones appear together again, `f` is not called again.
+    A leaf of a module that holds arrays, out of the walk's reach, is a TypeError.
     """
-    found, structure = _trees.flatten(tree)
-    columns = [found, *(structure.pick(other) for other in others)]
-    done: dict[tuple[int, ...], Any] = {}
-    results = []
-    for row in zip(*columns, strict=True):
-        if not hasattr(row[0], "shape"):
-            results.append(f(*row))
-            continue
-        key = tuple([id(leaf) for leaf in row])
-        if key not in done:
-            done[key] = f(*row)
-        results.append(done[key])
-    return structure.build(results)
+    walked = _trees.walk(tree)
+    _trees.refuse_hidden("tree.map", walked, _trees.Use.MAP)
+    return _trees.mapped(f, walked, *others)
 
 
 def register(

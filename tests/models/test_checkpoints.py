@@ -1,12 +1,18 @@
 """nn.save and nn.load."""
 
+import dataclasses
 import errno
+import functools
 import os
+import random
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import resumable
 import safetensors.numpy
 from numpy.testing import assert_array_equal
 
@@ -126,6 +132,7 @@ def test_a_damaged_file_is_named(path):
             nn.load(path)
     for metadata, message in [
         ({"fusile.format": "2"}, "format 2"),
+        ({"fusile.generators": '{"a": {"type": "os.system", "state": 0}}'}, "damaged"),
         ({"fusile.tied": '{"a": "b"}'}, "damaged"),
     ]:
         safetensors.numpy.save_file({"x": np.zeros(1)}, path, metadata)
@@ -167,15 +174,102 @@ def test_what_a_file_cannot_hold_is_refused_and_the_old_one_stays(path):
     model = nn.Dense(1, 1)
     nn.save(path, {"model": model, "activation": nn.relu, "dtype": fs.float32, "nothing": None, "epoch": 1})
     for leaf in [
-        SimpleNamespace(model=model),
-        model.__call__,
+        object(),
         2j,
         np.complex64(1),
         {1},
-        fs.random.default_rng(0),
     ]:
         with pytest.raises(TypeError, match=f"cannot save 'extra' .* a {type(leaf).__name__} is no array"):
             nn.save(path, {"extra": leaf})
     with pytest.raises(ValueError, match="keeps that name"):
         nn.save(path, {"__metadata__": model.bias})
     assert sorted(nn.load(path)) == ["epoch", "model.bias", "model.weight"]
+
+
+def test_a_run_that_is_resumed_in_a_new_process_equals_an_unbroken_one(tmp_path, device):
+    for mode in ("plain", "jit"):
+        resumable.train(tmp_path / f"whole-{mode}", until=resumable.STEPS, jit=mode == "jit", seed=0)
+        resumable.train(tmp_path / f"broken-{mode}", until=3, jit=mode == "jit", seed=0)
+    environment = os.environ | {"FUSILE_DEVICE": device.name}
+    command = [sys.executable, resumable.__file__, *tmp_path.glob("broken-*")]
+    subprocess.run(command, check=True, env=environment)
+    for mode in ("plain", "jit"):
+        whole, broken = (nn.load(tmp_path / f"{run}-{mode}") for run in ("whole", "broken"))
+        assert int(broken["state.step"]) == resumable.STEPS and whole.keys() == broken.keys()
+        for name in ("data", "random", "model.layers.3.rng", "model.layers.4.rng"):
+            assert float(whole.pop(name).random()) == float(broken.pop(name).random())
+        assert_same([broken[name] for name in whole], list(whole.values()))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        fs.random.default_rng,
+        lambda seed: fs.random.RandomState([seed, 2**80]).spawn(2)[1],
+        lambda seed: np.random.default_rng(np.array([seed, 1])),
+        lambda seed: np.random.Generator(np.random.Philox(seed)),
+        np.random.RandomState,
+        random.Random,
+    ],
+)
+def test_a_generator_goes_on_where_it_was_saved(path, make):
+    rng, like = make(1), make(2)
+    rng.random()
+    spawns = hasattr(rng, "spawn") and rng.spawn(1)
+    nn.save(path, {"rng": rng, "same": rng})
+    loaded = nn.load(path, {"rng": like, "same": make(3)})
+    assert loaded["rng"] is loaded["same"] and type(loaded["rng"]) is type(rng)
+    assert float(loaded["rng"].random()) == float(rng.random())
+    assert not spawns or float(loaded["rng"].spawn(1)[0].random()) == float(rng.spawn(1)[0].random())
+    assert float(like.random()) == float(make(2).random())
+    with pytest.raises(ValueError, match=r"'rng' is the \w+ .*, but the tree has the int"):
+        nn.load(path, {"rng": 0, "same": like})
+
+
+def test_a_layers_generator_does_not_decide_whether_a_file_fits(path):
+    own, default = nn.Chain(nn.Dropout(0.5, rng=1)), nn.Chain(nn.Dropout(0.5))
+    nn.save(path, own)
+    assert nn.load(path, default)[0].rng.random().item() == own[0].rng.random().item()
+    assert nn.load(path, nn.Chain(nn.relu))[0] is nn.relu
+    nn.save(path, default)
+    assert nn.load(path, own)[0].rng is own[0].rng
+    with pytest.raises(ValueError, match="lacks 'rng'"):
+        nn.load(path, {"rng": own[0].rng})
+    rng = own[0].rng
+    with pytest.raises(TypeError, match=r"'layers\.0' is .* holds a Generator"):
+        nn.save(path, nn.Chain(lambda x: x + rng.normal()))
+
+
+def test_a_run_that_the_first_release_saved_loads_into_the_same_tree():
+    @dataclasses.dataclass
+    class Settings:
+        rate: float
+
+        def __post_init__(self):
+            self.half = self.rate / 2
+
+    leaky = functools.partial(nn.leaky_relu, slope=0.2)
+    model = nn.Chain(nn.Dense(2, 2), nn.Dropout(0.5, rng=1), nn.BatchNorm(2), leaky)
+    model.config = SimpleNamespace(width=2)
+    optimizer = fs.optim.Adam(fs.optim.cosine_decay(0.1, 10))
+    like = {"model": model, "optimizer": optimizer, "state": optimizer.init(model)}
+    like |= {"settings": Settings(1.0), "epoch": 0}
+    stored = Path(__file__).parent / "data" / "format-1-run.safetensors"
+    run = nn.load(stored, like)
+    assert (run["epoch"], run["settings"].rate, int(run["state"].step)) == (4, 0.25, 3)
+    assert run["model"][0].weight.tolist() == [[1, 2], [3, 4]] and run["model"][1].rng is model[1].rng
+
+    model.config.table = fs.ones(2)
+    with pytest.warns(RuntimeWarning, match=r"did not save 'model\.config\.table'"):
+        assert nn.load(stored, like)["model"].config.table is model.config.table
+    model.table = fs.ones(2)
+    with pytest.raises(ValueError, match=r"lacks 'model\.table'"):
+        nn.load(stored, like)
+
+
+def test_a_generators_state_is_neither_read_nor_set_in_a_replay():
+    rng = fs.random.default_rng(0)
+    start = rng.get_state()
+    for action in (rng.get_state, lambda: rng.set_state(start)):
+        with pytest.raises(RuntimeError, match="state cannot be"):
+            fs.jit(action)()

@@ -307,19 +307,6 @@ def test_a_subclass_keeps_the_buffers_of_its_base():
     assert [getattr(grads, name) for name in ("calls", *nn.BatchNorm.buffers)] == [None] * 3
 
 
-@pytest.mark.parametrize(
-    "bind", [lambda m: m.inner.__call__, lambda m: lambda x: m.inner(x)], ids=["method", "lambda"]
-)
-def test_a_function_that_is_bound_to_the_original_module_is_named(bind):
-    model = nn.Module()
-    model.inner = nn.Dense(4, 1)
-    model.body = nn.Chain(bind(model), lambda x: 2 * x)
-    with pytest.warns(RuntimeWarning, match="no gradient, and the model holds .* bound to a module"):
-        fs.grad(lambda m: m.body(fs.asarray(X)).sum())(model)
-    with warnings.catch_warnings(action="error"):
-        fs.grad(lambda m: m.inner(fs.asarray(X)).sum())(model)
-
-
 @pytest.mark.parametrize("head", [lambda old: nn.Dense(4, 2), lambda old: nn.freeze(old, False)])
 def test_a_layer_that_is_not_frozen_trains_within_a_frozen_model(head):
     model = nn.freeze(nn.Chain(nn.Dense(4, 4), nn.Dense(4, 2)))
@@ -333,32 +320,19 @@ def test_a_layer_that_is_not_frozen_trains_within_a_frozen_model(head):
     assert moved[0].weight is model[0].weight and moved[1].bias.tolist() == [-len(X)] * 2
 
 
-def test_rebinding_a_buffer_under_grad_warns():
-    class Counting(nn.Module):
-        buffers = ("calls",)
-
-        def __init__(self):
-            self.weight, self.calls = fs.ones(4, fs.float32), fs.zeros(1, fs.float32)
-
-        def __call__(self, in_place):
-            if in_place:
-                self.calls += 1
-            else:
-                self.calls = self.calls + 1
-            return self.weight.sum()
-
-    model = Counting()
-    with warnings.catch_warnings(action="error"):
-        model(False)
-        fs.grad(lambda m: m(True))(model)
-    with pytest.warns(RuntimeWarning, match=r"self.calls\[...\] = value") as caught:
-        fs.grad(lambda m: m(False))(model)
-    assert caught[0].filename == __file__ and model.calls.tolist() == [2]
-
-
 def test_what_an_optimizer_could_not_use_is_refused_at_once():
     for numbers in (1.0, {"slope": 1.0, "offset": np.float32(0)}):
         with pytest.raises(TypeError, match="no floating arrays to train"):
             optim.SGD().init(numbers)
     with pytest.raises(TypeError, match="only lr can be a schedule"):
         optim.SGD(0.1, optim.linear_decay(0.9, 10))
+
+
+def test_an_optimizer_with_nothing_to_train_raises():
+    model, optimizer = nn.Dense(2, 2), optim.Adam()
+    state = optimizer.init(model)
+    with pytest.raises(TypeError, match="All are frozen or buffers"):
+        optimizer.init(nn.freeze(model))
+    for idle, grads in [(nn.freeze(model), model), (model, fs.tree.map(lambda _: None, model))]:
+        with pytest.raises(ValueError, match="nothing to train"):
+            optimizer.update(idle, grads, state)

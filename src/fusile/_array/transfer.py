@@ -158,7 +158,9 @@ def to_device(tree_: Any, device: DeviceLike, /, dtype: Any = None) -> Any:
     """
     engine = arguments.engine_of(device)
     dtype = None if dtype is None else dt.canonical(dtype)
-    roles = _trees.roles(tree_) if dtype is not None and dtype in dt.HALVES else {}
+    walked = _trees.walk(tree_)
+    _trees.refuse_hidden("to_device", walked, _trees.Use.KEEP)
+    roles = walked.roles() if dtype is not None and dtype in dt.HALVES else {}
 
     def place(leaf: Any) -> Any:
         if not isinstance(leaf, Array | np.ndarray) or leaf.dtype.kind in "OSUMm":
@@ -167,7 +169,7 @@ def to_device(tree_: Any, device: DeviceLike, /, dtype: Any = None) -> Any:
         target = dt.float32 if roles.get(id(leaf)) is _trees.Role.BUFFER else dtype
         return creation.asarray(leaf, target if converts else None, device=engine.device)
 
-    return tree.map(place, tree_)
+    return _trees.mapped(place, walked)
 
 
 def gpu(tree_: Any, /, dtype: Any = None) -> Any:

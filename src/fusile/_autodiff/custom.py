@@ -70,9 +70,12 @@ class custom_vjp:
         # The innermost gradient uses the rule. Outer ones also need the residuals as functions of the
         # arguments, so for them the forward half is differentiated as it stands.
         *outer, innermost = recording.tapes_of(inputs)
-        hidden = tree.map(lambda leaf: _hidden_from(innermost, leaf), args)
+        walked = _trees.walk(args)
+        hidden = _trees.mapped(lambda leaf: _hidden_from(innermost, leaf), walked)
+        lent = _trees.LentBuffers(walked, hidden)
         starts = {tape: len(tape.records) for tape in outer}
         result, residuals = fwd(*hidden)
+        lent.give_back()
         leaves, layout = _trees.flatten(result)
         if not all(
             tape in starts and _follow_from(tree.leaves(hidden), leaves, tape, starts[tape])

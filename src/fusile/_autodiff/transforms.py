@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
-from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -22,7 +20,6 @@ from fusile._fusion.layout import is_contiguous
 from fusile._fusion.operations import cast
 
 _ARRAYS = (Array, np.ndarray)
-_BINDERS = frozenset([FunctionType, MethodType, functools.partial])
 
 
 def grad(
@@ -144,10 +141,10 @@ class _Forward:
         self.inputs: list[Array | None] = []
         self.aux: Any
         self._structures: list[_trees.Structure] = []
-        self._functions: list[Any] = []
+        self._lent: list[_trees.LentBuffers] = []
         try:
             recording.tapes.append(self.tape)  # within the `try`, since Ctrl-C may be raised as it returns
-            result = f(*map(self._tracked, primals))
+            result = f(*[self._tracked(name, primal) for primal in primals])
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"{name}: with has_aux=True the function must return a pair (value, aux)")
             self.value, self.aux = result if has_aux else (result, None)
@@ -155,6 +152,8 @@ class _Forward:
         finally:
             recording.tapes.remove(self.tape)
             self.records, self.tape.records = self.tape.records, []  # results must not keep them alive
+            while self._lent:
+                self._lent.pop().give_back()
         self.variables: list[Variable | None] = []
         for alias in self.inputs:
             self.variables.append(None if alias is None else alias._variable)
@@ -165,25 +164,28 @@ class _Forward:
     def structure(self) -> _trees.Structure:
         return _trees.Structure(tuple, None, tuple(self._structures))
 
-    def _tracked(self, primal: Any) -> Any:
+    def _tracked(self, name: str, primal: Any) -> Any:
         """What the function gets. Leaves are tied within an argument, but not across arguments."""
         if type(primal) is Array:
             self._structures.append(_trees.LEAF)
             self.inputs.append(alias := self._alias(primal))
             return primal if alias is None else alias
         primal = _promoted(primal)
-        leaves, structure = _trees.flatten(primal)
-        self._structures.append(structure)
-        self._functions += [leaf for leaf in leaves if type(leaf) in _BINDERS]
+        walked = _trees.walk(primal)
+        _trees.refuse_hidden(name, walked, _trees.Use.GRADIENT)
+        self._structures.append(walked.structure)
         # Frozen leaves and buffers have no alias, so the function gets the caller's own.
-        made: dict[int, Array | None] = dict.fromkeys(_trees.roles(primal))
+        made: dict[int, Array | None] = dict.fromkeys(walked.roles())
         given = []
-        for leaf in leaves:
+        for leaf in walked.leaves:
             if id(leaf) not in made:
                 made[id(leaf)] = self._alias(leaf)
             self.inputs.append(alias := made[id(leaf)])
             given.append(leaf if alias is None else alias)
-        return structure.build(given)
+        copy = walked.structure.build(given)
+        if walked.modules:
+            self._lent.append(_trees.LentBuffers(walked, copy))
+        return copy
 
     def _alias(self, leaf: Any) -> Array | None:
         """A pending copy of an argument, which the tape starts from. An outer tape goes on through it."""
@@ -207,35 +209,20 @@ class _Forward:
         cotangents.pull_back(self.tape, records)
 
         grads: dict[Variable | None, Array | None] = {None: None}
-        is_any_unused = False
         claimed = {id(owner_of(seed)) for seed in seeds if seed is not None}
         for x, variable in zip(self.inputs, self.variables, strict=True):
             if x is None or variable in grads:
                 continue
             g = cotangents.take(variable)
             if g is None:
-                g, is_any_unused = _filled(x, 0), True
+                g = _filled(x, 0)
             elif (owner := id(owner_of(g))) in claimed or not _is_whole(g):
                 g = g.copy()  # each gradient is an array of its own, in C order
             else:
                 claimed.add(owner)
             grads[variable] = g
-        if is_any_unused:
-            self._warn_of_bound_modules()
-        return tuple(_trees.build_each(self._structures, map(grads.get, self.variables)))
-
-    def _warn_of_bound_modules(self) -> None:
-        """`f` gets a copy of each module, but a function among its attributes still uses the original."""
-        for function in self._functions:
-            kinds = [_trees.kind_of(type(part)) for part in _trees.held_by(function)]
-            if any(kind and kind.role for kind in kinds):
-                name = getattr(function, "__qualname__", function)
-                message = (
-                    f"a parameter got no gradient, and the model holds {name}, "
-                    "which is bound to a module and so treats its parameters as constants. "
-                    "Store the module itself, or call the method from __call__."
-                )
-                return warnings.warn(message, RuntimeWarning, stacklevel=2)
+        found = map(grads.get, self.variables)
+        return tuple([structure.build(found) for structure in self._structures])
 
 
 def _promoted(primal: Any) -> Any:

@@ -1,26 +1,33 @@
 """Trees in safetensors files, each array under its dotted path.
 
-Format 1 adds three entries to the file's metadata. "fusile.format" is the version. "fusile.tied" is a
-JSON object that gives, for each further name of a tied array, the name it is stored under. "fusile.values"
-is one of the plain numbers and strings outside modules, such as an epoch; those inside are settings, and
-belong to the code.
+Format 1 adds four entries to the file's metadata. "fusile.format" is the version, and the others are JSON
+objects. "fusile.tied" gives, for each further name of a tied array or generator, the name it is stored under.
+"fusile.values" has the plain numbers and strings, such as an epoch, but not a module's settings, which belong
+to the code. "fusile.generators" has the random generators. Files of version 0.1.0 lack that entry.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import json
 import os
-from typing import Any
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 import fusile as fs
-from fusile import Array, _trees, tree
+from fusile import Array, _trees
 from fusile._array.host_data import refuse_mask
 from fusile._files import replacing
+from fusile.nn import _stored_generators as generators
 from fusile.nn._module import Module
 from fusile.nn._operands import is_array, is_floating
 
@@ -31,18 +38,21 @@ _Plain = bool | int | float | str
 
 
 def save(path: _Path, tree: Any) -> None:
-    """Writes the arrays of a tree, and its numbers and strings outside modules, to a safetensors file.
+    """Writes a tree's arrays, generators, numbers and strings to a safetensors file, without settings.
 
     Whatever happens, `path` holds either its old contents or all of the new ones.
     """
     stored: dict[str, Any] = {}
     tied: dict[str, str] = {}
     values: dict[str, _Plain] = {}
+    states: dict[str, Any] = {}
     first_names: dict[int, str] = {}
-    for name, leaf in _state(tree).items():
+    for name, (leaf, is_setting, *_) in _places("save", _trees.walk(tree)).items():
+        if is_setting:
+            continue
         if not _is_storable(leaf):
             _refuse_loss(path, name, leaf)
-        elif not is_array(leaf):
+        elif not _can_be_tied(leaf):
             values[name] = leaf.item() if isinstance(leaf, np.generic) else leaf
         elif name == "__metadata__":
             raise ValueError(
@@ -50,6 +60,8 @@ def save(path: _Path, tree: Any) -> None:
             )
         elif first_names.setdefault(id(leaf), name) != name:
             tied[name] = first_names[id(leaf)]
+        elif not is_array(leaf):
+            states[name] = generators.encoded(leaf)
         elif leaf.dtype == fs.complex128 or not (is_floating(leaf) or leaf.dtype.kind in "biu"):
             raise TypeError(f"cannot save {name!r} to {os.fspath(path)}: safetensors has no {leaf.dtype}")
         else:
@@ -61,6 +73,7 @@ def save(path: _Path, tree: Any) -> None:
         "fusile.format": _FORMAT,
         "fusile.tied": json.dumps(tied),
         "fusile.values": json.dumps(values),
+        "fusile.generators": json.dumps(states),
     }
     with replacing(path) as file:
         file.write(safetensors.numpy.save(hosts, metadata))
@@ -73,33 +86,97 @@ def load(path: _Path, like: Any = None) -> Any:
     tree takes. What is tied in either of them is tied in the result. `like` itself is never changed.
     """
     path = os.fspath(path)
-    found = _read(path)
+    found, is_early = _read(path)
     if like is None:
         return fs.to_device(found, fs.device(None))
 
-    wanted = {name: leaf for name, leaf in _state(like).items() if _is_storable(leaf)}
+    walked = _trees.walk(like)
+    places = _places("load", walked)
+    wanted = {name: at.leaf for name, at in places.items() if _is_storable(at.leaf) and not at.is_setting}
+    # Whether a layer has a generator of its own is no difference between two models.
+    modules = tuple({at.module for at in places.values() if at.module is not None})
+    for name in [name for name in found if generators.family(found[name]) and name.startswith(modules)]:
+        if name in places and places[name].leaf is None:
+            wanted[name] = found[name]
+        elif name not in wanted:
+            del found[name]
+
+    def may_lack(at: _Place) -> bool:
+        return (is_early and not at.was_stored) or (
+            at.module is not None and bool(generators.family(at.leaf))
+        )
+
     groups = _tied_groups(wanted, found)
-    missing = [names[0] for names in groups if not any(name in found for name in names)]
+    absent = [names for names in groups if not any(name in found for name in names)]
+    missing = [names[0] for names in absent if not all(may_lack(places[name]) for name in names)]
     extra = [name for name in found if name not in wanted]
     if missing or extra:
         problems = [f"it lacks {_listed(missing)}"] * bool(missing)
         problems += [f"the tree has no place for {_listed(extra)}"] * bool(extra)
         raise ValueError(f"{path} does not match the tree: {', and '.join(problems)}")
+    if kept := [names[0] for names in absent if is_array(wanted[names[0]])]:
+        message = (
+            f"{path} is from Fusile 0.1.0, which did not save {_listed(kept)}. Those of `like` are kept."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    leaves, structure = _trees.named(like), _trees.flatten(like)[1]
+    leaves = {name: at.leaf for name, at in places.items()}
     for names in groups:
-        leaves |= dict.fromkeys(names, _restored(path, names, found, wanted))
-    return structure.build(leaves.values())
+        if any(name in found for name in names):
+            leaves |= dict.fromkeys(names, _restored(path, names, found, wanted))
+    return walked.structure.build(leaves.values())
 
 
-def _state(root: Any) -> dict[str, Any]:
-    """The leaves by name, but for the settings of modules."""
-    pairs = zip(_trees.named(root).items(), _within_modules(root), strict=True)
-    return {name: leaf for (name, leaf), is_within in pairs if is_array(leaf) or not is_within}
+class _Place(NamedTuple):
+    leaf: Any
+    is_setting: bool = False  #: it belongs to the code, and is not stored
+    module: str | None = None  #: how the names in the outermost module above it start
+    was_stored: bool = True  #: by version 0.1.0, or refused
+
+
+def _places(action: str, walked: _trees.Walk) -> dict[str, _Place]:
+    _trees.refuse_hidden(f"nn.{action}", walked, _trees.Use.KEEP, _is_own_generator)
+    return dict(zip(walked.named(), _places_below(_Place(walked.tree), ""), strict=True))
+
+
+def _is_own_generator(value: Any) -> bool:
+    """The functions of `fs.random` are methods of the default one, which `get_state` gives for saving."""
+    return isinstance(value, fs.random.Generator) and value.get_state != fs.random.get_state
+
+
+def _places_below(at: _Place, prefix: str) -> Iterator[_Place]:
+    node = at.leaf
+    children = _trees.children(node)
+    if children is None:
+        was_stored = at.was_stored and (is_array(node) or at.module is None)
+        yield at._replace(is_setting=at.is_setting and not _can_be_tied(node), was_stored=was_stored)
+        return
+    module = prefix if at.module is None and isinstance(node, Module) else at.module
+    for key, child in children.items():
+        is_setting = at.is_setting or isinstance(node, functools.partial)
+        if isinstance(node, Module):
+            is_setting = key not in node.buffers
+        below = _Place(child, is_setting, module, at.was_stored and _was_child(node, key))
+        yield from _places_below(below, f"{prefix}{key}.")
+
+
+def _was_child(node: Any, key: Any) -> bool:
+    """Whether the trees of version 0.1.0 had this child."""
+    if isinstance(node, dict):
+        return key in node
+    if isinstance(node, list | tuple):
+        return isinstance(key, int) or key in getattr(node, "_fields", ())
+    if dataclasses.is_dataclass(node) and not isinstance(node, Module):
+        return isinstance(key, int) or any(field.name == key for field in dataclasses.fields(node))
+    return not isinstance(node, deque | SimpleNamespace | functools.partial)
+
+
+def _can_be_tied(leaf: Any) -> bool:
+    return is_array(leaf) or generators.family(leaf) is not None
 
 
 def _is_storable(leaf: Any) -> bool:
-    return is_array(leaf) or isinstance(leaf, _Plain | np.integer | np.floating | np.bool_)
+    return _can_be_tied(leaf) or isinstance(leaf, _Plain | np.integer | np.floating | np.bool_)
 
 
 def _refuse_loss(path: _Path, name: str, leaf: Any) -> None:
@@ -109,22 +186,13 @@ def _refuse_loss(path: _Path, name: str, leaf: Any) -> None:
     if not callable(leaf) or any(isinstance(part, Array) for part in _trees.held_by(leaf)):
         raise TypeError(
             f"cannot save {repr(name) if name else 'the tree'} to {os.fspath(path)}: "
-            f"a {type(leaf).__name__} is no array, real number, string or tree. "
+            f"a {type(leaf).__name__} is no array, generator, real number, string or tree. "
             "Convert it or leave it out, or use fs.tree.register."
         )
 
 
-def _within_modules(node: Any) -> list[bool]:
-    if isinstance(node, Module):
-        return [True] * len(tree.leaves(node))
-    children = _trees.children(node)
-    if children is None:
-        return [False]
-    return [within for child in children.values() for within in _within_modules(child)]
-
-
-def _read(path: str) -> dict[str, Any]:
-    """All that the file holds, on the host. Tied names give the same array."""
+def _read(path: str) -> tuple[dict[str, Any], bool]:
+    """All that the file holds, on the host, and whether version 0.1.0 wrote it. Ties are kept."""
     with open(path, "rb"):  # for Python's own errors, which name the path
         pass
     try:
@@ -138,9 +206,12 @@ def _read(path: str) -> dict[str, Any]:
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} {_damage(path)}: {error}") from None
     try:
-        tied, values = (json.loads(metadata.get(f"fusile.{key}", "{}")) for key in ("tied", "values"))
-        return found | {name: found[first] for name, first in tied.items()} | values
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        entries = [metadata.get(f"fusile.{key}", "{}") for key in ("tied", "values", "generators")]
+        tied, values, states = map(json.loads, entries)
+        found |= {name: generators.decoded(state) for name, state in states.items()}
+        found |= {name: found[first] for name, first in tied.items()} | values
+        return found, "fusile.format" in metadata and "fusile.generators" not in metadata
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"{path} has damaged metadata: {error!r}") from None
 
 
@@ -167,12 +238,12 @@ def _damage(path: str) -> str:
 
 
 def _tied_groups(*trees: dict[str, Any]) -> list[list[str]]:
-    """The names of the first dict, with those together that share an array in any of the dicts."""
+    """The names of the first dict, with those together that share an array or generator in any dict."""
     groups = {name: [name] for name in trees[0]}
     for leaves in trees:
         first_names: dict[int, str] = {}
         for name, leaf in leaves.items():
-            if name in groups and is_array(leaf):
+            if name in groups and _can_be_tied(leaf):
                 earlier, later = groups[first_names.setdefault(id(leaf), name)], groups[name]
                 if earlier is not later:
                     earlier += later
@@ -190,7 +261,7 @@ def _restored(path: str, names: list[str], found: dict[str, Any], wanted: dict[s
                 f"{path}: {name!r} is {_described(value)}, but the tree has {_described(wanted[name])}"
             )
     for name in others:
-        if found[name] is not value and not np.array_equal(found[name], value):
+        if found[name] is not value and not _are_equal(found[name], value):
             raise ValueError(f"{path}: {first!r} and {name!r} differ, but are tied in the tree")
     if isinstance(template, Array):
         array = fs.asarray(value, template.dtype, device=template.device)
@@ -199,7 +270,13 @@ def _restored(path: str, names: list[str], found: dict[str, Any], wanted: dict[s
     return value.astype(template.dtype) if is_array(template) else value
 
 
+def _are_equal(a: Any, b: Any) -> bool:
+    return np.array_equal(a, b) if is_array(a) else generators.encoded(a) == generators.encoded(b)
+
+
 def _fits(value: Any, template: Any) -> bool:
+    if generators.family(value) or generators.family(template):
+        return generators.family(value) == generators.family(template)
     if not is_array(value) or not is_array(template):
         return (
             not is_array(value)

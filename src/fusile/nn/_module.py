@@ -7,12 +7,11 @@ them apart, while a model still lines up with its gradient and its checkpoint in
 from __future__ import annotations
 
 import textwrap
-import warnings
+from collections import deque
 from collections.abc import Iterable
 from typing import Any, ClassVar, TypeVar
 
-from fusile import _trees, tree
-from fusile._array.recording import is_under_grad
+from fusile import _trees
 from fusile._trees import Role
 from fusile.nn._operands import is_array, is_floating
 
@@ -25,7 +24,7 @@ class Module:
     """The base of layers and models. Set attributes in `__init__`, and compute in `__call__`.
 
     Floating arrays among the attributes, at any depth, are the parameters. Attributes that `buffers` names
-    are state instead: they get no gradient, can be written in place under `fs.grad`, and stay in float32
+    are state instead: they get no gradient, can be written or rebound under `fs.grad`, and stay in float32
     when the model goes to half precision.
     """
 
@@ -38,24 +37,19 @@ class Module:
         inherited = [name for base in cls.__bases__ for name in getattr(base, "buffers", ())]
         own = [cls.buffers] if isinstance(cls.buffers, str) else cls.buffers
         cls.buffers = tuple(dict.fromkeys([*inherited, *own]))
-        if vars(cls).get("__slots__"):
+        if any(vars(base).get("__slots__") for base in cls.__mro__):
             raise TypeError(
                 f"{cls.__name__}: a Module's attributes are its tree, so it cannot have __slots__"
             )
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in type(self).buffers and vars(self).get(name, value) is not value and is_under_grad():
-            warnings.warn(
-                f"{type(self).__name__}: fs.grad works on a copy of the model, so a new array in the buffer "
-                f"{name!r} will be lost. Write into the old one with self.{name}[...] = value.",
-                RuntimeWarning,
-                stacklevel=2,
+        if issubclass(cls, list | tuple | dict | set | deque):
+            raise TypeError(
+                f"{cls.__name__}: a Module's attributes are its tree, so it cannot be a container too. "
+                "Keep the items in an attribute."
             )
-        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        roles = _trees.roles(self)
-        arrays = {id(leaf): leaf for leaf in tree.leaves(self) if is_floating(leaf)}
+        walked = _trees.walk(self)
+        roles, arrays = walked.roles(), {id(leaf): leaf for leaf in walked.leaves if is_floating(leaf)}
         sizes = [(roles.get(key, Role.PARAMETER), array.size) for key, array in arrays.items()]
         total = sum(size for role, size in sizes if role is not Role.BUFFER)
         frozen = sum(size for role, size in sizes if role is Role.FROZEN)
@@ -73,30 +67,29 @@ class Module:
 
 def inference_mode(model: _Tree, on: bool = True) -> _Tree:
     """The model with dropout off and batch norm using its running statistics. The arrays are shared."""
-    return _in_mode(model, "training", not on)
+    walked = _trees.walk(model)
+    _trees.refuse_hidden("inference_mode", walked, _trees.Use.KEEP, lambda part: isinstance(part, Module))
+    return _in_mode(walked, "training", not on)
 
 
 def freeze(model: _Tree, on: bool = True) -> _Tree:
     """The model or layer with no gradients, so that optimizers leave it alone. The arrays are shared."""
-    if not _holds_module(model):
+    walked = _trees.walk(model)
+    _trees.refuse_hidden("freeze", walked, _trees.Use.KEEP)
+    if not walked.modules:
         raise TypeError(f"freeze: a {type(model).__name__} holds no Module. For arrays use fs.stop_gradient.")
-    return _in_mode(model, "_frozen", bool(on))
+    return _in_mode(walked, "_frozen", bool(on))
 
 
-def _in_mode(model: _Tree, mode: str, value: bool) -> _Tree:
-    copy = tree.map(lambda leaf: leaf, model)
-    for module in _modules(copy):
+def _in_mode(walked: _trees.Walk, mode: str, value: bool) -> Any:
+    copy = walked.structure.build(walked.leaves)
+    for module in _trees.walk(copy).modules:
         vars(module)[mode] = value
     return copy
 
 
-def _modules(node: Any) -> list[Module]:
-    below = [module for child in (_trees.children(node) or {}).values() for module in _modules(child)]
-    return [node, *below] if isinstance(node, Module) else below
-
-
 def _holds_module(node: Any) -> bool:
-    return bool(_modules(node))
+    return bool(_trees.walk(node).modules)
 
 
 # Printing
@@ -125,7 +118,10 @@ def _bracketed(opening: str, parts: list[str], closing: str, tall: bool) -> str:
 
 
 def _attributes(module: Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in _MODES}
+    attributes = vars(module).copy()
+    for mode in _MODES:
+        attributes.pop(mode, None)
+    return attributes
 
 
 def _split(module: Module) -> tuple[Iterable[Any], Any]:
@@ -135,7 +131,9 @@ def _split(module: Module) -> tuple[Iterable[Any], Any]:
 
 def _join(cls: type, data: Any, values: list[Any]) -> Any:
     names, *modes = data
-    return _trees.ATTRIBUTES.join(cls, (*names, *_MODES), [*values, *modes])
+    module: Any = object.__new__(cls)  # a constructor may check or convert what a gradient tree holds
+    vars(module).update(zip((*names, *_MODES), (*values, *modes), strict=True))
+    return module
 
 
 def _role(module: Module, name: str) -> Role:
