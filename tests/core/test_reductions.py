@@ -104,3 +104,18 @@ def test_options(device):
     out = fs.empty(4, fs.float64)
     assert x.max(1, out) is out
     assert_same(out, host.max(1).astype(np.float64))
+
+
+@pytest.mark.parametrize(("dtype", "big"), [(np.float32, 2.0**20), (np.float64, 2.0**300)])
+@pytest.mark.parametrize("pairs", [100, 50_000])
+def test_a_product_overflows_only_if_its_result_does(device, dtype, big, pairs):
+    """Every second factor is large, so those of one lane or work-item overflow by themselves."""
+    rows = np.tile(np.array([big, 1 / big], dtype), (7, pairs))
+    rows[:, 0] = -3 * big, 0, np.inf, np.nan, np.finfo(dtype).max, 1, 1
+    rows[4, 2] = rows[5, 4] = rows[5, 6] = np.finfo(dtype).max
+    rows[6, 1:3] = 3 * np.finfo(dtype).smallest_subnormal, 2.0**20
+    rows[6, 3] = 1
+    with np.errstate(all="ignore"):
+        expected = rows.prod(1)
+    np.testing.assert_array_equal(fs.to_numpy(fs.asarray(rows).prod(1)), expected, strict=True)
+    np.testing.assert_array_equal(fs.to_numpy(fs.asarray(rows.T.copy()).prod(0)), expected, strict=True)

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from fusile import _dtypes as dt
+from fusile._algorithms import scaled_product
 from fusile._array import arguments, assignment, creation, elementwise, recording
 from fusile._array.arguments import Axes
 from fusile._array.array import Array, own
@@ -256,7 +257,9 @@ def reduce(reducer: Reducer, x: Any, axis: Axes, keepdims: bool, dtype: DType | 
     axes, kept_shape, dropped_shape, length = _geometry(name, value.shape, axis)
     shape, dtype = kept_shape if keepdims else dropped_shape, value.dtype if dtype is None else dtype
     check_dtype(value.engine, dtype)
-    if length:
+    if reducer is operations.PROD and length > operations.FOLD_LIMIT and dt.kind(dtype) == "f":
+        node = scaled_product.product(value, axes, length, dtype, shape)
+    elif length:
         reduction = Reduction(reducer, axes, dt.widened(dtype), length)
         node = pending(value.engine, reduction, (value,), dt.int64 if reducer.indexed else dtype, shape)
     elif isinstance(reducer.neutral, int):
