@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import queue
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -42,6 +43,11 @@ class Mirror(dict):
     def __init__(self, **items):
         super().__init__(items)
         self.__dict__ = self
+
+
+class Shortcut(dict):
+    def __init__(self, w):
+        self.w = self["w"] = w
 
 
 class Pair(collections.namedtuple("Pair", "a b")):
@@ -89,6 +95,7 @@ REACHED = {
         lambda w: functools.partial(nn.Chain(functools.partial(fs.multiply, w)), 1),
         called,
     ),
+    "dict with a shortcut": (Shortcut, attribute),
     "NumPy": (fs.to_numpy, fs.asarray),
 }
 
@@ -320,3 +327,21 @@ def test_a_buffer_that_is_rebound_in_two_copies_is_refused():
     model = Counting()
     with pytest.raises(RuntimeError, match=r"'calls' of a Counting was rebound both"):
         fs.grad(lambda m: (m(1) + model(1)).sum())(model)
+
+
+@pytest.mark.parametrize("weaken", [weakref.ref, weakref.proxy])
+def test_a_weak_reference_to_a_layer_is_refused(weaken):
+    layer = Holding(None)
+    model = Holding(weaken(layer))
+    with pytest.raises(TypeError, match=r"'held' is .* holds a Holding"):
+        fs.cpu(model)
+
+
+def test_a_rebound_integer_array_is_kept_without_being_listed():
+    def counted(model):
+        model.held = model.held + 1
+        return model.bias.sum()
+
+    model = Holding(fs.zeros(1, fs.int32))
+    fs.grad(counted)(model), fs.vjp(counted, model)
+    assert model.held.tolist() == [2]

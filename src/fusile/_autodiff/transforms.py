@@ -184,7 +184,8 @@ class _Forward:
             given.append(leaf if alias is None else alias)
         copy = walked.structure.build(given)
         if walked.modules:
-            self._lent.append(_trees.LentBuffers(walked, copy))
+            counters = {id(x) for x in given if type(x) is Array and x.dtype.kind in "biu"}
+            self._lent.append(_trees.LentBuffers(walked, copy, counters))
         return copy
 
     def _alias(self, leaf: Any) -> Array | None:

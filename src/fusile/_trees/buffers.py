@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from fusile._trees.kinds import children, kinds
@@ -11,17 +12,20 @@ _ABSENT = object()
 
 
 class LentBuffers:
-    """Make it before the function runs, and call `give_back` afterwards."""
+    """Make it before the function runs, and call `give_back` afterwards.
 
-    def __init__(self, original: Walk, copy: Any) -> None:
+    `counters` are the ids of the integer and boolean arrays, which are state whether or not they are listed.
+    """
+
+    def __init__(self, original: Walk, copy: Any, counters: Collection[int] = ()) -> None:
         self._lent = []
-        if any(type(module).buffers for module in original.modules):
+        if counters or any(type(module).buffers for module in original.modules):
             pairs = zip(original.modules, walk(copy).modules, strict=True)
             for ours, theirs in {id(theirs): (ours, theirs) for ours, theirs in pairs}.values():
-                for name in type(ours).buffers:
-                    self._lent.append(
-                        (ours, theirs, name, vars(ours).get(name, _ABSENT), _state(theirs, name))
-                    )
+                unlisted = [name for name, x in vars(ours).items() if id(x) in counters] if counters else ()
+                for name in dict.fromkeys([*type(ours).buffers, *unlisted]):
+                    value = vars(ours).get(name, _ABSENT)
+                    self._lent.append((ours, theirs, name, value, _state(theirs, name)))
 
     def give_back(self) -> None:
         for ours, theirs, name, value, before in self._lent:

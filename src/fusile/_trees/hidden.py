@@ -8,6 +8,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
@@ -116,7 +117,7 @@ def _complaint(leaf: Any, lost: Any) -> str:
 
 
 def _is_array(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
+    if issubclass(type(value), np.ndarray):
         return value.dtype.kind not in "OSUMm"
     return _sorts[type(value)] in (_Sort.ARRAY, _Sort.FOREIGN_ARRAY)
 
@@ -132,7 +133,7 @@ def held_by(leaf: Any) -> list[Any]:
 
 def _search(leaf: Any, linked: Collection[int]) -> tuple[list[Any], int]:
     """Also how many references it followed. A new tree rebinds a leaf's own to the modules in `linked`."""
-    found, seen, count = [leaf], {id(leaf)}, 0
+    found, seen, count = [leaf, *_weakly_held(leaf)], {id(leaf)}, 0
     for holder in found:
         parts = _parts(holder, linked if holder is leaf else ())
         count += len(parts)
@@ -141,6 +142,14 @@ def _search(leaf: Any, linked: Collection[int]) -> tuple[list[Any], int]:
                 seen.add(id(part))
                 found.append(part)
     return found[1:], count
+
+
+def _weakly_held(leaf: Any) -> list[Any]:
+    """Only a leaf's own weak reference is followed. Those deeper down are mostly registries."""
+    with suppress(AttributeError, ReferenceError):
+        if type(leaf) in weakref.ProxyTypes:
+            return [leaf.__repr__.__self__]
+    return [leaf()] if issubclass(type(leaf), weakref.ref) else []
 
 
 def _parts(holder: Any, linked: Collection[int]) -> list[Any]:
@@ -155,7 +164,7 @@ def _parts(holder: Any, linked: Collection[int]) -> list[Any]:
     if sort is _Sort.WRAPPER:
         attributes: Iterable[tuple[str, Any]] = getattr(holder, "__dict__", {}).items()
         return [x for name, x in attributes if name == "__wrapped__" or _is_array(x)]
-    if isinstance(holder, np.ndarray) and holder.dtype == object:
+    if issubclass(type(holder), np.ndarray) and holder.dtype == object:
         return list(holder.flat)
     return gc.get_referents(holder) if sort is _Sort.OTHER else []
 

@@ -147,13 +147,17 @@ def _and_attributes(container: Kind) -> Kind:
     def split(node: Any) -> tuple[Iterable[Any], Any]:
         items, data = container.split(node)
         found = _attributes(node)
-        if isinstance(node, dict):  # some show their items as attributes too
-            found = {name: x for name, x in found.items() if name not in node or node[name] is not x}
-        return [*items, *found.values()], (data, tuple(found))
+        mirrored: tuple[str, ...] = ()
+        if isinstance(node, dict):  # some have their items as attributes too
+            mirrored = tuple(name for name, x in found.items() if name in node and node[name] is x)
+            found = {name: x for name, x in found.items() if name not in mirrored}
+        return [*items, *found.values()], (data, tuple(found), mirrored)
 
     def join(cls: type, data: Any, values: list[Any]) -> Any:
-        count = len(values) - len(data[1])
-        return _with_attributes(container.join(cls, data[0], values[:count]), data[1], values[count:])
+        own, names, mirrored = data
+        count = len(values) - len(names)
+        node = container.join(cls, own, values[:count])
+        return _with_attributes(node, names + mirrored, values[count:] + [node[name] for name in mirrored])
 
     def keys(cls: type, data: Any, count: int) -> Sequence[Any]:
         taken = container.keys(cls, data[0], count - len(data[1]))
