@@ -38,6 +38,7 @@ EXACT = {
 EITHER_ZERO = {"maximum", "minimum", "fmax", "fmin", "nextafter"}
 #: In units in the last place, where a device's own library, or the reference, is known to be further off.
 LOOSE = {"erf": 16, "erfc": 16, "gamma": 16, "lgamma": 16}
+LOOSE["normal_cdf"] = 1024  # at -38, that is what one unit in the argument's last place makes of it
 SPECIALS = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, math.inf, -math.inf, math.nan]
 
 
@@ -69,6 +70,8 @@ def grid(values):
 
 def accepting(dtype):
     for op in OPS.values():
+        if op.name == "tanh_slope":  # its operands are not free, so it is tested as the slope of tanh
+            continue
         try:
             typed = op.resolve((dtype,) * op.arity)
         except TypeError:

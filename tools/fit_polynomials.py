@@ -1,4 +1,4 @@
-"""Prints src/fusile/_compiler/llvm/coefficients.py. Needs mpmath; pipe the output through `ruff format -`.
+"""Prints src/fusile/_compiler/coefficients.py. Needs mpmath; pipe the output through `ruff format -`.
 
 Each polynomial is the shortest whose weighted least-squares fit at Chebyshev nodes changes the result of
 the function that uses it by less than a third of a rounding error.
@@ -43,6 +43,12 @@ def erf_tail(t):
     return mp.erfc(x) * mp.exp(x * x), mp.exp(-x * x)
 
 
+def normal_tail(t):
+    a = 5 / (t + 0.5) - 5
+    rest = mp.ncdf(-a) * mp.exp(a * a / 2) * (a + 5)
+    return rest, 1 / rest
+
+
 FITS = {
     "EXP": ("exp(r) = 1 + r + r^2 P(r), for |r| <= log(2) / 2", exp_tail, -0.3467, 0.3467),
     "ATANH": ("atanh(s) = s + s^3 P(s^2), for |s| <= 3 - 2 sqrt(2)", odd_tail(mp.atanh), 0, 0.02944),
@@ -53,6 +59,12 @@ FITS = {
     "SINH": ("sinh(x) = x + x^3 P(x^2), for |x| <= 1", odd_tail(mp.sinh), 0, 1),
     "ERF": ("erf(x) = x + x P(x^2), for |x| <= 1", erf_head, 0, 1),
     "ERFC": ("erf(x) = 1 - exp(-x^2) P((x - 2) / (x + 2)), for 1 <= x <= 6", erf_tail, -1 / 3, 0.5),
+    "NORMAL": (
+        "Phi(-a) = exp(-a^2 / 2) r P(5 r - 1 / 2), with r = 1 / (a + 5), a <= 39",
+        normal_tail,
+        -0.387,
+        0.5,
+    ),
 }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._algorithms import scaled_product
-from fusile._array import arguments, assignment, creation, elementwise, recording
+from fusile._array import arguments, assignment, creation, elementwise, joining, recording, views
 from fusile._array.arguments import Axes
 from fusile._array.array import Array, own
 from fusile._compiler import ops
@@ -23,6 +23,9 @@ from fusile._fusion.layout import Shape
 from fusile._fusion.operations import Reducer, Reduction, cast
 
 __all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"]
+
+#: How many factors the derivative of a product takes at a time.
+_BLOCK = 8
 
 
 def sum(
@@ -160,9 +163,10 @@ def std(
 ) -> Array:
     """The square root of `var`."""
     variance, dtype = _variance("std", x, axis, dtype, ddof, correction, keepdims, where)
-    return assignment.store_result(
-        "std", out, elementwise.as_dtype(elementwise.apply(ops.sqrt, variance), dtype)
-    )
+    root = elementwise.apply(ops.sqrt, variance)
+    if recording.is_tracked(variance):  # equal elements get a slope of 0, like that of `abs` at 0
+        root = views.as_scalar(elementwise.apply(ops.where, variance == 0, 0, root))
+    return assignment.store_result("std", out, elementwise.as_dtype(root, dtype))
 
 
 def _variance(
@@ -306,13 +310,24 @@ def _share_among_extremes(g: Array, x: Array, extreme: Array, axes: Shape) -> Ar
 
 
 def _times_the_others(g: Array, x: Array, product: Array, axes: Shape) -> Array:
-    """Zeros cannot be divided out, so they are kept apart, in a form that is right to second order."""
-    is_zero = x == 0
-    safe, zeros = elementwise.apply(ops.where, is_zero, 1, x), elementwise.apply(ops.where, is_zero, x, 0)
-    other_zeros = is_zero.sum(axes, keepdims=True) - is_zero
-    the_other_zero = elementwise.apply(ops.where, other_zeros == 1, zeros.sum(axes, keepdims=True) - zeros, 0)
-    zero_factor = elementwise.apply(ops.where, other_zeros == 0, 1, the_other_zero)
-    return elementwise.apply(ops.chain, g, safe.prod(axes, keepdims=True) / safe * zero_factor)
+    last = tuple(range(x.ndim - len(axes), x.ndim))
+    moved = views.moveaxis(elementwise.as_dtype(x, dt.widened(g.dtype)), axes, last)
+    lines = moved.reshape(*moved.shape[: x.ndim - len(axes)], _count(x.shape, axes))
+    others = views.moveaxis(_product_of_others(lines).reshape(moved.shape), last, axes)
+    return elementwise.apply(ops.chain, g, others)
+
+
+def _product_of_others(x: Array) -> Array:
+    """Along the last axis. Nothing is divided out, so it is right to every order, with zeros too."""
+    *lines, length = x.shape
+    if length <= _BLOCK:
+        place = creation.iota(length, dt.int32, x.device)
+        return elementwise.apply(ops.where, place[:, None] == place, 1, x[..., None, :]).prod(-1)
+    if spare := -length % _BLOCK:
+        x = joining.concat([x, creation.full((*lines, spare), 1, x.dtype, device=x.device)], -1)
+    blocks = x.reshape(*lines, x.shape[-1] // _BLOCK, _BLOCK)
+    others = _product_of_others(blocks) * _product_of_others(blocks.prod(-1))[..., None]
+    return others.reshape(x.shape)[..., :length]
 
 
 _RULES = {

@@ -195,15 +195,29 @@ def _pullback(
         return elementwise.apply(ops.where, hits, selecting.gather(share, selection), 0)
 
     def product(g: Array) -> Array:
-        """Zeros cannot be divided out, so they are counted apart."""
-        zero = given == 0
-        safe = elementwise.apply(ops.where, zero, 1, given)
-        ones = creation.ones_like(old)
-        other_zeros = (
-            selecting.gather(applied("add", creation.zeros_like(old, dt.int64), zero), selection) - zero
-        )
-        others = selecting.gather(g * applied("multiply", old, safe), selection) / safe
-        g *= applied("multiply", ones, given)
-        return elementwise.apply(ops.where, other_zeros == 0, others, 0)
+        everything = applied("multiply", creation.ones_like(old), given)
+        others = selecting.gather(g * old, selection) * _product_of_other_picks(old.shape, selection, given)
+        g *= everything
+        return others
 
     return product if name == "multiply" else extreme
+
+
+def _product_of_other_picks(shape: Shape, selection: selecting.Selection, values: Array) -> Array:
+    """For each value, the product of the others that go to its place. Nothing divides, so zeros are fine."""
+    numbers = creation.iota(shape, position_type(math.prod(shape)), values.device)
+    order, places = _sorted_picks(selecting.gather(numbers, selection))
+    factors = selecting.take(views.broadcast_to(values, selection.shape).reshape(-1), order)
+
+    def earlier(factors: Array, places: Array) -> Array:
+        """The product of those before each in its run of equal places, over a distance that doubles."""
+        total, distance = creation.ones_like(factors), 1
+        total[1:] = elementwise.apply(ops.where, places[1:] == places[:-1], factors[:-1], 1)
+        while distance < len(total):
+            same = places[distance:] == places[:-distance]
+            total[distance:] *= elementwise.apply(ops.where, same, total[:-distance], 1)
+            distance *= 2
+        return total
+
+    others = earlier(factors, places) * earlier(factors[::-1], places[::-1])[::-1]
+    return selecting.take(others, sorting.order_of(order)).reshape(selection.shape)

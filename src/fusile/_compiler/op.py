@@ -68,7 +68,8 @@ class Slope:
     returns the cotangent `g` pulled back through it. On real values that is also the pushed tangent.
 
     `g` has the dtype of the result. A formula that names it gets the operands as they were passed; any
-    other gets them converted to that dtype, so `xp.astype` must take Python numbers too.
+    other gets them converted to that dtype, so `xp.astype` must take Python numbers too. Half precision
+    is converted to float32, in which a slope fits wherever its product with `g` does.
     """
 
     def __init__(self, formula: Callable[..., Any]) -> None:
@@ -79,6 +80,8 @@ class Slope:
     def times(self, xp: Any, g: Any, values: Mapping[str, Any]) -> Any:
         """`g` times the slope, where a zero `g` gives zero whatever the slope is."""
         takes_g, operands = "g" in self.needs, []
+        if self.values and not takes_g:
+            g = xp.astype(g, dt.widened(g.dtype))
         for name in self.needs:
             value = xp if name == "xp" else g if name == "g" else values[name]
             operands.append(value if takes_g or value is xp else _promoted(xp, value, g.dtype))

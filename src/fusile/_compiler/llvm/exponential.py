@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._compiler.llvm import coefficients
+from fusile._compiler import coefficients
 from fusile._compiler.llvm.floats import (
     BIAS,
     FRACTION_BITS,

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import TypeAlias
 
 from fusile import _dtypes as dt
-from fusile._compiler.llvm import coefficients
+from fusile._compiler import coefficients
 from fusile._compiler.llvm.exponential import EXPONENT_LIMIT, exp2, log2, scaled, split_binary
 from fusile._compiler.llvm.floats import (
     BIAS,

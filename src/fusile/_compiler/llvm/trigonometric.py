@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from fusile import _dtypes as dt
-from fusile._compiler.llvm import coefficients
+from fusile._compiler import coefficients
 from fusile._compiler.llvm.floats import (
     PI,
     bits_of,

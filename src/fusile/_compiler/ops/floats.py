@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fusile import _dtypes as dt
+from fusile._compiler import coefficients
 from fusile._compiler.scalar import Scalar
 
 if TYPE_CHECKING:
@@ -71,6 +72,49 @@ def logaddexp(b: Builder, x: Scalar, y: Scalar) -> Scalar:
 
 def logaddexp2(b: Builder, x: Scalar, y: Scalar) -> Scalar:
     return b.maximum(x, y) + b.select(x == y, 1, b.log1p(b.exp2(-abs(x - y))) * math.log2(math.e))
+
+
+def leg_ratio(b: Builder, x: Scalar, y: Scalar) -> Scalar:
+    """In units of the longer leg, so that neither an infinite one nor a square gets in the way."""
+    long = b.maximum(abs(x), abs(y))
+    u, v = (b.select(abs(leg) == long, b.sign(leg), leg / long) for leg in (x, y))
+    return b.select(long == 0, x, u / b.sqrt(u * u + v * v))
+
+
+def _decay(b: Builder, x: Scalar, rate: int = 1) -> Scalar:
+    """exp(-rate * x) or exp(rate * x), whichever cannot overflow. It serves complex numbers too."""
+    away = abs(x) if x.dtype.kind == "f" else b.select(x.real < 0, -x, x)
+    return b.exp(-away if rate == 1 else -rate * away)
+
+
+def sigmoid(b: Builder, x: Scalar) -> Scalar:
+    small = _decay(b, x)
+    return b.select(x.real < 0, small, 1) * (1 / (1 + small))
+
+
+def sigmoid_slope(b: Builder, x: Scalar) -> Scalar:
+    """In a kernel that has the sigmoid too, all but the two products are shared."""
+    small = _decay(b, x)
+    large = 1 / (1 + small)
+    return small * large * large
+
+
+def tanh_slope(b: Builder, x: Scalar, tanh: Scalar) -> Scalar:
+    """(1 - t) (1 + t) for t = |tanh|, where the first factor, which would cancel, is exp(-2 |x|) (1 + t)."""
+    above = 1 + (abs(tanh) if x.dtype.kind == "f" else b.select(x.real < 0, -tanh, tanh))
+    return _decay(b, x, 2) * (above * above)
+
+
+def normal_cdf(b: Builder, x: Scalar) -> Scalar:
+    """One formula for the whole tail, so it costs about what `erf` does, and far less than `erfc`."""
+    r = 1 / (abs(x) + 5)
+    t = b.multiply_add(r, 5, -0.5)
+    highest, *others = reversed(coefficients.NORMAL[x.dtype])
+    rest = b.constant(highest, x.dtype)
+    for coefficient in others:
+        rest = b.multiply_add(rest, t, coefficient)
+    tail = b.exp(-0.5 * x * x) * (rest * r)
+    return b.select(x < 0, tail, 1 - tail)
 
 
 def nextafter(b: Builder, x: Scalar, y: Scalar) -> Scalar:

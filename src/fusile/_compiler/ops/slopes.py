@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from fusile import _dtypes as dt
 from fusile._compiler.op import chained
 
 #: B(2k) / 2k, the coefficients of the digamma function's asymptotic series in 1 / x**2.
@@ -18,6 +19,7 @@ def share(xp: Any, g: Any, wins: Any, ties: Any) -> Any:
 
 
 def power_in_base(xp: Any, g: Any, x: Any, y: Any) -> Any:
+    g = xp.astype(g, dt.widened(g.dtype))
     x = xp.astype(x, g.dtype)
     if isinstance(y, int | float):  # stays a number, which selects the cheap powers
         return xp.where(False, g, 0) if y == 0 else chained(xp, g, y * x ** (y - 1))
@@ -26,7 +28,7 @@ def power_in_base(xp: Any, g: Any, x: Any, y: Any) -> Any:
 
 
 def power_in_exponent(xp: Any, x: Any, out: Any) -> Any:
-    return xp.chain(xp.log(xp.where(x == 0, 1, x)), out)
+    return xp.chain_both(xp.log(xp.where(x == 0, 1, x)), out)
 
 
 def sign(xp: Any, g: Any, x: Any, out: Any) -> Any:
@@ -36,9 +38,24 @@ def sign(xp: Any, g: Any, x: Any, out: Any) -> Any:
     return xp.chain(g - xp.conj(g * out * out), xp.where(x == 0, 0, 0.5 / abs(x)))
 
 
-def leg(xp: Any, side: Any, hypotenuse: Any) -> Any:
-    """The slope of `hypot`, which is 0 at the origin like that of `abs`."""
-    return side / xp.where(hypotenuse == 0, 1, hypotenuse)
+def turn(xp: Any, x: Any, y: Any) -> Any:
+    """y / (x**2 + y**2) with no square, which is the slope of `atan2(x, y)` in x. It is 0 at the origin."""
+    length = xp.hypot(x, y)
+    return xp.leg_ratio(y, x) / xp.where(length == 0, math.inf, length)
+
+
+def asinh(xp: Any, x: Any) -> Any:
+    """1 / sqrt(1 + x**2), with no square."""
+    return 1 / (xp.sqrt(1 + 1j * x) * xp.sqrt(1 - 1j * x) if x.dtype.kind == "c" else xp.hypot(x, 1))
+
+
+def lead(xp: Any, x: Any, y: Any) -> Any:
+    """x - y, where equal infinities tie."""
+    return xp.where(xp.isinf(x) & (x == y), 0, x - y)
+
+
+def normal_density(xp: Any, x: Any) -> Any:
+    return xp.exp(-0.5 * x * x) * (1 / math.sqrt(math.tau))
 
 
 def digamma(xp: Any, x: Any) -> Any:

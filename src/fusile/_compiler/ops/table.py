@@ -33,8 +33,8 @@ def _op(
     return Op(name, arity or reference.nin, typing, reference, code, formulas, **options)
 
 
-def _internal(name: str, reference: Any, code: Mapping[str, Code], *formulas: _Formula) -> Op:
-    return Op(name, len(formulas), promotion.common, reference, code, formulas, public=False)
+def _internal(name: str, reference: Any, code: Mapping[str, Code], *formulas: _Formula, cost: int = 1) -> Op:
+    return Op(name, len(formulas), promotion.common, reference, code, formulas, cost=cost, public=False)
 
 
 def _call(name: str) -> Code:
@@ -77,7 +77,7 @@ divide = _op(
     np.divide,
     {"f": Primitive("div"), "c": complexes.divide},
     lambda y: 1 / y,
-    lambda y, out: out * (-1 / y),
+    lambda y, out: -out / y,
     cost=8,
 )
 floor_divide = _op(
@@ -272,47 +272,45 @@ exp2 = _function("exp2", np.exp2, lambda b, z: b.exp(complexes.scaled(b, z, _LN2
 expm1 = _function("expm1", np.expm1, complexes.expm1, lambda xp, x: xp.exp(x))
 log = _function("log", np.log, complexes.log, lambda x: 1 / x)
 log2 = _function("log2", np.log2, _logarithm(2), lambda x: 1 / (x * _LN2))
-log10 = _function("log10", np.log10, _logarithm(10), lambda x: 1 / (x * _LN10))
+log10 = _function("log10", np.log10, _logarithm(10), lambda x: (1 / _LN10) / x)
 log1p = _function("log1p", np.log1p, complexes.log1p, lambda x: 1 / (1 + x))
 sin = _function("sin", np.sin, complexes.mirrored(complexes.sinh), lambda xp, x: xp.cos(x))
 cos = _function("cos", np.cos, complexes.cos, lambda xp, x: -xp.sin(x))
 tan = _function("tan", np.tan, complexes.mirrored(complexes.tanh), lambda out: 1 + out * out)
 sinh = _function("sinh", np.sinh, complexes.sinh, lambda xp, x: xp.cosh(x))
 cosh = _function("cosh", np.cosh, complexes.cosh, lambda xp, x: xp.sinh(x))
-tanh = _function("tanh", np.tanh, complexes.tanh, lambda out: 1 - out * out)
+tanh = _function("tanh", np.tanh, complexes.tanh, lambda xp, x, out: xp.tanh_slope(x, out))
 asin = _function("asin", np.arcsin, complexes.asin, lambda xp, x: 1 / xp.sqrt((1 - x) * (1 + x)))
 acos = _function("acos", np.arccos, complexes.acos, lambda xp, x: -1 / xp.sqrt((1 - x) * (1 + x)))
-atan = _function("atan", np.arctan, complexes.mirrored(complexes.atanh), lambda x: 1 / (1 + x * x))
-asinh = _function(
-    "asinh", np.arcsinh, complexes.mirrored(complexes.asin), lambda xp, x: 1 / xp.sqrt(1 + x * x)
+atan = _function(
+    "atan", np.arctan, complexes.mirrored(complexes.atanh), lambda xp, x: slopes.asinh(xp, x) ** 2
 )
+asinh = _function("asinh", np.arcsinh, complexes.mirrored(complexes.asin), slopes.asinh)
 acosh = _function("acosh", np.arccosh, complexes.acosh, lambda xp, x: 1 / (xp.sqrt(x - 1) * xp.sqrt(x + 1)))
 atanh = _function("atanh", np.arctanh, complexes.atanh, lambda x: 1 / ((1 - x) * (1 + x)))
-atan2 = _function(
-    "atan2", np.arctan2, None, lambda x, y: y / (x * x + y * y), lambda x, y: -x / (x * x + y * y)
-)
+atan2 = _function("atan2", np.arctan2, None, slopes.turn, lambda xp, x, y: -slopes.turn(xp, y, x))
 hypot = _op(
     "hypot",
     np.hypot,
     {"f": floats.hypot},
-    lambda xp, x, out: slopes.leg(xp, x, out),
-    lambda xp, y, out: slopes.leg(xp, y, out),
+    lambda xp, x, y: xp.leg_ratio(x, y),
+    lambda xp, x, y: xp.leg_ratio(y, x),
     cost=25,
 )
 logaddexp = _op(
     "logaddexp",
     np.logaddexp,
     {"f": floats.logaddexp},
-    lambda xp, x, y: 1 / (1 + xp.exp(y - x)),
-    lambda xp, x, y: 1 / (1 + xp.exp(x - y)),
+    lambda xp, x, y: xp.sigmoid(slopes.lead(xp, x, y)),
+    lambda xp, x, y: xp.sigmoid(slopes.lead(xp, y, x)),
     cost=45,
 )
 logaddexp2 = _op(
     "logaddexp2",
     np.logaddexp2,
     {"f": floats.logaddexp2},
-    lambda xp, x, y: 1 / (1 + xp.exp2(y - x)),
-    lambda xp, x, y: 1 / (1 + xp.exp2(x - y)),
+    lambda xp, x, y: xp.sigmoid(slopes.lead(xp, x, y) * _LN2),
+    lambda xp, x, y: xp.sigmoid(slopes.lead(xp, y, x) * _LN2),
     cost=45,
 )
 deg2rad = _op("deg2rad", np.deg2rad, {"f": lambda b, x: x * (math.pi / 180)}, lambda: math.pi / 180)
@@ -361,3 +359,51 @@ multiply_add = _internal(
 )
 one = _internal("one", np.ones_like, {"biufc": lambda b, x: b.constant(1, x.dtype)}, None)
 cube = _internal("cube", lambda x: x**3, {"iufc": lambda b, x: x * x * x}, lambda x: 3 * x * x)
+
+# Functions whose formulas would overflow or cancel in their tails, and more so once differentiated. The slope
+# of each is a product of such ops, so derivatives of every order keep their tails too.
+
+sigmoid = _op(
+    "sigmoid",
+    lambda x: 1 / (1 + np.exp(-x)),
+    {"fc": floats.sigmoid},
+    lambda xp, x: xp.sigmoid_slope(x),
+    typing=promotion.like(np.exp),
+    arity=1,
+    cost=20,
+    public=False,
+)
+sigmoid_slope = _internal(
+    "sigmoid_slope",
+    lambda x: (0.5 / np.cosh(x / 2)) ** 2,
+    {"fc": floats.sigmoid_slope},
+    lambda xp, x, out: -out * xp.tanh(0.5 * x),
+    cost=20,
+)
+#: `1 - y**2`, for `y = tanh(x)` only. It is a function of `y`, and `x` restores the digits that `y` has lost.
+tanh_slope = _internal(
+    "tanh_slope", lambda x, y: 1 - y * y, {"fc": floats.tanh_slope}, None, lambda y: -2 * y, cost=15
+)
+#: The chance that a standard normal number is below `x`.
+normal_cdf = _op(
+    "normal_cdf",
+    lambda x: erfc.reference(-x * math.sqrt(0.5)) / 2,
+    {"f": floats.normal_cdf},
+    slopes.normal_density,
+    typing=promotion.like(np.cbrt),
+    arity=1,
+    cost=25,
+    public=False,
+)
+#: `x / hypot(x, y)`, and 0 at the origin like the slope of `abs`.
+leg_ratio = _op(
+    "leg_ratio",
+    lambda x, y: np.sin(np.arctan2(x, np.abs(y))),
+    {"f": floats.leg_ratio},
+    lambda xp, x, y: xp.leg_ratio(y, x) * slopes.turn(xp, x, y),
+    lambda xp, x, y, out: -out * slopes.turn(xp, x, y),
+    typing=promotion.like(np.hypot),
+    arity=2,
+    cost=35,
+    public=False,
+)
