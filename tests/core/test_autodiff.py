@@ -292,7 +292,7 @@ def test_a_gradient_ends_with_one_cotangent_beside_its_results(device):
         fs.synchronize(fs.grad(loss, (0, 1, 2, 3))(*parameters))
     assert fs.memory_stats().peak - before == sum(p.nbytes for p in parameters) + 64 * 96 * 4
     fused = [launch.name for launch in profile.launches if not launch.name.startswith(("gemm", "matmul"))]
-    assert fused == ["add_tanh", "add_dsquare_sum", "dtanh_sum"]
+    assert fused == ["add_tanh", "add_dsquare_sum", "add_dtanh_sum"]
 
 
 def test_a_loop_of_gathers_costs_their_table_once(device):
@@ -310,3 +310,76 @@ def test_a_loop_of_gathers_costs_their_table_once(device):
     assert_close(grad, 2 * counts * host)
     _, curvature = fs.jvp(fs.grad(loss), (table,), (table,))
     assert_close(curvature, 2 * counts * host)
+
+
+def test_a_tied_array_has_one_tangent(device):
+    def f(pair):
+        return 3 * pair[0] + pair[1]
+
+    x, v = fs.zeros(1), fs.ones(1)
+    for other in (v, fs.ones(1)):
+        assert fs.jvp(f, ((x, x),), ((v, other),))[1].tolist() == [4]
+    for other in (x, None):
+        with pytest.raises(
+            ValueError, match=r"primals\[0\]\[0\] and primals\[0\]\[1\] .* different tangents"
+        ):
+            fs.jvp(f, ((x, x),), ((v, other),))
+    assert fs.jvp(lambda *pair: f(pair), (x, x), (v, x))[1].tolist() == [3]
+
+
+def test_a_repeated_result_takes_both_cotangents(device):
+    _, pullback = fs.vjp(lambda x: (y := 2 * x, y, x), fs.ones(1))
+    assert pullback((fs.ones(1), fs.full(1, 10.0), fs.full(1, 100.0)))[0].tolist() == [122]
+
+
+def test_a_custom_rule_counts_a_tied_argument_once_for_each_place(device):
+    product = fs.custom_vjp(plain := lambda pair: pair[0] * pair[1] ** 2)
+    product.defvjp(lambda pair: (plain(pair), pair), lambda pair, g: fs.vjp(plain, pair)[1](g))
+    assert float(fs.grad(lambda x: product((x, x)))(2.0)) == 12
+
+    layer = fs.nn.Dense(1, 1, bias=False, rng=0)
+    run = fs.custom_vjp(call := lambda model: model(fs.ones(1, fs.float32))[0])
+    run.defvjp(lambda model: (call(model), model), lambda model, g: fs.vjp(call, model)[1](g))
+    assert fs.grad(run)(fs.nn.Chain(layer, layer))[0].weight.tolist() == (2 * layer.weight).tolist()
+
+
+def test_a_tangent_is_never_dropped_in_silence(device):
+    x, layer = fs.ones(2), fs.nn.LayerNorm(2)
+    for primal, tangent in [(2, 1.0), (fs.arange(2), x), ((x, 1.0), (x, 1.0)), (fs.nn.freeze(layer),) * 2]:
+        with pytest.raises(ValueError, match="has a tangent, but is not differentiated"):
+            fs.jvp(lambda _: x, (primal,), (tangent,))
+    with pytest.raises(TypeError, match="tangent of dtype complex128"):
+        fs.jvp(fs.sin, (x,), (x * 1j,))
+    with pytest.raises(ValueError, match="names an argument twice"):
+        fs.grad(fs.sum, (0, -1))(x)
+
+    # Settings and counts that stand in both trees are no tangents, and nor are zeros.
+    count = fs.arange(2)
+    _, tangent = fs.jvp(lambda p: p[0].weight * p[1] * p[2], ((layer, count, 2.0),), ((layer, count, 0.0),))
+    assert tangent.tolist() == [0, 2]
+
+
+def rewritten_between_uses(w, weights):
+    total, w = 0, w.copy()
+    for weight in weights:
+        total, w[1] = total + weight * w[0].sum(), 0
+    return total
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda w, weights: sum(weight * w.sum() for weight in weights),
+        lambda w, weights: sum(weight * w[0].sum() for weight in weights),
+        lambda w, weights: sum(weight * w[fs.zeros(1, fs.int32)].sum() for weight in weights),
+        lambda w, weights: w[fs.zeros(sum(weights), fs.int32)].sum(),
+        lambda w, weights: (w * fs.ones((sum(weights), 1, 1), w.dtype)).sum(),
+        lambda w, weights: sum(weight * y.sum() for y in [w * w / 2] for weight in weights),
+        rewritten_between_uses,
+    ],
+    ids=["whole", "window", "gathers", "one gather", "broadcast", "intermediate", "writes"],
+)
+def test_half_precision_cotangents_are_summed_in_float32(device, loss):
+    weights = [1] * 4 + [32] * 8  # the backward pass begins at the end, and in bfloat16 256 + 1 is 256
+    grad = fs.grad(loss)(fs.ones((2, 3), fs.bfloat16), weights)
+    assert (grad.dtype, grad[0].tolist()) == (fs.bfloat16, [260] * 3)

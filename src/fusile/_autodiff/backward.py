@@ -23,13 +23,17 @@ from fusile._fusion.operations import SUM
 #: A pending sum over this many bytes is worth a launch of its own, to let them go.
 LARGE_BYTES = 1 << 20
 
+#: Windows are added in place and seldom overlap, so a half-precision sum is widened only after this many.
+FEW_WINDOWS = 4
+
 
 class Cotangents:
-    """The running sum for each variable."""
+    """The running sum for each variable. Half precision is summed in float32, and rounded when taken."""
 
     def __init__(self) -> None:
         self._sums: dict[Variable | None, Array] = {}
         self._owned: set[Variable] = set()  #: whose sum nobody else holds, so that it can be written
+        self._windows: dict[Variable, int] = {}  #: how many were added to each sum in half precision
         self._shrinking: list[Variable] = []  #: whose sum is a pending reduction of something larger
         self._costly: list[Variable] = []  #: those of them that keep much memory alive
 
@@ -46,8 +50,8 @@ class Cotangents:
             g = self.take(outputs, need is Need.OWNERSHIP)
             if self._shrinking and need is Need.MEMORY and g is not None:
                 self._shrink(g)
-            return g
-        parts = [self._sums.pop(output, None) for output in outputs]
+            return _widened(g) if need is Need.OWNERSHIP and g is not None else g  # it is a running sum too
+        parts = [self.take(output) for output in outputs]
         return parts if any(part is not None for part in parts) else None
 
     def receive(self, edge: Edge, pulled: Array | Sparse, g: Any, need: Need | None) -> None:
@@ -59,8 +63,13 @@ class Cotangents:
             self._shrink()  # the pullback has run at its line, and nothing fuses across it
 
     def take(self, variable: Variable | None, writable: bool = False) -> Array | None:
+        """A `writable` sum comes back with more in it, so it is not rounded yet."""
         total = self._sums.pop(variable, None)
-        return total.copy() if writable and total is not None and variable not in self._owned else total
+        if total is None or variable is None:
+            return None
+        if writable:
+            return total if variable in self._owned else total.copy()
+        return elementwise.as_dtype(total, variable.dtype)
 
     def add(self, edge: Edge, g: Array, owned: bool = False) -> None:
         variable, place = edge
@@ -72,12 +81,15 @@ class Cotangents:
                 self._shrinking.append(variable)
                 if g.nbytes >= LARGE_BYTES:
                     self._costly.append(variable)
-            g = elementwise.as_dtype(_summed_to(g, shape), variable.dtype)
+            g = _summed_to(g, shape)
+            goes_on = owned or variable in self._sums
+            if not (goes_on and g.dtype is dt.widened(variable.dtype)):
+                g = elementwise.as_dtype(g, variable.dtype)
         if place is not None:
             if g.size:
                 self._add_window(variable, *_in_memory_order(place, g))
         elif variable in self._sums:
-            self._sums[variable] = self._sums[variable] + g
+            self._sums[variable] = _widened(self._sums[variable]) + g
             self._owned.add(variable)
         else:
             self._sums[variable] = g
@@ -87,8 +99,9 @@ class Cotangents:
     def _add_sparse(self, edge: Edge, g: Sparse) -> None:
         """In place where it can, so that a loop of gathers from one table costs the table once."""
         variable, place = edge
-        if place is None and variable in self._owned and variable.dtype not in dt.HALVES:
-            g.add_to(self._sums[variable])
+        if place is None and variable in self._owned:
+            total = self._sums[variable] = _widened(self._sums[variable])
+            g.add_to(total)
         else:
             self.add(edge, g.dense(), owned=True)
 
@@ -115,9 +128,16 @@ class Cotangents:
             total = self.take(variable, writable=True)
             if total is None:
                 total = creation.zeros(variable.shape, variable.dtype, device=g.device)
+            if total.dtype in dt.HALVES:
+                count = self._windows[variable] = self._windows.get(variable, 0) + 1
+                total = _widened(total) if count > FEW_WINDOWS else total
             part = window(total, shape, strides, offset)
             part += g
             self.add((variable, None), total, owned=True)
+
+
+def _widened(total: Array) -> Array:
+    return elementwise.as_dtype(total, dt.widened(total.dtype))
 
 
 def _summed_to(g: Array, shape: Shape) -> Array:

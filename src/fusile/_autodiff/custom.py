@@ -70,8 +70,11 @@ class custom_vjp:
         # The innermost gradient uses the rule. Outer ones also need the residuals as functions of the
         # arguments, so for them the forward half is differentiated as it stands.
         *outer, innermost = recording.tapes_of(inputs)
+        # Each place gets an array of its own, or a rule that calls `vjp` would count a tied one twice.
         walked = _trees.walk(args)
-        hidden = _trees.mapped(lambda leaf: _hidden_from(innermost, leaf), walked)
+        hidden = walked.structure.build([_hidden_from(innermost, leaf) for leaf in walked.leaves])
+        if walked.structure.links:  # a module that appears twice stays one, so its gradient is taken once
+            inputs = _once_each(inputs, [a for n, a in enumerate(hidden) if n not in self._static])
         lent = _trees.LentBuffers(walked, hidden)
         starts = {tape: len(tape.records) for tape in outer}
         result, residuals = fwd(*hidden)
@@ -116,6 +119,15 @@ class custom_vjp:
                 if g.shape != shape:
                     raise ValueError(f"{rule} gave shape {g.shape} for an array of shape {shape}")
         return grads
+
+
+def _once_each(inputs: list[Any], arguments: list[Any]) -> list[Any]:
+    """`inputs`, with None wherever an argument repeats one of its own leaves."""
+    places = [
+        (number, id(leaf)) for number, argument in enumerate(arguments) for leaf in tree.leaves(argument)
+    ]
+    firsts = {place: i for i, place in reversed(list(enumerate(places)))}
+    return [x if firsts[places[i]] == i else None for i, x in enumerate(inputs)]
 
 
 def _follow_from(inputs: list[Any], outputs: list[Any], tape: recording.Tape, start: int) -> bool:

@@ -20,6 +20,8 @@ from fusile._fusion.layout import is_contiguous
 from fusile._fusion.operations import cast
 
 _ARRAYS = (Array, np.ndarray)
+_FLOATS = (float, complex, np.inexact)
+_NUMERIC = (*_ARRAYS, *_FLOATS, int, np.integer)
 
 
 def grad(
@@ -51,6 +53,9 @@ def _differentiated(
     def gradient(*args: Any, **kwargs: Any) -> Any:
         if len(args) < fewest:
             raise TypeError(f"grad: argnums is {argnums}, but there are {len(args)} positional arguments")
+
+        if len(numbers) > 1 and len({number % len(args) for number in numbers}) < len(numbers):
+            raise ValueError(f"grad: argnums is {argnums}, which names an argument twice")
 
         def chosen(*primals: Any) -> Any:
             merged = list(args)
@@ -119,6 +124,7 @@ def jvp(
     outputs, structure = _trees.flatten(forward.value)
     given = forward.structure.pick(tuple(tangents))
     directions = [_matching("tangent", v, x) for v, x in zip(given, forward.inputs, strict=True)]
+    _refuse_lost_tangents(forward, tuple(primals), given)
     stand_ins = [
         _filled(output, 0) if type(output) is Array and _is_floating(output) else None for output in outputs
     ]
@@ -131,6 +137,47 @@ def jvp(
     transposed = _Forward("jvp", pulled, tuple(stand_ins), has_aux=True)
     tangent = structure.build(transposed.pull(transposed.aux, transposed.records))
     return (forward.value, tangent, forward.aux) if has_aux else (forward.value, tangent)
+
+
+def _refuse_lost_tangents(forward: _Forward, primals: tuple[Any, ...], tangents: list[Any]) -> None:
+    """Each tangent must move an array that is differentiated, and a tied array moves in one direction."""
+    structure, paths = forward.structure, forward.structure.paths()
+    first_places: dict[int, int] = {}
+
+    def name(place: int) -> str:
+        return "primals" + "".join(f"[{key!r}]" for key in paths[place])
+
+    leaves = zip(structure.pick(primals), forward.inputs, tangents, structure.within(_is_module), strict=True)
+    for place, (primal, alias, tangent, is_setting) in enumerate(leaves):
+        if alias is not None:
+            first = first_places.setdefault(id(alias), place)
+            if _differ(tangents[first], tangent):
+                raise ValueError(
+                    f"jvp: {name(first)} and {name(place)} are one array, but have different tangents. "
+                    "Give both places the same tangent, or make one of them a copy."
+                )
+        elif isinstance(tangent, _NUMERIC) and isinstance(primal, _NUMERIC):
+            # Mapping over a tree's floating arrays passes its other leaves on, and those are no tangents.
+            is_passed_on = tangent is primal and len(paths[place]) > 1 and not _is_floating(primal)
+            could_move = isinstance(primal, _FLOATS) and not is_setting
+            if (could_move or not is_passed_on) and _differ(tangent, None):
+                raise ValueError(
+                    f"jvp: {name(place)} has a tangent, but is not differentiated: only floating arrays are, "
+                    "unless they are buffers or frozen. Make it such an array, or pass None as its tangent."
+                )
+
+
+def _is_module(cls: type) -> bool:
+    kind = _trees.kind_of(cls)
+    return kind is not None and kind.role is not None
+
+
+def _differ(a: Any, b: Any) -> bool:
+    """Whether two tangents may differ, where None is zero. Unless they are one object, it reads them."""
+    if a is b:
+        return False
+    unequal = (0 if a is None else a) != (0 if b is None else b)
+    return recording.is_tracked(a, b) or bool(unequal.any() if isinstance(unequal, _ARRAYS) else unequal)
 
 
 class _Forward:
@@ -228,7 +275,7 @@ class _Forward:
 
 def _promoted(primal: Any) -> Any:
     """A bare Python float is differentiated. Inside a tree it is a setting, such as a layer's epsilon."""
-    return creation.operand("grad", primal) if isinstance(primal, float | complex | np.inexact) else primal
+    return creation.operand("grad", primal) if isinstance(primal, _FLOATS) else primal
 
 
 def _is_floating(leaf: Any) -> bool:
@@ -251,6 +298,8 @@ def _matching(what: str, given: Any, primal: Any) -> Array | None:
     if given is None or not _is_floating(primal):
         return None
     value = given if type(given) is Array else creation.asarray(given, primal.dtype, device=primal.device)
+    if value.dtype in dt.COMPLEX and primal.dtype not in dt.COMPLEX:
+        raise TypeError(f"a {what} of dtype {value.dtype} does not match its array, of dtype {primal.dtype}")
     if value.shape != primal.shape:
         raise ValueError(f"a {what} of shape {value.shape} does not match its array, of shape {primal.shape}")
     return creation.operand(what, value, primal._value.engine)

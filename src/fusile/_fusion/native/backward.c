@@ -15,7 +15,9 @@ static PyObject *take(Pass *pass, PyObject *record) {
         return PyObject_CallMethodObjArgs(pass->cotangents, names.take_for, outputs, need, NULL);
     PyObject *g = Py_XNewRef(PyDict_GetItem(pass->sums, outputs));
     if (!g) Py_RETURN_NONE;
-    if (PyDict_DelItem(pass->sums, outputs) < 0) Py_CLEAR(g);
+    if (((Operand *)((Handle *)g)->value)->dtype != ((Variable *)outputs)->dtype) /* a wide sum, to be rounded */
+        Py_SETREF(g, PyObject_CallMethodObjArgs(pass->cotangents, names.take_for, outputs, need, NULL));
+    else if (PyDict_DelItem(pass->sums, outputs) < 0) Py_CLEAR(g);
     return g;
 }
 
