@@ -32,7 +32,7 @@ class Block(nn.Module):
             mixed = nn.attention(*qkv, causal=True)
         else:
             cache[..., positions, :] = qkv[1:]
-            visible = fs.arange(cache.shape[-2], device=x.device) <= positions[:, None]
+            visible = fs.arange(cache.shape[-2], device=x.device) <= positions[None, None, :, None]
             mixed = nn.attention(qkv[0], *cache, visible)
         x = x + self.output(mixed.swapaxes(1, 2).reshape(x.shape))
         return x + self.mlp(x)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import fusile as fs
 import fusile.nn  # ahead of its own module, or a thread that imports it takes their locks in the other order
 from fusile import Array, _stored_names, _trees, tree
+from fusile.nn._magnitudes import scaled_norm
 from fusile.nn._operands import as_array, is_floating, wide_dtype, widened
 
 __all__ = [
@@ -244,15 +245,29 @@ class Adam(_Optimizer):
     def _scalars(self, rate: Array, step: Array) -> tuple[Array, ...]:
         # This is 1 - beta**step, which as written would lose four of float32's seven digits.
         first, second = (-fs.expm1(step * (math.log(beta) if beta else -math.inf)) for beta in self.betas)
-        return rate, rate / first, 1 / second
+        return rate, rate / first, 1 / fs.sqrt(second)
 
     def _moved(self, p: Array, g: Array, slots: _Slots, *scalars: Array) -> tuple[Array, _Slots]:
         _, unbiased_rate, unbias = scalars
         beta1, beta2 = map(float, self.betas)
         mean = beta1 * slots["mean"] + (1 - beta1) * g
-        square = beta2 * slots["square"] + (1 - beta2) * (abs(g) if g.dtype.kind == "c" else g) ** 2
-        p = p - unbiased_rate * mean / (fs.sqrt(square * unbias) + float(self.eps))
-        return p, {"mean": mean, "square": square}
+        size, old = (abs(g), slots["square"].real) if g.dtype.kind == "c" else (g, slots["square"])
+        root, square = _running_square(
+            old, size, beta2, 1 - beta2, float(fs.finfo(old.dtype).smallest_normal)
+        )
+        p = p - unbiased_rate * (mean / (root * unbias + float(self.eps)))
+        return p, {"mean": mean, "square": square.astype(g.dtype, copy=False)}
+
+
+@fs.elementwise
+def _running_square(old: Any, g: Any, keep: Any, take: Any, smallest: Any) -> Any:
+    """The new root mean square, and what is stored: its square, or minus itself if that does not fit."""
+    square = keep * old + take * g * g
+    if old >= 0 and smallest <= square < math.inf:
+        return math.sqrt(square), square
+    root = math.hypot(math.sqrt(keep) * (math.sqrt(old) if old > 0 else -old), math.sqrt(take) * g)
+    square = root * root
+    return root, square if root == 0 or smallest <= square < math.inf else -root
 
 
 @dataclasses.dataclass(frozen=True)
@@ -342,18 +357,25 @@ def _exponential(initial: float, steps: int, factor: float, staircase: bool, ste
 
 def global_norm(grads: Any) -> Array:
     """The Euclidean norm of all floating leaves together, in at least float32. Tied leaves count once."""
+    norm, scale = _scaled_global_norm(grads)
+    return norm / scale
+
+
+def _scaled_global_norm(grads: Any) -> tuple[Array, Array]:
     distinct = {id(g): as_array(g) for g in tree.leaves(grads) if is_floating(g)}
-    squares = [(abs(widened(g)) ** 2).sum() for g in distinct.values()]
-    return fs.sqrt(sum(squares[1:], squares[0])) if squares else fs.zeros((), fs.float32)
+    return scaled_norm(list(distinct.values()) or [fs.zeros((), fs.float32)])
 
 
 def clip_by_global_norm(grads: _Tree, max_norm: float) -> _Tree:
     """The gradients, scaled down together if their `global_norm` is above `max_norm`."""
     if not max_norm > 0:
         raise ValueError(f"clip_by_global_norm: max_norm must be positive, not {max_norm}")
-    scale = fs.minimum(float(max_norm) / global_norm(grads), 1)
-    fs.eval(scale)
-    return _map_floating(lambda g: (widened(g) * scale).astype(g.dtype, copy=False), grads)
+    norm, scale = _scaled_global_norm(grads)
+    fits = norm / scale <= float(max_norm)
+    # Two factors, since the norm may overflow, and their product underflow.
+    first, second = fs.where(fits, 1, scale), fs.where(fits, 1, float(max_norm) / norm)
+    fs.eval(first, second)
+    return _map_floating(lambda g: (widened(g) * first * second).astype(g.dtype, copy=False), grads)
 
 
 def clip_by_value(grads: _Tree, limit: float) -> _Tree:

@@ -326,6 +326,24 @@ def test_multi_head_attention_with_both_masks():
     check(lambda m, x, context: m(x, context, mask=is_real, causal=True), formula, layer, *inputs)
 
 
+def test_a_mask_whose_first_axis_could_be_the_batch_is_refused():
+    layer, x, mask = nn.MultiHeadAttention(6, 3, rng=0), normal(3, 3, 6), np.tri(3, dtype=bool)
+    with pytest.raises(
+        ValueError, match=r"could be the batch.*mask\[:, None, None, :\].*mask\[None, None, :, :\]"
+    ):
+        layer(x, mask=mask)
+    with pytest.raises(ValueError, match=r"could be the batch.*mask\[:, None, :\]"):
+        nn.attention(x, x, x, mask)
+    with pytest.raises(ValueError, match=r"could be the batch.*mask\[:, None\].*mask\[None\]"):
+        nn.attention(*normal(3, 2, 2, 3, 6), np.ones((2, 3, 3), bool))
+    with pytest.raises(ValueError, match=r"does not broadcast.*\(batch, keys\) padding"):
+        layer(x[:2], mask=mask[:2])
+
+    causal = fs.to_numpy(layer(x, causal=True))
+    for members, given in [(slice(3), mask[None, None]), (slice(2), mask), (0, mask)]:
+        assert_allclose(fs.to_numpy(layer(x[members], mask=given)), causal[members], atol=1e-6)
+
+
 def test_a_query_that_sees_nothing_gives_zeros_and_no_nan():
     x, mask = fs.asarray(normal(2, 4)), np.array([[True, False], [False, False]])
     y, pullback = fs.vjp(lambda x: nn.attention(x, x, x, mask), x)

@@ -9,9 +9,16 @@ from typing import Any, Concatenate, ParamSpec
 
 import fusile as fs
 from fusile import Array
+from fusile._array.ufunc import Ufunc
+from fusile._compiler import ops
 from fusile.nn._operands import as_floating, widened
 
 _P = ParamSpec("_P")
+
+weighted = Ufunc(ops.chain, "`x1 * x2`, but 0 where `x1` is, even if `x2` is infinite.")
+_product = Ufunc(ops.chain_both, "`x1 * x2`, but 0 where either is.")
+_sigmoid = Ufunc(ops.sigmoid, "`1 / (1 + exp(-x))`.")
+_normal_cdf = Ufunc(ops.normal_cdf, "The chance that a standard normal number is below `x`.")
 
 
 def _in_float32(f: Callable[Concatenate[Array, _P], Array]) -> Callable[Concatenate[Any, _P], Array]:
@@ -32,7 +39,7 @@ def relu(x: Any, /) -> Array:
 @_in_float32
 def leaky_relu(x: Array, /, slope: float = 0.01) -> Array:
     """x above zero, and slope * x below."""
-    return fs.where(x > 0, x, slope * x)
+    return fs.where(x > 0, x, weighted(slope, x))
 
 
 @_in_float32
@@ -44,8 +51,7 @@ def elu(x: Array, /, alpha: float = 1.0) -> Array:
 @_in_float32
 def sigmoid(x: Array, /) -> Array:
     """1 / (1 + exp(-x))."""
-    small = fs.exp(fs.where(x < 0, x, -x))  # an overflow would give a right value, but NaN in derivatives
-    return fs.where(x < 0, small, 1) / (1 + small)
+    return _sigmoid(x)
 
 
 @_in_float32
@@ -57,48 +63,77 @@ def softplus(x: Array, /) -> Array:
 @_in_float32
 def silu(x: Array, /) -> Array:
     """x * sigmoid(x)."""
-    return x * sigmoid(x)
+    return _gated(x, _sigmoid(x))
 
 
 @_in_float32
 def gelu(x: Array, /, approximate: bool = False) -> Array:
     """x times the normal distribution function at x, or with `approximate` the tanh form that GPT-2 uses."""
-    if approximate:
-        return 0.5 * x * (1 + fs.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * (1 + fs.erf(x * math.sqrt(0.5)))
+    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2 u), which has no cancellation
+        return _gated(x, _sigmoid(x * (math.sqrt(8 / math.pi) + 0.044715 * math.sqrt(8 / math.pi) * x * x)))
+    return _gated(x, _normal_cdf(x))
+
+
+def _gated(x: Array, gate: Array) -> Array:
+    """Far out the gate is exactly 0 or 1, and an infinite `x` times it, or times its slope, would be NaN."""
+    return fs.where(abs(x) > 1000, relu(x), x * gate)
+
+
+# Softmax. A logit of -inf gets no weight, and one of +inf gets all of it.
+
+
+def below(top: Array, x: Array) -> Array:
+    """x - top, for logits `x` of which `top` is the greatest."""
+    return fs.where(x == math.inf, 0, x - top)
+
+
+def unless_undefined(top: Array, total: Array, result: Array) -> Array:
+    """NaN for a row with several logits of +inf, which says nothing about their shares."""
+    return fs.where((top == math.inf) & (total > 1), math.nan, result)
 
 
 @_in_float32
 def log_softmax(x: Array, /, axis: int = -1) -> Array:
-    """The logarithm of `softmax`, which stays finite where that underflows."""
-    shifted = x - fs.stop_gradient(x).max(axis, keepdims=True)
-    return shifted - fs.log(fs.exp(shifted).sum(axis, keepdims=True))
+    """The logarithm of `softmax`, which keeps its digits where that rounds to 0 or to 1."""
+    top = x.max(axis, keepdims=True)
+    shifted = below(top, x)
+    # The greatest logit's weight of 1 would swallow small ones, so it is left out of the sum.
+    is_top = shifted == 0
+    ties = is_top.sum(axis, x.dtype, keepdims=True) - 1
+    others = (fs.exp(shifted) - is_top).sum(axis, keepdims=True) + ties
+    return shifted - unless_undefined(top, 1 + others, fs.log1p(others))
 
 
 def softmax(x: Any, /, axis: int = -1, where: Any = None) -> Array:
     """exp(x), scaled to sum to 1 along `axis`. Places that the boolean `where` rules out get exactly 0."""
-    return _softmax(as_floating(x), where, axis)
+    x = as_floating(x)
+    return softmax_as(x.dtype, x, axis, where)
 
 
-@_in_float32
-def _weights(x: Array, /, where: Any, axis: int) -> Array:
+def _weights(dtype: Any, x: Array, axis: int, where: Any) -> Array:
+    x = widened(x) if where is None else fs.where(where, widened(x), -math.inf)
+    top = fs.stop_gradient(x).max(axis, keepdims=True)
+    weights = fs.exp(below(top, x))
+    total = weights.sum(axis, keepdims=True)
+    weights = weights * unless_undefined(top, total, 1 / total)  # one division for a row
     if where is not None:
-        x = fs.where(where, x, -fs.inf)
-    weights = fs.exp(x - fs.stop_gradient(x).max(axis, keepdims=True))
-    weights = weights / weights.sum(axis, keepdims=True)
-    return weights if where is None else fs.where(where, weights, 0)  # a row with no place is 0 / 0
+        weights = fs.where(where, weights, 0)  # a row with no place is NaN
+    return weights.astype(dtype, copy=False)
 
 
 # The rule needs only the result, which attention keeps anyway, so the scores can be freed.
-def _softmax_forward(x: Array, where: Any, axis: int) -> tuple[Array, Array]:
-    y = _weights(x, where, axis)
+def _softmax_forward(dtype: Any, x: Array, axis: int, where: Any) -> tuple[Array, Array]:
+    y = _weights(dtype, x, axis, where)
     return y, y
 
 
-def _softmax_backward(axis: int, y: Array, g: Array) -> tuple[Array, None]:
+def _softmax_backward(dtype: Any, axis: int, y: Array, g: Array) -> tuple[Array, None]:
     y, g = widened(y), widened(g)
-    return y * (g - (g * y).sum(axis, keepdims=True)), None
+    # Shifting `g` changes nothing. With 0 at a weight near 1, nothing cancels there.
+    g = g - fs.where(y > 0.75, g, 0).sum(axis, keepdims=True)
+    return _product(y, g - _product(y, g).sum(axis, keepdims=True)), None
 
 
-_softmax = fs.custom_vjp(_weights, nondiff_argnums=(2,))
-_softmax.defvjp(_softmax_forward, _softmax_backward)
+#: `softmax`, rounded to a dtype of the caller's choice.
+softmax_as = fs.custom_vjp(_weights, nondiff_argnums=(0, 2))
+softmax_as.defvjp(_softmax_forward, _softmax_backward)

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import fusile as fs
 from fusile import Array
-from fusile.nn._activations import softmax
+from fusile._array import recording
+from fusile.nn._activations import softmax_as
 from fusile.nn._layers import Dense
 from fusile.nn._module import Module
-from fusile.nn._operands import as_array, check_sizes, generator, layer_input
+from fusile.nn._operands import as_array, check_sizes, generator, layer_input, widened
 
 
 def attention(q: Any, k: Any, v: Any, mask: Any = None, *, causal: bool = False) -> Array:
     """softmax(q @ k.mT / sqrt(d)) @ v, for q (..., queries, d), k (..., keys, d) and v (..., keys, e).
 
-    `mask` broadcasts to (..., queries, keys). With `causal` no query sees a later key, and the last query
-    stands at the last key. A query that may see nothing gives zeros.
+    `mask` broadcasts to (..., queries, keys). One with fewer axes is refused if its first could be the batch.
+    With `causal` no query sees a later key, and the last query stands at the last key. A query that may see
+    nothing gives zeros.
     """
     q = as_array(q)
     k, v = as_array(k, q), as_array(v, q)
@@ -28,13 +31,34 @@ def attention(q: Any, k: Any, v: Any, mask: Any = None, *, causal: bool = False)
             "attention: needs q (..., queries, d), k (..., keys, d) and v (..., keys, e), "
             f"got {q.shape}, {k.shape} and {v.shape}"
         )
-    scores = (q * (1 / math.sqrt(q.shape[-1]))) @ k.mT  # scaled first, or float16 might overflow
+    q = q * (1 / math.sqrt(q.shape[-1]))
+    dtype = q.dtype if q.dtype == k.dtype else fs.result_type(q, k)
+    scores = _wide_scores(q, k) if dtype == fs.float16 else q @ k.mT
     allowed = None if mask is None else _checked(as_array(mask, q), scores.shape)
     if causal:
         queries, keys = (fs.arange(-n, 0, dtype=fs.int32, device=q.device) for n in scores.shape[-2:])
         earlier = keys <= queries[:, None]
         allowed = earlier if allowed is None else allowed & earlier
-    return softmax(scores, where=allowed) @ v
+    return softmax_as(dtype, scores, -1, allowed) @ v
+
+
+def _wide_scores(q: Array, k: Array) -> Array:
+    """q @ k.mT in float32, from a float16 product that cannot overflow, as each query is shrunk first."""
+    wide = widened(fs.stop_gradient(q))
+    size = 1 + 2 * abs(wide).sum(-1, keepdims=True)
+    shrunk = (wide * (1 / size)).astype(q.dtype)
+    fs.eval(shrunk, size)  # in one kernel
+    scores = (shrunk @ fs.stop_gradient(k).mT) * size
+
+    # The rule of the plain product. Through the steps above, cotangents would grow by `size` and overflow.
+    def pullback(g: Array, wanted: Sequence[bool]) -> list[Array | None]:
+        g = g.astype(fs.float16)
+        return [g @ keys if wanted[0] else None, g.mT @ queries if wanted[1] else None]
+
+    if recording.is_tracked(q, k):
+        recording.record(scores, (q, k), pullback)
+        queries, keys = recording.save(q), recording.save(k)
+    return scores
 
 
 def _checked(mask: Array, shape: tuple[int, ...]) -> Array:
@@ -42,8 +66,28 @@ def _checked(mask: Array, shape: tuple[int, ...]) -> Array:
         raise TypeError(f"attention: the mask must be boolean, True where a query may look, not {mask.dtype}")
     pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
     if mask.ndim > len(shape) or any(given not in (1, needed) for given, needed in pairs):
-        raise ValueError(f"attention: a mask of shape {mask.shape} does not broadcast to the scores, {shape}")
+        raise ValueError(
+            f"attention: a mask of shape {mask.shape} does not broadcast to the scores, {shape}."
+            + (f" {_spelled_out(len(shape))}" if mask.ndim == 2 < len(shape) else "")
+        )
+    batch = shape[: max(1, len(shape) - 3)]  # of several leading axes, the last is the heads
+    _refuse_ambiguous(mask.shape, batch, len(shape))
     return mask
+
+
+def _refuse_ambiguous(mask: tuple[int, ...], batch: tuple[int, ...], rank: int) -> None:
+    """Broadcasting lines a mask up with the last axes, even if its first was meant for the batch."""
+    if 2 <= len(mask) < rank and mask[0] > 1 and mask[0] in batch[: rank - len(mask)]:
+        per_head = "Write mask[:, None] if it is for each member, or mask[None] if it is for each head."
+        raise ValueError(
+            f"attention: the first axis of a mask of shape {mask} could be the batch, which is as long. "
+            + (_spelled_out(rank) if len(mask) == 2 else per_head)
+        )
+
+
+def _spelled_out(rank: int) -> str:
+    nones = "None, " * (rank - 2)
+    return f"Write mask[:, {nones}:] for (batch, keys) padding, or mask[{nones}:, :] for (queries, keys)."
 
 
 class MultiHeadAttention(Module):
@@ -75,6 +119,8 @@ class MultiHeadAttention(Module):
                 f"MultiHeadAttention: a mask of shape {np.shape(mask)} could be for each head or for each "
                 "member of the batch. Give it all of (..., heads, queries, keys), as in mask[:, None]."
             )
+        if np.ndim(mask) == 2 == max(x.ndim, context.ndim):  # `attention` would take the heads for a batch
+            mask = as_array(mask, x)[None]
         y = attention(q, k, v, mask, causal=causal).swapaxes(-2, -3)
         return self.output(y.reshape(*y.shape[:-2], len(weight)))
 

@@ -17,6 +17,7 @@ import fusile as fs
 from fusile import Array
 from fusile.lib.stride_tricks import sliding_window_view
 from fusile.nn._layers import Activation
+from fusile.nn._magnitudes import mean
 from fusile.nn._module import Module
 from fusile.nn._operands import as_floating, check_activation, check_sizes, filled, layer_input, uniform
 
@@ -114,7 +115,7 @@ class AvgPool(_Pool):
 
     def __call__(self, x: Any) -> Array:
         windows, within = self._windows(x, 0)
-        return windows.mean(within)
+        return mean(windows, within).astype(windows.dtype, copy=False)
 
 
 def _windows(

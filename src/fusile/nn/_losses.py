@@ -7,7 +7,8 @@ from typing import Any, Literal, TypeAlias
 import fusile as fs
 from fusile import Array
 from fusile._array.elementwise import abs_squared
-from fusile.nn._activations import log_softmax, softplus
+from fusile.nn._activations import below, log_softmax, softplus, unless_undefined, weighted
+from fusile.nn._magnitudes import mean, mean_square
 from fusile.nn._operands import as_array, as_floating, is_floating, widened
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -22,8 +23,7 @@ def cross_entropy(logits: Any, labels: Any, reduction: Reduction = "mean") -> Ar
     labels = as_array(labels, logits)
     if is_floating(labels) and labels.shape == logits.shape:
         logits = widened(logits)
-        terms = labels.astype(logits.dtype, copy=False) * log_softmax(logits)
-        losses = -fs.where(fs.isnan(terms) & (labels == 0), 0, terms).sum(-1)  # 0 log 0 is 0
+        losses = weighted(labels.astype(logits.dtype, copy=False), -log_softmax(logits)).sum(-1)
     elif labels.dtype.kind in "iu" and logits.ndim and labels.shape == logits.shape[:-1]:
         losses = _surprisal(logits, _checked(labels, logits.shape[-1]))
     else:
@@ -37,12 +37,16 @@ def cross_entropy(logits: Any, labels: Any, reduction: Reduction = "mean") -> Ar
 def binary_cross_entropy(logits: Any, targets: Any, reduction: Reduction = "mean") -> Array:
     """The cross-entropy of sigmoid(logits) against targets between 0 and 1."""
     x, y = _paired("binary_cross_entropy", logits, targets)
-    return _reduced("binary_cross_entropy", softplus(x) - x * y, reduction)
+    # softplus(x) - x * y, as two terms that are never negative, so that nothing cancels.
+    losses = softplus(fs.where(x < 0, x, -x)) + weighted(fs.where(x < 0, -y, 1 - y), x)
+    return _reduced("binary_cross_entropy", losses, reduction)
 
 
 def mse_loss(predictions: Any, targets: Any, reduction: Reduction = "mean") -> Array:
     """The squared error."""
     x, y = _paired("mse_loss", predictions, targets)
+    if reduction == "mean":
+        return mean_square(x - y)
     return _reduced("mse_loss", abs_squared(x - y), reduction)
 
 
@@ -73,14 +77,14 @@ def _paired(name: str, predictions: Any, targets: Any) -> tuple[Array, Array]:
 def _reduced(name: str, losses: Array, reduction: Reduction) -> Array:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'{name}: reduction is "mean", "sum" or "none", not {reduction!r}')
-    return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
+    return mean(losses) if reduction == "mean" else losses.sum() if reduction == "sum" else losses
 
 
 @fs.elementwise
 def _checked(label: Any, classes: Any) -> Any:
     if label < 0 or label >= classes:
         raise IndexError(f"cross_entropy: labels go from 0 to {classes - 1}, but one is {label}")
-    return label
+    return label.astype(fs.int32)  # each logit is compared with it
 
 
 # Over a vocabulary the logits are the largest array of a step. With this rule the gradient is one
@@ -90,17 +94,24 @@ def _checked(label: Any, classes: Any) -> Any:
 def _surprisal_forward(logits: Array, labels: Array) -> tuple[Array, tuple[Array, ...]]:
     x = widened(logits)
     top = fs.stop_gradient(x).max(-1, keepdims=True)
-    total = fs.exp(x - top).sum(-1, keepdims=True)
+    # The label's own weight is kept apart: near 1, it would swallow the others, which are the whole loss.
+    others = fs.where(_one_hot(logits, labels), 0, fs.exp(below(top, x))).sum(-1, keepdims=True)
     chosen = widened(fs.take_along_axis(logits, labels[..., None], -1))
     fs.eval(chosen)  # or a loss that is read late would keep the logits alive
-    return (fs.log(total) - (chosen - top))[..., 0], (logits, labels, top, total)
+    own = below(top, chosen)
+    others = unless_undefined(top, others + fs.exp(own), others)
+    losses = fs.log1p(others + fs.expm1(own)) - own
+    return losses[..., 0], (logits, labels, top, others, others + fs.exp(own))
 
 
 def _surprisal_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, None]:
-    logits, labels, top, total = saved
-    probabilities = fs.exp(widened(logits) - top) / total
-    one_hot = labels[..., None] == fs.arange(logits.shape[-1], dtype=fs.int32, device=logits.device)
-    return (probabilities - one_hot) * g[..., None], None
+    logits, labels, top, others, total = saved
+    excess = fs.where(_one_hot(logits, labels), -others, fs.exp(below(top, widened(logits))))
+    return weighted(g[..., None], excess * (1 / total)), None
+
+
+def _one_hot(logits: Array, labels: Array) -> Array:
+    return labels[..., None] == fs.arange(logits.shape[-1], dtype=fs.int32, device=logits.device)
 
 
 @fs.custom_vjp

@@ -9,8 +9,12 @@ import numpy as np
 
 import fusile as fs
 from fusile import Array
+from fusile.nn._activations import weighted
+from fusile.nn._magnitudes import mean, scale_for_squares
 from fusile.nn._module import Module
 from fusile.nn._operands import check_sizes, filled, layer_input, wide_dtype, widened
+
+_SMALLEST = {kind: float(np.finfo(kind).smallest_normal) for kind in "fd"}
 
 
 class LayerNorm(Module):
@@ -24,7 +28,9 @@ class LayerNorm(Module):
 
     def __call__(self, x: Any) -> Array:
         x = widened(layer_input(self, x, self.weight, (..., len(self.weight))))
-        y = _to_unit_size(x - x.mean(-1, keepdims=True), self.eps) * self.weight
+        scale = scale_for_squares(x, (-1,), self.eps)
+        deviation = x * scale - mean(x, (-1,), keepdims=True) * scale
+        y = _to_unit_size(deviation, scale, self.eps) * self.weight
         return (y if self.bias is None else y + self.bias).astype(self.weight.dtype, copy=False)
 
 
@@ -38,11 +44,19 @@ class RMSNorm(Module):
 
     def __call__(self, x: Any) -> Array:
         x = widened(layer_input(self, x, self.weight, (..., len(self.weight))))
-        return (_to_unit_size(x, self.eps) * self.weight).astype(self.weight.dtype, copy=False)
+        scale = scale_for_squares(x, (-1,), self.eps)
+        return (_to_unit_size(x * scale, scale, self.eps) * self.weight).astype(self.weight.dtype, copy=False)
 
 
-def _to_unit_size(x: Array, eps: float) -> Array:
-    return x * (1 / fs.sqrt((x * x).mean(-1, keepdims=True) + eps))  # one division for a row
+def _to_unit_size(x: Array, scale: Array, eps: float) -> Array:
+    """Of an `x` that has been multiplied by `scale`."""
+    variance = (x * x).sum(-1, keepdims=True) / x.shape[-1]
+    return x * (1 / _padded_root(variance, scale, eps))  # one division for a row
+
+
+def _padded_root(variance: Array, scale: Array, eps: float) -> Array:
+    """sqrt(variance + eps), in scaled units. It is never 0, although `eps` may underflow there."""
+    return fs.sqrt(variance + (eps * scale * scale + _SMALLEST[variance.dtype.char.lower()]))
 
 
 class BatchNorm(Module):
@@ -69,14 +83,17 @@ class BatchNorm(Module):
     def __call__(self, x: Any) -> Array:
         positions = ["extent"] * (np.ndim(x) - 2)
         x = widened(layer_input(self, x, self.weight, ("batch", len(self.weight), *positions)))
-        learns = self.training and not self._frozen
-        mean, variance = self._statistics(x) if learns else (self.running_mean, self.running_var)
-        scale = self.weight / fs.sqrt(variance + self.eps)
         along_channels = (-1, *[1] * len(positions))
-        mean, scale, bias = (v.reshape(along_channels) for v in (mean, scale, self.bias))
-        return ((x - mean) * scale + bias).astype(self.weight.dtype, copy=False)
+        if self.training and not self._frozen:
+            deviation, spread = self._statistics(x)
+        else:
+            deviation = x - self.running_mean.reshape(along_channels)
+            spread = fs.sqrt(self.running_var + self.eps)
+        gain, bias = (self.weight / spread).reshape(along_channels), self.bias.reshape(along_channels)
+        return (deviation * gain + bias).astype(self.weight.dtype, copy=False)
 
     def _statistics(self, x: Array) -> tuple[Array, Array]:
+        """x - mean, and sqrt(variance + eps) for each channel, both times one factor."""
         axes = (0, *range(2, x.ndim))
         count = math.prod(x.shape[axis] for axis in axes)
         if count < 2:
@@ -84,9 +101,11 @@ class BatchNorm(Module):
                 f"BatchNorm: an input of shape {x.shape} has too few values in a channel for a variance. "
                 "Use a larger batch, or nn.inference_mode(model)."
             )
-        mean = x.mean(axes, keepdims=True)
-        mean, variance = mean.ravel(), ((x - mean) ** 2).mean(axes)
-        unbiased = variance * (count / (count - 1))
-        self.running_mean += self.momentum * (fs.stop_gradient(mean) - self.running_mean)
-        self.running_var += self.momentum * (fs.stop_gradient(unbiased) - self.running_var)
-        return mean, variance
+        scale, centre = scale_for_squares(x, axes, self.eps), mean(x, axes, keepdims=True)
+        deviation = x * scale - centre * scale
+        scale, variance = scale.ravel(), (deviation**2).mean(axes)
+        unbiased = fs.stop_gradient(variance) * (count / (count - 1))
+        new, old = self.momentum, 1 - self.momentum
+        self.running_mean[...] = new * fs.stop_gradient(centre).ravel() + weighted(old, self.running_mean)
+        self.running_var[...] = new * unbiased / scale / scale + weighted(old, self.running_var)
+        return deviation, _padded_root(variance, scale, self.eps)
