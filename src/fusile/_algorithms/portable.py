@@ -68,13 +68,17 @@ def cos_and_sin(x: Scalar) -> tuple[Scalar, Scalar]:
     return cos, x * sin
 
 
-def log_factorial(b: Builder, k: Scalar) -> Scalar:
-    """Of a whole number, by Stirling's series. Small ones are moved up to where it is accurate."""
+def log_poisson(b: Builder, k: Scalar, mean: Scalar, excess: Scalar) -> Scalar:
+    """log(mean**k exp(-mean) / k!) of a whole number, where `excess` is k - mean with all its digits.
+
+    Stirling's series is divided out first, since log k! and k log mean cancel to nothing when they are large.
+    """
     x, divisor = k + 1, b.constant(1, k.dtype)
-    is_small = x < 8
+    is_small = x < 8  # then it is moved up to where the series is accurate
     for step in range(8):
-        divisor = divisor * (x + step)
-    x = b.select(is_small, x + 8, x)
+        divisor = divisor * ((x + step) / mean)
+    shift = b.select(is_small, b.constant(9, k.dtype), 1)
+    x, excess = k + shift, excess + shift
     series = _polynomial(1 / (x * x), [1 / 12, -1 / 360, 1 / 1260, -1 / 1680]) / x
-    stirling = (x - 0.5) * log(b, x) - x + math.log(math.tau) / 2 + series
-    return stirling - log(b, b.select(is_small, divisor, 1))
+    rest = log(b, b.select(is_small, divisor, 1) / mean * b.sqrt(x / math.tau))
+    return excess - x * log1p(b, excess / mean) + rest - series

@@ -14,6 +14,9 @@ from fusile._compiler.scalar import Scalar
 #: Below this mean, events are counted one by one. Rejection's constants hold from here up.
 _FEW_EVENTS = 10
 
+#: From this shape up, a gamma draw is so close to its mean that the textbook's formulas cancel.
+_NARROW_GAMMA = 1e5
+
 
 def word(bits: Bits) -> Scalar:
     return bits.word()
@@ -76,8 +79,11 @@ def _gamma(bits: Bits, shape: Scalar) -> tuple[Scalar, Scalar]:
         x = _normal(bits, attempt.block(0), 0)
         v = (1 + c * x) ** 3
         bound = x * x / 2 + d * (1 - v + portable.log(b, v))
-        attempt.accept((v > 0) & (-_exponential(bits, attempt.block(1)[0]) < bound), d * v)
-    return value, b.select(shape < 1, -exponential(bits) / shape, 0)
+        w, is_narrow = c * x, d > _NARROW_GAMMA  # the same two, expanded in w
+        bound = b.select(is_narrow, (x * w) ** 2 * (w * (1 / 15 - w / 18) - 1 / 12), bound)
+        draw = b.select(is_narrow, d + d * (w * (3 + w * (3 + w))), d * v)
+        attempt.accept((v > 0) & (-_exponential(bits, attempt.block(1)[0]) < bound) & (d < math.inf), draw)
+    return value, b.select(shape < 1, -exponential(bits) / abs(shape), 0)
 
 
 def gamma(bits: Bits, shape: Scalar) -> Scalar:
@@ -85,10 +91,25 @@ def gamma(bits: Bits, shape: Scalar) -> Scalar:
     return value * portable.exp(bits.builder, log_factor)
 
 
-def log_gamma(bits: Bits, shape: Scalar) -> Scalar:
-    """The logarithm of `gamma`, which is finite where that underflows."""
+def log_gamma(bits: Bits, shape: Scalar, largest: Scalar) -> Scalar:
+    """The logarithm of `gamma`, plus a constant, for ratios of draws whose shapes go up to `largest`.
+
+    If all are tiny, one draw dwarfs the others with a chance in proportion to its shape. That stays so when
+    the shapes are scaled up to where the logarithms fit. Huge ones are divided out, to keep their digits.
+    """
+    b = bits.builder
+    value, log_factor = _gamma(bits, b.select(largest < 1e-200, shape * 1e100, shape))
+    return portable.log(b, b.select(largest > 1e16, b.maximum(value / largest, 3e-308), value)) + log_factor
+
+
+def student(bits: Bits, shape: Scalar, normal: Scalar) -> Scalar:
+    """normal / sqrt(gamma / shape), which may fit where the gamma draw underflows."""
+    b = bits.builder
     value, log_factor = _gamma(bits, shape)
-    return portable.log(bits.builder, value) + log_factor
+    plain = normal / b.sqrt(value * portable.exp(b, log_factor) / shape)
+    return b.select(
+        log_factor > -600, plain, normal * b.sqrt(shape / value) * portable.exp(b, -0.5 * log_factor)
+    )
 
 
 def _trials(bits: Bits, word: Scalar, p: Scalar) -> Scalar:
@@ -110,9 +131,13 @@ def _proposal(bits: Bits, attempt: Attempt, a: Scalar, slope: Scalar, centre: Sc
     return count, margin, v, v / (a / (margin * margin) + slope)
 
 
+# Above 2**53 a float cannot hold every count. So these two draw a step from the whole part of the mean, and
+# add the two as integers.
+
+
 def poisson(bits: Bits, mean: Scalar) -> Scalar:
     b = bits.builder
-    result = b.variable(0, bits.dtype)
+    base, result = b.select(mean < _FEW_EVENTS, 0, b.floor(mean)), b.variable(0, bits.dtype)
     with b.when(mean < _FEW_EVENTS) as few:
         time = b.variable(0, bits.dtype)
         with bits.attempts(result) as attempt:
@@ -120,37 +145,43 @@ def poisson(bits: Bits, mean: Scalar) -> Scalar:
             attempt.accept(time > mean, result)
             result.set(result + 1)
     with b.otherwise(few):
-        slope = 0.931 + 2.53 * b.sqrt(mean)
+        slope, fraction = 0.931 + 2.53 * b.sqrt(mean), mean - base
         a, scale = -0.059 + 0.02483 * slope, 1.1239 + 1.1328 / (slope - 3.4)
         with bits.attempts(result) as attempt:
-            k, margin, v, height = _proposal(bits, attempt, a, slope, mean + 0.43)
-            attempt.accept((margin >= 0.07) & (v <= 0.9277 - 3.6224 / (slope - 2)), k)
-            log_mass = k * portable.log(b, mean) - mean - portable.log_factorial(b, k)
-            attempt.accept((k >= 0) & (portable.log(b, height * scale) <= log_mass), k)
-    return result.astype(dt.int64)
+            step, margin, v, height = _proposal(bits, attempt, a, slope, fraction + 0.43)
+            attempt.accept((margin >= 0.07) & (v <= 0.9277 - 3.6224 / (slope - 2)), step)
+            log_mass = portable.log_poisson(b, base + step, mean, step - fraction)
+            attempt.accept((step >= -base) & (portable.log(b, height * scale) <= log_mass), step)
+    return base.astype(dt.int64) + result.astype(dt.int64)
 
 
-def binomial(bits: Bits, n: Scalar, chance: Scalar) -> Scalar:
+def binomial(bits: Bits, count: Scalar, success: Scalar, failure: Scalar) -> Scalar:
+    """`count` is an integer. The two chances add up to 1, and the smaller is the one whose digits matter."""
     b = bits.builder
-    p, result = b.minimum(chance, 1 - chance), b.variable(0, bits.dtype)
-    with b.when(n * p < _FEW_EVENTS) as few:
+    n, p, result = count.astype(bits.dtype), b.minimum(success, failure), b.variable(0, bits.dtype)
+    mean = n * p
+    base = b.select(mean < _FEW_EVENTS, 0, b.floor(mean))
+    with b.when(mean < _FEW_EVENTS) as few:
         trials = b.variable(0, bits.dtype)
         with bits.attempts(result) as attempt:
             trials.set(trials + _trials(bits, attempt.block(0)[0], p))
             attempt.accept(trials > n, result)
             result.set(result + 1)
     with b.otherwise(few):
-        deviation, mode = b.sqrt(n * p * (1 - p)), b.floor((n + 1) * p)
+        deviation, fraction = b.sqrt(mean * (1 - p)), mean - base
         slope = 1.15 + 2.53 * deviation
         a, scale = -0.0873 + 0.0248 * slope + 0.01 * p, (2.83 + 5.1 / slope) * deviation
 
-        def log_orderings(k: Scalar) -> Scalar:
-            return portable.log_factorial(b, k) + portable.log_factorial(b, n - k)
+        def log_mass(step: Scalar) -> Scalar:
+            """Up to a constant: successes and failures are Poisson counts that happen to add up to n."""
+            successes = portable.log_poisson(b, base + step, mean, step - fraction)
+            return successes + portable.log_poisson(b, n - base - step, n - mean, fraction - step)
 
         with bits.attempts(result) as attempt:
-            k, margin, v, height = _proposal(bits, attempt, a, slope, n * p + 0.5)
-            possible = (k >= 0) & (k <= n)
-            attempt.accept(possible & (margin >= 0.07) & (v <= 0.92 - 4.2 / slope), k)
-            log_ratio = log_orderings(mode) - log_orderings(k) + (k - mode) * portable.log(b, p / (1 - p))
-            attempt.accept(possible & (portable.log(b, height * scale) <= log_ratio), k)
-    return b.select(chance > 0.5, n - result, result).astype(dt.int64)
+            step, margin, v, height = _proposal(bits, attempt, a, slope, fraction + 0.5)
+            possible = (step >= -base) & (step <= n - base)
+            attempt.accept(possible & (margin >= 0.07) & (v <= 0.92 - 4.2 / slope), step)
+            log_ratio = log_mass(step) - log_mass(b.floor(fraction + p))  # the second is the mode
+            attempt.accept(possible & (portable.log(b, height * scale) <= log_ratio), step)
+    rarer = base.astype(dt.int64) + result.astype(dt.int64)
+    return b.select(success > failure, count - rarer, rarer)

@@ -12,7 +12,7 @@ import numpy as np
 import fusile as fs
 from fusile import _dtypes as dt
 from fusile._algorithms import samplers
-from fusile._array import Array, arguments, assignment, host_data
+from fusile._array import Array, arguments, assignment, creation, host_data
 from fusile._array.views import as_scalar
 from fusile._integers import power_above
 from fusile.random._draws import (
@@ -31,7 +31,7 @@ from fusile.random._draws import (
 )
 from fusile.random._single_draws import single_floats_are_weak
 
-_GREATEST_COUNT = 9.2e18  # leaves ten deviations below the end of int64
+_GREATEST_MEAN = 2**63 - 10 * math.sqrt(2**63)  # leaves ten deviations below the end of int64
 _REAL = dt.float64
 
 
@@ -67,9 +67,14 @@ class Distributions:
         """Uniform from `low` up to `high`."""
         dtype = floating("uniform", dtype)
         low, high = number(low, dtype), number(high, dtype)
-        if isinstance(width := high - low, float) and not math.isfinite(width):
-            raise OverflowError(f"uniform: the range from {low} to {high} is not finite")
-        return low + self._draws("uniform", size, low, high)(samplers.uniform, dtype) * self._width(width)
+        with np.errstate(all="ignore"):
+            width, most = high - low, float(np.finfo(dtype).max)
+        ends = f" from {low} to {high}" if isinstance(width, float) else ""
+        too_far = (abs(width) > most) | (width != width) | (abs(low) > most) | (abs(high) > most)
+        width = unless(too_far, f"uniform: the range{ends} is not finite in {dtype}", width, OverflowError)
+        x = low + self._draws("uniform", size, low, high)(samplers.uniform, dtype) * self._width(width)
+        # Rounding gives each end half the chance of other numbers, so those of `high` go to `low`.
+        return as_scalar(fs.where((x < high) | (width <= 0), x, low))
 
     def _width(self, width: Any) -> Any:
         return unless(width < 0, "uniform: high must not be less than low", width)
@@ -107,7 +112,10 @@ class Distributions:
         wrong = (left > mode) | (mode > right) | (left == right)
         width = unless(wrong, "triangular: needs left <= mode <= right, and left < right", right - left)
         u = self._draws("triangular", size, left, mode, right)(samplers.uniform, _REAL)
-        rising, falling = fs.sqrt(u * (width * (mode - left))), fs.sqrt((1 - u) * (width * (right - mode)))
+        span = creation.operand("triangular", width, u._value.engine)
+        unit = fs.where(span > 1e100, 2.0**600, fs.where(span < 1e-100, 2.0**-600, 1.0))  # lets squares fit
+        rising = fs.sqrt(u * (span / unit * ((mode - left) / unit))) * unit
+        falling = fs.sqrt((1 - u) * (span / unit * ((right - mode) / unit))) * unit
         return as_scalar(fs.where(u * width < mode - left, left + rising, right - falling))
 
     # Normal
@@ -214,7 +222,8 @@ class Distributions:
     def pareto(self, a: Any, size: Size = None) -> Array:
         """Pareto's second kind, which begins at 0, with shape `a`."""
         a = positive("pareto", "a", a)
-        return exp(self._draws("pareto", size, a)(samplers.exponential, _REAL) / a) - 1
+        x = self._draws("pareto", size, a)(samplers.exponential, _REAL) / a
+        return as_scalar(fs.where(x < 1e-6, x + x * x * (0.5 + x / 6), exp(x) - 1))  # near 0 that cancels
 
     def power(self, a: Any, size: Size = None) -> Array:
         """In [0, 1], with a density proportional to `x ** (a - 1)`."""
@@ -238,8 +247,7 @@ class Distributions:
     def beta(self, a: Any, b: Any, size: Size = None) -> Array:
         """Beta, whose mean is `a / (a + b)`."""
         a, b = positive("beta", "a", a), positive("beta", "b", b)
-        draw = self._draws("beta", size, a, b)
-        return 1 / (1 + exp(draw(samplers.log_gamma, _REAL, b) - draw(samplers.log_gamma, _REAL, a)))
+        return 1 / (1 + exp(_log_ratio(self._draws("beta", size, a, b), b, a)))
 
     def dirichlet(self, alpha: Any, size: Size = None) -> Array:
         """Shares along a last axis, which add up to 1."""
@@ -247,9 +255,10 @@ class Distributions:
         if np.ndim(alpha) != 1:
             raise ValueError(f"dirichlet: alpha needs one axis, not shape {np.shape(alpha)}")
         draw = self._draws("dirichlet", _batch("dirichlet", size) + alpha.shape, alpha)
-        logs = draw(samplers.log_gamma, _REAL, alpha)
-        weights = exp(logs - logs.max(-1, keepdims=True))
-        return weights / weights.sum(-1, keepdims=True)
+        largest = alpha.max(initial=0)
+        logs = draw(samplers.log_gamma, _REAL, alpha, largest)
+        weights = exp(logs - logs.max(-1, keepdims=True, initial=-math.inf))
+        return fs.where(alpha == 0, 0, weights / weights.sum(-1, keepdims=True))
 
     def chisquare(self, df: Any, size: Size = None) -> Array:
         """Chi-squared with `df` degrees of freedom."""
@@ -259,25 +268,24 @@ class Distributions:
         """Student's t with `df` degrees of freedom."""
         df = positive("standard_t", "df", df)
         draw = self._draws("standard_t", size, df)
-        return draw(samplers.normal, _REAL) / fs.sqrt(_mean_square(draw, df))
+        return draw(samplers.student, _REAL, df / 2, draw(samplers.normal, _REAL))
 
     def f(self, dfnum: Any, dfden: Any, size: Size = None) -> Array:
         """Fisher's F."""
         dfnum, dfden = positive("f", "dfnum", dfnum), positive("f", "dfden", dfden)
-        draw = self._draws("f", size, dfnum, dfden)
-        return _mean_square(draw, dfnum) / _mean_square(draw, dfden)
+        return exp(_log_ratio(self._draws("f", size, dfnum, dfden), dfnum / 2, dfden / 2)) * (dfden / dfnum)
 
     # Counts
 
     def poisson(self, lam: Any = 1.0, size: Size = None) -> Array:
         """Poisson with mean `lam`."""
-        lam = within("poisson", "lam", lam, _GREATEST_COUNT)
+        lam = within("poisson", "lam", lam, _GREATEST_MEAN)
         return self._draws("poisson", size, lam)(samplers.poisson, _REAL, lam, result=dt.int64)
 
     def binomial(self, n: Any, p: Any, size: Size = None) -> Array:
         """Successes in `n` trials that each have the chance `p`."""
-        n, p = within("binomial", "n", _whole(n), _GREATEST_COUNT), within("binomial", "p", p)
-        return self._draws("binomial", size, n, p)(samplers.binomial, _REAL, n, p, result=dt.int64)
+        n, p = _trials("binomial", n), within("binomial", "p", p)
+        return self._draws("binomial", size, n, p)(samplers.binomial, _REAL, n, p, 1 - p, result=dt.int64)
 
     def geometric(self, p: Any, size: Size = None) -> Array:
         """Trials up to and with the first success."""
@@ -288,13 +296,16 @@ class Distributions:
         """Failures before the `n`-th success."""
         name = "negative_binomial"
         n, p = positive(name, "n", n), within(name, "p", positive(name, "p", p))
+        too_many = ((1 - p) * (n + 10 * n**0.5) > _GREATEST_MEAN * p) | (n != n) | (n == math.inf)
+        p = unless(too_many, f"{name}: n is too large or p too small for counts that fit int64", p)
         draw = self._draws(name, size, n, p)
-        return draw(samplers.poisson, _REAL, draw(samplers.gamma, _REAL, n) * ((1 - p) / p), result=dt.int64)
+        mean = fs.minimum(draw(samplers.gamma, _REAL, n) * ((1 - p) / p), _GREATEST_MEAN)
+        return draw(samplers.poisson, _REAL, mean, result=dt.int64)
 
     def multinomial(self, n: Any, pvals: Any, size: Size = None) -> Array:
         """How `n` trials fall among the outcomes along a last axis. The last has the chance left over."""
         name = "multinomial"
-        n, p = within(name, "n", _whole(n), _GREATEST_COUNT), within(name, "pvals", pvals)
+        n, p = _trials(name, n), within(name, "pvals", pvals)
         if not np.ndim(p) or not p.shape[-1]:
             raise ValueError(f"{name}: pvals needs a last axis with outcomes, not shape {np.shape(p)}")
         spare = 1 - p[..., :-1].sum(-1, keepdims=True)
@@ -303,21 +314,29 @@ class Distributions:
 
         # The outcomes are halved over and over, and a binomial draw shares out each part's trials.
         weights = fs.zeros((*p.shape[:-1], power_above(outcomes)), device=draw.engine.device)
-        weights[..., : outcomes - 1], weights[..., outcomes - 1 : outcomes] = p[..., :-1], abs(spare)
+        weights[..., : outcomes - 1], weights[..., outcomes - 1 : outcomes] = p[..., :-1], spare * (spare > 0)
         levels = [weights]
         while levels[-1].shape[-1] > 1:
             levels.append(levels[-1][..., ::2] + levels[-1][..., 1::2])
         counts = fs.full(draw.shape, n, dt.int64, device=weights.device)[..., None]
         for whole, parts in zip(levels[:0:-1], levels[-2::-1], strict=True):
-            chance = fs.where(whole > 0, parts[..., ::2] / whole, 0)
+            chances = [fs.where(whole > 0, parts[..., side::2] / whole, side) for side in (0, 1)]
             draw_level = draw._replace(shape=counts.shape)
-            left = draw_level(samplers.binomial, _REAL, counts, chance, result=dt.int64)
+            left = draw_level(samplers.binomial, _REAL, counts, *chances, result=dt.int64)
             counts = fs.stack([left, counts - left], -1).reshape(*draw.shape, parts.shape[-1])
         return counts[..., :outcomes].copy()
 
 
-def _mean_square(draw: Draws, df: Any) -> Array:
-    return draw(samplers.gamma, _REAL, df / 2) / (df / 2)
+def _log_ratio(draw: Draws, above: Any, below: Any) -> Array:
+    """Of two gamma draws with these shapes."""
+    largest = fs.maximum(*[creation.operand(draw.name, x, draw.engine) for x in (above, below)])
+    return draw(samplers.log_gamma, _REAL, above, largest) - draw(samplers.log_gamma, _REAL, below, largest)
+
+
+def _trials(name: str, n: Any) -> Any:
+    n = _whole(n)
+    n = unless((n < 0) | (n >= 2**63), f"{name}: n must be from 0 to 2**63 - 1", n)
+    return n if isinstance(n, int) else n.astype(dt.int64)
 
 
 def _batch(name: str, size: Size) -> tuple[int, ...]:

@@ -123,10 +123,13 @@ class Draws(NamedTuple):
     def __call__(
         self, sampler: Callable[..., Scalar], dtype: DType, *parameters: Any, result: DType | None = None
     ) -> Array:
-        """The sampler computes in `dtype`, and gives that or `result`."""
+        """The sampler computes in `dtype`, and gives that or `result`. A count stays an integer."""
         engine, shape = self.engine, self.shape
         check_dtype(engine, dtype)
-        given = [creation.operand(self.name, x, engine).astype(dtype, copy=False) for x in parameters]
+        given = [creation.operand(self.name, x, engine) for x in parameters]
+        given = [
+            x if x.dtype.kind == "i" and dtype.kind == "f" else x.astype(dtype, copy=False) for x in given
+        ]
         for x in given:
             recording.refuse_tracked(x, self.name)
         words = fresh.supply(engine, self.state.take, 2, self.state.born)
@@ -170,14 +173,14 @@ def number(value: Any, dtype: DType = dt.float64) -> Any:
     return found.astype(dtype, copy=False) if found.shape or type(found) is Array else float(found)
 
 
-def unless(wrong: Any, message: str, value: Any) -> Any:
-    """`value`, or a `ValueError` if any of `wrong` holds. A device reports that when the result is read."""
+def unless(wrong: Any, message: str, value: Any, error: type[Exception] = ValueError) -> Any:
+    """`value`, or an error if any of `wrong` holds. A device reports that when the result is read."""
     if type(wrong) is not Array:
         if np.any(wrong):
-            raise ValueError(message)
+            raise error(message)
         return value
     x = creation.operand("random", value, wrong._value.engine)
-    return checks.unless(wrong, ValueError, message, x)
+    return checks.unless(wrong, error, message, x)
 
 
 def positive(name: str, label: str, value: Any, dtype: DType = dt.float64) -> Any:

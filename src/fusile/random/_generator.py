@@ -184,8 +184,8 @@ def _weighted(draw: Draws, p: Any, replace: bool) -> Array:
         # A parallel sum may step by a rounding error where a chance is 0, which must never be picked.
         bounds = scans.scan("maximum", fs.where(p > 0, fs.cumsum(p), 0), 0)
         return fs.searchsorted(bounds / bounds[-1], draw(samplers.uniform, dt.float64), side="right")
-    # The order in which exponential clocks with these rates ring.
-    times = draw._replace(shape=p.shape)(samplers.exponential, dt.float64) / abs(p)
+    # The order in which exponential clocks with these rates ring. Scaled up, no rate overflows its time.
+    times = draw._replace(shape=p.shape)(samplers.exponential, dt.float64) / (abs(p) * 2.0**100)
     return sorting.order_of(times)[: math.prod(draw.shape)].reshape(draw.shape)
 
 
