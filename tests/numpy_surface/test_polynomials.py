@@ -27,7 +27,7 @@ test_objects = agrees("""
     p = np.poly1d(u); [q.coeffs for q in (p.deriv(), p.deriv(4), p.integ(2, 1), np.polyder(p), *p / [1, 2])]
     np.polymul([0, 0, 1, 2], [0, 3]), np.polymul(k - 3, u), np.polymul(0 * u, v), np.polymul(0, 0)
     p = np.poly1d(u); u * p, u[:1] + p, u[0] - p, u / p, (p * u).c, (p + u[0]).c, ([0, 1, 1] * p).c, (2 / p).c
-    p = np.poly1d(f[0]); (p * 2.0).c, (2 * p).c, (p / 2).c, (p * 0).c
+    p = np.poly1d(f[0]); (p * 2.0).c, (2 * p).c, (p / 2).c, (p * 0).c, p == f[0], f[1] != p
     p = np.poly1d([1, 2], True, "s"); str(p), repr(p), np.sort(p.r), np.polyval(p, v), p == p * 1, p != p + 1
 """)
 

@@ -26,6 +26,8 @@ __all__ = [
     "poly", "poly1d", "polyadd", "polyder", "polydiv", "polyint", "polymul", "polysub", "polyval", "roots",
 ]  # fmt: skip
 
+_ARRAYS = (Array, np.ndarray, np.generic)
+
 
 def _coefficients(name: str, *polynomials: Any) -> list[Array]:
     found = [with_rank(p, 1) for p in creation.operands(name, *map(_bare, polynomials))]
@@ -162,7 +164,7 @@ def _reflected(of_elements: Callable[..., Any], of_polynomials: Callable[..., An
     """An operator with a `poly1d` on the right. As in NumPy, an array on the left sees only coefficients."""
 
     def method(self: poly1d, other: Any) -> Any:
-        if isinstance(other, Array | np.ndarray | np.generic):
+        if isinstance(other, _ARRAYS):
             return of_elements(other, self.coeffs)
         return of_polynomials(other, self)
 
@@ -243,8 +245,15 @@ class poly1d:
     def _on_the_host(self) -> np.poly1d:
         return np.poly1d(transfer.peek(self._coeffs, "printing"), variable=self.variable)
 
-    def __eq__(self, other: object) -> bool:
-        return array_equal(self._coeffs, other._coeffs) if isinstance(other, poly1d) else NotImplemented
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, poly1d):
+            return array_equal(self._coeffs, other._coeffs)
+        return self._coeffs == other if isinstance(other, _ARRAYS) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        if isinstance(other, poly1d):
+            return not self == other
+        return self._coeffs != other if isinstance(other, _ARRAYS) else NotImplemented
 
     __add__, __radd__ = polyadd, _reflected(operator.add, polyadd)
     __sub__, __rsub__ = polysub, _reflected(operator.sub, polysub)
