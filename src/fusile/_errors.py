@@ -4,6 +4,9 @@
 class KernelError(RuntimeError):
     """Code that ran on a device failed a bounds check or an assertion, or raised. The device is unharmed."""
 
+    #: Nothing was computed from the failure, so every array can still be read.
+    only_dropped_a_write = False
+
     def __init__(self, message: str, filename: str | None = None, lineno: int | None = None) -> None:
         super().__init__(message)
         self.filename = filename

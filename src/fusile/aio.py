@@ -13,7 +13,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile import _runtime, tree
-from fusile._array import arguments, creation, host_data, recording, transfer
+from fusile._array import arguments, creation, recording, transfer
 from fusile._array.arguments import DeviceLike
 from fusile._array.array import Array, own
 from fusile._fusion.evaluation import check_dtype
@@ -45,20 +45,18 @@ def to_numpy(tree_: Any, /) -> Coroutine[Any, Any, Any]:
 
 
 def asarray(host: Any, /, dtype: Any = None, *, device: DeviceLike = None) -> Coroutine[Any, Any, Array]:
-    """`fs.asarray`, with a large NumPy array copied off the event loop.
-
-    Leave `host` unchanged until the coroutine has finished.
-    """
-    if not isinstance(host, np.ndarray) or host.nbytes <= INLINE_BYTES:
+    """`fs.asarray`, which takes its snapshot now. The coroutine waits where that would block."""
+    if type(host) is not np.ndarray or host.nbytes <= INLINE_BYTES:
         return _ready(creation.asarray(host, dtype, device=device))
 
     engine, shape = arguments.engine_of(device), host.shape
     dtype = dt.canonical(host.dtype if dtype is None else dtype)
     check_dtype(engine, dtype)
-    upload = start_upload(engine, host_data.as_numpy("asarray", host), dtype)
+    with np.errstate(all="ignore"):
+        upload = start_upload(engine, host.astype(dtype, copy=False))
 
     async def wrap() -> Array:
-        return own(stored(await upload.result_later(), dtype, shape))
+        return own(stored(await upload(), dtype, shape))
 
     return wrap()
 

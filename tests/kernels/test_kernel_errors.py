@@ -126,11 +126,13 @@ def test_a_bad_index_names_everything_and_spoils_only_the_outputs(device):
     assert isinstance(error, IndexError) and "out[i] = source[1, indices[i]]" in str(error)
     assert (error.filename, error.lineno) == (__file__, take.__wrapped__.__code__.co_firstlineno + 3)
 
-    take(source, fs.asarray([0, 1, 2, -1]), out, size=3)
+    assert_array_equal(np.asarray(out), [3, 3, 0, 5])  # it was written in place
+
+    take(source, fs.asarray([0, 1, 2, -1]), spoiled, size=3)
     with pytest.raises(IndexError):
-        np.asarray(out)
-    take(source, fs.asarray([0, 1, 2, -1]), out, size=4)
-    assert_array_equal(np.asarray(out), [3, 4, 5, 5])
+        np.asarray(spoiled)
+    take(source, fs.asarray([0, 1, 2, -1]), spoiled, size=4)
+    assert_array_equal(np.asarray(spoiled), [3, 4, 5, 5])
 
 
 def test_a_check_that_was_left_out_returns_when_it_is_needed(device):

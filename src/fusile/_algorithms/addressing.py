@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeAlias
 
 from fusile import _dtypes as dt
 from fusile._compiler.builder import Builder
+from fusile._compiler.ir import FaultSite
 from fusile._compiler.ops.integers import unsigned
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
@@ -24,8 +25,9 @@ from fusile._runtime import Limits
 
 NOWHERE = -1
 
-#: What becomes of an index that is out of range. With "trust" there is none.
-Bounds: TypeAlias = Literal["raise", "wrap", "clip", "trust"]
+#: What becomes of an index that is out of range. With "trust" there is none. "drop" raises too, but is for a
+#: write, which is left out and so spoils no array.
+Bounds: TypeAlias = Literal["raise", "drop", "wrap", "clip", "trust"]
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _site_numbers: dict[tuple[str, int, int], int] = {}
@@ -50,10 +52,16 @@ def out_of_bounds(index: int, axis: int, extent: int) -> str:
     return f"index {index} is out of bounds for axis {axis} with size {extent}"
 
 
-def _index_error(details: Sequence[int]) -> Exception:
+def _index_error(details: Sequence[int]) -> KernelIndexError:
     site, index, extent = details[:3]
     filename, lineno, axis = _sites[site]
     return KernelIndexError(f"{filename}:{lineno}: {out_of_bounds(index, axis, extent)}", filename, lineno)
+
+
+def _dropped_write_error(details: Sequence[int]) -> KernelIndexError:
+    error = _index_error(details)
+    error.only_dropped_a_write = True
+    return error
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,10 @@ class Advance:
     bounds: Bounds
     name = "index"
     cost = 6
+
+    @property
+    def check(self) -> FaultSite | None:
+        return {"raise": _index_error, "drop": _dropped_write_error}.get(self.bounds)
 
     def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
         b, (start, given, extent, stride, site) = builder, operands
@@ -75,10 +87,10 @@ class Advance:
         else:
             index = b.select(index < 0, index + extent, index)
         found = start >= 0
-        if self.bounds == "raise":
+        if self.check:
             inside = unsigned(index) < unsigned(extent)
             with b.when(~inside):
-                b.fault(_index_error, site, given, extent)
+                b.fault(self.check, site, given, extent)
             found = found & inside
         return b.select(found, start + index.astype(start.dtype) * stride, NOWHERE)
 

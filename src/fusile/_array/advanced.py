@@ -22,6 +22,7 @@ from fusile._array import (
 from fusile._array.array import Array, Mode
 from fusile._compiler import ops
 from fusile._fusion._warm import indexed
+from fusile._fusion.graph import lock
 from fusile._fusion.layout import Shape
 from fusile._runtime import may_read_back
 
@@ -83,8 +84,9 @@ def put(x: Array, index: tuple[Any, ...], value: Any) -> None:
         if at == first.axis and math.prod(np.shape(value)[: -len(after) or None]) == 1:
             mask = creation.operand("indexing", first.array, view._value.engine)
             values = assignment.fitted(value, (1, *after), view)
-            chosen = elementwise.apply(ops.where, mask.reshape(mask.shape + (1,) * len(after)), values, view)
-            assignment.store_result("assignment", view, chosen)
+            mask = mask.reshape(mask.shape + (1,) * len(after))
+            with lock:  # the other elements are written back, and must not undo another thread's write
+                assignment.store_result("assignment", view, elementwise.apply(ops.where, mask, values, view))
             return
     scattering.assign(*_resolve(parsed), value)
 
@@ -94,7 +96,8 @@ def scatter(op_name: str, target: Array, index: Any, values: Any) -> None:
     parts = indexing.as_parts(index)
     if not any(map(is_array, parts)):
         target, parts = indexed(target, parts)[None], (np.zeros((), np.int64),)
-    scattering.update(op_name, *_resolve(_parse(target, parts)), values)
+    view, picks = _resolve(_parse(target, parts))
+    scattering.update(op_name, view, picks.checking("drop"), values)
 
 
 def _stands_for_an_integer(part: _Part) -> bool:

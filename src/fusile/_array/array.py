@@ -21,7 +21,7 @@ from fusile._array.protocols import Protocols
 from fusile._compiler import ops
 from fusile._compiler.op import Op
 from fusile._fusion._warm import Apply, Handle, configure, own, window
-from fusile._fusion.graph import as_view
+from fusile._fusion.graph import as_view, lock
 from fusile._fusion.layout import Shape
 from fusile._runtime import Device
 
@@ -72,12 +72,15 @@ def _reflected(op: Op) -> Callable[[Array, Any], Array]:
 
 def _in_place(op: Op) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any) -> Array:
-        result = elementwise.operate(op, self, other)
-        if result is NotImplemented or self._mode in SCALARS:
-            return result
-        if self._mode is Mode.PICKED:
-            return assignment.store_picked(op.name, self, result)
-        return assignment.store_result(op.name, self, result)
+        if self._mode in SCALARS:
+            return elementwise.operate(op, self, other)
+        if type(other) not in elementwise.PLAIN:
+            if not arguments.is_operand(other):
+                return NotImplemented
+            _, other = elementwise.prepare(op.name, (self, other))[2]  # an upload need not hold up others
+        with lock:  # another thread's write between the reading and the writing would be lost
+            store = assignment.store_picked if self._mode is Mode.PICKED else assignment.store_result
+            return store(op.name, self, elementwise.apply(op, self, other))
 
     return method
 
@@ -298,10 +301,13 @@ class Array(Handle, Methods, Protocols):
         return products.matmul(other, self) if arguments.is_operand(other) else NotImplemented
 
     def __imatmul__(self, other: Any) -> Array:
-        product = products.matmul(self, other)
-        if product.shape != self.shape:
-            raise ValueError(f"@=: the product has shape {product.shape}, which does not fit {self.shape}")
-        return assignment.store_result("matmul", self, product)
+        with lock:
+            product = products.matmul(self, other)
+            if product.shape != self.shape:
+                raise ValueError(
+                    f"@=: the product has shape {product.shape}, which does not fit {self.shape}"
+                )
+            return assignment.store_result("matmul", self, product)
 
     # Methods
 

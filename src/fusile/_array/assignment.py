@@ -13,7 +13,7 @@ from fusile._array import arguments, creation, elementwise, mirrors, recording
 from fusile._array.array import SCALARS, Array, Mode, owner_of, window
 from fusile._dtypes import DType
 from fusile._fusion import writes
-from fusile._fusion.graph import Constant, Node, Value, View, as_view
+from fusile._fusion.graph import Constant, Node, Value, View, as_view, base_of
 from fusile._fusion.layout import Shape
 
 _KIND_ORDER = {"b": 0, "u": 1, "i": 2, "f": 3, "c": 4}
@@ -39,6 +39,12 @@ def assign(target: Array, value: Any) -> None:
     value = _broadcastable(value, view.shape, target, view.dtype)
     if not _same_window(as_view(value._value), view):  # as after `a[i] += b`
         _write(target, value, value._value)
+
+
+def finished(result: Array) -> Array:
+    """A function's result that was made by writing to it. A fault in it lasts, as in any other result."""
+    base_of(result._value).forget_writes()
+    return result
 
 
 def fitted(value: Any, shape: Shape, target: Array, dtype: DType | None = None) -> Array:

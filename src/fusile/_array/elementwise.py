@@ -25,7 +25,7 @@ from fusile._runtime import Engine
 
 __all__ = ["astype", "copy"]
 
-_PLAIN = frozenset([Array, float, int, complex])
+PLAIN = frozenset([Array, float, int, complex])
 _tapes = recording.tapes
 
 
@@ -100,7 +100,7 @@ def prepare(name: str, operands: Sequence[Any]) -> tuple[Engine, Shape, tuple[An
                 raise arguments.mixed_devices(name, engine, value.engine)
             elif value.shape != shape and shape is not None:
                 shape = arguments.broadcast(name, shape, value.shape)
-        elif type(x) not in _PLAIN and not isinstance(x, np.generic):
+        elif type(x) not in PLAIN and not isinstance(x, np.generic):
             plain = False
     if not plain:
         return prepare(name, [_adopt(name, x, engine) for x in operands])

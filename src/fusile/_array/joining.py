@@ -93,6 +93,7 @@ def concat(
         result = creation.empty(shape, dtype, device=parts[0].device)
         for place, part in zip(places, parts, strict=True):
             writes.write(as_view(result[place]._value), part._value)
+        assignment.finished(result)
 
     def pullback(g: Array, wanted: Sequence[bool]) -> list[Array | None]:
         return [g[place] if want else None for place, want in zip(places, wanted, strict=True)]

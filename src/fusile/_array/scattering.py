@@ -39,13 +39,11 @@ def assign(target: Array, selection: selecting.Selection, value: Any) -> None:
     own_extents = ((1,) * len(selection.shape) + values.shape)[-len(selection.shape) :]
     varies = math.prod(own_extents[selection.at : selection.at + len(selection.block)]) > 1
     contested = not selection.distinct and (varies or recording.is_tracked(values))
-    wins = _last_picks(target.shape, selection) if contested else None
+    wins = _last_picks(target.shape, selection.checking("drop")) if contested else None
     tracked = recording.is_tracked(target, values)
     saved = selection.saved() if tracked else selection
-    if contested:  # picks with a bad index have been reported, and do not win
-        quiet = [i._replace(bounds="trust") if i.bounds == "raise" else i for i in selection.indices]
-        selection = selection._replace(indices=quiet)
-    _scatter(None, target, selection, values, wins)
+    # In a contest, picks with a bad index have been reported, and do not win.
+    _scatter(None, target, selection.checking("trust" if contested else "drop"), values, wins)
 
     def pull_back(g: Array) -> Array:
         picked = selecting.gather(g, saved)
@@ -75,7 +73,7 @@ def update(name: str, target: Array, selection: selecting.Selection, value: Any)
     if name == "subtract" and atomic:
         name, values = "add", -values
     tracked = recording.is_tracked(target, values)
-    pull_back = _pullback(name, target, selection.saved(), values) if tracked else None
+    pull_back = _pullback(name, target, selection.checking("raise").saved(), values) if tracked else None
     if atomic:
         _scatter(name, target, selection, values)
     else:
@@ -89,7 +87,7 @@ def summed(shape: Shape, selection: selecting.Selection, values: Array) -> Array
     """Zeros with the values added in: the transpose of a gather. Half precision is summed in float32."""
     total = creation.zeros(shape, dt.widened(values.dtype), device=values.device)
     update("add", total, selection, values)
-    return total
+    return assignment.finished(total)
 
 
 def _scatter(

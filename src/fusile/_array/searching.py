@@ -12,6 +12,7 @@ from fusile._algorithms.groups import position_type
 from fusile._algorithms.ordering import Search
 from fusile._array import (
     access,
+    assignment,
     creation,
     elementwise,
     joining,
@@ -157,7 +158,7 @@ def tally(labels: Array, bins: int, weights: Array | None = None) -> Array:
         total = creation.zeros(bins, dtype, device=labels.device)
         picks = selection.select(total.shape, [selection.Index(0, labels)], 0)
         scattering.update("add", total, picks, 1 if weights is None else weights)
-        return total
+        return assignment.finished(total)
     with lock:
         memories = access.dense(labels), None if weights is None else access.dense(weights)
         memory, rows = histogram.tallies(memories[0], labels.dtype, labels.size, bins, memories[1], given)

@@ -16,7 +16,7 @@ from fusile._algorithms.groups import position_type
 from fusile._array import arguments, creation, host_data, recording, scattering
 from fusile._array.array import Array, own
 from fusile._dtypes import DType
-from fusile._fusion.evaluation import locate, pending
+from fusile._fusion.evaluation import locate, pending, pending_check
 from fusile._fusion.graph import Constant, Node, Operand, Table, View, as_view, lock
 from fusile._fusion.layout import Shape, span
 from fusile._fusion.operations import Special
@@ -53,6 +53,13 @@ class Selection(NamedTuple):
         """For a pullback: later writes to the indices leave it alone."""
         copies = [index._replace(positions=recording.detached(index.positions)) for index in self.indices]
         return self._replace(indices=copies)
+
+    def checking(self, bounds: Bounds) -> Selection:
+        """The same, with another rule for the indices that are checked."""
+        checked = ("raise", "drop")
+        return self._replace(
+            indices=[i._replace(bounds=bounds) if i.bounds in checked else i for i in self.indices]
+        )
 
     def others(self, values: Shape) -> Shape:
         """The extents or strides of the axes that are not indexed."""
@@ -134,7 +141,10 @@ def starts(indices: Sequence[Index], shape: Shape, strides: Shape, offset: int, 
         value = positions._value
         block = arguments.broadcast("indexing", block, value.shape) if block else value.shape
         numbers = Constant(shape[axis], dtype), Constant(strides[axis], dtype), Constant(site, dt.int32)
-        start = pending(value.engine, Advance(bounds), (start, value, *numbers), dtype, block)
+        op = Advance(bounds)
+        start = (pending_check if op.check else pending)(
+            value.engine, op, (start, value, *numbers), dtype, block
+        )
     return start
 
 

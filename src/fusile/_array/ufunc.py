@@ -13,6 +13,7 @@ from fusile._array.array import Array
 from fusile._compiler import ops
 from fusile._compiler.op import Op
 from fusile._dtypes import DType
+from fusile._fusion.graph import lock
 
 #: Every ufunc, by the name of its op.
 UFUNCS: dict[str, Ufunc] = {}
@@ -50,14 +51,16 @@ class Ufunc:
             if len(operands) != op.arity + 1 or out is not None:
                 raise TypeError(f"{op.name} takes {op.arity} operand(s), not {len(operands)}")
             operands, out = operands[:-1], operands[-1]
-        if dtype is None and casting == "same_kind":
-            result = elementwise.apply(op, *operands)
-        else:
-            result = self._cast_and_apply(operands, None if dtype is None else dt.canonical(dtype), casting)
         if out is None and where is True:
-            return result
+            return self._apply(operands, dtype, casting)
         target = out[0] if isinstance(out, tuple) and len(out) == 1 else out
-        return _store(op.name, target, result, where, casting)
+        with lock:  # an operand may be `out`, and another thread's write to it meanwhile would be lost
+            return _store(op.name, target, self._apply(operands, dtype, casting), where, casting)
+
+    def _apply(self, operands: tuple[Any, ...], dtype: Any, casting: str) -> Array:
+        if dtype is None and casting == "same_kind":
+            return elementwise.apply(self._op, *operands)
+        return self._cast_and_apply(operands, None if dtype is None else dt.canonical(dtype), casting)
 
     def _cast_and_apply(self, operands: tuple[Any, ...], dtype: DType | None, casting: str) -> Array:
         op = self._op

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._array import creation, elementwise, reductions, views
+from fusile._array import assignment, creation, elementwise, reductions, views
 from fusile._array.array import Array, window
 from fusile._array.recording import Edge, Need, Record, Sparse, Tape, Variable
 from fusile._compiler import ops
@@ -102,6 +102,7 @@ class Cotangents:
         if place is None and variable in self._owned:
             total = self._sums[variable] = _widened(self._sums[variable])
             g.add_to(total)
+            assignment.finished(total)
         else:
             self.add(edge, g.dense(), owned=True)
 
@@ -133,7 +134,7 @@ class Cotangents:
                 total = _widened(total) if count > FEW_WINDOWS else total
             part = window(total, shape, strides, offset)
             part += g
-            self.add((variable, None), total, owned=True)
+            self.add((variable, None), assignment.finished(total), owned=True)
 
 
 def _widened(total: Array) -> Array:

@@ -1,7 +1,8 @@
 """When pending nodes run: on demand, or when their graph has grown too large.
 
 `pending(engine, op, args, dtype, shape)` adds a node, whose operands broadcast to its shape unless the op is
-a reduction. It keeps graphs bounded in items and in the memory that they keep alive: see `native/graph.c`.
+a reduction. It keeps graphs bounded in items and in the memory that they keep alive: see `native/graph.c`
+and `native/orphans.c`.
 
 `evaluate(nodes)` launches the pending ones on the current stream. Afterwards each has its memory.
 """
@@ -10,18 +11,32 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._dtypes import DType
+from fusile._errors import CompileError, DeviceError, OutOfMemoryError
 from fusile._fusion import boundary, plan
 from fusile._fusion._warm import configure, evaluate, flatten, is_copy, pending
-from fusile._fusion.graph import Node, Value, View, as_view, lock
-from fusile._fusion.layout import Layout, Misfit, broadcast_strides, c_strides, compose
+from fusile._fusion.graph import Node, Operand, Value, View, as_view, lock
+from fusile._fusion.layout import Layout, Misfit, Shape, broadcast_strides, c_strides, compose
 from fusile._runtime import Engine, sharing
 from fusile._runtime.interrupts import scoped
+from fusile._runtime.streams import on_behalf_of_others, task_number
 
-__all__ = ["check_dtype", "deferring_exposed", "evaluate", "locate", "origin", "pending", "through_copies"]
+__all__ = [
+    "check_dtype",
+    "deferring_exposed",
+    "evaluate",
+    "evaluate_unasked",
+    "locate",
+    "origin",
+    "pending",
+    "pending_check",
+    "through_copies",
+]
 
 #: More go in batches, which bounds the time to make a plan and lets like batches share one.
 #: It is large enough for all the parameters of a model, with an optimizer's state.
@@ -33,6 +48,7 @@ class _Local(threading.local):
 
 
 _local = _Local()
+_author = attrgetter("author")
 
 
 def check_dtype(engine: Engine, dtype: DType) -> None:
@@ -57,7 +73,34 @@ def _cut(node: Node, too_large: int, exposed: int) -> None:
             sharing.wait_for_turn(write[0], deferred=True)
 
 
-configure(check_dtype=check_dtype, cut=_cut, most_roots=MOST_ROOTS, run=plan.run)
+def pending_check(engine: Engine, op: Any, args: tuple[Operand, ...], dtype: DType, shape: Shape) -> Node:
+    """`pending`, for an op that may fault. The node remembers whose fault that would be."""
+    with lock:
+        node = pending(engine, op, args, dtype, shape)
+        if node.memory is None:
+            node.author = task_number()
+    return node
+
+
+def evaluate_unasked(nodes: list[Node]) -> None:
+    """`evaluate`, for nodes that may be other tasks'. Their faults are raised only where they are read."""
+    if any(map(_author, nodes)):
+        mine = (0, task_number())
+        if theirs := [node for node in nodes if node.author not in mine]:
+            evaluate([node for node in nodes if node.author in mine])
+            with on_behalf_of_others():
+                evaluate(theirs)
+    evaluate(nodes)
+
+
+def _run_early(nodes: list[Node]) -> None:
+    """Called with nodes that keep much memory alive. One at a time, a loop's results all use one plan."""
+    for node in nodes:
+        with suppress(OutOfMemoryError, CompileError, DeviceError):  # whoever reads it will meet these
+            evaluate_unasked([node])
+
+
+configure(check_dtype=check_dtype, cut=_cut, most_roots=MOST_ROOTS, run=plan.run, run_early=_run_early)
 
 
 @scoped

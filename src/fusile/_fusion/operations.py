@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
@@ -34,6 +35,11 @@ class Elementwise(Protocol):
         """Operands are scalars, or a pointer for a `Table`. Gives a scalar, or None if run for its effect."""
 
 
+def check_of(op: object) -> Hashable:
+    """An op that can fault has a `check`, which is equal for those that fail on the same operands."""
+    return getattr(op, "check", None)
+
+
 @dataclass(frozen=True, eq=False)
 class Cast:
     """Converts, broadcasts or plainly copies its operand."""
@@ -47,6 +53,18 @@ class Cast:
 
 
 cast = cache(Cast)
+
+
+@dataclass(frozen=True, eq=False)
+class Failure:
+    """Stands for a value that could not be computed, and never can be. No kernel is built that reads it."""
+
+    error: Exception
+    name = "failure"
+    cost = 0
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> NoReturn:
+        raise copy.copy(self.error)
 
 
 class Special(enum.Enum):

@@ -9,14 +9,14 @@ Last, reductions down columns join a kernel that walks the rows of the same data
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from fusile._fusion import schedules
 from fusile._fusion.flat import Entry
 from fusile._fusion.nest import Nest
-from fusile._fusion.operations import Reduction, Special
+from fusile._fusion.operations import Reduction, Special, check_of
 from fusile._fusion.tracer import Context, Cut, Traced, is_fold, trace
 from fusile._runtime import Limits
 
@@ -43,6 +43,12 @@ class Group:
         rows = nest.size(nest.kept)
         entries = (*self.members, *self.traced.reads, *self.traced.inlined)
         return {entry for entry in entries if math.prod(entry.shape) >= rows}
+
+    @cached_property
+    def checks(self) -> set[Hashable]:
+        """The ways in which it can fault."""
+        entries = (*self.members, *self.traced.inlined)
+        return {(check, *entry.args) for entry in entries if (check := check_of(entry.op))}
 
 
 def partition(
@@ -155,7 +161,7 @@ class _Partitioner:
         for number in reversed(range(place)):
             # The merged kernel takes the place of one of the two; the other must be free to move there.
             early = groups[number]
-            if (columnar := proposal(early, late)) is not None:
+            if (columnar := proposal(early, late)) is not None and not _fail_apart(early, late):
                 can_sink = not any(_depends(other, early) for other in groups[number + 1 : place])
                 if can_rise or can_sink:
                     try:
@@ -201,6 +207,11 @@ class _Partitioner:
                 costs[entry] = (below + 1) * entry.op.length
             else:
                 costs[entry] = below + entry.op.cost
+
+
+def _fail_apart(early: Group, late: Group) -> bool:
+    """A launch has one fault, for all its results that can have any. One must not cost another its value."""
+    return bool(early.checks and late.checks) and early.checks != late.checks and not _depends(late, early)
 
 
 def _depends(late: Group, early: Group) -> bool:

@@ -12,12 +12,11 @@ from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple
 
-from fusile._compiler.op import Typed
 from fusile._fusion._warm import Flat, configure
 from fusile._fusion.emitter import Patch, Template
 from fusile._fusion.flat import parse
 from fusile._fusion.nest import Kind
-from fusile._fusion.operations import Cast, Special
+from fusile._fusion.operations import Special, check_of
 from fusile._fusion.partition import partition
 from fusile._fusion.schedules import Launch, schedule
 from fusile._fusion.spec import Spec
@@ -146,10 +145,12 @@ def _separate_faults(program: Program, spec: Spec, buffers: list[int]) -> None:
         found = reduce(or_, [sources[arg] for arg in args], 0)
         if kind in (Kind.LOAD, Kind.TABLE):
             found |= bits.get(spec.patterns[detail].buffer, 0)
-        elif kind is Kind.MAP and not isinstance(detail, Typed | Cast):  # the op table's never fault
+        elif kind is Kind.MAP and check_of(detail):
             found |= own_fault
         sources.append(found)
     everything = reduce(or_, [sources[output.term] for output in spec.outputs])
+    if own_fault & ~everything:  # an op faults without saying so, and any result may be its
+        return
     for term, access in spec.outputs:
         if access is not None and sources[term] != everything:
             buffer = spec.patterns[access].buffer

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import math
+from collections.abc import Collection
 from typing import Any, TypeVar
 
+from fusile._errors import CompileError, OutOfMemoryError
 from fusile._fusion import boundary, plan
-from fusile._fusion._warm import ALIGNMENT_BITS, Flat, flatten
-from fusile._fusion.evaluation import evaluate
+from fusile._fusion._warm import ALIGNMENT_BITS, Flat, flatten, written_nodes
+from fusile._fusion.evaluation import evaluate, evaluate_unasked
 from fusile._fusion.graph import Constant, Node, Operand, Value, View, base_of, lock, stored
 from fusile._fusion.layout import Shape, span
-from fusile._fusion.operations import Elementwise, Special, cast
-from fusile._runtime import Memory
+from fusile._fusion.operations import Elementwise, Failure, Special, cast
+from fusile._runtime import Memory, faults, recorder
 
 T = TypeVar("T")
 
@@ -38,9 +41,10 @@ def write(target: View, value: Value | Constant) -> None:
         # in `x[...] = x * 2` the caller still holds the product, which can then be read from x.
         last_use = isinstance(value, Node) and not value.readers
         if isinstance(value, Node) and value.held:
-            last_use &= (value.dtype, value.shape) == (target.dtype, target.shape)
+            last_use &= (value.dtype, value.shape) == (target.dtype, target.shape) and not value.author
         stale = _save_readers(base, value if last_use else None)
 
+        base.note_write()
         destination = target
         if base.memory is None:  # its old value is inlined where it is read, and never stored
             base.seen = False
@@ -52,7 +56,6 @@ def write(target: View, value: Value | Constant) -> None:
         writing = _overlaps(flat, destination, whole)
         if writing is None:
             flat = _rooted(base, Special.WRITE, (target, _copy(value)), target.shape)
-        copy = stale and cast(stale.dtype)
         try:
             plan.run(flat, writing or plan.Writing(whole))
             if destination is not target:
@@ -61,7 +64,7 @@ def write(target: View, value: Value | Constant) -> None:
         finally:  # whatever is raised after the launch, the value's operands have changed
             written = flat.launched and base.memory is destination.base.memory
             if written and stale and stale.memory is None and stale.held:
-                stale.define(copy, (target,), True)
+                stale.define(cast(stale.dtype), (target,), True)
                 if base.exposed:
                     evaluate([stale])
 
@@ -87,6 +90,7 @@ def writable(node: Node) -> Memory:
             boundary.note_write(node)
         evaluate([node])
         _save_readers(node)
+        node.note_write()
     assert node.memory is not None
     return node.memory
 
@@ -107,9 +111,9 @@ def _apart(target: Node, operand: T) -> T | Node:
 
 
 def _copy(operand: Any) -> Node:
-    copy = Node(operand.engine, cast(operand.dtype), (operand,), operand.dtype, operand.shape)
-    evaluate([copy])
-    return copy
+    result = Node(operand.engine, cast(operand.dtype), (operand,), operand.dtype, operand.shape)
+    evaluate([result])
+    return result
 
 
 def _rooted(target: Node, op: object, args: tuple[Operand, ...], shape: Shape) -> Flat:
@@ -138,8 +142,38 @@ def _save_readers(node: Node, spare: object = None) -> Node | None:
             held.append(reader)
         queue += [n for n in dict.fromkeys(above) if n not in found]
         found.update(dict.fromkeys(above))
-    evaluate(held)
+    try:
+        evaluate_unasked(held)
+    except (OutOfMemoryError, CompileError):
+        for reader in held:
+            _save_or_fail(reader)
     return spare if isinstance(spare, Node) and spare in found else None
+
+
+def _save_or_fail(node: Node) -> None:
+    """A reader that cannot be stored must not hold up the write. It gives up its operands for the error."""
+    try:
+        evaluate_unasked([node])
+    except (OutOfMemoryError, CompileError) as error:
+        _save_readers(node)  # such as its sum, which may well fit
+        node.define(Failure(copy.copy(error)), (Constant(0, node.dtype),), False)
+
+
+def _forgive(raised: Collection[faults.Fault]) -> None:
+    """Once an error has been raised, the arrays that it spoiled in place can be read again.
+
+    They are a program's state, which it could not even save otherwise. What was computed from them meanwhile
+    stays spoiled, whether it has run yet or not.
+    """
+    with lock, recorder.recording(None):
+        for node in written_nodes():
+            memory = node.memory
+            if memory and memory.mark and memory.mark.fault in raised:
+                _save_readers(node)
+                memory.mark = node.first_mark
+
+
+faults.listeners.append(_forgive)
 
 
 def _overlaps(flat: Flat, target: View, whole: bool) -> plan.Writing | None:

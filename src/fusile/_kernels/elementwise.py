@@ -18,10 +18,10 @@ from fusile._array.array import Array, own, owner_of, window
 from fusile._compiler import dual, ops
 from fusile._compiler.builder import Builder
 from fusile._compiler.frontend.translation import narrow_floats, translate
-from fusile._compiler.program import Apply, Cell, Program, Scope, Storage, walk
+from fusile._compiler.program import Apply, Cell, Effect, Program, Scope, Storage, walk
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
-from fusile._fusion.evaluation import evaluate, locate, pending
+from fusile._fusion.evaluation import evaluate, locate, pending, pending_check
 from fusile._fusion.graph import Constant, Operand, Table, base_of
 from fusile._fusion.layout import Shape
 from fusile._kernels.arguments import Call, Passed
@@ -50,6 +50,7 @@ class _Result:
     position: int
     name: str
     cost: int
+    check: Program | None
 
     def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
         results = builder.once((self.program, *operands), lambda: self.program.emit(builder, operands))
@@ -68,15 +69,21 @@ class _Map:
             for step in walk(program.steps)
         )
         count = len(program.outputs)
+        faults = any(
+            isinstance(step, Effect) and step.kind in ("fault", "stop") for step in walk(program.steps)
+        )
+        self._pending = pending_check if faults else pending
         self._results = [
-            (_Result(program, i, program.name, 1 + cost // count), cell.dtype)
+            (_Result(program, i, program.name, 1 + cost // count, program if faults else None), cell.dtype)
             for i, cell in enumerate(program.outputs)
         ]
         self._duals: dict[tuple[bool, ...], tuple[_Map, list[tuple[int, dual.Seed]]]] = {}
 
     def __call__(self, engine: Engine, shape: Shape, arguments: Sequence[Argument]) -> list[Array]:
         operands = tuple([x._value if type(x) is Array else _operand(x) for x in arguments])
-        results = [own(pending(engine, op, operands, dtype, shape), True) for op, dtype in self._results]
+        results = [
+            own(self._pending(engine, op, operands, dtype, shape), True) for op, dtype in self._results
+        ]
         if recording.tapes and recording.is_tracked(*arguments):
             saved = [
                 _Whole(recording.detached(x.array)) if type(x) is _Whole else recording.save(x)

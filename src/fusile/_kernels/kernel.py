@@ -33,6 +33,7 @@ from fusile._kernels.function import DeviceFunction
 from fusile._kernels.geometry import CPU_GROUP, Form, Launch, geometry_of, launch_of
 from fusile._runtime import Engine
 from fusile._runtime import Program as Executable
+from fusile._runtime._native import any_overlap
 
 _POSITIONS = ("global_id", "local_id", "group_id", "group_size")
 
@@ -186,12 +187,13 @@ class Kernel(DeviceFunction[_Variant]):
             if None in memories:
                 evaluate(nodes)
                 memories = [node.memory for node in nodes]
-            aliased = len(set(memories)) < len(memories)
+            aliased = len(set(memories)) < len(memories) or any_overlap(memories, memories)
             flavour = engine, aliased, folded
             executable = variant.executables.get(flavour) or variant.build(*flavour)
             for i in variant.written:
                 if nodes[i].readers or boundary.active:
                     writes.writable(nodes[i])
+                nodes[i].note_write()
             overwritten = 0
             for i, axes in variant.swept.items():
                 # It matters only to an array that a fault may have marked, or may mark before a replay.

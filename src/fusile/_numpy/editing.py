@@ -84,7 +84,7 @@ def _interleaved(x: Array, axis: int, places: Array, values: Array) -> Array:
     result = creation.empty_like(x, shape=(*x.shape[:axis], len(old) + len(places), *x.shape[axis + 1 :]))
     result[(*before, places + places.argsort().argsort())] = values
     result[(*before, old + searchsorted(sort(places), old, side="right"))] = x
-    return result
+    return assignment.finished(result)
 
 
 def compress(condition: Any, a: Any, axis: int | None = None, out: Array | None = None) -> Array:

@@ -108,9 +108,19 @@ def isrealobj(x: Any) -> bool:
 
 
 def may_share_memory(a: Any, b: Any, /) -> bool:
-    """Whether two arrays are views on one storage whose ranges of addresses meet."""
+    """Whether the ranges of addresses of two arrays meet."""
     if not (isinstance(a, Array) and isinstance(b, Array) and a.size and b.size):
         return False
     views = as_view(a._value), as_view(b._value)
-    starts, ends = zip(*[span(view.shape, view.strides, view.offset) for view in views], strict=True)
-    return views[0].base is views[1].base and max(starts) <= min(ends)
+    first, second = (view.base for view in views)
+    # Only memory that is shared with another library can be behind two nodes.
+    both_shared = first.exposed and second.exposed and first.engine is second.engine
+    if first is not second and not both_shared:
+        return False
+    starts, ends = [], []
+    for view in views:
+        origin = view.base.memory.address if both_shared and view.base.memory else 0
+        low, high = span(view.shape, view.strides, view.offset)
+        starts.append(origin + low * view.dtype.itemsize)
+        ends.append(origin + (high + 1) * view.dtype.itemsize)
+    return max(starts) < min(ends)

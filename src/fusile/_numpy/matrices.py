@@ -6,7 +6,7 @@ import operator
 from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, creation, views
+from fusile._array import Array, arguments, assignment, creation, views
 from fusile._array.arguments import DeviceLike
 from fusile._array.array import Mode, window
 from fusile._fusion.graph import as_view
@@ -81,7 +81,7 @@ def diag(v: Any, k: int = 0) -> Array:
         return choose_by(identity(len(x), bool, device=x.device), x, False)
     result = creation.zeros_like(x, shape=(len(x) + abs(k),) * 2)
     diagonal_view(result, k, 0, 1)[...] = x
-    return result
+    return assignment.finished(result)
 
 
 def diagflat(v: Any, k: int = 0) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, creation, reductions
+from fusile._array import Array, arguments, assignment, creation, reductions
 from fusile._array.joining import concat
 from fusile._array.ufuncs import rint
 from fusile._array.views import broadcast_to, moveaxis
@@ -73,7 +73,7 @@ def _framed(x: Array, shape: list[int], widths: list[tuple[int, int]], value: An
     """Two launches, however many axes there are."""
     result = creation.full_like(x, value, shape=shape)
     result[tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, widths, strict=True))] = x
-    return result
+    return assignment.finished(result)
 
 
 def _pairs(value: Any, ndim: int) -> list[tuple[Any, Any]]:

@@ -36,6 +36,9 @@ def uninterrupted(function: _F, /) -> _F:
 def allow_signals() -> None:
     """Runs the signal handlers that are being held back, which may raise."""
 
+def any_overlap(these: list[Memory], those: list[Memory], /) -> bool:
+    """Whether one of these and another of those have bytes in common, as only shared memory can."""
+
 def preload(path: str, /) -> None:
     """Opens a shared library without the GIL, if it can."""
 

@@ -28,6 +28,7 @@ from fusile._runtime.profiling import Label
 from fusile._runtime.programs import Build, LaunchAction, Program
 from fusile._runtime.protocol import Backend, Bytes, Extents, Gemm, Queue
 from fusile._runtime.streams import Stream, current_stream
+from fusile._runtime.waiting import submitting
 
 if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
@@ -76,6 +77,8 @@ class Engine(_native.Core):
         self.cache = KernelCache.from_environment()
         self.builds: dict[str, Build] = {}
         self.spare_sheets: list[Sheet] = []
+        #: Stands for all shared memory in the ordering of streams.
+        self.all_shared = self.wrap(None, 0, 0, 0)
         self._first_uses: dict[Hashable, Gate] = {}
 
     def __repr__(self) -> str:
@@ -89,12 +92,17 @@ class Engine(_native.Core):
         return self.allocator.allocate(nbytes, lane)
 
     def adopt(self, pointer: int, nbytes: int, owner: object) -> Memory:
-        """Foreign memory. Its owner is let go at the first wait after its last use."""
+        """Foreign memory. Its owner is let go at the first wait or import after its last use."""
+        self._keep_pace(current_stream(), nbytes)
+        self.catch_up()
+        self.allocator.trim()
         return self.wrap(self.backend.adopt(pointer, nbytes), pointer, nbytes, 0, owner)
 
     def upload(self, host: NDArray[Any]) -> Memory:
         """A snapshot in C order, taken before this returns."""
-        memory = transfers.upload(self, host, current_stream())
+        stream = current_stream()
+        memory = transfers.upload(self, host, stream)
+        self._keep_pace(stream, memory.nbytes)
         return recorder.placeholder(self, memory.nbytes, memory) if recorder.local.recorder else memory
 
     def download(self, memory: Memory, offset: int, nbytes: int) -> Bytes:
@@ -106,7 +114,13 @@ class Engine(_native.Core):
             copy = recorder.placeholder(self, memory.nbytes)
             notes.note(self, None, [memory, copy], [memory], [copy])
             return copy
-        return transfers.fetch(self, memory)
+        copy = transfers.fetch(self, memory)
+        self._keep_pace(current_stream(), copy.nbytes)
+        return copy
+
+    def _keep_pace(self, stream: Stream, nbytes: int) -> None:
+        if behind := stream._pace.take_in(stream._lanes[self], nbytes):
+            submitting.outside(behind.block)
 
     # Kernels and libraries
 
@@ -235,7 +249,10 @@ class Engine(_native.Core):
         with self.lock:
             lane = stream._lanes[self]
             lane.limit = 0  # keeps other threads' warm launches off this lane until the operation is in
-            lane.order(reads, writes)
+            if shared:
+                lane.order(*sharing.with_aliases(self, reads, writes))
+            else:
+                lane.order(reads, writes)
             if label is not None and profiling.active:
                 action = profiling.note_operation(label, action, stream, lane)
             if keep is not None:

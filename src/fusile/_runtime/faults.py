@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fusile._errors import KernelError
 from fusile._runtime.interrupts import Lock, uninterrupted
 
 if TYPE_CHECKING:
@@ -29,12 +30,20 @@ LEDGER_LENGTH = 64
 _lock = Lock()
 _faults: weakref.WeakSet[Fault] = weakref.WeakSet()
 
+#: Each is told of faults as they are raised.
+listeners: list[Callable[[Collection[Fault]], None]] = []
+
+
+def _spoils(error: Exception) -> bool:
+    return not (isinstance(error, KernelError) and error.only_dropped_a_write)
+
 
 class Fault:
     """An exception in waiting. If it is dropped unseen, it goes to `sys.unraisablehook`."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error.with_traceback(None)
+        self.spoils = _spoils(error)
         self.observed = False
         _faults.add(self)
 
@@ -140,10 +149,11 @@ class Ledger(dict["Check", None]):
 class Check(Mark):
     """Whether one operation failed by itself."""
 
-    __slots__ = ("_ledger",)
+    __slots__ = ("_ledger", "failure")
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(1)
+        self.failure: Fault | None = None  #: what the stream raises, even if the outputs are sound
         self._ledger = weakref.ref(ledger)  # so that faults are reported as soon as their stream goes
         with _lock:
             ledger[self] = None
@@ -166,18 +176,19 @@ class Check(Mark):
 
     def settle(self, fault: Fault | None = None) -> None:
         with _lock:
-            super().settle(fault)
-            if self.fault is None:
+            self.failure = fault
+            super().settle(fault if fault and fault.spoils else None)
+            if fault is None:
                 self.withdraw()
             elif self._is_surplus():
-                self.fault.observed = True
+                fault.observed = True
                 self.withdraw()
 
     def _is_surplus(self) -> bool:
         """A loop that fails at every step and never waits is spoken for by its first faults."""
         ledger = self._ledger() or ()
         first = islice(ledger, LEDGER_LENGTH)
-        return len(ledger) > LEDGER_LENGTH and all(check.fault and check is not self for check in first)
+        return len(ledger) > LEDGER_LENGTH and all(check.failure and check is not self for check in first)
 
     def withdraw(self) -> None:
         with _lock:
@@ -198,12 +209,12 @@ class Report:
 
     def settle(self) -> None:
         records = self.copy.view(np.uint32).reshape(-1, RECORD_WORDS)
-        for index, claim in enumerate(records[:, 0].tolist()):
-            if claim:
-                return self._check.fail(
-                    self._sites[index][claim - 1](records[index, 2:].view(np.int64).tolist())
-                )
-        self._check.settle()
+        errors = [
+            self._sites[index][claim - 1](records[index, 2:].view(np.int64).tolist())
+            for index, claim in enumerate(records[:, 0].tolist())
+            if claim
+        ]
+        self._check.settle(Fault(max(errors, key=_spoils)) if errors else None)
 
 
 class Sheet:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from fusile._runtime.engine import Engine
 
 FENCE_INTERVAL = 64
+#: A stream takes in at most two stretches of this many bytes that its device has yet to work on.
+STRETCH_BYTES = 64 << 20
 
 
 class Fence(Waitable):
@@ -157,6 +159,24 @@ class Lane(_native.Lane):
                 engine.backlog.send(self, sheet.zero)
             self.sheet = sheet
         return self.sheet
+
+
+class Pace:
+    """Keeps a stream that is fed faster than its device works from piling up inputs."""
+
+    __slots__ = ("_fence", "_nbytes")
+
+    def __init__(self) -> None:
+        self._nbytes = 0
+        self._fence: Fence | None = None  # where the present stretch began
+
+    def take_in(self, lane: Lane, nbytes: int) -> Fence | None:
+        """Counts an input. At the end of a stretch, gives the fence to wait for."""
+        self._nbytes += nbytes
+        if self._nbytes < STRETCH_BYTES:
+            return None
+        earlier, self._fence, self._nbytes = self._fence, lane.fence(), 0
+        return earlier
 
 
 def borrow_lane(engine: Engine) -> Lane:

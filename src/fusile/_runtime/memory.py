@@ -123,6 +123,10 @@ class Staged:
         self._shelf.append(self._piece)
 
 
+def _staged_size(nbytes: int) -> int:
+    return max(power_above(nbytes), SMALLEST_STAGED)
+
+
 class Staging:
     """Pinned host memory for copies. Pinning is slow, so it is kept until `clear`."""
 
@@ -134,9 +138,12 @@ class Staging:
         self._shelves: defaultdict[int, list[Bytes]] = defaultdict(list)
         self.pinned_bytes = 0
 
+    def has_spare(self, nbytes: int) -> bool:
+        return bool(self._shelves.get(_staged_size(nbytes)))
+
     @uninterrupted
     def take(self, nbytes: int, *, grow: bool) -> Staged | None:
-        size = max(power_above(nbytes), SMALLEST_STAGED)
+        size = _staged_size(nbytes)
         shelf = self._shelves[size]
         try:
             return Staged(shelf, shelf.pop(), nbytes)

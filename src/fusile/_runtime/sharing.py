@@ -46,6 +46,17 @@ def in_foreign_order(engine: Engine, action: Action) -> Action:
     return ordered
 
 
+def with_aliases(
+    engine: Engine, reads: list[Memory], writes: list[Memory]
+) -> tuple[list[Memory], list[Memory]]:
+    """The accesses that order an operation. Any two pieces of shared memory may be the same bytes."""
+    if not engine.backend.host_memory:  # the default stream orders them
+        return reads, writes
+    if any(memory.shared for memory in writes):
+        return reads, [*writes, engine.all_shared]
+    return [*reads, engine.all_shared], writes
+
+
 def wait_for_turn(lane: Lane, deferred: bool) -> None:
     """Keeps the caller's line from returning while foreign code could get ahead of the latest operation."""
     if lane.engine.backend.host_memory:

@@ -12,13 +12,13 @@ import inspect
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fusile._runtime._native import Memory, bind_streams, stream_stack
-from fusile._runtime.faults import Check, Ledger, Mark
-from fusile._runtime.interrupts import uninterrupted
-from fusile._runtime.lanes import Fence, Lane, borrow_lane
+from fusile._runtime.faults import Check, Ledger, Mark, listeners
+from fusile._runtime.interrupts import scoped, uninterrupted
+from fusile._runtime.lanes import Fence, Lane, Pace, borrow_lane
 from fusile._runtime.waiting import Waitable
 from fusile._runtime.workers import Signal
 
@@ -51,6 +51,7 @@ class Stream:
         self._lanes = _Lanes()
         self._ledger = Ledger()
         self._number = next(_numbers)
+        self._pace = Pace()
 
     def record(self) -> Event:
         """An event that is done once the work launched on this stream so far is. It launches nothing."""
@@ -103,6 +104,23 @@ bind_streams(_ThreadStreams(), _tasks, _new_task_stack)
 def current_stream() -> Stream:
     """The stream of the innermost `with Stream():`, or else this task's or this thread's own."""
     return stream_stack()[-1]
+
+
+def task_number() -> int:
+    """A positive number for this task or thread, which no other will ever have."""
+    return stream_stack()[0]._number + 1
+
+
+@scoped
+def on_behalf_of_others() -> Iterator[None]:
+    """The faults of launches within it mark their results, but this stream's waits do not raise them."""
+    ledger = current_stream()._ledger
+    own = ledger.copy()
+    try:
+        yield
+    finally:
+        for check in ledger.copy().keys() - own.keys():
+            check.withdraw()
 
 
 class Event:
@@ -171,7 +189,7 @@ class Event:
             fence.lane.engine.allocator.trim()
         if error is not None:
             for check in self._checks:
-                if check.fault and check.fault.observed:
+                if check.failure and check.failure.observed:
                     check.withdraw()
             try:
                 raise error
@@ -189,9 +207,12 @@ class Event:
             # The launches behind a mark have run, but their own lanes may not have noticed.
             for fence in self._fences:
                 fence.lane.engine.catch_up()
-        faults = dict.fromkeys(mark.fault for mark in (*self._marks, *self._checks) if mark.fault)
+        found = [mark.fault for mark in self._marks] + [check.failure for check in self._checks]
+        faults = dict.fromkeys(fault for fault in found if fault)
         if not faults:
             return None
+        for listener in listeners:
+            listener(faults)
         error, *others = (fault.observe() for fault in faults)
         if others:
             error.add_note(f"More has failed since. The next error: {others[0]}")

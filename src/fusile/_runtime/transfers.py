@@ -6,14 +6,14 @@ so a gate sends it to the backlog's thread.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fusile._dtypes import DType
 from fusile._runtime import profiling, recorder
 from fusile._runtime._native import Memory
 from fusile._runtime.backlog import SimpleGate
@@ -107,15 +107,22 @@ class _CountedGate(SimpleGate):
         self._backlog.host_bytes -= self._nbytes
 
 
-def start_upload(engine: Engine, host: NDArray[Any], dtype: DType) -> Job[Memory]:
-    """Converts and uploads on a helper thread, but on the caller's stream."""
+def start_upload(engine: Engine, host: NDArray[Any]) -> Callable[[], Awaitable[Memory]]:
+    """Takes the snapshot now, and gives a coroutine function that waits for the rest."""
     stream = current_stream()
+    job: Job[Memory] | None = None
+    if engine.backend.host_memory or engine.staging.has_spare(host.nbytes):
+        memory = upload(engine, host, stream)
+    else:  # pinning takes much longer than a second copy
+        job = _copiers.submit(partial(upload, engine, host.copy(), stream))
+    behind = stream._pace.take_in(stream._lanes[engine], host.nbytes)
 
-    def convert_and_upload() -> Memory:
-        with np.errstate(all="ignore"):
-            return upload(engine, host.astype(dtype, copy=False), stream)
+    async def finish() -> Memory:
+        if behind is not None:
+            await behind.suspend()
+        return memory if job is None else await job.result_later()
 
-    return _copiers.submit(convert_and_upload)
+    return finish
 
 
 class _Landing:

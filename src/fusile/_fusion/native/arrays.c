@@ -11,7 +11,10 @@ static PyObject *new_array(PyObject *value, Handle *base, PyObject *mode) {
     self->value = value;
     self->base = (Handle *)Py_XNewRef(base);
     self->mode = Py_NewRef(mode);
-    if (!base) ((Node *)value)->owner = (PyObject *)self;
+    if (!base) {
+        ((Node *)value)->owner = (PyObject *)self;
+        forget_orphan((Node *)value);
+    }
     return (PyObject *)self;
 }
 
@@ -70,8 +73,10 @@ FUNCTION(nodes_of) {
 }
 
 static void handle_dealloc(Handle *self) {
-    if (self->value && !self->base && ((Node *)self->value)->owner == (PyObject *)self)
+    if (self->value && !self->base && ((Node *)self->value)->owner == (PyObject *)self) {
         ((Node *)self->value)->owner = NULL;
+        note_orphan((Node *)self->value);
+    }
     if (self->weak_references) PyObject_ClearWeakRefs((PyObject *)self);
     Py_XDECREF(self->value);
     Py_XDECREF(self->base);

@@ -1,26 +1,14 @@
 /* Nodes, views, tables and constants. `graph.py` says what they mean. */
 #include "warm.h"
 
-#include <math.h>
-
 /* A graph runs once it has more items than this, or once the arrays that it alone keeps alive
- * pass this size and three times the largest of them. */
+ * pass MOST_ORPHAN_BYTES and ORPHAN_RATIO times the largest of them. */
 #define MOST_ITEMS 160
-#define MOST_ORPHAN_BYTES (64 << 20)
 
 /* This many bytes weigh as much as one item. */
 #define WEIGHT_BYTES (1 << 19)
 
-static void attach(Link *link, Link **list, Node *reader) {
-    *link = (Link){*list, list, reader};
-    if (link->next) link->next->previous = &link->next;
-    *list = link;
-}
-
-static void detach(Link *link) {
-    *link->previous = link->next;
-    if (link->next) link->next->previous = link->previous;
-}
+static Link *written;
 
 static void forget_operands(Node *node) {
     for (Link *link = node->links; link < node->links + node->link_count; link++) detach(link);
@@ -50,9 +38,12 @@ static int define(Node *node, PyObject *op, PyObject *args, bool reads) {
     forget_operands(node);
     node->links = links;
     node->weight = 1;
+    node->author = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
         Node *source = source_of(PyTuple_GET_ITEM(args, i));
         node->weight += !source ? 1 : source->exposed ? HEAVY : source->weight;
+        if (source && source->author && source->author != node->author)
+            node->author = node->author ? -1 : source->author;
         if (!source || !reads) continue;
         attach(&links[node->link_count++], readers_of(source), node);
     }
@@ -64,6 +55,7 @@ static int define(Node *node, PyObject *op, PyObject *args, bool reads) {
 
 int settle(Node *node, PyObject *memory) {
     PyObject *size = PyObject_GetAttr(memory, names.nbytes), *nothing = PyTuple_New(0);
+    forget_orphan(node);
     node->nbytes = size ? PyLong_AsSsize_t(size) : -1;
     Py_XDECREF(size);
     int status = -1;
@@ -71,6 +63,7 @@ int settle(Node *node, PyObject *memory) {
         Py_SETREF(node->memory, Py_NewRef(memory));
         status = define(node, settings.STORED, nothing, false);
         node->weight = 1 + node->nbytes / WEIGHT_BYTES;
+        note_orphan(node);
     }
     Py_DECREF(nothing);
     return status;
@@ -116,7 +109,7 @@ static bool is_too_large(Node *root, bool *exposed) {
         }
     }
     root->weight = *exposed ? HEAVY : items + bytes / WEIGHT_BYTES;
-    return orphaned > Py_MAX(MOST_ORPHAN_BYTES, 3 * largest);
+    return orphaned > Py_MAX(MOST_ORPHAN_BYTES, ORPHAN_RATIO * largest);
 }
 
 static int check_dtype(PyObject *engine, PyObject *dtype) {
@@ -153,6 +146,7 @@ PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *
         if (too_large || exposed)
             status = status_of(PyObject_CallFunction(settings.cut, "Oii", node, too_large, exposed));
     }
+    if (status == 0 && !PyDict_GET_SIZE(settings.boundaries)) status = bound_orphans();
     if (status < 0) Py_CLEAR(node);
     return (PyObject *)node;
 }
@@ -182,8 +176,11 @@ static void free_operand(Operand *self) {
 }
 
 static void node_dealloc(Node *self) {
+    forget_orphan(self);
     forget_operands(self);
+    if (self->as_written.previous) detach(&self->as_written); /* before anything that runs Python */
     if (self->weak_references) PyObject_ClearWeakRefs((PyObject *)self);
+    Py_XDECREF(self->first_mark);
     Py_XDECREF(self->engine);
     Py_XDECREF(self->op);
     Py_XDECREF(self->args);
@@ -223,16 +220,38 @@ static PyObject *node_share_readers(Node *self, PyObject *other) {
     Py_RETURN_NONE;
 }
 
-static PyObject *node_held(Node *self, void *unused) { return PyBool_FromLong(self->owner != NULL); }
+static PyObject *node_note_write(Node *self, PyObject *unused) {
+    PyObject *mark = is_pending(self) ? Py_NewRef(Py_None) : PyObject_GetAttr(self->memory, names.mark);
+    if (!mark) return NULL;
+    bool is_first = !self->as_written.previous;
+    if (is_first) attach(&self->as_written, &written, self);
+    /* With no mark left, whatever spoiled it at first has been overwritten. */
+    if (is_first || mark == Py_None) Py_XSETREF(self->first_mark, Py_NewRef(mark));
+    Py_DECREF(mark);
+    Py_RETURN_NONE;
+}
 
-static PyObject *node_readers(Node *self, void *unused) {
+static PyObject *node_forget_writes(Node *self, PyObject *unused) {
+    if (self->as_written.previous) detach(&self->as_written);
+    Py_CLEAR(self->first_mark);
+    Py_RETURN_NONE;
+}
+
+/* The nodes of a list, oldest first. */
+static PyObject *listed(Link **links) {
     PyObject *list = PyList_New(0);
-    for (Link *link = *readers_of(self); list && link; link = link->next) {
+    for (Link *link = *links; list && link; link = link->next) {
         if (PyList_Append(list, (PyObject *)link->reader) < 0) Py_CLEAR(list);
     }
     if (list) PyList_Reverse(list);
     return list;
 }
+
+FUNCTION(written_nodes) { return listed(&written); }
+
+static PyObject *node_held(Node *self, void *unused) { return PyBool_FromLong(self->owner != NULL); }
+
+static PyObject *node_readers(Node *self, void *unused) { return listed(readers_of(self)); }
 
 PyTypeObject NodeType = {
     PyVarObject_HEAD_INIT(NULL, 0)
@@ -243,7 +262,8 @@ PyTypeObject NodeType = {
     .tp_weaklistoffset = offsetof(Node, weak_references),
     .tp_members = (PyMemberDef[]){
         READABLE(Node, engine), READABLE(Node, op), READABLE(Node, args), READABLE(Node, dtype),
-        READABLE(Node, shape), READABLE(Node, memory),
+        READABLE(Node, shape), READABLE(Node, memory), READABLE(Node, first_mark),
+        {"author", T_PYSSIZET, offsetof(Node, author), 0, NULL},
         {"seen", T_BOOL, offsetof(Node, seen), 0, NULL},
         {"exposed", T_BOOL, offsetof(Node, exposed), 0, NULL},
         {"recorded", T_BOOL, offsetof(Node, recorded), 0, NULL},
@@ -254,6 +274,8 @@ PyTypeObject NodeType = {
         {"define", (PyCFunction)(void (*)(void))node_define, METH_FASTCALL},
         {"settle", (PyCFunction)node_settle, METH_O},
         {"share_readers", (PyCFunction)node_share_readers, METH_O},
+        {"note_write", (PyCFunction)node_note_write, METH_NOARGS},
+        {"forget_writes", (PyCFunction)node_forget_writes, METH_NOARGS},
         {"disown", (PyCFunction)node_disown, METH_NOARGS},
         {0},
     },

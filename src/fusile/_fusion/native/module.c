@@ -34,7 +34,7 @@ static PyModuleDef definition = {
         {"configure", (PyCFunction)(void (*)(void))configure, METH_VARARGS | METH_KEYWORDS},
         FAST(pending), FAST(is_copy), FAST(flatten), FAST(evaluate), FAST(nodes_of), FAST(own),
         FAST(detached), FAST(window), FAST(edge_to), FAST(record), FAST(record_slopes),
-        FAST(save), FAST(pull_back), FAST(indexed), {0},
+        FAST(save), FAST(pull_back), FAST(indexed), FAST(written_nodes), {0},
     },
 };
 

@@ -9,6 +9,7 @@
 #include <Python.h>
 #include <structmember.h>
 
+#include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -26,11 +27,23 @@ typedef struct {
     OPERAND_HEAD
 } Operand;
 
-/* One operand of a pending node, as a link in the list of readers of the node behind that operand. */
+/* A place in a list of nodes. Each operand of a pending node has one among the readers of the node behind it. */
 typedef struct Link {
     struct Link *next, **previous;
     Node *reader;
 } Link;
+
+static inline void attach(Link *link, Link **list, Node *node) {
+    *link = (Link){*list, list, node};
+    if (link->next) link->next->previous = &link->next;
+    *list = link;
+}
+
+static inline void detach(Link *link) {
+    *link->previous = link->next;
+    if (link->next) link->next->previous = link->previous;
+    link->previous = NULL;
+}
 
 #define INLINE_LINKS 3
 
@@ -40,6 +53,10 @@ struct Node {
     PyObject *owner; /* the user's array, borrowed; it clears this when it goes */
     Node *twin;      /* a node on the same memory, which keeps the readers of both */
     Link *readers, *links, inline_links[INLINE_LINKS];
+    Link as_orphan, as_written; /* among all orphans, and all nodes that have been written in place */
+    PyObject *first_mark;       /* that of its memory before those writes */
+    double credit;              /* see `orphans.c` */
+    Py_ssize_t author;          /* the task whose checks it would run: 0 if it has none, -1 for several tasks */
     Py_ssize_t link_count;
     Py_ssize_t weight; /* the items below it, counting shared ones many times, and the bytes that they hold */
     Py_ssize_t nbytes; /* once it is stored */
@@ -88,12 +105,12 @@ extern PyTypeObject NodeType, ViewType, TableType, ConstantType, FlatType, Handl
     X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast) X(cast) X(Reduction) X(float32) X(float64) X(convert) \
     X(complex128) X(lock) X(boundaries) X(note_birth) X(touch) X(check_dtype) X(cut) X(most_roots)      \
     X(plans) X(run) X(Array) X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(tapes) X(differentiable) X(constant)     \
-    X(pass_through) X(pulls_of) X(pull_with_arrays) X(position)
+    X(pass_through) X(pulls_of) X(pull_with_arrays) X(position) X(run_early)
 
 /* Attribute names, interned. */
 #define NAMES(X)                                                                                    \
     X(__enter__) X(__exit__) X(allocate) X(float64) X(inputs) X(launch) X(limits) X(nbytes) X(output) \
-    X(receive) X(records) X(resolved) X(simplifies) X(take_for)
+    X(receive) X(records) X(resolved) X(simplifies) X(take_for) X(itemsize) X(mark)
 
 #define FIELD(name) PyObject *name;
 extern struct Settings { SETTINGS(FIELD) } settings;
@@ -102,6 +119,10 @@ extern struct Names { NAMES(FIELD) } names;
 
 /* A weight above this prompts an exact count of the graph. */
 #define HEAVY 320
+
+/* Pending work runs early to free orphans only past this many bytes, and this many times what it will take. */
+#define MOST_ORPHAN_BYTES (64 << 20)
+#define ORPHAN_RATIO 3
 
 /* The low bits of a view's offset decide alignment and stay in a key. The rest is an argument. */
 #define ALIGNMENT_BITS 15
@@ -142,6 +163,9 @@ PyObject *record(PyObject *outputs, PyObject *inputs, PyObject *pullback, PyObje
 PyObject *wanted_by(PyObject *tape, PyObject *edges);
 int record_slopes(PyObject *typed, PyObject *result, PyObject *const *operands, Py_ssize_t count);
 int settle(Node *node, PyObject *memory);
+void note_orphan(Node *node); /* if it is one */
+void forget_orphan(Node *node);
+int bound_orphans(void);
 bool is_copy(const Node *node);
 bool has_arity(const char *function, Py_ssize_t given, Py_ssize_t least, Py_ssize_t most);
 bool has_type(PyObject *object, PyTypeObject *type);
@@ -149,6 +173,7 @@ bool has_type(PyObject *object, PyTypeObject *type);
 #define FUNCTION(name) PyObject *warm_##name(PyObject *module, PyObject *const *args, Py_ssize_t count)
 FUNCTION(pending);
 FUNCTION(is_copy);
+FUNCTION(written_nodes);
 FUNCTION(flatten);
 FUNCTION(evaluate);
 FUNCTION(nodes_of);

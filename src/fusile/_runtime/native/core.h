@@ -68,6 +68,7 @@ PyObject *core_allocate(Core *self, PyObject *nbytes);
 PyObject *core_reuse(Core *self, PyObject *args);
 PyObject *core_wrap(Core *self, PyObject *args);
 PyObject *core_evict(Core *self, PyObject *keep_bytes);
+PyObject *any_overlap(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *export_tensor(PyObject *module, PyObject *args);
 PyObject *import_tensor(PyObject *module, PyObject *capsule);
 PyObject *round_to_size_class(PyObject *module, PyObject *nbytes);

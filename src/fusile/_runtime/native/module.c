@@ -156,6 +156,7 @@ static PyModuleDef definition = {
         {"import_tensor", import_tensor, METH_O, NULL},
         {"allow_signals", allow_signals, METH_NOARGS, NULL},
         {"uninterrupted", uninterrupted, METH_O, NULL},
+        {"any_overlap", (PyCFunction)(void (*)(void))any_overlap, METH_FASTCALL, NULL},
         {"preload", preload, METH_VARARGS, NULL},
         {"size_class", round_to_size_class, METH_O, NULL},
         {0},

@@ -147,6 +147,25 @@ PyObject *core_evict(Core *self, PyObject *number) {
     return handles;
 }
 
+static const Memory *if_shared(PyObject *object) {
+    return Py_IS_TYPE(object, &MemoryType) && ((Memory *)object)->shared ? (Memory *)object : NULL;
+}
+
+PyObject *any_overlap(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !PyList_Check(args[0]) || !PyList_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "any_overlap takes two lists");
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(args[0]); i++) {
+        const Memory *a = if_shared(PyList_GET_ITEM(args[0], i));
+        for (Py_ssize_t k = 0; a && k < PyList_GET_SIZE(args[1]); k++) {
+            const Memory *b = if_shared(PyList_GET_ITEM(args[1], k));
+            if (!b || b == a || b->core != a->core) continue;
+            uintptr_t first = (uintptr_t)a->block->address, second = (uintptr_t)b->block->address;
+            if (first < second + (size_t)b->nbytes && second < first + (size_t)a->nbytes) Py_RETURN_TRUE;
+        }
+    }
+    Py_RETURN_FALSE;
+}
+
 static PyObject *memory_handle(Memory *self, void *Py_UNUSED(closure)) {
     return Py_NewRef(self->block->handle);
 }
