@@ -15,6 +15,7 @@ from fusile._dtypes import DType
 from fusile._fusion import writes
 from fusile._fusion.graph import Constant, Node, Value, View, as_view, base_of
 from fusile._fusion.layout import Shape
+from fusile._runtime.interrupts import uninterrupted
 
 _KIND_ORDER = {"b": 0, "u": 1, "i": 2, "f": 3, "c": 4}
 
@@ -114,6 +115,7 @@ def _same_window(a: View, b: View) -> bool:
     return a.base is b.base and (a.offset, a.shape, a.strides) == (b.offset, b.shape, b.strides)
 
 
+@uninterrupted
 def _write(target: Array, source: Array | None, value: Value | Constant) -> None:
     view = as_view(target._value)
     writes.write(view, value)

@@ -10,13 +10,13 @@ from fusile._array import arguments, recording
 from fusile._array.array import SCALARS, Array, own
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
-from fusile._fusion.evaluation import pending
+from fusile._fusion.evaluation import pending_check
 
 
 def unless(wrong: Array, error: type[Exception], message: str, x: Array) -> Array:
     """`x` broadcast against `wrong`. Reading it raises the error if any of `wrong` is true."""
     shape = arguments.broadcast("a check", x.shape, wrong.shape)
-    node = pending(x._value.engine, _Check(error, message), (wrong._value, x._value), x.dtype, shape)
+    node = pending_check(x._value.engine, _Check(error, message), (wrong._value, x._value), x.dtype, shape)
     result = own(node, x._mode in SCALARS)
     if recording.is_tracked(x):
         recording.record(result, [x], recording.pass_through)
@@ -29,6 +29,10 @@ class _Check:
     message: str
     name = "check"
     cost = 2
+
+    @property
+    def check(self) -> str:
+        return self.message
 
     def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
         wrong, value = operands

@@ -19,6 +19,7 @@ from fusile._compiler.op import Op
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import pending
+from fusile._fusion.graph import lock
 
 
 def part(op: Op, z: Array) -> Array:
@@ -36,7 +37,8 @@ def assign_part(op: Op, z: Array, value: Any) -> None:
         z[...] = value
         return
     new = creation.asarray(value, dt.real_part(z.dtype), device=z.device)
-    z[...] = elementwise.apply(ops.complex_from, *((new, z.imag) if op is ops.real else (z.real, new)))
+    with lock:  # the other part is written back, and must not undo another thread's write
+        z[...] = elementwise.apply(ops.complex_from, *((new, z.imag) if op is ops.real else (z.real, new)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,12 +24,14 @@ from fusile._fusion import writes
 from fusile._fusion.evaluation import locate
 from fusile._fusion.graph import Constant, Table, as_view, lock
 from fusile._fusion.layout import Shape, c_strides
+from fusile._runtime.interrupts import uninterrupted
 
 #: Repeats are settled in a table of all the places, unless that is this many times larger than the picks.
 _SPARSE = 32
 _SMALL_TABLE = 1 << 16
 
 
+@uninterrupted
 def assign(target: Array, selection: selecting.Selection, value: Any) -> None:
     """`target[selection] = value`."""
     assignment.check_writable(target)
@@ -55,6 +57,7 @@ def assign(target: Array, selection: selecting.Selection, value: Any) -> None:
     assignment.refresh_mirrors(as_view(target._value).base)
 
 
+@uninterrupted
 def update(name: str, target: Array, selection: selecting.Selection, value: Any) -> None:
     """`target[pick] = op(target[pick], value)` for each pick in turn."""
     assignment.check_writable(target)

@@ -55,6 +55,11 @@ class Typed:
     def cost(self) -> int:
         return self.op.cost
 
+    @property
+    def check(self) -> Typed | None:
+        """Itself if it can fault, as a power of signed integers does."""
+        return self if self.op.name == "pow" and self.output.kind == "i" else None
+
     def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
         return builder.emit(self, operands)
 

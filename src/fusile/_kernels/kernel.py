@@ -204,9 +204,9 @@ class Kernel(DeviceFunction[_Variant]):
                 ):
                     overwritten |= 1 << i
             engine.launch(executable, grid, group, memories, scalars, overwritten)
-        if mirrors.live:
-            for i in variant.written:
-                assignment.refresh_mirrors(nodes[i])
+            if mirrors.live:
+                for i in variant.written:
+                    assignment.refresh_mirrors(nodes[i])
 
     def _at_caller(self, error: LaunchError) -> LaunchError:
         if hasattr(error, "lineno"):
