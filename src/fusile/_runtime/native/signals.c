@@ -30,11 +30,20 @@ static int raise_caught(void *Py_UNUSED(argument)) {
     return -1;
 }
 
+/* A signal that came just before a section has asked the interpreter to stop for it. Under a profiler or a
+ * debugger, Python 3.11 would stop at one instruction for ever. Taking the GIL makes it look again. */
+static void withdraw_request(void) {
+#if PY_VERSION_HEX < 0x030C0000
+    if (_Py_atomic_load_relaxed(&PyInterpreterState_Get()->ceval.eval_breaker)) PyEval_RestoreThread(PyEval_SaveThread());
+#endif
+}
+
 void hold_signals(void) {
     if (_PyRuntime.main_thread == PyThread_get_thread_ident()) {
         hidden_thread = _PyRuntime.main_thread;
         _PyRuntime.main_thread = NO_THREAD;
         depth = 1;
+        withdraw_request();
     } else if (is_holding()) {
         depth++;
     }
@@ -61,6 +70,7 @@ PyObject *allow_signals(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) 
     bool raised = raise_caught(NULL) < 0 || PyErr_CheckSignals() < 0;
     _PyRuntime.main_thread = NO_THREAD;
     depth = outer;
+    withdraw_request();
     return raised ? NULL : Py_NewRef(Py_None);
 }
 
