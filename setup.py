@@ -10,11 +10,17 @@ def extension(package: str, name: str) -> Extension:
     return Extension(
         f"fusile.{package}.{name}",
         sources=sorted(glob(f"{folder}/*.c")),
-        depends=sorted(glob(f"{folder}/*.h")),
+        depends=sorted(glob("src/fusile/*/native/*.h")),
         libraries=["dl"],
         extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-fvisibility=hidden", "-pthread"],
         extra_link_args=["-pthread"],
     )
 
 
-setup(ext_modules=[extension("_runtime", "_native"), extension("_fusion", "_warm")])
+setup(
+    ext_modules=[
+        extension("_runtime", "_native"),
+        extension("_fusion", "_warm"),
+        extension("_jit", "_guarding"),
+    ]
+)

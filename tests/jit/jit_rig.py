@@ -1,5 +1,7 @@
 """Inputs for jitted functions, and a count of their recordings."""
 
+import sys
+
 import numpy as np
 
 import fusile as fs
@@ -9,16 +11,25 @@ def ramp(*shape, start=0):
     return np.arange(start, start + np.prod(shape), dtype=np.float32).reshape(shape)
 
 
-def counted(f):
-    """`f` jitted, with the number of times that its Python has run as `.runs`."""
+class counted:
+    """`f` jitted, with the number of times that its Python has run as `.runs`.
 
-    def wrapper(*args, **kwargs):
-        jitted.runs += 1
-        return f(*args, **kwargs)
+    A counter within the function would be an effect, so a profile hook does the counting.
+    """
 
-    jitted = fs.jit(wrapper)
-    jitted.runs = 0
-    return jitted
+    def __init__(self, f):
+        self.jitted, self.code, self.runs = fs.jit(f), getattr(f, "__func__", f).__code__, 0
+
+    def __call__(self, *args, **kwargs):
+        before = sys.getprofile()
+        sys.setprofile(self.count)
+        try:
+            return self.jitted(*args, **kwargs)
+        finally:
+            sys.setprofile(before)
+
+    def count(self, frame, event, arg):
+        self.runs += event == "call" and frame.f_code is self.code
 
 
 @fs.jit

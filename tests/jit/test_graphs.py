@@ -40,7 +40,7 @@ def test_a_gradient_with_library_products_runs_as_a_graph_with_two_branches(grap
     params, x, y = network()
     gradient = fs.jit(fs.grad(loss))
     graph_counter.warm(lambda: gradient(params, x, y))
-    (recording,) = gradient._recordings.values()
+    ((_, recording, _),) = gradient._variants.known
     assert {turn.branch for turn in recording._graphs._layout.turns} == {0, 1}
 
     before = graph_counter.launches
@@ -90,7 +90,7 @@ def test_small_arrays_at_ever_new_addresses_are_copied_and_large_ones_are_not(gr
     assert_array_equal(tokens, counts + 1)
     assert_array_equal(results, (counts + 1) / 16 + 1.875)
     assert_array_equal(cache, np.full(cache.shape, (counts / 16 + 1.875).sum()))
-    (recording,) = step._recordings.values()
+    ((_, recording, _),) = step._variants.known
     assert 0 not in recording._graphs._staged
 
 

@@ -4,9 +4,7 @@ import asyncio
 import gc
 import threading
 import warnings
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,21 +15,6 @@ import fusile as fs
 from fusile._fusion import writes
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-
-@pytest.mark.parametrize(
-    "hide",
-    [
-        lambda x: SimpleNamespace(xs=[x + 1]),
-        lambda x: deque([x + 1]),
-        lambda x: lambda: x,
-        lambda x: fs.vjp(fs.sin, x),
-    ],
-    ids=["attribute", "deque", "closure", "pullback"],
-)
-def test_a_result_that_hides_a_new_array_is_refused(device, hide):
-    with pytest.raises(TypeError, match="holds an array inside a"):
-        fs.jit(hide)(fs.ones(3, fs.float32))
 
 
 def test_a_write_to_a_numpy_argument_reaches_it(device):
@@ -49,7 +32,7 @@ def test_a_write_to_a_numpy_argument_reaches_it(device):
 # Captures and laziness
 
 
-def test_captures_are_held_by_storage(device):
+def test_captures_are_read_as_they_are_at_each_call(device):
     source = fs.asarray(ramp(4))
     scale, shift = source * 2, source.copy()  # both pending
     f = counted(lambda x: x * scale + shift)
@@ -58,8 +41,9 @@ def test_captures_are_held_by_storage(device):
     source[...] = 100
     assert_array_equal(f(x), ramp(4) * 3)
     scale[...], shift[...] = 5, 1
-    scale = fs.zeros(4, fs.float32)
     assert_array_equal(f(x), [6] * 4)
+    scale = fs.zeros(4, fs.float32)
+    assert_array_equal(f(x), [1] * 4)
     assert f.runs == 1
 
 
@@ -107,7 +91,7 @@ def test_uploads_are_made_once_and_are_new_to_every_call(device):
         results[2][...] = 9
 
 
-def test_arrays_that_escape_keep_the_values_of_the_recording_call(device):
+def test_arrays_that_escape_from_a_recording_get_their_values(device):
     escaped = []
 
     @fs.jit
@@ -119,7 +103,6 @@ def test_arrays_that_escape_keep_the_values_of_the_recording_call(device):
 
     x = fs.asarray(ramp(4))
     result = f(x)
-    f(fs.zeros(4, fs.float32))
     later = escaped[-1] + 0
     x[...] = result[...] = 7
     expected = [[7] * 4, ramp(4) + 1, ramp(4) * 2, ramp(4), [7] * 4, ramp(4) * 4]
@@ -181,23 +164,6 @@ def test_a_recording_that_never_ran_leaves_captured_arrays_writable(device):
         interrupted(fs.ones(4))
     captured += 1
     assert_array_equal(fs.to_numpy(captured), ramp(4) + 1)
-
-
-def test_changes_that_a_replay_would_lose_are_reported(device):
-    class Box:
-        def __init__(self, value):
-            self.value = value
-
-    def rebind(state):
-        state["w"] = state["w"] + 1
-
-    x = fs.asarray(ramp(4))
-    with pytest.raises(TypeError, match=r"Box\.value"):
-        fs.jit(lambda x: Box(x * 2))(x)
-    with pytest.warns(RuntimeWarning, match="a new array in argument 1 at w") as caught:
-        fs.jit(rebind)({"w": x})
-    assert caught[0].filename == __file__
-    assert_array_equal(fs.jit(lambda state: rebind(state) or state)({"w": x})["w"], ramp(4) + 1)
 
 
 def test_a_move_between_devices_is_replayed(device):
@@ -402,6 +368,7 @@ def test_another_thread_works_and_writes_a_capture_during_a_recording(device):
         thread.join()
         return y
 
-    f(fs.zeros(4, fs.float32))
-    assert_array_equal(f(fs.ones(4, fs.float32)), ramp(4) + 2)
+    with pytest.warns(RuntimeWarning, match="threading.Thread"):
+        f(fs.zeros(4, fs.float32))
     assert seen == [10]
+    assert_array_equal(w, ramp(4) + 1)

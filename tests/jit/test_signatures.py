@@ -34,8 +34,8 @@ def test_what_makes_a_signature(device):
     calls = [(x,), (x[:2],), (x.T,), (x.astype(fs.int32),), (x, x), (x, x.copy()), (x, [x]), (x, (x,))]
     calls += [(x, value) for value in (1, 1.0, True, 0.0, -0.0, np.nan, np.float32(1), "a", {1}, slice(2))]
     calls += [(x, {"a": 1}), (x, {"b": 1}), (x, [[], 1]), (x, [[1]])]
-    with pytest.warns(RuntimeWarning, match="has recorded"):
-        for args in calls * 2:
+    for args in calls * 2:
+        for _ in range(5):  # replays pay for further recordings
             assert f(*args) == args[0].shape
     f(x, float("nan")), f(x + 1), f(x.reshape(4, 4)), f(ramp(4, 4))
     assert f.runs == len(calls)
@@ -59,7 +59,7 @@ def test_a_changing_number_warns_once_and_an_array_does_not(device):
     assert [warning.filename for warning in seen] == [__file__]
 
 
-def test_bad_functions_and_arguments():
+def test_bad_functions():
     async def later():
         pass
 
@@ -67,8 +67,6 @@ def test_bad_functions_and_arguments():
         fs.jit(3)
     with pytest.raises(TypeError, match="later can be suspended"):
         fs.jit(later)
-    with pytest.raises(TypeError, match=r"argument 2 at raw, a bytearray, is not hashable"):
-        fs.jit(lambda *args: None)(1, {"raw": bytearray(3)})
 
 
 def test_it_looks_and_pickles_like_its_function():
@@ -128,6 +126,22 @@ def test_a_far_offset_is_not_reached_by_allocating_up_to_it(device):
     assert fs.memory_stats().peak < before + 1024
 
 
+def test_two_windows_that_slide_over_a_large_array_are_replayed(device):
+    data, state = fs.asarray(ramp(1 << 19)), {"total": fs.zeros(4, fs.float32)}
+
+    @counted
+    def f(batch):
+        state["total"] = state["total"] + batch["y"] - batch["x"]
+        return batch["x"][1:]
+
+    for count, start in enumerate([300_000, 7, 400_000, 0, 100_001], start=1):
+        tail = f({"x": data[start : start + 4], "y": data[start + 1 : start + 5]})
+        assert_array_equal(state["total"], [count] * 4)
+        assert_array_equal(tail, ramp(3, start=start + 1))
+        assert tail.base is data
+    assert f.runs == 2
+
+
 def test_a_large_view_is_written_where_it_lies(device):
     cache, f = fs.asarray(np.zeros((2, 1 << 19), np.float32)), fs.jit(lambda layer: layer[:4].fill(1))
     f(cache[0])
@@ -153,8 +167,10 @@ def test_an_argument_that_is_also_captured_at_first(device):
     w = fs.asarray(ramp(4))
     f = counted(lambda x: x + w)
     assert_array_equal(f(w), ramp(4) * 2)
-    assert_array_equal(f(fs.ones(4, fs.float32)), ramp(4) + 1)
-    assert f.runs == 1
+    for _ in range(2):
+        assert_array_equal(f(fs.ones(4, fs.float32)), ramp(4) + 1)
+        assert_array_equal(f(w), ramp(4) * 2)
+    assert f.runs == 2
 
 
 @pytest.mark.parametrize("order", [1, -1])

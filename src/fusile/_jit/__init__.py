@@ -1,4 +1,9 @@
-"""Replay: running a function's launches again without running its Python."""
+"""Replay: running a function's launches again without running its Python, while that is the same.
+
+`function` chooses between replaying, recording and running plain. `tracing` runs a function once, while
+`following` and `reach` fill a `snapshot` with all that it can read or change. That gives the `guards`, and a
+`recording` with its `outputs`.
+"""
 
 from fusile._jit.function import jit
 

@@ -1,49 +1,50 @@
-"""The decorator: choosing between running inline, replaying and recording."""
+"""The decorator: choosing between running inline, replaying, recording and running plain."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import math
 import threading
 import warnings
-import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import MethodType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-import numpy as np
-
-from fusile import _trees
+from fusile import _runtime, _trees
 from fusile._array import recording as autodiff
-from fusile._array.array import Array
 from fusile._fusion import boundary
-from fusile._fusion.evaluation import evaluate
-from fusile._fusion.graph import base_of
-from fusile._jit import placement, signature
-from fusile._jit.captures import Captures
-from fusile._jit.placement import Pins
-from fusile._jit.recording import Recording
-from fusile._jit.signature import Signature
-from fusile._jit.tracing import Arguments, Trace
-from fusile._runtime import Memory
+from fusile._jit import placement
+from fusile._jit._guarding import check
+from fusile._jit.arguments import Replaced, Uploaded
+from fusile._jit.guards import Guards
+from fusile._jit.recording import MISFIT, Recording
+from fusile._jit.snapshot import Unreplayable
+from fusile._jit.tracing import Trace
+from fusile._runtime import recorder
+from fusile._runtime.engine import _tf32
 from fusile._wrappers import importable_name
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-MOST_RECORDINGS = 256
+MOST_VARIANTS = 256
 
-#: The warning comes once a function has been recorded this often, and at more than a quarter of its calls.
-MANY_RECORDINGS = 10
+#: Beyond these, a function earns its recordings: see `Variants.may_record`.
+FREE_RECORDINGS = 9
+
+#: How long a call waits for another thread's recording, which might itself be waiting for this call.
+PATIENCE_SECONDS = 5
 
 
 def jit(f: Callable[_P, _R], /) -> Callable[_P, _R]:
-    """`f`, recorded once for each signature and replayed from then on, without running its Python.
+    """`f`, replayed without running its Python whenever that is known to give the same.
 
-    A signature is the arguments' tree structure, the arrays' shapes, strides, dtypes, devices and aliasing,
-    and the values of all other leaves: pass a 0-d array for a number that changes. Arrays that `f` captures
-    are held by storage, so writes to them are seen and rebinding is not. In-place writes are replayed and
-    random generators advance. Reading an array on the host raises. Under `grad` or `jit`, `f` runs inline.
+    A call replays a recording if the arguments, and the variables, attributes and items that `f` read, are as
+    they were. Arrays may be others of the same shape, strides, dtype and device, so keep a number that
+    changes in a 0-d array. Writes to arrays and assignments of arrays are replayed, and `fs.random` advances.
+    A function with other state or effects runs plain, and warns once. Reading an array on the host raises.
+    Under `grad` or `jit`, `f` runs inline.
     """
     if not callable(f):
         raise TypeError(f"fs.jit: expected a function, got {f!r}")
@@ -57,135 +58,153 @@ def jit(f: Callable[_P, _R], /) -> Callable[_P, _R]:
 class Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
-        self._name = getattr(function, "__name__", "a function")
-        self._recordings: dict[Hashable, Recording] = {}
-        self._watchers: dict[Hashable, list[object]] = {}
-        self._captures: dict[Hashable, Captures] = {}
-        self._calls = self._traces = 0
-        self._latest: dict[str, str] | None = {}  #: the arguments of the last trace, until it has warned
+        self._variants = Variants(function)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __repr__(self) -> str:
-        return f"<jitted {self._function!r}>"
+        return f"<jitted {self._variants.function!r}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Recordings stay behind."""
-        return importable_name(self) or (jit, (self._function,))
+        return importable_name(self) or (jit, (self._variants.function,))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        variants = self._variants
         if (boundary.active or autodiff.tapes) and _must_run_inline(args, kwargs):
-            return self._function(*args, **kwargs)
-        self._calls += 1
-        call = Signature(args, kwargs)
-        try:
-            recording = self._recordings.get(call.key)
-        except TypeError:
-            raise signature.unhashable(args, kwargs) from None
-        if not self._calls & (self._calls - 1):  # the search is slow, so it is made ever more seldom
-            self._check_captures(call.key, (args, kwargs))
-        memories: list[Any] = [node.memory for node in call.nodes]
-        if None in memories:
-            evaluate(call.nodes)
-            memories = [node.memory for node in call.nodes]
+            return variants.function(*args, **kwargs)
+        roots = variants.function, args, kwargs, _runtime.device(None), _tf32.get()
+        for guards, recording, _ in variants.known:
+            if recording and type(values := check(guards.list, roots)) is list:
+                result = recording.replay(values)
+                if result is not MISFIT:
+                    variants.replays += 1
+                    return result
 
-        arrays, offsets = call.arrays, call.offsets
-        if recording is not None and offsets == recording.offsets and recording.is_apart(memories):
-            chosen: Recording | Trace = recording
+        uploaded = Uploaded(args, kwargs)
+        try:
+            return uploaded.restore(variants.call((roots[0], uploaded.args, uploaded.kwargs, *roots[3:])))
+        finally:
+            uploaded.write_back()
+
+
+class Variant(NamedTuple):
+    """What to do with the calls that pass the guards. With no recording, they run plain."""
+
+    guards: Guards
+    recording: Recording | None
+    #: Why one call could not be replayed, where the next may fare better and so is recorded too.
+    doubt: Unreplayable | None = None
+
+
+class Variants:
+    """All that is known of a function, and the way through it when no recording fits at first sight."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.known: tuple[Variant, ...] = ()  #: the latest first
+        self.replays = self._misses = self._recordings = 0
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._has_warned = False
+        #: What a recording stores has no memory until it has run, so other calls must not start meanwhile.
+        self._turn = threading.Lock()
+
+    def may_record(self) -> bool:
+        """Replays pay for recordings. A function that gets none is still tried again, ever more seldom."""
+        return self._recordings < FREE_RECORDINGS + self.replays // 4 + math.isqrt(self._misses) // 4
+
+    def call(self, roots: tuple[Any, ...], may_stand_in: bool = True) -> Any:
+        if self._turn.locked():
+            if not self._turn.acquire(timeout=PATIENCE_SECONDS):
+                return _run_plain(*roots[:3])
+            self._turn.release()
+
+        known, doubtful, slices = self.known, None, []
+        for variant in known:
+            values = check(variant.guards.list, roots)
+            if isinstance(values, int):
+                continue
+            if variant.doubt:
+                doubtful = variant
+            elif variant.recording is None:
+                return _run_plain(*roots[:3])
+            elif (result := variant.recording.replay(values)) is not MISFIT:
+                self.replays += 1
+                return result
+            elif may_stand_in:
+                slices = variant.recording.slices(values)
+
+        self._misses += 1
+        if not self.may_record():
+            if not self._has_warned:
+                self._warn_of_recordings(roots)
+            return _run_plain(*roots[:3])
+        with self._turn:
+            if self.known is known and not (slices and self._record_for_copies(roots, slices)):
+                return self._record(roots, doubtful)
+        return self.call(roots, may_stand_in and not slices)
+
+    def _record(self, roots: tuple[Any, ...], doubtful: Variant | None) -> Any:
+        trace = Trace(roots)
+        result = trace.run()
+        guards, refusal = trace.guards(), trace.refusal
+        if refusal is None or trace.makes_state():
+            self._keep(Variant(guards, trace.recording, refusal), doubtful)
+        elif doubtful is None and (trace.changes or refusal.may_pass):
+            self._keep(Variant(guards.without(trace.changes), None, refusal), None)
         else:
-            chosen = self._choose(call, memories, (args, kwargs))
-        result = chosen.replay(arrays, memories, offsets)
-        if call.uploaded:
-            _write_back(call, chosen.recording if isinstance(chosen, Trace) else chosen)
+            self._keep(Variant(guards.without(trace.changes), None), doubtful)
+            self._warn_of_refusal(refusal)
         return result
 
-    def _choose(self, call: Signature, memories: list[Memory], arguments: Arguments) -> Recording | Trace:
-        """A recording that suits the places of the arguments, made now if need be."""
-        arrays, trace = call.arrays, None
-        recording = self._recordings.get(call.key)
-        offsets = call.offsets if recording is None else placement.compact_offsets(arrays, recording.offsets)
-        if recording is None or offsets != recording.offsets:
-            trace = self._trace(call.key, arguments, arrays, offsets, (None,) * len(arrays))
-            recording = trace.recording
-        pins = recording.pins(arrays, memories)
-        if not any(pins):
-            return trace or recording
-        key = call.key, pins
-        offsets = [pin.offset if pin else offset for pin, offset in zip(pins, offsets, strict=True)]
-        return self._recordings.get(key) or self._trace(key, arguments, arrays, offsets, pins)
+    def _record_for_copies(self, roots: tuple[Any, ...], slices: list[Any]) -> bool:
+        """Records with stand-ins for slices among the arguments, and undoes it. Says whether there were any.
 
-    def _trace(
-        self, key: Hashable, arguments: Arguments, arrays: list[Array], offsets: list[int], pins: Pins
-    ) -> Trace:
-        self._count_trace(*arguments)
-        named = signature.named_leaves(*arguments)
-        captures = Captures(self._function, named)
-        trace = Trace(self._function, arguments, arrays, offsets, pins)
-        if trace.error is None:
-            for old in list(self._recordings)[: -MOST_RECORDINGS + 1]:
-                self._forget(old)
-            self._recordings[key] = trace.recording
-            if captures.narrow(self._function, named, trace.recording.launches.held):
-                self._captures[key] = captures
-            forget = functools.partial(_forget_weakly, weakref.ref(self), key)
-            self._watchers[key] = [
-                weakref.ref(x, forget) for _, x in named if signature.is_known_by_identity(x)
-            ]
-        return trace
+        The guards of another recording hold, so the function is known to do nothing that cannot be undone.
+        """
+        wanted = set(map(id, slices))
+        call = Replaced(roots[1], roots[2], lambda x: placement.stand_in(x) if id(x) in wanted else x)
+        if not call.pairs:
+            return False
+        trace = Trace((roots[0], call.args, call.kwargs, *roots[3:]))
+        trace.undo()
+        if trace.recording:
+            self._keep(Variant(trace.guards(), trace.recording), None)
+        return True
 
-    def _forget(self, key: Hashable) -> None:
-        self._recordings.pop(key, None)
-        self._watchers.pop(key, None)
-        self._captures.pop(key, None)
+    def _keep(self, variant: Variant, outdated: Variant | None) -> None:
+        self._recordings += 1
+        self.known = (variant, *[each for each in self.known if each is not outdated])[:MOST_VARIANTS]
 
-    def _check_captures(self, key: Hashable, arguments: Arguments) -> None:
-        captures = self._captures.get(key)
-        if captures and (name := captures.rebound(self._function, signature.named_leaves(*arguments))):
-            self._captures.pop(key, None)
-            warnings.warn(
-                f"fs.jit: {name} has been rebound, which a replay of {self._name} neither sees nor repeats. "
-                "Pass what changes as an argument and return its new value, "
-                "or write into the old array with x[...] = value.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+    def _warn_of_refusal(self, refusal: Unreplayable) -> None:
+        self._warn(f"fs.jit runs {self._name} plain, because {refusal.reason}.\n{refusal.line}")
 
-    def _count_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._traces += 1
-        before = self._latest
-        if before is None:
-            return
-        self._latest = now = signature.describe(args, kwargs)
-        if self._traces < MANY_RECORDINGS or 4 * self._traces <= self._calls:
-            return
-        self._latest = None
-        changes = (
-            f"{name} went from {before[name]} to {new}"
-            for name, new in now.items()
-            if before.get(name, new) != new
-        )
-        change = next(changes, "the arguments' structure, strides, aliasing or identity changed")
-        warnings.warn(
-            f"fs.jit has recorded {self._name} {self._traces} times "
-            f"in {self._calls} calls. This time {change}. "
-            "Pass a 0-d array for a number that changes, and pad arrays to a few shapes.",
-            RuntimeWarning,
-            stacklevel=5,
+    def _warn_of_recordings(self, roots: tuple[Any, ...]) -> None:
+        guards, _, doubt = self.known[0]
+        if doubt:
+            return self._warn_of_refusal(doubt)
+        change, line = guards.difference(roots) or ("a slice moved, or arrays shared memory in a new way", "")
+        self._warn(
+            f"fs.jit has recorded {self._name} {self._recordings} times for {self.replays} replays, "
+            f"so calls that fit no recording run plain. This time {change}. "
+            f"Pass a 0-d array for a number that changes, and pad arrays to a few shapes.\n{line}".rstrip()
         )
 
-
-def _write_back(call: Signature, recording: Recording) -> None:
-    """An argument on the host gets what the function wrote to its copy."""
-    for number in recording.written:
-        if number in call.uploaded and not base_of(call.arrays[number]._value).exposed:
-            np.asarray(call.uploaded[number])[...] = np.asarray(call.arrays[number])
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, RuntimeWarning, stacklevel=recorder.users_frame()[1])
 
 
-def _forget_weakly(function: weakref.ref[Jitted], key: Hashable, _: object) -> None:
-    if jitted := function():
-        jitted._forget(key)
+def _run_plain(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Whether a host read raises must not depend on whether the call happens to be recorded."""
+    before = recorder.local.runs_plain
+    try:
+        recorder.local.runs_plain = True
+        return function(*args, **kwargs)
+    finally:
+        recorder.local.runs_plain = before
 
 
 def _must_run_inline(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -1,165 +1,173 @@
-"""Running a function once, on stand-ins for its arguments, to write down what it launches."""
+"""Running a function once, to write down what it launches, what it reads and what it changes."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+import inspect
+from collections.abc import Sequence
+from typing import Any
 
 from fusile import _dtypes as dt
-from fusile import _trees
-from fusile._array.array import Array, owner_of
 from fusile._array.recording import refuse_tracked
 from fusile._fusion import writes
 from fusile._fusion._warm import flatten
 from fusile._fusion.boundary import Boundary
 from fusile._fusion.evaluation import deferring_exposed, evaluate
-from fusile._fusion.graph import Node, View, as_view, base_of, lock, stored
-from fusile._jit import placement, signature
-from fusile._jit.placement import Pins
-from fusile._jit.recording import Output, Recording, Result, Source
+from fusile._fusion.graph import Node, as_view, base_of, lock, stored
+from fusile._jit._guarding import ABSENT, attributes_of, keys_of, watch
+from fusile._jit.following import Follower
+from fusile._jit.guards import Guards, Line
+from fusile._jit.outputs import Description
+from fusile._jit.placement import Placement
+from fusile._jit.recording import Recording, Result, fill
+from fusile._jit.snapshot import Snapshot, Unreplayable, put
 from fusile._runtime import Memory, recorder
 from fusile._runtime.launch_list import LaunchList
 from fusile._runtime.recorder import Noted, Placeholder, Recorder, is_placeholder
 
-Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
-
 
 class Trace:
-    """A new recording, and what only its first run needs. If the function raised, it ends at that point."""
+    """One call whose Python has run, on the user's own objects, and whose launches have not.
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        call: Arguments,
-        arrays: Sequence[Array],
-        offsets: list[int],
-        pins: Pins,
-    ) -> None:
-        self.error: Exception | None = None
-        notes = Recorder()
-        with recorder.recording(notes), Boundary(evaluate) as boundary, deferring_exposed():
-            stand_ins, owners = placement.stand_ins(arrays, offsets, pins)
+    It has a `recording`, or the `refusal` that says why not, or neither if the function raised.
+    """
+
+    def __init__(self, roots: tuple[Any, ...]) -> None:
+        """The roots are the function, its arguments, its keyword arguments, and settings to guard."""
+        self.recording: Recording | None = None
+        self.refusal: Unreplayable | None = None
+        self.changes: dict[int, Any] = {}
+        self._result: Any = None
+        self._error: BaseException | None = None
+        self._snapshot = snapshot = Snapshot(roots, _definition(roots[0]))
+        self._notes = notes = Recorder()
+
+        follower, description = Follower(snapshot), None
+        evaluate([base_of(snapshot.values[n]._value) for n in snapshot.arrays])  # together, as in a replay
+        with recorder.recording(notes), Boundary(evaluate) as self._boundary, deferring_exposed():
             try:
-                leaves, structure = _run(function, call, stand_ins)
-                evaluate([base_of(leaf._value) for leaf in leaves if type(leaf) is Array])
-                _refuse_hidden_arrays(leaves, boundary)
-                for leaf in leaves:  # it captured an array that another thread is differentiating
-                    refuse_tracked(leaf, "fs.jit")
-            except Exception as error:
-                self.error, leaves, structure = error, [None], _trees.LEAF
-            outputs, nodes = _outputs(leaves, stand_ins, owners)
-            results = [_memory(node) for node in nodes]
-            steps = _copies_of_uploads(notes, results) + notes.steps
-
-        supplies = list(boundary.supplies.values())
-        given = [_memory(base_of(owner._value)) for owner in owners] + [supply.memory for supply in supplies]
-        launches = LaunchList(steps, given, results)
-        made = [Result(slot, n.dtype, n.shape) for slot, n in zip(launches.results, nodes, strict=True)]
-        self.recording = Recording(
-            launches, offsets, supplies, list(boundary.written), made, outputs, structure
-        )
-        self._inside = boundary.inside
-        boundary.written.clear()  # a generator that was seeded inside still refers to the boundary
-
-    def replay(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> Any:
-        """The first run, which also gives memory to the arrays that have escaped from the function."""
-        with lock:
-            owners = self._first_run(arrays, memories, offsets)
-        if self.error is not None:
-            try:
-                raise self.error
+                description = self._run(follower, *roots[:3])
+            except Unreplayable as refusal:
+                self.refusal = Unreplayable(refusal.reason, refusal.line, may_pass=refusal.may_pass)
+            except BaseException as error:  # what it has done so far stands, even after Ctrl-C
+                self._error = error
             finally:
-                self.error = None  # or the traceback's frames, and their arrays, would wait for the collector
-        return self.recording.build(arrays, owners)
+                follower.close()
+            results = [_memory(node) for node in description.results] if description else []
+            notes.steps[:0] = _copies_of_uploads(notes, results)
+        if description:
+            self._assemble(description, results)
 
-    def _first_run(self, arrays: Sequence[Array], memories: list[Memory], offsets: list[int]) -> list[Array]:
-        slots = self.recording.launches.slots
-        escaped = list(self._inside)
-        waiting = [node for node in escaped if is_placeholder(node.memory)]
-        keep = {slots[node.memory] for node in waiting if node.memory in slots}
-        memories, owners = self.recording.run(arrays, memories, offsets, keep)
+    def _run(
+        self, follower: Follower, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Description:
+        snapshot = self._snapshot
+        self._result, saw_all = watch(follower.watched, follower.notice, function, args, kwargs)
+        if self._notes.refused_read:  # it was caught, so the function has not done what it would have
+            raise self._notes.refused_read
+        follower.finish()
+        self.changes = snapshot.changes()
+        if not saw_all:
+            raise Unreplayable("a debugger keeps it from being followed", snapshot.line, may_pass=True)
+        if follower.refusal:
+            raise follower.refusal
+        description = Description(snapshot, self._result, self.changes)
+        for x in description.arrays:  # it captured an array that another thread is differentiating
+            refuse_tracked(x, "fs.jit")
+        evaluate([*description.results, *description.viewed])
+        inputs = {base_of(snapshot.values[number]._value) for number in snapshot.arrays}
+        if not inputs.issuperset(self._boundary.written):
+            raise Unreplayable(
+                "it writes to an array that it gets in a way that cannot be followed", snapshot.line
+            )
+        return description
 
-        nodes = {node.memory: node for node in (base_of(x._value) for x in (*arrays, *owners))}
-        for node in waiting:
-            memory: Any = node.memory
-            found = memories[slots[memory]] if memory in slots else memory.contents
-            node.settle(found or node.engine.allocate(memory.nbytes))
-            if twin := nodes.get(node.memory):  # a write to either must first run the readers of both
-                node.share_readers(twin)
-                node.exposed = twin.exposed
-        for node in escaped:
-            node.recorded = False
-        evaluate([node for node in escaped if node.held and _reads_exposed(node)])
-        return owners
+    def _assemble(self, description: Description, results: list[Memory]) -> None:
+        steps, values = self._notes.steps, self._snapshot.values
+        written = {memory for step in steps for memory in step.writes}
+        used = {memory for step in steps for memory in step.reads} | written
+        used.update(map(_memory, description.viewed))
+
+        firsts: dict[Memory, int] = {}
+        others: list[int] = []
+        for number in self._snapshot.arrays:
+            node = base_of(values[number]._value)
+            is_used = node.memory in used and values[number].size
+            if is_used and firsts.setdefault(_memory(node), number) != number:
+                others.append(number)
+        inputs = [*firsts.values(), *others]
+        arrays = [values[number] for number in inputs]
+        placement = Placement(arrays, [_memory(base_of(x._value)) for x in arrays], written)
+
+        supplies = list(self._boundary.supplies.values())
+        launches = LaunchList(steps, [*firsts, *[supply.memory for supply in supplies]], results)
+        made = [
+            Result(slot, n.dtype, n.shape)
+            for slot, n in zip(launches.results, description.results, strict=True)
+        ]
+        self.recording = Recording(launches, inputs, placement, supplies, made, description.outputs)
+
+    def makes_state(self) -> bool:
+        """Whether the call has added an attribute or filled an empty place, as only a first call does."""
+        guards, values = self._snapshot.guards, self._snapshot.values
+        return any(
+            any(values[number] is empty for empty in (ABSENT, None, False))
+            or (guards[number].operand is keys_of and guards[guards[number].parent].operand is attributes_of)
+            for number in self.changes
+        )
+
+    def guards(self) -> Guards:
+        return self._snapshot.freeze()
+
+    def run(self) -> Any:
+        """Makes the launches, which gives memory to the function's arrays. Returns or raises as it did."""
+        boundary = self._boundary
+        supplies = list(boundary.supplies.values())
+        with lock:
+            made = list(boundary.inside)
+            waiting = [node for node in made if is_placeholder(node.memory)]
+            kept = [_memory(node) for node in waiting]
+            launches = LaunchList(self._notes.steps, [supply.memory for supply in supplies], kept)
+            for node in boundary.written:
+                writes.writable(node)
+            boundary.written.clear()  # a generator that was seeded inside still refers to the boundary
+            memories = launches.table(fill(supplies))
+            launches.run(memories)
+            for node, slot in zip(waiting, launches.results, strict=True):
+                node.settle(memories[slot])
+            for node in made:
+                node.recorded = False
+            evaluate([node for node in made if node.held and _reads_exposed(node)])
+        if self._error is None:
+            return self._result
+        try:
+            raise self._error
+        finally:
+            self._error = self._notes.refused_read = (
+                None  # or the traceback's arrays would wait for the collector
+            )
+
+    def undo(self) -> None:
+        """Instead of `run`, for a trace that has a recording: takes back what the function has stored."""
+        snapshot = self._snapshot
+        for number in self.changes:
+            guard = snapshot.guards[number]
+            put(guard, snapshot.values[guard.parent], snapshot.values[number])
+
+
+def _definition(function: Any) -> Line:
+    """Where the function begins, or else the line that calls it."""
+    function = inspect.unwrap(function)
+    for each in (function, type(function).__call__):
+        if code := getattr(each, "__code__", None):
+            return Line(code.co_filename, code.co_firstlineno)
+    frame, _ = recorder.users_frame()
+    return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def _reads_exposed(node: Node) -> bool:
     """Such a node was left pending only for the sake of the recording."""
     flat = flatten([node])
     return flat is not None and any(type(item) is Node and item.exposed for item in flat.items)
-
-
-def _run(
-    function: Callable[..., Any], call: Arguments, stand_ins: Sequence[Array]
-) -> tuple[list[Any], _trees.Structure]:
-    leaves, structure = _trees.flatten(call)
-    numbers: dict[int, int] = {}
-    args, kwargs = structure.build(
-        stand_ins[numbers.setdefault(id(leaf), len(numbers))] if signature.is_array(leaf) else leaf
-        for leaf in leaves
-    )
-    before = dict(signature.named_leaves(args, kwargs))
-    results, structure = _trees.flatten(function(*args, **kwargs))
-
-    returned = {id(leaf) for leaf in results}
-    for name, leaf in signature.named_leaves(args, kwargs):
-        if type(leaf) is Array and leaf is not before.get(name) and id(leaf) not in returned:
-            message = (
-                f"fs.jit: the function put a new array in {name}, which its caller will not see. "
-                "Return it, or write into the old one with x[...] = value."
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=6)
-            break
-    return results, structure
-
-
-def _refuse_hidden_arrays(leaves: Sequence[Any], boundary: Boundary) -> None:
-    for leaf in leaves:
-        for value in _trees.held_by(leaf):
-            if type(value) is Array and base_of(value._value) in boundary.inside:
-                cls, attributes = type(leaf).__name__, getattr(leaf, "__dict__", {}).items()
-                place = next((f"in {cls}.{name}" for name, x in attributes if x is value), f"inside a {cls}")
-                raise TypeError(
-                    f"fs.jit: the result holds an array {place}, where a replay "
-                    "cannot put a new one. Use a tuple, a dict or a dataclass, or fs.tree.register."
-                )
-
-
-def _outputs(
-    leaves: Sequence[Any], stand_ins: Sequence[Array], owners: Sequence[Array]
-) -> tuple[list[Output], list[Node]]:
-    """How to make each leaf of the result, and the nodes that are new at every run."""
-    known = {id(x): Output(Source.ARGUMENT, number) for number, x in enumerate(stand_ins)}
-    arguments = {id(owner): number for number, owner in enumerate(owners)}
-    fresh: dict[Node, int] = {}
-    outputs: list[Output] = []
-    for leaf in leaves:
-        if id(leaf) in known:
-            outputs.append(known[id(leaf)])
-        elif type(leaf) is not Array or not is_placeholder(base_of(leaf._value).memory):
-            outputs.append(Output(Source.CONSTANT, leaf))
-        else:
-            view = as_view(leaf._value)
-            layout = (view.shape, view.strides, view.offset) if type(leaf._value) is View else None
-            if id(owner_of(leaf)) in arguments:
-                outputs.append(Output(Source.ARGUMENT, arguments[id(owner_of(leaf))], layout, leaf._mode))
-            else:
-                outputs.append(
-                    Output(Source.RESULT, fresh.setdefault(view.base, len(fresh)), layout, leaf._mode)
-                )
-            known[id(leaf)] = Output(Source.EARLIER, len(outputs) - 1)
-    return outputs, list(fresh)
 
 
 def _memory(node: Node) -> Memory:

@@ -12,11 +12,11 @@ from fusile._array import Array, creation, transfer
 from fusile._array.joining import concat
 from fusile._array.searching import searchsorted
 from fusile._array.ufuncs import abs, isnan, sqrt
-from fusile._fusion import boundary
 from fusile._numpy.contractions import vecdot
 from fusile._numpy.dtypes import finfo, inexact_type, result_type
 from fusile._numpy.padding import pad
 from fusile._numpy.pointwise import choose_by, clip, select
+from fusile._runtime import recorder
 
 __all__ = ["interp", "polyfit", "vander"]
 
@@ -100,7 +100,7 @@ def polyfit(
     if full:
         return fit, squares if len(x) > terms and rank == terms else squares[:0], rank, singular_values, rcond
 
-    if boundary.current() is None and transfer.to_numpy(rank) < terms:
+    if not recorder.is_inside_jit() and transfer.to_numpy(rank) < terms:
         message = f"polyfit: the points barely determine a degree of {deg}. Lower it, or center x."
         warnings.warn(message, RankWarning, stacklevel=2)
     if not cov:

@@ -7,7 +7,7 @@ so the list keeps none between runs, and runs on different streams cannot meet.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusile._runtime._native import Memory
@@ -51,7 +51,7 @@ class LaunchList:
             for engine, work, operands, reads, writes in noted
         ]
         self._rest = [*self.held, *[None] * len(self.made)]
-        self._untouched = [(slots[memory], memory.engine) for memory in results if memory not in used]
+        self._untouched = [(slots[m], m.engine) for m in results if m not in used and slots[m] in self.made]
 
         users: dict[int, list[Step]] = {}
         for step in self.steps:
@@ -71,8 +71,8 @@ class LaunchList:
             memories[slot] = engine.allocate(self.sizes[slot])
         return memories
 
-    def run(self, memories: list[Any], keep: Collection[int] = ()) -> None:
-        """Launches one step after another, filling in the table. `keep` names temporaries to leave there."""
+    def run(self, memories: list[Any]) -> None:
+        """Launches one step after another, filling in the table."""
         sizes = self.sizes
         for engine, work, operands, reads, writes, first_uses, last_uses in self.steps:
             if work is None:
@@ -95,8 +95,7 @@ class LaunchList:
                     **work.options,
                 )
             for slot in last_uses:
-                if slot not in keep:
-                    memories[slot] = None
+                memories[slot] = None
 
 
 def _contents(memory: object) -> Any:

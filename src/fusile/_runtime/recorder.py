@@ -74,6 +74,7 @@ class Noted(NamedTuple):
 class Recorder:
     def __init__(self) -> None:
         self.steps: list[Noted] = []
+        self.refused_read: RuntimeError | None = None
 
     def note(
         self,
@@ -93,6 +94,7 @@ class Recorder:
 
 class _Local(threading.local):
     recorder: Recorder | None = None
+    runs_plain = False  #: a jitted function is running with no recording
 
 
 local = _Local()
@@ -118,15 +120,28 @@ def recording(recorder: Recorder | None) -> Iterator[None]:
         local.recorder = before
 
 
-def host_read_error(what: str) -> RuntimeError:
-    """Marks the innermost line that is not a library's."""
-    frame: FrameType = sys._getframe(1)
+def is_inside_jit() -> bool:
+    """Whether host reads are refused."""
+    return local.recorder is not None or local.runs_plain
+
+
+def users_frame() -> tuple[FrameType, int]:
+    """The innermost frame that is not a library's, and the `stacklevel` at which the caller finds it."""
+    frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("fusile", "numpy"):
-        frame = frame.f_back
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def host_read_error(what: str) -> RuntimeError:
+    frame, _ = users_frame()
     filename, lineno = frame.f_code.co_filename, frame.f_lineno
     line = linecache.getline(filename, lineno, frame.f_globals).strip()
-    return RuntimeError(
+    error = RuntimeError(
         f"{what} cannot be replayed, so it is not allowed inside fs.jit.\n"
         f'  File "{filename}", line {lineno}\n    {line}\n'
         "Return the array and read it outside, or keep the decision on the device with fs.where."
     )
+    if local.recorder:
+        local.recorder.refused_read = error
+    return error

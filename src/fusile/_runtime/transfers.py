@@ -46,7 +46,7 @@ def forbid_transfers() -> Iterator[None]:
 
 def may_read_back() -> bool:
     """Whether an implicit copy to the host would be allowed here."""
-    return not _forbidden.get() and not recorder.local.recorder
+    return not _forbidden.get() and not recorder.is_inside_jit()
 
 
 def implicit_transfer(what: str) -> None:
@@ -148,7 +148,7 @@ class _Landing:
 
 
 def _start_download(stream: Stream, memory: Memory, offset: int, nbytes: int) -> tuple[_Landing, Mark | None]:
-    if recorder.local.recorder:
+    if recorder.is_inside_jit():
         raise recorder.host_read_error("reading an array on the host")
     if offset < 0 or nbytes < 0 or (nbytes and offset + nbytes > memory.nbytes):
         raise ValueError(f"download: {nbytes} bytes at {offset} are not within {memory.nbytes} bytes")

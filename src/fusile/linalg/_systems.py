@@ -14,7 +14,7 @@ from fusile._array import arguments, creation, recording
 from fusile._array.array import Array
 from fusile._array.views import as_scalar
 from fusile._compiler import ops
-from fusile._fusion import boundary
+from fusile._runtime import recorder
 from fusile.linalg import _derivatives, _primitives
 from fusile.linalg._matrices import (
     adjoint,
@@ -105,7 +105,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     else:
         x = adjoint(vh) @ (fs.where(kept, 1 / s, 0)[:, None] * (adjoint(u) @ sides))
     rank = kept.sum(dtype=np.int32)
-    if m > n and (boundary.current() is not None or fs.to_numpy(rank) == n):
+    if m > n and (recorder.is_inside_jit() or fs.to_numpy(rank) == n):
         residuals = (abs(sides - a @ x) ** 2).sum(0)
     else:
         residuals = fs.empty_like(s, shape=0)
