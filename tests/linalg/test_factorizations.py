@@ -200,6 +200,41 @@ def test_only_opencl_uses_the_host_and_it_says_so(device, recwarn):
             assert not profile.transfers and not recwarn
 
 
+@pytest.mark.parametrize("order", [(0, 0, 1, 0), (1, 1, 0)])
+def test_a_jitted_function_meets_failures_as_the_plain_one_does(device, order):
+    state = {"fallbacks": 0, "factor": fs.eye(2)}
+
+    def factor(a):
+        try:
+            state["factor"] = linalg.cholesky(a)
+        except linalg.LinAlgError:
+            state["fallbacks"] += 1
+            state["factor"] = linalg.cholesky(a + 2 * fs.eye(2))
+        return fs.grad(linalg.det)(a), linalg.lstsq(fs.concat([a, a]), fs.arange(4.0))[1]
+
+    jitted, matrices = fs.jit(factor), [np.array([[2.0, 1], [1, 2]]), np.array([[0.0, 0], [0, -1]])]
+    for which in order:
+        a = matrices[which]
+        slope, residuals = jitted(fs.asarray(a))
+        assert_close(state["factor"], np.linalg.cholesky(a + 2 * which * np.eye(2)))
+        assert_close(slope, [[a[1, 1], -a[1, 0]], [-a[0, 1], a[0, 0]]])
+        assert_close(residuals, np.linalg.lstsq(np.vstack([a, a]), np.arange(4.0))[1])
+    assert state["fallbacks"] == sum(order)
+
+
+def test_a_jitted_function_with_effects_raises_at_the_call(device):
+    @fs.jit
+    def count_and_invert(count, a):
+        count += 1
+        linalg.inv(a)
+
+    count = fs.zeros(1)
+    for _ in range(2):
+        with pytest.raises(linalg.LinAlgError, match="Singular"):
+            count_and_invert(count, fs.ones((2, 2)))
+    assert count.tolist() == [2]
+
+
 def test_replay(device):
     @fs.jit
     def step(a, b):

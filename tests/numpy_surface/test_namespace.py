@@ -69,6 +69,24 @@ def test_a_write_that_numpy_would_pass_on_is_refused(device):
     assert z.tolist() == [1 + 2j, 3j]
 
 
+def test_a_part_follows_the_writes_of_kernels_and_replays(device):
+    @fs.kernel
+    def turn(z):
+        z[fs.simt.global_id()] *= 1j
+
+    @fs.jit
+    def double(z):
+        z *= 2
+
+    z = fs.asarray([1 + 2j, 3j])
+    part = z.imag
+    turn(z, size=2)
+    assert part.tolist() == [1, 0]
+    for expected in 2, 4, 8:
+        double(z)
+        assert part.tolist() == [expected, 0]
+
+
 def test_parts_of_a_lasting_array_leave_nothing_behind(device):
     z, before = fs.ones(3, complex), len(mirrors.live)
     assert {z.real.dtype for _ in range(100)} == {fs.float64}

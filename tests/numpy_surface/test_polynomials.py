@@ -64,3 +64,5 @@ def test_a_fit_can_be_replayed(device):
     slope = fs.jit(lambda x, y: fs.polyfit(x, y, 1)[0])
     x = fs.arange(5.0)
     assert [float(slope(x, a * x + 1)) for a in (2, 3, 4)] == pytest.approx([2, 3, 4])
+    with pytest.warns(np.exceptions.RankWarning):
+        slope(0 * x + 1, x)

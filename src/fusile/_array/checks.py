@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusile._array import arguments, recording
+from numpy.linalg import LinAlgError
+
+from fusile._array import arguments, recording, transfer
 from fusile._array.array import SCALARS, Array, own
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
 from fusile._fusion.evaluation import pending_check
+from fusile._runtime import recorder
 
 
 def unless(wrong: Array, error: type[Exception], message: str, x: Array) -> Array:
@@ -21,6 +24,25 @@ def unless(wrong: Array, error: type[Exception], message: str, x: Array) -> Arra
     if recording.is_tracked(x):
         recording.record(result, [x], recording.pass_through)
     return result
+
+
+def wait_for_success(results: Sequence[Array]) -> None:
+    """Raises their `LinAlgError` here, since programs catch it around the call.
+
+    A recording cannot wait. It goes on as if all were well, and `fs.jit` finds out after the launches.
+    """
+    if notes := recorder.local.recorder:
+        notes.assumes_success = True
+    transfer.synchronize(results)
+
+
+def has_full_rank(name: str, rank: Array, full: int) -> bool:
+    """Waits to find out. A lower rank takes the way of a failure, which `fs.jit` knows how to handle."""
+    try:
+        wait_for_success([unless(rank != full, LinAlgError, f"{name}: the matrix lacks full rank", rank)])
+    except LinAlgError:
+        return False
+    return True
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from fusile._jit import placement
 from fusile._jit._guarding import check
 from fusile._jit.arguments import Replaced, Uploaded
 from fusile._jit.guards import Guards
-from fusile._jit.recording import MISFIT, Recording
+from fusile._jit.recording import FAILED, MISFIT, Recording
 from fusile._jit.snapshot import Unreplayable
 from fusile._jit.tracing import Trace
 from fusile._runtime import recorder
@@ -80,11 +80,13 @@ class Jitted:
                 result = recording.replay(values)
                 if result is not MISFIT:
                     variants.replays += 1
-                    return result
+                    return _run_plain(*roots[:3]) if result is FAILED else result
 
         uploaded = Uploaded(args, kwargs)
         try:
-            return uploaded.restore(variants.call((roots[0], uploaded.args, uploaded.kwargs, *roots[3:])))
+            roots = roots[0], uploaded.args, uploaded.kwargs, *roots[3:]
+            result = variants.call(roots)
+            return uploaded.restore(_run_plain(*roots[:3]) if result is FAILED else result)
         finally:
             uploaded.write_back()
 
@@ -156,7 +158,7 @@ class Variants:
         else:
             self._keep(Variant(guards.without(trace.changes), None), doubtful)
             self._warn_of_refusal(refusal)
-        return result
+        return FAILED if trace.has_failed() else result
 
     def _record_for_copies(self, roots: tuple[Any, ...], slices: list[Any]) -> bool:
         """Records with stand-ins for slices among the arguments, and undoes it. Says whether there were any.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusile._array import assignment, mirrors
 from fusile._array import recording as autodiff
 from fusile._array.array import Array, own
 from fusile._dtypes import DType
@@ -18,13 +19,15 @@ from fusile._fusion.layout import Shape
 from fusile._jit._guarding import locate
 from fusile._jit.outputs import Outputs
 from fusile._jit.placement import Placement
-from fusile._runtime import Memory
+from fusile._runtime import Memory, wait
 from fusile._runtime.faults import pass_marks
 from fusile._runtime.graphs import graphs_for
 from fusile._runtime.launch_list import LaunchList
 
 #: What a replay gives if its inputs lie so that it cannot run.
 MISFIT: Any = object()
+#: What a run gives if `linalg` has failed in it. The function may catch that, so it must run plain instead.
+FAILED: Any = object()
 
 
 class Result(NamedTuple):
@@ -46,6 +49,7 @@ class Recording:
         supplies: list[Supply],
         results: list[Result],
         outputs: Outputs,
+        assumes_success: bool,
     ) -> None:
         self._launches = launches
         self._inputs = inputs
@@ -53,6 +57,7 @@ class Recording:
         self._supplies = supplies
         self._results = results
         self._outputs = outputs
+        self._assumes_success = assumes_success
         self._graphs = graphs_for(launches)
 
     def replay(self, values: list[Any]) -> Any:
@@ -85,8 +90,17 @@ class Recording:
             for number, copy in copies.items():
                 if number in placement.written:
                     writes.write(as_view(values[inputs[number]]._value), copy)
+        if mirrors.live:
+            for number in placement.written:
+                assignment.refresh_mirrors(base_of(values[inputs[number]]._value))
+        if self._assumes_success and has_failed(self):
+            return FAILED
         results = [own(stored(memories[slot], dtype, shape)) for slot, dtype, shape in self._results]
         return self._outputs.build(values, results)
+
+    def has_effects(self) -> bool:
+        """Whether its launches change an array or a generator, which cannot be taken back."""
+        return bool(self._placement.written or self._supplies)
 
     def slices(self, values: list[Any]) -> list[Array]:
         """The inputs that a recording made for small copies of them would serve at any offset."""
@@ -100,6 +114,21 @@ class Recording:
         found = locate(values, self._inputs)
         assert found is not None
         return found
+
+
+def has_failed(recording: Recording | None) -> bool:
+    """Waits for a run of `linalg`'s routines. Their error stands if the function cannot be run again."""
+    try:
+        wait()
+    except np.linalg.LinAlgError as error:
+        if recording and not recording.has_effects():
+            return True
+        error.add_note(
+            "fs.jit found this after the function had ended, and cannot run one with effects a second time. "
+            "To handle the case inside the function, remove fs.jit."
+        )
+        raise
+    return False
 
 
 def fill(supplies: Sequence[Supply]) -> list[Memory]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusile import _dtypes as dt
+from fusile._array import assignment
 from fusile._array.recording import refuse_tracked
 from fusile._fusion import writes
 from fusile._fusion._warm import flatten
@@ -18,7 +19,7 @@ from fusile._jit.following import Follower
 from fusile._jit.guards import Guards, Line
 from fusile._jit.outputs import Description
 from fusile._jit.placement import Placement
-from fusile._jit.recording import Recording, Result, fill
+from fusile._jit.recording import Recording, Result, fill, has_failed
 from fusile._jit.snapshot import Snapshot, Unreplayable, put
 from fusile._runtime import Memory, recorder
 from fusile._runtime.launch_list import LaunchList
@@ -104,7 +105,9 @@ class Trace:
             Result(slot, n.dtype, n.shape)
             for slot, n in zip(launches.results, description.results, strict=True)
         ]
-        self.recording = Recording(launches, inputs, placement, supplies, made, description.outputs)
+        self.recording = Recording(
+            launches, inputs, placement, supplies, made, description.outputs, self._notes.assumes_success
+        )
 
     def makes_state(self) -> bool:
         """Whether the call has added an attribute or filled an empty place, as only a first call does."""
@@ -127,7 +130,8 @@ class Trace:
             waiting = [node for node in made if is_placeholder(node.memory)]
             kept = [_memory(node) for node in waiting]
             launches = LaunchList(self._notes.steps, [supply.memory for supply in supplies], kept)
-            for node in boundary.written:
+            written = list(boundary.written)
+            for node in written:
                 writes.writable(node)
             boundary.written.clear()  # a generator that was seeded inside still refers to the boundary
             memories = launches.table(fill(supplies))
@@ -137,6 +141,8 @@ class Trace:
             for node in made:
                 node.recorded = False
             evaluate([node for node in made if node.held and _reads_exposed(node)])
+        for node in written:
+            assignment.refresh_mirrors(node)
         if self._error is None:
             return self._result
         try:
@@ -146,8 +152,15 @@ class Trace:
                 None  # or the traceback's arrays would wait for the collector
             )
 
+    def has_failed(self) -> bool:
+        """After `run`, whether the function must run plain instead. Its stores are then taken back."""
+        failed = self._notes.assumes_success and has_failed(self.recording)
+        if failed:
+            self.undo()
+        return failed
+
     def undo(self) -> None:
-        """Instead of `run`, for a trace that has a recording: takes back what the function has stored."""
+        """For a trace that has a recording: takes back what the function has stored."""
         snapshot = self._snapshot
         for number in self.changes:
             guard = snapshot.guards[number]

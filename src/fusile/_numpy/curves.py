@@ -8,7 +8,7 @@ from typing import Any
 from numpy.exceptions import RankWarning
 
 from fusile import _dtypes as dt
-from fusile._array import Array, creation, transfer
+from fusile._array import Array, checks, creation
 from fusile._array.joining import concat
 from fusile._array.searching import searchsorted
 from fusile._array.ufuncs import abs, isnan, sqrt
@@ -16,7 +16,6 @@ from fusile._numpy.contractions import vecdot
 from fusile._numpy.dtypes import finfo, inexact_type, result_type
 from fusile._numpy.padding import pad
 from fusile._numpy.pointwise import choose_by, clip, select
-from fusile._runtime import recorder
 
 __all__ = ["interp", "polyfit", "vander"]
 
@@ -97,10 +96,11 @@ def polyfit(
     solution = scaled / lengths[:, None]
     fit = solution.reshape(terms, *y.shape[1:])
     squares = (abs(sides - powers @ solution) ** 2).sum(0)
+    is_determined = checks.has_full_rank("polyfit", rank, terms)
     if full:
-        return fit, squares if len(x) > terms and rank == terms else squares[:0], rank, singular_values, rcond
+        return fit, squares if len(x) > terms and is_determined else squares[:0], rank, singular_values, rcond
 
-    if not recorder.is_inside_jit() and transfer.to_numpy(rank) < terms:
+    if not is_determined:
         message = f"polyfit: the points barely determine a degree of {deg}. Lower it, or center x."
         warnings.warn(message, RankWarning, stacklevel=2)
     if not cov:

@@ -75,6 +75,7 @@ class Recorder:
     def __init__(self) -> None:
         self.steps: list[Noted] = []
         self.refused_read: RuntimeError | None = None
+        self.assumes_success = False  #: the function went on without learning whether `linalg` had failed
 
     def note(
         self,

@@ -11,7 +11,7 @@ from types import ModuleType
 
 import fusile as fs
 from fusile import _dtypes as dt
-from fusile._array import recording
+from fusile._array import checks, recording
 from fusile._array.array import Array
 from fusile.linalg import _cuda, _derivatives, _host
 from fusile.linalg._matrices import complex_of, identity
@@ -109,5 +109,5 @@ def _run(name: str, operands: list[Array], *options: int, can_fail: bool = True)
     plain = [recording.detached(x) if recording.is_tracked(x) else x for x in operands]
     results: list[Array] = getattr(library, name)(*plain, *options)
     if can_fail:
-        fs.synchronize(results)  # programs catch LinAlgError around the call, so it is raised there
+        checks.wait_for_success(results)
     return results

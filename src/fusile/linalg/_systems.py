@@ -10,11 +10,10 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 import fusile as fs
-from fusile._array import arguments, creation, recording
+from fusile._array import arguments, checks, creation, recording
 from fusile._array.array import Array
 from fusile._array.views import as_scalar
 from fusile._compiler import ops
-from fusile._runtime import recorder
 from fusile.linalg import _derivatives, _primitives
 from fusile.linalg._matrices import (
     adjoint,
@@ -89,8 +88,7 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNS
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
     """The least x that minimizes `norm(b - a @ x)`, the squared residuals, the rank and the singular values.
 
-    The residuals are empty unless `a` is tall and of full rank, so for a tall one this waits for the device.
-    Inside `fs.jit` it cannot, and a tall one always has residuals.
+    The residuals are empty unless `a` is tall and of full rank.
     """
     a, b = _promoted("lstsq", a, b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
@@ -105,7 +103,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     else:
         x = adjoint(vh) @ (fs.where(kept, 1 / s, 0)[:, None] * (adjoint(u) @ sides))
     rank = kept.sum(dtype=np.int32)
-    if m > n and (recorder.is_inside_jit() or fs.to_numpy(rank) == n):
+    if m > n and checks.has_full_rank("lstsq", rank, n):
         residuals = (abs(sides - a @ x) ** 2).sum(0)
     else:
         residuals = fs.empty_like(s, shape=0)
