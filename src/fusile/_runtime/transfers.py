@@ -148,8 +148,6 @@ class _Landing:
 
 
 def _start_download(stream: Stream, memory: Memory, offset: int, nbytes: int) -> tuple[_Landing, Mark | None]:
-    if recorder.is_inside_jit():
-        raise recorder.host_read_error("reading an array on the host")
     if offset < 0 or nbytes < 0 or (nbytes and offset + nbytes > memory.nbytes):
         raise ValueError(f"download: {nbytes} bytes at {offset} are not within {memory.nbytes} bytes")
     engine, handle = memory.engine, memory.handle
@@ -167,6 +165,8 @@ class Download:
     """A copy to the host, under way on the current stream."""
 
     def __init__(self, memory: Memory, offset: int, nbytes: int) -> None:
+        if recorder.is_inside_jit():
+            raise recorder.host_read_error("reading an array on the host")
         stream = current_stream()
         self._landing, mark = _start_download(stream, memory, offset, nbytes)
         checks = list(stream._ledger)
