@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any, Literal, TypeAlias
 
 from fusile import _dtypes as dt
@@ -64,7 +65,7 @@ def _dropped_write_error(details: Sequence[int]) -> KernelIndexError:
     return error
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Advance:
     """(start, index, extent, stride, site): `start` moved `index` steps along an axis."""
 
@@ -72,7 +73,7 @@ class Advance:
     name = "index"
     cost = 6
 
-    @property
+    @cached_property
     def check(self) -> FaultSite | None:
         return {"raise": _index_error, "drop": _dropped_write_error}.get(self.bounds)
 
@@ -93,6 +94,9 @@ class Advance:
                 b.fault(self.check, site, given, extent)
             found = found & inside
         return b.select(found, start + index.astype(start.dtype) * stride, NOWHERE)
+
+
+advance = cache(Advance)
 
 
 @dataclass(frozen=True)

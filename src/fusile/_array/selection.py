@@ -11,7 +11,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._algorithms import addressing
-from fusile._algorithms.addressing import Advance, Bounds, Gather
+from fusile._algorithms.addressing import Bounds, Gather, advance
 from fusile._algorithms.groups import position_type
 from fusile._array import arguments, creation, host_data, recording, scattering
 from fusile._array.array import Array, own
@@ -56,10 +56,11 @@ class Selection(NamedTuple):
 
     def checking(self, bounds: Bounds) -> Selection:
         """The same, with another rule for the indices that are checked."""
-        checked = ("raise", "drop")
-        return self._replace(
-            indices=[i._replace(bounds=bounds) if i.bounds in checked else i for i in self.indices]
-        )
+        indices = [
+            Index(axis, positions, bounds if rule in ("raise", "drop") else rule, distinct, site)
+            for axis, positions, rule, distinct, site in self.indices
+        ]
+        return Selection(indices, self.block, self.at, self.shape)
 
     def others(self, values: Shape) -> Shape:
         """The extents or strides of the axes that are not indexed."""
@@ -141,7 +142,7 @@ def starts(indices: Sequence[Index], shape: Shape, strides: Shape, offset: int, 
         value = positions._value
         block = arguments.broadcast("indexing", block, value.shape) if block else value.shape
         numbers = Constant(shape[axis], dtype), Constant(strides[axis], dtype), Constant(site, dt.int32)
-        op = Advance(bounds)
+        op = advance(bounds)
         start = (pending_check if op.check else pending)(
             value.engine, op, (start, value, *numbers), dtype, block
         )
