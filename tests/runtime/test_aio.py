@@ -68,6 +68,21 @@ def test_large_copies_convert_and_reuse_pinned_buffers(device):
     assert device._engine.staging.pinned_bytes <= 12 << 20
 
 
+@pytest.mark.parametrize("size", [4, LARGE])
+def test_an_upload_has_its_snapshot_when_the_call_returns(device, size):
+    async def main():
+        host, uploads = np.empty(size, np.float32), []
+        for value in range(3):
+            host[:] = value
+            uploads.append(fs.aio.asarray(host))
+        host[:] = -1
+        return await fs.aio.to_numpy(await asyncio.gather(*uploads))
+
+    fs.reclaim()
+    for _ in range(2):  # without pinned memory at hand, and with it
+        assert [np.unique(host).tolist() for host in asyncio.run(main())] == [[0], [1], [2]]
+
+
 def test_bad_arguments_raise_at_the_call(device):
     with pytest.raises(TypeError, match="cannot live on a device"):
         fs.aio.asarray(np.zeros(LARGE, "U1"))

@@ -51,16 +51,18 @@ class Ufunc:
             if len(operands) != op.arity + 1 or out is not None:
                 raise TypeError(f"{op.name} takes {op.arity} operand(s), not {len(operands)}")
             operands, out = operands[:-1], operands[-1]
-        if out is None and where is True:
-            return self._apply(operands, dtype, casting)
+        is_plain = dtype is None and casting == "same_kind"
+        if is_plain and out is None and where is True:
+            return elementwise.apply(op, *operands)
         target = out[0] if isinstance(out, tuple) and len(out) == 1 else out
         with lock:  # an operand may be `out`, and another thread's write to it meanwhile would be lost
-            return _store(op.name, target, self._apply(operands, dtype, casting), where, casting)
-
-    def _apply(self, operands: tuple[Any, ...], dtype: Any, casting: str) -> Array:
-        if dtype is None and casting == "same_kind":
-            return elementwise.apply(self._op, *operands)
-        return self._cast_and_apply(operands, None if dtype is None else dt.canonical(dtype), casting)
+            if is_plain:
+                result = elementwise.apply(op, *operands)
+            else:
+                result = self._cast_and_apply(
+                    operands, None if dtype is None else dt.canonical(dtype), casting
+                )
+            return _store(op.name, target, result, where, casting)
 
     def _cast_and_apply(self, operands: tuple[Any, ...], dtype: DType | None, casting: str) -> Array:
         op = self._op
