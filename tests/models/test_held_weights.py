@@ -116,6 +116,18 @@ def test_a_weight_in_a_container_is_a_parameter(hold, read, tmp_path):
     assert read(nn.load(tmp_path / "model", model).held).tolist() == [-2, -1]
 
 
+@pytest.mark.parametrize("name", ["deque", "namespace", "dataclass", "partial", "partial of a layer"])
+@pytest.mark.filterwarnings("error")
+def test_a_step_is_replayed_with_weights_in_a_container(name):
+    hold, read = REACHED[name]
+    model, optimizer = Holding(hold(fs.asarray([1.0, 2.0])), read), optim.SGD(1)
+    step = fs.jit(lambda model, state: optimizer.update(model, fs.grad(called)(model), state))
+    state = optimizer.init(model)
+    for _ in range(3):
+        model, state = step(model, state)
+    assert read(model.held).tolist() == [-8, -7]
+
+
 class Plain:
     def __init__(self, w):
         self.w = w
@@ -242,7 +254,8 @@ class Bound(nn.Module):
     ],
     ids=["own method", "layer's method", "closure", "default", "partial"],
 )
-@pytest.mark.parametrize("decorate", [identity], ids=["plain"])
+@pytest.mark.parametrize("decorate", [identity, fs.jit], ids=["plain", "jit"])
+@pytest.mark.filterwarnings("error")  # a step that cannot be replayed warns
 def test_a_function_follows_its_module_into_each_new_model(bind, decorate, tmp_path):
     first, optimizer, x = Bound(bind), optim.SGD(0.125), fs.ones((1, 1), fs.float32)
 
@@ -305,6 +318,7 @@ class Counting(nn.Module):
 
 
 @pytest.mark.parametrize("decorate", [identity, fs.jit], ids=["plain", "jit"])
+@pytest.mark.filterwarnings("ignore:fs.jit runs step plain")  # because of the Python number
 def test_a_rebound_buffer_is_kept(decorate, tmp_path):
     model, optimizer, x = nn.Chain(*[Counting()] * 2), optim.SGD(0), fs.ones(2)
     plain, state = nn.Chain(*[Counting()] * 2), optimizer.init(model)
@@ -345,3 +359,18 @@ def test_a_rebound_integer_array_is_kept_without_being_listed():
     model = Holding(fs.zeros(1, fs.int32))
     fs.grad(counted)(model), fs.vjp(counted, model)
     assert model.held.tolist() == [2]
+
+
+@pytest.mark.parametrize("call", [called, fs.grad(called)], ids=["forward", "gradient"])
+def test_a_replay_rebinds_the_buffer_of_its_argument(call):
+    class Ticking(Holding):
+        buffers = ("held",)
+
+        def __call__(self):
+            self.held = self.held + 1
+            return super().__call__()
+
+    model, step = Ticking(fs.zeros(2), identity), fs.jit(call)
+    for _ in range(4):
+        step(model)
+    assert model.held.tolist() == [4, 4]

@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
+from jit.jit_rig import counted
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusile as fs
@@ -166,14 +167,12 @@ def test_a_float32_step_needs_no_float64(device):
 @pytest.mark.parametrize("replay", [False, True])
 def test_training_settles_into_the_same_kernels_and_memory(replay):
     optimizer, model, x = optim.Adam(optim.linear_decay(0.05, 30, warmup=3)), Tied(), fs.asarray(X)
-    calls = []
 
     def clipped_step(model, state):
-        calls.append(None)
         value, grads = fs.value_and_grad(loss)(model, x)
         return value, *optimizer.update(model, optim.clip_by_global_norm(grads, 1), state)
 
-    run = fs.jit(clipped_step) if replay else clipped_step
+    run = counted(clipped_step) if replay else clipped_step
     first, model, state = run(model, optimizer.init(model))
     first = float(first)
     used = []
@@ -185,7 +184,7 @@ def test_training_settles_into_the_same_kernels_and_memory(replay):
         used.append(fs.memory_stats().used)
     assert profile.compiles == []
     assert used[2] <= used[1]
-    assert len(calls) == (1 if replay else 31)
+    assert not replay or run.runs == 1
     assert float(value) < first / 2
     assert model.first.weight is model.last.weight
     assert (fs.to_numpy(model.norm.running_mean) != 0).all()

@@ -5,7 +5,7 @@ Unlike a tree's, such a copy is exact: it has every attribute, and none of the u
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import CellType, FunctionType, MethodType, SimpleNamespace
@@ -44,6 +44,10 @@ def split(value: Any) -> Parts | None:
         return Parts([value.__func__, value.__self__], lambda parts: cls(*parts))
     if cls is FunctionType:
         return _split_function(value)
+    if cls is partial:
+        return Parts([value.func, value.args, value.keywords, vars(value)], _join_partial)
+    if cls is deque:
+        return Parts(list(value), partial(deque, maxlen=value.maxlen))
     if cls is CellType:
         return _split_object(value, base, [anatomy.CELL])
     if base in (object, SimpleNamespace) and (_trees.kind_of(cls) or not purity.is_ours(cls)):
@@ -74,6 +78,12 @@ def _split_function(function: FunctionType) -> Parts:
         return made
 
     return Parts([function.__defaults__, function.__closure__, function.__kwdefaults__, vars(function)], join)
+
+
+def _join_partial(parts: list[Any]) -> Any:
+    made: Any = partial(print)
+    made.__setstate__(tuple(parts))
+    return made
 
 
 def _split_object(value: Any, base: Any, slots: Sequence[Slot]) -> Parts:

@@ -129,10 +129,13 @@ def _split(module: Module) -> tuple[Iterable[Any], Any]:
     return attributes.values(), (tuple(attributes), module.training, module._frozen)
 
 
-def _join(cls: type, data: Any, values: list[Any]) -> Any:
-    names, *modes = data
+def _join(cls: Any, data: Any, values: list[Any]) -> Any:
+    names, training, frozen = data
     module: Any = object.__new__(cls)  # a constructor may check or convert what a gradient tree holds
-    vars(module).update(zip((*names, *_MODES), (*values, *modes), strict=True))
+    vars(module).update(zip(names, values, strict=True))
+    # Otherwise it has just the attributes of a new model, and so replays the same recording.
+    if training != cls.training or frozen != cls._frozen:
+        vars(module).update(training=training, _frozen=frozen)
     return module
 
 
