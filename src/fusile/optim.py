@@ -14,6 +14,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+
 import fusile as fs
 import fusile.nn  # ahead of its own module, or a thread that imports it takes their locks in the other order
 from fusile import Array, _stored_names, _trees, tree
@@ -252,11 +254,10 @@ class Adam(_Optimizer):
         beta1, beta2 = map(float, self.betas)
         mean = beta1 * slots["mean"] + (1 - beta1) * g
         size, old = (abs(g), slots["square"].real) if g.dtype.kind == "c" else (g, slots["square"])
-        root, square = _running_square(
-            old, size, beta2, 1 - beta2, float(fs.finfo(old.dtype).smallest_normal)
-        )
+        smallest = float(np.finfo(old.dtype).smallest_normal)
+        root, square = _running_square(old, size, beta2, 1 - beta2, smallest)
         p = p - unbiased_rate * (mean / (root * unbias + float(self.eps)))
-        return p, {"mean": mean, "square": square.astype(g.dtype, copy=False)}
+        return p, {"mean": mean, "square": square if size is g else square.astype(g.dtype)}
 
 
 @fs.elementwise

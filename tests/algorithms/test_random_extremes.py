@@ -63,7 +63,7 @@ SHAPES = [
     (("beta", 1e26, 1e26), lambda x: (x - 0.5) * math.sqrt(8e26), stats.norm),
     (("beta", 2, 1e200), lambda x: x * 1e200, stats.gamma(2)),
     (("standard_t", 1e300), lambda x: x, stats.norm),
-    (("f", 4, 1e300), lambda x: 4 * x, stats.chi2(4)),
+    (("f", 4, 1e308), lambda x: 4 * x, stats.chi2(4)),
     (("pareto", 1e20), lambda x: x * 1e20, stats.expon),
     (("weibull", 1e10), lambda x: x**1e10, stats.expon),
     (("power", 1e10), lambda x: x**1e10, stats.uniform),

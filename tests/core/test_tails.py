@@ -12,6 +12,7 @@ from thinning import thin
 import fusile as fs
 
 WIDE = [1e-30, 1e-12, 0.3, 7.0, 1e12, 1e19, 1e30, 3e38]
+INSIDE = [-0.999999, -0.5, -1e-10, 0.0, 1e-30, 0.3, 0.9, 0.9999]
 STEEP = [-80.0, -20.0, -1e-6, 0.0, 0.3, 10.0, 40.0, 100.0]
 
 #: A function, the same in mpmath, and where they are compared.
@@ -23,6 +24,8 @@ FUNCTIONS = {
     "erf": (fs.erf, mp.erf, [-30.0, -8.0, -1e-6, 0.0, 0.3, 2.0, 5.0, 20.0]),
     "atan": (fs.atan, mp.atan, WIDE),
     "asinh": (fs.asinh, mp.asinh, WIDE),
+    "asin": (fs.asin, mp.asin, INSIDE),
+    "atanh": (fs.atanh, mp.atanh, INSIDE),
     "acosh": (fs.acosh, mp.acosh, [1.001, 1.5, 2.0, *WIDE[3:]]),
     "log10": (fs.log10, mp.log10, [1e-12, 1e-6, *WIDE[2:]]),
     "hypot": (lambda x: fs.hypot(x, 2), lambda x: mp.hypot(x, 2), WIDE),
@@ -109,6 +112,11 @@ def test_products_with_zeros_have_every_derivative(device, product, factors):
 def test_the_slope_of_a_product_outlives_its_underflow(device):
     x = np.float32([[1e-30, 1e-30], [1e30, 1e30]])
     assert_digits(fs.grad(lambda x: x.prod(1).sum())(fs.asarray(x)), x)
+
+
+def test_a_zero_in_a_running_product_wins_over_an_overflow(device):
+    slope = fs.grad(lambda x: fs.cumprod(x)[-1])(fs.asarray([0, 1e30, 1e30, 1e30, 0], fs.float32))
+    assert slope.tolist() == [0] * 5
 
 
 def test_the_slope_of_a_product_over_several_axes(device):

@@ -73,12 +73,12 @@ def log_poisson(b: Builder, k: Scalar, mean: Scalar, excess: Scalar) -> Scalar:
 
     Stirling's series is divided out first, since log k! and k log mean cancel to nothing when they are large.
     """
-    x, divisor = k + 1, b.constant(1, k.dtype)
+    x, divisor, unit = k + 1, b.constant(1, k.dtype), 1 / mean
     is_small = x < 8  # then it is moved up to where the series is accurate
     for step in range(8):
-        divisor = divisor * ((x + step) / mean)
+        divisor = divisor * ((x + step) * unit)
     shift = b.select(is_small, b.constant(9, k.dtype), 1)
     x, excess = k + shift, excess + shift
     series = _polynomial(1 / (x * x), [1 / 12, -1 / 360, 1 / 1260, -1 / 1680]) / x
-    rest = log(b, b.select(is_small, divisor, 1) / mean * b.sqrt(x / math.tau))
-    return excess - x * log1p(b, excess / mean) + rest - series
+    rest = log(b, b.select(is_small, divisor, 1) * unit * b.sqrt(x * (1 / math.tau)))
+    return excess - x * log1p(b, excess * unit) + rest - series

@@ -127,7 +127,8 @@ def _record(op_name: str, x: Array, result: Array, axis: int) -> None:
         raise TypeError(f"{op_name}.accumulate has no derivative. add, {', '.join(_PULLBACKS)} have one.")
 
     def pullback(g: Array, wanted: Any) -> list[Array]:
-        pulled = _PULLBACKS[op_name](*[views.moveaxis(each, axis, 0) for each in (g, *saved)])
+        wide = [elementwise.as_dtype(each, dt.widened(each.dtype)) for each in (g, *saved)]
+        pulled = _PULLBACKS[op_name](*[views.moveaxis(each, axis, 0) for each in wide])
         return [views.moveaxis(pulled, 0, axis)]
 
     recording.record(result, [x], pullback)
@@ -142,18 +143,23 @@ def _pull_through_links(g: Array, links: Array) -> Array:
     """Solves `h[i] = g[i] + links[i] * h[i + 1]` by doubling. Nothing divides, so zeros are fine."""
     total, distance = g.copy(), 1
     while distance < len(total):
-        total[:-distance] += elementwise.apply(ops.chain, total[distance:], links)
-        links, distance = links[:-distance] * links[distance:], 2 * distance
+        total[:-distance] += _times(total[distance:], links)
+        links, distance = _times(links[:-distance], links[distance:]), 2 * distance
     return total
 
 
+def _times(a: Array, b: Array) -> Array:
+    """A zero wins over a part of the product that has overflowed."""
+    return elementwise.apply(ops.chain_both, a, b)
+
+
 def _product(g: Array, x: Array, y: Array) -> Array:
-    return elementwise.apply(ops.chain, _pull_through_links(g, x[1:]), _after(1, y[:-1], 0))
+    return _times(_pull_through_links(g, x[1:]), _after(1, y[:-1], 0))
 
 
 def _log_sum(base: float) -> Callable[[Array, Array, Array], Array]:
     def share(part: Array, whole: Array) -> Array:
-        return elementwise.apply(ops.exp, elementwise.apply(ops.where, part == whole, 0, part - whole) * base)
+        return elementwise.apply(ops.exp, elementwise.apply(ops.lead, part, whole) * base)
 
     return lambda g, x, y: _pull_through_links(g, share(y[:-1], y[1:])) * share(x, y)
 

@@ -18,6 +18,8 @@ from fusile._wrappers import importable_name
 
 def stop_gradient(x: Any) -> Any:
     """The tree with the same values, which gradients treat as constants."""
+    if type(x) is Array:
+        return _untracked(x)
     return tree.map(lambda leaf: _untracked(leaf) if type(leaf) is Array else leaf, x)
 
 

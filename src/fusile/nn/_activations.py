@@ -17,6 +17,8 @@ _P = ParamSpec("_P")
 
 weighted = Ufunc(ops.chain, "`x1 * x2`, but 0 where `x1` is, even if `x2` is infinite.")
 _product = Ufunc(ops.chain_both, "`x1 * x2`, but 0 where either is.")
+lead = Ufunc(ops.lead, "`x1 - x2`, but 0 for equal infinities.")
+_gated = Ufunc(ops.gated, "`x1` times its gate `x2`.")
 _sigmoid = Ufunc(ops.sigmoid, "`1 / (1 + exp(-x))`.")
 _normal_cdf = Ufunc(ops.normal_cdf, "The chance that a standard normal number is below `x`.")
 
@@ -74,29 +76,19 @@ def gelu(x: Array, /, approximate: bool = False) -> Array:
     return _gated(x, _normal_cdf(x))
 
 
-def _gated(x: Array, gate: Array) -> Array:
-    """Far out the gate is exactly 0 or 1, and an infinite `x` times it, or times its slope, would be NaN."""
-    return fs.where(abs(x) > 1000, relu(x), x * gate)
-
-
 # Softmax. A logit of -inf gets no weight, and one of +inf gets all of it.
 
 
-def below(top: Array, x: Array) -> Array:
-    """x - top, for logits `x` of which `top` is the greatest."""
-    return fs.where(x == math.inf, 0, x - top)
-
-
 def unless_undefined(top: Array, total: Array, result: Array) -> Array:
-    """NaN for a row with several logits of +inf, which says nothing about their shares."""
-    return fs.where((top == math.inf) & (total > 1), math.nan, result)
+    """NaN for a row whose greatest logits tie at an infinity, which says nothing about their shares."""
+    return fs.where((abs(top) == math.inf) & (total > 1), math.nan, result)
 
 
 @_in_float32
 def log_softmax(x: Array, /, axis: int = -1) -> Array:
     """The logarithm of `softmax`, which keeps its digits where that rounds to 0 or to 1."""
     top = x.max(axis, keepdims=True)
-    shifted = below(top, x)
+    shifted = lead(x, top)
     # The greatest logit's weight of 1 would swallow small ones, so it is left out of the sum.
     is_top = shifted == 0
     ties = is_top.sum(axis, x.dtype, keepdims=True) - 1
@@ -113,7 +105,7 @@ def softmax(x: Any, /, axis: int = -1, where: Any = None) -> Array:
 def _weights(dtype: Any, x: Array, axis: int, where: Any) -> Array:
     x = widened(x) if where is None else fs.where(where, widened(x), -math.inf)
     top = fs.stop_gradient(x).max(axis, keepdims=True)
-    weights = fs.exp(below(top, x))
+    weights = fs.exp(lead(x, top))
     total = weights.sum(axis, keepdims=True)
     weights = weights * unless_undefined(top, total, 1 / total)  # one division for a row
     if where is not None:

@@ -36,8 +36,9 @@ def attention(q: Any, k: Any, v: Any, mask: Any = None, *, causal: bool = False)
     scores = _wide_scores(q, k) if dtype == fs.float16 else q @ k.mT
     allowed = None if mask is None else _checked(as_array(mask, q), scores.shape)
     if causal:
-        queries, keys = (fs.arange(-n, 0, dtype=fs.int32, device=q.device) for n in scores.shape[-2:])
-        earlier = keys <= queries[:, None]
+        queries, keys = scores.shape[-2:]
+        places = fs.arange(longest := max(queries, keys), dtype=fs.int32, device=q.device)
+        earlier = places[longest - keys :] <= places[longest - queries :, None]
         allowed = earlier if allowed is None else allowed & earlier
     return softmax_as(dtype, scores, -1, allowed) @ v
 
@@ -47,7 +48,6 @@ def _wide_scores(q: Array, k: Array) -> Array:
     wide = widened(fs.stop_gradient(q))
     size = 1 + 2 * abs(wide).sum(-1, keepdims=True)
     shrunk = (wide * (1 / size)).astype(q.dtype)
-    fs.eval(shrunk, size)  # in one kernel
     scores = (shrunk @ fs.stop_gradient(k).mT) * size
 
     # The rule of the plain product. Through the steps above, cotangents would grow by `size` and overflow.

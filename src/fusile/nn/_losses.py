@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import fusile as fs
 from fusile import Array
 from fusile._array.elementwise import abs_squared
-from fusile.nn._activations import below, log_softmax, softplus, unless_undefined, weighted
+from fusile.nn._activations import lead, log_softmax, softplus, unless_undefined, weighted
 from fusile.nn._magnitudes import mean, mean_square
 from fusile.nn._operands import as_array, as_floating, is_floating, widened
 
@@ -95,10 +95,10 @@ def _surprisal_forward(logits: Array, labels: Array) -> tuple[Array, tuple[Array
     x = widened(logits)
     top = fs.stop_gradient(x).max(-1, keepdims=True)
     # The label's own weight is kept apart: near 1, it would swallow the others, which are the whole loss.
-    others = fs.where(_one_hot(logits, labels), 0, fs.exp(below(top, x))).sum(-1, keepdims=True)
+    others = fs.where(_one_hot(logits, labels), 0, fs.exp(lead(x, top))).sum(-1, keepdims=True)
     chosen = widened(fs.take_along_axis(logits, labels[..., None], -1))
     fs.eval(chosen)  # or a loss that is read late would keep the logits alive
-    own = below(top, chosen)
+    own = lead(chosen, top)
     others = unless_undefined(top, others + fs.exp(own), others)
     losses = fs.log1p(others + fs.expm1(own)) - own
     return losses[..., 0], (logits, labels, top, others, others + fs.exp(own))
@@ -106,7 +106,7 @@ def _surprisal_forward(logits: Array, labels: Array) -> tuple[Array, tuple[Array
 
 def _surprisal_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, None]:
     logits, labels, top, others, total = saved
-    excess = fs.where(_one_hot(logits, labels), -others, fs.exp(below(top, widened(logits))))
+    excess = fs.where(_one_hot(logits, labels), -others, fs.exp(lead(widened(logits), top)))
     return weighted(g[..., None], excess * (1 / total)), None
 
 

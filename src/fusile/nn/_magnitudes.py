@@ -7,14 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
-
-import numpy as np
 
 import fusile as fs
 from fusile import Array
-from fusile._array.elementwise import abs_squared
+from fusile._array.elementwise import abs_squared, apply
+from fusile._compiler import ops
+from fusile._compiler.ops.floats import safe_sizes
 from fusile._integers import power_above
 from fusile.nn._operands import wide_dtype, widened
 
@@ -36,17 +34,15 @@ def mean_square(x: Array) -> Array:
 
 def scale_for_squares(x: Array, axes: _Axes, eps: float) -> Array:
     """For each line along `axes`, a factor, mostly 1, after which its squares and `eps` can be summed."""
-    least, greatest, step = _limits(x.dtype)
     size = abs(fs.stop_gradient(x)).max(axes, keepdims=True, initial=None if x.size else 0)
-    one = size.dtype.type(1)
-    return fs.where(size > greatest, 1 / step, one if eps >= least**2 else fs.where(size < least, step, one))
+    return apply(ops.safe_scale, size, math.sqrt(abs(eps)))
 
 
 def scaled_norm(arrays: Sequence[Array]) -> tuple[Array, Array]:
     """The Euclidean norm of all elements times a factor, mostly 1, and that factor. Each is read once."""
     dtype = wide_dtype(fs.result_type(*arrays))
     arrays = [x.astype(fs.result_type(x, fs.finfo(dtype).dtype), copy=False) for x in arrays]
-    least, _, step = _limits(dtype)
+    least, _, step = safe_sizes(fs.finfo(dtype).dtype)
 
     def squares(scaled: Callable[[Array], Array]) -> Array:
         first, *rest = [abs_squared(scaled(x)).sum() for x in arrays]
@@ -59,10 +55,3 @@ def scaled_norm(arrays: Sequence[Array]) -> tuple[Array, Array]:
     total = fs.where(is_large, shrunk, fs.where(is_small, grown, plain))
     scale = fs.where(is_large, 1 / step, fs.where(is_small, step, plain.dtype.type(1)))
     return fs.where(total == 0, 0, fs.sqrt(total)), scale  # the slope at 0 is 0, like that of `abs`
-
-
-@cache
-def _limits(dtype: Any) -> tuple[float, float, float]:
-    """The least and greatest sizes that are safe to square and sum, and a factor that brings others there."""
-    eighth = np.finfo(dtype).maxexp // 8
-    return 2.0 ** (-2 * eighth), 2.0 ** (3 * eighth), 2.0 ** (5 * eighth)

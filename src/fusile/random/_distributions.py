@@ -273,7 +273,10 @@ class Distributions:
     def f(self, dfnum: Any, dfden: Any, size: Size = None) -> Array:
         """Fisher's F."""
         dfnum, dfden = positive("f", "dfnum", dfnum), positive("f", "dfden", dfden)
-        return exp(_log_ratio(self._draws("f", size, dfnum, dfden), dfnum / 2, dfden / 2)) * (dfden / dfnum)
+        draw = self._draws("f", size, dfnum, dfden)
+        # More degrees of freedom than this change no digit of a draw, and could overflow the last quotient.
+        above, below = (fs.minimum(creation.operand("f", df, draw.engine), 1e40) for df in (dfnum, dfden))
+        return exp(_log_ratio(draw, above / 2, below / 2)) / above * below
 
     # Counts
 

@@ -117,6 +117,18 @@ def normal_cdf(b: Builder, x: Scalar) -> Scalar:
     return b.select(x < 0, tail, 1 - tail)
 
 
+def safe_sizes(dtype: dt.DType) -> tuple[float, float, float]:
+    """The least and greatest sizes that are safe to square and sum, and a factor that brings others there."""
+    eighth = np.finfo(dt.widened(dtype)).maxexp // 8
+    return 2.0 ** (-2 * eighth), 2.0 ** (3 * eighth), 2.0 ** (5 * eighth)
+
+
+def safe_scale(b: Builder, size: Scalar, floor: Scalar) -> Scalar:
+    least, greatest, step = safe_sizes(size.dtype)
+    grown = b.select((size < least) & (floor < least), step, b.constant(1, size.dtype))
+    return b.select(size > greatest, 1 / step, grown)
+
+
 def nextafter(b: Builder, x: Scalar, y: Scalar) -> Scalar:
     """Neighbouring floats of one sign have neighbouring bits, in half precision too."""
     bits = _bits(b, b.select(x == 0, b.copysign(x, y), x))

@@ -12,6 +12,9 @@ from fusile._compiler.op import chained
 _DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
 _DIGAMMA_SHIFT = 10
 
+#: Beyond this a gate is exactly 0 or 1. Its slope of 0 is left out, since times an infinity it would be NaN.
+_SATURATED = 1000
+
 
 def share(xp: Any, g: Any, wins: Any, ties: Any) -> Any:
     """What one operand of a maximum or a minimum gets."""
@@ -49,9 +52,12 @@ def asinh(xp: Any, x: Any) -> Any:
     return 1 / (xp.sqrt(1 + 1j * x) * xp.sqrt(1 - 1j * x) if x.dtype.kind == "c" else xp.hypot(x, 1))
 
 
-def lead(xp: Any, x: Any, y: Any) -> Any:
-    """x - y, where equal infinities tie."""
-    return xp.where(xp.isinf(x) & (x == y), 0, x - y)
+def gated_in_x(xp: Any, g: Any, x: Any, y: Any) -> Any:
+    return xp.where(abs(x) > _SATURATED, xp.where(x > 0, g, 0), xp.chain(g, y))
+
+
+def gated_in_gate(xp: Any, g: Any, x: Any) -> Any:
+    return xp.where(abs(x) > _SATURATED, 0, xp.chain(g, x))
 
 
 def normal_density(xp: Any, x: Any) -> Any:

@@ -280,14 +280,14 @@ tan = _function("tan", np.tan, complexes.mirrored(complexes.tanh), lambda out: 1
 sinh = _function("sinh", np.sinh, complexes.sinh, lambda xp, x: xp.cosh(x))
 cosh = _function("cosh", np.cosh, complexes.cosh, lambda xp, x: xp.sinh(x))
 tanh = _function("tanh", np.tanh, complexes.tanh, lambda xp, x, out: xp.tanh_slope(x, out))
-asin = _function("asin", np.arcsin, complexes.asin, lambda xp, x: 1 / xp.sqrt((1 - x) * (1 + x)))
-acos = _function("acos", np.arccos, complexes.acos, lambda xp, x: -1 / xp.sqrt((1 - x) * (1 + x)))
+asin = _function("asin", np.arcsin, complexes.asin, lambda xp, x: 1 / xp.sqrt(xp.one_minus_square(x)))
+acos = _function("acos", np.arccos, complexes.acos, lambda xp, x: -1 / xp.sqrt(xp.one_minus_square(x)))
 atan = _function(
     "atan", np.arctan, complexes.mirrored(complexes.atanh), lambda xp, x: slopes.asinh(xp, x) ** 2
 )
 asinh = _function("asinh", np.arcsinh, complexes.mirrored(complexes.asin), slopes.asinh)
 acosh = _function("acosh", np.arccosh, complexes.acosh, lambda xp, x: 1 / (xp.sqrt(x - 1) * xp.sqrt(x + 1)))
-atanh = _function("atanh", np.arctanh, complexes.atanh, lambda x: 1 / ((1 - x) * (1 + x)))
+atanh = _function("atanh", np.arctanh, complexes.atanh, lambda xp, x: 1 / xp.one_minus_square(x))
 atan2 = _function("atan2", np.arctan2, None, slopes.turn, lambda xp, x, y: -slopes.turn(xp, y, x))
 hypot = _op(
     "hypot",
@@ -301,16 +301,16 @@ logaddexp = _op(
     "logaddexp",
     np.logaddexp,
     {"f": floats.logaddexp},
-    lambda xp, x, y: xp.sigmoid(slopes.lead(xp, x, y)),
-    lambda xp, x, y: xp.sigmoid(slopes.lead(xp, y, x)),
+    lambda xp, x, y: xp.sigmoid(xp.lead(x, y)),
+    lambda xp, x, y: xp.sigmoid(xp.lead(y, x)),
     cost=45,
 )
 logaddexp2 = _op(
     "logaddexp2",
     np.logaddexp2,
     {"f": floats.logaddexp2},
-    lambda xp, x, y: xp.sigmoid(slopes.lead(xp, x, y) * _LN2),
-    lambda xp, x, y: xp.sigmoid(slopes.lead(xp, y, x) * _LN2),
+    lambda xp, x, y: xp.sigmoid(xp.lead(x, y) * _LN2),
+    lambda xp, x, y: xp.sigmoid(xp.lead(y, x) * _LN2),
     cost=45,
 )
 deg2rad = _op("deg2rad", np.deg2rad, {"f": lambda b, x: x * (math.pi / 180)}, lambda: math.pi / 180)
@@ -384,6 +384,9 @@ sigmoid_slope = _internal(
 tanh_slope = _internal(
     "tanh_slope", lambda x, y: 1 - y * y, {"fc": floats.tanh_slope}, None, lambda y: -2 * y, cost=15
 )
+one_minus_square = _internal(
+    "one_minus_square", lambda x: (1 - x) * (1 + x), {"fc": lambda b, x: (1 - x) * (1 + x)}, lambda x: -2 * x
+)
 #: The chance that a standard normal number is below `x`.
 normal_cdf = _op(
     "normal_cdf",
@@ -395,6 +398,22 @@ normal_cdf = _op(
     cost=25,
     public=False,
 )
+#: `x * y`, for a gate `y` that rises from 0 to 1 with `x`, at least as fast as the sigmoid.
+gated = _internal(
+    "gated",
+    lambda x, y: np.where(y == 0, 0, x * y),
+    {"fc": lambda b, x, y: b.chain(y, x)},
+    slopes.gated_in_x,
+    slopes.gated_in_gate,
+)
+#: `x - y`, where equal infinities tie.
+lead = _internal(
+    "lead",
+    lambda x, y: np.where(x == y, 0, x - y),
+    {"fc": lambda b, x, y: b.select(x == y, 0, x - y)},
+    _one,
+    lambda: -1,
+)
 #: `x / hypot(x, y)`, and 0 at the origin like the slope of `abs`.
 leg_ratio = _op(
     "leg_ratio",
@@ -405,5 +424,21 @@ leg_ratio = _op(
     typing=promotion.like(np.hypot),
     arity=2,
     cost=35,
+    public=False,
+)
+
+
+def _safe_scale(size: Any, floor: Any) -> Any:
+    least, greatest, step = floats.safe_sizes(size.dtype)
+    return np.where(size > greatest, 1 / step, np.where((size < least) & (floor < least), step, 1))
+
+
+#: A power of two, mostly 1, that brings the greater of two sizes to where squares can be summed.
+safe_scale = _op(
+    "safe_scale",
+    _safe_scale,
+    {"f": floats.safe_scale},
+    typing=promotion.like(np.hypot),
+    arity=2,
     public=False,
 )
