@@ -32,6 +32,7 @@ EXACT = {
         "chain",
         "chain_both",
         "one",
+        "safe_scale",
     ),
 }
 #: Which zero they give for 0.0 and -0.0 depends on NumPy's platform, or on its dtype.

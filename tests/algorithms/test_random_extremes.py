@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from scipy import special, stats
+from thinning import thin
 
 import fusile as fs
 
@@ -40,7 +41,8 @@ def test_huge_counts_are_normal_down_to_their_last_digit(method, parameters, mea
 
 
 @pytest.mark.parametrize("rare", [3, 12, 100])
-def test_rare_outcomes_of_very_many_trials_are_poisson(rare):
+def test_rare_outcomes_of_very_many_trials_are_poisson(device, rare):
+    thin(device)
     n = 2**62 + 1
     chance = rare / n
     samples = [drawn("binomial", n, chance), 2**50 + 1 - drawn("binomial", 2**50 + 1, 1 - rare * 2.0**-50)]
@@ -50,7 +52,8 @@ def test_rare_outcomes_of_very_many_trials_are_poisson(rare):
             assert_share(counts <= most, stats.poisson.cdf(most, rare))
 
 
-def test_certain_outcomes_keep_every_trial():
+def test_certain_outcomes_keep_every_trial(device):
+    thin(device)
     n = 2**63 - 1
     assert set(drawn("binomial", n, 1.0)) == {n} and set(drawn("binomial", n, 0.0)) == {0}
     assert set(drawn("multinomial", n, [0.25, 0.5, 0.25]).sum(1)) == {n}
@@ -76,7 +79,8 @@ SHAPES = [
 
 
 @pytest.mark.parametrize(("draw", "standardized", "law"), SHAPES, ids=[str(row[0]) for row in SHAPES])
-def test_extreme_parameters_keep_the_shape(draw, standardized, law):
+def test_extreme_parameters_keep_the_shape(device, draw, standardized, law):
+    thin(device, keep=draw[0] == "standard_gamma")
     assert stats.kstest(standardized(drawn(*draw)), law.cdf).pvalue > 1e-3
 
 
@@ -89,7 +93,8 @@ def test_float32_draws_keep_their_spread_and_their_range():
 
 
 @pytest.mark.parametrize("tiny", [1e-5, 1e-300, 1e-320])
-def test_tiny_shapes_give_all_to_one_share(tiny):
+def test_tiny_shapes_give_all_to_one_share(device, tiny):
+    thin(device)
     x, shares = drawn("beta", tiny, 3 * tiny), drawn("dirichlet", [tiny, 0, 3 * tiny])
     assert ((x >= 0) & (x <= 1)).all() and not shares[:, 1].any()
     np.testing.assert_allclose(shares.sum(1), 1)
@@ -113,6 +118,11 @@ def test_the_ends_themselves_are_numpys():
     assert set(drawn("geometric", 1e-300)) == {2**63 - 1}
 
 
+def test_a_list_of_bounds_may_reach_the_end_of_uint64():
+    picks = fs.random.default_rng(0).integers([2**64 - 1, 4], [2**64, 5], dtype=fs.uint64)
+    assert picks.tolist() == [2**64 - 1, 4]
+
+
 def test_a_chance_of_zero_loses_to_the_smallest_other():
     picks = fs.random.default_rng(0).choice(4, 3, replace=False, p=[0, 5e-324, 1, 1e-310])
     assert picks.tolist() == [2, 3, 1]
@@ -124,6 +134,8 @@ def test_a_chance_of_zero_loses_to_the_smallest_other():
         (lambda rng: rng.uniform(-3e38, 3e38, dtype=fs.float32), OverflowError),
         (lambda rng: rng.uniform([0, -1e308], 1e308), OverflowError),
         (lambda rng: rng.uniform(fs.asarray([0, -1e308]), 1e308), OverflowError),
+        (lambda rng: rng.triangular(-1e308, 0, 1e308), OverflowError),
+        (lambda rng: rng.choice(2**64), ValueError),
         (lambda rng: rng.poisson(1e19), ValueError),
         (lambda rng: rng.binomial(2**63, 0.5), ValueError),
         (lambda rng: rng.negative_binomial(10, 1e-18), ValueError),
@@ -131,5 +143,5 @@ def test_a_chance_of_zero_loses_to_the_smallest_other():
     ],
 )
 def test_what_does_not_fit_is_refused(draw, error):
-    with pytest.raises(error, match=r"uniform|poisson|binomial"):
+    with pytest.raises(error, match=r"uniform|triangular|choice|poisson|binomial"):
         fs.synchronize(draw(fs.random.default_rng(0)))

@@ -359,6 +359,19 @@ def test_a_tangent_is_never_dropped_in_silence(device):
     assert tangent.tolist() == [0, 2]
 
 
+def test_a_cotangent_is_never_lost_inside_a_plain_object(device):
+    class Box:
+        def __init__(self, x):
+            self.x = x
+
+    x, boxed = fs.ones(2), fs.custom_vjp(lambda x: Box(2 * x))
+    boxed.defvjp(lambda x: (Box(2 * x), None), lambda _, g: (2 * g.x,))
+    with pytest.raises(TypeError, match="is a Box that holds an array"):
+        fs.grad(lambda x: boxed(x).x.sum())(x)
+    with pytest.raises(TypeError, match="is a Box that holds an array"):
+        fs.vjp(Box, x)[1](Box(x))
+
+
 def rewritten_between_uses(w, weights):
     total, w = 0, w.copy()
     for weight in weights:

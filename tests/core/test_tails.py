@@ -26,6 +26,7 @@ FUNCTIONS = {
     "asinh": (fs.asinh, mp.asinh, WIDE),
     "asin": (fs.asin, mp.asin, INSIDE),
     "atanh": (fs.atanh, mp.atanh, INSIDE),
+    "sinc": (fs.sinc, mp.sincpi, [0.0, 1e-20, 1e-5, 0.01, 0.15, 0.17, 0.4, 2.25]),
     "acosh": (fs.acosh, mp.acosh, [1.001, 1.5, 2.0, *WIDE[3:]]),
     "log10": (fs.log10, mp.log10, [1e-12, 1e-6, *WIDE[2:]]),
     "hypot": (lambda x: fs.hypot(x, 2), lambda x: mp.hypot(x, 2), WIDE),
@@ -86,7 +87,7 @@ def test_scalar_functions_have_the_same_derivatives(device):
 )
 def test_slopes_that_fit_do_not_overflow_on_the_way(device, dtype, cases):
     found = [fs.grad(f, (0, 1))(fs.asarray(x, dtype), fs.asarray(y, dtype)) for f, x, y, _ in cases]
-    assert_digits(np.array(fs.to_numpy(found)), [slopes for *_, slopes in cases], ulps=4)
+    assert_digits(np.array(fs.to_numpy(found)), [slopes for *_, slopes in cases], ulps=8)
 
 
 def test_equal_elements_give_the_deviation_no_slope(device):

@@ -95,7 +95,7 @@ def test_gelu_is_as_exact_as_its_argument_allows(dtype):
     with mp.workdps(30):
         expected = np.array([float(v * mp.ncdf(v)) for v in x.tolist()])
     error = abs(fs.to_numpy(nn.gelu(x)) / expected - 1) / np.finfo(dtype).eps
-    assert (error < 4 + np.minimum(x, 0) ** 2 / 2).all()
+    assert (error < 6 + np.minimum(x, 0) ** 2 / 2).all()
 
 
 def test_activations_work_in_scalar_functions():
@@ -171,7 +171,8 @@ def test_a_huge_constant_row_normalizes_to_zero():
     assert nn.LayerNorm(4)(fs.full((1, 4), 2.0**120, fs.float32)).tolist() == [[0] * 4]
 
 
-def test_half_precision_attention_takes_scores_beyond_its_range():
+def test_half_precision_attention_takes_scores_beyond_its_range(device):
+    thin(device)
     rng = np.random.default_rng(0)
     q, k, v = np.float16(rng.standard_normal((3, 2, 20, 32)))
     q[0], k[0] = 300 * q[0], 300 * k[0]

@@ -199,7 +199,7 @@ def test_a_weight_out_of_reach_is_refused_with_its_path(hide, tmp_path):
 
 def test_what_is_hidden_outside_a_module_is_refused_where_it_would_be_missed(monkeypatch):
     layer = nn.Dense(2, 2)
-    with pytest.raises(TypeError, match="grad: the argument is a Plain that holds an array"):
+    with pytest.raises(TypeError, match="grad: the value is a Plain that holds an array"):
         fs.grad(lambda p: p.w.sum())(Plain(fs.ones(2)))
     for use in (fs.cpu, nn.inference_mode, fs.grad(lambda p: p["w"].sum())):
         with pytest.raises(TypeError, match=r"'f' is .*lambda.*holds a Dense"):

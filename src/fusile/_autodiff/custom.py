@@ -81,7 +81,9 @@ class custom_vjp:
         starts = {tape: len(tape.records) for tape in outer}
         result, residuals = fwd(*hidden)
         lent.give_back()
-        leaves, layout = _trees.flatten(result)
+        made = _trees.walk(result)
+        _trees.refuse_hidden(f"the result of {self._name}", made, _trees.Use.GRADIENT)
+        leaves, layout = made.leaves, made.structure
         if not all(
             tape in starts and _follow_from(tree.leaves(hidden), leaves, tape, starts[tape])
             for tape in recording.tapes_of(leaves)

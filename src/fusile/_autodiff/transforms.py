@@ -101,6 +101,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     outputs, structure = _trees.flatten(forward.value)
 
     def pullback(cotangent: Any) -> Any:
+        _trees.refuse_hidden("vjp's pullback", _trees.walk(cotangent), _trees.Use.GRADIENT)
         given = zip(structure.pick(cotangent), outputs, strict=True)
         return forward.pull(
             [_matching("cotangent", g, output) for g, output in given], forward.records.copy()

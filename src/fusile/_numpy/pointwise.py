@@ -257,7 +257,12 @@ def angle(z: Any, deg: bool = False) -> Array:
 def sinc(x: Any) -> Array:
     """`sin(pi * x) / (pi * x)`, and 1 at 0."""
     y = math.pi * creation.operand("sinc", x)
-    return choose_by(y == 0, 1 - y * y / 6, sin(y) / y)[()]  # the series gives the derivatives at 0 too
+    square, series = y * y, creation.ones_like(y)
+    for n in range(
+        16, 0, -2
+    ):  # near 0 the derivatives of the quotient cancel, and those of its series do not
+        series = 1 - series * square * (1 / (n * (n + 1)))
+    return choose_by(abs(y) < 0.5, series, sin(y) / y)[()]
 
 
 def float_power(x1: Any, x2: Any, /, out: Array | None = None) -> Array:

@@ -99,7 +99,7 @@ def _judge(
         lost = [x for x in arrays if use is not Use.GRADIENT or _is_floating(x)]
         lost += filter(also, parts) if also else []
         if lost:
-            where = repr(".".join(map(str, path))) if path else "the argument"
+            where = repr(".".join(map(str, path))) if path else "the value"
             raise TypeError(f"{name}: {where} {_complaint(leaf, lost[0] if layer is None else layer)}")
 
 

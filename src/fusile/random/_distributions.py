@@ -111,6 +111,7 @@ class Distributions:
         left, mode, right = map(number, (left, mode, right))
         wrong = (left > mode) | (mode > right) | (left == right)
         width = unless(wrong, "triangular: needs left <= mode <= right, and left < right", right - left)
+        width = unless(width == math.inf, "triangular: the range is not finite", width, OverflowError)
         u = self._draws("triangular", size, left, mode, right)(samplers.uniform, _REAL)
         span = creation.operand("triangular", width, u._value.engine)
         unit = fs.where(span > 1e100, 2.0**600, fs.where(span < 1e-100, 2.0**-600, 1.0))  # lets squares fit
@@ -346,14 +347,21 @@ def _batch(name: str, size: Size) -> tuple[int, ...]:
     return () if size is None else arguments.as_shape(name, size)
 
 
-def _whole(value: Any) -> Any:
+def _whole(given: Any) -> Any:
     """An integer parameter: a Python int, or an array on the host or on a device. Fractions are dropped."""
+    value = given
     if type(value) is not Array:
         if not np.ndim(value):
             return int(value)
         value = host_data.as_numpy("random", value)
-    return value if value.dtype.kind in "iu" else value.astype(dt.int64)
+    if value.dtype.kind in "iu":
+        return value
+    if type(value) is not Array and (abs(value) >= 2**63).any():  # a list of such integers fits no one dtype
+        return np.vectorize(int, otypes=[object])(np.asarray(given, object))
+    return value.astype(dt.int64)
 
 
 def _wrapped(value: Any) -> Any:
-    return np.uint64(value % 2**64) if isinstance(value, int) else value.astype(dt.uint64)
+    if isinstance(value, int) or value.dtype == object:
+        return np.uint64(value % 2**64)
+    return value.astype(dt.uint64)

@@ -116,7 +116,7 @@ class Generator(Distributions):
         population = a if x is None else x.shape[along]
         draw = self._beside("choice", p if x is None else x, size)
         count = math.prod(draw.shape)
-        if count and population <= 0:
+        if count and not 0 < population <= 2**63:
             raise ValueError(f"choice: cannot take a sample from a population of {population}")
         if not replace and count > max(population, 0):
             raise ValueError(
