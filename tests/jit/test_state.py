@@ -11,6 +11,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import gc
 import io
 import itertools
 import logging
@@ -338,6 +339,49 @@ def a_layer_that_fusile_calls_back(wrap):
 
 
 @replayed
+def functions_that_fusile_calls_back(wrap):
+    class Scaled(Thing):
+        pass
+
+    @fs.custom_vjp
+    def clipped(x):
+        return x
+
+    thing = Thing(k=1.0)
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (g * thing.k,))
+    optimizer = fs.optim.SGD(lambda step: thing.k / 4)
+    fs.tree.register(Scaled, lambda node: ([node.u * thing.k], None), lambda _, parts: Scaled(u=parts[0]))
+    for f in [
+        fs.grad(lambda x: clipped(x).sum()),
+        lambda x: optimizer.update(x, x, optimizer.init(x))[0],
+        lambda x: fs.tree.leaves(Scaled(u=x)),
+    ]:
+        yield from between(wrap(f), *setting(thing, "k", 2.0, 1.0))
+
+
+@replayed
+def a_function_that_numpy_calls_back(wrap):
+    thing = Thing(k=1.0)
+    each = np.vectorize(lambda v: v * thing.k)
+    yield from between(wrap(lambda x: x * float(each(1))), *setting(thing, "k", 2.0))
+
+
+@replayed
+def the_name_of_a_function(wrap):
+    def named(name):
+        return functools.wraps(getattr(fs, name))(lambda: None)
+
+    f = wrap(lambda x, g: x * len(g.__name__))
+    yield from (f(vector(), named(name)) for name in ("sum", "sum", "mean"))
+
+
+@replayed
+def seeding_inside_and_spawning_outside(wrap):
+    rng = fs.random.RandomState(0)
+    yield from (rng.spawn(1)[0].random(2, fs.float32) for _ in calls(wrap(lambda x: rng.seed(1))))
+
+
+@replayed
 def generators_that_are_rebound(wrap):
     thing = Thing(rng=fs.random.default_rng(0))
     f = wrap(lambda x: x + thing.rng.random(2, fs.float32))
@@ -635,6 +679,12 @@ def spawned_generators(wrap):
     yield from calls(wrap(lambda x: rng.spawn(1)[0].random(2, fs.float32)))
 
 
+@plain("rng.spawn")
+def generators_that_are_spawned_after_seeding(wrap):
+    rng = fs.random.RandomState(0)
+    yield from calls(wrap(lambda x: rng.seed(1) or rng.spawn(1)[0].random(2, fs.float32)))
+
+
 @plain("clock()")
 def a_clock_behind_a_partial(wrap):
     clock = functools.partial(time.perf_counter_ns)
@@ -712,6 +762,23 @@ def test_a_captured_model_is_an_input_and_is_not_kept_alive(device):
         model = nn.Dense(2, 2, rng=seed)
         assert old() is None
     assert evaluate.runs == 1
+
+
+@pytest.mark.filterwarnings("ignore:fs.jit runs")
+@pytest.mark.parametrize("last", ["x", "print(end='')", "1 / 0", "lambda: model", "queue.append(1)"])
+def test_no_recording_leaves_a_cycle_that_holds_an_array(device, last):
+    f = fs.jit(eval(f"lambda model, x: (model(x), {last})", {"queue": []}))
+    gc.disable()
+    try:
+        for _ in range(3):
+            model = nn.Dense(2, 2)
+            weight = weakref.ref(model.weight)
+            with contextlib.suppress(ZeroDivisionError):
+                f(model, vector())
+            del model
+            assert weight() is None
+    finally:
+        gc.enable()
 
 
 def test_new_closures_and_instances_share_a_recording(device):

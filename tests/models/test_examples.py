@@ -25,6 +25,7 @@ def test_demo_learns_the_digits_and_checks_its_workloads(device, capsys):
     assert all(re.search(rf"^{name} .*\dx$", printed, re.MULTILINE) for name in demo.WORKLOADS)
 
 
+@pytest.mark.filterwarnings("error:fs.jit")
 def test_convnet_resumes_where_it_stopped_and_learns_the_digits(device, capsys, tmp_path):
     pytest.importorskip("matplotlib", reason="it draws the plot")
     import convnet

@@ -125,6 +125,11 @@ def is_ours(value: types.FunctionType | type) -> bool:
     return _package(_module_of(value)) == "fusile"
 
 
+def is_unfollowed(cls: type) -> bool:
+    """Whether the class has Python methods that are not followed, and so may read any attribute."""
+    return _package(cls.__module__) in ("fusile", "numpy")
+
+
 def compiles_python(value: types.FunctionType | type) -> bool:
     """Whether it is the part of Fusile that reads the user's functions without running them."""
     return str(_module_of(value)).startswith("fusile._kernels.")

@@ -30,7 +30,9 @@ MOST_HOST_BYTES = 4 << 20
 _MAY_HAVE_STATE = "may have state or effects that a replay would miss"
 
 _BASE, _CODE, _CLOSURE, _GLOBALS = map(attrgetter, ("base", "__code__", "__closure__", "__globals__"))
-_DEFAULTS = attrgetter("__defaults__"), attrgetter("__kwdefaults__")
+_FUNCTION_LABELS = {
+    name: attrgetter(name) for name in ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__")
+}
 
 
 class _Names:
@@ -224,10 +226,10 @@ class Reach:
             self.add(find(name))
 
         self._offer(read, names)
-        if _trees.kind_of(cls) or any(map(purity.is_ours, cls.__mro__)):
+        if _trees.kind_of(cls) or any(map(purity.is_unfollowed, cls.__mro__)):
             for name in names:
                 held = snapshot.values[find(name)]
-                if purity.is_ours(cls) or not anatomy.is_inert(held):
+                if purity.is_unfollowed(cls) or not anatomy.is_inert(held):
                     read(name)
                 else:  # a walk of the tree passes it by, as it does a model's log file
                     snapshot.expect(find(name), Check.TYPE, type(held))
@@ -265,6 +267,9 @@ class Reach:
                 self._open_class_attributes(base, ours)
             elif not (base in ours or base in anatomy.PARTS or purity.is_pure(base)):
                 self._refuse(number)
+        if kind := _trees.kind_of(cls):  # `tree.register` takes the user's functions
+            for function in (kind.split, kind.join):
+                self.add(self._snapshot.constant(function, f"what is registered for {cls.__name__}"))
         if type(cls) is not type:
             self._open_class(number, type(cls))
 
@@ -346,13 +351,15 @@ class Reach:
             self.codes[id(each)] = each
         self.cells.listen(partial(self._read_cell, number), code.co_freevars)
         self.entered.listen(partial(self._enter, number), [id(code)])
+        self._attributes.listen(partial(self._read_label, number), _FUNCTION_LABELS)
         self._open_attributes(number)
 
+    def _read_label(self, number: int, name: str) -> None:
+        self.add(self._snapshot.part(number, _FUNCTION_LABELS[name], f"{self._snapshot.path(number)}.{name}"))
+
     def _enter(self, number: int, code: int) -> None:
-        snapshot = self._snapshot
-        snapshot.pin(snapshot.part(number, _GLOBALS))
-        for getter in _DEFAULTS:
-            self.add(snapshot.part(number, getter, f"the defaults of {snapshot.values[number].__name__}"))
+        self._snapshot.pin(self._snapshot.part(number, _GLOBALS))
+        _for_each(partial(self._read_label, number), ["__defaults__", "__kwdefaults__"])
 
     def _find_cell(self, number: int, name: str) -> int:
         snapshot = self._snapshot

@@ -56,9 +56,14 @@ class State:
         if recording is None or recording is self.born:
             return self.restart(seed)
         seeds = None if seed is None else State(seed).seeds
+        if seeds is not None:
+            self.seeds = seeds  # for a `spawn` that follows in the function, which does not wait for the run
+        numbers = {} if seeds is None else seed_numbers(seeds)
 
         def take_nothing() -> tuple[()]:
+            nonlocal seeds
             self.restart(seeds)
+            seeds = np.random.SeedSequence(**numbers) if numbers else None  # spawning changes the one in use
             return ()
 
         fresh.supply(arguments.engine_of(None), take_nothing, 0, None)
