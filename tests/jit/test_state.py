@@ -754,13 +754,15 @@ def test_a_program_that_runs_plain_says_why_once(device, program, cause):
 
 
 def test_a_captured_model_is_an_input_and_is_not_kept_alive(device):
-    model, x = nn.Dense(2, 2, rng=0), vector()
+    fs.synchronize(x := vector())
+    without_a_model = fs.memory_stats().used
+    model = nn.Dense(2, 2, rng=0)
     evaluate = counted(lambda x: model(x))
     for seed in range(1, 4):
         assert_equal(fs.to_numpy(evaluate(x)), fs.to_numpy(model(x)))
-        old = weakref.ref(model.weight)
+        model = None
+        assert fs.memory_stats().used <= without_a_model
         model = nn.Dense(2, 2, rng=seed)
-        assert old() is None
     assert evaluate.runs == 1
 
 

@@ -31,7 +31,8 @@ _MAY_HAVE_STATE = "may have state or effects that a replay would miss"
 
 _BASE, _CODE, _CLOSURE, _GLOBALS = map(attrgetter, ("base", "__code__", "__closure__", "__globals__"))
 _FUNCTION_LABELS = {
-    name: attrgetter(name) for name in ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__")
+    name: attrgetter(name)
+    for name in ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__")
 }
 
 

@@ -27,7 +27,7 @@ class Step(NamedTuple):
 
 class LaunchList:
     def __init__(self, noted: Sequence[Noted], given: Sequence[Memory], results: Sequence[Memory]) -> None:
-        """`given` and `results` are placeholders. The results outlive a run."""
+        """`given` only names slots, and is not kept. `results` are placeholders that outlive a run."""
         used = dict.fromkeys(memory for step in noted for memory in (*step.reads, *step.writes))
         others = {memory: _contents(memory) for memory in (*used, *results)}
         for memory in given:
@@ -35,7 +35,7 @@ class LaunchList:
         held = {memory: contents for memory, contents in others.items() if contents is not None}
         ordered = [*given, *held, *[memory for memory in others if memory not in held]]
 
-        self.slots = slots = {memory: slot for slot, memory in enumerate(ordered)}
+        slots = {memory: slot for slot, memory in enumerate(ordered)}
         self.sizes = [memory.nbytes for memory in ordered]
         self.given = range(len(given))
         self.held = list(held.values())
