@@ -158,3 +158,19 @@ def switching_often():
     sys.setswitchinterval(1e-5)
     yield
     sys.setswitchinterval(before)
+
+
+def test_a_model_that_a_bad_step_has_updated_can_be_saved(device, tmp_path):
+    @fs.jit
+    def step(model, tokens):
+        model.weight -= fs.grad(lambda m: m(tokens).sum())(model).weight
+
+    model = fs.nn.Embedding(4, 2, rng=0)
+    before = fs.to_numpy(model.weight)
+    for _ in range(3):
+        with pytest.raises(IndexError):
+            step(model, bad())
+            fs.synchronize()
+    fs.nn.save(tmp_path / "model.safetensors", model)
+    saved = fs.to_numpy(fs.nn.load(tmp_path / "model.safetensors", like=model).weight)
+    np.testing.assert_allclose(saved, before - [[0], [3], [0], [0]], atol=1e-5)

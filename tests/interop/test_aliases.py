@@ -49,6 +49,20 @@ def test_a_kernel_sees_its_own_store_through_the_other_array(aliases):
     assert out.tolist() == [7]
 
 
+@pytest.mark.filterwarnings("ignore:fs.jit")
+def test_a_jitted_function_gives_what_it_gives_on_views(aliases):
+    def step(a, b):
+        before = b * 2
+        a[1:] = b[:-1] + 1
+        return before + b
+
+    jitted, host = fs.jit(step), np.arange(4096, dtype=np.int32)
+    jitted(*[fs.from_dlpack(Foreign(x.copy())) for x in aliases])  # a recording for arrays that are apart
+    for _ in range(3):
+        np.testing.assert_array_equal(fs.to_numpy(jitted(*aliases)), step(host, host))
+    np.testing.assert_array_equal(fs.to_numpy(aliases[1]), host)
+
+
 def test_threads_that_add_through_either_lose_nothing(aliases):
     def add(x):
         for _ in range(100):

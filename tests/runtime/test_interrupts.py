@@ -111,6 +111,36 @@ def test_a_write_happens_whole_or_not_at_all(device, write):
     assert sum(1 for _ in itertools.takewhile(attempt, itertools.count())) > 10
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("earlier_calls", [0, 2], ids=["recording", "replay"])
+def test_what_a_jitted_function_stores_can_be_read(device, earlier_calls):
+    def step(state):
+        state["count"] = state["count"] + 1
+
+    def attempt(point):
+        state, jitted = {"count": fs.asarray(np.zeros(4, np.float32))}, fs.jit(step)
+        for _ in range(earlier_calls):
+            jitted(state)
+        was_interrupted = interrupted_at(point, lambda: jitted(state))
+        (count,) = set(state["count"].tolist())
+        jitted(state)
+        assert count - earlier_calls in (0, 1) and state["count"].tolist() == [count + 1] * 4
+        return was_interrupted
+
+    attempt(-1)
+    assert sum(1 for _ in itertools.takewhile(attempt, itertools.count(0, 3))) > 3
+
+
+def test_a_function_can_be_interrupted_while_it_is_recorded():
+    def endless(x):
+        while True:
+            pass
+
+    threading.Timer(0.05, send_signal).start()
+    with pytest.raises(TimeoutError):
+        fs.jit(endless)(fs.ones(1, device="cpu"))
+
+
 def test_a_wait_can_be_interrupted_even_under_the_lock(rig):
     x = rig.full(1)
     with rig.held():

@@ -55,6 +55,8 @@ class Ufunc:
         if is_plain and out is None and where is True:
             return elementwise.apply(op, *operands)
         target = out[0] if isinstance(out, tuple) and len(out) == 1 else out
+        if not elementwise.PLAIN.issuperset(map(type, operands)):
+            operands = elementwise.prepare(op.name, operands)[2]  # an upload need not hold up others
         with lock:  # an operand may be `out`, and another thread's write to it meanwhile would be lost
             if is_plain:
                 result = elementwise.apply(op, *operands)

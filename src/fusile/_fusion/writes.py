@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import weakref
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -15,8 +16,11 @@ from fusile._fusion.graph import Constant, Node, Operand, Value, View, base_of, 
 from fusile._fusion.layout import Shape, span
 from fusile._fusion.operations import Elementwise, Failure, Special, cast
 from fusile._runtime import Memory, faults, recorder
+from fusile._runtime._native import any_overlap
 
 T = TypeVar("T")
+
+_exposed: weakref.WeakSet[Node] = weakref.WeakSet()
 
 
 def write(target: View, value: Value | Constant) -> None:
@@ -32,6 +36,7 @@ def write(target: View, value: Value | Constant) -> None:
         if not whole:
             evaluate([base])
         if base.exposed:
+            _save_readers_of_aliases(base)
             value = _apart(base, value)
         if value is base or (isinstance(value, View) and value.base is base):
             # If the two overlap, the planner needs a node that it can store first.
@@ -90,6 +95,8 @@ def writable(node: Node) -> Memory:
             boundary.note_write(node)
         evaluate([node])
         _save_readers(node)
+        if node.exposed:
+            _save_readers_of_aliases(node)
         node.note_write()
     assert node.memory is not None
     return node.memory
@@ -100,6 +107,7 @@ def expose(node: Node) -> Memory:
     with lock:
         memory = writable(node)
         node.exposed = True
+        _exposed.add(node)
     return memory
 
 
@@ -148,6 +156,13 @@ def _save_readers(node: Node, spare: object = None) -> Node | None:
         for reader in held:
             _save_or_fail(reader)
     return spare if isinstance(spare, Node) and spare in found else None
+
+
+def _save_readers_of_aliases(node: Node) -> None:
+    """Other nodes may be on the same foreign memory. Only within a recording do they have readers."""
+    for other in list(_exposed) if boundary.current() else ():
+        if node.memory and other.memory and any_overlap([node.memory], [other.memory]):
+            _save_readers(other)
 
 
 def _save_or_fail(node: Node) -> None:

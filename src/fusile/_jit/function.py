@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import operator
 import threading
 import warnings
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from fusile._jit.snapshot import Unreplayable
 from fusile._jit.tracing import Trace
 from fusile._runtime import recorder
 from fusile._runtime.engine import _tf32
+from fusile._runtime.interrupts import interruptibly, uninterrupted
 from fusile._wrappers import importable_name
 
 _P = ParamSpec("_P")
@@ -117,10 +119,8 @@ class Variants:
         return self._recordings < FREE_RECORDINGS + self.replays // 4 + math.isqrt(self._misses) // 4
 
     def call(self, roots: tuple[Any, ...], may_stand_in: bool = True) -> Any:
-        if self._turn.locked():
-            if not self._turn.acquire(timeout=PATIENCE_SECONDS):
-                return _run_plain(*roots[:3])
-            self._turn.release()
+        if self._turn.locked() and not self._await_turn():
+            return _run_plain(*roots[:3])
 
         known, doubtful, slices = self.known, None, []
         for variant in known:
@@ -147,8 +147,15 @@ class Variants:
                 return self._record(roots, doubtful)
         return self.call(roots, may_stand_in and not slices)
 
+    @uninterrupted
+    def _await_turn(self) -> bool:
+        if is_free := self._turn.acquire(timeout=PATIENCE_SECONDS):
+            self._turn.release()
+        return is_free
+
+    @uninterrupted
     def _record(self, roots: tuple[Any, ...], doubtful: Variant | None) -> Any:
-        trace = Trace(roots)
+        trace = Trace(roots, interruptibly)
         result = trace.run()
         guards, refusal = trace.guards(), trace.refusal
         if refusal is None or trace.makes_state():
@@ -160,6 +167,7 @@ class Variants:
             self._warn_of_refusal(refusal)
         return FAILED if trace.has_failed() else result
 
+    @uninterrupted
     def _record_for_copies(self, roots: tuple[Any, ...], slices: list[Any]) -> bool:
         """Records with stand-ins for slices among the arguments, and undoes it. Says whether there were any.
 
@@ -169,7 +177,7 @@ class Variants:
         call = Replaced(roots[1], roots[2], lambda x: placement.stand_in(x) if id(x) in wanted else x)
         if not call.pairs:
             return False
-        trace = Trace((roots[0], call.args, call.kwargs, *roots[3:]))
+        trace = Trace((roots[0], call.args, call.kwargs, *roots[3:]), operator.call)
         trace.undo()
         if trace.recording:
             self._keep(Variant(trace.guards(), trace.recording), None)

@@ -15,6 +15,7 @@ from fusile._fusion import writes
 from fusile._fusion.graph import View, as_view, stored
 from fusile._fusion.layout import span
 from fusile._runtime import Memory
+from fusile._runtime._native import any_overlap
 
 #: More than this is neither copied in and out again, nor allocated just to reach an offset.
 LARGE_BYTES = 1 << 20
@@ -43,6 +44,8 @@ class Placement:
             sharers = Counter(memories[: self.distinct])
             if any(sharers[memories[number]] > 1 for number in self.written):
                 return None
+        if self.written and any_overlap([memories[number] for number in self.written], memories):
+            return None  # steps are ordered by the memories that they name
         moved = [n for n in self._parts if memories[n].nbytes < self.sizes[n]] if self._parts else []
         if offsets != self.offsets:
             moved += [n for n, offset in enumerate(offsets) if offset != self.offsets[n] and n not in moved]

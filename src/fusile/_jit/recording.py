@@ -22,6 +22,7 @@ from fusile._jit.placement import Placement
 from fusile._runtime import Memory, wait
 from fusile._runtime.faults import pass_marks
 from fusile._runtime.graphs import graphs_for
+from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.launch_list import LaunchList
 
 #: What a replay gives if its inputs lie so that it cannot run.
@@ -60,6 +61,7 @@ class Recording:
         self._assumes_success = assumes_success
         self._graphs = graphs_for(launches)
 
+    @uninterrupted
     def replay(self, values: list[Any]) -> Any:
         inputs, placement, launches = self._inputs, self._placement, self._launches
         memories, offsets = locate(values, inputs) or self._evaluated(values)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusile import _dtypes as dt
@@ -22,6 +22,7 @@ from fusile._jit.placement import Placement
 from fusile._jit.recording import Recording, Result, fill, has_failed
 from fusile._jit.snapshot import Snapshot, Unreplayable, put
 from fusile._runtime import Memory, recorder
+from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.launch_list import LaunchList
 from fusile._runtime.recorder import Noted, Placeholder, Recorder, is_placeholder
 
@@ -32,11 +33,15 @@ class Trace:
     It has a `recording`, or the `refusal` that says why not, or neither if the function raised.
     """
 
-    def __init__(self, roots: tuple[Any, ...]) -> None:
-        """The roots are the function, its arguments, its keyword arguments, and settings to guard."""
+    def __init__(self, roots: tuple[Any, ...], call: Callable[..., Any]) -> None:
+        """The roots are the function, its arguments, its keyword arguments, and settings to guard.
+
+        Signal handlers are held back until it is run or undone, unless `call` lets them into the function.
+        """
         self.recording: Recording | None = None
         self.refusal: Unreplayable | None = None
         self.changes: dict[int, Any] = {}
+        self._call = call
         self._result: Any = None
         self._error: BaseException | None = None
         self._snapshot = snapshot = Snapshot(roots, _definition(roots[0]))
@@ -62,7 +67,9 @@ class Trace:
         self, follower: Follower, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Description:
         snapshot = self._snapshot
-        self._result, saw_all = watch(follower.watched, follower.notice, function, args, kwargs)
+        self._result, saw_all = self._call(
+            watch, follower.watched, uninterrupted(follower.notice), function, args, kwargs
+        )
         if self._notes.refused_read:  # it was caught, so the function has not done what it would have
             raise self._notes.refused_read
         follower.finish()

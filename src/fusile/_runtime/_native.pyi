@@ -6,6 +6,7 @@ from fusile._runtime import engine, faults, lanes, protocol
 from fusile._runtime.protocol import Bytes, Extents
 from fusile._runtime.streams import Stream
 
+_T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 MAX_LANES: int
@@ -33,8 +34,8 @@ def import_tensor(capsule: object, /) -> tuple[object, tuple[Any, ...]]:
 def uninterrupted(function: _F, /) -> _F:
     """The function or method, with signal handlers held back until it has returned."""
 
-def allow_signals() -> None:
-    """Runs the signal handlers that are being held back, which may raise."""
+def interruptibly(function: Callable[..., _T], /, *args: Any) -> _T:
+    """Calls it with signal handlers free to run, beginning with those that were held back."""
 
 def any_overlap(these: list[Memory], those: list[Memory], /) -> bool:
     """Whether one of these and another of those have bytes in common, as only shared memory can."""

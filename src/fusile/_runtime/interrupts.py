@@ -2,7 +2,7 @@
 
 Python can raise such an exception at almost any line. It waits instead while the main thread holds a `Lock`
 or is in an `uninterrupted` function, so code there may take several steps to change its state, and may catch
-exceptions without taking a handler's for its own. A long wait in such a place calls `allow_signals`.
+exceptions without taking a handler's for its own. What may take long there is called `interruptibly`.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from fusile._runtime._native import Lock, allow_signals, uninterrupted
+from fusile._runtime._native import Lock, interruptibly, uninterrupted
 
-__all__ = ["Lock", "allow_signals", "scoped", "uninterrupted"]
+__all__ = ["Lock", "interruptibly", "scoped", "uninterrupted"]
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -20,7 +20,7 @@ from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 from fusile._runtime._native import Mailbox, running_loop
-from fusile._runtime.interrupts import Lock, allow_signals, uninterrupted
+from fusile._runtime.interrupts import Lock, interruptibly, uninterrupted
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
@@ -58,8 +58,9 @@ class Waitable:
         raise NotImplementedError
 
     def block(self) -> None:
-        while not self.poll(SLICE_SECONDS):
-            allow_signals()
+        ended = self.poll(SLICE_SECONDS)
+        while not ended:
+            ended = interruptibly(self.poll, SLICE_SECONDS)
 
     async def suspend(self) -> None:
         """It always lets other tasks run, even if the wait is over already."""

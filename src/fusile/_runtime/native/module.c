@@ -154,7 +154,7 @@ static PyModuleDef definition = {
         {"product_entry", product_entry, METH_VARARGS, NULL},
         {"export_tensor", export_tensor, METH_VARARGS, NULL},
         {"import_tensor", import_tensor, METH_O, NULL},
-        {"allow_signals", allow_signals, METH_NOARGS, NULL},
+        {"interruptibly", (PyCFunction)(void (*)(void))interruptibly, METH_FASTCALL, NULL},
         {"uninterrupted", uninterrupted, METH_O, NULL},
         {"any_overlap", (PyCFunction)(void (*)(void))any_overlap, METH_FASTCALL, NULL},
         {"preload", preload, METH_VARARGS, NULL},

@@ -70,7 +70,7 @@ void post_notice(Notice *notice, int status); /* from any thread */
 void hold_signals(void);
 void release_signals(void);
 
-PyObject *allow_signals(PyObject *module, PyObject *args);
+PyObject *interruptibly(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *uninterrupted(PyObject *module, PyObject *function);
 
 /* ---- Threads and libraries ---- */

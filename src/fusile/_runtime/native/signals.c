@@ -63,15 +63,16 @@ void release_signals(void) {
     if (caught.type) Py_AddPendingCall(raise_caught, NULL);
 }
 
-PyObject *allow_signals(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    if (!is_holding()) Py_RETURN_NONE;
-    long outer = depth; /* a handler may enter sections of its own */
+PyObject *interruptibly(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count < 1) return PyErr_Format(PyExc_TypeError, "interruptibly takes a function");
+    if (!is_holding()) return PyObject_Vectorcall(args[0], args + 1, (size_t)count - 1, NULL);
+    long outer = depth; /* the function, or a handler, may enter sections of its own */
     _PyRuntime.main_thread = hidden_thread;
     bool raised = raise_caught(NULL) < 0 || PyErr_CheckSignals() < 0;
-    _PyRuntime.main_thread = NO_THREAD;
+    PyObject *result = raised ? NULL : PyObject_Vectorcall(args[0], args + 1, (size_t)count - 1, NULL);
+    hold_signals();
     depth = outer;
-    withdraw_request();
-    return raised ? NULL : Py_NewRef(Py_None);
+    return result;
 }
 
 /* ---- A function that runs as one section. In Python it could be interrupted before its first line. ---- */
