@@ -137,6 +137,7 @@ UPDATES = {
     "operator": lambda x: x.__iadd__(1),
     "slice": lambda x: x.__setitem__(slice(None), x[:].__iadd__(1)),
     "out": lambda x: fs.add(x, 1, out=x),
+    "clip": lambda x: fs.clip(x.__iadd__(1), 0, 9999, out=x),
     "mask": lambda x: (x.__iadd__(1), x.__setitem__(x < 0, 0)),
 }
 

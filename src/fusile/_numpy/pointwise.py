@@ -33,6 +33,7 @@ from fusile._array.ufuncs import (
     trunc,
 )
 from fusile._compiler import ops
+from fusile._fusion.graph import lock
 from fusile._numpy.dtypes import finfo, inexact_type, result_type
 
 __all__ = [
@@ -77,11 +78,12 @@ def clip(
         fitting = dt.integer_range(x.dtype)
         low = None if type(low) is int and low <= fitting[0] else low
         high = None if type(high) is int and high >= fitting[-1] else high
-    if low is not None:
-        result = maximum(result, low)
-    if high is not None:
-        result = minimum(result, high)
-    return assignment.store_result("clip", out, result.copy() if result is x else result)
+    with lock:  # `out` may be `x`, and another thread's write to it meanwhile would be lost
+        if low is not None:
+            result = maximum(result, low)
+        if high is not None:
+            result = minimum(result, high)
+        return assignment.store_result("clip", out, result.copy() if result is x else result)
 
 
 def round(x: Any, /, decimals: int = 0, out: Array | None = None) -> Array:
