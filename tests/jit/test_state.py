@@ -848,6 +848,16 @@ def test_a_debugger_keeps_its_hook_and_its_events(device):
     assert lines[0] == f.__code__.co_firstlineno + 1
 
 
+def test_the_collectors_callbacks_are_no_part_of_the_function(device):
+    f, phases = counted(lambda x: [[x] for _ in range(3000)][0][0] * 2), []
+    gc.callbacks.append(lambda phase, _: phases.append(phase))  # as JAX does
+    try:
+        assert [float(y[0]) for y in calls(f)] == [2, 4, 6, 8]
+    finally:
+        gc.callbacks.pop()
+    assert f.runs == 1 and gc.isenabled()
+
+
 def test_a_call_from_a_debuggers_prompt_is_not_kept(device):
     thing = Thing(k=1)
     f, before = fs.jit(lambda x: x * thing.k), sys.getprofile()

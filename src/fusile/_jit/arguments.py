@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,12 +19,21 @@ from fusile._jit._guarding import ABSENT, attributes_of, is_same
 #: By id: an object, and what takes its place.
 _Seen: TypeAlias = dict[int, tuple[Any, Any]]
 
+_PASSED = frozenset([Array, bool, int, float, str, type(None)])
+
 
 class Replaced:
-    """The arguments, with `replace` applied to the leaves. Only containers above a new leaf are copies."""
+    """The arguments with other arrays in them. Only the containers above a new one are copies."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], replace: Callable[[Any], Any]) -> None:
-        seen: _Seen = {}
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        pairs: Iterable[tuple[Array, Array]] = (),
+        replace: Callable[[Any], Any] = lambda leaf: leaf,
+    ) -> None:
+        """`pairs` are Fusile's arrays with their replacements, and `replace` is for other leaves."""
+        seen: _Seen = {id(old): (old, new) for old, new in pairs}
         self.args: tuple[Any, ...] = tuple([_map(replace, value, seen) for value in args])
         self.kwargs = {name: _map(replace, value, seen) for name, value in kwargs.items()}
         self.pairs = [(old, new) for old, new in seen.values() if new is not old]
@@ -34,7 +43,7 @@ class Uploaded(Replaced):
     """Other libraries' arrays become Fusile's, so that their contents are no part of a recording."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        super().__init__(args, kwargs, _on_the_device)
+        super().__init__(args, kwargs, replace=_on_the_device)
         #: A pending copy is computed when its source is written, and not otherwise.
         self._witnesses = {
             id(x): detached(x) for _, x in self.pairs if type(x) is Array and not base_of(x._value).exposed
@@ -64,7 +73,10 @@ def _map(replace: Callable[[Any], Any], value: Any, seen: _Seen) -> Any:
         if not _trees.kind_of(type(value)):
             new = replace(value)
         elif parts := copying.split(value):
-            children = [_map(replace, child, seen) for child in parts.children]
+            children = [
+                child if type(child) in _PASSED and id(child) not in seen else _map(replace, child, seen)
+                for child in parts.children
+            ]
             if any(map(operator.is_not, children, parts.children)):
                 new = parts.join(children)
         seen[id(value)] = value, new

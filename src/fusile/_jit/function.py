@@ -16,7 +16,7 @@ from fusile import _runtime, _trees
 from fusile._array import recording as autodiff
 from fusile._fusion import boundary
 from fusile._jit import placement
-from fusile._jit._guarding import check
+from fusile._jit._guarding import check, is_same
 from fusile._jit.arguments import Replaced, Uploaded
 from fusile._jit.guards import Guards
 from fusile._jit.recording import FAILED, MISFIT, Recording
@@ -173,9 +173,8 @@ class Variants:
 
         The guards of another recording hold, so the function is known to do nothing that cannot be undone.
         """
-        wanted = set(map(id, slices))
-        call = Replaced(roots[1], roots[2], lambda x: placement.stand_in(x) if id(x) in wanted else x)
-        if not call.pairs:
+        call = Replaced(roots[1], roots[2], [(x, placement.stand_in(x)) for x in slices])
+        if is_same((call.args, *call.kwargs.values()), (roots[1], *roots[2].values())):
             return False
         trace = Trace((roots[0], call.args, call.kwargs, *roots[3:]), operator.call)
         trace.undo()

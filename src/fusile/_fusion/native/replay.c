@@ -62,10 +62,19 @@ PyObject *replay(Flat *flat, PyObject *plan) {
     Py_RETURN_NONE;
 }
 
+/* While `fs.jit` records it has a trace hook, under which planning would take three times as long. */
+static int make_plan_and_run(Flat *flat) {
+    PyThreadState *recording = PyDict_GET_SIZE(settings.boundaries) ? PyThreadState_Get() : NULL;
+    if (recording) PyThreadState_EnterTracing(recording); /* which turns hooks off */
+    int status = status_of(PyObject_CallOneArg(settings.run, (PyObject *)flat));
+    if (recording) PyThreadState_LeaveTracing(recording);
+    return status;
+}
+
 static int run(Flat *flat) {
     /* A finalizer may evict the plan while it is being replayed. */
     PyObject *plan = Py_XNewRef(PyDict_GetItemWithError(settings.plans, flat->key));
-    if (!plan) return PyErr_Occurred() ? -1 : status_of(PyObject_CallOneArg(settings.run, (PyObject *)flat));
+    if (!plan) return PyErr_Occurred() ? -1 : make_plan_and_run(flat);
     int status = status_of(replay(flat, plan));
     Py_DECREF(plan);
     return status;

@@ -51,6 +51,7 @@ EXPORT(watch) {
     PyObject *result;
     if (saw_all) {
         PyObject *earlier_object = Py_XNewRef(thread->c_traceobj), *type, *error, *traceback;
+        int collecting = PyGC_Disable(); /* its callbacks and finalizers would look like part of the call */
         current = &watch;
         PyEval_SetTrace(on_event, earlier_object);
         result = PyObject_Call(args[2], args[3], args[4]);
@@ -58,6 +59,7 @@ EXPORT(watch) {
         saw_all = thread->c_tracefunc == on_event; /* else the call has set a hook of its own, which stays */
         if (saw_all) PyEval_SetTrace(watch.earlier, earlier_object);
         current = NULL;
+        if (collecting) PyGC_Enable();
         Py_XDECREF(earlier_object);
         PyErr_Restore(type, error, traceback);
     } else {
