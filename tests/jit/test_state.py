@@ -849,7 +849,7 @@ def test_a_debugger_keeps_its_hook_and_its_events(device):
 
 
 def test_the_collectors_callbacks_are_no_part_of_the_function(device):
-    f, phases = counted(lambda x: [[x] for _ in range(3000)][0][0] * 2), []
+    f, phases = counted(lambda x: [[x] for _ in range(3000)][-1][0] * 2), []
     gc.callbacks.append(lambda phase, _: phases.append(phase))  # as JAX does
     try:
         assert [float(y[0]) for y in calls(f)] == [2, 4, 6, 8]

@@ -39,7 +39,6 @@ class Node:
         """The writes so far were how it was made."""
 
     def disown(self) -> None: ...
-    def share_readers(self, twin: Node, /) -> None: ...
 
 @final
 class View:

@@ -58,11 +58,8 @@ def write(target: View, value: Value | Constant) -> None:
             )
             destination = View(fresh, target.shape, target.strides, target.offset)
         flat = _rooted(destination.base, Special.WRITE, (destination, value), target.shape)
-        writing = _overlaps(flat, destination, whole)
-        if writing is None:
-            flat = _rooted(base, Special.WRITE, (target, _copy(value)), target.shape)
         try:
-            plan.run(flat, writing or plan.Writing(whole))
+            plan.run(flat, _overlaps(flat, destination, whole))
             if destination is not target:
                 assert destination.base.memory is not None
                 base.settle(destination.base.memory)
@@ -191,11 +188,8 @@ def _forgive(raised: Collection[faults.Fault]) -> None:
 faults.listeners.append(_forgive)
 
 
-def _overlaps(flat: Flat, target: View, whole: bool) -> plan.Writing | None:
-    """How the graph's other uses of the target's node lie, which the key's offsets do not say.
-
-    None if it reads a twin of that node, which a plan would take for other memory.
-    """
+def _overlaps(flat: Flat, target: View, whole: bool) -> plan.Writing:
+    """How the graph's other uses of the target's node lie, which the key's offsets do not say."""
     base, high_bits = target.base, target.offset & ~ALIGNMENT_BITS
     first, last = span(target.shape, target.strides, target.offset)
     aligned, apart = [], []
@@ -206,9 +200,6 @@ def _overlaps(flat: Flat, target: View, whole: bool) -> plan.Writing | None:
                 apart.append(number)
             elif item.offset & ~ALIGNMENT_BITS == high_bits:
                 aligned.append(number)
-        elif item is base:
-            if high_bits == 0:
-                aligned.append(number)
-        elif type(item) is Node and item.memory is base.memory:
-            return None
+        elif item is base and high_bits == 0:
+            aligned.append(number)
     return plan.Writing(whole, tuple(aligned), tuple(apart))

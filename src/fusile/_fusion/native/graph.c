@@ -45,7 +45,7 @@ static int define(Node *node, PyObject *op, PyObject *args, bool reads) {
         if (source && source->author && source->author != node->author)
             node->author = node->author ? -1 : source->author;
         if (!source || !reads) continue;
-        attach(&links[node->link_count++], readers_of(source), node);
+        attach(&links[node->link_count++], &source->readers, node);
     }
     node->weight = Py_MIN(node->weight, 2 * HEAVY);
     Py_XSETREF(node->op, Py_NewRef(op));
@@ -185,7 +185,6 @@ static void node_dealloc(Node *self) {
     Py_XDECREF(self->op);
     Py_XDECREF(self->args);
     Py_XDECREF(self->memory);
-    Py_XDECREF(self->twin);
     free_operand((Operand *)self);
 }
 
@@ -205,18 +204,6 @@ static PyObject *node_settle(Node *self, PyObject *memory) {
 
 static PyObject *node_disown(Node *self, PyObject *unused) {
     self->owner = NULL;
-    Py_RETURN_NONE;
-}
-
-static PyObject *node_share_readers(Node *self, PyObject *other) {
-    if (!has_type(other, &NodeType)) return NULL;
-    Node *twin = ((Node *)other)->twin ? ((Node *)other)->twin : (Node *)other;
-    if (twin == self || self->twin) Py_RETURN_NONE;
-    for (Link *link; (link = self->readers);) {
-        detach(link);
-        attach(link, &twin->readers, link->reader);
-    }
-    self->twin = (Node *)Py_NewRef(twin);
     Py_RETURN_NONE;
 }
 
@@ -251,7 +238,7 @@ FUNCTION(written_nodes) { return listed(&written); }
 
 static PyObject *node_held(Node *self, void *unused) { return PyBool_FromLong(self->owner != NULL); }
 
-static PyObject *node_readers(Node *self, void *unused) { return listed(readers_of(self)); }
+static PyObject *node_readers(Node *self, void *unused) { return listed(&self->readers); }
 
 PyTypeObject NodeType = {
     PyVarObject_HEAD_INIT(NULL, 0)
@@ -273,7 +260,6 @@ PyTypeObject NodeType = {
     .tp_methods = (PyMethodDef[]){
         {"define", (PyCFunction)(void (*)(void))node_define, METH_FASTCALL},
         {"settle", (PyCFunction)node_settle, METH_O},
-        {"share_readers", (PyCFunction)node_share_readers, METH_O},
         {"note_write", (PyCFunction)node_note_write, METH_NOARGS},
         {"forget_writes", (PyCFunction)node_forget_writes, METH_NOARGS},
         {"disown", (PyCFunction)node_disown, METH_NOARGS},

@@ -13,7 +13,7 @@ static Py_ssize_t bytes;
 static Py_ssize_t least_bytes; /* since the last look */
 
 void note_orphan(Node *node) {
-    if (node->as_orphan.previous || node->owner || is_pending(node) || node->recorded || !*readers_of(node)) return;
+    if (node->as_orphan.previous || node->owner || is_pending(node) || node->recorded || !node->readers) return;
     attach(&node->as_orphan, &orphans, node);
     bytes += node->nbytes;
 }
@@ -44,7 +44,7 @@ static int credit_readers(Node *orphan, PyObject *credited, PyObject *worthy) {
     int status = 0;
     for (Py_ssize_t i = 0; status == 0 && cost <= most && i < PyList_GET_SIZE(found); i++) {
         Node *node = (Node *)PyList_GET_ITEM(found, i);
-        Link *link = node->owner ? NULL : *readers_of(node);
+        Link *link = node->owner ? NULL : node->readers;
         if (!link) cost += node->owner && !node->recorded ? bytes_once_stored(node) : INFINITY;
         for (; link && status == 0; link = link->next) {
             if (link->reader->visit != visit) status = PyList_Append(found, (PyObject *)link->reader);

@@ -51,7 +51,6 @@ struct Node {
     OPERAND_HEAD
     PyObject *engine, *op, *args, *memory, *weak_references;
     PyObject *owner; /* the user's array, borrowed; it clears this when it goes */
-    Node *twin;      /* a node on the same memory, which keeps the readers of both */
     Link *readers, *links, inline_links[INLINE_LINKS];
     Link as_orphan, as_written; /* among all orphans, and all nodes that have been written in place */
     PyObject *first_mark;       /* that of its memory before those writes */
@@ -143,8 +142,6 @@ static inline int status_of(PyObject *result) {
 static inline bool is_array(PyObject *object) { return (PyObject *)Py_TYPE(object) == settings.Array; }
 
 static inline bool is_pending(const Node *node) { return node->memory == Py_None; }
-
-static inline Link **readers_of(Node *node) { return &(node->twin ? node->twin : node)->readers; }
 
 /* The node that holds an operand's elements. A constant has none. */
 static inline Node *source_of(PyObject *operand) {
