@@ -36,6 +36,8 @@ PATTERNS = {
     "unsigned": lambda xp, a, b, c: (
         (-a.astype("uint8")).astype("int16") + (-b.astype("uint16")).astype("int32")
     ),
+    "remainder of abs": lambda xp, a, b, c: abs(a) % (b & 63 | 3),
+    "quotient of abs": lambda xp, a, b, c: abs(a) // (b & 63 | 3) + (abs(c) >> (b & 7)),
     "less": lambda xp, a, b, c: abs(a) < -b,
     "shift": lambda xp, a, b, c: -a >> (b & 7),
     "quotient": lambda xp, a, b, c: -a // (b | 1),

@@ -129,7 +129,8 @@ def test_the_assembler_is_shown_no_negation_that_it_would_get_wrong(toolchain, n
     operands = [fs.empty((300, 64), dtype, device="cpu") for _ in range(3)]
     for kernel in kernels_for(PATTERNS[name](fs, *operands)):
         ptx = toolchain.assembly(toolchain.translate(kernel))
-        for bits, register in re.findall(r"(?:neg|abs)\.s(16|32)\s+(%\w+)", ptx):
+        assert "abs.s" not in ptx
+        for bits, register in re.findall(r"neg\.s(16|32)\s+(%\w+)", ptx):
             harmful = r"(?:min|max)\.s32" if bits == "32" else r"(?:min|max|setp|cvt|shr|div|rem)\S*"
             assert not re.search(rf"{harmful}\s+%\w+,[^;]*{register}\b", ptx)
 

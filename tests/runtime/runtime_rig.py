@@ -162,8 +162,8 @@ def _stall_cuda(engine):
     flag[0] = 0
 
     def wait_for_flag(queue):
-        engine.backend.enter()
-        call(driver.cuStreamWaitValue32, queue.stream, flag.ctypes.data, 1, 0)
+        with engine.backend.context:
+            call(driver.cuStreamWaitValue32, queue.stream, flag.ctypes.data, 1, 0)
 
     return wait_for_flag, lambda: flag.fill(1)
 

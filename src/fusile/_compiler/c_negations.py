@@ -1,13 +1,16 @@
-"""Hides negated integers from NVIDIA's assembler, which has two faults with them in CUDA 13.0.
+"""Hides negated integers from NVIDIA's assembler, which has three faults with them in CUDA 13.0.
 
 - It merges a negation into a signed minimum or maximum, and loses it when it joins two of those into one
   instruction: `max(-a, -b, -c)` gives `max(-a, b, -c)`.
 - It negates 8 or 16 bits in a 32-bit register and takes the result to be in range: `-x` and `abs(x)` of
   -32768 go on as +32768.
+- It takes an absolute value to be positive, though that of the least integer is not: `abs(x) % y` loses
+  its sign.
 
 The compiler before it makes negations out of other arithmetic, and maxima out of comparisons. So whatever
-could turn into a negation passes through "conceal" before it is compared or widened. That changes nothing,
-but neither of them can see through it.
+could turn into a negation passes through "conceal" before it is compared or widened. A plain negation does
+so at once, so that no absolute value is made of it. "conceal" changes nothing, but neither compiler can see
+through it.
 """
 
 from __future__ import annotations
@@ -30,8 +33,12 @@ def concealed(body: Sequence[ir.Statement]) -> Sequence[ir.Statement]:
     negated = _possibly_negated(ir.walk(body))
 
     def change(statement: ir.Statement) -> list[ir.Statement]:
-        if type(statement) is not ir.Compute or statement.primitive in _WRAPPING:
+        if type(statement) is not ir.Compute:
             return [statement]
+        if statement.primitive in _WRAPPING:
+            target = statement.target
+            is_plain = target in negated and target.dtype.kind == "i" and _only_negates(statement)
+            return [statement, ir.Compute(target, "conceal", (target,))] if is_plain else [statement]
         at_risk = _NARROW + _SIGNED if statement.primitive in _ORDERINGS else _NARROW
         copies = {x: ir.Register(x.dtype) for x in statement.args if x.dtype in at_risk and x in negated}
         hiding = [ir.Compute(copy, "conceal", (x,)) for x, copy in copies.items()]
@@ -65,6 +72,16 @@ def _possibly_negated(statements: Sequence[ir.Statement]) -> set[object]:
             if any(type(source) is not ir.Literal and source in negated for source in sources):
                 negated.update(targets)
     return negated
+
+
+def _only_negates(compute: ir.Compute) -> bool:
+    primitive, args = compute.primitive, compute.args
+    literals = [x.value if type(x) is ir.Literal else None for x in args]
+    return (
+        primitive == "neg"
+        or (primitive == "sub" and literals[0] == 0)
+        or (primitive == "mul" and -1 in literals)
+    )
 
 
 def _has_minus_sign(compute: ir.Compute) -> bool:

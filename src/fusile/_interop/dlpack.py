@@ -65,7 +65,10 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
 
 def import_from_gpu(x: Any) -> Array | None:
     """For `asarray`, which takes a snapshot of host data rather than share it."""
-    on_gpu = hasattr(x, "__dlpack_device__") and _KINDS.get(x.__dlpack_device__()[0]) == "cuda"
+    try:
+        on_gpu = hasattr(x, "__dlpack_device__") and _KINDS.get(x.__dlpack_device__()[0]) == "cuda"
+    except (BufferError, TypeError):  # it cannot be shared at all, as an Arrow array with gaps cannot
+        return None
     return _borrow(x, may_copy=False) if on_gpu else None
 
 
