@@ -10,8 +10,8 @@ from thinning import thin
 
 import fusile as fs
 from fusile import _dtypes as dt
-from fusile._array.elementwise import apply
 from fusile._compiler.op import OPS
+from fusile._numpy.elementwise import apply
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

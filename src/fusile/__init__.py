@@ -12,24 +12,8 @@ from fusile import aio as aio
 from fusile import lib as lib
 from fusile import simt as simt
 from fusile import tree as tree
-from fusile._array import *
-from fusile._array.creation import *
-from fusile._array.elementwise import *
-from fusile._array.flattening import Flat as _Flat
-from fusile._array.joining import *
-from fusile._array.methods import API_VERSIONS as _API_VERSIONS
-from fusile._array.products import *
-from fusile._array.reductions import *
-from fusile._array.rolling import *
-from fusile._array.scans import *
-from fusile._array.searching import *
-from fusile._array.sets import *
-from fusile._array.sorting import *
-from fusile._array.taking import *
-from fusile._array.transfer import *
-from fusile._array.ufuncs import *
-from fusile._array.views import *
-from fusile._autodiff import *
+from fusile._core.array import Array as Array
+from fusile._core.transfer import *
 from fusile._errors import CompileError as CompileError
 from fusile._errors import DeviceError as DeviceError
 from fusile._errors import KernelArgumentError as KernelArgumentError
@@ -37,33 +21,50 @@ from fusile._errors import KernelError as KernelError
 from fusile._errors import KernelIndexError as KernelIndexError
 from fusile._errors import LaunchError as LaunchError
 from fusile._errors import OutOfMemoryError as OutOfMemoryError
+from fusile._exchange.dlpack import from_dlpack as from_dlpack
 from fusile._interop import *
-from fusile._jit import *
+from fusile._numpy import operators as _operators  # noqa: F401
 from fusile._numpy.calculus import *
 from fusile._numpy.contractions import *
+from fusile._numpy.creation import *
 from fusile._numpy.curves import *
 from fusile._numpy.dtypes import *
 from fusile._numpy.editing import *
 from fusile._numpy.einsum import *
+from fusile._numpy.elementwise import *
 from fusile._numpy.files import *
+from fusile._numpy.flattening import Flat as _Flat
 from fusile._numpy.grids import *
 from fusile._numpy.histograms import *
 from fusile._numpy.host import *
 from fusile._numpy.inspection import *
+from fusile._numpy.joining import *
 from fusile._numpy.matrices import *
+from fusile._numpy.methods import API_VERSIONS as _API_VERSIONS
+from fusile._numpy.moving import *
 from fusile._numpy.nans import *
 from fusile._numpy.padding import *
 from fusile._numpy.partitions import *
 from fusile._numpy.pointwise import *
 from fusile._numpy.polynomials import *
 from fusile._numpy.positions import *
+from fusile._numpy.products import *
 from fusile._numpy.quantiles import *
+from fusile._numpy.ranges import *
 from fusile._numpy.rearranging import *
+from fusile._numpy.reductions import *
+from fusile._numpy.scans import *
+from fusile._numpy.searching import *
 from fusile._numpy.set_algebra import *
+from fusile._numpy.sets import *
 from fusile._numpy.signals import *
+from fusile._numpy.sorting import *
 from fusile._numpy.spellings import *
 from fusile._numpy.stacking import *
 from fusile._numpy.statistics import *
+from fusile._numpy.taking import *
+from fusile._numpy.ufuncs import *
+from fusile._numpy.views import *
 from fusile._runtime import Device as Device
 from fusile._runtime import Event as Event
 from fusile._runtime import Stream as Stream
@@ -77,6 +78,8 @@ from fusile._runtime import memory_stats as memory_stats
 from fusile._runtime import profile as profile
 from fusile._runtime import reclaim as reclaim
 from fusile._runtime.device_table import MemoryStats as MemoryStats
+from fusile._transforms.autodiff import *
+from fusile._transforms.jit import *
 
 __version__ = "0.1.0"
 __array_api_version__ = _API_VERSIONS[-1]

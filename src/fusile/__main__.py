@@ -10,9 +10,9 @@ from importlib import metadata
 import numpy as np
 
 from fusile import _runtime
-from fusile._array.creation import asarray
-from fusile._array.transfer import to_numpy
+from fusile._core.transfer import to_numpy
 from fusile._errors import DeviceError
+from fusile._numpy.creation import asarray
 from fusile._runtime import Device, discovery
 from fusile._runtime.memory import format_bytes
 

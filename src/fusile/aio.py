@@ -13,11 +13,12 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile import _runtime, tree
-from fusile._array import arguments, creation, recording, transfer
-from fusile._array.arguments import DeviceLike
-from fusile._array.array import Array, own
+from fusile._core import arguments, taping, transfer
+from fusile._core.arguments import DeviceLike
+from fusile._core.array import Array, own
 from fusile._fusion.evaluation import check_dtype
 from fusile._fusion.graph import stored
+from fusile._numpy import creation
 from fusile._runtime.transfers import INLINE_BYTES, start_upload
 
 __all__ = ["asarray", "synchronize", "to_numpy"]
@@ -31,7 +32,7 @@ def synchronize(*trees: Any) -> Coroutine[Any, Any, None]:
 def to_numpy(tree_: Any, /) -> Coroutine[Any, Any, Any]:
     """Starts copying each array of the tree, as it is now. The coroutine gives the tree with NumPy arrays."""
     if type(tree_) is Array:  # the usual case needs no walk
-        recording.refuse_tracked(tree_, "to_numpy")
+        taping.refuse_tracked(tree_, "to_numpy")
         return transfer.start_downloads([tree_])[0].result_later()
     arrays = transfer.arrays_to_download(tree_)
     arrivals = dict(zip(map(id, arrays), transfer.start_downloads(arrays), strict=True))

@@ -12,7 +12,7 @@ from thinning import thin
 import fusile as fs
 from fusile._algorithms import samplers
 from fusile._algorithms.philox import Sample, philox
-from fusile._array.array import own
+from fusile._core.array import own
 from fusile._fusion.evaluation import pending
 from fusile._fusion.graph import Constant
 

@@ -6,7 +6,7 @@ from samples import BFLOAT16, DTYPES, check_gradient, same, sample
 from thinning import thin
 
 import fusile as fs
-from fusile._array.scans import scan
+from fusile._numpy.scans import scan
 
 
 @pytest.mark.parametrize(

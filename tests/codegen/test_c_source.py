@@ -5,9 +5,9 @@ import re
 import pytest
 
 from fusile import _dtypes as dt
+from fusile._algorithms.tiled_matmul import TILINGS, simt
 from fusile._compiler import c, llvm
 from fusile._compiler.builder import Builder
-from fusile._fusion.tiled_matmul import TILINGS, simt
 
 
 def ptx_and_log(kernel, architecture="sm_90"):

@@ -8,7 +8,7 @@ import pytest
 from thinning import thin
 
 from fusile import _dtypes as dt
-from fusile._fusion import tiled_matmul
+from fusile._algorithms import tiled_matmul
 from fusile._runtime import Gemm, Matrix, profile
 
 

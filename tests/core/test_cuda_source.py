@@ -12,8 +12,8 @@ from negations import PATTERNS
 import fusile as fs
 from fusile._dtypes import ALL
 from fusile._fusion import plan
-from fusile._fusion._warm import flatten
 from fusile._fusion.graph import base_of
+from fusile._native import flatten
 from fusile._runtime import Limits
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
@@ -35,7 +35,6 @@ H100 = Limits(
     allocation_bytes=80 << 30,
     memory_bytes=80 << 30,
     float64=True,
-    blas=frozenset(),
     cluster=8,
 )
 

@@ -11,7 +11,9 @@ import pytest
 from checks import assert_close, assert_same, draw, launches, pair
 
 import fusile as fs
-from fusile._fusion import evaluation, graph, partition, plan
+from fusile import _native
+from fusile._core.native_state import State
+from fusile._fusion import graph, partition, plan
 
 
 def gelu(xp, x):
@@ -249,14 +251,14 @@ def test_many_operands_are_cut_to_fit_the_arguments(device):
 
 
 def test_very_many_readers_share_a_few_plans(device, request):
-    evaluation.configure(most_roots=128)
-    request.addfinalizer(lambda: evaluation.configure(most_roots=evaluation.MOST_ROOTS))
+    _native.connect(type("Smaller", (State,), {"most_roots": 128}))
+    request.addfinalizer(lambda: _native.connect(State))
     host, x = pair(8)
     readers = [x * scale for scale in range(1024)]
-    plans = set(plan._plans)
+    plans = set(plan.plans)
     with fs.profile() as profile:
         x += 1
-    assert len(set(plan._plans) - plans) <= 2
+    assert len(set(plan.plans) - plans) <= 2
     assert len(profile.launches) == len(readers) / partition.MOST_MEMBERS + 1
     assert_same(readers[-1], host * 1023)
 
@@ -310,7 +312,15 @@ def test_a_copy_does_not_see_another_threads_write_to_its_source(device, read):
 
         def interrupt(frame, event, argument):
             caller = frame.f_back.f_globals.get("__name__", "")
-            above_runtime = caller.startswith(("fusile._array", "fusile._fusion", "fusile._algorithms"))
+            above_runtime = caller.startswith(
+                (
+                    "fusile._core",
+                    "fusile._primitives",
+                    "fusile._numpy",
+                    "fusile._fusion",
+                    "fusile._algorithms",
+                )
+            )
             if event == "call" and above_runtime and is_unlocked() and next(calls, None) == point:
                 x[...] = False
 

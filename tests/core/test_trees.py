@@ -57,7 +57,7 @@ def test_moving_converts_floats_and_keeps_ties(device):
 
 
 def test_gpu_warns_once_if_there_is_none():
-    fs._array.transfer._warn_of_no_gpu.cache_clear()
+    fs._numpy.moving._warn_of_no_gpu.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         x, _ = fs.gpu(np.ones(2)), fs.gpu(np.ones(2))

@@ -155,7 +155,9 @@ def test_old_pickles_open_after_the_private_modules_are_renamed(tmp_path):
     package = shutil.copytree(
         Path(fs.__file__).parent, tmp_path / "fusile", ignore=lambda *_: ["__pycache__"]
     )
-    private = "_array|_autodiff|_errors|_interop|_jit|_kernels|_numpy|_runtime|_layers|_draws|_decompositions"
+    private = (
+        "_core|_primitives|_errors|_interop|_exchange|_kernels|_numpy|_runtime|_layers|_draws|_decompositions"
+    )
     for path in sorted(package.rglob("*"), reverse=True):
         if path.suffix == ".py" and path.stem != "_stored_names":
             path.write_text(re.sub(rf"\b({private})\b", r"\1_moved", path.read_text("utf-8")), "utf-8")
@@ -166,7 +168,7 @@ def test_old_pickles_open_after_the_private_modules_are_renamed(tmp_path):
         stored = pickle.load(gzip.open({str(RELEASED)!r}))
         found = [pickle.loads(data) for data in stored.pop("names").values()]
         found = {{name: pickle.loads(pickles[0]) for name, (pickles, _) in stored.items()}}
-        print("fusile._array_moved" in sys.modules, found["array dtypes"][1].tolist(), found["model tied"][0])
+        print("fusile._core_moved" in sys.modules, found["array dtypes"][1].tolist(), found["model tied"][0])
     """
     paths = os.pathsep.join([str(tmp_path), str(Path(__file__).parent)])
     environment = os.environ | {"PYTHONPATH": paths, "FUSILE_DEVICE": "cpu"}

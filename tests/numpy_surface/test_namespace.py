@@ -6,8 +6,8 @@ import pickle
 import pytest
 
 import fusile as fs
-from fusile._array import mirrors
 from fusile._compiler.op import OPS
+from fusile._core import mirrors
 
 
 def test_every_public_name_exists():

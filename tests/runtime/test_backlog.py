@@ -10,6 +10,7 @@ from runtime_rig import PATIENCE, add_kernel, novel_kernel, until
 
 from fusile import _runtime as rt
 from fusile._runtime import backlog, memory, programs
+from fusile._runtime.protocol import Routine
 from fusile._runtime.transfers import Download
 
 
@@ -117,7 +118,7 @@ def test_a_librarys_first_call_is_made_on_the_helper_thread(mock):
         rt.wait()
         until(lambda: not mock.engine.backlog.entries)
         note = lambda queue: threads.append(threading.current_thread().name)  # noqa: E731
-        mock.engine.call("library", note, [x], [x], variant=variant, brief=True)
+        mock.engine.call(Routine("library", note, variant=variant, brief=True), [], [x], [x])
     rt.wait()
     assert threads == ["fusile-backlog", threading.current_thread().name, "fusile-backlog"]
 

@@ -11,7 +11,7 @@ from fusile import _runtime as rt
 from fusile._backends.cpu import blas
 
 
-def multiply(engine, a, b, transposed=(False, False)):
+def multiply(engine, a, b, transposed=(False, False), tf32=False):
     """a @ b, with each operand inside a larger buffer, and a batch of one repeated by a stride of 0."""
     memories, matrices = [], []
     for operand, flip in zip((a, b), transposed, strict=True):
@@ -21,9 +21,8 @@ def multiply(engine, a, b, transposed=(False, False)):
         matrices.append(rt.Matrix(leading + 1, leading, rows * leading if len(operand) > 1 else 0, flip))
     batch, (m, k), n = max(len(a), len(b)), a.shape[1:], b.shape[2]
     out = engine.allocate(batch * m * n * a.itemsize)
-    engine.gemm(
-        rt.Gemm(a.dtype, batch, m, n, k, *matrices, rt.Matrix(0, n, m * n, False)), out, *memories, True
-    )
+    spec = rt.Gemm(a.dtype, batch, m, n, k, *matrices, rt.Matrix(0, n, m * n, False), tf32)
+    engine.call(engine.backend.routine(spec), [out, *memories], memories, [out])
     return engine.download(out, 0, out.nbytes).view(a.dtype).reshape(batch, m, n)
 
 
@@ -32,9 +31,14 @@ def small_integers(shape, dtype):
     return (values[0] + 1j * values[1] if dtype.kind == "c" else values[0]).astype(dtype)
 
 
+def dtypes_of(engine):
+    one = rt.Matrix(0, 1, 0, False)
+    return [dtype for dtype in dt.ALL if engine.backend.routine(rt.Gemm(dtype, 1, 1, 1, 1, one, one, one))]
+
+
 @pytest.fixture
 def engine(rig):
-    if not rig.engine.limits.blas:
+    if not dtypes_of(rig.engine):
         pytest.skip("no BLAS")
     return rig.engine
 
@@ -42,7 +46,7 @@ def engine(rig):
 def test_every_dtype_and_layout(engine):
     layouts = itertools.product([False, True], repeat=2)
     batches = [(1, 1), (3, 3), (1, 3), (3, 1)]
-    for dtype, transposed, (left, right) in itertools.product(engine.limits.blas, layouts, batches):
+    for dtype, transposed, (left, right) in itertools.product(dtypes_of(engine), layouts, batches):
         for m, k, n in [(5, 7, 3), (1, 7, 1), (4, 1, 6)]:
             a, b = small_integers((left, m, k), dtype), small_integers((right, k, n), dtype)
             expected = a.astype(complex) @ b.astype(complex)
@@ -81,12 +85,11 @@ def test_more_batches_than_a_grid_axis_holds(engine):
 def test_float32_is_exact_unless_tf32_is_allowed(engine):
     a, identity = np.full((1, 256, 256), 1 + 2**-15, np.float32), np.eye(256, dtype=np.float32)[None]
     np.testing.assert_array_equal(multiply(engine, a, identity), a)
-    with rt.allow_tf32():
-        np.testing.assert_allclose(multiply(engine, a, identity), a, rtol=2**-10)
+    np.testing.assert_allclose(multiply(engine, a, identity, tf32=True), a, rtol=2**-10)
 
 
 def test_half_precision_is_accumulated_in_float32(engine):
-    if dt.float16 not in engine.limits.blas:
+    if dt.float16 not in dtypes_of(engine):
         pytest.skip("no half-precision BLAS")
     a = np.repeat(np.array([[[64, -64]] * 8], np.float16), 8192, axis=2)  # each half alone overflows
     np.testing.assert_array_equal(multiply(engine, a, np.full((1, 16384, 8), 8, np.float16)), 0)

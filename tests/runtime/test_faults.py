@@ -11,6 +11,7 @@ from runtime_rig import PATIENCE, in_thread, novel_kernel, rig_for, run_script, 
 import fusile as fs
 from fusile import _runtime as rt
 from fusile._errors import CompileError, DeviceError, KernelError
+from fusile._runtime.protocol import Routine
 
 
 @pytest.fixture
@@ -154,7 +155,7 @@ def test_source_that_the_compiler_rejects_gives_its_log(rig, device):
 def test_an_exception_in_a_library_call_is_a_fault():
     rig = rig_for("cpu")
     x = rig.full(0)
-    rig.engine.call("divide", lambda queue: 1 / 0, [], [x])
+    rig.engine.call(Routine("divide", lambda queue: 1 / 0), [], [], [x])
     with pytest.raises(ZeroDivisionError):
         rig.read(x)
     rt.wait()
@@ -198,7 +199,7 @@ BREAKERS = {
         user_event = cl.UserEvent(rig.engine.backend._context)
         queue = rt.current_stream()._lanes[rig.engine].queue._queue
         doomed = cl.enqueue_marker(queue, wait_for=[user_event])  # PoCL aborts if nobody holds this
-        rig.engine.call("doomed", lambda queue: None, [], [])
+        rig.engine.call(Routine("doomed", lambda queue: None), [], [], [])
         trigger = lambda: user_event.set_status(-5)
     """,
 }

@@ -11,7 +11,7 @@ import pytest
 from runtime_rig import in_thread, rig_for
 
 import fusile as fs
-from fusile._array import recording
+from fusile._core import taping
 from fusile._fusion import boundary
 from fusile._runtime import profiling, recorder, submitting, transfers
 from fusile._runtime.interrupts import uninterrupted
@@ -89,7 +89,7 @@ def test_no_state_is_left_behind(device, name):
     point = 0
     while interrupted_at(point, lambda: WORK[name](x)):
         assert fs.current_stream() is stream and fs.device() is device and transfers.may_read_back()
-        assert not (profiling.active or recording.tapes or boundary.active or recorder.local.recorder)
+        assert not (profiling.active or taping.tapes or boundary.active or recorder.local.recorder)
         assert float((x + 1)[0, 0]) == 2
         point += 1 + point // 400
     assert point > 20

@@ -9,6 +9,7 @@ from runtime_rig import PATIENCE, in_thread, rig_for, until
 
 import fusile as fs
 from fusile._runtime import backlog, submitting
+from fusile._runtime.protocol import Routine
 
 
 @contextmanager
@@ -77,7 +78,7 @@ def test_the_pool_is_bounded_while_the_lock_is_held(mock, monkeypatch):
         for doubling in range(12):
             for quarter in range(4, 8):  # each size has a class of its own, so none is reused
                 memory = mock.engine.allocate(quarter << 8 + doubling)
-                mock.engine.call("use", lambda queue: None, [], [memory], enqueues=True)
+                mock.engine.call(Routine("use", lambda queue: None, enqueues=True), [], [], [memory])
                 most = max(most, mock.engine.cached)
                 del memory
     assert most <= 8 << 20

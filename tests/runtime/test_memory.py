@@ -13,7 +13,7 @@ import fusile as fs
 from fusile import _dtypes as dt
 from fusile import _runtime as rt
 from fusile._errors import OutOfMemoryError
-from fusile._runtime._native import size_class
+from fusile._native import size_class
 
 MIB = 1 << 20
 

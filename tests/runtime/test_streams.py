@@ -11,7 +11,8 @@ import pytest
 from runtime_rig import in_thread, rig_for, until
 
 from fusile import _runtime as rt
-from fusile._runtime._native import MAX_LANES
+from fusile._native import MAX_LANES
+from fusile._runtime.protocol import Routine
 
 
 def test_each_thread_and_task_has_its_own_stream():
@@ -218,6 +219,6 @@ def test_a_library_call_runs_in_stream_order():
     values = x.handle[: x.nbytes].view(np.int32)
     with rig.held():
         rig.add(x, 2, out=x)
-        rig.engine.call("double", lambda queue: np.multiply(values, 2, out=values), [x], [x])
+        rig.engine.call(Routine("double", lambda queue: np.multiply(values, 2, out=values)), [], [x], [x])
         rig.add(x, 1, out=x)
     assert rig.read(x) == 7

@@ -26,26 +26,23 @@ class _Variant(NamedTuple):
     group: int
 
 
+def tile_count(size: int) -> int:
+    return ceil_div(size, _TILE)
+
+
 def count_tiles(mask: Memory, size: int) -> Memory:
     """For each tile, how many elements are true up to its end."""
-    engine, dtype, tiles = mask.engine, position_type(size), ceil_div(size, _TILE)
+    engine, dtype, tiles = mask.engine, position_type(size), tile_count(size)
     ends = engine.allocate(tiles * dtype.itemsize)
     launch(engine, _build_count, _variant(mask, size), tiles, [ends, mask], size)
-    return scan("add", ends, dtype, dtype, 1, tiles, 1) if tiles > 1 else ends
-
-
-def total(ends: Memory, size: int) -> int:
-    """Waits for the last of the counts."""
-    dtype, last = position_type(size), ceil_div(size, _TILE) - 1
-    return ends.engine.download(ends, last * dtype.itemsize, dtype.itemsize).view(dtype).item()
+    return scan(ends, "add", dtype, dtype, 1, tiles, 1) if tiles > 1 else ends
 
 
 def true_positions(mask: Memory, size: int, ends: Memory, count: int) -> Memory:
     """The rising positions, as `position_type(size)`."""
-    engine, tiles = mask.engine, ceil_div(size, _TILE)
+    engine, tiles = mask.engine, tile_count(size)
     positions = engine.allocate(count * position_type(size).itemsize)
-    if count:
-        launch(engine, _build_compact, _variant(mask, size), tiles, [positions, mask, ends], size)
+    launch(engine, _build_compact, _variant(mask, size), tiles, [positions, mask, ends], size)
     return positions
 
 

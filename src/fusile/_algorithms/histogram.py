@@ -36,20 +36,24 @@ def suits(limits: Limits, bins: int, weights: DType | None) -> bool:
     )
 
 
+def row_count(limits: Limits, size: int, bins: int) -> int:
+    most = limits.cores * (_GROUPS_A_CORE if limits.simt else 1)
+    return max(min(most, size // max(bins, _FEWEST_ELEMENTS)), ceil_div(size, _MOST_ELEMENTS))
+
+
 def tallies(
     labels: Memory, dtype: DType, size: int, bins: int, weights: Memory | None, weight_type: DType | None
-) -> tuple[Memory, int]:
-    """Rows of `tally_type` that add up to the histogram, and their number. All labels are in range."""
+) -> Memory:
+    """Rows of `tally_type` that add up to the histogram. All labels are in range."""
     engine, limits, tally = labels.engine, labels.engine.limits, tally_type(weight_type)
-    most = limits.cores * (_GROUPS_A_CORE if limits.simt else 1)
-    rows = max(min(most, size // max(bins, _FEWEST_ELEMENTS)), ceil_div(size, _MOST_ELEMENTS))
+    rows = row_count(limits, size, bins)
     share = ceil_div(size, rows * GROUP) * GROUP
     shared_bins = 0 if not limits.simt else 1024 if bins <= 1024 else SHARED_BYTES // tally.itemsize
     variant = _Variant(dtype, weight_type, index_type(limits, size), shared_bins)
     out = engine.allocate(rows * bins * tally.itemsize)
     memories = [out, labels] if weights is None else [out, labels, weights]
     launch(engine, _build, variant, rows, memories, size, share, bins)
-    return out, rows
+    return out
 
 
 def _build(variant: _Variant) -> ir.Kernel:

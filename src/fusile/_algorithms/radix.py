@@ -54,7 +54,7 @@ def sort(source: Memory, dtype: DType, rows: int, length: int, descending: bool,
         launch(
             engine, _build_count, variant._replace(ordering=False), rows * tiles, [source, counts], *scalars
         )
-        ends = scan("add", counts, position, position, rows, _DIGITS * tiles, 1)
+        ends = scan(counts, "add", position, position, rows, _DIGITS * tiles, 1)
         memories = [source, ends, engine.allocate(rows * length * dtype.itemsize)]
         if ordering:
             memories += [origins, engine.allocate(rows * length * position.itemsize)]

@@ -47,7 +47,7 @@ class _Variant(NamedTuple):
         return dt.widened(self.dtype) if self.op in ASSOCIATIVE else self.dtype
 
 
-def scan(op: str, source: Memory, given: DType, dtype: DType, outer: int, length: int, inner: int) -> Memory:
+def scan(source: Memory, op: str, given: DType, dtype: DType, outer: int, length: int, inner: int) -> Memory:
     """The scan of `given` elements, converted to `dtype` first. No extent is 0."""
     engine, limits = source.engine, source.engine.limits
     index = index_type(limits, outer * length * inner)
@@ -77,7 +77,7 @@ def scan(op: str, source: Memory, given: DType, dtype: DType, outer: int, length
         wide = variant.accumulator
         totals = engine.allocate(outer * (chunks - 1) * inner * wide.itemsize)
         run(variant._replace(totals=True), totals, source, chunks - 1)
-        carries = scan(op, totals, wide, wide, outer, chunks - 1, inner)
+        carries = scan(totals, op, wide, wide, outer, chunks - 1, inner)
     result = engine.allocate(outer * length * inner * dtype.itemsize)
     run(variant, result, carries, chunks)
     return result

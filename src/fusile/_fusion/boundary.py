@@ -72,6 +72,10 @@ def touch(*operands: Any) -> None:
         boundary.admit([node for node in nodes if node is not None])
 
 
+def touch_all(nodes: list[Node]) -> None:
+    touch(*nodes)
+
+
 def note_write(node: Node) -> None:
     if boundary := current():
         boundary.admit([node])

@@ -1,8 +1,8 @@
 """When pending nodes run: on demand, or when their graph has grown too large.
 
 `pending(engine, op, args, dtype, shape)` adds a node, whose operands broadcast to its shape unless the op is
-a reduction. It keeps graphs bounded in items and in the memory that they keep alive: see `native/graph.c`
-and `native/orphans.c`.
+a reduction. It keeps graphs bounded in items and in the memory that they keep alive: see
+`_native/graph/graph.c` and `_native/graph/orphans.c`.
 
 `evaluate(nodes)` launches the pending ones on the current stream. Afterwards each has its memory.
 """
@@ -18,10 +18,10 @@ from typing import Any
 from fusile import _dtypes as dt
 from fusile._dtypes import DType
 from fusile._errors import CompileError, DeviceError, OutOfMemoryError
-from fusile._fusion import boundary, plan
-from fusile._fusion._warm import configure, evaluate, flatten, is_copy, pending
+from fusile._fusion import boundary
 from fusile._fusion.graph import Node, Operand, Value, View, as_view, lock
 from fusile._fusion.layout import Layout, Misfit, Shape, broadcast_strides, c_strides, compose
+from fusile._native import evaluate, flatten, is_copy, pending
 from fusile._runtime import Engine, sharing
 from fusile._runtime.interrupts import scoped
 from fusile._runtime.streams import on_behalf_of_others, task_number
@@ -59,7 +59,7 @@ def check_dtype(engine: Engine, dtype: DType) -> None:
         )
 
 
-def _cut(node: Node, too_large: int, exposed: int) -> None:
+def cut(node: Node, too_large: int, exposed: int) -> None:
     """Called for a new node whose graph is too large, or reads memory that foreign code can write."""
     if _local.defers_exposed and not too_large:
         return
@@ -93,14 +93,11 @@ def evaluate_unasked(nodes: list[Node]) -> None:
     evaluate(nodes)
 
 
-def _run_early(nodes: list[Node]) -> None:
+def run_early(nodes: list[Node]) -> None:
     """Called with nodes that keep much memory alive. One at a time, a loop's results all use one plan."""
     for node in nodes:
         with suppress(OutOfMemoryError, CompileError, DeviceError):  # whoever reads it will meet these
             evaluate_unasked([node])
-
-
-configure(check_dtype=check_dtype, cut=_cut, most_roots=MOST_ROOTS, run=plan.run, run_early=_run_early)
 
 
 @scoped

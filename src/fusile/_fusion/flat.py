@@ -1,9 +1,10 @@
 """Reads a flattened graph's key back, when there is no plan for it yet.
 
-`flatten`, in `native/flat.c`, numbers what the roots reach breadth first. A key is the engine, a string of
-machine words, and each item's op. An item's words are the id of its dtype, its rank and shape, a view's
-strides and offset, and the count and numbers of its operands. The numbers of the items to store come last.
-Memory, constants and the high bits of offsets into memory are left out: they are the arguments of a plan.
+`flatten`, in `_native/graph/flat.c`, numbers what the roots reach breadth first. A key is the engine, a
+string of machine words, and each item's op. An item's words are the id of its dtype, its rank and shape, a
+view's strides and offset, and the count and numbers of its operands. The numbers of the items to store come
+last. Memory, constants and the high bits of offsets into memory are left out: they are the arguments of a
+plan.
 """
 
 from __future__ import annotations

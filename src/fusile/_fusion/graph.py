@@ -1,4 +1,4 @@
-"""The graph of pending expressions. Its types are in C, in `native/graph.c`.
+"""The graph of pending expressions. Its types are in C, in `_native/graph/graph.c`.
 
 `Node(engine, op, args, dtype, shape)` is a storage: a C-ordered value that is either pending or in memory,
 and that goes from the one to the other in place. It holds its operands, and knows its readers without
@@ -13,12 +13,10 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from fusile import _dtypes as dt
 from fusile._dtypes import DType
-from fusile._fusion import _warm, boundary
-from fusile._fusion._warm import Constant, Node, Table, View
 from fusile._fusion.layout import Shape, c_strides
-from fusile._fusion.operations import Cast, Reduction, Special, cast
+from fusile._fusion.operations import Special
+from fusile._native import Constant, Node, Table, View
 from fusile._runtime import Memory, submitting
 
 __all__ = ["Constant", "Node", "Operand", "Table", "Value", "View", "as_view", "base_of", "lock", "stored"]
@@ -28,21 +26,6 @@ Operand: TypeAlias = Node | View | Table | Constant
 
 #: Held while nodes change state. Whoever holds it launches, but does not wait.
 lock = submitting
-
-_warm.configure(
-    **Special.__members__,
-    Cast=Cast,
-    cast=cast,
-    Reduction=Reduction,
-    float32=dt.float32,
-    float64=dt.float64,
-    complex128=dt.complex128,
-    lock=lock,
-    convert=dt.convert,
-    boundaries=boundary.active,
-    note_birth=boundary.note_birth,
-    touch=lambda nodes: boundary.touch(*nodes),
-)
 
 
 def stored(memory: Memory, dtype: DType, shape: Shape) -> Node:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -16,6 +16,8 @@ from fusile import _dtypes as dt
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType, Number
+from fusile._fusion.layout import Layout
+from fusile._runtime import Memory
 
 #: Reductions of up to this many elements are unrolled into their consumer, like an elementwise op.
 FOLD_LIMIT = 16
@@ -65,6 +67,30 @@ class Failure:
 
     def emit(self, builder: Builder, operands: Sequence[Any]) -> NoReturn:
         raise copy.copy(self.error)
+
+
+class Procedure(NamedTuple):
+    """Work that is no loop nest, and launches what it needs itself: a library's routine, a scan, a sort.
+
+    `launch(engine, *operands, *params)` gets a `Place` for each operand, and gives the memory of each result.
+    Its node is the first result. As part of a plan's key, it must be hashable.
+    """
+
+    launch: Callable[..., Sequence[Memory]]
+    params: tuple[Hashable, ...]
+
+
+class Sibling(NamedTuple):
+    """A further result of the procedure that is its operand. They all get their memory in one step."""
+
+    number: int
+
+
+class Place(NamedTuple):
+    """Where a procedure's operand lies."""
+
+    memory: Memory
+    layout: Layout
 
 
 class Special(enum.Enum):

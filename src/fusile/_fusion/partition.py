@@ -4,6 +4,8 @@ First every node that must be stored is traced alone, and whatever cannot be inl
 stored as well. Long reductions always are. Then kernels are merged wherever their loops agree, which
 is how a softmax becomes one kernel, and what was stored only for a merged reader is dropped again.
 Last, reductions down columns join a kernel that walks the rows of the same data.
+
+A procedure merges with nothing. It reads and writes memory, so its operands and results are all stored.
 """
 
 from __future__ import annotations
@@ -12,11 +14,12 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from fusile._fusion import schedules
 from fusile._fusion.flat import Entry
 from fusile._fusion.nest import Nest
-from fusile._fusion.operations import Reduction, Special, check_of
+from fusile._fusion.operations import Procedure, Reduction, Sibling, Special, check_of
 from fusile._fusion.tracer import Context, Cut, Traced, is_fold, trace
 from fusile._runtime import Limits
 
@@ -36,6 +39,10 @@ class Group:
     traced: Traced
     columnar: frozenset[Entry]  #: the members that have an element for each column, not each row
 
+    @property
+    def reads(self) -> set[Entry]:
+        return self.traced.reads
+
     @cached_property
     def touched(self) -> set[Entry]:
         """What it reads or computes in bulk: a kernel that shares some saves traffic by merging."""
@@ -51,27 +58,45 @@ class Group:
         return {(check, *entry.args) for entry in entries if (check := check_of(entry.op))}
 
 
+class Results(NamedTuple):
+    """Those of one procedure, with the procedure's own node first."""
+
+    members: list[Entry]
+    reads: set[Entry]
+
+
+class Unit(NamedTuple):
+    """What a plan does in one go, and the nodes that have their values afterwards."""
+
+    work: Nest | Results
+    members: list[Entry]
+
+
 def partition(
     entries: Sequence[Entry], wanted: Set[Entry], context: Context, limits: Limits
-) -> tuple[list[Nest], list[Entry]]:
-    """The nests in the order in which they run, and the nodes whose memory outlives the plan."""
+) -> tuple[list[Unit], set[Entry]]:
+    """The units in the order in which they run, and the nodes whose memory outlives the plan."""
     results = {*wanted, *(e for e in entries if isinstance(e.op, Reduction) and not is_fold(e))}
+    for entry in entries:
+        if isinstance(entry.op, Procedure | Sibling):
+            results |= {entry, *(arg.source for arg in entry.args if arg.source.op is not Special.STORED)}
     partitioner = _Partitioner(entries, set(results), context, limits)
     groups = partitioner.singles()
     for proposal in (_related, _alike, partial(_crossing, limits)):
         groups = partitioner.merged(groups, proposal)
 
-    needed = results.union(*(group.traced.reads for group in groups))
-    nests = []
-    for group in groups:
-        nest = group.traced.nest
-        outputs = [out for member, out in zip(group.members, nest.outputs, strict=True) if member in needed]
-        trimmed = replace(nest, outputs=outputs).simplified()
-        # A crossing has one schedule only, which may be counting on the loop order that an output gave it.
-        nests.append(
-            nest.simplified() if nest.crossings and not schedules.suits(trimmed, limits) else trimmed
-        )
-    return nests, sorted(results, key=lambda entry: entry.number)
+    needed = results.union(*(group.reads for group in groups))
+    return [
+        Unit(_trimmed(g, needed, limits) if isinstance(g, Group) else g, g.members) for g in groups
+    ], results
+
+
+def _trimmed(group: Group, needed: Set[Entry], limits: Limits) -> Nest:
+    nest = group.traced.nest
+    outputs = [out for member, out in zip(group.members, nest.outputs, strict=True) if member in needed]
+    trimmed = replace(nest, outputs=outputs).simplified()
+    # A crossing has one schedule only, which may be counting on the loop order that an output gave it.
+    return nest.simplified() if nest.crossings and not schedules.suits(trimmed, limits) else trimmed
 
 
 #: Gives None for two groups that are not worth merging, and else the members that would be columnar.
@@ -112,11 +137,18 @@ class _Partitioner:
         self.context = replace(context, stored=stored)
         self.limits = limits
 
-    def singles(self) -> list[Group]:
-        """A kernel for each stored node, producers first."""
+    def singles(self) -> list[Group | Results]:
+        """A kernel for each stored node that no procedure gives, producers first."""
+        procedures: dict[Entry, Results] = {}
+        for entry in self.entries:
+            if isinstance(entry.op, Procedure):
+                procedures[entry] = Results([entry], {arg.source for arg in entry.args})
+            elif isinstance(entry.op, Sibling):
+                procedures[entry.args[0]].members.append(entry)
+        computed = [e for e in self.entries if not isinstance(e.op, Procedure | Sibling)]
         groups: dict[Entry, Group] = {}
         self._count_costs()
-        while waiting := [e for e in self.entries if e in self.stored and e not in groups]:
+        while waiting := [e for e in computed if e in self.stored and e not in groups]:
             for entry in reversed(waiting):
                 try:
                     groups[entry] = self._group([entry])
@@ -126,7 +158,7 @@ class _Partitioner:
                     self.stored |= added
                     self._count_costs()
                     groups = {e: g for e, g in groups.items() if added.isdisjoint(g.traced.inlined)}
-        return [groups[entry] for entry in self.entries if entry in groups]
+        return [found for entry in self.entries if (found := groups.get(entry) or procedures.get(entry))]
 
     def _row_folds(self, entry: Entry) -> set[Entry]:
         """The short reductions that `entry` is a function of, if something as large as their rows is stored.
@@ -144,8 +176,8 @@ class _Partitioner:
         sizes = {math.prod(node.shape) for node in self.stored} if folds else ()
         return {fold for fold in folds if math.prod(fold.args[0].shape) in sizes}
 
-    def merged(self, groups: Iterable[Group], proposal: Proposal) -> list[Group]:
-        done: list[Group] = []
+    def merged(self, groups: Iterable[Group | Results], proposal: Proposal) -> list[Group | Results]:
+        done: list[Group | Results] = []
         for group in groups:
             done.append(group)
             place: int | None = len(done) - 1
@@ -153,15 +185,21 @@ class _Partitioner:
                 place = self._merge_back(done, place, proposal)
         return done
 
-    def _merge_back(self, groups: list[Group], place: int, proposal: Proposal) -> int | None:
+    def _merge_back(self, groups: list[Group | Results], place: int, proposal: Proposal) -> int | None:
         """Merges the group at `place` with an earlier one, and says where the result went."""
         late = groups[place]
+        if not isinstance(late, Group):
+            return None
         attempts = 0
         can_rise = True
         for number in reversed(range(place)):
             # The merged kernel takes the place of one of the two; the other must be free to move there.
             early = groups[number]
-            if (columnar := proposal(early, late)) is not None and not _fail_apart(early, late):
+            if (
+                isinstance(early, Group)
+                and (columnar := proposal(early, late)) is not None
+                and not _fail_apart(early, late)
+            ):
                 can_sink = not any(_depends(other, early) for other in groups[number + 1 : place])
                 if can_rise or can_sink:
                     try:
@@ -201,7 +239,7 @@ class _Partitioner:
         costs = self.context.costs
         for entry in self.entries:
             below = sum(costs[arg.source] for arg in set(entry.args) if arg.source not in self.stored)
-            if isinstance(entry.op, Special):
+            if isinstance(entry.op, Special | Procedure | Sibling):
                 costs[entry] = below + (entry.op is Special.STORED)
             elif isinstance(entry.op, Reduction):
                 costs[entry] = (below + 1) * entry.op.length
@@ -214,6 +252,6 @@ def _fail_apart(early: Group, late: Group) -> bool:
     return bool(early.checks and late.checks) and early.checks != late.checks and not _depends(late, early)
 
 
-def _depends(late: Group, early: Group) -> bool:
+def _depends(late: Group | Results, early: Group | Results) -> bool:
     """A write goes last, since any other kernel of the plan may read what it overwrites."""
-    return not late.traced.reads.isdisjoint(early.members) or any(m.op is Special.WRITE for m in late.members)
+    return not late.reads.isdisjoint(early.members) or any(m.op is Special.WRITE for m in late.members)

@@ -12,15 +12,15 @@ from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple
 
-from fusile._fusion._warm import Flat, configure
 from fusile._fusion.emitter import Patch, Template
-from fusile._fusion.flat import parse
+from fusile._fusion.flat import Entry, parse
 from fusile._fusion.nest import Kind
-from fusile._fusion.operations import Special, check_of
-from fusile._fusion.partition import partition
+from fusile._fusion.operations import Place, Procedure, Sibling, Special, check_of
+from fusile._fusion.partition import Results, partition
 from fusile._fusion.schedules import Launch, schedule
 from fusile._fusion.spec import Spec
 from fusile._fusion.tracer import Context
+from fusile._native import Flat
 from fusile._runtime import Engine, Program
 
 MOST_PLANS = 4096
@@ -34,8 +34,8 @@ class Writing(NamedTuple):
     apart: tuple[int, ...] = ()
 
 
-class Step(NamedTuple):
-    """One launch. `native/replay.c` reads the fields by position."""
+class KernelStep(NamedTuple):
+    """`_native/graph/replay.c` reads the fields by position, as it does those of `Step` and `Plan`."""
 
     program: Program
     grid: tuple[int, int, int]
@@ -46,29 +46,53 @@ class Step(NamedTuple):
     patches: list[tuple[int, int]]  #: a scalar, and the value of the launch that is added to it
     overwritten: int
     allocate: list[tuple[int, int]]  #: slot and bytes
-    release: list[int]
+
+
+class ProcedureStep:
+    def __init__(self, engine: Engine, results: Sequence[Entry]) -> None:
+        first = results[0]
+        self._engine, self._procedure = engine, first.op
+        self._operands = [
+            (arg.source.number, (arg.shape, arg.strides, arg.offset), arg.value) for arg in first.args
+        ]
+        self._results = [(entry.number, 0 if entry is first else entry.op.number) for entry in results]
+        self.slots = [arg.source.number for arg in first.args] + [entry.number for entry in results]
+
+    def __call__(self, memories: list[Any], values: list[Any]) -> None:
+        places = [
+            Place(memories[slot], layout if value is None else (*layout[:2], layout[2] + values[value]))
+            for slot, layout, value in self._operands
+        ]
+        launch, params = self._procedure
+        found = launch(self._engine, *places, *params)
+        for slot, number in self._results:
+            memories[slot] = found[number]
+
+
+class Step(NamedTuple):
+    work: KernelStep | ProcedureStep
+    results: list[int]  #: items that keep their memory, and let go of their operands, once it is launched
+    release: list[int]  #: slots that no later step uses
 
 
 class Plan(NamedTuple):
     steps: list[Step]
     slots: int  #: one for each item of the graph, then those between the stages of reductions
-    results: list[int]  #: items that have memory afterwards
+    results: list[int]  #: those of all steps
 
 
-_plans: dict[Hashable, Plan] = {}
+plans: dict[Hashable, Plan] = {}
 _kernels: dict[Hashable, tuple[Program, Template]] = {}
-
-configure(plans=_plans)
 
 
 def run(flat: Flat, writing: Writing | None = None) -> None:
     """Launches what gives the graph's roots their values. The graph lock is held."""
     key = flat.key if writing is None else (flat.key, writing)
-    plan = _plans.get(key)
+    plan = plans.get(key)
     if plan is None:
-        if len(_plans) >= MOST_PLANS:
-            del _plans[next(iter(_plans))]
-        plan = _plans[key] = _make_plan(flat.key, writing)
+        if len(plans) >= MOST_PLANS:
+            del plans[next(iter(plans))]
+        plan = plans[key] = _make_plan(flat.key, writing)
     flat.replay(plan)
 
 
@@ -79,39 +103,42 @@ def _make_plan(key: Sequence[Any], writing: Writing | None) -> Plan:
     effect = root if writing and root.op is not Special.WRITE else None
     _, aligned, apart = writing or Writing()
     context = Context(set(), {}, effect, set(aligned), set(apart))
-    nests, results = partition(entries, wanted, context, engine.limits)
+    units, results = partition(entries, wanted, context, engine.limits)
+    if writing:
+        results.discard(root)
 
     unallocated = {
         entry.number: math.prod(entry.shape) * entry.dtype.itemsize
         for entry in entries
-        if entry.op is not Special.STORED
+        if not (entry.op is Special.STORED or isinstance(entry.op, Procedure | Sibling))
     }
     slots = len(entries)
     steps = []
-    for nest in nests:
-        launches, scratch = schedule(nest, engine.limits, slots)
-        unallocated |= scratch
-        slots += len(scratch)
-        steps += [_step(engine, launch) for launch in launches]
+    for work, members in units:
+        if isinstance(work, Results):
+            steps.append(Step(ProcedureStep(engine, members), [], []))
+        else:
+            launches, scratch = schedule(work, engine.limits, slots)
+            unallocated |= scratch
+            slots += len(scratch)
+            target = root.args[0].source.number if writing and writing.whole and root in members else None
+            for launch in launches:
+                replaces = target is not None and launch is launches[-1] and not work.reads(target)
+                steps.append(
+                    Step(_kernel_step(engine, launch, unallocated, target if replaces else None), [], [])
+                )
+        steps[-1].results.extend(member.number for member in members if member in results)
 
-    kept = [entry.number for entry in results if not (writing and entry is root)]
-    last_use = {slot: step for step in steps for slot in step.slots if slot in unallocated}
-    for slot, step in last_use.items():
-        if slot not in kept:
-            step.release.append(slot)
-    replaced = root.args[0].source.number if writing and writing.whole else None
-    for number, step in enumerate(steps):
-        step.allocate.extend((slot, unallocated.pop(slot)) for slot in step.slots if slot in unallocated)
-        fresh = {slot for slot, _ in step.allocate}
-        if replaced is not None and step is steps[-1] and not nests[-1].reads(replaced):
-            fresh.add(replaced)
-        steps[number] = step._replace(
-            overwritten=sum(1 << i for i, slot in enumerate(step.slots) if slot in fresh)
-        )
-    return Plan(steps, slots, kept)
+    last_uses = {slot: step for step in steps for slot in (*step.work.slots, *step.results)}
+    for slot, step in last_uses.items():
+        step.release.append(slot)
+    return Plan(steps, slots, [number for step in steps for number in step.results])
 
 
-def _step(engine: Engine, launch: Launch) -> Step:
+def _kernel_step(
+    engine: Engine, launch: Launch, unallocated: dict[int, int], replaced: int | None
+) -> KernelStep:
+    """It allocates the slots that it is the first to use. It overwrites those whole, and `replaced` too."""
     key = (engine, launch.build, launch.options, launch.spec)
     if key not in _kernels:
         template = launch.build(launch.spec, launch.options)
@@ -122,17 +149,18 @@ def _step(engine: Engine, launch: Launch) -> Step:
     program, (kernel, buffers, recipes) = _kernels[key]
     arguments = [recipe(launch.geometry) for recipe in recipes]
     assert kernel.group is not None
-    return Step(
+    slots = [launch.geometry.slots[buffer] for buffer in buffers]
+    overwritten = sum(1 << i for i, slot in enumerate(slots) if slot in unallocated or slot == replaced)
+    return KernelStep(
         program,
         launch.grid,
         kernel.group,
-        slots=[launch.geometry.slots[buffer] for buffer in buffers],
+        slots,
         pack=kernel.packer().pack,
         scalars=[argument.base if isinstance(argument, Patch) else argument for argument in arguments],
         patches=[(i, argument.value) for i, argument in enumerate(arguments) if isinstance(argument, Patch)],
-        overwritten=0,
-        allocate=[],
-        release=[],
+        overwritten=overwritten,
+        allocate=[(slot, unallocated.pop(slot)) for slot in slots if slot in unallocated],
     )
 
 

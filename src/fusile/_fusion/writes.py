@@ -10,13 +10,12 @@ from typing import Any, TypeVar
 
 from fusile._errors import CompileError, OutOfMemoryError
 from fusile._fusion import boundary, plan
-from fusile._fusion._warm import ALIGNMENT_BITS, Flat, flatten, written_nodes
 from fusile._fusion.evaluation import evaluate, evaluate_unasked
 from fusile._fusion.graph import Constant, Node, Operand, Value, View, base_of, lock, stored
 from fusile._fusion.layout import Shape, span
-from fusile._fusion.operations import Elementwise, Failure, Special, cast
+from fusile._fusion.operations import Elementwise, Failure, Procedure, Sibling, Special, cast
+from fusile._native import ALIGNMENT_BITS, Flat, any_overlap, flatten, written_nodes
 from fusile._runtime import Memory, faults, recorder
-from fusile._runtime._native import any_overlap
 
 T = TypeVar("T")
 
@@ -33,7 +32,7 @@ def write(target: View, value: Value | Constant) -> None:
         if boundary.active:
             boundary.touch(value)
             boundary.note_write(base)
-        if not whole:
+        if not whole or (isinstance(base.op, Procedure | Sibling) and base.readers):  # it needs memory anyway
             evaluate([base])
         if base.exposed:
             _save_readers_of_aliases(base)
@@ -52,7 +51,7 @@ def write(target: View, value: Value | Constant) -> None:
         base.note_write()
         destination = target
         if base.memory is None:  # its old value is inlined where it is read, and never stored
-            base.seen = False
+            base.seen = 0
             fresh = stored(
                 engine.allocate(math.prod(base.shape) * base.dtype.itemsize), base.dtype, base.shape
             )

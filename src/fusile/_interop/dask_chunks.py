@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Hashable
 
-from fusile._array.array import Array
+from fusile._core.array import Array
 from fusile._interop import pickling
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from inspect import Parameter, signature
@@ -10,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+import fusile
 from fusile import _missing, _runtime, tree
-from fusile._array import creation, transfer
-from fusile._array.array import Array
-from fusile._array.ufunc import UFUNCS
+from fusile._core import transfer
+from fusile._core.array import Array
 from fusile._interop import dask_chunks
+from fusile._numpy import creation
+from fusile._numpy.ufunc import UFUNCS
 
 #: These change their first argument.
 _WRITERS = frozenset(["copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"])
@@ -58,7 +59,7 @@ def _leave_to_others() -> Any:
 
 
 def _counterpart(path: list[str]) -> Callable[..., Any]:
-    found: Any = sys.modules["fusile"]
+    found: Any = fusile
     for name in path:
         found = getattr(found, name, None)
     if not callable(found):

@@ -13,16 +13,17 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile import _runtime
-from fusile._array import creation, recording, transfer
-from fusile._array.array import SCALARS, Array, Mode
+from fusile._core import taping, transfer
+from fusile._core.array import SCALARS, Array, Mode
 from fusile._errors import DeviceError
+from fusile._numpy import creation
 
 VERSION = 1
 _DTYPES = {dtype.name: dtype for dtype in dt.ALL}
 
 
 def reduce(x: Array, protocol: int) -> tuple[Any, ...]:
-    recording.refuse_tracked(x, "pickle")
+    taping.refuse_tracked(x, "pickle")
     raw = elements_of(x)
     data = pickle.PickleBuffer(raw.data) if protocol >= 5 else raw.tobytes()
     return unpickle_array, (VERSION, x.dtype.name, x.shape, x.device.name, x._mode in SCALARS, data)

@@ -14,8 +14,6 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import recording
-from fusile._array.array import Array
 from fusile._compiler.frontend.values import (
     WEAK,
     Computed,
@@ -28,6 +26,8 @@ from fusile._compiler.frontend.values import (
 )
 from fusile._compiler.op import Type
 from fusile._compiler.program import Cell, Storage
+from fusile._core import taping
+from fusile._core.array import Array
 from fusile._dtypes import DType
 from fusile._errors import CompileError, KernelArgumentError
 from fusile._kernels.binding import NARROW, Binding, placement
@@ -48,7 +48,7 @@ class Passed:
     captured: bool
 
     def refuse_tracked(self, array: Array, name: str) -> None:
-        if recording.is_tracked(array):
+        if taping.is_tracked(array):
             raise KernelArgumentError(
                 f"{name}: a gradient depends on {self.path}, and would be lost here. Pass the array as an "
                 "argument of an @fs.elementwise function, wrap it in fs.stop_gradient, or use fs.custom_vjp."

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
-from fusile._array.array import Array
 from fusile._compiler.frontend.values import Assumption, Input
+from fusile._core.array import Array
 from fusile._fusion.graph import Node, Value
 from fusile._fusion.layout import Shape, c_strides
 

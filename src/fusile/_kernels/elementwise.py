@@ -12,14 +12,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, overload
 
 from fusile import _dtypes as dt
-from fusile._array import elementwise as array_ops
-from fusile._array import recording
-from fusile._array.array import Array, own, owner_of, window
 from fusile._compiler import dual, ops
 from fusile._compiler.builder import Builder
 from fusile._compiler.frontend.translation import narrow_floats, translate
 from fusile._compiler.program import Apply, Cell, Effect, Program, Scope, Storage, walk
 from fusile._compiler.scalar import Scalar
+from fusile._core import taping
+from fusile._core.array import Array, own, owner_of, window
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import evaluate, locate, pending, pending_check
 from fusile._fusion.graph import Constant, Operand, Table, base_of
@@ -27,6 +26,7 @@ from fusile._fusion.layout import Shape
 from fusile._kernels.arguments import Call, Passed
 from fusile._kernels.binding import Bind
 from fusile._kernels.function import DeviceFunction
+from fusile._numpy import elementwise as array_ops
 from fusile._runtime import Engine
 
 #: What a loop is taken to cost, so that its result is stored rather than computed twice.
@@ -84,12 +84,11 @@ class _Map:
         results = [
             own(self._pending(engine, op, operands, dtype, shape), True) for op, dtype in self._results
         ]
-        if recording.tapes and recording.is_tracked(*arguments):
+        if taping.tapes and taping.is_tracked(*arguments):
             saved = [
-                _Whole(recording.detached(x.array)) if type(x) is _Whole else recording.save(x)
-                for x in arguments
+                _Whole(taping.detached(x.array)) if type(x) is _Whole else taping.save(x) for x in arguments
             ]
-            recording.record(results, arguments, functools.partial(self._pullback, engine, shape, saved))
+            taping.record(results, arguments, functools.partial(self._pullback, engine, shape, saved))
         return results
 
     def _pullback(
@@ -151,7 +150,7 @@ class Elementwise(DeviceFunction[_Variant]):
         arguments: list[Argument] = []
         spread = [x for x in given if type(x) is Array]
         for array, (passed, whole) in zip(arrays, variant.arrays, strict=True):
-            if recording.tapes and (whole or passed.captured):
+            if taping.tapes and (whole or passed.captured):
                 passed.refuse_tracked(array, self.__name__)
             if whole:
                 evaluate([base_of(array._value)])

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable
 from types import FunctionType, MethodType
 from typing import Any, Generic, Protocol, TypeVar
 
-from fusile._array.array import Array
 from fusile._compiler.frontend.source import Source, source_of
+from fusile._core.array import Array
 from fusile._errors import KernelArgumentError
 from fusile._kernels.binding import Bind
 from fusile._wrappers import importable_name

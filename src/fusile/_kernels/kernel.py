@@ -12,8 +12,6 @@ from contextlib import nullcontext
 from typing import Any, overload
 
 from fusile import _dtypes as dt
-from fusile._array import arguments, assignment, mirrors, recording
-from fusile._array.array import Array
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder, parameter_type
 from fusile._compiler.frontend.context import Grid
@@ -21,6 +19,8 @@ from fusile._compiler.frontend.translation import narrow_floats, translate
 from fusile._compiler.frontend.values import Computed, Span, Value
 from fusile._compiler.program import Cell, Program, Storage, Term
 from fusile._compiler.scalar import Scalar
+from fusile._core import arguments, mirrors, taping
+from fusile._core.array import Array, check_writable
 from fusile._dtypes import DType
 from fusile._errors import CompileError, KernelArgumentError, LaunchError
 from fusile._fusion import boundary, writes
@@ -31,9 +31,10 @@ from fusile._kernels.arguments import Call
 from fusile._kernels.binding import NARROW
 from fusile._kernels.function import DeviceFunction
 from fusile._kernels.geometry import CPU_GROUP, Form, Launch, geometry_of, launch_of
+from fusile._native import any_overlap
+from fusile._primitives.write import refresh_mirrors
 from fusile._runtime import Engine
 from fusile._runtime import Program as Executable
-from fusile._runtime._native import any_overlap
 
 _POSITIONS = ("global_id", "local_id", "group_id", "group_size")
 
@@ -174,11 +175,11 @@ class Kernel(DeviceFunction[_Variant]):
         for node in nodes:
             if node.engine is not engine:
                 raise arguments.mixed_devices(self.__name__, engine, node.engine)
-        if recording.tapes:
+        if taping.tapes:
             for array, passed in zip(arrays, variant.passed.values(), strict=True):
                 passed.refuse_tracked(array, self.__name__)
         for i in variant.written:
-            assignment.check_writable(arrays[i])
+            check_writable(arrays[i])
         grid, group, folded = geometry_of(launch, engine.limits, variant.cooperative)
         if 0 in grid:
             return
@@ -206,7 +207,7 @@ class Kernel(DeviceFunction[_Variant]):
             engine.launch(executable, grid, group, memories, scalars, overwritten)
             if mirrors.live:
                 for i in variant.written:
-                    assignment.refresh_mirrors(nodes[i])
+                    refresh_mirrors(nodes[i])
 
     def _at_caller(self, error: LaunchError) -> LaunchError:
         if hasattr(error, "lineno"):

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fusile._array import creation
 from fusile._kernels.elementwise import elementwise
+from fusile._numpy import creation
 
 
 def vectorize(pyfunc: Callable[..., Any], otypes: Sequence[Any] | None = None) -> Callable[..., Any]:

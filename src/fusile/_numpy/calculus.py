@@ -7,15 +7,17 @@ import operator
 from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, creation
-from fusile._array.arguments import Axes
-from fusile._array.joining import concat
-from fusile._array.ufuncs import conj
-from fusile._array.views import along, broadcast_to, moveaxis
+from fusile._core import arguments
+from fusile._core.arguments import Axes
+from fusile._core.array import Array
+from fusile._numpy import creation
 from fusile._numpy.contractions import summed_product
 from fusile._numpy.dtypes import inexact_type
+from fusile._numpy.joining import concat
 from fusile._numpy.padding import pad
 from fusile._numpy.stacking import with_rank
+from fusile._numpy.ufuncs import conj
+from fusile._numpy.views import along, broadcast_to, moveaxis
 from fusile._numpy.windows import sliding_window_view
 
 __all__ = ["convolve", "correlate", "diff", "ediff1d", "gradient", "trapezoid"]

@@ -6,13 +6,15 @@ import math
 from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, assignment, creation
-from fusile._array.joining import stack
-from fusile._array.products import matmul
-from fusile._array.ufuncs import conj
-from fusile._array.views import moveaxis
+from fusile._core import arguments
+from fusile._core.array import Array
+from fusile._numpy import assignment, creation
 from fusile._numpy.dtypes import result_type
+from fusile._numpy.joining import stack
+from fusile._numpy.products import matmul
 from fusile._numpy.stacking import with_rank
+from fusile._numpy.ufuncs import conj
+from fusile._numpy.views import moveaxis
 
 __all__ = ["cross", "dot", "inner", "kron", "outer", "tensordot", "vdot", "vecdot", "vecmat"]
 

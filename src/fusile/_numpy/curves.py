@@ -8,14 +8,16 @@ from typing import Any
 from numpy.exceptions import RankWarning
 
 from fusile import _dtypes as dt
-from fusile._array import Array, checks, creation
-from fusile._array.joining import concat
-from fusile._array.searching import searchsorted
-from fusile._array.ufuncs import abs, isnan, sqrt
+from fusile._core.array import Array
+from fusile._numpy import creation
 from fusile._numpy.contractions import vecdot
 from fusile._numpy.dtypes import finfo, inexact_type, result_type
+from fusile._numpy.joining import concat
 from fusile._numpy.padding import pad
 from fusile._numpy.pointwise import choose_by, clip, select
+from fusile._numpy.searching import searchsorted
+from fusile._numpy.ufuncs import abs, isnan, sqrt
+from fusile._primitives import checks
 
 __all__ = ["interp", "polyfit", "vander"]
 

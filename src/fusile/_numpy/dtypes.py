@@ -20,9 +20,8 @@ from numpy import (
 )
 
 from fusile import _dtypes as dt
-from fusile._array import Array
-from fusile._array import casting as casts
 from fusile._compiler import ops
+from fusile._core.array import Array
 from fusile._dtypes import (
     DType,
     bfloat16,
@@ -41,6 +40,7 @@ from fusile._dtypes import (
     uint32,
     uint64,
 )
+from fusile._numpy import casting as casts
 
 __all__ = [
     "bfloat16", "bool", "bool_", "can_cast", "cdouble", "complex64", "complex128", "complexfloating",

@@ -10,14 +10,18 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._algorithms.addressing import out_of_bounds
-from fusile._array import Array, arguments, assignment, creation, elementwise
-from fusile._array.joining import concat
-from fusile._array.searching import flatnonzero, searchsorted
-from fusile._array.sorting import sort
-from fusile._array.views import along, as_scalar, broadcast_to, moveaxis
+from fusile._core import arguments
+from fusile._core.array import Array
+from fusile._core.views import as_scalar
+from fusile._numpy import assignment, creation, elementwise, ranges
+from fusile._numpy.joining import concat
 from fusile._numpy.pointwise import choose_by, select
 from fusile._numpy.positions import confined
+from fusile._numpy.searching import flatnonzero, searchsorted
+from fusile._numpy.sorting import sort
 from fusile._numpy.stacking import with_rank
+from fusile._numpy.views import along, broadcast_to, moveaxis
+from fusile._primitives.write import finished
 
 __all__ = ["apply_along_axis", "choose", "compress", "delete", "extract", "insert", "place", "trim_zeros"]
 
@@ -59,7 +63,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
     extent = x.shape[axis]
     values = with_rank(creation.asarray(values, x.dtype, device=x.device), x.ndim)
     if isinstance(obj, slice):
-        obj = creation.arange(*obj.indices(extent), device=x.device)
+        obj = ranges.arange(*obj.indices(extent), device=x.device)
     index = np.asarray(obj) if isinstance(obj, int) else creation.operand("insert", obj, x._value.engine)
     if index.ndim > 1:
         raise ValueError(f"insert: the positions must be a number or a vector, not of shape {index.shape}")
@@ -80,11 +84,11 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
 
 def _interleaved(x: Array, axis: int, places: Array, values: Array) -> Array:
     """Each element moves up by the number of new ones that go before it."""
-    old, before = creation.arange(x.shape[axis], device=x.device), (slice(None),) * axis
+    old, before = ranges.arange(x.shape[axis], device=x.device), (slice(None),) * axis
     result = creation.empty_like(x, shape=(*x.shape[:axis], len(old) + len(places), *x.shape[axis + 1 :]))
     result[(*before, places + places.argsort().argsort())] = values
     result[(*before, old + searchsorted(sort(places), old, side="right"))] = x
-    return assignment.finished(result)
+    return finished(result)
 
 
 def compress(condition: Any, a: Any, axis: int | None = None, out: Array | None = None) -> Array:

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, assignment, creation, views
-from fusile._array import casting as casts
-from fusile._array.array import window
+from fusile._core import arguments
+from fusile._core.array import Array, window
+from fusile._core.views import in_c_order
 from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Shape
+from fusile._numpy import assignment, creation, views
+from fusile._numpy import casting as casts
 from fusile._numpy.contractions import summed_product
 from fusile._numpy.dtypes import result_type
 from fusile._numpy.inspection import shape as shape_of
@@ -70,7 +72,7 @@ def einsum(
     if not output:
         result = result[()]
     elif len(arrays) > 1:
-        result = views.in_c_order(result)
+        result = in_c_order(result)
     return assignment.store_result("einsum", out, result)
 
 

@@ -16,12 +16,13 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from fusile import _dtypes as dt
-from fusile._array import Array, host_data
-from fusile._array.arguments import DeviceLike
-from fusile._array.creation import asarray
-from fusile._array.host_data import Host
-from fusile._array.transfer import to_numpy
+from fusile._core import host_data
+from fusile._core.arguments import DeviceLike
+from fusile._core.array import Array
+from fusile._core.host_data import Host
+from fusile._core.transfer import to_numpy
 from fusile._files import replacing
+from fusile._numpy.creation import asarray
 
 __all__ = ["genfromtxt", "load", "loadtxt", "save", "savetxt", "savez", "savez_compressed"]
 

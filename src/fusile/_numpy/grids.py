@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, creation, views
-from fusile._array.arguments import DeviceLike, ShapeLike
-from fusile._array.creation import arange, linspace
-from fusile._array.joining import concat, stack
-from fusile._array.ufuncs import log10, sign
+from fusile._core import arguments
+from fusile._core.arguments import DeviceLike, ShapeLike
+from fusile._core.array import Array
+from fusile._numpy import creation, views
 from fusile._numpy.dtypes import result_type
+from fusile._numpy.joining import concat, stack
+from fusile._numpy.ranges import arange, linspace
 from fusile._numpy.stacking import with_rank
+from fusile._numpy.ufuncs import log10, sign
 
 __all__ = [
     "c_",

@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import Array, creation, recording, transfer
-from fusile._array.searching import searchsorted, tally
+from fusile._core import taping, transfer
+from fusile._core.array import Array
+from fusile._numpy import creation, ranges, reductions
 from fusile._numpy.calculus import diff
 from fusile._numpy.dtypes import inexact_type
 from fusile._numpy.grids import ix_
 from fusile._numpy.quantiles import quantile
+from fusile._numpy.searching import searchsorted
 from fusile._numpy.statistics import ptp
+from fusile._primitives.histogram import tally
 
 __all__ = ["digitize", "histogram", "histogram2d", "histogram_bin_edges", "histogramdd"]
 
@@ -24,7 +27,7 @@ _RULES: dict[str, Callable[[Array, int], float]] = {
     "sqrt": lambda x, n: float(ptp(x)) / math.sqrt(n),
     "sturges": lambda x, n: float(ptp(x)) / (math.log2(n) + 1),
     "rice": lambda x, n: float(ptp(x)) / (2 * n ** (1 / 3)),
-    "scott": lambda x, n: float(x.std()) * (24 * math.sqrt(math.pi) / n) ** (1 / 3),
+    "scott": lambda x, n: float(reductions.std(x)) * (24 * math.sqrt(math.pi) / n) ** (1 / 3),
     "fd": lambda x, n: 2 * float(ptp(quantile(x, [0.25, 0.75]))) * n ** (-1 / 3),
     "auto": lambda x, n: min(max(_RULES["fd"](x, n), _RULES["sqrt"](x, n) / 2), _RULES["sturges"](x, n)),
 }
@@ -42,7 +45,7 @@ def _edges(name: str, x: Array, bins: Any, limits: Any) -> Array:
         return edges
 
     # NumPy places the edges, from a stand-in that has the dtype and the range of the samples.
-    samples, x = x, recording.detached(x)
+    samples, x = x, taping.detached(x)
     extremes = np.empty(0, x.dtype)
     if limits is not None:
         limits = tuple(end.item() if isinstance(end, Array) else end for end in limits)
@@ -55,9 +58,9 @@ def _edges(name: str, x: Array, bins: Any, limits: Any) -> Array:
         bins = math.ceil((last - first) / width) if width else 1
     count = bins.item() if isinstance(bins, Array) else bins
     edges = creation.asarray(np.histogram_bin_edges(extremes, count, limits), device=x.device)
-    if extremes.size and recording.is_tracked(samples):  # they move with the extremes, so add zeros that do
-        low, high = (end - recording.detached(end) for end in (samples.min(), samples.max()))
-        edges += low + (high - low) * creation.arange(len(edges), dtype=edges.dtype, device=x.device) / count
+    if extremes.size and taping.is_tracked(samples):  # they move with the extremes, so add zeros that do
+        low, high = (end - taping.detached(end) for end in (samples.min(), samples.max()))
+        edges += low + (high - low) * ranges.arange(len(edges), dtype=edges.dtype, device=x.device) / count
     return edges
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy import get_printoptions, printoptions, set_printoptions
 
-from fusile._array import Array
-from fusile._array.arguments import DeviceLike
-from fusile._array.creation import asarray
+from fusile._core.arguments import DeviceLike
+from fusile._core.array import Array
+from fusile._numpy.creation import asarray
 
 __all__ = [
     "errstate", "frombuffer", "fromiter", "get_printoptions", "geterr", "printoptions", "set_printoptions",

@@ -10,12 +10,13 @@ from numpy import iterable
 
 from fusile import _dtypes as dt
 from fusile import _runtime
-from fusile._array import Array, arguments, creation
-from fusile._array.arguments import Axes, DeviceLike
-from fusile._array.array import SCALARS
+from fusile._core import arguments
+from fusile._core.arguments import Axes, DeviceLike
+from fusile._core.array import SCALARS, Array
 from fusile._dtypes import DType
 from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Shape, span
+from fusile._numpy import creation
 from fusile._numpy.dtypes import isdtype
 from fusile._runtime import Device
 

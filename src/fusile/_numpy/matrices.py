@@ -6,11 +6,13 @@ import operator
 from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, assignment, creation, views
-from fusile._array.arguments import DeviceLike
-from fusile._array.array import Mode, window
+from fusile._core import arguments
+from fusile._core.arguments import DeviceLike
+from fusile._core.array import Array, Mode, window
 from fusile._fusion.graph import as_view
+from fusile._numpy import creation, ranges, views
 from fusile._numpy.pointwise import choose_by
+from fusile._primitives.write import finished
 
 __all__ = [
     "diag", "diag_indices", "diag_indices_from", "diagflat", "diagonal", "fill_diagonal", "identity", "trace",
@@ -20,7 +22,7 @@ __all__ = [
 
 def identity(n: int, dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """The `n` by `n` identity matrix."""
-    return creation.eye(n, dtype=dtype, device=device)
+    return ranges.eye(n, dtype=dtype, device=device)
 
 
 def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = float, *, device: DeviceLike = None) -> Array:
@@ -81,7 +83,7 @@ def diag(v: Any, k: int = 0) -> Array:
         return choose_by(identity(len(x), bool, device=x.device), x, False)
     result = creation.zeros_like(x, shape=(len(x) + abs(k),) * 2)
     diagonal_view(result, k, 0, 1)[...] = x
-    return assignment.finished(result)
+    return finished(result)
 
 
 def diagflat(v: Any, k: int = 0) -> Array:
@@ -103,7 +105,7 @@ def fill_diagonal(a: Array, val: Any) -> None:
 
 def diag_indices(n: int, ndim: int = 2, *, device: DeviceLike = None) -> tuple[Array, ...]:
     """The indices of the main diagonal of an array with `ndim` axes of length `n`."""
-    return (creation.arange(n, device=device),) * ndim
+    return (ranges.arange(n, device=device),) * ndim
 
 
 def diag_indices_from(arr: Any) -> tuple[Array, ...]:

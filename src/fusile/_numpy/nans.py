@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from fusile import _dtypes as dt
-from fusile._array import Array, assignment, creation, reductions
-from fusile._array.arguments import Axes
-from fusile._array.ufuncs import isnan, sqrt
+from fusile._core.arguments import Axes
+from fusile._core.array import Array
+from fusile._numpy import assignment, creation, reductions
 from fusile._numpy.pointwise import choose_by
+from fusile._numpy.ufuncs import isnan, sqrt
 
 __all__ = [
     "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd",

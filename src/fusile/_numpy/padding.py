@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, assignment, creation, reductions
-from fusile._array.joining import concat
-from fusile._array.ufuncs import rint
-from fusile._array.views import broadcast_to, moveaxis
+from fusile._core import arguments
+from fusile._core.array import Array
+from fusile._numpy import creation, ranges, reductions
+from fusile._numpy.joining import concat
 from fusile._numpy.quantiles import median
+from fusile._numpy.ufuncs import rint
+from fusile._numpy.views import broadcast_to, moveaxis
+from fusile._primitives.write import finished
 
 __all__ = ["pad"]
 
@@ -73,7 +76,7 @@ def _framed(x: Array, shape: list[int], widths: list[tuple[int, int]], value: An
     """Two launches, however many axes there are."""
     result = creation.full_like(x, value, shape=shape)
     result[tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, widths, strict=True))] = x
-    return assignment.finished(result)
+    return finished(result)
 
 
 def _pairs(value: Any, ndim: int) -> list[tuple[Any, Any]]:
@@ -106,7 +109,7 @@ def _continued(rows: Array, count: int, mode: str, option: Any) -> list[Array]:
     if mode == "constant":
         return [creation.full_like(rows, option, shape=shape)]
     if mode == "linear_ramp":
-        return [creation.linspace(option, rows[-1], count, endpoint=False, dtype=rows.dtype)[::-1]]
+        return [ranges.linspace(option, rows[-1], count, endpoint=False, dtype=rows.dtype)[::-1]]
     if mode in _STATISTICS:
         return [broadcast_to(_statistic(rows, mode, option), shape)]
     if option not in (None, "even", "odd"):

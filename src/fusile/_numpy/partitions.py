@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusile._array import Array, arguments
-from fusile._array.sorting import argsort, sort
+from fusile._core import arguments
+from fusile._core.array import Array
 from fusile._numpy.editing import with_axis
+from fusile._numpy.sorting import argsort, sort
 
 __all__ = ["argpartition", "partition"]
 

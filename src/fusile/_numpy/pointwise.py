@@ -11,9 +11,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, assignment, creation, elementwise, views
-from fusile._array import casting as casts
-from fusile._array.ufuncs import (
+from fusile._compiler import ops
+from fusile._core import arguments
+from fusile._core.array import Array
+from fusile._core.elementwise import type_of
+from fusile._fusion.graph import lock
+from fusile._numpy import assignment, creation, elementwise, views
+from fusile._numpy import casting as casts
+from fusile._numpy.dtypes import finfo, inexact_type, result_type
+from fusile._numpy.ufuncs import (
     abs,
     atan2,
     copysign,
@@ -32,9 +38,6 @@ from fusile._array.ufuncs import (
     sin,
     trunc,
 )
-from fusile._compiler import ops
-from fusile._fusion.graph import lock
-from fusile._numpy.dtypes import finfo, inexact_type, result_type
 
 __all__ = [
     "allclose", "angle", "array_equal", "array_equiv", "clip", "copyto", "divmod", "float_power", "frexp",
@@ -148,7 +151,7 @@ def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) 
     if not isinstance(dst, Array):
         raise TypeError(f"copyto: the destination must be a Fusile array, not {type(dst).__name__}")
     _, _, (_, src) = elementwise.prepare("copyto", (dst, src))
-    casts.check("copyto", elementwise.type_of(src), dst.dtype, casting)
+    casts.check("copyto", type_of(src), dst.dtype, casting)
     if where is not True:
         src = creation.asarray(src, dst.dtype, device=dst.device)
         src = choose_by(creation.mask("copyto", where, dst), src, dst)

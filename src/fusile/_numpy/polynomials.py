@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import Array, creation, transfer
-from fusile._array.joining import concat, stack
-from fusile._array.searching import flatnonzero
-from fusile._array.sorting import sort
+from fusile._core import transfer
+from fusile._core.array import Array
+from fusile._numpy import creation, ranges
 from fusile._numpy.calculus import convolve
 from fusile._numpy.dtypes import inexact_type
 from fusile._numpy.editing import trim_zeros
 from fusile._numpy.inspection import isscalar
+from fusile._numpy.joining import concat, stack
 from fusile._numpy.padding import pad
 from fusile._numpy.pointwise import array_equal, isclose
+from fusile._numpy.searching import flatnonzero
+from fusile._numpy.sorting import sort
 from fusile._numpy.stacking import with_rank
 
 __all__ = [
@@ -105,7 +107,7 @@ def polyint(p: Any, m: int = 1, k: Any = None) -> Any:
     if len(constants) != 1 and len(constants) < m:
         raise ValueError(f"polyint: {m} integrations need that many constants or one, not {len(constants)}")
     for step in range(m):
-        powers = creation.arange(len(coefficients), 0, -1, device=coefficients.device)
+        powers = ranges.arange(len(coefficients), 0, -1, device=coefficients.device)
         coefficients = concat([coefficients / powers, constants[step % len(constants), None]])
     return _like(coefficients, p)
 
@@ -116,7 +118,7 @@ def polyder(p: Any, m: int = 1) -> Any:
     if m < 0:
         raise ValueError(f"polyder: the order, {m}, is negative")
     for _ in range(m):
-        powers = creation.arange(len(coefficients) - 1, 0, -1, device=coefficients.device)
+        powers = ranges.arange(len(coefficients) - 1, 0, -1, device=coefficients.device)
         coefficients = coefficients[:-1] * powers
     return _like(coefficients, p)
 
@@ -133,7 +135,7 @@ def roots(p: Any) -> Array:
     with_zeros = trim_zeros(given.astype(inexact_type(given)), "f")
     core = trim_zeros(with_zeros, "b")
     if len(core) > 1:
-        companion = creation.eye(len(core) - 1, k=-1, dtype=core.dtype, device=core.device)
+        companion = ranges.eye(len(core) - 1, k=-1, dtype=core.dtype, device=core.device)
         companion[0] = -core[1:] / core[0]
         found = _eigenvalues(companion)
     else:

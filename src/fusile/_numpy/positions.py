@@ -9,9 +9,11 @@ from typing import Any
 from numpy import index_exp, ndindex, s_
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, creation
-from fusile._array.arguments import ShapeLike
+from fusile._core import arguments
+from fusile._core.arguments import ShapeLike
+from fusile._core.array import Array
 from fusile._fusion.layout import Shape, c_strides
+from fusile._numpy import creation
 from fusile._numpy.pointwise import clip
 
 __all__ = ["index_exp", "ndenumerate", "ndindex", "ravel_multi_index", "s_", "unravel_index"]

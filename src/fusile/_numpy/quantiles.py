@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, assignment, creation, views
-from fusile._array.arguments import Axes
-from fusile._array.sorting import sort
-from fusile._array.taking import take_along_axis
-from fusile._array.ufuncs import ceil, floor, isnan, maximum, minimum, rint
+from fusile._core import arguments
+from fusile._core.arguments import Axes
+from fusile._core.array import Array
 from fusile._fusion.layout import Shape
+from fusile._numpy import assignment, creation, views
 from fusile._numpy.dtypes import inexact_type
 from fusile._numpy.pointwise import choose_by, clip
+from fusile._numpy.sorting import sort
 from fusile._numpy.stacking import with_rank
+from fusile._numpy.taking import take_along_axis
+from fusile._numpy.ufuncs import ceil, floor, isnan, maximum, minimum, rint
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
 

@@ -6,12 +6,26 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fusile._array import Array, arguments, creation, views
-from fusile._array.arguments import ShapeLike
-from fusile._array.views import flip
+from fusile._core import arguments
+from fusile._core.arguments import Axes, ShapeLike
+from fusile._core.array import Array
+from fusile._core.views import in_c_order
+from fusile._numpy import creation, views
 from fusile._numpy.stacking import with_rank
+from fusile._numpy.views import flip
+from fusile._primitives import roll as primitive
 
-__all__ = ["ascontiguousarray", "asfortranarray", "fliplr", "flipud", "resize", "rollaxis", "rot90", "tile"]
+__all__ = [
+    "ascontiguousarray",
+    "asfortranarray",
+    "fliplr",
+    "flipud",
+    "resize",
+    "roll",
+    "rollaxis",
+    "rot90",
+    "tile",
+]
 
 
 def tile(x: Any, /, reps: ShapeLike) -> Array:
@@ -69,9 +83,23 @@ def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
 
 def ascontiguousarray(a: Any, dtype: Any = None) -> Array:
     """`a` if its elements lie in C order without gaps, else a copy. It has one axis or more."""
-    return views.in_c_order(with_rank(creation.asarray(a, dtype), 1))
+    return in_c_order(with_rank(creation.asarray(a, dtype), 1))
 
 
 def asfortranarray(a: Any, dtype: Any = None) -> Array:
     """`a` if its elements lie in Fortran order without gaps, else a copy. It has one axis or more."""
     return with_rank(creation.asarray(a, dtype, "F"), 1)
+
+
+def roll(x: Any, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
+    """The elements moved `shift` places along `axis`. Those that leave at one end come in at the other."""
+    x = creation.operand("roll", x)
+    if axis is None:
+        return roll(x.ravel(), shift, 0).reshape(x.shape)
+    shifts, axes = arguments.integers("roll", shift), arguments.integers("roll", axis)
+    (count,) = arguments.broadcast("roll, in shift and axis", (len(shifts),), (len(axes),))
+    totals: dict[int, int] = {}
+    for i in range(count):
+        each = arguments.as_axis("roll", axes[i % len(axes)], x.ndim)
+        totals[each] = totals.get(each, 0) + shifts[i % len(shifts)]
+    return primitive.roll(x, totals) if x.size and totals else x.copy()

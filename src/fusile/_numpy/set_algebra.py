@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusile._array import Array, creation
-from fusile._array.joining import concat
-from fusile._array.sets import isin, unique
-from fusile._array.sorting import sort
+from fusile._core.array import Array
+from fusile._numpy import creation
 from fusile._numpy.dtypes import result_type
+from fusile._numpy.joining import concat
+from fusile._numpy.sets import isin, unique
+from fusile._numpy.sorting import sort
 
 __all__ = ["intersect1d", "setdiff1d", "setxor1d", "union1d"]
 

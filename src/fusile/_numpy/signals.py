@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import Array, creation
-from fusile._array.joining import concat
-from fusile._array.ufuncs import abs, cos
-from fusile._array.views import moveaxis
+from fusile._core.array import Array
+from fusile._numpy import creation, ranges
 from fusile._numpy.calculus import diff
 from fusile._numpy.dtypes import result_type
+from fusile._numpy.joining import concat
 from fusile._numpy.pointwise import choose_by
+from fusile._numpy.ufuncs import abs, cos
+from fusile._numpy.views import moveaxis
 
 __all__ = ["bartlett", "blackman", "hamming", "hanning", "kaiser", "unwrap"]
 
@@ -25,7 +26,7 @@ def _taper(length: int, formula: Callable[[Array], Array]) -> Array:
     last = float(length) - 1
     if last <= 0:
         return creation.ones(int(last == 0))
-    return formula(creation.arange(-last, last + 1, 2) / last)
+    return formula(ranges.arange(-last, last + 1, 2) / last)
 
 
 def hanning(M: int) -> Array:

@@ -1,12 +1,12 @@
 """NumPy's other names for functions that the Array API standard or the core has already."""
 
-from fusile._array import Array as _Array
-from fusile._array import creation as _creation
-from fusile._array import joining as _joining
-from fusile._array import reductions as _reductions
-from fusile._array import ufuncs as _ufuncs
-from fusile._array.ufunc import Ufunc as _Ufunc
+from fusile._core.array import Array as _Array
+from fusile._numpy import creation as _creation
+from fusile._numpy import joining as _joining
 from fusile._numpy import pointwise as _pointwise
+from fusile._numpy import reductions as _reductions
+from fusile._numpy import ufuncs as _ufuncs
+from fusile._numpy.ufunc import Ufunc as _Ufunc
 
 ndarray = _Array
 ufunc = _Ufunc

@@ -7,9 +7,11 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from fusile._array import Array, arguments, creation, views
-from fusile._array.joining import concat
-from fusile._array.views import along
+from fusile._core import arguments
+from fusile._core.array import Array
+from fusile._numpy import creation, views
+from fusile._numpy.joining import concat
+from fusile._numpy.views import along
 
 __all__ = [
     "append", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "block", "column_stack", "dsplit",

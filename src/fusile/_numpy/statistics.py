@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import Array, arguments, checks, creation, views
-from fusile._array.arguments import Axes
-from fusile._array.joining import concat
-from fusile._array.ufuncs import maximum, rint, sqrt, subtract
+from fusile._core import arguments
+from fusile._core.arguments import Axes
+from fusile._core.array import Array
+from fusile._numpy import creation, views
 from fusile._numpy.dtypes import inexact_type, result_type
+from fusile._numpy.joining import concat
 from fusile._numpy.pointwise import assembled, clip
 from fusile._numpy.stacking import with_rank
+from fusile._numpy.ufuncs import maximum, rint, sqrt, subtract
+from fusile._primitives import checks
 
 __all__ = ["average", "corrcoef", "cov", "ptp"]
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fusile._array import Array, arguments, creation
-from fusile._array.arguments import Axes, ShapeLike
-from fusile._array.array import Mode, owner_of, window
+from fusile._core import arguments
+from fusile._core.arguments import Axes, ShapeLike
+from fusile._core.array import Array, Mode, owner_of, window
 from fusile._fusion.graph import as_view
 from fusile._fusion.layout import span
+from fusile._numpy import creation
 
 
 def _refuse_writes(name: str, writeable: bool) -> None:

@@ -1,6 +1,6 @@
 """Devices, streams, memory and waiting: everything between a kernel's IR and a back end."""
 
-from fusile._runtime._native import Memory
+from fusile._native import Memory
 from fusile._runtime.device_table import Device, default_device, device, devices, memory_stats, reclaim
 from fusile._runtime.engine import Engine, allow_tf32
 from fusile._runtime.profiling import profile

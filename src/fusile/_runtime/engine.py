@@ -10,15 +10,16 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import lru_cache, partial
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from fusile import _native
 from fusile._errors import DeviceError
-from fusile._runtime import _native, profiling, recorder, sharing, transfers
-from fusile._runtime._native import Memory
+from fusile._native import Memory
+from fusile._runtime import profiling, recorder, sharing, transfers
 from fusile._runtime.backlog import Action, Backlog, Gate, SimpleGate
 from fusile._runtime.faults import Check, Mark, Sheet, narrower_marks, pass_marks
 from fusile._runtime.interrupts import Lock, scoped
@@ -26,7 +27,7 @@ from fusile._runtime.lanes import Lane
 from fusile._runtime.memory import Allocator, Staging
 from fusile._runtime.profiling import Label
 from fusile._runtime.programs import Build, LaunchAction, Program
-from fusile._runtime.protocol import Backend, Bytes, Extents, Gemm, Queue
+from fusile._runtime.protocol import Backend, Bytes, Extents, Queue, Routine
 from fusile._runtime.streams import Stream, current_stream
 from fusile._runtime.waiting import submitting
 
@@ -35,26 +36,17 @@ if TYPE_CHECKING:
     from fusile._runtime.device_table import Device
 
 _is_shared = attrgetter("shared")
-_tf32 = ContextVar("fusile.allow_tf32", default=False)
+tf32_is_allowed = ContextVar("fusile.allow_tf32", default=False)
 
 
 @scoped
 def allow_tf32() -> Iterator[None]:
     """Lets float32 matrix products on NVIDIA GPUs round their inputs to 10 bits, to use the tensor cores."""
-    token = _tf32.set(True)
+    token = tf32_is_allowed.set(True)
     try:
         yield
     finally:
-        _tf32.reset(token)
-
-
-@lru_cache(maxsize=1024)
-def _classify(spec: Gemm, tf32: bool) -> str:
-    """Roughly what a BLAS chooses its kernel by."""
-    dtype, batch, m, n, k, a, b, _ = spec
-    magnitudes = [size.bit_length() for size in (batch, m, n, k)]
-    aligned = not (a.leading | b.leading | a.offset | b.offset | n) & 7
-    return f"{dtype} {a.transposed} {b.transposed} {magnitudes} {aligned} {tf32}"
+        tf32_is_allowed.reset(token)
 
 
 class Engine(_native.Core):
@@ -160,29 +152,15 @@ class Engine(_native.Core):
         )
 
     def call(
-        self,
-        name: str,
-        function: Callable[..., None],
-        reads: Sequence[Memory],
-        writes: Sequence[Memory],
-        *,
-        operands: Sequence[Memory] = (),
-        variant: Hashable = None,
-        brief: bool = False,
-        blocks: bool = False,
-        enqueues: bool = False,
+        self, routine: Routine, operands: Sequence[Memory], reads: Sequence[Memory], writes: Sequence[Memory]
     ) -> None:
-        """Runs `function(queue, *handles of the operands)`, a library's work, in the current stream's order.
+        """Runs a library's work in the current stream's order. A replay runs it again on other memory.
 
-        Memory that is written but not replaced whole belongs in `reads` as well. A replay calls the function
-        again with other handles. Libraries load code as they go, so the first call of each name and `variant`
-        is made on the backlog's thread, as is every call that `blocks` to wait for the device. A function
-        that only `enqueues`, through the queue's methods, needs no thread of its own. An exception of the
-        function may surface as a fault.
+        Memory that is written but not replaced whole belongs in `reads` as well.
         """
         if notes := recorder.local.recorder:
-            options = {"variant": variant, "brief": brief, "blocks": blocks, "enqueues": enqueues}
-            return notes.note(self, recorder.LibraryStep(name, function, options), operands, reads, writes)
+            return notes.note(self, routine, operands, reads, writes)
+        name, function, variant, brief, blocks, enqueues = routine
         handles = [memory.handle for memory in operands]
         gate = None
         if self.backend.loads_when_idle:
@@ -205,19 +183,6 @@ class Engine(_native.Core):
         label = Label(name, sum(each.nbytes for each in {*reads, *writes})) if profiling.active else None
         checker = catch_errors if self.backend.calls_later and not enqueues else None
         self.submit(current_stream(), label, run, [*reads], [*writes], gate=gate, checker=checker)
-
-    def gemm(self, spec: Gemm, out: Memory, a: Memory, b: Memory, whole: bool) -> None:
-        """`whole` says that the product replaces all of `out`."""
-        tf32 = _tf32.get()
-        self.call(
-            "gemm",
-            lambda queue, *handles: queue.gemm(spec, *handles, tf32),
-            [a, b] if whole else [a, b, out],
-            [out],
-            operands=(out, a, b),
-            variant=_classify(spec, tf32),
-            enqueues=True,
-        )
 
     # The door
 

@@ -20,7 +20,7 @@ from fusile._runtime.interrupts import Lock, uninterrupted
 
 if TYPE_CHECKING:
     from fusile._compiler.ir import FaultSite
-    from fusile._runtime._native import Memory
+    from fusile._native import Memory
     from fusile._runtime.engine import Engine
     from fusile._runtime.protocol import Bytes, Queue
 

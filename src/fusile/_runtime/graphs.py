@@ -17,15 +17,15 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from fusile._native import Memory, size_class
 from fusile._runtime import profiling
-from fusile._runtime._native import Memory, size_class
 from fusile._runtime.backlog import Action
 from fusile._runtime.faults import RECORD_WORDS, Report
 from fusile._runtime.graph_layout import RECORD_BYTES, Layout, Turn, peak_bytes
 from fusile._runtime.lanes import Lane
 from fusile._runtime.launch_list import LaunchList
-from fusile._runtime.protocol import Queue
-from fusile._runtime.recorder import KernelStep, LibraryStep
+from fusile._runtime.protocol import Queue, Routine
+from fusile._runtime.recorder import KernelStep
 from fusile._runtime.streams import current_stream
 from fusile._runtime.workers import Job, Workers
 
@@ -69,7 +69,7 @@ def graphs_for(launches: LaunchList) -> Graphs | None:
     if len(steps) < FEWEST_STEPS or not isinstance(steps[0].engine.backend, GraphBackend):
         return None
     for engine, work, *_ in steps:
-        waits = work is None or (type(work) is LibraryStep and work.options["blocks"])
+        waits = work is None or (type(work) is Routine and work.blocks)
         if waits or engine is not steps[0].engine:
             return None
     layout, peak = Layout(launches, set()), peak_bytes(launches)
@@ -283,11 +283,11 @@ class Graphs:
                 buffers, scalars = [*buffers, records], scalars + struct.pack("I", RECORD_WORDS * record)
             queue.launch(program.address, grid, group, buffers, scalars, False)
 
-        def call(work: LibraryStep, handles: list[Any], queue: Queue) -> None:
-            if work.options["enqueues"]:
-                work.function(queue, *handles)
+        def call(work: Routine, handles: list[Any], queue: Queue) -> None:
+            if work.enqueues:
+                work.run(queue, *handles)
             else:
-                queue.call(lambda: work.function(queue, *handles), False)
+                queue.call(lambda: work.run(queue, *handles), False)
 
         actions: list[Action] = []
         faulting = iter(range(len(self._layout.fault_sites)))
@@ -295,7 +295,7 @@ class Graphs:
             if type(work) is KernelStep:
                 record = next(faulting) if work.program.kernel.faults else None
                 actions.append(partial(launch, work, [addresses[slot] for slot in operands], record))
-            elif type(work) is LibraryStep:
+            elif type(work) is Routine:
                 handles = [backend.adopt(addresses[slot], sizes[slot]) for slot in operands]
                 actions.append(partial(call, work, handles))
         return actions

@@ -12,7 +12,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from fusile._runtime._native import Lock, interruptibly, uninterrupted
+from fusile._native import Lock, interruptibly, uninterrupted
 
 __all__ = ["Lock", "interruptibly", "scoped", "uninterrupted"]
 

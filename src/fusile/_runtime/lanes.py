@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from fusile._runtime import _native
+from fusile import _native
 from fusile._runtime.faults import Report, Sheet
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import Queue

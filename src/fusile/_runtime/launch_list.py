@@ -10,9 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fusile._runtime._native import Memory
+from fusile._native import Memory
 from fusile._runtime.engine import Engine
-from fusile._runtime.recorder import KernelStep, LibraryStep, Noted, Placeholder, Work
+from fusile._runtime.protocol import Routine
+from fusile._runtime.recorder import KernelStep, Noted, Placeholder, Work
 
 
 class Step(NamedTuple):
@@ -85,15 +86,8 @@ class LaunchList:
                 engine.launch(
                     program, grid, group, [memories[slot] for slot in operands], scalars, overwritten
                 )
-            elif type(work) is LibraryStep:
-                engine.call(
-                    work.name,
-                    work.function,
-                    [memories[slot] for slot in reads],
-                    [memories[slot] for slot in writes],
-                    operands=[memories[slot] for slot in operands],
-                    **work.options,
-                )
+            elif type(work) is Routine:
+                engine.call(work, *[[memories[slot] for slot in each] for each in (operands, reads, writes)])
             for slot in last_uses:
                 memories[slot] = None
 

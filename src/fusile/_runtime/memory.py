@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from fusile._errors import OutOfMemoryError
 from fusile._integers import power_above
-from fusile._runtime._native import Memory, size_class
+from fusile._native import Memory, size_class
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import Backend, Bytes
 from fusile._runtime.waiting import submitting

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fusile import _native
 from fusile._files import replacing
-from fusile._runtime import _native
 from fusile._runtime.interrupts import scoped
 from fusile._runtime.protocol import Queue
 

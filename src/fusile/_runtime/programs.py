@@ -12,7 +12,7 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fusile._runtime import _native
+from fusile import _native
 from fusile._runtime.faults import RECORD_WORDS, Check
 from fusile._runtime.protocol import Extents, Loaded, Queue
 from fusile._runtime.workers import Job, Workers

@@ -1,14 +1,14 @@
 """The contract between the runtime and a back end.
 
-A back end allocates, copies, compiles, launches, multiplies matrices and reports completion. It decides
-nothing: ordering, caching, faults and waiting are the runtime's. It is the package `fusile._backends.<kind>`,
-whose module `discovery` is a `Discovery`. Its methods may be called from any thread, and raise `DeviceError`
-when the driver fails.
+A back end allocates, copies, compiles, launches, offers its libraries' routines and reports completion. It
+decides nothing: ordering, caching, faults and waiting are the runtime's. It is the package
+`fusile._backends.<kind>`, whose module `discovery` is a `Discovery`. Its methods may be called from any
+thread, and raise `DeviceError` when the driver fails.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -19,7 +19,7 @@ from fusile._dtypes import DType
 
 if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
-    from fusile._runtime._native import Mailbox
+    from fusile._native import Mailbox
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Extents: TypeAlias = tuple[int, int, int]
@@ -45,7 +45,6 @@ class Limits:
     allocation_bytes: int
     memory_bytes: int
     float64: bool
-    blas: frozenset[DType]
     cluster: int = 1  #: groups that can wait for each other, and read each other's shared memory
     atomic_bytes: int = 8  #: of the widest atomics
 
@@ -65,7 +64,10 @@ class Matrix(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """`out = a @ b` for `batch` pairs of shapes (m, k) and (k, n). No size is 0; `out` is not transposed."""
+    """`out = a @ b` for `batch` pairs of shapes (m, k) and (k, n). No size is 0; `out` is not transposed.
+
+    The operands are `out`, `a` and `b`.
+    """
 
     dtype: DType
     batch: int
@@ -75,6 +77,7 @@ class Gemm(NamedTuple):
     a: Matrix
     b: Matrix
     out: Matrix
+    tf32: bool = False  #: float32 operands may be rounded to 10 bits
 
 
 class Transform(NamedTuple):
@@ -84,6 +87,25 @@ class Transform(NamedTuple):
     target: DType
     batch: int
     lengths: tuple[int, ...]
+
+
+#: What a library could be asked to do.
+RoutineSpec: TypeAlias = Gemm
+
+
+class Routine(NamedTuple):
+    """A call to a library. `run(queue, *handles)` takes the operands in the order that its spec gives.
+
+    Libraries load code as they go, so the first call of each name and `variant` is made on the backlog's
+    thread. An exception of `run` may surface as a fault.
+    """
+
+    name: str
+    run: Callable[..., None]
+    variant: Hashable = None
+    brief: bool = False  #: it is not worth another thread
+    blocks: bool = False  #: it waits for the device, so every call is made on the backlog's thread
+    enqueues: bool = False  #: it only uses the queue's methods, and so needs no thread of its own
 
 
 class Description(NamedTuple):
@@ -133,6 +155,9 @@ class Backend(Protocol):
     def toolchain(self) -> Toolchain:
         """May be slow the first time."""
 
+    def routine(self, spec: RoutineSpec) -> Routine | None:
+        """None if the device has no library for it. Asking is quick, and loads nothing."""
+
     def new_queue(self) -> Queue: ...
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
@@ -168,9 +193,6 @@ class Queue(Protocol):
 
     def call(self, function: Callable[[], None], brief: bool) -> None:
         """Runs a function that uses a library on this queue. A brief one is not worth another thread."""
-
-    def gemm(self, spec: Gemm, out: Any, a: Any, b: Any, tf32: bool) -> None:
-        """Only with the dtypes of `Limits.blas`."""
 
     def record(self) -> Any:
         """An event that passes once everything before it has run."""

@@ -10,13 +10,14 @@ import linecache
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, cast
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias, cast
 
-from fusile._runtime import _native
-from fusile._runtime._native import Memory
+from fusile import _native
+from fusile._native import Memory
 from fusile._runtime.interrupts import scoped
+from fusile._runtime.protocol import Routine
 
 if TYPE_CHECKING:
     from fusile._runtime.engine import Engine
@@ -53,14 +54,8 @@ class KernelStep(NamedTuple):
     overwritten: int
 
 
-class LibraryStep(NamedTuple):
-    name: str
-    function: Callable[..., None]
-    options: dict[str, Any]  #: the keywords of `Engine.call`
-
-
 #: None is a copy from another device.
-Work: TypeAlias = KernelStep | LibraryStep | None
+Work: TypeAlias = KernelStep | Routine | None
 
 
 class Noted(NamedTuple):

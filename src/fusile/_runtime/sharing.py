@@ -16,7 +16,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fusile._errors import DeviceError
-from fusile._runtime._native import Memory
+from fusile._native import Memory
 from fusile._runtime.backlog import Action, SimpleGate
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.lanes import Lane

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fusile._runtime._native import Memory, bind_streams, stream_stack
+from fusile._native import Memory, bind_streams, stream_stack
 from fusile._runtime.faults import Check, Ledger, Mark, listeners
 from fusile._runtime.interrupts import scoped, uninterrupted
 from fusile._runtime.lanes import Fence, Lane, Pace, borrow_lane

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fusile._native import Memory
 from fusile._runtime import profiling, recorder
-from fusile._runtime._native import Memory
 from fusile._runtime.backlog import SimpleGate
 from fusile._runtime.faults import Mark
 from fusile._runtime.interrupts import scoped, uninterrupted

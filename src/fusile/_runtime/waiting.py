@@ -19,7 +19,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
-from fusile._runtime._native import Mailbox, running_loop
+from fusile._native import Mailbox, running_loop
 from fusile._runtime.interrupts import Lock, interruptibly, uninterrupted
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
-from fusile._runtime._native import Mailbox
+from fusile._native import Mailbox
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.waiting import Waitable
 

@@ -8,9 +8,10 @@ import numpy as np
 
 import fusile as fs
 from fusile import _dtypes as dt
-from fusile._array import arguments, creation
-from fusile._array.arguments import Axes, DeviceLike
-from fusile._array.array import Array
+from fusile._core import arguments
+from fusile._core.arguments import Axes, DeviceLike
+from fusile._core.array import Array
+from fusile._numpy import creation
 
 
 def fftfreq(n: int, d: Any = 1.0, device: DeviceLike = None, *, dtype: Any = None) -> Array:

@@ -12,14 +12,17 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import access, creation, elementwise, host_library, recording
-from fusile._array.array import Array, own
-from fusile._array.transfer import Host
 from fusile._compiler import ops
+from fusile._core import access, taping
+from fusile._core.array import Array, own
+from fusile._core.elementwise import converted
+from fusile._core.transfer import Host
 from fusile._dtypes import DType
 from fusile._fusion.graph import lock, stored
 from fusile._fusion.layout import Shape
-from fusile._runtime.protocol import Transform
+from fusile._numpy import creation, elementwise, ranges
+from fusile._primitives import host_library
+from fusile._runtime.protocol import Routine, Transform
 
 MOST_AXES = 3
 
@@ -44,7 +47,7 @@ def real_to_complex(x: Array, rank: int) -> Array:
 
 def complex_to_real(x: Array, length: int) -> Array:
     """The inverse transform along the last axis, which holds `length // 2 + 1` frequencies."""
-    frequency = creation.arange(x.shape[-1], device=x.device)
+    frequency = ranges.arange(x.shape[-1], device=x.device)
     unpaired = (frequency == 0) | (2 * frequency == length)
     # NumPy ignores imaginary parts that no real signal could have. cuFFT's result would be undefined.
     spectrum = elementwise.apply(ops.where, unpaired, x.real, x)
@@ -58,8 +61,8 @@ def complex_to_real(x: Array, length: int) -> Array:
 
 
 def _recorded(result: Array, x: Array, pullback: Callable[[Array], Array]) -> Array:
-    if recording.is_tracked(x):
-        recording.record(result, [x], lambda g, wanted: [pullback(g)])
+    if taping.is_tracked(x):
+        taping.record(result, [x], lambda g, wanted: [pullback(g)])
     return result
 
 
@@ -67,11 +70,11 @@ def _transform(x: Array, lengths: Shape, shape: Shape, dtype: DType, inverse: bo
     """A transform to real numbers may destroy `x`."""
     spec = Transform(x.dtype, dtype, math.prod(shape[: -len(lengths)]), lengths)
     if math.prod(lengths) == 1:
-        value = recording.detached(x)
-        return elementwise.converted(value if dtype in dt.COMPLEX else value.real, dtype)
+        value = taping.detached(x)
+        return converted(value if dtype in dt.COMPLEX else value.real, dtype)
     if x._value.engine.kind == "cuda":
         return _with_cufft(x, spec, shape, inverse)
-    return _with_numpy(recording.detached(x), spec, shape, inverse)
+    return _with_numpy(taping.detached(x), spec, shape, inverse)
 
 
 def _with_cufft(x: Array, spec: Transform, shape: Shape, inverse: bool) -> Array:
@@ -84,7 +87,7 @@ def _with_cufft(x: Array, spec: Transform, shape: Shape, inverse: bool) -> Array
     with lock:
         source = access.for_writing(x).memory if destroys else access.dense(x)
         written = [target, source] if destroys else [target]
-        engine.call("fft", run, [source], written, operands=[source, target], variant=(spec, inverse))
+        engine.call(Routine("fft", run, (spec, inverse)), [source, target], [source], written)
     return own(stored(target, spec.target, shape))
 
 

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 
 import fusile as fs
 from fusile import _dtypes as dt
-from fusile._array import arguments, assignment, creation
-from fusile._array.array import Array
 from fusile._compiler import ops
+from fusile._core import arguments
+from fusile._core.array import Array
+from fusile._numpy import assignment, creation
 from fusile.fft import _primitives
 
 Integers: TypeAlias = Sequence[int] | None

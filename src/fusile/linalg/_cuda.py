@@ -13,11 +13,12 @@ from numpy.linalg import LinAlgError
 
 import fusile as fs
 from fusile import _dtypes as dt
-from fusile._array import access, checks
-from fusile._array.array import Array
+from fusile._core import access
+from fusile._core.array import Array
 from fusile._dtypes import DType
 from fusile._fusion.layout import Shape
-from fusile._runtime.protocol import JACOBI_ORDER
+from fusile._primitives import checks
+from fusile._runtime.protocol import JACOBI_ORDER, Routine
 from fusile.linalg._matrices import adjoint, complex_of, conj, diagonal_of, identity
 
 
@@ -157,7 +158,7 @@ def _call(routine: str, a: Array, *args: int | Array) -> None:
         plain = [next(remaining) if number is None else number for number in numbers]
         getattr(queue.solver, routine)(dtype, count, *plain)
 
-    a._value.engine.call(f"linalg.{routine}", run, used, used, operands=operands, blocks=True)
+    a._value.engine.call(Routine(f"linalg.{routine}", run, blocks=True), operands, used, used)
 
 
 def _checked(failed: Array, message: str, *results: Array) -> list[Array]:

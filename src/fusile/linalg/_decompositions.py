@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple, overload
 
-from fusile._array.array import Array
+from fusile._core.array import Array
 from fusile.linalg import _primitives
 from fusile.linalg._matrices import adjoint, from_lower, matrices, squares
 

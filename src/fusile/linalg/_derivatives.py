@@ -12,9 +12,10 @@ from numpy.linalg import LinAlgError
 
 import fusile as fs
 from fusile import _dtypes as dt
-from fusile._array import elementwise, recording
-from fusile._array.array import Array
 from fusile._compiler import ops
+from fusile._core import taping
+from fusile._core.array import Array
+from fusile._numpy import elementwise
 from fusile.linalg import _primitives
 from fusile.linalg._matrices import (
     adjoint,
@@ -28,14 +29,14 @@ from fusile.linalg._matrices import (
 
 
 def record(results: list[Array], operands: list[Array], rule: Callable[..., list[Array]]) -> None:
-    if not recording.is_tracked(*operands):
+    if not taping.is_tracked(*operands):
         return
 
     def pullback(cotangents: list[Array | None], wanted: Sequence[bool]) -> list[Array]:
         return [conj(g) for g in rule(*saved, *[None if g is None else conj(g) for g in cotangents])]
 
-    recording.record(results, operands, pullback)
-    saved = [recording.save(x) for x in (*operands, *results)]
+    taping.record(results, operands, pullback)
+    saved = [taping.save(x) for x in (*operands, *results)]
 
 
 def solve(a: Array, b: Array, x: Array, gx: Array) -> list[Array]:

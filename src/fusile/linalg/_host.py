@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._array import host_library
-from fusile._array.array import Array
-from fusile._array.transfer import Host
+from fusile._core.array import Array
+from fusile._core.transfer import Host
 from fusile._dtypes import DType
 from fusile._fusion.layout import Shape
+from fusile._primitives import host_library
 from fusile.linalg._matrices import complex_of
 
 

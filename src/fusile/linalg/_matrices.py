@@ -8,9 +8,9 @@ from numpy.linalg import LinAlgError
 
 import fusile as fs
 from fusile import _dtypes as dt
-from fusile._array import creation
-from fusile._array.array import Array
+from fusile._core.array import Array
 from fusile._dtypes import DType
+from fusile._numpy import creation
 
 
 def inexact(name: str, x: Any) -> Array:

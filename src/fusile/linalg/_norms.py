@@ -10,11 +10,13 @@ from numpy.linalg import LinAlgError
 
 import fusile as fs
 from fusile import _dtypes as dt
-from fusile._array import arguments, creation, elementwise
-from fusile._array.arguments import Axes
-from fusile._array.array import Array
-from fusile._array.views import as_scalar
+from fusile._core import arguments
+from fusile._core.arguments import Axes
+from fusile._core.array import Array
+from fusile._core.elementwise import abs_squared
+from fusile._core.views import as_scalar
 from fusile._fusion.layout import Shape
+from fusile._numpy import creation
 from fusile.linalg import _primitives
 from fusile.linalg._decompositions import svd
 from fusile.linalg._matrices import identity, matrices, squares
@@ -66,7 +68,7 @@ def _of_vectors(x: Array, order: float | str, axes: Shape, keepdims: bool = Fals
         return abs(x).sum(axes, keepdims=keepdims)
     if order == 0:
         return (x != 0).sum(axes, dt.real_part(x.dtype), keepdims=keepdims)
-    powers = elementwise.abs_squared(x) if order == 2 else abs(x) ** order
+    powers = abs_squared(x) if order == 2 else abs(x) ** order
     total = powers.sum(axes, keepdims=keepdims)
     root = total ** (1 / order)
     return as_scalar(fs.where(total == 0, 0, root)) if order > 0 else root  # the slope at 0 is 0, not NaN

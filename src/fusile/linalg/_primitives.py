@@ -11,8 +11,9 @@ from types import ModuleType
 
 import fusile as fs
 from fusile import _dtypes as dt
-from fusile._array import checks, recording
-from fusile._array.array import Array
+from fusile._core import taping
+from fusile._core.array import Array
+from fusile._primitives import checks
 from fusile.linalg import _cuda, _derivatives, _host
 from fusile.linalg._matrices import complex_of, identity
 
@@ -49,7 +50,7 @@ def qr(a: Array, inner: int, with_q: bool) -> list[Array]:
     """R, with `inner` rows, and before it Q if that was asked for or a derivative needs it."""
     *batch, m, n = a.shape
     if a.size:
-        results = _run("qr", [a], inner, with_q or recording.is_tracked(a), can_fail=False)
+        results = _run("qr", [a], inner, with_q or taping.is_tracked(a), can_fail=False)
     else:
         results = [_identity(a, m, inner), fs.zeros_like(a, shape=(*batch, inner, n))]
     _derivatives.record(results, [a], _derivatives.qr)
@@ -75,7 +76,7 @@ def _eigen(
     rule: Callable[..., list[Array]],
 ) -> list[Array]:
     if a.size:
-        results = _run(name, [a], vectors or recording.is_tracked(a))
+        results = _run(name, [a], vectors or taping.is_tracked(a))
     else:
         results = [fs.empty_like(a, of_values, shape=a.shape[:-1]), fs.empty_like(a, of_vectors)]
     _derivatives.record(results, [a], rule)
@@ -95,7 +96,7 @@ def svd(a: Array, full: bool) -> list[Array]:
 
 
 def svdvals(a: Array) -> Array:
-    if recording.is_tracked(a) or not a.size:
+    if taping.is_tracked(a) or not a.size:
         return svd(a, False)[1]
     return _run("svd", [a], False, False)[0]
 
@@ -106,7 +107,7 @@ def _identity(a: Array, rows: int, columns: int) -> Array:
 
 def _run(name: str, operands: list[Array], *options: int, can_fail: bool = True) -> list[Array]:
     library: ModuleType = _cuda if operands[0]._value.engine.kind == "cuda" else _host
-    plain = [recording.detached(x) if recording.is_tracked(x) else x for x in operands]
+    plain = [taping.detached(x) if taping.is_tracked(x) else x for x in operands]
     results: list[Array] = getattr(library, name)(*plain, *options)
     if can_fail:
         checks.wait_for_success(results)

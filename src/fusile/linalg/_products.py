@@ -10,9 +10,9 @@ from typing import Any
 from numpy.linalg import LinAlgError
 
 import fusile as fs
-from fusile._array import assignment, creation
-from fusile._array.array import Array
-from fusile._array.views import as_scalar
+from fusile._core.array import Array
+from fusile._core.views import as_scalar
+from fusile._numpy import assignment, creation
 from fusile.linalg._matrices import check_square, identity
 from fusile.linalg._systems import inv
 

@@ -10,10 +10,12 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 import fusile as fs
-from fusile._array import arguments, checks, creation, recording
-from fusile._array.array import Array
-from fusile._array.views import as_scalar
 from fusile._compiler import ops
+from fusile._core import arguments, taping
+from fusile._core.array import Array
+from fusile._core.views import as_scalar
+from fusile._numpy import creation
+from fusile._primitives import checks
 from fusile.linalg import _derivatives, _primitives
 from fusile.linalg._matrices import (
     adjoint,
@@ -98,7 +100,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     (m, n), sides = a.shape, b if b.ndim == 2 else b[:, None]
     u, s, vh = _primitives.svd(a, False)
     kept = is_significant(s, rcond)
-    if recording.is_tracked(a):
+    if taping.is_tracked(a):
         x = pinv(a, rcond) @ sides
     else:
         x = adjoint(vh) @ (fs.where(kept, 1 / s, 0)[:, None] * (adjoint(u) @ sides))

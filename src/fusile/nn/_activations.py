@@ -9,8 +9,8 @@ from typing import Any, Concatenate, ParamSpec
 
 import fusile as fs
 from fusile import Array
-from fusile._array.ufunc import Ufunc
 from fusile._compiler import ops
+from fusile._numpy.ufunc import Ufunc
 from fusile.nn._operands import as_floating, widened
 
 _P = ParamSpec("_P")

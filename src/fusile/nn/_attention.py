@@ -10,7 +10,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import Array
-from fusile._array import recording
+from fusile._core import taping
 from fusile.nn._activations import softmax_as
 from fusile.nn._layers import Dense
 from fusile.nn._module import Module
@@ -55,9 +55,9 @@ def _wide_scores(q: Array, k: Array) -> Array:
         g = g.astype(fs.float16)
         return [g @ keys if wanted[0] else None, g.mT @ queries if wanted[1] else None]
 
-    if recording.is_tracked(q, k):
-        recording.record(scores, (q, k), pullback)
-        queries, keys = recording.save(q), recording.save(k)
+    if taping.is_tracked(q, k):
+        taping.record(scores, (q, k), pullback)
+        queries, keys = taping.save(q), taping.save(k)
     return scores
 
 

@@ -25,7 +25,7 @@ import safetensors.numpy
 
 import fusile as fs
 from fusile import Array, _trees
-from fusile._array.host_data import refuse_mask
+from fusile._core.host_data import refuse_mask
 from fusile._files import replacing
 from fusile.nn import _stored_generators as generators
 from fusile.nn._module import Module

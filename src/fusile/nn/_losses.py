@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import fusile as fs
 from fusile import Array
-from fusile._array.elementwise import abs_squared
+from fusile._core.elementwise import abs_squared
 from fusile.nn._activations import lead, log_softmax, softplus, unless_undefined, weighted
 from fusile.nn._magnitudes import mean, mean_square
 from fusile.nn._operands import as_array, as_floating, is_floating, widened

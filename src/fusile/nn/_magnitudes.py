@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 
 import fusile as fs
 from fusile import Array
-from fusile._array.elementwise import abs_squared, apply
 from fusile._compiler import ops
 from fusile._compiler.ops.floats import safe_sizes
+from fusile._core.elementwise import abs_squared
 from fusile._integers import power_above
+from fusile._numpy.elementwise import apply
 from fusile.nn._operands import wide_dtype, widened
 
 _Axes = tuple[int, ...]

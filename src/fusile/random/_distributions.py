@@ -12,9 +12,11 @@ import numpy as np
 import fusile as fs
 from fusile import _dtypes as dt
 from fusile._algorithms import samplers
-from fusile._array import Array, arguments, assignment, creation, host_data
-from fusile._array.views import as_scalar
+from fusile._core import arguments, host_data
+from fusile._core.array import Array
+from fusile._core.views import as_scalar
 from fusile._integers import power_above
+from fusile._numpy import assignment, creation
 from fusile.random._draws import (
     Draws,
     Size,

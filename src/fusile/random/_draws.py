@@ -18,14 +18,16 @@ from fusile import _dtypes as dt
 from fusile._algorithms import portable
 from fusile._algorithms.groups import position_type
 from fusile._algorithms.philox import Sample
-from fusile._array import Array, arguments, checks, creation, host_data, recording
-from fusile._array.array import own
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
+from fusile._core import arguments, host_data, taping
+from fusile._core.array import Array, own
 from fusile._dtypes import DType
 from fusile._fusion import boundary, fresh
 from fusile._fusion.evaluation import check_dtype, pending
 from fusile._fusion.layout import Shape
+from fusile._numpy import creation
+from fusile._primitives import checks
 from fusile._runtime import Engine
 
 Size: TypeAlias = int | Sequence[int] | None
@@ -136,7 +138,7 @@ class Draws(NamedTuple):
             x if x.dtype.kind == "i" and dtype.kind == "f" else x.astype(dtype, copy=False) for x in given
         ]
         for x in given:
-            recording.refuse_tracked(x, self.name)
+            taping.refuse_tracked(x, self.name)
         words = fresh.supply(engine, self.state.take, 2, self.state.born)
         position = creation.iota(shape, position_type(math.prod(shape)), engine.device)
         args = (*words, *[x._value for x in (position, *given)])
@@ -226,7 +228,7 @@ def log(x: Array) -> Array:
 
 def exp(x: Array) -> Array:
     result = own(pending(x._value.engine, _Portable("exp"), (x._value,), x.dtype, x.shape), True)
-    if recording.is_tracked(x):
-        recording.record(result, [x], lambda g, wanted: [g * saved])
-        saved = recording.save(result)
+    if taping.is_tracked(x):
+        taping.record(result, [x], lambda g, wanted: [g * saved])
+        saved = taping.save(result)
     return result

@@ -12,7 +12,10 @@ import numpy as np
 import fusile as fs
 from fusile import _dtypes as dt
 from fusile._algorithms import samplers
-from fusile._array import Array, arguments, assignment, creation, scans, selection, sorting, transfer
+from fusile._core import arguments, transfer
+from fusile._core.array import Array
+from fusile._numpy import assignment, creation, scans, sorting
+from fusile._primitives import gather_scatter
 from fusile.random._distributions import Distributions
 from fusile.random._draws import Draws, Size, State, unless, within
 
@@ -70,7 +73,7 @@ class Generator(Distributions):
         if isinstance(x, int):
             return _shuffled(self._draws("permutation", max(x, 0))).astype(dt.int64)
         along = arguments.as_axis("permutation", axis, x.ndim)
-        return selection.take(x, _shuffled(self._beside("permutation", x, x.shape[along])), along)
+        return gather_scatter.take(x, _shuffled(self._beside("permutation", x, x.shape[along])), along)
 
     def shuffle(self, x: Any, axis: int = 0) -> None:
         """Puts the slices along `axis` of an array, or the items of a list, in random order in place."""
@@ -132,7 +135,7 @@ class Generator(Distributions):
             )
         picks = picks.astype(dt.int64)
         if x is not None:
-            return selection.take(x, picks, along)
+            return gather_scatter.take(x, picks, along)
         return picks[()] if size is None else picks
 
     def _beside(self, name: str, x: Any, size: Size) -> Draws:
@@ -163,9 +166,9 @@ def _distinct(draw: Draws, population: int) -> Array:
     # The first distinct ones of plenty. The chance that there are too few of those is below 2**-200.
     picks = draw._replace(shape=(plenty,))(samplers.up_to, dt.uint64, population - 1)
     order = sorting.order_of(picks)
-    earliest = selection.take(order, fs.searchsorted(selection.take(picks, order), picks))
+    earliest = gather_scatter.take(order, fs.searchsorted(gather_scatter.take(picks, order), picks))
     is_repeat = earliest != fs.arange(plenty, device=picks.device)
-    return selection.take(picks, sorting.order_of(is_repeat)[:count].reshape(draw.shape))
+    return gather_scatter.take(picks, sorting.order_of(is_repeat)[:count].reshape(draw.shape))
 
 
 def _chances(p: Any, population: int, needed: int) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fusile import _dtypes as dt
-from fusile._array.array import Array, Mode
+from fusile._core.array import Array, Mode
 
 _Class = TypeVar("_Class", bound=type)
 

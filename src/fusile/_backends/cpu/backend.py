@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from fusile import _dtypes as dt
+from fusile import _native
 from fusile._backends.cpu import blas
 from fusile._compiler.llvm import MAX_GROUP
 from fusile._errors import DeviceError
-from fusile._runtime import _native
-from fusile._runtime.protocol import Bytes, Gemm, Limits, Toolchain
+from fusile._runtime.protocol import Bytes, Gemm, Limits, Routine, RoutineSpec, Toolchain
 from fusile._runtime.workers import Workers
 
 ALIGNMENT = 64
@@ -43,7 +43,6 @@ class CpuBackend:
             allocation_bytes=memory_bytes,
             memory_bytes=memory_bytes,
             float64=True,
-            blas=frozenset({dt.float32, dt.float64, *dt.COMPLEX}),
         )
 
     def versions(self) -> dict[str, str]:
@@ -54,6 +53,11 @@ class CpuBackend:
 
     def toolchain(self) -> Toolchain:
         return _toolchain()
+
+    def routine(self, spec: RoutineSpec) -> Routine | None:
+        if spec.dtype not in (dt.float32, dt.float64, *dt.COMPLEX):
+            return None
+        return Routine("gemm", lambda queue, *handles: queue.gemm(spec, *handles), enqueues=True)
 
     def new_queue(self) -> CpuQueue:
         return CpuQueue(self.limits.cores)
@@ -122,7 +126,7 @@ class CpuQueue(_native.CpuQueue):
         self._caller.submit(run_in_turn)
         self.hold()
 
-    def gemm(self, spec: Gemm, out: Bytes, a: Bytes, b: Bytes, tf32: bool) -> None:
+    def gemm(self, spec: Gemm, out: Bytes, a: Bytes, b: Bytes) -> None:
         entry = blas.native_entry()
         if entry is None:
             return self.call(lambda: blas.multiply_in_numpy(spec, out, a, b), blas.is_brief(spec))

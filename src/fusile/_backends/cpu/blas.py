@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fusile import _native
 from fusile._integers import ceil_div
-from fusile._runtime import _native
 from fusile._runtime.protocol import BRIEF_PRODUCT, Bytes, Extents, Gemm, Matrix
 
 #: Each tile packs its operands anew. With sides this long that costs little.
@@ -39,7 +39,7 @@ def is_brief(spec: Gemm) -> bool:
 @lru_cache(maxsize=1024)
 def tile(spec: Gemm, threads: int) -> tuple[Extents, bytes]:
     """The grid and the scalars for the native entry."""
-    dtype, batch, m, n, k, a, b, out = spec
+    dtype, batch, m, n, k, a, b, out, _ = spec
     rows, columns = m, n
     while True:
         grid = ceil_div(n, columns), ceil_div(m, rows), batch

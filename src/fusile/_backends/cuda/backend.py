@@ -17,17 +17,17 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
+from fusile import _native
 from fusile._backends.cuda import graphs
-from fusile._backends.cuda.blas import DATA_TYPES, Blas
+from fusile._backends.cuda.blas import DATA_TYPES, Blas, kernel_class
 from fusile._backends.cuda.driver import call, error
 from fusile._backends.cuda.fourier import Fourier
 from fusile._backends.cuda.scratch import Scratch
 from fusile._backends.cuda.solver import Solver
 from fusile._backends.cuda.toolchain import CudaToolchain
 from fusile._integers import power_below
-from fusile._runtime import _native
 from fusile._runtime.interrupts import uninterrupted
-from fusile._runtime.protocol import Bytes, Gemm, Limits, Transform
+from fusile._runtime.protocol import Bytes, Gemm, Limits, Routine, RoutineSpec, Transform
 
 NON_BLOCKING = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
 TIMED = int(driver.CUevent_flags.CU_EVENT_DEFAULT)
@@ -65,7 +65,6 @@ class CudaBackend:
             allocation_bytes=memory_bytes,
             memory_bytes=memory_bytes,
             float64=True,
-            blas=frozenset(DATA_TYPES),
             cluster=self._largest_cluster() if attribute("CLUSTER_LAUNCH") else 1,
         )
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
@@ -134,6 +133,13 @@ class CudaBackend:
     def scratch(self) -> Scratch:
         pool = None if self._pool is None else _new_pool(self._index)
         return Scratch(pool, kept_bytes=self.limits.memory_bytes // 64)
+
+    def routine(self, spec: RoutineSpec) -> Routine | None:
+        if spec.dtype not in DATA_TYPES:
+            return None
+        return Routine(
+            "gemm", lambda queue, *handles: queue.gemm(spec, *handles), kernel_class(spec), enqueues=True
+        )
 
     def new_queue(self) -> CudaQueue:
         with self.context:
@@ -261,9 +267,9 @@ class CudaQueue(_native.CudaQueue):
         with self.context:
             function()
 
-    def gemm(self, spec: Gemm, out: int, a: int, b: int, tf32: bool) -> None:
+    def gemm(self, spec: Gemm, out: int, a: int, b: int) -> None:
         with self.context:
-            self._backend.blas.gemm(self.stream, self._workspace, spec, out, a, b, tf32)
+            self._backend.blas.gemm(self.stream, self._workspace, spec, out, a, b)
 
     def transform(self, spec: Transform, inverse: bool, source: int, target: int) -> None:
         with self.context:

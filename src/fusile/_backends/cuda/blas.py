@@ -34,6 +34,14 @@ _ONE_AND_ZERO = {
 }
 
 
+def kernel_class(spec: Gemm) -> str:
+    """Roughly what cuBLAS chooses its kernel by."""
+    dtype, batch, m, n, k, a, b, _, tf32 = spec
+    magnitudes = [size.bit_length() for size in (batch, m, n, k)]
+    aligned = not (a.leading | b.leading | a.offset | b.offset | n) & 7
+    return f"{dtype} {a.transposed} {b.transposed} {magnitudes} {aligned} {tf32}"
+
+
 class Blas:
     def __init__(self) -> None:
         preload("libcublas.so.13")
@@ -47,9 +55,7 @@ class Blas:
         self._handle = 0
         self._stream = 0
 
-    def gemm(
-        self, stream: int, workspace: tuple[int, int], spec: Gemm, out: int, a: int, b: int, tf32: bool
-    ) -> None:
+    def gemm(self, stream: int, workspace: tuple[int, int], spec: Gemm, out: int, a: int, b: int) -> None:
         cublas = self._cublas
         try:
             if not self._handle:
@@ -59,24 +65,24 @@ class Blas:
                 cublas.set_stream(self._handle, stream)  # which forgets the workspace
                 cublas.set_workspace(self._handle, *workspace)
                 self._stream = stream
-            self._multiply(spec, out, a, b, tf32)
+            self._multiply(spec, out, a, b)
         except cublas.cuBLASError as error:
             kind = OutOfMemoryError if "ALLOC_FAILED" in str(error) else DeviceError
             raise kind(f"matmul: cuBLAS failed with {error} for {spec}") from None
 
-    def _multiply(self, spec: Gemm, out: int, a: int, b: int, tf32: bool) -> None:
+    def _multiply(self, spec: Gemm, out: int, a: int, b: int) -> None:
         cublas = self._cublas
         multiply = cublas.gemm_ex_64 if spec.batch == 1 else cublas.gemm_strided_batched_ex_64
-        head, (b_at, b_rest), (a_at, a_rest), zero, (out_at, out_rest), tail = _arguments(spec, tf32)
+        head, (b_at, b_rest), (a_at, a_rest), zero, (out_at, out_rest), tail = _arguments(spec)
         multiply(
             self._handle, *head, b + b_at, *b_rest, a + a_at, *a_rest, zero, out + out_at, *out_rest, *tail
         )
 
 
 @lru_cache(maxsize=1024)
-def _arguments(spec: Gemm, tf32: bool) -> tuple[Any, ...]:
+def _arguments(spec: Gemm) -> tuple[Any, ...]:
     """cuBLAS's arguments, in order. It is column-major, so it is asked for the transpose: out' = b' a'."""
-    dtype, batch, m, n, k, a, b, out = spec
+    dtype, batch, m, n, k, a, b, out, tf32 = spec
     compute = COMPUTE_64F if dt.real_part(dtype) is dt.float64 else COMPUTE_32F
     one, zero = _ONE_AND_ZERO[compute]
     if tf32 and dt.real_part(dtype) is dt.float32:

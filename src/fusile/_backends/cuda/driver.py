@@ -10,8 +10,8 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from fusile import _native
 from fusile._errors import DeviceError, OutOfMemoryError
-from fusile._runtime import _native
 
 
 def call(function: Any, *args: Any) -> Any:

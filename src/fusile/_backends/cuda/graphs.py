@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from cuda.bindings import driver
 
 from fusile._backends.cuda.driver import call
-from fusile._runtime._native import CudaContext
+from fusile._native import CudaContext
 
 if TYPE_CHECKING:
     from fusile._backends.cuda.backend import CudaQueue

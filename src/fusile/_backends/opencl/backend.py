@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from fusile import _native
 from fusile._compiler import c
 from fusile._errors import CompileError, DeviceError, OutOfMemoryError
-from fusile._runtime import _native
-from fusile._runtime.protocol import Bytes, Gemm, Limits
+from fusile._runtime.protocol import Bytes, Limits, RoutineSpec
 
 if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
@@ -72,7 +72,6 @@ class OpenClBackend:
                 allocation_bytes=device.max_mem_alloc_size,
                 memory_bytes=device.global_mem_size,
                 float64="cl_khr_fp64" in device.extensions.split(),
-                blas=frozenset(),
                 atomic_bytes=8 if WIDE_ATOMICS.issubset(device.extensions.split()) else 4,
             )
 
@@ -98,6 +97,9 @@ class OpenClBackend:
 
     def toolchain(self) -> OpenClToolchain:
         return self._toolchain
+
+    def routine(self, spec: RoutineSpec) -> None:
+        return None
 
     def new_queue(self) -> OpenClQueue:
         with _driver_errors():
@@ -142,9 +144,6 @@ class OpenClQueue(_native.OpenClQueue):
 
     def call(self, function: Callable[[], None], brief: bool) -> None:
         function()
-
-    def gemm(self, spec: Gemm, out: Any, a: Any, b: Any, tf32: bool) -> None:
-        raise DeviceError("OpenCL devices have no BLAS")
 
     def record(self) -> Any:
         with _driver_errors():

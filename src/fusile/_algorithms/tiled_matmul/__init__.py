@@ -1,0 +1,125 @@
+"""Generated matrix products, for the devices and dtypes that have no BLAS.
+
+Sizes and strides travel as arguments. They choose only among a few tilings, layouts and index widths.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from fusile import _dtypes as dt
+from fusile._algorithms.tiled_matmul import loops, simt
+from fusile._algorithms.tiled_matmul.simt import RUN, Tiling
+from fusile._integers import ceil_div
+
+if TYPE_CHECKING:
+    from fusile._compiler import ir
+    from fusile._runtime import Engine, Gemm, Limits, Matrix, Memory, Program
+
+#: Largest first. The last two are for devices that can't hold the others.
+TILINGS = (
+    Tiling(side=16, share=8, depth=8),
+    Tiling(side=16, share=4, depth=16),
+    Tiling(side=8, share=4, depth=8),
+    Tiling(side=4, share=4, depth=4),
+    Tiling(side=1, share=4, depth=4),
+)
+
+_FEWEST_ITEMS = 64  # smaller groups leave lanes of a GPU idle
+_GROUPS_A_CORE = 4  # what a long inner axis is cut up to reach
+_SHORTEST_PART = 256
+_NARROW_INDEX = 1 << 30  # leaves room to round sizes up to tiles
+
+
+def multiply(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: Memory, whole: bool) -> None:
+    """What a back end's routine for the spec does, for any dtype. With `whole`, it replaces all of `out`."""
+    if engine.limits.simt:
+        _multiply_in_tiles(engine, spec, out, a, b, whole)
+    else:
+        _multiply_in_blocks(engine, spec, out, a, b, whole)
+
+
+def _multiply_in_blocks(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: Memory, whole: bool) -> None:
+    m, n, matrices = spec.m, spec.n, [spec.out, spec.a, spec.b]
+    if n < min(m, 16):  # rows this short don't fill vectors, so compute the transpose
+        m, n, a, b = n, m, b, a
+        matrices = [x._replace(transposed=not x.transposed) for x in (spec.out, spec.b, spec.a)]
+    program = _program(engine, loops.build, spec.dtype, *[x.transposed for x in matrices])
+    groups = spec.batch * ceil_div(m, loops.ROWS) * ceil_div(n, loops.COLUMNS)
+    _launch(engine, program, groups, [out, a, b], matrices, [m, n, spec.k], whole)
+
+
+def _multiply_in_tiles(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: Memory, whole: bool) -> None:
+    dtype, batch, m, n, k = spec[:5]
+    tiling = _choose_tiling(engine.limits, spec)
+    groups = _groups(spec, tiling)
+    wanted = max(1, min(_GROUPS_A_CORE * engine.limits.cores // groups, k // _SHORTEST_PART))
+    span = ceil_div(k, wanted * tiling.depth) * tiling.depth
+    parts = ceil_div(k, span)
+
+    result, target, layout = dtype, out, spec.out
+    if parts > 1:
+        result = simt.accumulator(dtype)
+        target = engine.allocate(batch * parts * m * n * result.itemsize)
+        layout = layout._replace(offset=0, leading=n, batch_stride=m * n)
+    largest = max(m, n, k, *[memory.nbytes // dtype.itemsize for memory in (out, a, b, target)])
+    index = dt.int32 if largest < _NARROW_INDEX else dt.int64
+    aligned = _is_aligned(spec.a, m, k) and _is_aligned(spec.b, k, n) and _is_aligned(layout, m, n)
+    variant = simt.Variant(dtype, result, index, tiling, spec.a.transposed, spec.b.transposed, aligned)
+    program = _program(engine, simt.build, variant)
+    matrices, sizes = [layout, spec.a, spec.b], [m, n, k, parts, span]
+    _launch(engine, program, groups * parts, [target, a, b], matrices, sizes, whole or parts > 1)
+    if parts > 1:
+        program = _program(engine, simt.build_sum, dtype, index, tiling.items)
+        groups = ceil_div(batch * m * n, tiling.items)
+        _launch(engine, program, groups, [out, target], [spec.out], [batch, m, n, parts], whole)
+
+
+def _choose_tiling(limits: Limits, spec: Gemm) -> Tiling:
+    """The largest that the device can hold, that is not mostly padding, and that leaves no core idle."""
+    has_registers = limits.gpu and spec.dtype.itemsize <= 4
+    possible = [
+        tiling
+        for tiling in TILINGS
+        if tiling.items <= limits.group_size
+        and tiling.shared_bytes(spec.dtype) <= limits.shared_bytes
+        and (has_registers or tiling.share == RUN)
+    ]
+    sensible = [tiling for tiling in possible if tiling.items >= _FEWEST_ITEMS] or possible[:1]
+    for tiling in sensible:
+        if 2 * min(spec.m, spec.n) > tiling.tile and _groups(spec, tiling) >= limits.cores:
+            return tiling
+    return sensible[-1]
+
+
+def _is_aligned(matrix: Matrix, rows: int, columns: int) -> bool:
+    line = rows if matrix.transposed else columns
+    return (matrix.offset | matrix.leading | matrix.batch_stride | line) % RUN == 0
+
+
+def _groups(spec: Gemm, tiling: Tiling) -> int:
+    return spec.batch * ceil_div(spec.m, tiling.tile) * ceil_div(spec.n, tiling.tile)
+
+
+@cache
+def _program(engine: Engine, build: Callable[..., ir.Kernel], *options: Any) -> Program:
+    return engine.program(build(*options))
+
+
+def _launch(
+    engine: Engine,
+    program: Program,
+    groups: int,
+    memories: list[Memory],
+    matrices: list[Matrix],
+    sizes: list[int],
+    whole: bool,
+) -> None:
+    kernel = program.kernel
+    assert kernel.group is not None
+    strides = [value for x in matrices for value in (x.offset, x.batch_stride, x.leading)]
+    engine.launch(
+        program, (groups, 1, 1), kernel.group, memories, kernel.packer().pack(*strides, *sizes), whole
+    )

@@ -1,0 +1,206 @@
+"""The GPU's matmul kernels. A group computes a square tile, and each item a smaller square in registers.
+
+The operands pass through shared memory in slabs, a few steps of the inner axis deep. There are two places
+for each, so the next slab arrives while this one is used, and one barrier a slab is enough.
+Every element is summed in one fixed order.
+"""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import NamedTuple
+
+from fusile import _dtypes as dt
+from fusile._algorithms.tiled_matmul.operands import Strided, multiply_add, take, tiles
+from fusile._compiler import ir
+from fusile._compiler.builder import Builder
+from fusile._compiler.scalar import Scalar, Variable
+from fusile._dtypes import DType
+
+RUN = 4  #: the neighbours that an item moves together
+
+
+class Tiling(NamedTuple):
+    side: int  #: a group has side x side items
+    share: int  #: an item has share x share results
+    depth: int  #: of a slab
+
+    @property
+    def tile(self) -> int:
+        return self.side * self.share
+
+    @property
+    def items(self) -> int:
+        return self.side**2
+
+    @property
+    def pitch(self) -> int:
+        """Of a slab's rows. The padding spreads the writes of a transposition over the banks."""
+        return self.tile + RUN
+
+    def shared_bytes(self, dtype: DType) -> int:
+        return 2 * 2 * self.depth * self.pitch * accumulator(dtype).itemsize
+
+
+class Variant(NamedTuple):
+    dtype: DType
+    result: DType  #: the accumulator's dtype, when the inner axis is cut into parts
+    index_type: DType
+    tiling: Tiling
+    a_transposed: bool
+    b_transposed: bool
+    aligned: bool  #: whether, in all three matrices, every run is aligned and whole
+
+
+def accumulator(dtype: DType) -> DType:
+    if dt.kind(dtype) in "fc":
+        return dt.widened(dtype)
+    return dt.uint64 if dtype.itemsize == 8 else dt.uint32
+
+
+def build(variant: Variant) -> ir.Kernel:
+    """Takes the matrices `out`, `a` and `b`, then m, n, k, and the number and length of k's parts.
+
+    The grid has a group for each tile of each part. `out` has a matrix for each part.
+    """
+    tiling, dtype, aligned = variant.tiling, variant.dtype, variant.aligned
+    b = Builder("matmul", index=variant.index_type, group=(tiling.items, 1, 1))
+    out = Strided(b, variant.result, "out")
+    left = Strided(b, dtype, "a", variant.a_transposed)
+    right = Strided(b, dtype, "b", variant.b_transposed)
+    m, n, k, parts, span = (b.parameter(b.index, name) for name in ("m", "n", "k", "parts", "span"))
+
+    rest, tile_column = take(b.position("group_id"), tiles(n, tiling.tile))
+    matrix, tile_row = take(rest, tiles(m, tiling.tile))
+    batch, part = take(matrix, parts)
+    top, first_column = tile_row * tiling.tile, tile_column * tiling.tile
+    start = part * span
+    length = b.minimum(k - start, span)
+
+    # The mask tells the compiler that shared indices are small, so that it folds their constant parts.
+    item = b.position("local_id").astype(dt.int32) & (tiling.items - 1)
+    slabs = (
+        _Slab(variant, item, left, not left.transposed, left.at(batch, top, start), m - top),
+        _Slab(variant, item, right, right.transposed, right.at(batch, start, first_column), n - first_column),
+    )
+    row, column = _corner(item, tiling.side)
+    square = list(product(range(tiling.share), repeat=2))
+    totals = {place: b.variable(0, accumulator(dtype), "total") for place in square}
+
+    for slab in slabs:
+        slab.fetch(0, length)
+    with b.range(0, length, tiling.depth, unroll=1) as done:
+        stage = (done & tiling.depth).astype(dt.int32)  # the first row of the place to use
+        for slab in slabs:
+            slab.publish(stage)
+        b.barrier()
+        for slab in slabs:
+            slab.fetch(done + tiling.depth, length)
+        with b.range(0, tiling.depth, unroll=tiling.depth) as step:
+            xs, ys = slabs[0].read(stage, step, row), slabs[1].read(stage, step, column)
+            for i, j in square:
+                total = totals[i, j]
+                total.set(total | xs[i] & ys[j] if dtype is dt.bool_ else multiply_add(xs[i], ys[j], total))
+
+    for i, j in product(range(tiling.share), range(0, tiling.share, RUN)):
+        y, x = top + row + _spread(i, tiling.side), first_column + column + _spread(j, tiling.side)
+        width = RUN if aligned else 1
+        for lane in range(0, RUN, width):
+            with b.when((y < m) & (x + lane < n)):
+                out.data.store(out.at(matrix, y, x + lane), [totals[i, j + lane + e] for e in range(width)])
+    return b.finish()
+
+
+def _corner(item: Scalar, side: int) -> tuple[Scalar, Scalar]:
+    """An item's first row and column in the tile. A warp covers 4 x 8 items, and so reads few addresses."""
+    if side == 16:
+        return RUN * ((item >> 3 & 3) + (item >> 6) * 4), RUN * ((item & 7) + (item >> 5 & 1) * 8)
+    return RUN * (item // side), RUN * (item % side)
+
+
+def _spread(i: int, side: int) -> int:
+    """Where an item's i-th row or column lies. Its runs are far apart, so that those of neighbours touch."""
+    return i // RUN * RUN * side + i % RUN
+
+
+class _Run(NamedTuple):
+    """Neighbours in global memory that an item carries into each slab."""
+
+    outer: Scalar
+    inner: Scalar
+    first: Scalar  #: their index for the first slab
+    inside: Scalar  #: of the outer axis
+    held: list[Variable]
+
+
+class _Slab:
+    """The way of one operand from global memory, through registers, to shared memory.
+
+    Its outer axis is the one that it shares with the result. In shared memory that axis varies fastest.
+    """
+
+    def __init__(
+        self,
+        variant: Variant,
+        item: Scalar,
+        matrix: Strided,
+        along_inner: bool,
+        origin: Scalar,
+        extent: Scalar,
+    ) -> None:
+        """`along_inner` says which axis is contiguous, and `extent` how much of the outer one is left."""
+        b, tiling, data = item.builder, variant.tiling, matrix.data
+        self.builder, self.tiling, self.data, self.along_inner = b, tiling, data, along_inner
+        self.stride = 1 if along_inner else matrix.leading
+        self.shared = b.shared(accumulator(data.dtype), 2 * tiling.depth * tiling.pitch, "slab")
+        self.runs = []
+        width = RUN if variant.aligned else 1
+        line = tiling.depth if along_inner else tiling.tile
+        for base in range(0, tiling.tile * tiling.depth, tiling.items * width):
+            place = item * width + base
+            slow, fast = place // line, place % line
+            outer, inner = (slow, fast) if along_inner else (fast, slow)
+            held = [b.variable(0, data.dtype, data.buffer.name) for _ in range(width)]
+            self.runs.append(_Run(outer, inner, origin + slow * matrix.leading + fast, outer < extent, held))
+
+    def fetch(self, start: Scalar | int, stop: Scalar) -> None:
+        """Into registers, with zeros beyond the edges."""
+        for run in self.runs:
+            for variable in run.held:
+                variable.set(0)
+            with self.builder.when(run.inside & (run.inner < stop - start)):
+                values = self.data.load(run.first + start * self.stride, len(run.held))
+                for variable, value in zip(run.held, values, strict=True):
+                    variable.set(value)
+
+    def publish(self, stage: Scalar) -> None:
+        for run in self.runs:
+            place = self._place(stage, run.inner, run.outer)
+            if self.along_inner:
+                for step, value in enumerate(run.held):
+                    self.shared[place + step * self.tiling.pitch] = value
+            else:
+                self.shared.store(place, run.held)
+
+    def read(self, stage: Scalar, step: Scalar, corner: Scalar) -> list[Scalar]:
+        """What an item needs of one step."""
+        place = self._place(stage, step.astype(dt.int32), corner)
+        runs = [_spread(i, self.tiling.side) for i in range(0, self.tiling.share, RUN)]
+        return [value for run in runs for value in self.shared.load(place + run, RUN)]
+
+    def _place(self, stage: Scalar, inner: Scalar, outer: Scalar) -> Scalar:
+        return stage * self.tiling.pitch + outer + inner * self.tiling.pitch
+
+
+def build_sum(dtype: DType, index: DType, items: int) -> ir.Kernel:
+    """Adds up the parts in order. Takes `out` and the parts' buffer, then batch, m, n and their number."""
+    b = Builder("matmul_sum", index=index, group=(items, 1, 1))
+    out, partial = Strided(b, dtype, "out"), b.buffer(accumulator(dtype), "partial")
+    batches, m, n, parts = (b.parameter(index, name) for name in ("batches", "m", "n", "parts"))
+    batch, place = take(b.global_id(), m * n)
+    with b.when(batch < batches):
+        total = b.variable(0, partial.dtype, "total")
+        with b.range(0, parts) as part:
+            total.set(total + partial[(batch * parts + part) * (m * n) + place])
+        out.data[out.at(batch, *take(place, n))] = total
+    return b.finish()

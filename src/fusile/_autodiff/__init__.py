@@ -1,6 +1,0 @@
-"""Gradients: reverse mode over the tapes that array operations record, and forward mode from that."""
-
-from fusile._autodiff.custom import custom_vjp, stop_gradient
-from fusile._autodiff.transforms import grad, jvp, value_and_grad, vjp
-
-__all__ = ["custom_vjp", "grad", "jvp", "stop_gradient", "value_and_grad", "vjp"]

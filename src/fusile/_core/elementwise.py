@@ -1,0 +1,84 @@
+"""Elementwise operations on arrays and numbers. Each checks its operands and adds one pending node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._compiler import ops
+from fusile._compiler.op import Op, Type
+from fusile._core import arguments, taping
+from fusile._core.array import SCALARS, Array, Mode, own
+from fusile._core.filling import constant as constant
+from fusile._dtypes import DType
+from fusile._fusion.evaluation import pending
+from fusile._fusion.layout import Shape
+from fusile._fusion.operations import cast
+from fusile._native import Apply, record_slopes
+from fusile._runtime import Engine
+
+_tapes = taping.tapes
+
+
+def apply_slowly(op: Op, *given: Any) -> Array:
+    engine, shape = common_place(op.name, given)
+    operands: Sequence[Any] = given
+    if op.simplifies:
+        op, operands = ops.simplify(op, operands)
+    typed = op.resolve(tuple([type_of(x) for x in operands]))
+    args = [
+        x._value if type(x) is Array else constant(x, d) for x, d in zip(operands, typed.inputs, strict=True)
+    ]
+    result = own(pending(engine, typed, tuple(args), typed.output, shape), op is not ops.where)
+    if _tapes:
+        record_slopes(typed, result, *operands)
+    return result
+
+
+#: `apply(op, *operands)`: an op of the table on arrays, Python numbers and NumPy scalars.
+apply = Apply(None, apply_slowly)
+
+
+def common_place(name: str, operands: Sequence[Any]) -> tuple[Engine, Shape]:
+    """The device of the arrays among the operands, and the shape that they broadcast to."""
+    engine: Engine | None = None
+    shape: Shape = ()
+    for x in operands:
+        if type(x) is Array:
+            value = x._value
+            if engine is None:
+                engine, shape = value.engine, value.shape
+            elif value.engine is not engine:
+                raise arguments.mixed_devices(name, engine, value.engine)
+            elif value.shape != shape:
+                shape = arguments.broadcast(name, shape, value.shape)
+    return engine or arguments.engine_of(None), shape
+
+
+def type_of(x: Any) -> Type:
+    """The type of a prepared operand, for promotion."""
+    if type(x) is Array:
+        return float if x._mode is Mode.WEAK else x._value.dtype
+    return dt.canonical(x.dtype) if isinstance(x, np.generic) else type(x)
+
+
+def abs_squared(x: Array) -> Array:
+    """Not through `abs`, which would leave no curvature at zero."""
+    return x.real**2 + x.imag**2 if x.dtype in dt.COMPLEX else x * x
+
+
+def converted(x: Array, dtype: DType, shape: Shape | None = None) -> Array:
+    """A new array with the elements of `x`, broadcast to `shape`."""
+    value = x._value
+    node = pending(value.engine, cast(dtype), (value,), dtype, value.shape if shape is None else shape)
+    result = own(node, x._mode in SCALARS)
+    if _tapes and taping.is_tracked(x):
+        taping.record(result, [x], taping.pass_through)
+    return result
+
+
+def as_dtype(x: Array, dtype: DType) -> Array:
+    return x if x._value.dtype is dtype else converted(x, dtype)

@@ -1,0 +1,130 @@
+"""Running pending work, and copying arrays to and from the host."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile import _runtime, tree
+from fusile._core import taping
+from fusile._core.array import Array, own
+from fusile._dtypes import DType
+from fusile._fusion.evaluation import check_dtype, evaluate, locate, pending, through_copies
+from fusile._fusion.graph import Constant, View, as_view, lock, stored
+from fusile._fusion.layout import Shape, is_contiguous
+from fusile._fusion.operations import cast
+from fusile._native import nodes_of, wait_if_idle
+from fusile._runtime import Engine, Memory
+from fusile._runtime.transfers import Download
+
+__all__ = ["eval", "synchronize", "to_numpy"]
+
+Host: TypeAlias = np.ndarray[Any, Any]
+
+#: A larger tree is downloaded an array at a time, since a copy under way takes pinned memory.
+MOST_BYTES_UNDER_WAY = 16 << 20
+
+
+def eval(*trees: Any) -> None:
+    """Launches the pending work of every array in the trees, and returns without waiting for it."""
+    evaluate(nodes_of(trees))
+
+
+def synchronize(*trees: Any) -> None:
+    """Launches the pending work of the trees, and waits for it and for the current stream."""
+    if trees or not wait_if_idle():
+        _runtime.wait(launched(trees))
+
+
+def launched(trees: tuple[Any, ...]) -> list[Memory]:
+    nodes = nodes_of(trees)
+    evaluate(nodes)
+    return [node.memory for node in nodes if node.memory is not None]
+
+
+# To the host
+
+
+class Arrival(NamedTuple):
+    """An array's elements on their way to the host."""
+
+    download: Download
+    dtype: DType
+    shape: Shape
+
+    def result(self) -> Host:
+        return self.download.result().view(self.dtype).reshape(self.shape)
+
+    async def result_later(self) -> Host:
+        return (await self.download.result_later()).view(self.dtype).reshape(self.shape)
+
+
+def start_downloads(arrays: Sequence[Array]) -> list[Arrival]:
+    """Launches what makes each array contiguous in memory, and its copy to the host."""
+    arrivals = []
+    with lock:  # a pending copy is read from its source, which no thread may write meanwhile
+        views = [_contiguous(x) for x in arrays]
+        evaluate([view.base for view in views])
+        for view in views:
+            memory, size, itemsize = view.base.memory, math.prod(view.shape), view.dtype.itemsize
+            assert memory is not None
+            download = Download(memory, view.offset * itemsize if size else 0, size * itemsize)
+            arrivals.append(Arrival(download, view.dtype, view.shape))
+    return arrivals
+
+
+def _contiguous(x: Array) -> View:
+    view = as_view(x._value)
+    source = through_copies(view)
+    if source.base.memory is not None and is_contiguous(source.shape, source.strides):
+        return source
+    return view if is_contiguous(view.shape, view.strides) else as_view(taping.detached(x)._value)
+
+
+def peek(x: Array, what: str) -> Host:
+    """The values on the host, for a purpose that has no gradient anyway."""
+    _runtime.implicit_transfer(what)
+    return start_downloads([x])[0].result()
+
+
+def read(x: Array, what: str) -> Host:
+    """The values on the host, where the user did not call `to_numpy`."""
+    taping.refuse_tracked(x, what)
+    return peek(x, what)
+
+
+def arrays_to_download(values: Any) -> list[Array]:
+    """The distinct arrays of a tree."""
+    arrays = {id(leaf): leaf for leaf in tree.leaves(values) if type(leaf) is Array}
+    for x in arrays.values():
+        taping.refuse_tracked(x, "to_numpy")
+    return list(arrays.values())
+
+
+def to_numpy(tree_: Any, /) -> Any:
+    """The tree with each array copied to a NumPy array. Waits for the device."""
+    arrays = arrays_to_download(tree_)
+    batches = [arrays]
+    if len(arrays) > 1 and sum(x.nbytes for x in arrays) > MOST_BYTES_UNDER_WAY:
+        locate([x._value for x in arrays])  # together, so that they can share kernels
+        batches = [[x] for x in arrays]
+    hosts = {}
+    for batch in batches:
+        for x, arrival in zip(batch, start_downloads(batch), strict=True):
+            hosts[id(x)] = arrival.result()
+    return tree.map(lambda leaf: hosts.get(id(leaf), leaf), tree_)
+
+
+# To a device
+
+
+def upload(host: Host, engine: Engine) -> Array:
+    dtype = dt.canonical(host.dtype)
+    check_dtype(engine, dtype)
+    if not host.shape:  # one number travels as an argument of whichever kernel reads it
+        return own(pending(engine, cast(dtype), (Constant(host.item(), dtype),), dtype, ()))
+    return own(stored(engine.upload(host), dtype, host.shape))

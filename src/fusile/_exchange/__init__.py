@@ -1,0 +1,1 @@
+"""Sharing memory with other libraries, through DLPack and the CUDA array interface."""

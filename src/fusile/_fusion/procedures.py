@@ -1,0 +1,54 @@
+"""Adding procedures to the graph: work that launches its own kernels, or a routine of a library."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+from fusile._dtypes import DType
+from fusile._fusion.evaluation import origin, pending
+from fusile._fusion.graph import Node, Value, lock
+from fusile._fusion.layout import Shape, is_contiguous
+from fusile._fusion.operations import Place, Procedure, Sibling, cast
+from fusile._runtime import Engine, Memory
+
+
+def procedure(
+    launch: Callable[..., Sequence[Memory]],
+    operands: Sequence[Value],
+    results: Sequence[tuple[Shape, DType, *tuple[object, ...]]],
+    *params: Hashable,
+    dense: bool = True,
+) -> list[Node]:
+    """The pending results of `launch(engine, *places, *params)`, which gives their memory.
+
+    With `dense`, each operand's memory begins with its elements in C order. Otherwise it is read where it
+    lies. The last result is not empty. A result may take over the memory of an operand that nothing else
+    holds.
+    """
+    engine, (shape, dtype, *_), *others = operands[0].engine, *results
+    with lock:  # no write may come between looking through a copy and becoming the reader of its source
+        op, args = Procedure(launch, params), tuple(map(_dense, operands) if dense else operands)
+        # `pending` may run the graph, and by then it must have all the results.
+        nodes = [(Node if others else pending)(engine, op, args, dtype, shape)]
+        for number, (shape, dtype, *_) in enumerate(others, start=1):
+            make = Node if number < len(others) else pending
+            nodes.append(make(engine, Sibling(number), (nodes[0],), dtype, shape))
+    return nodes
+
+
+def _dense(value: Value) -> Node:
+    source, (shape, strides, offset) = origin(value)
+    if not offset and is_contiguous(shape, strides):
+        return source
+    return (
+        value
+        if type(value) is Node
+        else pending(value.engine, cast(value.dtype), (value,), value.dtype, shape)
+    )
+
+
+def launch_algorithm(
+    engine: Engine, source: Place, algorithm: Callable[..., Memory], *params: Hashable
+) -> list[Memory]:
+    """The `launch` of a function from one dense operand's memory to that of one result."""
+    return [algorithm(source.memory, *params)]

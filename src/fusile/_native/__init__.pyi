@@ -1,0 +1,327 @@
+from asyncio import AbstractEventLoop
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+from typing import Any, Self, TypeVar, final
+
+from fusile._compiler.op import Typed
+from fusile._core.array import Array, Mode
+from fusile._core.taping import Edge, Need, Pullback, Record, Tape
+from fusile._dtypes import DType, Number
+from fusile._fusion.layout import Shape
+from fusile._fusion.plan import Plan
+from fusile._runtime import Engine, engine, faults, lanes, protocol
+from fusile._runtime.faults import Mark
+from fusile._runtime.protocol import Bytes, Extents
+from fusile._runtime.streams import Stream
+
+_T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+MAX_LANES: int
+MAX_ARGUMENT_BYTES: int
+
+def divert(change: int, /) -> None:
+    """While the sum of the changes is positive, every launch and allocation takes the slow path."""
+
+def bind_streams(
+    thread_local: object, tasks: dict[int, list[Stream]], new_task_stack: Callable[[Any], list[Stream]], /
+) -> None: ...
+def running_loop() -> AbstractEventLoop | None: ...
+def stream_stack() -> list[Stream]:
+    """This task's or this thread's own stream, followed by those of the `with` blocks that it is in."""
+
+def wait_if_idle() -> bool:
+    """Does the whole wait for the current stream, if it has nothing to wait for, release or raise."""
+
+def export_tensor(owner: object, tensor: tuple[Any, ...], versioned: bool, /) -> object:
+    """A DLPack capsule, which holds `owner` until its deleter is called."""
+
+def import_tensor(capsule: object, /) -> tuple[object, tuple[Any, ...]]:
+    """Consumes a DLPack capsule. Gives an object that calls its deleter when dropped, and the tensor."""
+
+def uninterrupted(function: _F, /) -> _F:
+    """The function or method, with signal handlers held back until it has returned."""
+
+def interruptibly(function: Callable[..., _T], /, *args: Any) -> _T:
+    """Calls it with signal handlers free to run, beginning with those that were held back."""
+
+def any_overlap(these: list[Memory], those: list[Memory], /) -> bool:
+    """Whether one of these and another of those have bytes in common, as only shared memory can."""
+
+def preload(path: str, /) -> None:
+    """Opens a shared library without the GIL, if it can."""
+
+def product_entry(library: str, /) -> int:
+    """The CPU kernel that multiplies through the OpenBLAS which the library is linked to. Raises OSError."""
+
+def size_class(nbytes: int, /) -> int:
+    """The size of the reusable block that holds `nbytes`."""
+
+@final
+class Memory:
+    """Bytes on a device. They go back to the pool with the last reference."""
+
+    mark: faults.Mark | None
+    shared: bool
+    @property
+    def engine(self) -> engine.Engine: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def handle(self) -> Any: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def pending_write(self) -> tuple[lanes.Lane, int] | None: ...
+
+class Code:
+    entry: int
+    written: int
+    brief_bytes: int
+    def ignore(self, index: int, buffers: int, /) -> None: ...
+
+class Lane:
+    finished: int
+    limit: int
+    def __init__(self, core: Core, queue: protocol.Queue, /) -> None: ...
+    @property
+    def engine(self) -> engine.Engine: ...
+    @property
+    def queue(self) -> protocol.Queue: ...
+    @property
+    def index(self) -> int: ...
+    @property
+    def issued(self) -> int: ...
+    def claim(self, reads: list[Memory], writes: list[Memory], /) -> tuple[Self, int] | None: ...
+    def note_following(self, other: Self, ticket: int, /) -> None: ...
+
+class Core:
+    diverted: bool
+    peak: int
+    threshold: int
+    @property
+    def used(self) -> int: ...
+    @property
+    def cached(self) -> int: ...
+    def launch(
+        self,
+        program: Code,
+        grid: Extents,
+        group: Extents,
+        memories: list[Memory],
+        scalars: bytes,
+        overwritten: int,
+        /,
+    ) -> None:
+        """Runs a program on the current stream. Bit i of `overwritten`: buffer i is replaced unread."""
+
+    def allocate(self, nbytes: int, /) -> Memory: ...
+    def reuse(self, nbytes: int, lane: Lane | None, /) -> Memory | None: ...
+    def wrap(
+        self, handle: object, address: int, nbytes: int, size: int, owner: object = ..., /
+    ) -> Memory: ...
+    def evict(self, keep_bytes: int, /) -> list[Any]: ...
+
+@final
+class Lock:
+    """Re-entrant. While the main thread holds it, signal handlers are held back."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def outside(self, function: Callable[[], None], /) -> None:
+        """Calls it now or, if this thread holds the lock, as soon as it has let go."""
+
+    def reset(self) -> None:
+        """For a forked child."""
+
+@final
+class Mailbox:
+    def fileno(self) -> int: ...
+    def post(self, token: int, /) -> None: ...
+    def take(self) -> list[tuple[int, int]]:
+        """The token and the status of each notice posted since the last call."""
+
+class Queue:
+    def launch(
+        self, entry: int, grid: Extents, group: Extents, addresses: list[int], scalars: bytes, brief: bool, /
+    ) -> None: ...
+
+class CpuQueue(Queue):
+    def __init__(self, threads: int, /) -> None: ...
+    @property
+    def pushed(self) -> int: ...
+    def copy(self, target: Bytes, source: Bytes, /) -> None: ...
+    def write_time(self, address: int, /) -> None: ...
+    def wait_for(self, other: CpuQueue, count: int, /) -> None: ...
+    def hold(self) -> None: ...
+    def release(self) -> None: ...
+    def poll(self, count: int, seconds: float, /) -> bool: ...
+    def notify(self, count: int, mailbox: Mailbox, token: int, /) -> None: ...
+
+class CudaContext:
+    """A `with` block makes it current, and leaves the thread as other libraries had it."""
+
+    def __init__(self, handle: int, is_default: bool, /) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class CudaQueue(Queue):
+    def __init__(self, context: CudaContext, stream: int, /) -> None: ...
+    def record_event(self, event: int, /) -> None: ...
+    def poll_event(self, event: int, seconds: float, /) -> bool: ...
+    def watch_event(self, event: int, mailbox: Mailbox, token: int, /) -> int:
+        """Returns how many of the latest events given to this method are still in use."""
+
+class OpenClQueue(Queue):
+    def __init__(self, library: str, queue: int, spin_seconds: float, /) -> None: ...
+    def transfer(self, buffer: int, offset: int, host: Bytes, to_host: bool, /) -> None: ...
+    def poll_event(self, event: int, seconds: float, /) -> bool: ...
+    def watch_event(self, event: int, mailbox: Mailbox, token: int, /) -> None: ...
+
+ALIGNMENT_BITS: int
+
+_Operands = tuple[Node | View | Table | Constant, ...]
+
+@final
+class Node:
+    engine: Engine
+    op: Any
+    args: _Operands
+    dtype: DType
+    shape: Shape
+    memory: Memory | None
+    seen: int  # 0 unless a kernel has computed it without storing it
+    exposed: bool  # foreign code can write its memory
+    recorded: bool  # it was made within a recording that has not run yet
+    held: bool  # the user has an array or a view of it
+    readers: list[Node]  # the pending nodes that read it
+    author: int  # the task whose checks it would run: 0 if it has none, -1 for several tasks
+    first_mark: Mark | None  # that of its memory before it was written in place
+    def __init__(self, engine: Engine, op: Any, args: _Operands, dtype: DType, shape: Shape, /) -> None: ...
+    def define(self, op: Any, args: _Operands, as_reader: bool, /) -> None: ...
+    def settle(self, memory: Memory, /) -> None: ...
+    def note_write(self) -> None:
+        """It is about to be written in place, and so joins the `written_nodes`."""
+
+    def forget_writes(self) -> None:
+        """The writes so far were how it was made."""
+
+    def disown(self) -> None: ...
+
+@final
+class View:
+    base: Node
+    engine: Engine
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int
+    def __init__(self, base: Node, shape: Shape, strides: Shape, offset: int, /) -> None: ...
+
+@final
+class Table:
+    base: Node
+    def __init__(self, base: Node, /) -> None: ...
+
+@final
+class Constant:
+    base: None
+    dtype: DType
+    def __init__(self, value: Number, dtype: DType, /) -> None: ...
+
+@final
+class Flat:
+    key: tuple[Any, ...]
+    items: list[Node | View | Table | Constant]
+    launched: bool  # every step of a plan has been
+    def replay(self, plan: Plan, /) -> None: ...
+
+@final
+class Variable:
+    """One version of an array's contents, and the tapes whose arguments it depends on."""
+
+    dtype: DType
+    shape: Shape
+    tapes: tuple[Tape, ...]
+    def __init__(self, array: Array, tapes: tuple[Tape, ...], /) -> None: ...
+
+class Handle:
+    _value: Node | View
+    _base: Array | None  # the array that owns a view's node
+    _mode: Mode
+    _variable: Variable | None  # an owner's present contents, as autodiff knows them
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def ndim(self) -> int: ...
+
+def Apply(op: Any, otherwise: Callable[..., Array], reflected: bool = False, /) -> Callable[..., Array]: ...
+def connect(state: type, /) -> None: ...
+def pending(engine: Engine, op: Any, args: _Operands, dtype: DType, shape: Shape, /) -> Node: ...
+def written_nodes() -> list[Node]: ...
+def is_copy(node: Node, /) -> bool: ...
+def flatten(roots: list[Node], /) -> Flat | None: ...
+def evaluate(nodes: list[Node], /) -> None: ...
+def nodes_of(trees: tuple[Any, ...], /) -> list[Node]:
+    """The node behind each array of the trees."""
+
+def own(node: Node, scalar: bool = False, /) -> Array: ...
+def detached(x: Array, /) -> Array:
+    """The present value of `x`, untracked: a pending copy, which is free unless `x` is written."""
+
+def window(x: Array, shape: Shape, strides: Shape, offset: int, mode: Mode | None = None, /) -> Array: ...
+def indexed(x: Array, parts: tuple[Any, ...], /) -> Array:
+    """The view that integers, slices, None and `...` select."""
+
+def edge_to(x: Any, /) -> Edge | None:
+    """None unless `x` is an array that an open tape tracks."""
+
+def record(
+    outputs: Array | Sequence[Array], inputs: Sequence[Any], pullback: Pullback, need: Need | None = None, /
+) -> list[Edge | None]:
+    """Makes the outputs, which own their nodes, depend on the tracked inputs. Gives the inputs' edges."""
+
+def record_slopes(typed: Typed, result: Array, /, *operands: Any) -> None:
+    """Records an op of the table. It saves only what the slopes in use name."""
+
+def save(x: Any, /) -> Any:
+    """The present value of an operand or a result, for a pullback. Save a result after `record`."""
+
+def pull_back(
+    tape: Tape, records: list[Record], cotangents: Any, sums: dict[Any, Array], costly: list[Variable], /
+) -> None: ...
+
+ABSENT: Any
+
+def check(guards: tuple[tuple[Any, ...], ...], roots: object, /) -> list[Any] | int:
+    """The value that each guard has fetched, or the number of a guard that fails."""
+
+def fetch(how: int, parent: object, operand: object, /) -> Any: ...
+def is_same(a: object, b: object, /) -> bool:
+    """Numbers, strings and tuples compare by type and value, and all else by identity."""
+
+def attributes_of(value: object, /) -> dict[str, Any]:
+    """The `__dict__` of an instance, a function or a module, without asking its class."""
+
+def keys_of(table: dict[Any, Any], /) -> tuple[Any, ...]: ...
+def signature_of(x: Array, /) -> tuple[Any, ...]:
+    """Shape, dtype, strides unless contiguous, engine, mode, and the node's `exposed` and `recorded`."""
+
+def locate(values: list[Any], numbers: list[int], /) -> tuple[list[Memory], list[int]] | None:
+    """The memories and offsets of the arrays at those places in `values`, or None if one is pending."""
+
+def watch(
+    watched: Mapping[int, object],
+    notice: Callable[[FrameType], None],
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    /,
+) -> tuple[Any, bool]:
+    """Calls the function. Gives its result, and whether all of the call could be followed.
+
+    `notice` is called before each line of the code objects whose ids are in `watched`, which may grow
+    meanwhile, and at the start of any Python function that they call.
+    """

@@ -1,0 +1,374 @@
+/* Nodes, views, tables and constants. `graph.py` says what they mean. */
+#include "warm.h"
+
+/* A graph runs once it has more items than this, or once the arrays that it alone keeps alive
+ * pass MOST_ORPHAN_BYTES and ORPHAN_RATIO times the largest of them. */
+#define MOST_ITEMS 160
+
+/* This many bytes weigh as much as one item. */
+#define WEIGHT_BYTES (1 << 19)
+
+static Link *written;
+
+static void forget_operands(Node *node) {
+    for (Link *link = node->links; link < node->links + node->link_count; link++) detach(link);
+    if (node->links != node->inline_links) PyMem_Free(node->links);
+    node->links = node->inline_links;
+    node->link_count = 0;
+}
+
+static bool are_operands(PyObject *args) {
+    if (!has_type(args, &PyTuple_Type)) return false;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args); i++) {
+        PyObject *arg = PyTuple_GET_ITEM(args, i);
+        PyTypeObject *type = Py_TYPE(arg);
+        if (type != &ViewType && type != &ConstantType && type != &TableType && !has_type(arg, &NodeType))
+            return false;
+    }
+    return true;
+}
+
+/* Unless it `reads`, the node is unknown to its operands, so that no write will run it. */
+static int define(Node *node, PyObject *op, PyObject *args, bool reads) {
+    if (!are_operands(args)) return -1;
+    Py_ssize_t count = PyTuple_GET_SIZE(args);
+    Link *links = count > INLINE_LINKS ? PyMem_New(Link, (size_t)count) : node->inline_links;
+    if (!links) return PyErr_NoMemory(), -1;
+
+    forget_operands(node);
+    node->links = links;
+    node->weight = 1;
+    node->author = 0;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        Node *source = source_of(PyTuple_GET_ITEM(args, i));
+        node->weight += !source ? 1 : source->exposed ? HEAVY : source->weight;
+        if (source && source->author && source->author != node->author)
+            node->author = node->author ? -1 : source->author;
+        if (!source || !reads) continue;
+        attach(&links[node->link_count++], &source->readers, node);
+    }
+    node->weight = Py_MIN(node->weight, 2 * HEAVY);
+    Py_XSETREF(node->op, Py_NewRef(op));
+    Py_XSETREF(node->args, Py_NewRef(args)); /* last, since it may run finalizers */
+    return 0;
+}
+
+int settle(Node *node, PyObject *memory) {
+    PyObject *size = PyObject_GetAttr(memory, names.nbytes), *nothing = PyTuple_New(0);
+    forget_orphan(node);
+    node->nbytes = size ? PyLong_AsSsize_t(size) : -1;
+    Py_XDECREF(size);
+    int status = -1;
+    if (node->nbytes >= 0) {
+        Py_SETREF(node->memory, Py_NewRef(memory));
+        status = define(node, settings.STORED, nothing, false);
+        node->weight = 1 + node->nbytes / WEIGHT_BYTES;
+        note_orphan(node);
+    }
+    Py_DECREF(nothing);
+    return status;
+}
+
+static Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape) {
+    if (!has_type(shape, &PyTuple_Type)) return NULL;
+    Node *node = (Node *)PyType_GenericAlloc(&NodeType, 0);
+    if (!node) return NULL;
+    node->engine = Py_NewRef(engine);
+    node->dtype = Py_NewRef(dtype);
+    node->shape = Py_NewRef(shape);
+    node->memory = Py_NewRef(Py_None);
+    node->links = node->inline_links;
+    if (PyDict_GET_SIZE(settings.boundaries)) {
+        PyObject *noted = PyObject_CallFunctionObjArgs(settings.note_birth, node, args, NULL);
+        if (!noted) return Py_DECREF(node), NULL;
+        Py_DECREF(noted);
+    }
+    if (define(node, op, args, true) < 0) Py_CLEAR(node);
+    return node;
+}
+
+/* Counts the graph exactly, and corrects the node's weight if the graph may go on growing. */
+static bool is_too_large(Node *root, bool *exposed) {
+    static uint64_t visit = UINT64_MAX / 2; /* apart from the visits of `flatten` */
+    Node *found[MOST_ITEMS + 1] = {root};
+    Py_ssize_t nodes = 1, items = 1, bytes = 0, orphaned = 0, largest = 0;
+    root->visit = ++visit;
+    for (Py_ssize_t next = 0; next < nodes; next++) {
+        Node *node = found[next];
+        *exposed |= node->exposed;
+        bytes += node->nbytes;
+        orphaned += node->owner ? 0 : node->nbytes;
+        largest = Py_MAX(largest, node->owner ? 0 : node->nbytes);
+        for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(node->args); i++) {
+            PyObject *arg = PyTuple_GET_ITEM(node->args, i);
+            Node *source = source_of(arg);
+            bool fresh = source && source->visit != visit;
+            items += ((PyObject *)source != arg) + fresh;
+            if (items > MOST_ITEMS) return true;
+            if (fresh) (found[nodes++] = source)->visit = visit;
+        }
+    }
+    root->weight = *exposed ? HEAVY : items + bytes / WEIGHT_BYTES;
+    return orphaned > Py_MAX(MOST_ORPHAN_BYTES, ORPHAN_RATIO * largest);
+}
+
+static int check_dtype(PyObject *engine, PyObject *dtype) {
+    if (dtype != settings.float64 && dtype != settings.complex128) return 0;
+    PyObject *limits = PyObject_GetAttr(engine, names.limits);
+    PyObject *able = limits ? PyObject_GetAttr(limits, names.float64) : NULL;
+    int status = able ? 0 : -1;
+    if (able && able != Py_True)
+        status = status_of(PyObject_CallFunctionObjArgs(settings.check_dtype, engine, dtype, NULL));
+    Py_XDECREF(limits);
+    Py_XDECREF(able);
+    return status;
+}
+
+static int settle_empty(Node *node) {
+    PyObject *memory = PyObject_CallMethod(node->engine, "allocate", "i", 0);
+    int status = memory ? settle(node, memory) : -1;
+    Py_XDECREF(memory);
+    return status;
+}
+
+PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape) {
+    Node *node = check_dtype(engine, dtype) < 0 ? NULL : new_node(engine, op, args, dtype, shape);
+    if (!node) return NULL;
+    bool empty = false, exposed = false;
+    for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(shape); axis++)
+        empty |= PyObject_Not(PyTuple_GET_ITEM(shape, axis)) == 1;
+
+    int status = 0;
+    if (empty) {
+        status = settle_empty(node);
+    } else if (node->weight > HEAVY) {
+        bool too_large = is_too_large(node, &exposed);
+        if (too_large || exposed)
+            status = status_of(PyObject_CallFunction(settings.cut, "Oii", node, too_large, exposed));
+    }
+    if (status == 0 && !PyDict_GET_SIZE(settings.boundaries)) status = bound_orphans();
+    if (status < 0) Py_CLEAR(node);
+    return (PyObject *)node;
+}
+
+FUNCTION(pending) {
+    return has_arity("pending", count, 5, 5) ? new_pending(args[0], args[1], args[2], args[3], args[4]) : NULL;
+}
+
+bool is_copy(const Node *node) {
+    if ((PyObject *)Py_TYPE(node->op) != settings.Cast || PyTuple_GET_SIZE(node->args) != 1) return false;
+    PyObject *arg = PyTuple_GET_ITEM(node->args, 0);
+    return source_of(arg) && ((Operand *)arg)->dtype == node->dtype;
+}
+
+FUNCTION(is_copy) {
+    if (!has_arity("is_copy", count, 1, 1) || !has_type(args[0], &NodeType)) return NULL;
+    return PyBool_FromLong(is_copy((Node *)args[0]));
+}
+
+/* ---- The types ---- */
+
+static void free_operand(Operand *self) {
+    Py_XDECREF(self->dtype);
+    Py_XDECREF(self->shape);
+    Py_XDECREF(self->base);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static void node_dealloc(Node *self) {
+    forget_orphan(self);
+    forget_operands(self);
+    if (self->as_written.previous) detach(&self->as_written); /* before anything that runs Python */
+    if (self->weak_references) PyObject_ClearWeakRefs((PyObject *)self);
+    Py_XDECREF(self->first_mark);
+    Py_XDECREF(self->engine);
+    Py_XDECREF(self->op);
+    Py_XDECREF(self->args);
+    Py_XDECREF(self->memory);
+    free_operand((Operand *)self);
+}
+
+static PyObject *node_call(PyObject *type, PyObject *const *args, size_t flags, PyObject *keywords) {
+    if (!has_arity("Node", PyVectorcall_NARGS(flags), 5, 5)) return NULL;
+    return (PyObject *)new_node(args[0], args[1], args[2], args[3], args[4]);
+}
+
+static PyObject *node_define(Node *self, PyObject *const *args, Py_ssize_t count) {
+    if (!has_arity("define", count, 3, 3) || define(self, args[0], args[1], args[2] == Py_True) < 0) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *node_settle(Node *self, PyObject *memory) {
+    return settle(self, memory) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *node_disown(Node *self, PyObject *unused) {
+    self->owner = NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *node_note_write(Node *self, PyObject *unused) {
+    PyObject *mark = is_pending(self) ? Py_NewRef(Py_None) : PyObject_GetAttr(self->memory, names.mark);
+    if (!mark) return NULL;
+    bool is_first = !self->as_written.previous;
+    if (is_first) attach(&self->as_written, &written, self);
+    /* With no mark left, whatever spoiled it at first has been overwritten. */
+    if (is_first || mark == Py_None) Py_XSETREF(self->first_mark, Py_NewRef(mark));
+    Py_DECREF(mark);
+    Py_RETURN_NONE;
+}
+
+static PyObject *node_forget_writes(Node *self, PyObject *unused) {
+    if (self->as_written.previous) detach(&self->as_written);
+    Py_CLEAR(self->first_mark);
+    Py_RETURN_NONE;
+}
+
+/* The nodes of a list, oldest first. */
+static PyObject *listed(Link **links) {
+    PyObject *list = PyList_New(0);
+    for (Link *link = *links; list && link; link = link->next) {
+        if (PyList_Append(list, (PyObject *)link->reader) < 0) Py_CLEAR(list);
+    }
+    if (list) PyList_Reverse(list);
+    return list;
+}
+
+FUNCTION(written_nodes) { return listed(&written); }
+
+static PyObject *node_held(Node *self, void *unused) { return PyBool_FromLong(self->owner != NULL); }
+
+static PyObject *node_readers(Node *self, void *unused) { return listed(&self->readers); }
+
+PyTypeObject NodeType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "fusile._native.Node",
+    .tp_basicsize = sizeof(Node),
+    .tp_dealloc = (destructor)node_dealloc,
+    .tp_vectorcall = node_call,
+    .tp_weaklistoffset = offsetof(Node, weak_references),
+    .tp_members = (PyMemberDef[]){
+        READABLE(Node, engine), READABLE(Node, op), READABLE(Node, args), READABLE(Node, dtype),
+        READABLE(Node, shape), READABLE(Node, memory), READABLE(Node, first_mark),
+        {"author", T_PYSSIZET, offsetof(Node, author), 0, NULL},
+        {"seen", T_UINT, offsetof(Node, seen), 0, NULL},
+        {"exposed", T_BOOL, offsetof(Node, exposed), 0, NULL},
+        {"recorded", T_BOOL, offsetof(Node, recorded), 0, NULL},
+        {0},
+    },
+    .tp_getset = (PyGetSetDef[]){{"held", (getter)node_held}, {"readers", (getter)node_readers}, {0}},
+    .tp_methods = (PyMethodDef[]){
+        {"define", (PyCFunction)(void (*)(void))node_define, METH_FASTCALL},
+        {"settle", (PyCFunction)node_settle, METH_O},
+        {"note_write", (PyCFunction)node_note_write, METH_NOARGS},
+        {"forget_writes", (PyCFunction)node_forget_writes, METH_NOARGS},
+        {"disown", (PyCFunction)node_disown, METH_NOARGS},
+        {0},
+    },
+};
+
+static Operand *new_operand(PyTypeObject *type, Node *base, PyObject *dtype, PyObject *shape) {
+    Operand *self = (Operand *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->base = (Node *)Py_XNewRef(base);
+    self->dtype = Py_NewRef(dtype);
+    self->shape = shape ? Py_NewRef(shape) : PyTuple_New(0);
+    return self;
+}
+
+PyObject *new_view(Node *base, PyObject *shape, PyObject *strides, PyObject *offset) {
+    if (!has_type(shape, &PyTuple_Type) || !has_type(strides, &PyTuple_Type)) return NULL;
+    if (PyTuple_GET_SIZE(shape) != PyTuple_GET_SIZE(strides))
+        return PyErr_Format(PyExc_ValueError, "a view of shape %R cannot have strides %R", shape, strides);
+    View *self = (View *)new_operand(&ViewType, base, base->dtype, shape);
+    if (!self) return NULL;
+    self->strides = Py_NewRef(strides);
+    if (!(self->offset = PyNumber_Index(offset))) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static PyObject *view_call(PyObject *type, PyObject *const *args, size_t flags, PyObject *keywords) {
+    if (!has_arity("View", PyVectorcall_NARGS(flags), 4, 4) || !has_type(args[0], &NodeType)) return NULL;
+    return new_view((Node *)args[0], args[1], args[2], args[3]);
+}
+
+static void view_dealloc(View *self) {
+    Py_XDECREF(self->strides);
+    Py_XDECREF(self->offset);
+    free_operand((Operand *)self);
+}
+
+static PyObject *view_engine(View *self, void *unused) { return Py_NewRef(self->base->engine); }
+
+PyTypeObject ViewType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "fusile._native.View",
+    .tp_basicsize = sizeof(View),
+    .tp_dealloc = (destructor)view_dealloc,
+    .tp_vectorcall = view_call,
+    .tp_members = (PyMemberDef[]){
+        READABLE(View, base), READABLE(View, dtype), READABLE(View, shape), READABLE(View, strides),
+        READABLE(View, offset), {0},
+    },
+    .tp_getset = (PyGetSetDef[]){{"engine", (getter)view_engine}, {0}},
+};
+
+static PyObject *table_call(PyObject *type, PyObject *const *args, size_t flags, PyObject *keywords) {
+    if (!has_arity("Table", PyVectorcall_NARGS(flags), 1, 1) || !has_type(args[0], &NodeType)) return NULL;
+    Node *base = (Node *)args[0];
+    if (is_pending(base)) return PyErr_Format(PyExc_ValueError, "a table's node must be stored");
+    return (PyObject *)new_operand(&TableType, base, base->dtype, NULL);
+}
+
+PyTypeObject TableType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "fusile._native.Table",
+    .tp_basicsize = sizeof(Operand),
+    .tp_dealloc = (destructor)free_operand,
+    .tp_vectorcall = table_call,
+    .tp_members = (PyMemberDef[]){READABLE(Operand, base), {0}},
+};
+
+/* Packing an argument rounds it to float32, so a number in range needs no converting here. */
+static PyObject *converted(PyObject *value, PyObject *dtype) {
+    if (dtype == settings.float32 || dtype == settings.float64) {
+        if (PyFloat_CheckExact(value) && fabs(PyFloat_AS_DOUBLE(value)) < 1e38) return Py_NewRef(value);
+        int overflow = 1;
+        long whole = PyLong_CheckExact(value) ? PyLong_AsLongAndOverflow(value, &overflow) : 0;
+        if (!overflow && whole > -(1 << 24) && whole < 1 << 24) return PyFloat_FromDouble((double)whole);
+    }
+    return PyObject_CallFunctionObjArgs(settings.convert, value, dtype, NULL);
+}
+
+PyObject *new_constant(PyObject *value, PyObject *dtype) {
+    PyObject *number = converted(value, dtype);
+    Constant *self = number ? (Constant *)new_operand(&ConstantType, NULL, dtype, NULL) : NULL;
+    if (self && PyComplex_Check(number)) {
+        self->real = PyFloat_FromDouble(PyComplex_RealAsDouble(number));
+        self->imag = PyFloat_FromDouble(PyComplex_ImagAsDouble(number));
+        if (!self->real || !self->imag) Py_CLEAR(self);
+    } else if (self) {
+        self->real = Py_NewRef(number);
+    }
+    Py_XDECREF(number);
+    return (PyObject *)self;
+}
+
+static PyObject *constant_call(PyObject *type, PyObject *const *args, size_t flags, PyObject *keywords) {
+    return has_arity("Constant", PyVectorcall_NARGS(flags), 2, 2) ? new_constant(args[0], args[1]) : NULL;
+}
+
+static void constant_dealloc(Constant *self) {
+    Py_XDECREF(self->real);
+    Py_XDECREF(self->imag);
+    free_operand((Operand *)self);
+}
+
+PyTypeObject ConstantType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "fusile._native.Constant",
+    .tp_basicsize = sizeof(Constant),
+    .tp_dealloc = (destructor)constant_dealloc,
+    .tp_vectorcall = constant_call,
+    .tp_members = (PyMemberDef[]){READABLE(Constant, base), READABLE(Constant, dtype), {0}},
+};

@@ -1,0 +1,119 @@
+/* Evaluating nodes: finds the plan for their graph, and replays it. */
+#include "warm.h"
+
+/* The fields of `plan.Plan`, `plan.Step` and `plan.KernelStep`. */
+enum { STEPS, SLOT_COUNT, ALL_RESULTS };
+enum { WORK, RESULTS, RELEASE };
+enum { PROGRAM, GRID, GROUP, SLOTS, PACK, SCALARS, PATCHES, OVERWRITTEN, ALLOCATE };
+
+unsigned epoch = 1;
+
+static PyObject *packed_scalars(Flat *flat, PyObject *step) {
+    PyObject *scalars = PyList_AsTuple(AT(step, SCALARS)), *patches = AT(step, PATCHES);
+    if (!scalars) return NULL;
+    EACH(i, patches) {
+        PyObject **scalar = &PyTuple_GET_ITEM(scalars, INDEX_AT(AT(patches, i), 0));
+        Py_SETREF(*scalar, PyNumber_Add(*scalar, AT(flat->values, INDEX_AT(AT(patches, i), 1))));
+        if (!*scalar) return Py_DECREF(scalars), NULL;
+    }
+    Py_SETREF(scalars, PyObject_Call(AT(step, PACK), scalars, NULL));
+    return scalars;
+}
+
+static int launch_kernel(Flat *flat, PyObject *step, PyObject *memories) {
+    PyObject *allocate = AT(step, ALLOCATE), *slots = AT(step, SLOTS);
+    EACH(i, allocate) {
+        PyObject *memory = PyObject_CallMethodOneArg(flat->engine, names.allocate, AT(AT(allocate, i), 1));
+        if (!memory || PyList_SetItem(memories, INDEX_AT(AT(allocate, i), 0), memory) < 0) return -1;
+    }
+    PyObject *used = PyList_New(PyList_GET_SIZE(slots));
+    if (!used) return -1;
+    EACH(i, slots) PyList_SET_ITEM(used, i, Py_NewRef(AT(memories, INDEX_AT(slots, i))));
+    PyObject *scalars = packed_scalars(flat, step);
+    PyObject *args[] = {flat->engine, AT(step, PROGRAM), AT(step, GRID), AT(step, GROUP), used, scalars, AT(step, OVERWRITTEN)};
+    PyObject *launched = scalars ? PyObject_VectorcallMethod(names.launch, args, Py_ARRAY_LENGTH(args), NULL) : NULL;
+    Py_DECREF(used);
+    Py_XDECREF(scalars);
+    return status_of(launched);
+}
+
+static int run_step(Flat *flat, PyObject *step, PyObject *memories, PyObject *nodes) {
+    PyObject *work = AT(step, WORK), *results = AT(step, RESULTS), *release = AT(step, RELEASE);
+    int status = PyTuple_Check(work) ? launch_kernel(flat, work, memories)
+                                     : status_of(PyObject_CallFunctionObjArgs(work, memories, flat->values, NULL));
+    for (Py_ssize_t i = 0; status == 0 && i < PyList_GET_SIZE(results); i++) {
+        Py_ssize_t number = INDEX_AT(results, i);
+        status = settle((Node *)AT(nodes, number), AT(memories, number));
+        PyList_SetItem(nodes, number, Py_NewRef(Py_None));
+    }
+    EACH(i, release) PyList_SetItem(memories, INDEX_AT(release, i), Py_NewRef(Py_None));
+    return status;
+}
+
+/* It uses the graph up: each array that only the graph holds is freed after the last step that reads it. */
+PyObject *replay(Flat *flat, PyObject *plan) {
+    if (!has_type(plan, &PyTuple_Type)) return NULL;
+    PyObject *steps = AT(plan, STEPS), *results = AT(plan, ALL_RESULTS), *items = flat->items;
+    Py_ssize_t slots = INDEX_AT(plan, SLOT_COUNT);
+    PyObject *memories = PyList_New(slots), *nodes = memories ? PyList_New(PyList_GET_SIZE(items)) : NULL;
+    if (!nodes) return Py_XDECREF(memories), NULL;
+    for (Py_ssize_t i = 0; i < slots; i++) {
+        Node *node = i < PyList_GET_SIZE(items) && Py_IS_TYPE(AT(items, i), &NodeType) ? (Node *)AT(items, i) : NULL;
+        PyList_SET_ITEM(memories, i, Py_NewRef(node ? node->memory : Py_None));
+        if (node) node->seen = epoch;
+    }
+    EACH(i, results) PyList_SET_ITEM(nodes, INDEX_AT(results, i), Py_NewRef(AT(items, INDEX_AT(results, i))));
+    int status = PyList_GET_SIZE(steps) > 1 ? PyList_SetSlice(items, 0, PyList_GET_SIZE(items), NULL) : 0;
+    EACH(i, steps) if (status == 0) status = run_step(flat, AT(steps, i), memories, nodes);
+    flat->launched = status == 0;
+    if (status < 0) epoch++; /* or a node that is too large to store would be stored from now on */
+    Py_DECREF(nodes);
+    Py_DECREF(memories);
+    return status < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+/* While `fs.jit` records it has a trace hook, under which planning would take three times as long. */
+static int make_plan_and_run(Flat *flat) {
+    PyThreadState *recording = PyDict_GET_SIZE(settings.boundaries) ? PyThreadState_Get() : NULL;
+    if (recording) PyThreadState_EnterTracing(recording); /* which turns hooks off */
+    int status = status_of(PyObject_CallOneArg(settings.run, (PyObject *)flat));
+    if (recording) PyThreadState_LeaveTracing(recording);
+    return status;
+}
+
+static int run(Flat *flat) {
+    /* A finalizer may evict the plan while it is being replayed. */
+    PyObject *plan = Py_XNewRef(PyDict_GetItemWithError(settings.plans, flat->key));
+    if (!plan) return PyErr_Occurred() ? -1 : make_plan_and_run(flat);
+    int status = status_of(replay(flat, plan));
+    Py_DECREF(plan);
+    return status;
+}
+
+static int run_all(PyObject *nodes) {
+    if (PyDict_GET_SIZE(settings.boundaries) && status_of(PyObject_CallOneArg(settings.touch, nodes)) < 0) return -1;
+    for (;;) {
+        PyObject *flat = flatten(nodes);
+        if (!flat || flat == Py_None) return status_of(flat);
+        int status = run((Flat *)flat);
+        Py_DECREF(flat);
+        if (status < 0) return -1;
+    }
+}
+
+FUNCTION(evaluate) {
+    if (!has_arity("evaluate", count, 1, 1)) return NULL;
+    if (status_of(PyObject_CallMethodNoArgs(settings.lock, names.__enter__)) < 0) return NULL;
+    if (run_all(args[0]) == 0) return PyObject_CallMethodNoArgs(settings.lock, names.__exit__);
+
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    if (status_of(PyObject_CallMethodOneArg(settings.lock, names.__exit__, type)) == 0) {
+        PyErr_Restore(type, error, traceback);
+        return NULL;
+    }
+    Py_DECREF(type); /* Ctrl-C has ended a wait that was put off, and takes precedence */
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+    return NULL;
+}

@@ -1,0 +1,256 @@
+/* The parts of CUDA that are native: borrowing a context, launching, and waiting without the interpreter.
+ *
+ * Completion is reported by a thread that sleeps on the stream's events, one after another. A host
+ * function would be simpler, but it never runs once the context has faulted. Queues are never freed. */
+#include "native.h"
+
+#include <errno.h>
+
+#define NOT_READY 600
+#define RELAXED_CAPTURE 2
+#define STACK_BYTES (1 << 20)
+#define SPIN_SECONDS 20e-3 /* being woken by the driver takes 0.3 ms, so short blocking waits spin */
+
+#define STARTS_EARLY 1 /* a flag in the address of a function: see `toolchain.py` */
+#define PROGRAMMATIC_STREAM_SERIALIZATION 6
+
+/* CUlaunchAttribute and CUlaunchConfig */
+typedef struct {
+    int id;
+    _Alignas(8) int value[16];
+} Attribute;
+
+typedef struct {
+    unsigned shape[6], shared_bytes;
+    void *stream;
+    const Attribute *attributes;
+    unsigned attribute_count;
+} Configuration;
+
+static struct {
+    int (*get_context)(void **context);
+    int (*set_context)(void *context);
+    int (*push_context)(void *context);
+    int (*pop_context)(void **context);
+    int (*exchange_capture_mode)(int *mode);
+    int (*launch)(const Configuration *, void *function, void **parameters, void **extra);
+    int (*synchronize_stream)(void *stream);
+    int (*record)(void *event, void *stream);
+    int (*query)(void *event);
+    int (*synchronize)(void *event);
+} driver;
+
+static const char *const names[] = {
+    "cuCtxGetCurrent",     "cuCtxSetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2",
+    "cuThreadExchangeStreamCaptureMode",      "cuLaunchKernelEx",    "cuStreamSynchronize",
+    "cuEventRecord",       "cuEventQuery",    "cuEventSynchronize",  NULL};
+
+/* ---- Contexts ----
+ *
+ * Other libraries take their current device from the thread's current context, so ours is only borrowed. */
+
+typedef struct {
+    PyObject_HEAD
+    void *handle;
+    int is_default; /* it is device 0's, which a thread with no context stands for */
+} CudaContext;
+
+/* Makes the context current. Returns whether `give_back` has to undo that. If this fails, so does the next call. */
+static bool borrow(const CudaContext *context) {
+    void *current = NULL;
+    driver.get_context(&current);
+    if (!current && context->is_default && driver.set_context(context->handle) == 0) return false;
+    return current != context->handle && driver.push_context(context->handle) == 0;
+}
+
+static void give_back(bool borrowed) {
+    void *popped;
+    if (borrowed) driver.pop_context(&popped);
+}
+
+/* While any thread captures a graph in CUDA's global mode, a call that waits or allocates fails and ruins that
+ * capture, unless the calling thread is in the relaxed mode. Our streams are no part of a foreign capture. */
+typedef struct {
+    bool borrowed;
+    int capture_mode;
+} Before;
+
+static Before enter(const CudaContext *context) {
+    Before before = {borrow(context), RELAXED_CAPTURE};
+    driver.exchange_capture_mode(&before.capture_mode);
+    return before;
+}
+
+static void leave(Before before) {
+    driver.exchange_capture_mode(&before.capture_mode);
+    give_back(before.borrowed);
+}
+
+/* What each `with` block of this thread has to restore. A finalizer can open one inside another. */
+#define DEEPEST 64
+static _Thread_local Before blocks[DEEPEST];
+static _Thread_local int depth;
+
+static PyObject *context_enter(CudaContext *self, PyObject *Py_UNUSED(args)) {
+    if (depth == DEEPEST) return PyErr_Format(PyExc_RecursionError, "a CUDA context is entered too deeply");
+    blocks[depth++] = enter(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *context_exit(CudaContext *Py_UNUSED(self), PyObject *const *Py_UNUSED(args), Py_ssize_t Py_UNUSED(count)) {
+    if (depth > 0) leave(blocks[--depth]);
+    Py_RETURN_NONE;
+}
+
+static int context_init(CudaContext *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    unsigned long long handle;
+    if (!PyArg_ParseTuple(args, "Kp", &handle, &self->is_default)) return -1;
+    self->handle = (void *)(uintptr_t)handle;
+    return driver.synchronize ? 0 : load_symbols("libcuda.so.1", names, (void **)&driver);
+}
+
+PyTypeObject CudaContextType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "fusile._native.CudaContext",
+    .tp_basicsize = sizeof(CudaContext),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = PyType_GenericNew,
+    .tp_init = (initproc)context_init,
+    .tp_methods = (PyMethodDef[]){
+        {"__enter__", (PyCFunction)context_enter, METH_NOARGS, NULL},
+        {"__exit__", (PyCFunction)(void (*)(void))context_exit, METH_FASTCALL, NULL},
+        {0},
+    },
+};
+
+/* ---- Streams ---- */
+
+typedef struct {
+    Queue base;
+    CudaContext *context;
+    void *stream;
+    pthread_mutex_t mutex;
+    pthread_cond_t wanted;
+    Notice *head, *tail;
+    bool watching;
+    atomic_long watched; /* how many of the latest notices still use their event */
+} CudaQueue;
+
+static int cuda_launch(Queue *base, const Launch *launch) {
+    CudaQueue *queue = (CudaQueue *)base;
+    size_t size = argument_bytes(launch);
+    _Alignas(16) char arguments[size + 1];
+    pack_arguments(launch, arguments);
+    /* CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE, CU_LAUNCH_PARAM_END */
+    void *extra[] = {(void *)1, arguments, (void *)2, &size, NULL};
+    /* An early start saves a microsecond between two kernels. No kernel asks for its successor before it ends,
+     * since groups that only wait would take multiprocessors from other streams. CUDA gives an early kernel no view
+     * of its predecessor's writes until `griddepcontrol.wait`, so only kernels that begin with that are tagged. */
+    static const Attribute early = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+    uintptr_t tagged = (uintptr_t)launch->function;
+    Configuration configuration = {
+        .stream = queue->stream, .attributes = &early, .attribute_count = tagged & STARTS_EARLY};
+    memcpy(configuration.shape, launch->shape, sizeof configuration.shape);
+    bool borrowed = borrow(queue->context);
+    int status = driver.launch(&configuration, (void *)(tagged & ~STARTS_EARLY), NULL, size ? extra : NULL);
+    give_back(borrowed);
+    return status ? raise_status(base, "cuLaunchKernelEx", status) : 0;
+}
+
+static int cuda_synchronize_idle(Queue *base) {
+    CudaQueue *queue = (CudaQueue *)base;
+    Before before = enter(queue->context);
+    int status = driver.synchronize_stream(queue->stream);
+    leave(before);
+    return status;
+}
+
+static PyObject *queue_record_event(CudaQueue *self, PyObject *number) {
+    void *event = PyLong_AsVoidPtr(number);
+    if (PyErr_Occurred()) return NULL;
+    bool borrowed = borrow(self->context);
+    int status = driver.record(event, self->stream);
+    give_back(borrowed);
+    return none_or_error(&self->base, "cuEventRecord", status);
+}
+
+static PyObject *queue_poll_event(CudaQueue *self, PyObject *args) {
+    unsigned long long address;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "Kd", &address, &seconds)) return NULL;
+    void *event = (void *)(uintptr_t)address;
+    Before before = enter(self->context);
+    int status = poll_status(driver.query, event, NOT_READY, seconds, SPIN_SECONDS);
+    /* It returns at once, but only a real synchronization delivers what kernels printed. */
+    if (!status) status = driver.synchronize(event);
+    leave(before);
+    if (status == NOT_READY) Py_RETURN_FALSE;
+    fflush(stdout);
+    return status ? none_or_error(&self->base, "cuEventSynchronize", status) : Py_NewRef(Py_True);
+}
+
+static void *watch(void *argument) {
+    CudaQueue *queue = argument;
+    enter(queue->context);
+    for (;;) {
+        pthread_mutex_lock(&queue->mutex);
+        while (!queue->head) pthread_cond_wait(&queue->wanted, &queue->mutex);
+        Notice *notice = queue->head;
+        queue->head = notice->next;
+        pthread_mutex_unlock(&queue->mutex);
+
+        int status = driver.synchronize((void *)(uintptr_t)notice->subject);
+        queue->watched--;
+        post_notice(notice, status);
+    }
+    return NULL;
+}
+
+static PyObject *queue_watch_event(CudaQueue *self, PyObject *args) {
+    unsigned long long event, token;
+    PyObject *mailbox;
+    if (!PyArg_ParseTuple(args, "KO!K", &event, &MailboxType, &mailbox, &token)) return NULL;
+    if (!self->watching && (errno = start_thread(watch, self, STACK_BYTES)))
+        return PyErr_SetFromErrno(PyExc_OSError);
+    self->watching = true;
+
+    Notice *notice = new_notice(mailbox, token, event);
+    if (!notice) return NULL;
+    pthread_mutex_lock(&self->mutex);
+    *(self->head ? &self->tail->next : &self->head) = notice;
+    self->tail = notice;
+    long watched = ++self->watched;
+    pthread_mutex_unlock(&self->mutex);
+    pthread_cond_signal(&self->wanted);
+    return PyLong_FromLong(watched);
+}
+
+static int queue_init(CudaQueue *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *context;
+    unsigned long long stream;
+    if (!PyArg_ParseTuple(args, "O!K", &CudaContextType, &context, &stream)) return -1;
+    self->base.launch = cuda_launch;
+    self->base.synchronize_idle = cuda_synchronize_idle;
+    self->context = (CudaContext *)Py_NewRef(context);
+    self->stream = (void *)(uintptr_t)stream;
+    pthread_mutex_init(&self->mutex, NULL);
+    pthread_cond_init(&self->wanted, NULL);
+    Py_INCREF(self);
+    return 0;
+}
+
+PyTypeObject CudaQueueType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "fusile._native.CudaQueue",
+    .tp_base = &QueueType,
+    .tp_basicsize = sizeof(CudaQueue),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = PyType_GenericNew,
+    .tp_init = (initproc)queue_init,
+    .tp_methods = (PyMethodDef[]){
+        {"record_event", (PyCFunction)queue_record_event, METH_O, NULL},
+        {"poll_event", (PyCFunction)queue_poll_event, METH_VARARGS, NULL},
+        {"watch_event", (PyCFunction)queue_watch_event, METH_VARARGS, NULL},
+        {0},
+    },
+};

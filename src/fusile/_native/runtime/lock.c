@@ -1,0 +1,93 @@
+/* A re-entrant lock whose holder can put off a wait until it lets go. Signal handlers wait for that too.
+ *
+ * The GIL guards the fields. */
+#include "native.h"
+
+typedef struct {
+    PyObject_HEAD
+    PyThread_type_lock mutex;
+    unsigned long holder;
+    Py_ssize_t depth;
+    PyObject *postponed; /* a list, or NULL */
+} Lock;
+
+static bool is_mine(const Lock *self) { return self->depth && self->holder == PyThread_get_thread_ident(); }
+
+static PyObject *lock_enter(Lock *self, PyObject *Py_UNUSED(args)) {
+    if (!is_mine(self)) {
+        PyLockStatus status = PyThread_acquire_lock_timed(self->mutex, 0, 0);
+        while (status != PY_LOCK_ACQUIRED) {
+            Py_BEGIN_ALLOW_THREADS
+            status = PyThread_acquire_lock_timed(self->mutex, -1, 1);
+            Py_END_ALLOW_THREADS
+            if (status == PY_LOCK_INTR && PyErr_CheckSignals() < 0) return NULL;
+        }
+        self->holder = PyThread_get_thread_ident();
+        hold_signals();
+    }
+    self->depth++;
+    Py_RETURN_NONE;
+}
+
+static PyObject *lock_exit(Lock *self, PyObject *const *args, Py_ssize_t count) {
+    if (!is_mine(self)) return PyErr_Format(PyExc_RuntimeError, "this thread does not hold the lock");
+    if (--self->depth) Py_RETURN_NONE;
+    PyObject *postponed = self->postponed, *result = Py_NewRef(Py_None);
+    self->postponed = NULL;
+    PyThread_release_lock(self->mutex);
+    release_signals();
+
+    /* Ctrl-C has asked for no more waiting. */
+    bool interrupted = count && PyErr_GivenExceptionMatches(args[0], PyExc_KeyboardInterrupt);
+    for (Py_ssize_t i = 0; postponed && !interrupted && result && i < PyList_GET_SIZE(postponed); i++)
+        Py_SETREF(result, PyObject_CallNoArgs(PyList_GET_ITEM(postponed, i)));
+    Py_XDECREF(postponed);
+    if (result) Py_SETREF(result, Py_NewRef(Py_None));
+    return result;
+}
+
+static PyObject *lock_outside(Lock *self, PyObject *function) {
+    if (!is_mine(self)) return PyObject_CallNoArgs(function);
+    PyObject *spare = PyList_New(0); /* first, since a collection may let a finalizer come here too */
+    if (!spare) return NULL;
+    if (!self->postponed) self->postponed = Py_NewRef(spare);
+    Py_DECREF(spare);
+    return PyList_Append(self->postponed, function) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *lock_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords)) {
+    Lock *self = (Lock *)type->tp_alloc(type, 0);
+    if (self && !(self->mutex = PyThread_allocate_lock())) return Py_DECREF(self), PyErr_NoMemory();
+    return (PyObject *)self;
+}
+
+/* The old mutex is abandoned: threads that the child does not have may be halfway into it. */
+static PyObject *lock_reset(Lock *self, PyObject *Py_UNUSED(args)) {
+    PyThread_type_lock mutex = PyThread_allocate_lock();
+    if (!mutex) return PyErr_NoMemory();
+    self->mutex = mutex;
+    self->depth = 0;
+    Py_CLEAR(self->postponed);
+    Py_RETURN_NONE;
+}
+
+static void lock_dealloc(Lock *self) {
+    if (self->mutex) PyThread_free_lock(self->mutex);
+    Py_XDECREF(self->postponed);
+    Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject LockType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "fusile._native.Lock",
+    .tp_basicsize = sizeof(Lock),
+    .tp_new = lock_new,
+    .tp_dealloc = (destructor)lock_dealloc,
+    .tp_methods = (PyMethodDef[]){
+        {"__enter__", (PyCFunction)lock_enter, METH_NOARGS, NULL},
+        {"__exit__", (PyCFunction)(void (*)(void))lock_exit, METH_FASTCALL, NULL},
+        {"outside", (PyCFunction)lock_outside, METH_O, NULL},
+        {"reset", (PyCFunction)lock_reset, METH_NOARGS, NULL},
+        {0},
+    },
+};

@@ -1,0 +1,92 @@
+"""Writing to an array: assignment, in-place operators and `out=`."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._core import arguments, mirrors
+from fusile._core.array import Array, check_writable
+from fusile._core.elementwise import as_dtype
+from fusile._core.filling import constant
+from fusile._dtypes import DType
+from fusile._fusion.graph import Node
+from fusile._fusion.layout import Shape
+from fusile._numpy import creation
+from fusile._primitives.write import write
+
+_KIND_ORDER = {"b": 0, "u": 1, "i": 2, "f": 3, "c": 4}
+
+
+def is_same_kind(source: DType, target: DType) -> bool:
+    """NumPy's "same_kind" casting rule."""
+    return _KIND_ORDER[dt.kind(source)] <= _KIND_ORDER[dt.kind(target)]
+
+
+def assign(target: Array, value: Any) -> None:
+    """`target[...] = value`."""
+    check_writable(target)
+    if isinstance(value, int | float | complex | np.generic):
+        write(target, constant(value, target.dtype))
+    else:
+        write(target, _broadcastable(value, target.shape, target, target.dtype))
+
+
+def fitted(value: Any, shape: Shape, target: Array, dtype: DType | None = None) -> Array:
+    """A value for elements of `target`, as an array that broadcasts to `shape`, by default in their dtype."""
+    dtype = target.dtype if dtype is None else dtype
+    if isinstance(value, int | float | complex | np.generic):
+        return creation.full((), value, dtype, device=target.device)
+    return as_dtype(_broadcastable(value, shape, target, dtype), dtype)
+
+
+def _broadcastable(value: Any, shape: Shape, target: Array, dtype: DType) -> Array:
+    engine = target._value.engine
+    if type(value) is not Array:
+        value = creation.implicit("assignment", value, engine, dtype)
+    value = creation.operand("assignment", value, engine)
+    extra = value.ndim - len(shape)
+    if extra > 0 and all(extent == 1 for extent in value.shape[:extra]):
+        value = value.reshape(value.shape[extra:])
+    if not arguments.broadcasts_to(value.shape, shape):
+        raise ValueError(f"assignment: cannot broadcast a value of shape {value.shape} to shape {shape}")
+    if value.dtype in dt.COMPLEX and dt.kind(dtype) not in "bc":
+        message = f"assigning {value.dtype} to {dtype} discards the imaginary part"
+        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=5)
+    return value
+
+
+def store_result(name: str, out: Any, result: Array) -> Array:
+    """Puts the result of the operation `name`, which nobody else holds, into `out` if one is given."""
+    if out is None:
+        return result
+    if isinstance(out, tuple) and len(out) == 1:
+        (out,) = out
+    if type(out) is not Array:
+        raise TypeError(f"{name}: out must be a Fusile array, not {type(out).__name__}")
+    check_writable(out)
+    if out._value.engine is not result._value.engine:
+        raise arguments.mixed_devices(name, out._value.engine, result._value.engine)
+    if not is_same_kind(result.dtype, out.dtype):
+        raise TypeError(
+            f"{name}: cannot store a {result.dtype} result in an array of {out.dtype}. "
+            "Use astype, or bind the result to a new name."
+        )
+    if not arguments.broadcasts_to(result.shape, out.shape):
+        raise ValueError(
+            f"{name}: a result of shape {result.shape} does not fit an array of shape {out.shape}"
+        )
+    if type(result._value) is Node:
+        result._value.disown()
+    write(out, result)
+    return out
+
+
+def store_picked(name: str, row: Array, result: Array) -> Array:
+    """An in-place operator on a row that was picked on the device. It changes the array behind the row."""
+    if not mirrors.write_back(row, store_result(name, row.copy(), result)):
+        check_writable(row)
+    return row

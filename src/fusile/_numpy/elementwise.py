@@ -1,0 +1,116 @@
+"""Elementwise operations on all that NumPy takes for an array, and the rules of Python's operators."""
+
+from __future__ import annotations
+
+import numbers
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._compiler import ops
+from fusile._compiler.op import Op
+from fusile._core import arguments, host_data
+from fusile._core.arguments import DeviceLike
+from fusile._core.array import SCALARS, Array, Mode
+from fusile._core.elementwise import apply_slowly, common_place, converted
+from fusile._fusion.layout import Shape
+from fusile._native import Apply
+from fusile._numpy import creation
+from fusile._primitives.move import move
+from fusile._runtime import Engine
+
+__all__ = ["astype", "copy"]
+
+PLAIN = frozenset([Array, float, int, complex])
+
+
+def operate(op: Op, a: Any, b: Any) -> Array:
+    """A binary operator."""
+    if op is ops.multiply and (_repeats(a, b) or _repeats(b, a)):
+        return NotImplemented
+    return as_operator(op, a, b) if arguments.is_operand(a) and arguments.is_operand(b) else NotImplemented
+
+
+def as_operator(op: Op, *operands: Any) -> Array:
+    """Python's operators make a weak float of weak operands. NumPy's functions do not."""
+    result = apply(op, *operands)
+    if result._mode is Mode.SCALAR and result.dtype is dt.float64 and all(map(_is_weak, operands)):
+        result._mode = Mode.WEAK
+    return result
+
+
+def _is_weak(x: Any) -> bool:
+    return x._mode is Mode.WEAK if type(x) is Array else type(x) in (int, float)
+
+
+def compare(op: Op, x: Array, other: Any) -> Array:
+    """`==` or `!=`. Left to Python, an object that knows no arrays would give one plain `False`."""
+    if arguments.is_operand(other):
+        return apply(op, x, other)
+    is_equal = op is ops.equal
+    answer = getattr(type(other), "__eq__" if is_equal else "__ne__")(other, x)
+    if answer is not NotImplemented:
+        return answer
+    if isinstance(other, numbers.Number) or np.ndim(other):
+        return apply(op, x, other)
+    return creation.full_like(x, not is_equal, dt.bool_)
+
+
+def _repeats(items: Any, count: Any) -> bool:
+    """`[0] * labels.max()` is a longer list in NumPy, whose integer scalars leave it to Python."""
+    return isinstance(items, list | tuple) and count._mode in SCALARS and count.dtype.kind in "iu"
+
+
+def _apply(op: Op, *given: Any) -> Array:
+    return apply_slowly(op, *_adopted(op.name, given))
+
+
+#: `apply(op, *operands)`: an op of the table on arrays, numbers and whatever `asarray` takes.
+apply = Apply(None, _apply)
+
+
+def prepare(name: str, operands: Sequence[Any]) -> tuple[Engine, Shape, tuple[Any, ...]]:
+    """The device, the broadcast shape, and the operands as arrays, Python numbers or NumPy scalars."""
+    operands = _adopted(name, operands)
+    return *common_place(name, operands), tuple(operands)
+
+
+def _adopted(name: str, operands: Sequence[Any]) -> Sequence[Any]:
+    if PLAIN.issuperset(map(type, operands)):
+        return operands
+    engine = next((x._value.engine for x in operands if type(x) is Array), None)
+    return [_adopt(name, x, engine) for x in operands]
+
+
+def _adopt(name: str, x: Any, engine: Engine | None) -> Any:
+    if isinstance(x, Array | np.generic):
+        return x
+    if isinstance(x, bool) or (isinstance(x, np.ndarray) and not x.shape):
+        return host_data.as_numpy(name, x)[()]
+    if isinstance(x, int):
+        return int(x)
+    if isinstance(x, float):
+        return float(x)
+    if isinstance(x, complex):
+        return complex(x)
+    return creation.implicit(name, x, engine)
+
+
+def copy(a: Any) -> Array:
+    """A copy in C order. It is made only when one of the two is written, or is asked for."""
+    x = creation.operand("copy", a)
+    return converted(x, x.dtype)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: DeviceLike = None) -> Array:
+    """The elements converted to `dtype` as NumPy's unsafe cast does it."""
+    x, dtype = creation.operand("astype", x), dt.canonical(dtype)
+    if x.dtype in dt.COMPLEX and dtype not in dt.COMPLEX and dtype is not dt.bool_:
+        message = f"astype: converting {x.dtype} to {dtype} discards the imaginary part"
+        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)
+    if copy or dtype is not x.dtype:
+        x = converted(x, dtype)
+    return x if device is None else move(x, arguments.engine_of(device))

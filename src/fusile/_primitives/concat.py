@@ -1,0 +1,141 @@
+"""Joining arrays. Each part is computed straight into its place in the result.
+
+On a GPU, a few equal parts that interleave finely are instead a pending choice among them, which fuses.
+Their separate kernels would each write a piece of every line of memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusile import _dtypes as dt
+from fusile._compiler import ops
+from fusile._compiler.builder import Builder
+from fusile._compiler.scalar import Scalar
+from fusile._core import filling, views
+from fusile._core.array import Array, own
+from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._dtypes import DType
+from fusile._fusion import writes
+from fusile._fusion.evaluation import pending
+from fusile._fusion.graph import Node, Operand, View, as_view
+from fusile._fusion.layout import Shape, c_strides
+from fusile._fusion.operations import Procedure, Reduction, Sibling, Special, cast
+from fusile._fusion.tracer import COSTLY
+from fusile._primitives.write import finished
+
+#: Every element of a choice computes all the parts, so they must be few.
+MOST_CHOICES = 4
+
+
+#: Runs of up to this many elements are still in the nearest cache when their neighbours read them again.
+NEAR_RUN = 1024
+
+
+#: Writing runs this short takes longer than storing costly parts and choosing among them afterwards.
+SHORT_RUN = 8
+
+
+def concat(parts: Sequence[Array], axis: int, dtype: DType | None = None) -> Array:
+    """The axis is not negative. The dtype is by default the parts' common one."""
+    common = ops.result_type(*{part.dtype for part in parts})
+    return bind(_concat, *parts, axis=axis, dtype=common if dtype is None else dtype)
+
+
+def stack(parts: Sequence[Array], axis: int, dtype: DType | None = None) -> Array:
+    for number, part in enumerate(parts):
+        if part.shape != parts[0].shape:
+            raise ValueError(
+                f"stack: array {number} has shape {part.shape}, but array 0 has {parts[0].shape}"
+            )
+    return concat([views.expanded(views.as_mutable(part), [axis]) for part in parts], axis, dtype)
+
+
+def _infer(*parts: Array, axis: int, dtype: DType) -> Result:
+    first = parts[0].shape
+    before, after = first[:axis], first[axis + 1 :]
+    for number, part in enumerate(parts):
+        if part.ndim != len(first) or (part.shape[:axis], part.shape[axis + 1 :]) != (before, after):
+            raise ValueError(
+                f"concat: array {number} has shape {part.shape} and array 0 has {first}; "
+                f"they may differ only along axis {axis}"
+            )
+    return Result((*before, sum(part.shape[axis] for part in parts), *after), dtype)
+
+
+def _places(shapes: Sequence[Shape], axis: int) -> list[tuple[slice, ...]]:
+    edges = itertools.accumulate((shape[axis] for shape in shapes), initial=0)
+    return [(*[slice(None)] * axis, slice(*bounds)) for bounds in itertools.pairwise(edges)]
+
+
+def _lower(result: Result, *parts: Array, axis: int, dtype: DType) -> Array:
+    if _interleave(parts, axis):
+        return own(_chosen(parts, axis, dtype, result.shape))
+    joined = filling.empty(parts[0]._value.engine, result.shape, dtype)
+    for place, part in zip(_places([part.shape for part in parts], axis), parts, strict=True):
+        writes.write(as_view(joined[place]._value), part._value)
+    return finished(joined)
+
+
+def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, axis: int, dtype: DType) -> list[Array | None]:
+    return [
+        g[place] if want else None for place, want in zip(_places(saved.shapes, axis), wanted, strict=True)
+    ]
+
+
+_concat = Primitive("concat", _infer, _lower, _pullback)
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The first operand says which of the others to take."""
+
+    dtype: DType
+    name = "join"
+    cost = 2
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
+        which, *parts = operands
+        chosen, *others = (builder.astype(part, self.dtype) for part in parts)
+        for number, part in enumerate(others, start=1):
+            chosen = builder.select(which == number, part, chosen)
+        return chosen
+
+
+def _interleave(parts: Sequence[Array], axis: int) -> bool:
+    first = parts[0]
+    run = math.prod(first.shape[axis:])
+    if not (first._value.engine.limits.simt and 1 < len(parts) <= MOST_CHOICES and run <= NEAR_RUN):
+        return False
+    if not first.size or any(part.shape != first.shape for part in parts):
+        return False
+    return run < SHORT_RUN or all(_is_cheap(part._value) for part in parts)
+
+
+def _is_cheap(value: Operand) -> bool:
+    """Whether the tracer would compute it again for each part, rather than store it."""
+    below, total = [value], 0
+    while below and total < COSTLY:
+        operand = below.pop()
+        node = operand if isinstance(operand, Node) else operand.base
+        if node is None:
+            continue
+        if isinstance(op := node.op, Special | Reduction | Procedure | Sibling):
+            total += 1
+        else:
+            total += max(op.cost, 1)
+            below += node.args
+    return total < COSTLY
+
+
+def _chosen(parts: Sequence[Array], axis: int, dtype: DType, shape: Shape) -> Node:
+    """The parts are broadcast along one more axis, which counts them."""
+    engine, before, run = parts[0]._value.engine, shape[:axis], parts[0].shape[axis:]
+    which = pending(engine, Special.IOTA, (), dt.int32, (len(parts), *[1] * len(run)))
+    spread = [views.expanded(part, [axis])._value for part in parts]
+    choice = pending(engine, _Choice(dtype), (which, *spread), dtype, (*before, len(parts), *run))
+    return pending(engine, cast(dtype), (View(choice, shape, c_strides(shape), 0),), dtype, shape)

@@ -1,0 +1,54 @@
+"""Counting labels, or summing their weights, into bins."""
+
+from __future__ import annotations
+
+from fusile import _dtypes as dt
+from fusile._algorithms import histogram
+from fusile._core import filling, taping
+from fusile._core.array import Array, own
+from fusile._core.primitive import Primitive, Result, bind
+from fusile._dtypes import DType
+from fusile._fusion.operations import Place
+from fusile._fusion.procedures import procedure
+from fusile._primitives.gather_scatter import update
+from fusile._primitives.selection import Index, select
+from fusile._primitives.write import finished
+from fusile._runtime import Engine, Memory
+
+
+def tally(labels: Array, bins: int, weights: Array | None = None) -> Array:
+    """The labels are in range. The weights are float32 or float64."""
+    engine, given = labels._value.engine, None if weights is None else weights.dtype
+    dtype = dt.int64 if given is None else given
+    if labels.size and not taping.is_tracked(weights) and histogram.suits(engine.limits, bins, given):
+        operands = [labels] if weights is None else [labels, weights]
+        return bind(_tallies, *operands, bins=bins).sum(0, dtype)
+    total, picks = filling.full(engine, (bins,), dtype, 0), select((bins,), [Index(0, labels)], 0)
+    update("add", total, picks, filling.full(engine, (), dtype, 1) if weights is None else weights)
+    return finished(total)
+
+
+def _infer(labels: Array, weights: Array | None = None, *, bins: int) -> Result:
+    rows = histogram.row_count(labels._value.engine.limits, labels.size, bins)
+    return Result((rows, bins), histogram.tally_type(None if weights is None else weights.dtype))
+
+
+def _lower(result: Result, *operands: Array, bins: int) -> Array:
+    dtypes = tuple(x.dtype for x in operands)
+    launch = _launch if len(operands) == 1 else _launch_weighted
+    (node,) = procedure(launch, [x._value for x in operands], [result], operands[0].size, bins, *dtypes)
+    return own(node)
+
+
+def _launch(engine: Engine, labels: Place, size: int, bins: int, dtype: DType) -> list[Memory]:
+    return [histogram.tallies(labels.memory, dtype, size, bins, None, None)]
+
+
+def _launch_weighted(
+    engine: Engine, labels: Place, weights: Place, size: int, bins: int, dtype: DType, of_weights: DType
+) -> list[Memory]:
+    return [histogram.tallies(labels.memory, dtype, size, bins, weights.memory, of_weights)]
+
+
+#: A row for each group of work-items, which add up to the histogram.
+_tallies = Primitive("bincount", _infer, _lower)

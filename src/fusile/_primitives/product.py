@@ -1,0 +1,201 @@
+"""Matrix products: a fused reduction where the matrices are small or skinny, else batched BLAS."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+from fusile import _dtypes as dt
+from fusile._algorithms import tiled_matmul
+from fusile._compiler import ops
+from fusile._core import arguments, filling, taping, views
+from fusile._core.array import Array, own
+from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._dtypes import DType
+from fusile._fusion.evaluation import evaluate, locate, origin, pending, through_copies
+from fusile._fusion.graph import Node, Value, View, as_view, base_of, lock
+from fusile._fusion.layout import Layout, Shape, broadcast_strides, c_strides
+from fusile._fusion.operations import DOT, FOLD_LIMIT, Place, Procedure, Reduction, cast
+from fusile._fusion.procedures import procedure
+from fusile._runtime import Engine, Gemm, Matrix, Memory
+from fusile._runtime.engine import tf32_is_allowed
+from fusile._runtime.protocol import Routine
+
+#: Below this many multiplications, saving a launch by fusing beats anything that BLAS does better.
+TINY = 1 << 22
+
+#: Above this many multiplications a call, looping over a batch axis beats copying an operand.
+LARGE = 1 << 28
+
+
+def product(a: Array, b: Array) -> Array:
+    """(..., m, k) times (..., k, n), where the leading axes broadcast."""
+    if a.ndim > 2 and b.ndim == 2:
+        # One tall product is faster than a batch, and its gradient needs no batch of weights.
+        tall = (math.prod(a.shape[:-1]), a.shape[-1])
+        rows = a.reshape(tall) if taping.is_tracked(b) else views.reshaped_view(a, tall)
+        if rows is not None:
+            return bind(_product, rows, b).reshape(*a.shape[:-1], b.shape[-1])
+    return bind(_product, a, b)
+
+
+def _infer(a: Array, b: Array) -> Result:
+    left, right = a.shape, b.shape
+    batch = left[:-2]
+    if batch != right[:-2]:
+        batch = arguments.broadcast("matmul, in the batch axes", batch, right[:-2])
+    dtype = a.dtype if a.dtype is b.dtype else ops.result_type(a.dtype, b.dtype)
+    return Result((*batch, left[-2], right[-1]), dtype)
+
+
+def _lower(result: Result, left: Array, right: Array) -> Array:
+    (shape, dtype, _), a, b = result, left._value, right._value
+    (m, k), n = a.shape[-2:], shape[-1]
+    if k == 0:
+        return filling.full(a.engine, shape, dtype, 0)
+    small = k <= FOLD_LIMIT and (min(m, n) <= FOLD_LIMIT or math.prod(shape) * k <= TINY)
+    with lock:  # no write may come between finding the operands' memory and reading it
+        if small or min(m, n) == 1 or m * n <= FOLD_LIMIT:
+            return own(_as_reduction(a, b, shape, dtype))
+        if a.dtype is not b.dtype:
+            a, b = _converted(a, dtype), _converted(b, dtype)
+        return own(_as_gemm(a, b, shape))
+
+
+def _pullback(g: Array, wanted: Sequence[bool], saved: Saved) -> list[Array | None]:
+    a, b = saved.operands
+    pulled = [product(g, b.mT) if wanted[0] else None, product(a.mT, g) if wanted[1] else None]
+    # Left pending, a weight's gradient would keep its layer's input and cotangent to the end of the pass.
+    evaluate([node for x in pulled if x is not None and type((node := base_of(x._value)).op) is Procedure])
+    return pulled
+
+
+_product = Primitive("matmul", _infer, _lower, _pullback, saves=("others",), need=taping.Need.MEMORY)
+
+
+def _as_reduction(a: Value, b: Value, shape: Shape, dtype: DType) -> Node:
+    left, right = locate([a, b])  # each element is read many times, so it is not recomputed
+    k, wide = a.shape[-1], dt.widened(dtype)
+    rows = View(left.base, (*a.shape[:-1], 1, k), (*left.strides[:-1], 0, left.strides[-1]), left.offset)
+    *leading, down, across = right.strides
+    columns = View(right.base, (*b.shape[:-2], 1, shape[-1], k), (*leading, 0, across, down), right.offset)
+    # Not through `pending`, which would store all the products of memory that foreign code can write.
+    products = Node(a.engine, ops.multiply.resolve((wide, wide)), (rows, columns), wide, (*shape, k))
+    return pending(a.engine, Reduction(DOT, (len(shape),), wide, k), (products,), dtype, shape)
+
+
+def _as_gemm(a: Value, b: Value, shape: Shape) -> Node:
+    (first, left), (second, right) = origin(a), origin(b)
+    operands = View(first, *left), View(second, *right)
+    if _calls(a.dtype, shape, left, right) is None:
+        operands = _rearranged(a, b, shape)
+    # With its operands launched, a graph ends at each product. Then a model's layers all use the same plans.
+    if operands[0].base.memory is None or operands[1].base.memory is None:
+        evaluate([view.base for view in operands])
+    params = a.dtype, shape, tf32_is_allowed.get()
+    return procedure(_multiply, operands, [(shape, a.dtype)], *params, dense=False)[0]
+
+
+def _multiply(engine: Engine, a: Place, b: Place, dtype: DType, shape: Shape, tf32: bool) -> list[Memory]:
+    out, whole = engine.allocate(math.prod(shape) * dtype.itemsize), True
+    for gemm, routine in _routines(engine, dtype, shape, a.layout, b.layout, tf32):
+        if routine is None:
+            tiled_matmul.multiply(engine, gemm, out, a.memory, b.memory, whole)
+        else:
+            operands = [out, a.memory, b.memory]
+            engine.call(routine, operands, operands[whole:], [out])
+        whole = False
+    return [out]
+
+
+@lru_cache(maxsize=1024)
+def _routines(
+    engine: Engine, dtype: DType, shape: Shape, left: Layout, right: Layout, tf32: bool
+) -> list[tuple[Gemm, Routine | None]]:
+    calls = [gemm._replace(tf32=tf32) for gemm in _calls(dtype, shape, left, right) or ()]
+    return [(gemm, engine.backend.routine(gemm)) for gemm in calls]
+
+
+def _rearranged(a: Value, b: Value, shape: Shape) -> tuple[View, View]:
+    """Copies what BLAS cannot read, and then, if it must, what is not one even batch."""
+    left, right = _readable(a), _readable(b)
+    if _calls(a.dtype, shape, _layout(left), _layout(right)) is None:
+        return _evenly_batched(left, shape[:-2]), _evenly_batched(right, shape[:-2])
+    return left, right
+
+
+@lru_cache(maxsize=1024)
+def _calls(dtype: DType, shape: Shape, left: Layout, right: Layout) -> list[Gemm] | None:
+    """The products that make up the result. None if an operand needs copying, or they are many and small."""
+    if not (_suits_blas(left) and _suits_blas(right)):
+        return None
+    (m, n), k = shape[-2:], left[0][-1]
+    layouts = [left, right, (shape, c_strides(shape), 0)]
+    *looped, (count, steps) = _batch_axes(shape[:-2], layouts)
+    if looped and count * m * n * k < LARGE:
+        return None
+    calls = []
+    for index in itertools.product(*[range(extent) for extent, _ in looped]):
+        matrices = []
+        for x, (extents, strides, offset) in enumerate(layouts):
+            start = offset + sum(i * along[x] for i, (_, along) in zip(index, looped, strict=True))
+            leading, transposed = _orientation(extents[-2:], strides[-2:]) or (0, False)
+            matrices.append(Matrix(start, leading, steps[x], transposed))
+        a, b, out = matrices
+        calls.append(Gemm(dtype, count, m, n, k, a, b, out))
+    return calls
+
+
+def _layout(view: View) -> Layout:
+    return view.shape, view.strides, view.offset
+
+
+def _converted(value: Value, dtype: DType) -> Value:
+    return value if value.dtype is dtype else pending(value.engine, cast(dtype), (value,), dtype, value.shape)
+
+
+def _suits_blas(layout: Layout) -> bool:
+    shape, strides, _ = layout
+    return min(strides) >= 0 and _orientation(shape[-2:], strides[-2:]) is not None
+
+
+def _readable(value: Value) -> View:
+    """An operand at its source or in its own node, if BLAS can read it there; else a copy."""
+    source = through_copies(value)
+    for view in (source, as_view(value)):
+        if _suits_blas(_layout(view)):
+            return view
+    return _dense(source, value.shape[:-2])
+
+
+def _evenly_batched(view: View, batch: Shape) -> View:
+    return view if len(_batch_axes(batch, [_layout(view)])) == 1 else _dense(view, batch)
+
+
+def _dense(view: View, batch: Shape) -> View:
+    return as_view(pending(view.engine, cast(view.dtype), (view,), view.dtype, (*batch, *view.shape[-2:])))
+
+
+def _orientation(shape: Shape, strides: Shape) -> tuple[int, bool] | None:
+    """The leading dimension of a matrix that BLAS can read, and whether it is transposed."""
+    (rows, columns), (down, across) = shape, strides
+    if (across == 1 or columns == 1) and (down >= columns or rows == 1):
+        return max(down, columns), False
+    if (down == 1 or rows == 1) and (across >= rows or columns == 1):
+        return max(across, rows), True
+    return None
+
+
+def _batch_axes(batch: Shape, layouts: list[Layout]) -> list[tuple[int, Shape]]:
+    """The fewest batch axes, each with its stride in every layout. The longest is last."""
+    strides = [broadcast_strides(shape[:-2], strides[:-2], batch) for shape, strides, _ in layouts]
+    axes: list[tuple[int, Shape]] = []
+    for extent, steps in zip(batch, zip(*strides, strict=True), strict=True):
+        if extent == 1:
+            continue
+        if axes and axes[-1][1] == tuple(extent * step for step in steps):
+            extent *= axes.pop()[0]
+        axes.append((extent, steps))
+    return sorted(axes) or [(1, (0,) * len(layouts))]

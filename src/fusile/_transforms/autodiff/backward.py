@@ -1,0 +1,191 @@
+"""The backward pass: runs a tape's pullbacks in reverse, and adds up what they give.
+
+Pullbacks only build pending expressions, so the pass fuses like any other code.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any
+
+from fusile import _dtypes as dt
+from fusile._compiler import ops
+from fusile._core.array import Array, window
+from fusile._core.elementwise import as_dtype
+from fusile._core.taping import Edge, Need, Record, Sparse, Tape, Variable
+from fusile._fusion.evaluation import locate
+from fusile._fusion.graph import base_of
+from fusile._fusion.layout import Layout, Shape, is_contiguous
+from fusile._fusion.operations import SUM
+from fusile._native import pull_back
+from fusile._numpy import creation, elementwise, reductions, views
+from fusile._primitives.write import finished
+
+#: A pending sum over this many bytes is worth a launch of its own, to let them go.
+LARGE_BYTES = 1 << 20
+
+#: Windows are added in place and seldom overlap, so a half-precision sum is widened only after this many.
+FEW_WINDOWS = 4
+
+
+class Cotangents:
+    """The running sum for each variable. Half precision is summed in float32, and rounded when taken."""
+
+    def __init__(self) -> None:
+        self._sums: dict[Variable | None, Array] = {}
+        self._owned: set[Variable] = set()  #: whose sum nobody else holds, so that it can be written
+        self._windows: dict[Variable, int] = {}  #: how many were added to each sum in half precision
+        self._shrinking: list[Variable] = []  #: whose sum is a pending reduction of something larger
+        self._costly: list[Variable] = []  #: those of them that keep much memory alive
+
+    def pull_back(self, tape: Tape, records: list[Record]) -> None:
+        """Takes the records off the list, latest first, so that what each has saved is freed after its turn.
+
+        The loop is in `_native/graph/backward.c`. Only for plain cases does it do without `take_for` and
+        `receive`.
+        """
+        pull_back(tape, records, self, self._sums, self._costly)
+
+    def take_for(self, outputs: Variable | list[Variable | None], need: Need | None) -> Any:
+        """What a record's pullback is called with, or None if that would all be zero."""
+        if isinstance(outputs, Variable):
+            g = self.take(outputs, need is Need.OWNERSHIP)
+            if self._shrinking and need is Need.MEMORY and g is not None:
+                self._shrink(g)
+            return _widened(g) if need is Need.OWNERSHIP and g is not None else g  # it is a running sum too
+        parts = [self.take(output) for output in outputs]
+        return parts if any(part is not None for part in parts) else None
+
+    def receive(self, edge: Edge, pulled: Array | Sparse, g: Any, need: Need | None) -> None:
+        """Adds what a pullback has made of `g`."""
+        if isinstance(pulled, Sparse):
+            return self._add_sparse(edge, pulled)
+        self.add(edge, pulled, need is Need.OWNERSHIP and pulled is g)
+        if self._costly and pulled is not g and base_of(pulled._value).memory is not None:
+            self._shrink()  # the pullback has run at its line, and nothing fuses across it
+
+    def take(self, variable: Variable | None, writable: bool = False) -> Array | None:
+        """A `writable` sum comes back with more in it, so it is not rounded yet."""
+        total = self._sums.pop(variable, None)
+        if total is None or variable is None:
+            return None
+        if writable:
+            return total if variable in self._owned else total.copy()
+        return as_dtype(total, variable.dtype)
+
+    def add(self, edge: Edge, g: Array, owned: bool = False) -> None:
+        variable, place = edge
+        shape = place[0] if place else variable.shape
+        if g.dtype is not variable.dtype or g.shape != shape:
+            if g.dtype in dt.COMPLEX and variable.dtype not in dt.COMPLEX:
+                g = elementwise.apply(ops.real, g)
+            if g.shape != shape:
+                self._shrinking.append(variable)
+                if g.nbytes >= LARGE_BYTES:
+                    self._costly.append(variable)
+            g = _summed_to(g, shape)
+            goes_on = owned or variable in self._sums
+            if not (goes_on and g.dtype is dt.widened(variable.dtype)):
+                g = as_dtype(g, variable.dtype)
+        if place is not None:
+            if g.size:
+                self._add_window(variable, *_in_memory_order(place, g))
+        elif variable in self._sums:
+            self._sums[variable] = _widened(self._sums[variable]) + g
+            self._owned.add(variable)
+        else:
+            self._sums[variable] = g
+            if owned:
+                self._owned.add(variable)
+
+    def _add_sparse(self, edge: Edge, g: Sparse) -> None:
+        """In place where it can, so that a loop of gathers from one table costs the table once."""
+        variable, place = edge
+        if place is None and variable in self._owned:
+            total = self._sums[variable] = _widened(self._sums[variable])
+            g.add_to(total)
+            finished(total)
+        else:
+            self.add(edge, g.dense(), owned=True)
+
+    def _shrink(self, *cotangents: Array) -> None:
+        """Left pending, the gradients of biases would keep every layer's cotangent to the end of the pass.
+
+        They sum what the next cotangent is made of, so they can mostly share its kernel.
+        """
+        sums = [self._sums[variable] for variable in self._shrinking if variable in self._sums]
+        self._shrinking.clear()
+        self._costly.clear()
+        locate([x._value for x in (*cotangents, *sums)])
+
+    def _add_window(self, variable: Variable, place: Layout, g: Array) -> None:
+        shape, strides, offset = place
+        if g.size == math.prod(variable.shape) and is_contiguous(shape, strides):
+            self.add((variable, None), g.reshape(variable.shape))
+        elif (axis := _overlapping_axis(place)) is not None:
+            rest = shape[:axis] + shape[axis + 1 :], strides[:axis] + strides[axis + 1 :]
+            for i, part in enumerate(views.moveaxis(g, axis, 0)):
+                self._add_window(variable, (*rest, offset + i * strides[axis]), part)
+        else:
+            # In place, so that a loop over the rows of an array costs each row once.
+            total = self.take(variable, writable=True)
+            if total is None:
+                total = creation.zeros(variable.shape, variable.dtype, device=g.device)
+            if total.dtype in dt.HALVES:
+                count = self._windows[variable] = self._windows.get(variable, 0) + 1
+                total = _widened(total) if count > FEW_WINDOWS else total
+            part = window(total, shape, strides, offset)
+            part += g
+            self.add((variable, None), finished(total), owned=True)
+
+
+def _widened(total: Array) -> Array:
+    return as_dtype(total, dt.widened(total.dtype))
+
+
+def _summed_to(g: Array, shape: Shape) -> Array:
+    """Undoes a broadcast."""
+    if g.shape == shape:
+        return g
+    axes, keepdims = _broadcast_axes(g.shape, shape)
+    total = reductions.reduce(SUM, g, axes[0] if len(axes) == 1 else axes, keepdims)
+    return total if total.shape == shape else total.reshape(shape)
+
+
+@lru_cache(maxsize=1024)
+def _broadcast_axes(full: Shape, shape: Shape) -> tuple[Shape, bool]:
+    """The axes along which `shape` was repeated, and whether it has any of them."""
+    extra = len(full) - len(shape)
+    axes = tuple(axis for axis, extent in enumerate(full) if axis < extra or shape[axis - extra] != extent)
+    return axes, len(axes) > extra
+
+
+def _in_memory_order(place: Layout, g: Array) -> tuple[Layout, Array]:
+    """The same window with positive, falling strides and no repeats, and its cotangent to match."""
+    shape, strides, offset = place
+    repeats = [axis for axis, stride in enumerate(strides) if stride == 0 and shape[axis] > 1]
+    if repeats:
+        g = reductions.sum(g, repeats, keepdims=True)
+    backwards = [axis for axis, stride in enumerate(strides) if stride < 0]
+    if backwards:
+        g = views.flip(g, backwards)
+        offset += sum((shape[axis] - 1) * strides[axis] for axis in backwards)
+    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+    if order != sorted(order):
+        g = views.transpose(g, order)
+    return (g.shape, tuple(abs(strides[axis]) for axis in order), offset), g
+
+
+def _overlapping_axis(place: Layout) -> int | None:
+    """The shorter of two axes that may reach one element in two ways, as those of sliding windows do."""
+    shape, strides, _ = place
+    reach = 0
+    inner: list[int] = []
+    for axis in reversed(range(len(shape))):
+        if shape[axis] > 1:
+            if strides[axis] <= reach:
+                return min(axis, inner[-1], key=shape.__getitem__)
+            reach += (shape[axis] - 1) * strides[axis]
+            inner.append(axis)
+    return None

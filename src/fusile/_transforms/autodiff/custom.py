@@ -1,0 +1,167 @@
+"""Telling autodiff what it cannot work out, or should leave alone."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusile import _trees, tree
+from fusile._core import taping
+from fusile._core.array import SCALARS, Array, Mode
+from fusile._numpy import creation
+from fusile._runtime import Device
+from fusile._wrappers import importable_name
+
+
+def stop_gradient(x: Any) -> Any:
+    """The tree with the same values, which gradients treat as constants."""
+    if type(x) is Array:
+        return _untracked(x)
+    return tree.map(lambda leaf: _untracked(leaf) if type(leaf) is Array else leaf, x)
+
+
+def _untracked(x: Array) -> Array:
+    copy = taping.detached(x)
+    if x._mode in SCALARS:
+        copy._mode = Mode.SCALAR
+    return copy
+
+
+class custom_vjp:
+    """Gives a function a gradient rule of your own, with `defvjp`.
+
+    Neither the function nor the rule's forward half is differentiated, so they may call kernels and NumPy.
+    Arguments at `nondiff_argnums` get no gradient, and are passed to the backward half first.
+    """
+
+    def __init__(self, fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
+        functools.update_wrapper(self, fun, updated=())
+        self._function = fun
+        self._signature = inspect.signature(fun)
+        self._name = getattr(fun, "__name__", repr(fun))
+        self._static = tuple(nondiff_argnums)
+        self._rule: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+        """`fwd(*args)` gives `(result, residuals)`; `bwd(residuals, g)` a cotangent for each argument."""
+        self._rule = fwd, bwd
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return importable_name(self) or (custom_vjp, (self._function, self._static), {"_rule": self._rule})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not taping.tapes or not taping.is_tracked(*tree.leaves((args, kwargs))):
+            return self._function(*args, **kwargs)
+        if self._rule is None:
+            raise TypeError(f"{self._name} has no gradient rule yet. Call {self._name}.defvjp(fwd, bwd).")
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if bound.kwargs:
+            raise TypeError(f"{self._name}: a custom_vjp function takes no keyword-only arguments")
+        return self._recorded(bound.args, *self._rule)
+
+    def _recorded(self, args: tuple[Any, ...], fwd: Callable[..., Any], bwd: Callable[..., Any]) -> Any:
+        static = [args[number] for number in self._static]
+        for leaf in tree.leaves(static):
+            taping.refuse_tracked(leaf, f"{self._name}, at one of its nondiff_argnums,")
+        inputs, structure = _trees.flatten(tuple(a for n, a in enumerate(args) if n not in self._static))
+
+        # The innermost gradient uses the rule. Outer ones also need the residuals as functions of the
+        # arguments, so for them the forward half is differentiated as it stands.
+        *outer, innermost = taping.tapes_of(inputs)
+        # Each place gets an array of its own, or a rule that calls `vjp` would count a tied one twice.
+        walked = _trees.walk(args)
+        hidden = walked.structure.build([_hidden_from(innermost, leaf) for leaf in walked.leaves])
+        if walked.structure.links:  # a module that appears twice stays one, so its gradient is taken once
+            inputs = _once_each(inputs, [a for n, a in enumerate(hidden) if n not in self._static])
+        lent = _trees.LentBuffers(walked, hidden)
+        starts = {tape: len(tape.records) for tape in outer}
+        result, residuals = fwd(*hidden)
+        lent.give_back()
+        made = _trees.walk(result)
+        _trees.refuse_hidden(f"the result of {self._name}", made, _trees.Use.GRADIENT)
+        leaves, layout = made.leaves, made.structure
+        if not all(
+            tape in starts and _follow_from(tree.leaves(hidden), leaves, tape, starts[tape])
+            for tape in taping.tapes_of(leaves)
+        ):
+            raise TypeError(f"{self._name} uses an array that a gradient depends on. Pass it as an argument.")
+        residuals = tree.map(taping.save, residuals)
+        device = next(x.device for x in inputs if taping.is_tracked(x))
+        leaves = [_output(leaf, device) for leaf in leaves]
+        zeros = [creation.zeros_like(leaf) if type(leaf) is Array else None for leaf in leaves]
+        places = [(x.shape, x.device) if type(x) is Array else None for x in inputs]
+
+        def pullback(gs: list[Array | None], wanted: Sequence[bool]) -> list[Array | None]:
+            given = iter(gs)
+            found = [None if zero is None else zero if (g := next(given)) is None else g for zero in zeros]
+            cotangent = layout.build(
+                [None if g is None else g.copy() for g in found]
+            )  # the rule may write to it
+            return self._checked(bwd(*static, residuals, cotangent), structure, places, wanted)
+
+        taping.record([leaf for leaf in leaves if type(leaf) is Array], inputs, pullback)
+        return layout.build(leaves)
+
+    def _checked(
+        self, pulled: Any, structure: _trees.Structure, places: list[Any], wanted: Sequence[bool]
+    ) -> list[Array | None]:
+        rule, count = f"the backward rule of {self._name}", len(structure.children)
+        if not isinstance(pulled, tuple | list) or len(pulled) != count:
+            raise TypeError(f"{rule} must return a tuple of {count} cotangent(s)")
+        found: list[Any] = []
+        for argument, g in zip(structure.children, pulled, strict=True):
+            found += [None] * len(argument.paths()) if g is None else argument.pick(g)
+        grads: list[Array | None] = [None] * len(found)
+        for number, (given, want) in enumerate(zip(found, wanted, strict=True)):
+            if want and given is not None:
+                shape, device = places[number]
+                g = grads[number] = creation.operand(self._name, given, device._engine).copy()
+                if g.shape != shape:
+                    raise ValueError(f"{rule} gave shape {g.shape} for an array of shape {shape}")
+        return grads
+
+
+def _once_each(inputs: list[Any], arguments: list[Any]) -> list[Any]:
+    """`inputs`, with None wherever an argument repeats one of its own leaves."""
+    places = [
+        (number, id(leaf)) for number, argument in enumerate(arguments) for leaf in tree.leaves(argument)
+    ]
+    firsts = {place: i for i, place in reversed(list(enumerate(places)))}
+    return [x if firsts[places[i]] == i else None for i, x in enumerate(inputs)]
+
+
+def _follow_from(inputs: list[Any], outputs: list[Any], tape: taping.Tape, start: int) -> bool:
+    """Whether the tape's records from `start` on reach the outputs from the inputs alone."""
+    reached: set[Any] = {edge[0] for edge in map(taping.edge_to, inputs) if edge}
+
+    def are_reached(edges: Iterable[taping.Edge | None]) -> bool:
+        return all(edge[0] in reached for edge in edges if edge and tape in edge[0].tapes)
+
+    for made, edges, *_ in tape.records[start:]:
+        if are_reached(edges):
+            reached.update(made if isinstance(made, list) else [made])
+    return are_reached(map(taping.edge_to, outputs))
+
+
+def _output(leaf: Any, device: Device) -> Any:
+    """A leaf of the forward half's result, ready to be tracked. A gradient would stop at one on the host."""
+    is_numpy = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype in taping.DIFFERENTIABLE
+    if is_numpy or isinstance(leaf, float | complex):
+        return creation.asarray(leaf, device=device)
+    return stop_gradient(leaf)
+
+
+def _hidden_from(tape: taping.Tape, leaf: Any) -> Any:
+    """A copy of a tracked array that only the other tapes track. It refuses writes, which would be lost."""
+    if not taping.is_tracked(leaf):
+        return leaf
+    copy = leaf.copy()
+    copy._variable.tapes = tuple(other for other in copy._variable.tapes if other is not tape)
+    if copy._mode is Mode.WRITABLE:
+        copy._mode = Mode.DIFFERENTIATED
+    return copy

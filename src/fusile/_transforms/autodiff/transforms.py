@@ -1,0 +1,307 @@
+"""`grad`, `value_and_grad`, `vjp` and `jvp`, over trees."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile import _trees, tree
+from fusile._core import taping
+from fusile._core.array import Array, Mode, own, owner_of
+from fusile._core.taping import Record, Tape, Variable
+from fusile._fusion.evaluation import pending
+from fusile._fusion.graph import Constant, as_view
+from fusile._fusion.layout import is_contiguous
+from fusile._fusion.operations import cast
+from fusile._numpy import creation
+from fusile._transforms.autodiff.backward import Cotangents
+
+_ARRAYS = (Array, np.ndarray)
+_FLOATS = (float, complex, np.inexact)
+_NUMERIC = (*_ARRAYS, *_FLOATS, int, np.integer)
+
+
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the gradient of the scalar `f` in its argument `argnums`, or in several.
+
+    A gradient is a tree like its argument, with None for leaves that are not floating arrays, and for
+    a model's buffers and frozen layers. With `has_aux`, `f` returns `(value, aux)` and the new function
+    `(gradient, aux)`.
+    """
+    return _differentiated(f, argnums, has_aux, gives_value=False)
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like `grad`, but the new function gives `(value, gradient)`, or `((value, aux), gradient)`."""
+    return _differentiated(f, argnums, has_aux, gives_value=True)
+
+
+def _differentiated(
+    f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, gives_value: bool
+) -> Callable[..., Any]:
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    fewest = max([-number if number < 0 else number + 1 for number in numbers], default=0)
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        if len(args) < fewest:
+            raise TypeError(f"grad: argnums is {argnums}, but there are {len(args)} positional arguments")
+
+        if len(numbers) > 1 and len({number % len(args) for number in numbers}) < len(numbers):
+            raise ValueError(f"grad: argnums is {argnums}, which names an argument twice")
+
+        def chosen(*primals: Any) -> Any:
+            merged = list(args)
+            for number, primal in zip(numbers, primals, strict=True):
+                merged[number] = primal
+            return f(*merged, **kwargs)
+
+        forward = _Forward("grad", chosen, tuple([args[number] for number in numbers]), has_aux)
+        forward.value = _loss(forward.value)
+        seed = _filled(forward.value, 1)
+        if not gives_value:
+            del forward.value  # it is pending, and would keep the last layer's output all through the pass
+        grads = forward.pull([seed], forward.records)
+        if isinstance(argnums, int):
+            grads = grads[0]
+        if gives_value:
+            return (forward.value, forward.aux) if has_aux else forward.value, grads
+        return (grads, forward.aux) if has_aux else grads
+
+    return gradient
+
+
+def _loss(value: Any) -> Array:
+    if isinstance(value, float | np.floating):
+        value = creation.asarray(value)
+    if type(value) is not Array or value.shape or dt.kind(value.dtype) != "f":
+        found = (
+            f"{value.dtype} of shape {value.shape}" if type(value) is Array else f"a {type(value).__name__}"
+        )
+        raise TypeError(
+            f"grad: the function must return a real scalar, not {found}. "
+            "Sum the result, pass has_aux=True for extra results, or use fs.vjp."
+        )
+    return value
+
+
+def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`(f(*primals), pullback)`, and the auxiliary result with `has_aux`.
+
+    The pullback takes a cotangent like the result and gives a tuple of cotangents like the primals.
+    """
+    forward = _Forward("vjp", f, primals, has_aux)
+    outputs, structure = _trees.flatten(forward.value)
+
+    def pullback(cotangent: Any) -> Any:
+        _trees.refuse_hidden("vjp's pullback", _trees.walk(cotangent), _trees.Use.GRADIENT)
+        given = zip(structure.pick(cotangent), outputs, strict=True)
+        return forward.pull(
+            [_matching("cotangent", g, output) for g, output in given], forward.records.copy()
+        )
+
+    return (forward.value, pullback, forward.aux) if has_aux else (forward.value, pullback)
+
+
+def jvp(
+    f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`(f(*primals), tangent)`: the derivative of `f` along `tangents`. `has_aux` adds a third result."""
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError(
+            "jvp: primals and tangents are tuples, with one entry for each argument of the function"
+        )
+
+    # A pullback is linear, and its own pullback is the pushforward. So each operation has one rule, and a
+    # custom_vjp works in both modes. Elementwise work on the stand-in cotangent stays pending and never runs.
+    forward = _Forward("jvp", f, tuple(primals), has_aux)
+    outputs, structure = _trees.flatten(forward.value)
+    given = forward.structure.pick(tuple(tangents))
+    directions = [_matching("tangent", v, x) for v, x in zip(given, forward.inputs, strict=True)]
+    _refuse_lost_tangents(forward, tuple(primals), given)
+    stand_ins = [
+        _filled(output, 0) if type(output) is Array and _is_floating(output) else None for output in outputs
+    ]
+
+    def pulled(*cotangents: Any) -> tuple[list[Array], list[Array]]:
+        grads = forward.structure.pick(forward.pull(cotangents, forward.records))
+        distinct = {id(g): (g, v) for g, v in zip(grads, directions, strict=True) if v is not None}
+        return [g for g, _ in distinct.values()], [v for _, v in distinct.values()]
+
+    transposed = _Forward("jvp", pulled, tuple(stand_ins), has_aux=True)
+    tangent = structure.build(transposed.pull(transposed.aux, transposed.records))
+    return (forward.value, tangent, forward.aux) if has_aux else (forward.value, tangent)
+
+
+def _refuse_lost_tangents(forward: _Forward, primals: tuple[Any, ...], tangents: list[Any]) -> None:
+    """Each tangent must move an array that is differentiated, and a tied array moves in one direction."""
+    structure, paths = forward.structure, forward.structure.paths()
+    first_places: dict[int, int] = {}
+
+    def name(place: int) -> str:
+        return "primals" + "".join(f"[{key!r}]" for key in paths[place])
+
+    leaves = zip(structure.pick(primals), forward.inputs, tangents, structure.within(_is_module), strict=True)
+    for place, (primal, alias, tangent, is_setting) in enumerate(leaves):
+        if alias is not None:
+            first = first_places.setdefault(id(alias), place)
+            if _differ(tangents[first], tangent):
+                raise ValueError(
+                    f"jvp: {name(first)} and {name(place)} are one array, but have different tangents. "
+                    "Give both places the same tangent, or make one of them a copy."
+                )
+        elif isinstance(tangent, _NUMERIC) and isinstance(primal, _NUMERIC):
+            # Mapping over a tree's floating arrays passes its other leaves on, and those are no tangents.
+            is_passed_on = tangent is primal and len(paths[place]) > 1 and not _is_floating(primal)
+            could_move = isinstance(primal, _FLOATS) and not is_setting
+            if (could_move or not is_passed_on) and _differ(tangent, None):
+                raise ValueError(
+                    f"jvp: {name(place)} has a tangent, but is not differentiated: only floating arrays are, "
+                    "unless they are buffers or frozen. Make it such an array, or pass None as its tangent."
+                )
+
+
+def _is_module(cls: type) -> bool:
+    kind = _trees.kind_of(cls)
+    return kind is not None and kind.role is not None
+
+
+def _differ(a: Any, b: Any) -> bool:
+    """Whether two tangents may differ, where None is zero. Unless they are one object, it reads them."""
+    if a is b:
+        return False
+    unequal = (0 if a is None else a) != (0 if b is None else b)
+    return taping.is_tracked(a, b) or bool(unequal.any() if isinstance(unequal, _ARRAYS) else unequal)
+
+
+class _Forward:
+    """One run of a function, with the records that it leaves."""
+
+    def __init__(self, name: str, f: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool) -> None:
+        self.tape = Tape()
+        self.inputs: list[Array | None] = []
+        self.aux: Any
+        self._structures: list[_trees.Structure] = []
+        self._lent: list[_trees.LentBuffers] = []
+        try:
+            taping.tapes.append(self.tape)  # within the `try`, since Ctrl-C may be raised as it returns
+            result = f(*[self._tracked(name, primal) for primal in primals])
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError(f"{name}: with has_aux=True the function must return a pair (value, aux)")
+            self.value, self.aux = result if has_aux else (result, None)
+            self.edges = list(map(taping.edge_to, tree.leaves(self.value)))
+        finally:
+            taping.tapes.remove(self.tape)
+            self.records, self.tape.records = self.tape.records, []  # results must not keep them alive
+            while self._lent:
+                self._lent.pop().give_back()
+        self.variables: list[Variable | None] = []
+        for alias in self.inputs:
+            self.variables.append(None if alias is None else alias._variable)
+            if alias is not None:
+                alias._mode = Mode.WRITABLE
+
+    @property
+    def structure(self) -> _trees.Structure:
+        return _trees.Structure(tuple, None, tuple(self._structures))
+
+    def _tracked(self, name: str, primal: Any) -> Any:
+        """What the function gets. Leaves are tied within an argument, but not across arguments."""
+        if type(primal) is Array:
+            self._structures.append(_trees.LEAF)
+            self.inputs.append(alias := self._alias(primal))
+            return primal if alias is None else alias
+        primal = _promoted(primal)
+        walked = _trees.walk(primal)
+        _trees.refuse_hidden(name, walked, _trees.Use.GRADIENT)
+        self._structures.append(walked.structure)
+        # Frozen leaves and buffers have no alias, so the function gets the caller's own.
+        made: dict[int, Array | None] = dict.fromkeys(walked.roles())
+        given = []
+        for leaf in walked.leaves:
+            if id(leaf) not in made:
+                made[id(leaf)] = self._alias(leaf)
+            self.inputs.append(alias := made[id(leaf)])
+            given.append(leaf if alias is None else alias)
+        copy = walked.structure.build(given)
+        if walked.modules:
+            counters = {id(x) for x in given if type(x) is Array and x.dtype.kind in "biu"}
+            self._lent.append(_trees.LentBuffers(walked, copy, counters))
+        return copy
+
+    def _alias(self, leaf: Any) -> Array | None:
+        """A pending copy of an argument, which the tape starts from. An outer tape goes on through it."""
+        if not _is_floating(leaf):
+            return None
+        x = leaf if type(leaf) is Array else creation.operand("grad", leaf)
+        alias = x.copy() if taping.edge_to(x) else taping.detached(x)
+        if alias._variable is None:
+            alias._variable = Variable(alias, (self.tape,))
+        else:
+            alias._variable.tapes += (self.tape,)
+        alias._mode = Mode.DIFFERENTIATED
+        return alias
+
+    def pull(self, seeds: Sequence[Array | None], records: list[Record]) -> Any:
+        """The cotangents of the primals, for a cotangent of each leaf of the value. It uses up `records`."""
+        cotangents = Cotangents()
+        for edge, seed in zip(self.edges, seeds, strict=True):
+            if edge and seed is not None and self.tape in edge[0].tapes:
+                cotangents.add(edge, seed)
+        cotangents.pull_back(self.tape, records)
+
+        grads: dict[Variable | None, Array | None] = {None: None}
+        claimed = {id(owner_of(seed)) for seed in seeds if seed is not None}
+        for x, variable in zip(self.inputs, self.variables, strict=True):
+            if x is None or variable in grads:
+                continue
+            g = cotangents.take(variable)
+            if g is None:
+                g = _filled(x, 0)
+            elif (owner := id(owner_of(g))) in claimed or not _is_whole(g):
+                g = g.copy()  # each gradient is an array of its own, in C order
+            else:
+                claimed.add(owner)
+            grads[variable] = g
+        found = map(grads.get, self.variables)
+        return tuple([structure.build(found) for structure in self._structures])
+
+
+def _promoted(primal: Any) -> Any:
+    """A bare Python float is differentiated. Inside a tree it is a setting, such as a layer's epsilon."""
+    return creation.operand("grad", primal) if isinstance(primal, _FLOATS) else primal
+
+
+def _is_floating(leaf: Any) -> bool:
+    return isinstance(leaf, _ARRAYS) and leaf.dtype in taping.DIFFERENTIABLE
+
+
+def _filled(like: Array, number: int) -> Array:
+    dtype = like.dtype
+    return own(pending(like._value.engine, cast(dtype), (Constant(number, dtype),), dtype, like.shape))
+
+
+def _is_whole(g: Array) -> bool:
+    if g._base is None:
+        return True
+    view = as_view(g._value)
+    return g._mode is Mode.WRITABLE and g.size == g._base.size and is_contiguous(view.shape, view.strides)
+
+
+def _matching(what: str, given: Any, primal: Any) -> Array | None:
+    if given is None or not _is_floating(primal):
+        return None
+    value = given if type(given) is Array else creation.asarray(given, primal.dtype, device=primal.device)
+    if value.dtype in dt.COMPLEX and primal.dtype not in dt.COMPLEX:
+        raise TypeError(f"a {what} of dtype {value.dtype} does not match its array, of dtype {primal.dtype}")
+    if value.shape != primal.shape:
+        raise ValueError(f"a {what} of shape {value.shape} does not match its array, of shape {primal.shape}")
+    return creation.operand(what, value, primal._value.engine)

@@ -1,0 +1,222 @@
+"""The decorator: choosing between running inline, replaying, recording and running plain."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import operator
+import threading
+import warnings
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from fusile import _runtime, _trees
+from fusile._core import taping as autodiff
+from fusile._fusion import boundary
+from fusile._native import check, is_same
+from fusile._runtime import recorder
+from fusile._runtime.engine import tf32_is_allowed
+from fusile._runtime.interrupts import interruptibly, uninterrupted
+from fusile._transforms.jit import placement
+from fusile._transforms.jit.arguments import Replaced, Uploaded
+from fusile._transforms.jit.guards import Guards
+from fusile._transforms.jit.recording import FAILED, MISFIT, Recording
+from fusile._transforms.jit.snapshot import Unreplayable
+from fusile._transforms.jit.tracing import Trace
+from fusile._wrappers import importable_name
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+MOST_VARIANTS = 256
+
+#: Beyond these, a function earns its recordings: see `Variants.may_record`.
+FREE_RECORDINGS = 9
+
+#: How long a call waits for another thread's recording, which might itself be waiting for this call.
+PATIENCE_SECONDS = 5
+
+
+def jit(f: Callable[_P, _R], /) -> Callable[_P, _R]:
+    """`f`, replayed without running its Python whenever that is known to give the same.
+
+    A call replays a recording if the arguments, and the variables, attributes and items that `f` read, are as
+    they were. Arrays may be others of the same shape, strides, dtype and device, so keep a number that
+    changes in a 0-d array. Writes to arrays and assignments of arrays are replayed, and `fs.random` advances.
+    A function with other state or effects runs plain, and warns once. Reading an array on the host raises.
+    Under `grad` or `jit`, `f` runs inline.
+    """
+    if not callable(f):
+        raise TypeError(f"fs.jit: expected a function, got {f!r}")
+    if inspect.iscoroutinefunction(f) or inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f):
+        raise TypeError(
+            f"fs.jit: {f.__name__} can be suspended, so it cannot be recorded. Jit the part between waits."
+        )
+    return Jitted(f)
+
+
+class Jitted:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._variants = Variants(function)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<jitted {self._variants.function!r}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Recordings stay behind."""
+        return importable_name(self) or (jit, (self._variants.function,))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        variants = self._variants
+        if (boundary.active or autodiff.tapes) and _must_run_inline(args, kwargs):
+            return variants.function(*args, **kwargs)
+        roots = variants.function, args, kwargs, _runtime.device(None), tf32_is_allowed.get()
+        for guards, recording, _ in variants.known:
+            if recording and type(values := check(guards.list, roots)) is list:
+                result = recording.replay(values)
+                if result is not MISFIT:
+                    variants.replays += 1
+                    return _run_plain(*roots[:3]) if result is FAILED else result
+
+        uploaded = Uploaded(args, kwargs)
+        try:
+            roots = roots[0], uploaded.args, uploaded.kwargs, *roots[3:]
+            result = variants.call(roots)
+            return uploaded.restore(_run_plain(*roots[:3]) if result is FAILED else result)
+        finally:
+            uploaded.write_back()
+
+
+class Variant(NamedTuple):
+    """What to do with the calls that pass the guards. With no recording, they run plain."""
+
+    guards: Guards
+    recording: Recording | None
+    #: Why one call could not be replayed, where the next may fare better and so is recorded too.
+    doubt: Unreplayable | None = None
+
+
+class Variants:
+    """All that is known of a function, and the way through it when no recording fits at first sight."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.known: tuple[Variant, ...] = ()  #: the latest first
+        self.replays = self._misses = self._recordings = 0
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._has_warned = False
+        #: What a recording stores has no memory until it has run, so other calls must not start meanwhile.
+        self._turn = threading.Lock()
+
+    def may_record(self) -> bool:
+        """Replays pay for recordings. A function that gets none is still tried again, ever more seldom."""
+        return self._recordings < FREE_RECORDINGS + self.replays // 4 + math.isqrt(self._misses) // 4
+
+    def call(self, roots: tuple[Any, ...], may_stand_in: bool = True) -> Any:
+        if self._turn.locked() and not self._await_turn():
+            return _run_plain(*roots[:3])
+
+        known, doubtful, slices = self.known, None, []
+        for variant in known:
+            values = check(variant.guards.list, roots)
+            if isinstance(values, int):
+                continue
+            if variant.doubt:
+                doubtful = variant
+            elif variant.recording is None:
+                return _run_plain(*roots[:3])
+            elif (result := variant.recording.replay(values)) is not MISFIT:
+                self.replays += 1
+                return result
+            elif may_stand_in:
+                slices = variant.recording.slices(values)
+
+        self._misses += 1
+        if not self.may_record():
+            if not self._has_warned:
+                self._warn_of_recordings(roots)
+            return _run_plain(*roots[:3])
+        with self._turn:
+            if self.known is known and not (slices and self._record_for_copies(roots, slices)):
+                return self._record(roots, doubtful)
+        return self.call(roots, may_stand_in and not slices)
+
+    @uninterrupted
+    def _await_turn(self) -> bool:
+        if is_free := self._turn.acquire(timeout=PATIENCE_SECONDS):
+            self._turn.release()
+        return is_free
+
+    @uninterrupted
+    def _record(self, roots: tuple[Any, ...], doubtful: Variant | None) -> Any:
+        trace = Trace(roots, interruptibly)
+        result = trace.run()
+        guards, refusal = trace.guards(), trace.refusal
+        if refusal is None or trace.makes_state():
+            self._keep(Variant(guards, trace.recording, refusal), doubtful)
+        elif doubtful is None and (trace.changes or refusal.may_pass):
+            self._keep(Variant(guards.without(trace.changes), None, refusal), None)
+        else:
+            self._keep(Variant(guards.without(trace.changes), None), doubtful)
+            self._warn_of_refusal(refusal)
+        return FAILED if trace.has_failed() else result
+
+    @uninterrupted
+    def _record_for_copies(self, roots: tuple[Any, ...], slices: list[Any]) -> bool:
+        """Records with stand-ins for slices among the arguments, and undoes it. Says whether there were any.
+
+        The guards of another recording hold, so the function is known to do nothing that cannot be undone.
+        """
+        call = Replaced(roots[1], roots[2], [(x, placement.stand_in(x)) for x in slices])
+        if is_same((call.args, *call.kwargs.values()), (roots[1], *roots[2].values())):
+            return False
+        trace = Trace((roots[0], call.args, call.kwargs, *roots[3:]), operator.call)
+        trace.undo()
+        if trace.recording:
+            self._keep(Variant(trace.guards(), trace.recording), None)
+        return True
+
+    def _keep(self, variant: Variant, outdated: Variant | None) -> None:
+        self._recordings += 1
+        self.known = (variant, *[each for each in self.known if each is not outdated])[:MOST_VARIANTS]
+
+    def _warn_of_refusal(self, refusal: Unreplayable) -> None:
+        self._warn(f"fs.jit runs {self._name} plain, because {refusal.reason}.\n{refusal.line}")
+
+    def _warn_of_recordings(self, roots: tuple[Any, ...]) -> None:
+        guards, _, doubt = self.known[0]
+        if doubt:
+            return self._warn_of_refusal(doubt)
+        change, line = guards.difference(roots) or ("a slice moved, or arrays shared memory in a new way", "")
+        self._warn(
+            f"fs.jit has recorded {self._name} {self._recordings} times for {self.replays} replays, "
+            f"so calls that fit no recording run plain. This time {change}. "
+            f"Pass a 0-d array for a number that changes, and pad arrays to a few shapes.\n{line}".rstrip()
+        )
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, RuntimeWarning, stacklevel=recorder.users_frame()[1])
+
+
+def _run_plain(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Whether a host read raises must not depend on whether the call happens to be recorded."""
+    before = recorder.local.runs_plain
+    try:
+        recorder.local.runs_plain = True
+        return function(*args, **kwargs)
+    finally:
+        recorder.local.runs_plain = before
+
+
+def _must_run_inline(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if threading.get_ident() in boundary.active or autodiff.is_under_grad():
+        return True
+    return autodiff.is_tracked(*_trees.flatten((args, kwargs))[0])

@@ -1,0 +1,142 @@
+"""How to make again what a function leaves behind: its result, and the values that it stores."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusile._core.array import Array, Mode, window
+from fusile._fusion.graph import Node, View, as_view, base_of
+from fusile._fusion.layout import Layout
+from fusile._native import ABSENT
+from fusile._transforms.jit import anatomy, copying, purity
+from fusile._transforms.jit.anatomy import Slot
+from fusile._transforms.jit.guards import Fetch, Guard, Line
+from fusile._transforms.jit.placement import offset_of
+from fusile._transforms.jit.snapshot import Snapshot, Unreplayable, put
+
+
+class Source(enum.Enum):
+    RESULT = enum.auto()  #: an array that the launches compute, or a view of one
+    INPUT_VIEW = enum.auto()  #: a new view of an array that was there before
+    REACHED = enum.auto()  #: an object that was there before, by the number of its guard
+    CONSTANT = enum.auto()
+    JOINED = enum.auto()  #: a new object, made of earlier outputs
+
+
+class Output(NamedTuple):
+    source: Source
+    which: Any
+    detail: Any = None
+
+
+_RESULT, _REACHED, _CONSTANT, _JOINED = Source.RESULT, Source.REACHED, Source.CONSTANT, Source.JOINED
+
+
+class Outputs:
+    def __init__(self, outputs: list[Output], result: int, stores: list[tuple[Guard, int]]) -> None:
+        self._outputs = outputs
+        self._result = result
+        self._stores = stores
+
+    def build(self, reached: Sequence[Any], results: Sequence[Array]) -> Any:
+        """Makes the stores, and gives the function's result."""
+        made: list[Any] = []
+        for source, which, detail in self._outputs:
+            if source is _RESULT:
+                value = results[which]
+                if type(detail) is Mode:
+                    value._mode = detail
+                else:
+                    value = window(value, *detail)
+            elif source is _JOINED:
+                value = which([made[part] for part in detail])
+            elif source is _CONSTANT:
+                value = which
+            elif source is _REACHED:
+                value = reached[which]
+            else:
+                shape, strides, distance, mode = detail
+                value = window(reached[which], shape, strides, offset_of(reached[which]) + distance, mode)
+            made.append(value)
+        for guard, place in self._stores:
+            put(guard, reached[guard.parent], made[place])
+        return made[self._result]
+
+
+class Description:
+    """Takes apart what one call has left. Raises `Unreplayable` for anything that cannot be made again."""
+
+    def __init__(self, snapshot: Snapshot, result: Any, changes: dict[int, Any]) -> None:
+        self.results: dict[Node, int] = {}  #: the nodes that are new at every run
+        self.viewed: list[Node] = []  #: those from outside that new views show
+        self.arrays: list[Array] = []
+        self._snapshot = snapshot
+        self._inputs = {base_of(snapshot.values[number]._value): number for number in snapshot.arrays}
+        self._outputs: list[Output] = []
+        #: By id. Holding the object keeps the id its own.
+        self._places: dict[int, tuple[int, Any]] = {}
+        self._unfinished: dict[int, copying.Parts] = {}
+
+        stores = []
+        for number, value in changes.items():
+            guard, (path, line) = snapshot.guards[number], snapshot.origins[number]
+            is_item = guard.fetch is Fetch.ITEM and guard.parent not in snapshot.class_dicts
+            # A new number fails its own guard at the next call, so that replaying it would gain nothing.
+            if not (is_item or type(guard.operand) is Slot) or value is ABSENT or anatomy.is_atom(value):
+                raise Unreplayable(f"it changes {path}", line)
+            stores.append((guard, self._place(value, f"it sets {path} to", line)))
+        place = self._place(result, "it returns", snapshot.line)
+        self.outputs = Outputs(self._outputs, place, stores)
+
+    def _place(self, value: Any, doing: str, line: Line) -> int:
+        """Where among the outputs the value is made."""
+        if id(value) in self._places:
+            return self._places[id(value)][0]
+        output: Output | None = None
+        if parts := self._unfinished.get(id(value)):  # it holds itself, so it is made empty and filled later
+            output = parts.empty and Output(Source.JOINED, lambda _, empty=parts.empty: empty(), ())
+        elif not (output := self._describe(value)) and (parts := copying.split(value)):
+            self._unfinished[id(value)] = parts
+            children = [self._place(part, doing, line) for part in parts.children]
+            output = Output(Source.JOINED, parts.join, children)
+            if id(value) in self._places:
+                children.append(self._places[id(value)][0])
+                output = output._replace(which=lambda made, join=parts.join: join(made[:-1], made[-1]))
+        if output is None:
+            raise Unreplayable(f"{doing} something that a replay cannot make: {type(value).__name__}", line)
+        self._outputs.append(output)
+        self._places[id(value)] = len(self._outputs) - 1, value
+        return len(self._outputs) - 1
+
+    def _describe(self, value: Any) -> Output | None:
+        """For a value that need not be taken apart."""
+        cls = type(value)
+        if cls is Array:
+            self.arrays.append(value)
+        if id(value) in self._snapshot.numbers:
+            return Output(Source.REACHED, self._snapshot.numbers[id(value)])
+        if cls is Array:
+            return self._describe_array(value)
+        if anatomy.is_atom(value) or purity.is_pure(value) or anatomy.native_base(cls) is np.generic:
+            return Output(Source.CONSTANT, value)
+        if cls is np.ndarray and value.base is None and not value.dtype.hasobject:
+            original = value.copy("K")
+            return Output(Source.JOINED, lambda _: original.copy("K"), ())
+        return None
+
+    def _describe_array(self, x: Array) -> Output | None:
+        view = as_view(x._value)
+        node = view.base
+        layout: Layout = view.shape, view.strides, view.offset
+        if node.recorded:
+            number = self.results.setdefault(node, len(self.results))
+            return Output(Source.RESULT, number, (*layout, x._mode) if type(x._value) is View else x._mode)
+        if node not in self._inputs:
+            return None
+        self.viewed.append(node)
+        distance = view.offset - offset_of(self._snapshot.values[self._inputs[node]])
+        return Output(Source.INPUT_VIEW, self._inputs[node], (view.shape, view.strides, distance, x._mode))

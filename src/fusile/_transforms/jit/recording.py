@@ -1,0 +1,142 @@
+"""One recording of a function, and the warm path through it: from inputs to launches to a result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusile._core import mirrors
+from fusile._core import taping as autodiff
+from fusile._core.array import Array, own
+from fusile._dtypes import DType
+from fusile._fusion import writes
+from fusile._fusion.boundary import Supply
+from fusile._fusion.evaluation import evaluate
+from fusile._fusion.graph import View, as_view, base_of, lock, stored
+from fusile._fusion.layout import Shape
+from fusile._native import locate
+from fusile._primitives.write import refresh_mirrors
+from fusile._runtime import Memory, wait
+from fusile._runtime.faults import pass_marks
+from fusile._runtime.graphs import graphs_for
+from fusile._runtime.interrupts import uninterrupted
+from fusile._runtime.launch_list import LaunchList
+from fusile._transforms.jit.outputs import Outputs
+from fusile._transforms.jit.placement import Placement
+
+#: What a replay gives if its inputs lie so that it cannot run.
+MISFIT: Any = object()
+#: What a run gives if `linalg` has failed in it. The function may catch that, so it must run plain instead.
+FAILED: Any = object()
+
+
+class Result(NamedTuple):
+    """A node that every run makes anew."""
+
+    slot: int
+    dtype: DType
+    shape: Shape
+
+
+class Recording:
+    """Its methods take the values that its guards have fetched, of which the launches use the `inputs`."""
+
+    def __init__(
+        self,
+        launches: LaunchList,
+        inputs: list[int],
+        placement: Placement,
+        supplies: list[Supply],
+        results: list[Result],
+        outputs: Outputs,
+        assumes_success: bool,
+    ) -> None:
+        self._launches = launches
+        self._inputs = inputs
+        self._placement = placement
+        self._supplies = supplies
+        self._results = results
+        self._outputs = outputs
+        self._assumes_success = assumes_success
+        self._graphs = graphs_for(launches)
+
+    @uninterrupted
+    def replay(self, values: list[Any]) -> Any:
+        inputs, placement, launches = self._inputs, self._placement, self._launches
+        memories, offsets = locate(values, inputs) or self._evaluated(values)
+        moved = placement.moved(memories, offsets)
+        if moved is None or (moved and not all(placement.can_copy(n, values[inputs[n]]) for n in moved)):
+            return MISFIT
+        if autodiff.tapes and autodiff.is_tracked(*self._arrays(values)):  # by another thread
+            return MISFIT
+
+        with lock:
+            # A write to all of an input leaves the fault of any memory that lies beyond it.
+            marked = []
+            for number in placement.written:
+                memory = writes.writable(base_of(values[inputs[number]]._value))
+                if memory.mark is not None and memory.nbytes > launches.sizes[number]:
+                    marked.append((memory, memory.mark))
+            copies: dict[int, View] = {}
+            for number in moved:
+                copies[number] = placement.copy(number, values[inputs[number]])
+                memories[number] = writes.writable(copies[number].base)
+            memories[placement.distinct :] = fill(self._supplies) if self._supplies else ()
+
+            memories = launches.table(memories)
+            if self._graphs is None or not self._graphs.run(memories):
+                launches.run(memories)
+            for memory, mark in marked:
+                pass_marks([memory], [memory], [mark])
+            for number, copy in copies.items():
+                if number in placement.written:
+                    writes.write(as_view(values[inputs[number]]._value), copy)
+        if mirrors.live:
+            for number in placement.written:
+                refresh_mirrors(base_of(values[inputs[number]]._value))
+        if self._assumes_success and has_failed(self):
+            return FAILED
+        results = [own(stored(memories[slot], dtype, shape)) for slot, dtype, shape in self._results]
+        return self._outputs.build(values, results)
+
+    def has_effects(self) -> bool:
+        """Whether its launches change an array or a generator, which cannot be taken back."""
+        return bool(self._placement.written or self._supplies)
+
+    def slices(self, values: list[Any]) -> list[Array]:
+        """The inputs that a recording made for small copies of them would serve at any offset."""
+        return self._placement.slices(self._arrays(values), self._evaluated(values)[0])
+
+    def _arrays(self, values: list[Any]) -> list[Array]:
+        return [values[number] for number in self._inputs]
+
+    def _evaluated(self, values: list[Any]) -> tuple[list[Memory], list[int]]:
+        evaluate([base_of(x._value) for x in self._arrays(values)])
+        found = locate(values, self._inputs)
+        assert found is not None
+        return found
+
+
+def has_failed(recording: Recording | None) -> bool:
+    """Waits for a run of `linalg`'s routines. Their error stands if the function cannot be run again."""
+    try:
+        wait()
+    except np.linalg.LinAlgError as error:
+        if recording and not recording.has_effects():
+            return True
+        error.add_note(
+            "fs.jit found this after the function had ended, and cannot run one with effects a second time. "
+            "To handle the case inside the function, remove fs.jit."
+        )
+        raise
+    return False
+
+
+def fill(supplies: Sequence[Supply]) -> list[Memory]:
+    """Each table with the words of one run."""
+    return [
+        table.engine.upload(np.array([word for take in takers for word in take()], np.uint64))
+        for table, takers in supplies
+    ]

@@ -1,0 +1,92 @@
+"""What `bind` and plans do for any primitive: pending procedures, several results, and derivatives."""
+
+import numpy as np
+import pytest
+from checks import assert_close, assert_same, launches, pair
+
+import fusile as fs
+from fusile._algorithms import scan
+from fusile._core.array import own
+from fusile._core.primitive import Primitive, Result, bind
+from fusile._fusion.procedures import procedure
+
+
+def both_scans(engine, source, dtype, length):
+    return [scan.scan(source.memory, op, dtype, dtype, 1, length, 1) for op in ("add", "maximum")]
+
+
+running = Primitive(
+    "running sum and maximum",
+    infer=lambda x: [Result(x.shape, x.dtype)] * 2,
+    lower=lambda results, x: [own(n) for n in procedure(both_scans, [x._value], results, x.dtype, x.size)],
+)
+
+
+def test_a_product_is_pending_and_runs_in_the_plan_of_its_reader(device):
+    (a, x), (b, y) = pair((40, 50)), pair((50, 60))
+    with fs.profile() as profile:
+        product = x @ y
+        result = product + 1
+    assert profile.launches == []
+    assert len(launches(result)) == 2 and launches(product) == []
+    assert_close(result, a @ b + 1)
+
+
+def test_a_pending_product_sees_its_operands_as_they_were(device):
+    (a, x), (b, y) = pair((40, 50)), pair((90, 60))
+    products = [x @ y[i : i + 50] for i in (0, 17, 40)]
+    x *= 2
+    y[...] = 0
+    products[1] += 1
+    for found, i in zip(products, (0, 17, 40), strict=True):
+        assert_close(found, a @ b[i : i + 50] + (i == 17))
+
+
+def test_a_product_keeps_the_precision_of_its_line(device):
+    x, identity = fs.full((256, 256), 1 + 2**-15, fs.float32), fs.eye(256, dtype=fs.float32)
+    product = x @ identity
+    with fs.allow_tf32():
+        assert_same(product, fs.to_numpy(x))
+
+
+def test_a_plan_frees_each_operand_after_its_last_step(device):
+    _, x = pair((512, 512))
+    fs.synchronize(x)
+    before = fs.memory_stats(reset_peak=True).used
+    for _ in range(8):
+        x = x.cumsum(0) * 0.001
+    fs.synchronize(x)
+    assert fs.memory_stats().peak - before < 2.5 * x.nbytes
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_procedure_runs_once_whichever_result_is_read_first(device, first):
+    host, x = pair(100, "int32")
+    results, expected = (
+        bind(running, x * 2),
+        [np.cumsum(host * 2, dtype="i"), np.maximum.accumulate(host * 2)],
+    )
+    x[...] = 0
+    assert_same(results[first] + 1, expected[first] + 1)
+    assert launches(results) == []
+    assert_same(results[1 - first], expected[1 - first])
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_one_result_outlives_another_that_is_dropped_or_overwritten(device, kept):
+    host, x = pair(100, "int32")
+    expected = [np.cumsum(host, dtype="i"), np.maximum.accumulate(host)][kept]
+    assert_same(bind(running, x)[kept], expected)
+    results = bind(running, x)
+    results[1 - kept][...] = 7
+    assert_same(results[kept], expected)
+    assert_same(results[1 - kept], np.full(100, 7, "i"))
+
+
+def test_empty_results_are_not_lowered(device):
+    assert [x.shape for x in bind(running, fs.zeros(0))] == [(0,), (0,)]
+
+
+def test_a_primitive_with_no_pullback_refuses_a_tracked_operand(device):
+    with pytest.raises(TypeError, match="running sum and maximum has no derivative"):
+        fs.grad(lambda x: bind(running, x)[0].sum())(fs.ones(3))
