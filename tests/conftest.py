@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from fusile import _runtime
-from fusile._runtime import discovery
+import fusile as fs
+from fusile._backends import discovery
 
 os.environ.setdefault("FUSILE_CACHE_DIR", str(Path(__file__).parent.parent / ".kernel-cache"))
 os.environ.setdefault("SCIPY_ARRAY_API", "1")  # SciPy reads it once, whichever test imports it first
@@ -34,7 +34,7 @@ def device(request):
         descriptions, reason = discovery.find(request.param)
         if not descriptions:
             pytest.skip(f"no {request.param} device: {reason}")
-    with _runtime.default_device(request.param) as chosen:
+    with fs.default_device(request.param) as chosen:
         yield chosen
 
 

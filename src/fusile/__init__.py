@@ -12,6 +12,13 @@ from fusile import aio as aio
 from fusile import lib as lib
 from fusile import simt as simt
 from fusile import tree as tree
+from fusile._backends.device_table import Device as Device
+from fusile._backends.device_table import MemoryStats as MemoryStats
+from fusile._backends.device_table import default_device as default_device
+from fusile._backends.device_table import device as device
+from fusile._backends.device_table import devices as devices
+from fusile._backends.device_table import memory_stats as memory_stats
+from fusile._backends.device_table import reclaim as reclaim
 from fusile._core.array import Array as Array
 from fusile._core.transfer import *
 from fusile._errors import CompileError as CompileError
@@ -33,7 +40,7 @@ from fusile._numpy.editing import *
 from fusile._numpy.einsum import *
 from fusile._numpy.elementwise import *
 from fusile._numpy.files import *
-from fusile._numpy.flattening import Flat as _Flat
+from fusile._numpy.flattening import FlatIterator as _Flat
 from fusile._numpy.grids import *
 from fusile._numpy.histograms import *
 from fusile._numpy.host import *
@@ -65,19 +72,12 @@ from fusile._numpy.statistics import *
 from fusile._numpy.taking import *
 from fusile._numpy.ufuncs import *
 from fusile._numpy.views import *
-from fusile._runtime import Device as Device
 from fusile._runtime import Event as Event
 from fusile._runtime import Stream as Stream
 from fusile._runtime import allow_tf32 as allow_tf32
 from fusile._runtime import current_stream as current_stream
-from fusile._runtime import default_device as default_device
-from fusile._runtime import device as device
-from fusile._runtime import devices as devices
 from fusile._runtime import forbid_transfers as forbid_transfers
-from fusile._runtime import memory_stats as memory_stats
 from fusile._runtime import profile as profile
-from fusile._runtime import reclaim as reclaim
-from fusile._runtime.device_table import MemoryStats as MemoryStats
 from fusile._transforms.autodiff import *
 from fusile._transforms.jit import *
 

@@ -9,11 +9,11 @@ from importlib import metadata
 
 import numpy as np
 
-from fusile import _runtime
+from fusile._backends import device_table, discovery
+from fusile._backends.device_table import Device
 from fusile._core.transfer import to_numpy
 from fusile._errors import DeviceError
 from fusile._numpy.creation import asarray
-from fusile._runtime import Device, discovery
 from fusile._runtime.memory import format_bytes
 
 
@@ -43,7 +43,7 @@ def info() -> int:
     packages = ", ".join(f"{name} {_version(name)}" for name in ("fusile", "numpy", "ml_dtypes"))
     print(f"{packages}, Python {platform.python_version()}")
     status = 0
-    for device in _runtime.devices():
+    for device in device_table.devices():
         print(f"\n{device}: {device._description.model}")
         try:
             _describe(device)
@@ -56,7 +56,7 @@ def info() -> int:
         if not finding.descriptions:
             print(f"\n{kind}: not available\n  {finding.reason}")
     try:
-        print(f"\ndefault device: {_runtime.device()}")
+        print(f"\ndefault device: {device_table.device()}")
     except DeviceError as error:
         print(f"\nno default device: {error}")
         status = 1

@@ -12,7 +12,7 @@ from checks import assert_close, assert_same, draw, launches, pair
 
 import fusile as fs
 from fusile import _native
-from fusile._core.native_state import State
+from fusile._core.native_state import NativeState
 from fusile._fusion import graph, partition, plan
 
 
@@ -251,8 +251,8 @@ def test_many_operands_are_cut_to_fit_the_arguments(device):
 
 
 def test_very_many_readers_share_a_few_plans(device, request):
-    _native.connect(type("Smaller", (State,), {"most_roots": 128}))
-    request.addfinalizer(lambda: _native.connect(State))
+    _native.connect(type("Smaller", (NativeState,), {"most_roots": 128}))
+    request.addfinalizer(lambda: _native.connect(NativeState))
     host, x = pair(8)
     readers = [x * scale for scale in range(1024)]
     plans = set(plan.plans)

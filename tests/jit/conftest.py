@@ -1,11 +1,11 @@
 """The graph policy is tested everywhere: a stand-in gives the CPU graphs, and CUDA has its own."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import fusile as fs
-from fusile._runtime import graphs
 
 
 class ListGraph:
@@ -37,9 +37,8 @@ def give_graphs(backend, monkeypatch):
     def clear(queue, address, nbytes):
         queue.call(lambda: backend.adopt(address, nbytes).fill(0), True)
 
-    monkeypatch.setattr(backend, "capture", lambda queue, *work: ListGraph(*work), raising=False)
-    monkeypatch.setattr(backend, "copy", copy, raising=False)
-    monkeypatch.setattr(backend, "clear", clear, raising=False)
+    maker = SimpleNamespace(capture=lambda queue, *work: ListGraph(*work), copy=copy, clear=clear)
+    monkeypatch.setattr(backend, "graph_maker", maker)
 
 
 class GraphCounter:
@@ -63,7 +62,7 @@ def graph_counter(device, monkeypatch):
     if device == "cpu":
         give_graphs(backend, monkeypatch)
         kind = ListGraph
-    elif isinstance(backend, graphs.GraphBackend):
+    elif backend.graph_maker:
         from fusile._backends.cuda.graphs import CudaGraph as kind
     else:
         assert not device.name.startswith("cuda")

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusile as fs
-from fusile._runtime import graphs
+from fusile._transforms.jit import graphs
 
 pytestmark = pytest.mark.filterwarnings("error")
 rng = np.random.default_rng(0)
@@ -41,7 +41,7 @@ def test_a_gradient_with_library_products_runs_as_a_graph_with_two_branches(grap
     gradient = fs.jit(fs.grad(loss))
     graph_counter.warm(lambda: gradient(params, x, y))
     ((_, recording, _),) = gradient._variants.known
-    assert {turn.branch for turn in recording._graphs._layout.turns} == {0, 1}
+    assert {turn.branch for turn in recording._graphs._plan.turns} == {0, 1}
 
     before = graph_counter.launches
     for _ in range(20):
@@ -208,7 +208,7 @@ def test_a_failed_capture_warns_and_falls_back_to_the_launch_list(graph_counter,
     with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="not while capturing"):
         patch.setattr(graphs.Graphs, "_actions", lambda *args: [refuse] * 4)
         if x.device == "cpu":
-            patch.setattr(x.device._engine.backend, "capture", lambda queue, *work: refuse(queue))
+            patch.setattr(x.device._engine.backend.graph_maker, "capture", lambda queue, *work: refuse(queue))
         for _ in range(20):
             assert_array_equal(broken(x), chain(x))
     healthy = fs.jit(chain)

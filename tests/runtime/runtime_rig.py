@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+import fusile as fs
 from fusile import _dtypes as dt
 from fusile import _runtime as rt
 from fusile._backends.cpu.backend import CpuBackend, CpuQueue
@@ -197,7 +198,7 @@ class MockGpu(CpuBackend):
     faulted = False
 
     def __init__(self):
-        limits = rt.device("cpu")._engine.limits
+        limits = fs.device("cpu")._engine.limits
         super().__init__(limits.cores, limits.memory_bytes)
 
     def new_queue(self):
@@ -210,7 +211,7 @@ def mock_rig():
 
 @cache
 def rig_for(device):
-    return Rig(rt.device(device)._engine).warm()
+    return Rig(fs.device(device)._engine).warm()
 
 
 def until(condition):

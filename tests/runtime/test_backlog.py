@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from runtime_rig import PATIENCE, add_kernel, novel_kernel, until
 
+import fusile as fs
 from fusile import _runtime as rt
 from fusile._runtime import backlog, memory, programs
 from fusile._runtime.protocol import Routine
@@ -155,7 +156,7 @@ def test_ctrl_c_while_the_caller_drains_the_backlog_loses_nothing_in_silence(moc
 
 def test_copies_that_cannot_be_pinned_return_too(rig, monkeypatch):
     monkeypatch.setattr(memory, "LARGEST_STAGED", 0)
-    rt.reclaim()
+    fs.reclaim()
     host = np.arange(1 << 20, dtype=np.int32)
 
     async def main():

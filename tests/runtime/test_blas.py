@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from runtime_rig import finish_script, start_script
 
+import fusile as fs
 from fusile import _dtypes as dt
 from fusile import _runtime as rt
 from fusile._backends.cpu import blas
@@ -65,7 +66,7 @@ def test_the_cpu_multiplies_with_any_blas_that_numpy_has(monkeypatch):
     monkeypatch.setattr(blas, "native_entry", lambda: None)
     for size in (5, 150):
         a, b = small_integers((2, size, 60), dt.float64), small_integers((1, 60, size), dt.float64)
-        np.testing.assert_array_equal(multiply(rt.device("cpu")._engine, a, b, (True, False)), a @ b)
+        np.testing.assert_array_equal(multiply(fs.device("cpu")._engine, a, b, (True, False)), a @ b)
 
 
 def test_numpys_own_blas_threads_are_left_as_they_were():
@@ -73,7 +74,7 @@ def test_numpys_own_blas_threads_are_left_as_they_were():
     a = small_integers((1, 300, 300), dt.float32)
     with threadpoolctl.threadpool_limits(3):
         before = threadpoolctl.threadpool_info()
-        multiply(rt.device("cpu")._engine, a, a)
+        multiply(fs.device("cpu")._engine, a, a)
         assert threadpoolctl.threadpool_info() == before
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from runtime_rig import in_thread, run_script
 
-from fusile import _runtime as rt
+import fusile as fs
 from fusile._errors import DeviceError
 
 
@@ -25,37 +25,37 @@ def icd_text(device):
 
 
 def test_a_name_serves_as_its_device(device):
-    assert rt.device() is rt.device(device.name) is rt.device(device) is device
-    assert rt.device(device.name.partition(":")[0]) is device
+    assert fs.device() is fs.device(device.name) is fs.device(device) is device
+    assert fs.device(device.name.partition(":")[0]) is device
     assert device == device.name == str(device) and {device.name: 1}[device] == 1
     assert pickle.loads(pickle.dumps(device)) is device
-    assert rt.devices().count(device) == 1
+    assert fs.devices().count(device) == 1
 
 
 def test_the_default_device_is_inherited_by_tasks_and_not_by_threads(device):
     async def ask():
-        return rt.device()
+        return fs.device()
 
-    elsewhere = in_thread(rt.device)
+    elsewhere = in_thread(fs.device)
     assert asyncio.run(ask()) is device
-    with rt.default_device("cpu"):
-        assert rt.device() == "cpu" and in_thread(rt.device) is elsewhere
-    assert rt.device() is device
+    with fs.default_device("cpu"):
+        assert fs.device() == "cpu" and in_thread(fs.device) is elsewhere
+    assert fs.device() is device
 
 
 @pytest.mark.parametrize("name", ["cuda:99", "opencl:99", "cpu:1", "tpu", "cuda:", "cuda:-1", ""])
 def test_a_missing_device_says_what_was_found(name):
     with pytest.raises(DeviceError, match=rf'(?s)"{name}".*Found: .*cpu'):
-        rt.device(name)
+        fs.device(name)
 
 
 def test_a_device_is_not_a_number():
     with pytest.raises(TypeError, match="cuda:0"):
-        rt.device(0)
+        fs.device(0)
 
 
 def test_the_environment_chooses_the_default_and_the_threads():
-    code = "print(rt.device(), rt.device()._engine.limits.cores)"
+    code = "print(fs.device(), fs.device()._engine.limits.cores)"
     assert run_script(code, FUSILE_DEVICE="cpu", FUSILE_NUM_THREADS=3) == "cpu 3"
     with pytest.raises(AssertionError, match="FUSILE_NUM_THREADS is 'many'"):
         run_script(code, FUSILE_DEVICE="cpu", FUSILE_NUM_THREADS="many")
@@ -68,10 +68,10 @@ def test_with_no_gpu_driver_the_error_says_what_to_install(tmp_path):
         os.environ.pop("OCL_ICD_FILENAMES", None)
         for name in ("cuda", "opencl"):
             try:
-                rt.device(name)
+                fs.device(name)
             except RuntimeError as error:
                 print(str(error).splitlines()[0])
-        print(rt.device(), rt.devices())
+        print(fs.device(), fs.devices())
     """
     environment = {"OCL_ICD_VENDORS": tmp_path, "CUDA_VISIBLE_DEVICES": "", "FUSILE_DEVICE": ""}
     *errors, rest = run_script(code, **environment).splitlines()
@@ -87,8 +87,8 @@ def test_broken_and_repeated_platforms_are_skipped(icd_text, tmp_path):
     entries = ["libmissing.so", "libm.so.6", "", *icd_text, *icd_text]
     for number, text in enumerate(entries):
         (tmp_path / f"{number}.icd").write_text(text)
-    code = "rig = rig_for('opencl'); print(rig.read(rig.full(5)), rt.devices())"
-    assert run_script(code, OCL_ICD_VENDORS=tmp_path) == f"5 {rt.devices()}"
+    code = "rig = rig_for('opencl'); print(rig.read(rig.full(5)), fs.devices())"
+    assert run_script(code, OCL_ICD_VENDORS=tmp_path) == f"5 {fs.devices()}"
 
 
 def test_a_platform_that_fails_when_asked_is_skipped(icd_text):
@@ -101,7 +101,7 @@ def test_a_platform_that_fails_when_asked_is_skipped(icd_text):
 
         good = cl.get_platforms()
         cl.get_platforms = lambda: [Broken(), *good]
-        print(rt.device("opencl"))
+        print(fs.device("opencl"))
     """
     assert run_script(code) == "opencl:0"
 
@@ -119,7 +119,7 @@ def test_info_runs_a_kernel_on_the_device(device):
 def test_info_accounts_for_every_device_and_back_end():
     report = info().stdout
     # A device that the suite does not run on may be broken, and the report then says so.
-    assert report.count("test kernel: ok") + report.count("FAILED") == len(rt.devices()), info()
+    assert report.count("test kernel: ok") + report.count("FAILED") == len(fs.devices()), info()
     assert info().returncode == ("FAILED" in report), info()
     for kind in ("cuda", "opencl"):
-        assert (f"{kind}: not available" in report) != (f"{kind}:0" in rt.devices())
+        assert (f"{kind}: not available" in report) != (f"{kind}:0" in fs.devices())

@@ -37,10 +37,10 @@ def test_a_gpu_that_is_too_old_for_the_compiler_is_passed_over(monkeypatch):
 def test_the_others_keep_their_numbers_beside_a_gpu_that_is_too_old():
     code = """
         import fusile as fs
-        from fusile._runtime import discovery
-        from fusile._runtime.protocol import Description
+        from fusile._backends import discovery
+        from fusile._runtime.protocol import DeviceInfo
 
-        cards = [Description("old", True, "it is too old"), Description("new", True)]
+        cards = [DeviceInfo("old", True, "it is too old"), DeviceInfo("new", True)]
         discovery.findings.update(cuda=discovery.Finding(cards), opencl=discovery.Finding([]))
         print(fs.device(), *fs.devices())
         try:

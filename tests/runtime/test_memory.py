@@ -22,7 +22,7 @@ MIB = 1 << 20
 def small(rig, monkeypatch):
     """The engine, with room for 10 MiB more."""
     gc.collect()
-    rt.reclaim()
+    fs.reclaim()
     monkeypatch.setattr(rig.engine.allocator, "capacity", rig.engine.used + 10 * MIB)
     return rig.engine
 
@@ -34,18 +34,18 @@ def test_size_classes_waste_at_most_an_eighth():
 
 
 def test_freed_memory_is_cached_reused_and_reclaimed(small):
-    start = rt.memory_stats()
+    start = fs.memory_stats()
     assert (start.cached, start.peak) == (0, start.used)
     memory = small.allocate(MIB)
     address = memory.address
-    assert rt.memory_stats().used == start.used + MIB
+    assert fs.memory_stats().used == start.used + MIB
     del memory
-    stats = rt.memory_stats(small.device.name)
+    stats = fs.memory_stats(small.device.name)
     assert (stats.used, stats.cached, stats.peak) == (start.used, MIB, start.used + MIB)
-    assert rt.memory_stats(reset_peak=True) == stats and rt.memory_stats().peak == start.used
+    assert fs.memory_stats(reset_peak=True) == stats and fs.memory_stats().peak == start.used
     assert small.allocate(MIB - 100).address == address
-    rt.reclaim()
-    assert rt.memory_stats() == start
+    fs.reclaim()
+    assert fs.memory_stats() == start
 
 
 def test_a_wait_releases_what_is_cached_above_the_threshold(small, monkeypatch):

@@ -28,7 +28,7 @@ IN_CHILD = """
 
 def test_listing_devices_does_not_spoil_a_fork(device):
     code = f"""{IN_CHILD}
-        assert {device.name!r} in rt.devices()
+        assert {device.name!r} in fs.devices()
         in_child({device.name!r})
     """
     assert run_script(code) == "2"

@@ -26,10 +26,10 @@ def run(request):
 def no_watchdog(monkeypatch):
     """It would hide a completion that native code failed to report."""
     monkeypatch.setattr(waiting, "WATCHDOG_SECONDS", 10 * PATIENCE)
-    monkeypatch.setattr(waiting._Board, "poll_all", lambda board: None)
+    monkeypatch.setattr(waiting._Callbacks, "poll_all", lambda board: None)
     yield
     monkeypatch.undo()
-    if board := waiting._ThreadBoard.instance:
+    if board := waiting._ThreadCallbacks.instance:
         board.mailbox.post(2**63)  # so that its sleep ends
 
 

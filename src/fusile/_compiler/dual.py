@@ -1,7 +1,7 @@
-"""Forward mode inside a kernel: a program rewritten on dual numbers.
+"""Forward mode inside a kernel: a typed function rewritten on dual numbers.
 
 Each floating cell gains a partial for each seed that it can depend on, and control flow is left as it is, so
-branches and run-time loops differentiate with no tape. The result is a program like any other, and
+branches and run-time loops differentiate with no tape. The result is a typed function like any other, and
 rewriting it again gives second derivatives.
 """
 
@@ -15,32 +15,34 @@ from typing import Any, TypeAlias
 from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._compiler.op import OPS, Slope
-from fusile._compiler.program import (
+from fusile._compiler.scalar import Scalar
+from fusile._compiler.typed_function import (
     Apply,
     Assign,
     Branch,
     Cell,
     Effect,
-    Program,
+    Instruction,
     Scope,
-    Step,
     Term,
+    TypedFunction,
     prune,
     walk,
 )
-from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType, Number
 
 #: The position of an input, and the direction in which it moves: 1, or 1j for an imaginary part.
 Seed: TypeAlias = tuple[int, Number]
 
 
-def differentiate(program: Program, seeds: Sequence[Seed]) -> tuple[Program, list[tuple[int, Seed]]]:
-    """A program with the same inputs that gives the partials of `program`'s outputs.
+def differentiate(
+    program: TypedFunction, seeds: Sequence[Seed]
+) -> tuple[TypedFunction, list[tuple[int, Seed]]]:
+    """A typed function with the same inputs that gives the partials of `program`'s outputs.
 
     The list has the position of the output, and the seed, for each of them. Those left out are zero.
     """
-    recorder = _Recorder()
+    recorder = _SlopeOps()
     partials: dict[Seed, dict[Term, Cell]] = {}
     for seed in seeds:
         source = program.inputs[seed[0]]
@@ -55,10 +57,10 @@ def differentiate(program: Program, seeds: Sequence[Seed]) -> tuple[Program, lis
     ]
     outputs = [partials[seed][program.outputs[i]] for i, seed in found]
     prune(steps, outputs)
-    return Program(f"d_{program.name}", program.inputs, steps, outputs), found
+    return TypedFunction(f"d_{program.name}", program.inputs, steps, outputs), found
 
 
-def _reach(program: Program, source: Cell) -> set[Cell]:
+def _reach(program: TypedFunction, source: Cell) -> set[Cell]:
     """The cells whose values can change smoothly with `source`."""
     readers: dict[Term, list[Cell]] = {}
     for step in walk(program.steps):
@@ -74,8 +76,8 @@ def _reach(program: Program, source: Cell) -> set[Cell]:
     return reached
 
 
-def _rewrite(steps: Sequence[Step], directions: Sequence[dict[Term, Cell]]) -> list[Step]:
-    xp = _Recorder()
+def _rewrite(steps: Sequence[Instruction], directions: Sequence[dict[Term, Cell]]) -> list[Instruction]:
+    xp = _SlopeOps()
     for step in steps:
         if isinstance(step, Branch):
             step = replace(step, otherwise=_rewrite(step.otherwise, directions))
@@ -91,7 +93,7 @@ def _rewrite(steps: Sequence[Step], directions: Sequence[dict[Term, Cell]]) -> l
     return xp.steps
 
 
-def _tangent(xp: _Recorder, step: Apply | Assign, partials: dict[Term, Cell]) -> Term:
+def _tangent(xp: _SlopeOps, step: Apply | Assign, partials: dict[Term, Cell]) -> Term:
     if isinstance(step, Assign):
         return partials.get(step.operands[0], 0)
     values = dict(zip("xyz", map(xp.wrap, step.operands), strict=False), out=xp.wrap(step.target))
@@ -103,7 +105,7 @@ def _tangent(xp: _Recorder, step: Apply | Assign, partials: dict[Term, Cell]) ->
     return sum(terms[1:], terms[0]).term
 
 
-def _push(xp: _Recorder, step: Apply, slope: Slope, tangent: _Value, values: dict[str, Any]) -> _Value:
+def _push(xp: _SlopeOps, step: Apply, slope: Slope, tangent: _Value, values: dict[str, Any]) -> _Value:
     if step.typed.op is ops.sign and tangent.dtype.kind == "c":
         # The one map that is not its own transpose, but the conjugate of it.
         return xp.conj(slope.times(xp, xp.conj(tangent), values))
@@ -120,11 +122,11 @@ class _Value(Scalar):
         self.term = cell
 
 
-class _Recorder:
+class _SlopeOps:
     """The op namespace that slopes are written against, making steps."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Instruction] = []
         #: What has been computed for the current step, so that its partials share the work on its slopes.
         self.known: dict[tuple[Any, ...], _Value] = {}
 

@@ -29,7 +29,7 @@ _NUMBERS = (int, float, complex)
 
 
 @dataclass(frozen=True, slots=True)
-class Primitive:
+class IrCode:
     """The code of an op that is one of the IR's primitives."""
 
     name: str
@@ -154,7 +154,7 @@ class Op:
             dtypes = self._typing(self, types)
             code, output = self.code.get(dt.kind(dtypes[-2])), dtypes[-1]
             is_plain = set(dtypes) == {output} and output not in dt.HALVES
-            primitive = code.name if is_plain and isinstance(code, Primitive) else None
+            primitive = code.name if is_plain and isinstance(code, IrCode) else None
             typed = self._typed.setdefault(dtypes, Typed(self, dtypes[:-1], output, primitive))
             self.resolved[types] = typed
         return typed

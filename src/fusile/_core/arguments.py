@@ -11,10 +11,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.exceptions import AxisError
 
-from fusile import _runtime
+from fusile._backends import device_table
+from fusile._backends.device_table import Device
 from fusile._core.array import Array
 from fusile._fusion.layout import Shape
-from fusile._runtime import Device, Engine
+from fusile._runtime import Engine
 
 Axes: TypeAlias = int | Sequence[int] | None
 DeviceLike: TypeAlias = Device | str | None
@@ -27,7 +28,7 @@ MOST_ELEMENTS = 1 << 62
 
 
 def engine_of(device: DeviceLike) -> Engine:
-    return _runtime.device(device)._engine
+    return device_table.device(device)._engine
 
 
 def is_operand(value: Any) -> bool:

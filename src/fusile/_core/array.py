@@ -11,10 +11,10 @@ import enum
 import math
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from fusile._backends.device_table import Device
 from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Shape
 from fusile._native import Handle, own, window
-from fusile._runtime import Device
 
 if TYPE_CHECKING:  # for type checkers and editors, which cannot follow `attach`
     from fusile._interop.protocols import Protocols

@@ -10,7 +10,7 @@ from fusile._fusion import boundary, evaluation, graph, operations, plan
 from fusile._fusion.operations import Special
 
 
-class State:
+class NativeState:
     """`_native/graph/warm.h` lists the same names."""
 
     # The graph
@@ -34,4 +34,4 @@ class State:
     pulls_of, pull_with_arrays = slopes.pulls_of, slopes.pull_with_arrays
 
 
-_native.connect(State)
+_native.connect(NativeState)

@@ -6,7 +6,8 @@ import enum
 from typing import Any, NamedTuple
 
 from fusile import _dtypes as dt
-from fusile import _native, _runtime
+from fusile import _native
+from fusile._backends import device_table
 from fusile._core import arguments, host_data, taping
 from fusile._core.arguments import DeviceLike
 from fusile._core.array import Array
@@ -56,7 +57,7 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     """
     host_data.refuse_mask("from_dlpack", x)
     found = x[...] if type(x) is Array else _borrow(x, may_copy=copy is not False)
-    if device is not None and _runtime.device(device) is not found.device:
+    if device is not None and device_table.device(device) is not found.device:
         if copy is False:
             raise BufferError(f"from_dlpack: going from {found.device} to {device} needs a copy")
         return move(found, arguments.engine_of(device))

@@ -20,7 +20,7 @@ from fusile._fusion import schedules
 from fusile._fusion.flat import Entry
 from fusile._fusion.nest import Nest
 from fusile._fusion.operations import Procedure, Reduction, Sibling, Special, check_of
-from fusile._fusion.tracer import Context, Cut, Traced, is_fold, trace
+from fusile._fusion.tracer import Cut, GraphFacts, Traced, is_fold, trace
 from fusile._runtime import Limits
 
 #: Compile time and register pressure grow faster than the gain beyond these.
@@ -73,7 +73,7 @@ class Unit(NamedTuple):
 
 
 def partition(
-    entries: Sequence[Entry], wanted: Set[Entry], context: Context, limits: Limits
+    entries: Sequence[Entry], wanted: Set[Entry], context: GraphFacts, limits: Limits
 ) -> tuple[list[Unit], set[Entry]]:
     """The units in the order in which they run, and the nodes whose memory outlives the plan."""
     results = {*wanted, *(e for e in entries if isinstance(e.op, Reduction) and not is_fold(e))}
@@ -130,7 +130,7 @@ def _crossing(limits: Limits, early: Group, late: Group) -> frozenset[Entry] | N
 
 class _Partitioner:
     def __init__(
-        self, entries: Sequence[Entry], stored: set[Entry], context: Context, limits: Limits
+        self, entries: Sequence[Entry], stored: set[Entry], context: GraphFacts, limits: Limits
     ) -> None:
         self.entries = sorted(entries, key=lambda entry: entry.rank)
         self.stored = stored

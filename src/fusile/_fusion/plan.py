@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from fusile._fusion.emitter import Patch, Template
 from fusile._fusion.flat import Entry, parse
 from fusile._fusion.nest import Kind
-from fusile._fusion.operations import Place, Procedure, Sibling, Special, check_of
+from fusile._fusion.operations import OperandWindow, Procedure, Sibling, Special, check_of
 from fusile._fusion.partition import Results, partition
-from fusile._fusion.schedules import Launch, schedule
+from fusile._fusion.schedules import Schedule, schedule
 from fusile._fusion.spec import Spec
-from fusile._fusion.tracer import Context
+from fusile._fusion.tracer import GraphFacts
 from fusile._native import Flat
 from fusile._runtime import Engine, Program
 
@@ -27,7 +27,7 @@ MOST_PLANS = 4096
 
 
 class Writing(NamedTuple):
-    """The plan's first root changes memory. The tuples name items of the graph, as `Context` describes."""
+    """The plan's first root changes memory. The tuples name items of the graph, as `GraphFacts` describes."""
 
     whole: bool = False
     aligned: tuple[int, ...] = ()
@@ -60,7 +60,9 @@ class ProcedureStep:
 
     def __call__(self, memories: list[Any], values: list[Any]) -> None:
         places = [
-            Place(memories[slot], layout if value is None else (*layout[:2], layout[2] + values[value]))
+            OperandWindow(
+                memories[slot], layout if value is None else (*layout[:2], layout[2] + values[value])
+            )
             for slot, layout, value in self._operands
         ]
         launch, params = self._procedure
@@ -102,7 +104,7 @@ def _make_plan(key: Sequence[Any], writing: Writing | None) -> Plan:
     root = entries[0]
     effect = root if writing and root.op is not Special.WRITE else None
     _, aligned, apart = writing or Writing()
-    context = Context(set(), {}, effect, set(aligned), set(apart))
+    context = GraphFacts(set(), {}, effect, set(aligned), set(apart))
     units, results = partition(entries, wanted, context, engine.limits)
     if writing:
         results.discard(root)
@@ -136,7 +138,7 @@ def _make_plan(key: Sequence[Any], writing: Writing | None) -> Plan:
 
 
 def _kernel_step(
-    engine: Engine, launch: Launch, unallocated: dict[int, int], replaced: int | None
+    engine: Engine, launch: Schedule, unallocated: dict[int, int], replaced: int | None
 ) -> KernelStep:
     """It allocates the slots that it is the first to use. It overwrites those whole, and `replaced` too."""
     key = (engine, launch.build, launch.options, launch.spec)

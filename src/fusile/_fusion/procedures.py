@@ -8,7 +8,7 @@ from fusile._dtypes import DType
 from fusile._fusion.evaluation import origin, pending
 from fusile._fusion.graph import Node, Value, lock
 from fusile._fusion.layout import Shape, is_contiguous
-from fusile._fusion.operations import Place, Procedure, Sibling, cast
+from fusile._fusion.operations import OperandWindow, Procedure, Sibling, cast
 from fusile._runtime import Engine, Memory
 
 
@@ -48,7 +48,7 @@ def _dense(value: Value) -> Node:
 
 
 def launch_algorithm(
-    engine: Engine, source: Place, algorithm: Callable[..., Memory], *params: Hashable
+    engine: Engine, source: OperandWindow, algorithm: Callable[..., Memory], *params: Hashable
 ) -> list[Memory]:
     """The `launch` of a function from one dense operand's memory to that of one result."""
     return [algorithm(source.memory, *params)]

@@ -38,13 +38,13 @@ class Cut(Exception):
         self.entry = entry
 
 
-class Walk(NamedTuple):
+class AxisWalk(NamedTuple):
     steps: Shape  #: with no zeros at the end, since folds add dimensions as they are met
     start: int = 0
 
 
 @dataclass
-class Context:
+class GraphFacts:
     """What the tracer needs to know of the whole graph."""
 
     stored: Set[Entry]  #: pending nodes that get memory of their own
@@ -60,7 +60,7 @@ class Traced(NamedTuple):
     inlined: list[Entry]
 
 
-def trace(members: Sequence[Entry], columnar: Set[Entry], context: Context) -> Traced:
+def trace(members: Sequence[Entry], columnar: Set[Entry], context: GraphFacts) -> Traced:
     """Raises `Cut` if the members cannot share a kernel as things stand.
 
     The `columnar` ones have an element for each column of the others' rows.
@@ -95,8 +95,8 @@ def _domain(members: Sequence[Entry]) -> list[tuple[int, bool]]:
 class _Request(NamedTuple):
     """How one node is computed along one walk."""
 
-    operands: list[tuple[Entry, Walk]]
-    position: Walk | None = None  #: within a reduction
+    operands: list[tuple[Entry, AxisWalk]]
+    position: AxisWalk | None = None  #: within a reduction
     folds: tuple[int, ...] | None = None  #: None for a reduction over the nest's own dimensions
 
 
@@ -105,7 +105,7 @@ class _Tracer:
         self,
         members: Sequence[Entry],
         columnar: Set[Entry],
-        context: Context,
+        context: GraphFacts,
         dims: Sequence[tuple[int, bool]],
     ) -> None:
         self.members = members
@@ -117,12 +117,12 @@ class _Tracer:
         self.reduced = [dim for dim, (_, reduced) in enumerate(dims) if reduced]
         self.full = self._dense(range(self.rank))
         self.row = self._dense(self.kept)
-        self.requests: dict[Entry, dict[Walk, _Request]] = {}
+        self.requests: dict[Entry, dict[AxisWalk, _Request]] = {}
         self.terms: dict[Term, int] = {}
         self.accesses: dict[Access, int] = {}
         self.constants: dict[int, int] = {}
         self.reads: set[Entry] = set()
-        self.written: tuple[Entry, Walk] | None = None
+        self.written: tuple[Entry, AxisWalk] | None = None
 
     def run(self) -> Traced:
         own = {member: self._own_walk(member) for member in self.members}
@@ -133,7 +133,7 @@ class _Tracer:
         wide = max(words, self._size(range(self.rank))) > NARROW_LIMIT
         self.index_type = dt.int64 if wide else dt.int32
 
-        made: dict[tuple[Entry, Walk], int] = {}
+        made: dict[tuple[Entry, AxisWalk], int] = {}
         for entry in reversed(entries):
             for walk, request in self.requests[entry].items():
                 made[entry, walk] = self._term(entry, walk, request, made)
@@ -156,7 +156,7 @@ class _Tracer:
 
     # From consumers to producers
 
-    def _own_walk(self, member: Entry) -> Walk:
+    def _own_walk(self, member: Entry) -> AxisWalk:
         size = math.prod(member.shape)
         if member in self.columnar:
             if size == self._size(self.reduced):
@@ -167,7 +167,7 @@ class _Tracer:
             return self.full
         raise Cut(member)
 
-    def _send_walks(self, own: dict[Entry, Walk]) -> None:
+    def _send_walks(self, own: dict[Entry, AxisWalk]) -> None:
         wanted = {member: {walk: None} for member, walk in own.items()}
         queue = sorted((-member.rank, member) for member in own)
         while queue:
@@ -188,7 +188,7 @@ class _Tracer:
                         heapq.heappush(queue, (-source.rank, source))
                     wanted.setdefault(source, {})[walk] = None
 
-    def _better_stored(self, entry: Entry, walks: Sequence[Walk]) -> bool:
+    def _better_stored(self, entry: Entry, walks: Sequence[AxisWalk]) -> bool:
         size, cost = math.prod(entry.shape), self.context.costs[entry]
         work = 0
         for walk in walks:
@@ -203,7 +203,7 @@ class _Tracer:
         least = COSTLY // 2 if work >= 64 * size else COSTLY  # storing so few elements is nearly free
         return work >= 2 * size and cost >= least and (work - size) * cost > RECOMPUTE_LIMIT
 
-    def _request(self, entry: Entry, walk: Walk, is_member: bool) -> _Request:
+    def _request(self, entry: Entry, walk: AxisWalk, is_member: bool) -> _Request:
         if isinstance(entry.op, Reduction):
             return self._reduction(entry, walk, is_member)
         operands = [(arg, self._operand(entry, walk, entry.shape, arg)) for arg in entry.args]
@@ -211,7 +211,7 @@ class _Tracer:
             self.written = operands.pop(0)
         return _Request(operands)
 
-    def _reduction(self, entry: Entry, walk: Walk, is_member: bool) -> _Request:
+    def _reduction(self, entry: Entry, walk: AxisWalk, is_member: bool) -> _Request:
         (arg,), axes = entry.args, entry.op.axes
         shape = arg.shape
         kept = [axis for axis in range(len(shape)) if axis not in axes]
@@ -234,14 +234,14 @@ class _Tracer:
         dims = range(first, len(self.extents))
         return _Request([(arg, inner)], self._dense(dims), tuple(dim - self.rank for dim in dims))
 
-    def _operand(self, entry: Entry, walk: Walk, shape: Shape, arg: Entry) -> Walk:
+    def _operand(self, entry: Entry, walk: AxisWalk, shape: Shape, arg: Entry) -> AxisWalk:
         """The walk over the source of `arg` that goes with a walk over `shape`, to which it broadcasts."""
         if arg.shape == shape and arg.op is not Special.VIEW:
             return walk
         steps, start = self._through(entry, walk, shape, broadcast_strides(arg.shape, arg.strides, shape))
-        return Walk(steps, start + arg.offset)
+        return AxisWalk(steps, start + arg.offset)
 
-    def _through(self, entry: Entry, walk: Walk, shape: Shape, strides: Shape) -> Walk:
+    def _through(self, entry: Entry, walk: AxisWalk, shape: Shape, strides: Shape) -> AxisWalk:
         try:
             return _walk(*compose(self.extents, walk.steps, walk.start, shape, strides))
         except Misfit as misfit:
@@ -251,7 +251,9 @@ class _Tracer:
 
     # From producers to consumers
 
-    def _term(self, entry: Entry, walk: Walk, request: _Request, made: dict[tuple[Entry, Walk], int]) -> int:
+    def _term(
+        self, entry: Entry, walk: AxisWalk, request: _Request, made: dict[tuple[Entry, AxisWalk], int]
+    ) -> int:
         args = tuple(
             made[arg.source, along] if arg.source in self.requests else self._leaf(arg, along)
             for arg, along in request.operands
@@ -272,7 +274,7 @@ class _Tracer:
         result = self._add(Kind.PART, self.index_type if reducer.indexed else dtype, len(state) - 1, (whole,))
         return self._cast(result, entry.dtype)
 
-    def _leaf(self, arg: Entry, walk: Walk) -> int:
+    def _leaf(self, arg: Entry, walk: AxisWalk) -> int:
         if arg.op is Special.CONSTANT:
             assert arg.value is not None
             return self._add(
@@ -284,13 +286,13 @@ class _Tracer:
             Kind.TABLE if arg.op is Special.TABLE else Kind.LOAD, arg.dtype, self._access(arg, walk)
         )
 
-    def _races_with_the_write(self, arg: Entry, walk: Walk) -> bool:
+    def _races_with_the_write(self, arg: Entry, walk: AxisWalk) -> bool:
         """One item may read what another writes, unless each reads just the element that it writes."""
         if not self.written or arg.source is not self.written[0].source or arg.number in self.context.apart:
             return False
         return arg.op is Special.TABLE or arg.number not in self.context.aligned or walk != self.written[1]
 
-    def _destination(self, member: Entry, walk: Walk) -> int | None:
+    def _destination(self, member: Entry, walk: AxisWalk) -> int | None:
         if member is self.context.effect:
             return None
         return (
@@ -299,11 +301,11 @@ class _Tracer:
             else self._access(member, walk)
         )
 
-    def _access(self, arg: Entry, walk: Walk) -> int:
+    def _access(self, arg: Entry, walk: AxisWalk) -> int:
         access = Access(arg.source.number, arg.dtype, walk.steps, walk.start, arg.value)
         return self.accesses.setdefault(access, len(self.accesses))
 
-    def _index(self, walk: Walk) -> int:
+    def _index(self, walk: AxisWalk) -> int:
         access = Access(None, self.index_type, walk.steps, walk.start)
         return self._add(Kind.INDEX, self.index_type, self.accesses.setdefault(access, len(self.accesses)))
 
@@ -316,7 +318,7 @@ class _Tracer:
     def _size(self, dims: Sequence[int] | Set[int]) -> int:
         return math.prod([self.extents[dim] for dim in dims])
 
-    def _dense(self, dims: Sequence[int]) -> Walk:
+    def _dense(self, dims: Sequence[int]) -> AxisWalk:
         return _walk(_dense_over(self.extents, dims))
 
 
@@ -326,7 +328,7 @@ def _dense_over(shape: Sequence[int], axes: Sequence[int]) -> Shape:
     return tuple(dense.get(axis, 0) for axis in range(len(shape)))
 
 
-def _walk(steps: Shape, start: int = 0) -> Walk:
+def _walk(steps: Shape, start: int = 0) -> AxisWalk:
     while steps and not steps[-1]:
         steps = steps[:-1]
-    return Walk(steps, start)
+    return AxisWalk(steps, start)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 import fusile
-from fusile import _missing, _runtime, tree
+from fusile import _missing, tree
+from fusile._backends import device_table
 from fusile._core import transfer
 from fusile._core.array import Array
 from fusile._interop import dask_chunks
@@ -44,7 +45,7 @@ def call_function(
     ours = _counterpart([*modules, name])
     if kwargs:
         args, kwargs = _respelled(function, ours, args, kwargs)
-    with _runtime.default_device(x.device):  # for like=x
+    with device_table.default_device(x.device):  # for like=x
         return _call(ours, args, kwargs, writes_first=name in _WRITERS)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile import _runtime
+from fusile._backends import device_table
 from fusile._core import taping, transfer
 from fusile._core.array import SCALARS, Array, Mode
 from fusile._errors import DeviceError
@@ -41,9 +41,9 @@ def unpickle_array(version: int, *fields: Any) -> Array:
         )
     dtype, shape, name, is_scalar, data = fields
     try:
-        device = _runtime.device(name)
+        device = device_table.device(name)
     except DeviceError:
-        device = _runtime.device(None)
+        device = device_table.device(None)
         message = f"an array was pickled on {name}, which this machine lacks, so it goes to {device}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     x = creation.asarray(np.frombuffer(data, _DTYPES[dtype]).reshape(shape), device=device)

@@ -25,7 +25,7 @@ from fusile._compiler.frontend.values import (
     full_span,
 )
 from fusile._compiler.op import Type
-from fusile._compiler.program import Cell, Storage
+from fusile._compiler.typed_function import Cell, Storage
 from fusile._core import taping
 from fusile._core.array import Array
 from fusile._dtypes import DType

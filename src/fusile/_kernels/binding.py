@@ -23,7 +23,7 @@ NARROW = 1 << 30
 Bind: TypeAlias = Callable[..., tuple[list[Array], tuple[Any, ...]] | None]
 
 
-class Layout(NamedTuple):
+class ArrayGuarantees(NamedTuple):
     """What a program may rely on of an array that it indexes."""
 
     ndim: int
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
     unit_stride: bool  #: along the last axis
 
 
-def placement(value: Value) -> tuple[Layout, Shape, int]:
+def placement(value: Value) -> tuple[ArrayGuarantees, Shape, int]:
     """An array's layout, strides and offset."""
     if isinstance(value, Node):
         return _dense(value.shape)
@@ -39,14 +39,14 @@ def placement(value: Value) -> tuple[Layout, Shape, int]:
 
 
 @lru_cache(maxsize=1024)
-def _dense(shape: Shape) -> tuple[Layout, Shape, int]:
+def _dense(shape: Shape) -> tuple[ArrayGuarantees, Shape, int]:
     return _layout(shape, c_strides(shape), shape), c_strides(shape), 0
 
 
 @lru_cache(maxsize=1024)
-def _layout(shape: Shape, strides: Shape, whole: Shape) -> Layout:
+def _layout(shape: Shape, strides: Shape, whole: Shape) -> ArrayGuarantees:
     narrow = max([math.prod(whole), *shape, *map(abs, strides)]) < NARROW
-    return Layout(len(shape), narrow, strides[-1:] == (1,))
+    return ArrayGuarantees(len(shape), narrow, strides[-1:] == (1,))
 
 
 class Binding:

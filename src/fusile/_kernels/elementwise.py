@@ -15,8 +15,8 @@ from fusile import _dtypes as dt
 from fusile._compiler import dual, ops
 from fusile._compiler.builder import Builder
 from fusile._compiler.frontend.translation import narrow_floats, translate
-from fusile._compiler.program import Apply, Cell, Effect, Program, Scope, Storage, walk
 from fusile._compiler.scalar import Scalar
+from fusile._compiler.typed_function import Apply, Cell, Effect, Scope, Storage, TypedFunction, walk
 from fusile._core import taping
 from fusile._core.array import Array, own, owner_of, window
 from fusile._dtypes import DType
@@ -46,11 +46,11 @@ Argument: TypeAlias = Array | Constant | _Whole
 class _Result:
     """The operation of one result's node. Those that end up in one kernel run the program once."""
 
-    program: Program
+    program: TypedFunction
     position: int
     name: str
     cost: int
-    check: Program | None
+    check: TypedFunction | None
 
     def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
         results = builder.once((self.program, *operands), lambda: self.program.emit(builder, operands))
@@ -60,7 +60,7 @@ class _Result:
 class _Map:
     """A program, applied at every position of a shape."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: TypedFunction) -> None:
         self.program = program
         cost = sum(
             step.typed.cost
@@ -175,7 +175,7 @@ class Elementwise(DeviceFunction[_Variant]):
         inputs: list[Cell | Storage] = [*arrays, *numbers.values()]
         return _Variant(
             call.finish(done.assumptions, [passed.variable for passed in arrays.values()], numbers),
-            _Map(Program(self.__name__.strip("<>"), inputs, done.steps, done.outputs)),
+            _Map(TypedFunction(self.__name__.strip("<>"), inputs, done.steps, done.outputs)),
             [(passed, isinstance(receiver, Storage)) for receiver, passed in arrays.items()],
             [cell.dtype for cell in numbers.values()],
             done.structure,

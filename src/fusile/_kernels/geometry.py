@@ -28,30 +28,32 @@ class Form(NamedTuple):
     narrow: bool
 
 
-class Launch(NamedTuple):
+class LaunchRequest(NamedTuple):
     size: Extents
     form: Form
 
 
-class Geometry(NamedTuple):
+class GridChoice(NamedTuple):
     grid: Extents
     group: Extents
     folded: bool  #: the groups are numbered along axis 0 alone, because another axis has too many
 
 
-def launch_of(size: Any, group: Any) -> Launch:
+def launch_of(size: Any, group: Any) -> LaunchRequest:
     try:
         return _cached_launch(size, group)
     except TypeError:  # perhaps only unhashable
         return _launch(size, group)
 
 
-def _launch(size: Any, group: Any) -> Launch:
+def _launch(size: Any, group: Any) -> LaunchRequest:
     sizes = _extents("size", size, 0)
     groups = None if group is None else _extents("group", group, 1)
     if groups and len(groups) > len(sizes):
         raise LaunchError(f"group {group} has more axes than size {size}. Give them the same number.")
-    return Launch(_padded(sizes), Form(len(sizes), _padded(groups) if groups else None, max(sizes) < NARROW))
+    return LaunchRequest(
+        _padded(sizes), Form(len(sizes), _padded(groups) if groups else None, max(sizes) < NARROW)
+    )
 
 
 _cached_launch = lru_cache(maxsize=1024, typed=True)(_launch)
@@ -73,7 +75,7 @@ def _padded(extents: list[int]) -> Extents:
 
 
 @lru_cache(maxsize=1024)
-def geometry_of(launch: Launch, limits: Limits, cooperative: bool) -> Geometry:
+def geometry_of(launch: LaunchRequest, limits: Limits, cooperative: bool) -> GridChoice:
     size, (rank, group, _) = launch
     if group is None:
         group = _chosen_group(size, limits)
@@ -92,7 +94,7 @@ def geometry_of(launch: Launch, limits: Limits, cooperative: bool) -> Geometry:
     if math.prod(counts) > MOST_GROUPS:
         raise LaunchError(f"size {size[:rank]} needs over {MOST_GROUPS} groups. Give each work-item a loop.")
     folded = max(counts[1:]) > MOST_GROUPS_ACROSS
-    return Geometry(_padded([math.prod(counts)] if folded else counts), group, folded)
+    return GridChoice(_padded([math.prod(counts)] if folded else counts), group, folded)
 
 
 def _chosen_group(size: Extents, limits: Limits) -> Extents:

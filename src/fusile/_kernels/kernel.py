@@ -14,11 +14,11 @@ from typing import Any, overload
 from fusile import _dtypes as dt
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder, parameter_type
-from fusile._compiler.frontend.context import Grid
+from fusile._compiler.frontend.context import WorkItemAxes
 from fusile._compiler.frontend.translation import narrow_floats, translate
 from fusile._compiler.frontend.values import Computed, Span, Value
-from fusile._compiler.program import Cell, Program, Storage, Term
 from fusile._compiler.scalar import Scalar
+from fusile._compiler.typed_function import Cell, Storage, Term, TypedFunction
 from fusile._core import arguments, mirrors, taping
 from fusile._core.array import Array, check_writable
 from fusile._dtypes import DType
@@ -30,17 +30,16 @@ from fusile._integers import round_up
 from fusile._kernels.arguments import Call
 from fusile._kernels.binding import NARROW
 from fusile._kernels.function import DeviceFunction
-from fusile._kernels.geometry import CPU_GROUP, Form, Launch, geometry_of, launch_of
+from fusile._kernels.geometry import CPU_GROUP, Form, LaunchRequest, geometry_of, launch_of
 from fusile._native import any_overlap
 from fusile._primitives.write import refresh_mirrors
-from fusile._runtime import Engine
-from fusile._runtime import Program as Executable
+from fusile._runtime import Engine, Program
 
 _POSITIONS = ("global_id", "local_id", "group_id", "group_size")
 
 
 class _Variant:
-    def __init__(self, name: str, call: Call, launch: Launch, bounds_check: bool) -> None:
+    def __init__(self, name: str, call: Call, launch: LaunchRequest, bounds_check: bool) -> None:
         self.name = name
         self.form = form = launch.form
         self.index = dt.int32 if form.narrow else dt.int64
@@ -60,7 +59,7 @@ class _Variant:
         numbers = {spelling: source.cell for spelling, source in call.inputs.items() if source.cell in used}
         narrow_floats(done.steps, (), numbers.values())
         self.numbers = list(numbers.values())
-        self.program = Program(name, [*self.passed, *self.numbers, *self.positions], done.steps, [])
+        self.program = TypedFunction(name, [*self.passed, *self.numbers, *self.positions], done.steps, [])
 
         words = [
             (word, cell.dtype) for text, cell in numbers.items() for word in _words(call, text, cell.dtype)
@@ -68,9 +67,9 @@ class _Variant:
         self.pack = struct.Struct("@" + "".join(parameter_type(dtype).char for _, dtype in words)).pack
         arrays = [passed.variable for passed in self.passed.values()]
         self.bind = call.finish(done.assumptions, arrays, [word for word, _ in words])
-        self.executables: dict[tuple[Engine, bool, bool], Executable] = {}
+        self.executables: dict[tuple[Engine, bool, bool], Program] = {}
 
-    def _grid(self, call: Call, launch: Launch) -> Grid:
+    def _grid(self, call: Call, launch: LaunchRequest) -> WorkItemAxes:
         rank, group, narrow = launch.form
         values: dict[str, list[Value]] = {kind: [int(kind == "group_size")] * 3 for kind in _POSITIONS}
         for axis in range(rank):
@@ -89,9 +88,9 @@ class _Variant:
                 )
             if group:
                 values["group_size"][axis] = width
-        return Grid(rank, group is not None, *[tuple(values[kind]) for kind in _POSITIONS])
+        return WorkItemAxes(rank, group is not None, *[tuple(values[kind]) for kind in _POSITIONS])
 
-    def build(self, engine: Engine, aliased: bool, folded: bool) -> Executable:
+    def build(self, engine: Engine, aliased: bool, folded: bool) -> Program:
         b = Builder(self.name, index=self.index, group=self.form.group)
         b.kernel.aliased = aliased
         pointers = [b.buffer(storage.dtype, storage.name) for storage in self.passed]
@@ -145,7 +144,7 @@ def _positions(b: Builder, form: Form, sizes: list[Scalar], folded: bool) -> dic
     return dict(zip(_POSITIONS, (indices, items, groups, widths), strict=True))
 
 
-def _covers(launch: Launch, axes: tuple[int, ...], array: Array, node: Node) -> bool:
+def _covers(launch: LaunchRequest, axes: tuple[int, ...], array: Array, node: Node) -> bool:
     """Whether a store by each item at its own position replaces everything in the array's memory."""
     reached = all(launch.size[axis] >= extent for axis, extent in zip(axes, array.shape, strict=True))
     return reached and len(set(axes)) == len(axes) and array.size == math.prod(node.shape)
@@ -165,11 +164,11 @@ class Kernel(DeviceFunction[_Variant]):
         except LaunchError as error:
             raise self._at_caller(error).with_traceback(None) from None
 
-    def _compile(self, args: tuple[Any, ...], keywords: dict[str, Any], launch: Launch) -> _Variant:
+    def _compile(self, args: tuple[Any, ...], keywords: dict[str, Any], launch: LaunchRequest) -> _Variant:
         call = Call(self._function, args, keywords, broadcasts=False)
         return _Variant(self.__name__.strip("<>"), call, launch, self._bounds_check)
 
-    def _launch(self, variant: _Variant, launch: Launch, arrays: list[Array], scalars: bytes) -> None:
+    def _launch(self, variant: _Variant, launch: LaunchRequest, arrays: list[Array], scalars: bytes) -> None:
         nodes: list[Any] = [value if type(value := x._value) is Node else value.base for x in arrays]
         engine = nodes[0].engine if nodes else arguments.engine_of(None)
         for node in nodes:

@@ -32,7 +32,7 @@ _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _UNNAMED = "".join(chr(0x100 + i) for i in range(64))
 
 
-class _Term(NamedTuple):
+class _Labelled(NamedTuple):
     array: Array
     labels: str
 
@@ -164,7 +164,7 @@ def _extents(subscripts: str, inputs: Sequence[str], arrays: Sequence[Array]) ->
     return extents
 
 
-def _distinct(x: Array, labels: str, extents: dict[str, int]) -> _Term:
+def _distinct(x: Array, labels: str, extents: dict[str, int]) -> _Labelled:
     """A view with one axis for each label: the diagonal of repeated ones, and none for a broadcast one."""
     view = as_view(x._value)
     strides: dict[str, int] = {}
@@ -172,18 +172,18 @@ def _distinct(x: Array, labels: str, extents: dict[str, int]) -> _Term:
         if extent == extents[label]:
             strides[label] = strides.get(label, 0) + stride
     shape = tuple(extents[label] for label in strides)
-    return _Term(window(x, shape, tuple(strides.values()), view.offset), "".join(strides))
+    return _Labelled(window(x, shape, tuple(strides.values()), view.offset), "".join(strides))
 
 
-def _summed(term: _Term, needed: str) -> _Term:
+def _summed(term: _Labelled, needed: str) -> _Labelled:
     x = term.array
     axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
     if axes:
         x = x.any(axes) if x.dtype is dt.bool_ else x.sum(axes, x.dtype)
-    return _Term(x, "".join(label for label in term.labels if label in needed))
+    return _Labelled(x, "".join(label for label in term.labels if label in needed))
 
 
-def _contracted(a: _Term, b: _Term, needed: str, extents: dict[str, int]) -> _Term:
+def _contracted(a: _Labelled, b: _Labelled, needed: str, extents: dict[str, int]) -> _Labelled:
     a, b = _summed(a, needed + b.labels), _summed(b, needed + a.labels)
     batch = "".join(label for label in a.labels if label in b.labels and label in needed)
     inner = "".join(label for label in a.labels if label not in needed)
@@ -192,10 +192,10 @@ def _contracted(a: _Term, b: _Term, needed: str, extents: dict[str, int]) -> _Te
     labels = batch + rows + columns
     if not (inner and rows and columns):  # no matrix product, so it fuses with what makes the operands
         x, y = a.arranged(labels + inner), b.arranged(labels + inner)
-        return _Term(summed_product(x, y, range(len(labels), x.ndim)) if inner else x * y, labels)
+        return _Labelled(summed_product(x, y, range(len(labels), x.ndim)) if inner else x * y, labels)
 
     leading = [extents[label] for label in batch]
     m, k, n = (math.prod(extents[label] for label in group) for group in (rows, inner, columns))
     left = a.arranged(batch + rows + inner).reshape(*leading, m, k)
     right = b.arranged(batch + inner + columns).reshape(*leading, k, n)
-    return _Term((left @ right).reshape([extents[label] for label in labels]), labels)
+    return _Labelled((left @ right).reshape([extents[label] for label in labels]), labels)

@@ -9,7 +9,7 @@ from fusile._core.views import reshaped_view
 from fusile._numpy import creation, views
 
 
-class Flat:
+class FlatIterator:
     """The elements in C order. Reading gives copies, and writing changes the array."""
 
     def __init__(self, array: Array) -> None:
@@ -19,7 +19,7 @@ class Flat:
     def __len__(self) -> int:
         return self.base.size
 
-    def __iter__(self) -> Flat:
+    def __iter__(self) -> FlatIterator:
         return self
 
     def __next__(self) -> Array:

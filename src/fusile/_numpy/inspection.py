@@ -9,7 +9,8 @@ import numpy as np
 from numpy import iterable
 
 from fusile import _dtypes as dt
-from fusile import _runtime
+from fusile._backends import device_table
+from fusile._backends.device_table import Device
 from fusile._core import arguments
 from fusile._core.arguments import Axes, DeviceLike
 from fusile._core.array import SCALARS, Array
@@ -18,7 +19,6 @@ from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Shape, span
 from fusile._numpy import creation
 from fusile._numpy.dtypes import isdtype
-from fusile._runtime import Device
 
 __all__ = [
     "__array_namespace_info__",
@@ -46,15 +46,15 @@ class NamespaceInfo:
 
     def default_device(self) -> Device:
         """Where new arrays go."""
-        return _runtime.device(None)
+        return device_table.device(None)
 
     def devices(self) -> tuple[Device, ...]:
         """Every device that can be used."""
-        return tuple(_runtime.devices())
+        return tuple(device_table.devices())
 
     def default_dtypes(self, *, device: DeviceLike = None) -> dict[str, DType]:
         """The dtypes that Python numbers and indices get, which are the same on every device."""
-        _runtime.device(device)
+        device_table.device(device)
         return {
             "real floating": dt.float64,
             "complex floating": dt.complex128,

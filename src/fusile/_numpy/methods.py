@@ -7,6 +7,7 @@ from typing import Any
 
 import fusile
 from fusile import _dtypes as dt
+from fusile._backends.device_table import Device
 from fusile._compiler import ops
 from fusile._core import arguments
 from fusile._core.arguments import Axes
@@ -31,7 +32,6 @@ from fusile._numpy import (
 )
 from fusile._numpy import casting as casts
 from fusile._primitives.move import move
-from fusile._runtime import Device
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -67,9 +67,9 @@ class Methods:
         reinterpretation.assign_part(ops.imag, self, value)
 
     @property
-    def flat(self: Any) -> flattening.Flat:
+    def flat(self: Any) -> flattening.FlatIterator:
         """The elements in C order, to iterate over, index or assign to."""
-        return flattening.Flat(self)
+        return flattening.FlatIterator(self)
 
     @flat.setter
     def flat(self: Any, value: Any) -> None:

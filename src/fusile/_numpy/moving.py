@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile import _runtime, _trees
+from fusile import _trees
+from fusile._backends import device_table
 from fusile._core import arguments
 from fusile._core.arguments import DeviceLike
 from fusile._core.array import Array
@@ -41,9 +42,9 @@ def to_device(tree_: Any, device: DeviceLike, /, dtype: Any = None) -> Any:
 
 def gpu(tree_: Any, /, dtype: Any = None) -> Any:
     """`to_device` for the GPU. Where there is none it warns once, and uses the default device."""
-    device = _runtime.device(None)
+    device = device_table.device(None)
     if not device._engine.limits.gpu:
-        device = next((found for found in _runtime.devices() if found._description.gpu), device)
+        device = next((found for found in device_table.devices() if found._description.gpu), device)
     if not device._engine.limits.gpu:
         _warn_of_no_gpu()
     return to_device(tree_, device, dtype)
@@ -56,6 +57,6 @@ def cpu(tree_: Any, /, dtype: Any = None) -> Any:
 
 @cache
 def _warn_of_no_gpu() -> None:
-    fallback = _runtime.device(None)
+    fallback = device_table.device(None)
     message = f"fs.gpu: no GPU was found, so arrays go to {fallback}. `python -m fusile info` says why."
     warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -19,7 +19,7 @@ from fusile._runtime import recorder
 
 def unless(wrong: Array, error: type[Exception], message: str, x: Array) -> Array:
     """`x` broadcast against `wrong`. Reading it raises the error if any of `wrong` is true."""
-    return bind(_checked, x, wrong, check=_Check(error, message))
+    return bind(_checked, x, wrong, check=_Raise(error, message))
 
 
 def wait_for_success(results: Sequence[Array]) -> None:
@@ -42,7 +42,7 @@ def has_full_rank(name: str, rank: Array, full: int) -> bool:
 
 
 @dataclass(frozen=True)
-class _Check:
+class _Raise:
     error: type[Exception]
     message: str
     name = "check"
@@ -59,16 +59,16 @@ class _Check:
         return value
 
 
-def _infer(x: Array, wrong: Array, check: _Check) -> Result:
+def _infer(x: Array, wrong: Array, check: _Raise) -> Result:
     return Result(arguments.broadcast("a check", x.shape, wrong.shape), x.dtype)
 
 
-def _lower(result: Result, x: Array, wrong: Array, check: _Check) -> Array:
+def _lower(result: Result, x: Array, wrong: Array, check: _Raise) -> Array:
     node = pending_check(x._value.engine, check, (wrong._value, x._value), x.dtype, result.shape)
     return own(node, x._mode in SCALARS)
 
 
-def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, check: _Check) -> list[Array]:
+def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, check: _Raise) -> list[Array]:
     return [g]
 
 

@@ -8,7 +8,7 @@ from fusile._core import filling, taping
 from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, bind
 from fusile._dtypes import DType
-from fusile._fusion.operations import Place
+from fusile._fusion.operations import OperandWindow
 from fusile._fusion.procedures import procedure
 from fusile._primitives.gather_scatter import update
 from fusile._primitives.selection import Index, select
@@ -40,12 +40,18 @@ def _lower(result: Result, *operands: Array, bins: int) -> Array:
     return own(node)
 
 
-def _launch(engine: Engine, labels: Place, size: int, bins: int, dtype: DType) -> list[Memory]:
+def _launch(engine: Engine, labels: OperandWindow, size: int, bins: int, dtype: DType) -> list[Memory]:
     return [histogram.tallies(labels.memory, dtype, size, bins, None, None)]
 
 
 def _launch_weighted(
-    engine: Engine, labels: Place, weights: Place, size: int, bins: int, dtype: DType, of_weights: DType
+    engine: Engine,
+    labels: OperandWindow,
+    weights: OperandWindow,
+    size: int,
+    bins: int,
+    dtype: DType,
+    of_weights: DType,
 ) -> list[Memory]:
     return [histogram.tallies(labels.memory, dtype, size, bins, weights.memory, of_weights)]
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from fusile import _runtime
+from fusile._backends import device_table
 from fusile._core import access, arguments
 from fusile._core.array import Array, own
 from fusile._dtypes import DType
@@ -62,7 +63,7 @@ def _layout(x: Array, place: access.Place) -> dict[str, Any]:
     return {"shape": x.shape, "dtype": x.dtype, "offset": place.offset * x.itemsize, "strides": strides}
 
 
-def _announce(name: str, device: _runtime.Device) -> None:
+def _announce(name: str, device: device_table.Device) -> None:
     _runtime.implicit_transfer(f"{name} on {device}")
     level, frame = 1, sys._getframe()
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("fusile."):

@@ -17,7 +17,7 @@ from fusile._dtypes import DType
 from fusile._fusion.evaluation import evaluate, locate, origin, pending, through_copies
 from fusile._fusion.graph import Node, Value, View, as_view, base_of, lock
 from fusile._fusion.layout import Layout, Shape, broadcast_strides, c_strides
-from fusile._fusion.operations import DOT, FOLD_LIMIT, Place, Procedure, Reduction, cast
+from fusile._fusion.operations import DOT, FOLD_LIMIT, OperandWindow, Procedure, Reduction, cast
 from fusile._fusion.procedures import procedure
 from fusile._runtime import Engine, Gemm, Matrix, Memory
 from fusile._runtime.engine import tf32_is_allowed
@@ -98,7 +98,9 @@ def _as_gemm(a: Value, b: Value, shape: Shape) -> Node:
     return procedure(_multiply, operands, [(shape, a.dtype)], *params, dense=False)[0]
 
 
-def _multiply(engine: Engine, a: Place, b: Place, dtype: DType, shape: Shape, tf32: bool) -> list[Memory]:
+def _multiply(
+    engine: Engine, a: OperandWindow, b: OperandWindow, dtype: DType, shape: Shape, tf32: bool
+) -> list[Memory]:
     out, whole = engine.allocate(math.prod(shape) * dtype.itemsize), True
     for gemm, routine in _routines(engine, dtype, shape, a.layout, b.layout, tf32):
         if routine is None:

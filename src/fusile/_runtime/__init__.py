@@ -1,7 +1,6 @@
-"""Devices, streams, memory and waiting: everything between a kernel's IR and a back end."""
+"""Open devices, streams, memory and waiting: everything between a kernel's IR and a back end."""
 
 from fusile._native import Memory
-from fusile._runtime.device_table import Device, default_device, device, devices, memory_stats, reclaim
 from fusile._runtime.engine import Engine, allow_tf32
 from fusile._runtime.profiling import profile
 from fusile._runtime.programs import Program
@@ -11,7 +10,6 @@ from fusile._runtime.transfers import forbid_transfers, implicit_transfer, may_r
 from fusile._runtime.waiting import submitting
 
 __all__ = [
-    "Device",
     "Engine",
     "Event",
     "Gemm",
@@ -22,15 +20,10 @@ __all__ = [
     "Stream",
     "allow_tf32",
     "current_stream",
-    "default_device",
-    "device",
-    "devices",
     "forbid_transfers",
     "implicit_transfer",
     "may_read_back",
-    "memory_stats",
     "profile",
-    "reclaim",
     "submitting",
     "wait",
     "wait_later",

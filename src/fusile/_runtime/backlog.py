@@ -10,10 +10,10 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from fusile._runtime.faults import Check
-from fusile._runtime.protocol import Queue
+from fusile._runtime.protocol import Action
 from fusile._runtime.waiting import submitting
 from fusile._runtime.workers import Workers
 
@@ -25,8 +25,6 @@ MAX_ENTRIES = 16384
 MAX_HOST_BYTES = 2 << 30
 #: The helper pauses this often. Locks are not fair, so an event loop could wait for the whole backlog.
 TURN_SECONDS = 0.001
-
-Action: TypeAlias = Callable[[Queue], None]
 
 
 class Gate(Protocol):
@@ -47,7 +45,7 @@ class SimpleGate:
         self.is_open = True
 
 
-class _Entry(NamedTuple):
+class _Deferred(NamedTuple):
     lane: Lane
     ticket: int  #: 0 for fences and waits, which must get through to a full queue
     action: Action
@@ -61,7 +59,7 @@ class Backlog:
         self._helper = Workers("backlog", 1)
         self._helper_called = False
         self._head_taken = False
-        self.entries: deque[_Entry] = deque()
+        self.entries: deque[_Deferred] = deque()
         self.host_bytes = 0  #: of snapshots that wait here
 
     def admits(self, lane: Lane, gate: Gate | None) -> bool:
@@ -79,7 +77,7 @@ class Backlog:
         if not self._helper_called:
             self._helper.submit(self._drain)
             self._helper_called = True
-        self.entries.append(_Entry(lane, ticket, action, gate, check))
+        self.entries.append(_Deferred(lane, ticket, action, gate, check))
 
     def send(self, lane: Lane, action: Action) -> None:
         """Runs one of the runtime's own small actions, in its turn."""
@@ -136,7 +134,7 @@ class Backlog:
         self._pop()
         return True
 
-    def _run(self, entry: _Entry) -> None:
+    def _run(self, entry: _Deferred) -> None:
         try:
             if entry.ticket:
                 self._engine.raise_if_lost()

@@ -20,20 +20,20 @@ from fusile import _native
 from fusile._errors import DeviceError
 from fusile._native import Memory
 from fusile._runtime import profiling, recorder, sharing, transfers
-from fusile._runtime.backlog import Action, Backlog, Gate, SimpleGate
-from fusile._runtime.faults import Check, Mark, Sheet, narrower_marks, pass_marks
+from fusile._runtime.backlog import Backlog, Gate, SimpleGate
+from fusile._runtime.faults import Check, FaultBuffer, Mark, narrower_marks, pass_marks
 from fusile._runtime.interrupts import Lock, scoped
 from fusile._runtime.lanes import Lane
 from fusile._runtime.memory import Allocator, Staging
 from fusile._runtime.profiling import Label
 from fusile._runtime.programs import Build, LaunchAction, Program
-from fusile._runtime.protocol import Backend, Bytes, Extents, Queue, Routine
+from fusile._runtime.protocol import Action, Backend, Bytes, Extents, Queue, Routine
 from fusile._runtime.streams import Stream, current_stream
 from fusile._runtime.waiting import submitting
 
 if TYPE_CHECKING:
+    from fusile._backends.device_table import Device
     from fusile._compiler.ir import Kernel
-    from fusile._runtime.device_table import Device
 
 _is_shared = attrgetter("shared")
 tf32_is_allowed = ContextVar("fusile.allow_tf32", default=False)
@@ -68,7 +68,7 @@ class Engine(_native.Core):
 
         self.cache = KernelCache.from_environment()
         self.builds: dict[str, Build] = {}
-        self.spare_sheets: list[Sheet] = []
+        self.spare_fault_buffers: list[FaultBuffer] = []
         #: Stands for all shared memory in the ordering of streams.
         self.all_shared = self.wrap(None, 0, 0, 0)
         self._first_uses: dict[Hashable, Gate] = {}
@@ -139,7 +139,7 @@ class Engine(_native.Core):
                 reads.append(memory)
             nbytes += memory.nbytes
         if notes := recorder.local.recorder:
-            step = recorder.KernelStep(program, grid, group, scalars, overwritten)
+            step = recorder.KernelCall(program, grid, group, scalars, overwritten)
             return notes.note(self, step, memories, reads, writes)
         launch = LaunchAction(program, grid, group, [memory.address for memory in memories], scalars, nbytes)
         label = Label(program.kernel.name, nbytes, program) if profiling.active else None
@@ -225,13 +225,13 @@ class Engine(_native.Core):
 
             ran = sent = None
             if checker is not None:
-                ran = Check(stream._ledger)
+                ran = Check(stream._checks)
                 checker(lane, ran)
             try:
                 if self.backlog.admits(lane, gate):
                     action(lane.queue)
                 else:
-                    sent = Check(stream._ledger)
+                    sent = Check(stream._checks)
                     self.backlog.defer(lane, lane.issued, action, gate, sent)
                 exceptions = narrower(sent, ran) if narrower else ()
                 mark = pass_marks(reads, writes, [inherits, sent, ran])

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fusile._runtime.protocol import Bytes, Queue
 
 RECORD_WORDS = 32
-LEDGER_LENGTH = 64
+MOST_KEPT_FAULTS = 64
 
 _lock = Lock()
 _faults: weakref.WeakSet[Fault] = weakref.WeakSet()
@@ -142,21 +142,21 @@ def narrower_marks(
     return narrower
 
 
-class Ledger(dict["Check", None]):
+class PendingChecks(dict["Check", None]):
     """A stream's checks that are open, or that failed and have not been raised yet, oldest first."""
 
 
 class Check(Mark):
     """Whether one operation failed by itself."""
 
-    __slots__ = ("_ledger", "failure")
+    __slots__ = ("_checks", "failure")
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, pending: PendingChecks) -> None:
         super().__init__(1)
         self.failure: Fault | None = None  #: what the stream raises, even if the outputs are sound
-        self._ledger = weakref.ref(ledger)  # so that faults are reported as soon as their stream goes
+        self._checks = weakref.ref(pending)  # so that faults are reported as soon as their stream goes
         with _lock:
-            ledger[self] = None
+            pending[self] = None
 
     def fail(self, error: Exception) -> None:
         self.settle(Fault(error))
@@ -186,17 +186,17 @@ class Check(Mark):
 
     def _is_surplus(self) -> bool:
         """A loop that fails at every step and never waits is spoken for by its first faults."""
-        ledger = self._ledger() or ()
-        first = islice(ledger, LEDGER_LENGTH)
-        return len(ledger) > LEDGER_LENGTH and all(check.failure and check is not self for check in first)
+        pending = self._checks() or ()
+        first = islice(pending, MOST_KEPT_FAULTS)
+        return len(pending) > MOST_KEPT_FAULTS and all(check.failure and check is not self for check in first)
 
     def withdraw(self) -> None:
         with _lock:
-            if (ledger := self._ledger()) is not None:
-                ledger.pop(self, None)
+            if (pending := self._checks()) is not None:
+                pending.pop(self, None)
 
 
-class Report:
+class GraphFaults:
     """The fault records of a graph's kernels, on the host. Its lane keeps it, and settles it in the end."""
 
     def __init__(self, copy: Bytes, sites: Sequence[Sequence[FaultSite]], owner: object) -> None:
@@ -217,10 +217,10 @@ class Report:
         self._check.settle(Fault(max(errors, key=_spoils)) if errors else None)
 
 
-class Sheet:
+class FaultBuffer:
     """Zeroed records on the device, one for each launch that can fault, and their copy on the host.
 
-    Sheets are never freed, since freeing pinned memory waits for the device.
+    They are never freed, since freeing pinned memory waits for the device.
     """
 
     def __init__(self, engine: Engine, records: int) -> None:

@@ -20,18 +20,18 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def scoped(generator: Callable[P, Iterator[T]]) -> Callable[P, Scope[T]]:
+def scoped(generator: Callable[P, Iterator[T]]) -> Callable[P, GuardedBlock[T]]:
     """Like `contextlib.contextmanager`, but a block that has been entered is always left."""
     manager = contextlib.contextmanager(generator)
 
     @functools.wraps(generator)
-    def scope(*args: P.args, **kwargs: P.kwargs) -> Scope[T]:
-        return Scope(functools.partial(manager, *args, **kwargs))
+    def scope(*args: P.args, **kwargs: P.kwargs) -> GuardedBlock[T]:
+        return GuardedBlock(functools.partial(manager, *args, **kwargs))
 
     return scope
 
 
-class Scope(contextlib.ContextDecorator, Generic[T]):
+class GuardedBlock(contextlib.ContextDecorator, Generic[T]):
     def __init__(self, make: Callable[[], contextlib.AbstractContextManager[T]]) -> None:
         self._make = make
 
@@ -44,6 +44,6 @@ class Scope(contextlib.ContextDecorator, Generic[T]):
     def __exit__(self, *exception: Any) -> None:
         self._manager.__exit__(*exception)
 
-    def _recreate_cm(self) -> Scope[T]:
+    def _recreate_cm(self) -> GuardedBlock[T]:
         """As a decorator, it gives each call a scope of its own."""
-        return Scope(self._make)
+        return GuardedBlock(self._make)

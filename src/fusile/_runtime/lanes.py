@@ -11,7 +11,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from fusile import _native
-from fusile._runtime.faults import Report, Sheet
+from fusile._runtime.faults import FaultBuffer, GraphFaults
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import Queue
 from fusile._runtime.waiting import Waitable
@@ -28,20 +28,20 @@ STRETCH_BYTES = 64 << 20
 class Fence(Waitable):
     """It also counts as ended once the device is lost: look at `engine.failure` after waiting."""
 
-    __slots__ = ("event", "kept", "lane", "sent", "sheet", "ticket")
+    __slots__ = ("event", "fault_buffer", "kept", "lane", "sent", "ticket")
 
-    def __init__(self, lane: Lane, sheet: Sheet | None, kept: list[object]) -> None:
+    def __init__(self, lane: Lane, fault_buffer: FaultBuffer | None, kept: list[object]) -> None:
         self.lane = lane
         self.ticket = lane.issued
-        self.sheet = sheet
+        self.fault_buffer = fault_buffer
         self.kept = kept
         self.event: Any = None
         self.sent: Signal | None = None  #: only if it went into the backlog
 
     def record(self, queue: Queue) -> None:
         try:
-            if self.sheet is not None:
-                queue.download(self.sheet.handle, 0, self.sheet.copy)
+            if self.fault_buffer is not None:
+                queue.download(self.fault_buffer.handle, 0, self.fault_buffer.copy)
             self.event = queue.record()
         except Exception as error:
             self.lane.engine.lose(error)
@@ -88,7 +88,7 @@ class Lane(_native.Lane):
         self.borrowers = 0
         self.fences: deque[Fence] = deque()  #: those not known to have passed
         self.kept: list[object] = []  #: what must live until the operations since the last fence have run
-        self.sheet: Sheet | None = None
+        self.fault_buffer: FaultBuffer | None = None
         self.last_fence = Fence(self, None, [])
 
     def order(self, reads: list[_native.Memory], writes: list[_native.Memory]) -> None:
@@ -114,15 +114,15 @@ class Lane(_native.Lane):
             return self.last_fence
 
     def _place_fence(self) -> None:
-        self.limit = 0  # recording lets other threads run, and the warm path must stay out meanwhile
+        self.limit = 0  # making the event lets other threads run, and the warm path must stay out meanwhile
         if len(self.fences) > 1:  # somebody has to look now and then, even if nobody ever waits
             self.catch_up()
-        fence = Fence(self, self.sheet, self.kept)
+        fence = Fence(self, self.fault_buffer, self.kept)
         if self.engine.backlog.entries:
             fence.sent = Signal()
         self.engine.backlog.send(self, fence.record)
         self.fences.append(fence)
-        self.last_fence, self.sheet, self.kept = fence, None, []
+        self.last_fence, self.fault_buffer, self.kept = fence, None, []
         self.reopen()
 
     def reopen(self) -> None:
@@ -139,26 +139,30 @@ class Lane(_native.Lane):
         with self.engine.lock:
             while self.fences and self.fences[0].ticket <= ticket:
                 fence = self.fences[0]
-                sheet, fence.sheet = fence.sheet, None
-                if sheet is not None:
-                    sheet.settle()
-                    self.engine.spare_sheets.append(sheet)
+                fault_buffer, fence.fault_buffer = fence.fault_buffer, None
+                if fault_buffer is not None:
+                    fault_buffer.settle()
+                    self.engine.spare_fault_buffers.append(fault_buffer)
                 for kept in fence.kept:
-                    if type(kept) is Report:
+                    if type(kept) is GraphFaults:
                         kept.settle()
                 self.finished = fence.ticket
                 self.fences.popleft()
                 fence.kept.clear()
 
-    def current_sheet(self) -> Sheet:
+    def current_fault_buffer(self) -> FaultBuffer:
         engine = self.engine
-        if self.sheet is None:
-            # Each fence takes the sheet with it, so it never fills.
-            sheet = engine.spare_sheets.pop() if engine.spare_sheets else Sheet(engine, FENCE_INTERVAL)
-            if not sheet.is_zero:
-                engine.backlog.send(self, sheet.zero)
-            self.sheet = sheet
-        return self.sheet
+        if self.fault_buffer is None:
+            # Each fence takes the buffer with it, so it never fills.
+            fault_buffer = (
+                engine.spare_fault_buffers.pop()
+                if engine.spare_fault_buffers
+                else FaultBuffer(engine, FENCE_INTERVAL)
+            )
+            if not fault_buffer.is_zero:
+                engine.backlog.send(self, fault_buffer.zero)
+            self.fault_buffer = fault_buffer
+        return self.fault_buffer
 
 
 class Pace:

@@ -7,8 +7,9 @@ import os
 import sys
 import time
 
+from fusile._backends import discovery
 from fusile._errors import DeviceError
-from fusile._runtime import discovery, faults, waiting
+from fusile._runtime import faults, waiting
 from fusile._runtime.engine import Engine
 from fusile._runtime.interrupts import Lock
 from fusile._runtime.programs import compilers

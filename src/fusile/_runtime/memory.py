@@ -108,7 +108,7 @@ class Allocator:
         self._engine.backend.free(self._engine.evict(keep_bytes))
 
 
-class Staged:
+class PinnedLoan:
     """A loan of pinned memory, which ends with the last reference."""
 
     __slots__ = ("_piece", "_shelf", "array")
@@ -142,11 +142,11 @@ class Staging:
         return bool(self._shelves.get(_staged_size(nbytes)))
 
     @uninterrupted
-    def take(self, nbytes: int, *, grow: bool) -> Staged | None:
+    def take(self, nbytes: int, *, grow: bool) -> PinnedLoan | None:
         size = _staged_size(nbytes)
         shelf = self._shelves[size]
         try:
-            return Staged(shelf, shelf.pop(), nbytes)
+            return PinnedLoan(shelf, shelf.pop(), nbytes)
         except IndexError:
             pass
         slab_bytes = max(size, SLAB_BYTES)
@@ -158,4 +158,4 @@ class Staging:
             return None
         self.pinned_bytes += slab_bytes
         shelf += rest
-        return Staged(shelf, first, nbytes)
+        return PinnedLoan(shelf, first, nbytes)

@@ -1,6 +1,6 @@
 """What ran, on which stream, and for how long.
 
-A profile sees every thread and task. Times are taken on the device, so recording waits for nothing;
+A profile sees every thread and task. Times are taken on the device, so profiling waits for nothing;
 looking at a time waits for its operation.
 """
 
@@ -21,9 +21,9 @@ from fusile._runtime.interrupts import scoped
 from fusile._runtime.protocol import Queue
 
 if TYPE_CHECKING:
-    from fusile._runtime.backlog import Action
     from fusile._runtime.lanes import Lane
     from fusile._runtime.programs import Program
+    from fusile._runtime.protocol import Action
     from fusile._runtime.streams import Stream
 
 active: list[Profile] = []
@@ -164,29 +164,29 @@ class Profile:
 @scoped
 def profile() -> Iterator[Profile]:
     """Records what is launched, copied and compiled within the block, by every thread and task."""
-    recording = Profile()
-    active.append(recording)
+    report = Profile()
+    active.append(report)
     _native.divert(+1)
     try:
-        yield recording
+        yield report
     finally:
         _native.divert(-1)
-        active.remove(recording)
+        active.remove(report)
 
 
 def note_program(program: Program) -> None:
-    for recording in active:
-        recording._programs.append(program)
+    for report in active:
+        report._programs.append(program)
 
 
 def note_operation(label: Label, action: Action, stream: Stream, lane: Lane) -> Action:
     """Adds the lane's latest operation to the active profiles. Returns the action with a clock around it."""
     operation = Operation(label, stream, lane) if label.transfer else Launch(label, stream, lane)
-    for recording in active:
+    for report in active:
         if isinstance(operation, Launch):
-            recording.launches.append(operation)
+            report.launches.append(operation)
         else:
-            recording.transfers.append(operation)
+            report.transfers.append(operation)
     lane.kept.append(operation)
 
     def timed(queue: Queue) -> None:

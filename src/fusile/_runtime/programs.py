@@ -137,7 +137,7 @@ class LaunchAction:
         queue.launch(self.program.address, self.grid, self.group, self.addresses, self.scalars, brief)
 
     def add_fault_record(self, lane: Lane, check: Check) -> None:
-        sheet = lane.current_sheet()
-        self.addresses.append(sheet.address)
-        self.scalars += struct.pack("I", RECORD_WORDS * len(sheet.entries))
-        sheet.entries.append((check, self.program.kernel.faults))
+        fault_buffer = lane.current_fault_buffer()
+        self.addresses.append(fault_buffer.address)
+        self.scalars += struct.pack("I", RECORD_WORDS * len(fault_buffer.entries))
+        fault_buffer.entries.append((check, self.program.kernel.faults))

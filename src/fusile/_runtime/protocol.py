@@ -8,7 +8,7 @@ thread, and raise `DeviceError` when the driver fails.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Extents: TypeAlias = tuple[int, int, int]
+#: Puts one operation on a queue.
+Action: TypeAlias = Callable[["Queue"], None]
 
 #: This many multiplications take a CPU about as long as waking a thread.
 BRIEF_PRODUCT = 1 << 20
@@ -108,14 +110,14 @@ class Routine(NamedTuple):
     enqueues: bool = False  #: it only uses the queue's methods, and so needs no thread of its own
 
 
-class Description(NamedTuple):
+class DeviceInfo(NamedTuple):
     model: str
     gpu: bool
     problem: str = ""  #: why it cannot be used. It keeps its place, so that the others keep their numbers
 
 
 class Discovery(Protocol):
-    def discover(self) -> list[Description]:
+    def discover(self) -> list[DeviceInfo]:
         """The devices, best first. If there are none, a `DeviceError` says why and what to install."""
 
     def open_device(self, index: int) -> Backend: ...
@@ -148,6 +150,9 @@ class Backend(Protocol):
     host_memory: bool  #: handles are `Bytes`, which the host can use directly
     loads_when_idle: bool  #: loading code waits for running kernels, and blocks other threads meanwhile
     calls_later: bool  #: `Queue.call` can return before its function has run
+
+    @property
+    def graph_maker(self) -> GraphMaker | None: ...
 
     def versions(self) -> dict[str, str]:
         """The driver and the libraries, for people."""
@@ -211,3 +216,28 @@ class Queue(Protocol):
 
     def error(self, call: str, status: int) -> Exception:
         """The exception for a driver's status code."""
+
+
+class Turn(NamedTuple):
+    """Where one step of a graph runs."""
+
+    branch: int  #: 0 or 1
+    after: int | None  #: a step of the other branch that must come first
+
+
+class Graph(Protocol):
+    def instantiate(self) -> None:
+        """Makes it ready to launch, which is slow."""
+
+    def launch(self, queue: Any) -> None: ...
+
+
+class GraphMaker(Protocol):
+    """Turns many operations into one. An address plus an offset must be an address."""
+
+    def capture(self, queue: Any, first: Action, turns: Sequence[Turn], actions: Sequence[Action]) -> Graph:
+        """A graph of `first` and then the actions, to be launched on `queue` only. Nothing runs now."""
+
+    def copy(self, queue: Any, target: int, source: int, nbytes: int) -> None: ...
+
+    def clear(self, queue: Any, address: int, nbytes: int) -> None: ...

@@ -46,7 +46,7 @@ class Placeholder:
         return "<an array that exists only within a recording of fs.jit>"
 
 
-class KernelStep(NamedTuple):
+class KernelCall(NamedTuple):
     program: Program
     grid: Extents
     group: Extents
@@ -55,10 +55,10 @@ class KernelStep(NamedTuple):
 
 
 #: None is a copy from another device.
-Work: TypeAlias = KernelStep | Routine | None
+Work: TypeAlias = KernelCall | Routine | None
 
 
-class Noted(NamedTuple):
+class RecordedStep(NamedTuple):
     engine: Engine
     work: Work
     operands: Sequence[Memory]
@@ -68,7 +68,7 @@ class Noted(NamedTuple):
 
 class Recorder:
     def __init__(self) -> None:
-        self.steps: list[Noted] = []
+        self.steps: list[RecordedStep] = []
         self.refused_read: RuntimeError | None = None
         self.assumes_success = False  #: the function went on without learning whether `linalg` had failed
 
@@ -85,7 +85,7 @@ class Recorder:
                 raise RuntimeError(
                     f"fs.jit: {memory} was used by another one. Return it, or make it outside."
                 )
-        self.steps.append(Noted(engine, work, tuple(operands), tuple(reads), tuple(writes)))
+        self.steps.append(RecordedStep(engine, work, tuple(operands), tuple(reads), tuple(writes)))
 
 
 class _Local(threading.local):

@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 from fusile._errors import DeviceError
 from fusile._native import Memory
-from fusile._runtime.backlog import Action, SimpleGate
+from fusile._runtime.backlog import SimpleGate
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.lanes import Lane
+from fusile._runtime.protocol import Action
 from fusile._runtime.streams import current_stream, wait
 from fusile._runtime.waiting import submitting
 from fusile._runtime.workers import Workers

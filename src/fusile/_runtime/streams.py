@@ -16,7 +16,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, 
 from typing import TYPE_CHECKING, Any
 
 from fusile._native import Memory, bind_streams, stream_stack
-from fusile._runtime.faults import Check, Ledger, Mark, listeners
+from fusile._runtime.faults import Check, Mark, PendingChecks, listeners
 from fusile._runtime.interrupts import scoped, uninterrupted
 from fusile._runtime.lanes import Fence, Lane, Pace, borrow_lane
 from fusile._runtime.waiting import Waitable
@@ -49,7 +49,7 @@ class Stream:
 
     def __init__(self) -> None:
         self._lanes = _Lanes()
-        self._ledger = Ledger()
+        self._checks = PendingChecks()
         self._number = next(_numbers)
         self._pace = Pace()
 
@@ -114,12 +114,12 @@ def task_number() -> int:
 @scoped
 def on_behalf_of_others() -> Iterator[None]:
     """The faults of launches within it mark their results, but this stream's waits do not raise them."""
-    ledger = current_stream()._ledger
-    own = ledger.copy()
+    pending = current_stream()._checks
+    own = pending.copy()
     try:
         yield
     finally:
-        for check in ledger.copy().keys() - own.keys():
+        for check in pending.copy().keys() - own.keys():
             check.withdraw()
 
 
@@ -226,7 +226,7 @@ _ALREADY_DONE.set()
 def _event_for(stream: Stream, memories: Iterable[Memory]) -> Event:
     """Covers the stream, and the writes to some memory."""
     # The checks are noted first: one that another thread adds later may lie beyond the fences.
-    checks, lanes = list(stream._ledger), stream._lanes.copy()
+    checks, lanes = list(stream._checks), stream._lanes.copy()
     fences: dict[Fence, None] = {}
     marks, engines = [], set()
     for memory in memories:

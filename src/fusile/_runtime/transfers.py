@@ -19,7 +19,7 @@ from fusile._runtime import profiling, recorder
 from fusile._runtime.backlog import SimpleGate
 from fusile._runtime.faults import Mark
 from fusile._runtime.interrupts import scoped, uninterrupted
-from fusile._runtime.memory import Staged
+from fusile._runtime.memory import PinnedLoan
 from fusile._runtime.protocol import Bytes, Queue
 from fusile._runtime.streams import Event, Stream, current_stream
 from fusile._runtime.workers import Job, Workers
@@ -125,13 +125,13 @@ def start_upload(engine: Engine, host: NDArray[Any]) -> Callable[[], Awaitable[M
     return finish
 
 
-class _Landing:
+class _DownloadTarget:
     """Where a download arrives. As a gate, it pins memory on the backlog's thread."""
 
     def __init__(self, engine: Engine, nbytes: int) -> None:
         self._engine = engine
         self._nbytes = nbytes
-        self.staged: Staged | None = None
+        self.staged: PinnedLoan | None = None
         self.is_open = False
         if engine.backend.host_memory or not nbytes:
             self.array, self.is_open = np.empty(nbytes, np.uint8), True
@@ -147,11 +147,13 @@ class _Landing:
         return self.array if self.staged is None else self.array.copy()
 
 
-def _start_download(stream: Stream, memory: Memory, offset: int, nbytes: int) -> tuple[_Landing, Mark | None]:
+def _start_download(
+    stream: Stream, memory: Memory, offset: int, nbytes: int
+) -> tuple[_DownloadTarget, Mark | None]:
     if offset < 0 or nbytes < 0 or (nbytes and offset + nbytes > memory.nbytes):
         raise ValueError(f"download: {nbytes} bytes at {offset} are not within {memory.nbytes} bytes")
     engine, handle = memory.engine, memory.handle
-    landing = _Landing(engine, nbytes)
+    landing = _DownloadTarget(engine, nbytes)
 
     def copy(queue: Queue) -> None:
         if nbytes:
@@ -169,7 +171,7 @@ class Download:
             raise recorder.host_read_error("reading an array on the host")
         stream = current_stream()
         self._landing, mark = _start_download(stream, memory, offset, nbytes)
-        checks = list(stream._ledger)
+        checks = list(stream._checks)
         self._event = Event([stream._lanes[memory.engine].fence()], [] if mark is None else [mark], checks)
 
     def result(self) -> Bytes:

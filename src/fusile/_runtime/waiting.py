@@ -67,7 +67,7 @@ class Waitable:
         loop = running_loop()
         if loop is None:
             raise RuntimeError("awaiting a device needs a running asyncio event loop")
-        board = _LoopBoard.of(loop)
+        board = _LoopCallbacks.of(loop)
         board.waiters += 1
         try:
             if board.waiters <= BURST:
@@ -82,7 +82,7 @@ class Waitable:
     def call_when_done(self, callback: Callable[[], None]) -> None:
         """Calls back later, once: on this thread's running loop, or else on the callback thread."""
         loop = running_loop()
-        board = _ThreadBoard.get() if loop is None else _LoopBoard.of(loop)
+        board = _ThreadCallbacks.get() if loop is None else _LoopCallbacks.of(loop)
         board.add(self, callback)
 
 
@@ -93,12 +93,12 @@ def _next_turn() -> Generator[None, None, None]:
 
 def finish_callbacks(deadline: float) -> None:
     """Gives the callback thread until then to deliver what is pending."""
-    board = _ThreadBoard.instance
+    board = _ThreadCallbacks.instance
     while board and (board.pending or board.delivering) and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
-class _Board:
+class _Callbacks:
     """Matches posted tokens to callbacks. Whoever removes an entry calls it, so it is called once."""
 
     LOGGED: type[BaseException] = Exception  # a loop has its own ways with the others
@@ -144,14 +144,14 @@ class _Board:
             self.delivering = False
 
 
-class _LoopBoard(_Board):
+class _LoopCallbacks(_Callbacks):
     """Only its loop keeps it alive, so closing the loop drops the pending waits and the descriptor."""
 
-    instances: ClassVar[weakref.WeakValueDictionary[int, _LoopBoard]] = weakref.WeakValueDictionary()
+    instances: ClassVar[weakref.WeakValueDictionary[int, _LoopCallbacks]] = weakref.WeakValueDictionary()
 
     @classmethod
     @uninterrupted
-    def of(cls, loop: AbstractEventLoop) -> _LoopBoard:
+    def of(cls, loop: AbstractEventLoop) -> _LoopCallbacks:
         board = cls.instances.get(id(loop))
         if board is None:
             board = cls.instances[id(loop)] = cls(loop)
@@ -212,13 +212,13 @@ class _LoopBoard(_Board):
             self._loop.call_soon(self.poll_all)  # it runs users' callbacks, which Ctrl-C must be able to end
 
 
-class _ThreadBoard(_Board):
+class _ThreadCallbacks(_Callbacks):
     LOGGED = BaseException
-    instance: _ThreadBoard | None = None
+    instance: _ThreadCallbacks | None = None
     _creating = threading.Lock()
 
     @classmethod
-    def get(cls) -> _ThreadBoard:
+    def get(cls) -> _ThreadCallbacks:
         with cls._creating:
             if cls.instance is None:
                 cls.instance = cls()
@@ -242,4 +242,4 @@ class _ThreadBoard(_Board):
                 next_watch = time.monotonic() + WATCHDOG_SECONDS
 
 
-os.register_at_fork(after_in_child=_ThreadBoard.forget)
+os.register_at_fork(after_in_child=_ThreadCallbacks.forget)

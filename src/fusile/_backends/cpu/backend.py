@@ -29,6 +29,7 @@ class CpuBackend:
     queue_depth = 4096
     host_memory = True
     loads_when_idle = False
+    graph_maker = None
     calls_later = True
 
     def __init__(self, threads: int, memory_bytes: int) -> None:

@@ -10,16 +10,16 @@ from pathlib import Path
 from fusile._backends.cpu.backend import CpuBackend
 from fusile._errors import DeviceError
 from fusile._integers import ceil_div
-from fusile._runtime.protocol import Backend, Description
+from fusile._runtime.protocol import Backend, DeviceInfo
 
 MAX_THREADS = 1024
 
 
-def discover() -> list[Description]:
+def discover() -> list[DeviceInfo]:
     model = platform.machine()
     with suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
         model = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    return [Description(model, gpu=False)]
+    return [DeviceInfo(model, gpu=False)]
 
 
 def open_device(index: int) -> Backend:

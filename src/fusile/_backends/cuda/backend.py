@@ -10,7 +10,7 @@ import ctypes
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -27,7 +27,7 @@ from fusile._backends.cuda.solver import Solver
 from fusile._backends.cuda.toolchain import CudaToolchain
 from fusile._integers import power_below
 from fusile._runtime.interrupts import uninterrupted
-from fusile._runtime.protocol import Bytes, Gemm, Limits, Routine, RoutineSpec, Transform
+from fusile._runtime.protocol import Action, Bytes, Gemm, Limits, Routine, RoutineSpec, Transform, Turn
 
 NON_BLOCKING = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
 TIMED = int(driver.CUevent_flags.CU_EVENT_DEFAULT)
@@ -77,6 +77,7 @@ class CudaBackend:
             self._pool = _new_pool(index) if attribute("MEMORY_POOLS_SUPPORTED") else None
             self._pool_stream = call(driver.cuStreamCreate, NON_BLOCKING)
         self._index = index
+        self.graph_maker = self
 
     def _attribute(self, name: str) -> int:
         key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -206,9 +207,11 @@ class CudaBackend:
         with self.context:
             driver.cuMemFreeHost(address)
 
-    def capture(self, queue: CudaQueue, *work: Any) -> graphs.CudaGraph:
+    def capture(
+        self, queue: CudaQueue, first: Action, turns: Sequence[Turn], actions: Sequence[Action]
+    ) -> graphs.CudaGraph:
         with self.context:
-            return graphs.capture(self.context, queue.branches, *work)
+            return graphs.capture(self.context, queue.branches, first, turns, actions)
 
     def copy(self, queue: CudaQueue, target: int, source: int, nbytes: int) -> None:
         with self.context:
@@ -217,7 +220,7 @@ class CudaBackend:
     def clear(self, queue: CudaQueue, address: int, nbytes: int) -> None:
         call(driver.cuMemsetD8Async, address, 0, nbytes, queue._handle)
 
-    def seconds_between(self, start: _Event, end: _Event) -> float:
+    def seconds_between(self, start: _CudaEvent, end: _CudaEvent) -> float:
         with self.context:
             return call(driver.cuEventElapsedTime, start.handle, end.handle) / 1000
 
@@ -230,7 +233,7 @@ def _new_pool(index: int) -> Any:
     return call(driver.cuMemPoolCreate, properties)
 
 
-class _Event:
+class _CudaEvent:
     """A driver's event, on loan from a list of spares."""
 
     __slots__ = ("_spares", "handle")
@@ -252,7 +255,7 @@ class CudaQueue(_native.CudaQueue):
         self._handle = handle
         self._backend = backend
         self._spares: dict[int, list[int]] = {TIMED: [], UNTIMED: []}
-        self._watched: deque[_Event] = deque()
+        self._watched: deque[_CudaEvent] = deque()
         self._watching = threading.Lock()
 
     def upload(self, handle: int, host: Bytes) -> None:
@@ -292,10 +295,10 @@ class CudaQueue(_native.CudaQueue):
         main._workspace = self._workspace
         return [main, side]
 
-    def record(self) -> _Event:
+    def record(self) -> _CudaEvent:
         return self._record(UNTIMED)
 
-    def stamp(self) -> _Event:
+    def stamp(self) -> _CudaEvent:
         return self._record(TIMED)
 
     def order(self, earlier: int, later: int) -> None:
@@ -305,27 +308,27 @@ class CudaQueue(_native.CudaQueue):
             call(driver.cuEventRecord, event.handle, earlier)
             call(driver.cuStreamWaitEvent, later, event.handle, 0)
 
-    def _record(self, flags: int) -> _Event:
+    def _record(self, flags: int) -> _CudaEvent:
         event = self._spare_event(flags)
         self.record_event(event.handle)
         return event
 
-    def _spare_event(self, flags: int) -> _Event:
+    def _spare_event(self, flags: int) -> _CudaEvent:
         spares = self._spares[flags]
         try:
-            return _Event(spares.pop(), spares)
+            return _CudaEvent(spares.pop(), spares)
         except IndexError:
             with self.context:
-                return _Event(int(call(driver.cuEventCreate, flags)), spares)
+                return _CudaEvent(int(call(driver.cuEventCreate, flags)), spares)
 
-    def follow(self, other: CudaQueue, event: _Event) -> None:
+    def follow(self, other: CudaQueue, event: _CudaEvent) -> None:
         with self.context:
             call(driver.cuStreamWaitEvent, self._handle, event.handle, 0)
 
-    def poll(self, event: _Event, seconds: float) -> bool:
+    def poll(self, event: _CudaEvent, seconds: float) -> bool:
         return self.poll_event(event.handle, seconds)
 
-    def notify(self, event: _Event, mailbox: _native.Mailbox, token: int) -> None:
+    def notify(self, event: _CudaEvent, mailbox: _native.Mailbox, token: int) -> None:
         # Even if its waiter gives up, the event must not be recorded again while the native thread has it.
         with self._watching:
             self._watched.append(event)

@@ -6,7 +6,7 @@ import ctypes
 from importlib.util import find_spec
 
 from fusile._errors import DeviceError
-from fusile._runtime.protocol import Backend, Description
+from fusile._runtime.protocol import Backend, DeviceInfo
 
 INSTALL = "Run: pip install 'fusile[cuda]'"
 OLDEST_DRIVER = 13000
@@ -14,7 +14,7 @@ OLDEST_CAPABILITY = (7, 5)  #: that CUDA 13 compiles for, though its driver runs
 CAPABILITY_ATTRIBUTES = (75, 76)  #: CUdevice_attribute: major and minor
 
 
-def discover() -> list[Description]:
+def discover() -> list[DeviceInfo]:
     # Plain ctypes, so that a machine with no GPU imports nothing, and one with no bindings is told so.
     try:
         driver = ctypes.CDLL("libcuda.so.1")
@@ -47,19 +47,19 @@ def discover() -> list[Description]:
     return descriptions
 
 
-def _describe(driver: ctypes.CDLL, index: int) -> Description:
+def _describe(driver: ctypes.CDLL, index: int) -> DeviceInfo:
     name, major, minor = ctypes.create_string_buffer(256), ctypes.c_int(), ctypes.c_int()
     driver.cuDeviceGetName(name, len(name), index)
     for number, attribute in zip((major, minor), CAPABILITY_ATTRIBUTES, strict=True):
         driver.cuDeviceGetAttribute(ctypes.byref(number), attribute, index)
     model = name.value.decode()
     if (major.value, minor.value) >= OLDEST_CAPABILITY:
-        return Description(model, gpu=True)
+        return DeviceInfo(model, gpu=True)
     problem = (
         f"the {model} has compute capability {major.value}.{minor.value}, and CUDA 13 compiles for "
         "7.5 and later. It works through OpenCL: pip install 'fusile[opencl]'"
     )
-    return Description(model, gpu=True, problem=problem)
+    return DeviceInfo(model, gpu=True, problem=problem)
 
 
 def open_device(index: int) -> Backend:

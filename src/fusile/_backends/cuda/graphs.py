@@ -16,7 +16,7 @@ from fusile._native import CudaContext
 
 if TYPE_CHECKING:
     from fusile._backends.cuda.backend import CudaQueue
-    from fusile._runtime.graph_layout import Turn
+    from fusile._runtime.protocol import Turn
 
 RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 UNTIMED = int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)

@@ -53,6 +53,7 @@ class OpenClBackend:
     queue_depth = 256
     host_memory = False
     loads_when_idle = False
+    graph_maker = None
     calls_later = False
 
     def __init__(self, device: Any) -> None:

@@ -6,14 +6,14 @@ from functools import cache
 from typing import Any
 
 from fusile._errors import DeviceError
-from fusile._runtime.protocol import Backend, Description
+from fusile._runtime.protocol import Backend, DeviceInfo
 
 INSTALL_DRIVER = (
     "Install your GPU vendor's OpenCL driver or, for the CPU, PoCL (apt install pocl-opencl-icd)."
 )
 
 
-def discover() -> list[Description]:
+def discover() -> list[DeviceInfo]:
     return [description for description, _ in _devices()]
 
 
@@ -24,7 +24,7 @@ def open_device(index: int) -> Backend:
 
 
 @cache
-def _devices() -> list[tuple[Description, Any]]:
+def _devices() -> list[tuple[DeviceInfo, Any]]:
     try:
         import pyopencl as cl
     except (ImportError, OSError) as error:
@@ -36,13 +36,13 @@ def _devices() -> list[tuple[Description, Any]]:
     except cl.Error as error:
         raise DeviceError(f"no OpenCL platform is installed ({error}). {INSTALL_DRIVER}") from None
 
-    found: dict[tuple[str, str, int], tuple[Description, Any]] = {}
+    found: dict[tuple[str, str, int], tuple[DeviceInfo, Any]] = {}
     problems = []
     for platform in platforms:
         try:
             for position, device in enumerate(platform.get_devices()):
                 if device.available and device.compiler_available and device.endian_little:
-                    description = Description(device.name.strip(), gpu=bool(device.type & cl.device_type.GPU))
+                    description = DeviceInfo(device.name.strip(), gpu=bool(device.type & cl.device_type.GPU))
                     # Two .icd files can name the same driver.
                     found.setdefault((platform.name, description.model, position), (description, device))
         except cl.Error as error:

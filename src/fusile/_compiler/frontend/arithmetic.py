@@ -34,7 +34,7 @@ from fusile._compiler.frontend.values import (
     type_of,
 )
 from fusile._compiler.op import OPS, Op, Type, Typed
-from fusile._compiler.program import Apply, Assign, Cell, Step
+from fusile._compiler.typed_function import Apply, Assign, Cell, Instruction
 from fusile._dtypes import DType
 from fusile._errors import CompileError
 
@@ -50,11 +50,11 @@ class Arithmetic:
     """Appends steps to `steps`. Operands are numbers: constants or `Computed`."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Instruction] = []
         self.assumptions: dict[Assumption, None] = {}
 
     @contextmanager
-    def into(self, steps: list[Step]) -> Iterator[None]:
+    def into(self, steps: list[Instruction]) -> Iterator[None]:
         outer, self.steps = self.steps, steps
         try:
             yield

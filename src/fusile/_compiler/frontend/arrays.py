@@ -12,7 +12,7 @@ from dataclasses import replace
 from fusile import _dtypes as dt
 from fusile._compiler.frontend import spans
 from fusile._compiler.frontend.arithmetic import holding
-from fusile._compiler.frontend.context import Context, spelled
+from fusile._compiler.frontend.context import Translator, spelled
 from fusile._compiler.frontend.values import (
     Computed,
     Input,
@@ -26,11 +26,11 @@ from fusile._compiler.frontend.values import (
     span_of,
     term_of,
 )
-from fusile._compiler.program import Cell
+from fusile._compiler.typed_function import Cell
 from fusile._errors import CompileError, KernelIndexError
 
 
-def select(cx: Context, view: View, key: Value) -> View:
+def select(cx: Translator, view: View, key: Value) -> View:
     """The part of `view` that integers and slices pick."""
     key = read(key)
     keys = key if isinstance(key, tuple) else (key,)
@@ -61,18 +61,18 @@ def select(cx: Context, view: View, key: Value) -> View:
     )
 
 
-def _swept(cx: Context, view: View, indices: list[Value]) -> tuple[int, ...] | None:
+def _swept(cx: Translator, view: View, indices: list[Value]) -> tuple[int, ...] | None:
     ids = [term_of(x) for x in cx.grid.global_id[: cx.grid.rank]] if cx.grid else []
     if view.swept is None or not all(term_of(index) in ids for index in indices):
         return None
     return view.swept + tuple(ids.index(term_of(index)) for index in indices)
 
 
-def _times(cx: Context, view: View, x: Value, y: Value) -> Value:
+def _times(cx: Translator, view: View, x: Value, y: Value) -> Value:
     return x if span_of(y) == (1, 1) else _in_index_type(cx, view, "multiply", x, y)
 
 
-def _in_index_type(cx: Context, view: View, name: str, *operands: Value) -> Value:
+def _in_index_type(cx: Translator, view: View, name: str, *operands: Value) -> Value:
     """This may wrap, but only for an index that is never used."""
     if not any(type(x) is Computed for x in operands):
         return cx.apply(name, *operands)
@@ -86,11 +86,11 @@ def _in_index_type(cx: Context, view: View, name: str, *operands: Value) -> Valu
     )
 
 
-def _both(cx: Context, x: Value, y: Value) -> Value:
+def _both(cx: Translator, x: Value, y: Value) -> Value:
     return y if x is True else x if y is True else cx.apply("bitwise_and", x, y)
 
 
-def _wrapped(cx: Context, index: Value, extent: Value) -> Value:
+def _wrapped(cx: Translator, index: Value, extent: Value) -> Value:
     low, high = span_of(index)
     if low >= 0:
         return index
@@ -100,7 +100,7 @@ def _wrapped(cx: Context, index: Value, extent: Value) -> Value:
     return cx.apply("where", cx.apply("less", index, 0), from_end, index)
 
 
-def locate(cx: Context, index: Value, extent: Value) -> tuple[Value, Value]:
+def locate(cx: Translator, index: Value, extent: Value) -> tuple[Value, Value]:
     """The position that an index stands for, and whether it is in range."""
     position = _wrapped(cx, index, extent)
     if not cx.bounds_check or is_within(cx, index, extent):
@@ -112,7 +112,7 @@ def locate(cx: Context, index: Value, extent: Value) -> tuple[Value, Value]:
     return position, cx.apply("less", *operands)
 
 
-def is_within(cx: Context, index: Value, extent: Value) -> bool:
+def is_within(cx: Translator, index: Value, extent: Value) -> bool:
     """Whether an index is known to be in range. It may leave the host an assumption to check."""
     low, high = span_of(index)
     least = span_of(extent)[0]
@@ -131,7 +131,7 @@ def is_within(cx: Context, index: Value, extent: Value) -> bool:
     return False
 
 
-def check(cx: Context, within: Value, indices: list[Value], name: str, shape: tuple[Value, ...]) -> None:
+def check(cx: Translator, within: Value, indices: list[Value], name: str, shape: tuple[Value, ...]) -> None:
     if within is True:
         return
     with cx.into(cx.steps if within is False else cx.branch(within).otherwise):
@@ -140,7 +140,7 @@ def check(cx: Context, within: Value, indices: list[Value], name: str, shape: tu
         cx.fault("fault", message, KernelIndexError)
 
 
-def _slice(cx: Context, part: slice, extent: Value) -> tuple[Value, Value, int]:
+def _slice(cx: Translator, part: slice, extent: Value) -> tuple[Value, Value, int]:
     """The start, the length and the step, clamped as Python clamps them."""
     step = 1 if part.step is None else cx.constant(part.step, "the step of a slice")
     if step == 0:
@@ -159,13 +159,13 @@ def _slice(cx: Context, part: slice, extent: Value) -> tuple[Value, Value, int]:
     return start, count(cx, start, stop, step), step
 
 
-def count(cx: Context, start: Value, stop: Value, step: Value) -> Value:
+def count(cx: Translator, start: Value, stop: Value, step: Value) -> Value:
     """The length of a range."""
     negated = cx.apply("floor_divide", cx.apply("subtract", start, stop), step)
     return cx.apply("maximum", cx.apply("negative", negated), 0)
 
 
-def _access(cx: Context, element: View, kind: str, code: Callable[..., Value], *operands: Value) -> Value:
+def _access(cx: Translator, element: View, kind: str, code: Callable[..., Value], *operands: Value) -> Value:
     """Gives zero, and does nothing, after a bad index."""
     dtype = None if kind == "store" else element.storage.dtype
     if element.valid is True:
@@ -181,11 +181,11 @@ def _access(cx: Context, element: View, kind: str, code: Callable[..., Value], *
     return result
 
 
-def load(cx: Context, element: View) -> Value:
+def load(cx: Translator, element: View) -> Value:
     return _access(cx, element, "load", lambda b, pointer, i: pointer[i])
 
 
-def store(cx: Context, element: View, value: Value) -> None:
+def store(cx: Translator, element: View, value: Value) -> None:
     if element.swept is not None:
         cx.effect("sweep", lambda b, *operands: None, element.storage, *element.swept)
     _access(
@@ -193,7 +193,7 @@ def store(cx: Context, element: View, value: Value) -> None:
     )
 
 
-def atomic(cx: Context, kind: str, element: View, *values: Value) -> Value:
+def atomic(cx: Translator, kind: str, element: View, *values: Value) -> Value:
     dtype = element.storage.dtype
     kinds = "iu" if kind in ("and", "or", "xor") else "iuf"
     if dtype.itemsize not in (4, 8) or dt.kind(dtype) not in kinds:
@@ -209,7 +209,7 @@ def atomic(cx: Context, kind: str, element: View, *values: Value) -> Value:
     return _access(cx, element, "atomic", lambda b, pointer, i, *xs: pointer.atomic(kind, i, *xs), *operands)
 
 
-def _written(cx: Context, element: View, value: Value) -> Value:
+def _written(cx: Translator, element: View, value: Value) -> Value:
     if cx.grid is None:
         raise CompileError(
             "an elementwise function cannot write to an array. Return the value, or use @fs.kernel."
@@ -221,7 +221,7 @@ def _written(cx: Context, element: View, value: Value) -> Value:
     return cx.cast(cx.number(value), element.storage.dtype)
 
 
-def pick(cx: Context, items: tuple[Value, ...], key: Value) -> Value:
+def pick(cx: Translator, items: tuple[Value, ...], key: Value) -> Value:
     """An item of a tuple. Only numbers can be picked by an index that is not known yet."""
     if isinstance(key, slice):
         bounds = [

@@ -12,14 +12,14 @@ from dataclasses import replace
 
 from fusile import _dtypes as dt
 from fusile._compiler.frontend.uniformity import Uniformity
-from fusile._compiler.program import Assign, Branch, Cell, Effect, Exit, Scope, Step, Term, walk
+from fusile._compiler.typed_function import Assign, Branch, Cell, Effect, Exit, Instruction, Scope, Term, walk
 from fusile._errors import CompileError
 
 #: A loop with constant bounds and no more iterations than this just runs to its end.
 SHORT_LOOP = 1024
 
 
-def contain(steps: list[Step], varying: Collection[Term]) -> list[Step]:
+def contain(steps: list[Instruction], varying: Collection[Term]) -> list[Instruction]:
     """`varying` are the inputs that differ within a group. A barrier that depends on them is an error."""
     kinds = {step.kind for step in walk(steps) if isinstance(step, Effect)}
     if "barrier" not in kinds:
@@ -46,7 +46,7 @@ def contain(steps: list[Step], varying: Collection[Term]) -> list[Step]:
     return _Containment(uniformity).rewritten(steps)
 
 
-def _may_run_long(step: Step) -> bool:
+def _may_run_long(step: Instruction) -> bool:
     if not (isinstance(step, Scope) and step.repeats):
         return False
     bounds = [bound for bound in step.operands if isinstance(bound, int)]
@@ -62,7 +62,7 @@ class _Containment:
         self.stopped = Cell(dt.bool_, "stopped")
         self.can_be_stopped = False
 
-    def rewritten(self, steps: list[Step]) -> list[Step]:
+    def rewritten(self, steps: list[Instruction]) -> list[Instruction]:
         self.can_be_stopped = any(
             self._is_alone(step)
             and (_may_run_long(step) or (isinstance(step, Effect) and step.kind == "stop"))
@@ -71,7 +71,7 @@ class _Containment:
         self.whole.body = self._steps(steps)
         return [*[Assign(flag, (False,)) for flag in (self.faulted, self.may_end, self.stopped)], self.whole]
 
-    def _is_alone(self, step: Step) -> bool:
+    def _is_alone(self, step: Instruction) -> bool:
         """Whether an item may be here without the rest of a group that has barriers."""
         if self.uniformity is None:
             return False
@@ -79,10 +79,10 @@ class _Containment:
             self.uniformity.is_uneven(step) if isinstance(step, Scope) else step in self.uniformity.divergent
         )
 
-    def _steps(self, steps: Sequence[Step]) -> list[Step]:
+    def _steps(self, steps: Sequence[Instruction]) -> list[Instruction]:
         return [new for step in steps for new in self._step(step)]
 
-    def _step(self, step: Step) -> list[Step]:
+    def _step(self, step: Instruction) -> list[Instruction]:
         alone = self._is_alone(step)
         if isinstance(step, Branch):
             return [replace(step, body=self._steps(step.body), otherwise=self._steps(step.otherwise))]
@@ -105,6 +105,6 @@ class _Containment:
                 return [Branch((self.stopped,), [], [step])]
             if step.target in self.uniformity.varying:  # a load that all share may decide on a barrier
                 found = Cell(step.target.dtype)
-                access: list[Step] = [replace(step, target=found), Assign(step.target, (found,))]
+                access: list[Instruction] = [replace(step, target=found), Assign(step.target, (found,))]
                 return [Branch((self.stopped,), [Assign(step.target, (0,))], access)]
         return [step]

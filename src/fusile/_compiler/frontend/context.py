@@ -29,8 +29,8 @@ from fusile._compiler.frontend.values import (
     type_of,
 )
 from fusile._compiler.op import OPS
-from fusile._compiler.program import Branch, Cell, Effect
 from fusile._compiler.scalar import Scalar
+from fusile._compiler.typed_function import Branch, Cell, Effect
 from fusile._dtypes import DType
 from fusile._errors import CompileError, KernelError, KernelValueError
 
@@ -38,7 +38,7 @@ _FAULT_DETAILS = 15
 
 
 @dataclass(frozen=True)
-class Grid:
+class WorkItemAxes:
     """What `fs.simt` tells a work-item: a value for each of the three axes."""
 
     rank: int
@@ -53,8 +53,8 @@ class Restart(Exception):
     """Inputs have been pinned, or more may be assumed of them, so the translation must begin again."""
 
 
-class Context(Arithmetic):
-    def __init__(self, grid: Grid | None, bounds_check: bool, location: Location) -> None:
+class Translator(Arithmetic):
+    def __init__(self, grid: WorkItemAxes | None, bounds_check: bool, location: Location) -> None:
         super().__init__()
         self.grid = grid  #: None in an elementwise function
         self.bounds_check = bounds_check

@@ -9,7 +9,7 @@ from functools import partial, reduce
 from typing import Any
 
 from fusile._compiler.frontend import arrays, flow, library, spans
-from fusile._compiler.frontend.context import Context, Restart, is_dtype
+from fusile._compiler.frontend.context import Restart, Translator, is_dtype
 from fusile._compiler.frontend.flow import RESULT, Edge, Variables
 from fusile._compiler.frontend.source import Location, Source
 from fusile._compiler.frontend.values import (
@@ -77,7 +77,7 @@ class Unreachable(Exception):
 
 
 class Expressions(ABC):
-    def __init__(self, cx: Context, function: Reference, source: Source, caller: Location | None) -> None:
+    def __init__(self, cx: Translator, function: Reference, source: Source, caller: Location | None) -> None:
         self.cx = cx
         self.function = function
         self.source = source

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._compiler.frontend.arithmetic import holding, is_beyond_int64, promote
-from fusile._compiler.frontend.context import Context
+from fusile._compiler.frontend.context import Translator
 from fusile._compiler.frontend.values import (
     Computed,
     Span,
@@ -27,7 +27,7 @@ from fusile._compiler.frontend.values import (
     span_of,
     type_of,
 )
-from fusile._compiler.program import Cell, Exit, Scope, Step
+from fusile._compiler.typed_function import Cell, Exit, Instruction, Scope
 
 Variables: TypeAlias = dict[str, Value]
 
@@ -42,11 +42,11 @@ UNSET = Unusable(
 class Edge:
     """The end of a path. Its steps stay open for the assignments that a meeting needs."""
 
-    steps: list[Step]
+    steps: list[Instruction]
     variables: Variables
 
 
-def meet(cx: Context, edges: Sequence[Edge], scope: Scope | None = None) -> Variables | None:
+def meet(cx: Translator, edges: Sequence[Edge], scope: Scope | None = None) -> Variables | None:
     """The variables after the paths have met, at the end of `scope` if given. None if there is no path."""
     if not edges:
         return None
@@ -119,7 +119,7 @@ def _join_numbers(numbers: Sequence[Value], name: str, fresh: bool) -> Computed:
     return Computed(Cell(dtype, name), common, span)
 
 
-def transfer(cx: Context, pairs: Sequence[tuple[Value, Value]]) -> None:
+def transfer(cx: Translator, pairs: Sequence[tuple[Value, Value]]) -> None:
     """Gives each joined value its contents from one path, all at once: a loop's variables may be swapped."""
     moves: list[tuple[Cell, Value]] = []
     pending = list(pairs)

@@ -19,7 +19,7 @@ import numpy as np
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._compiler.frontend import prelude, simt, spans
-from fusile._compiler.frontend.context import Context, spelled
+from fusile._compiler.frontend.context import Translator, spelled
 from fusile._compiler.frontend.values import (
     WEAK,
     Computed,
@@ -43,7 +43,7 @@ from fusile._errors import CompileError
 Handler: TypeAlias = Callable[..., Value]
 
 
-def lookup(cx: Context, callee: Value) -> Handler | Reference:
+def lookup(cx: Translator, callee: Value) -> Handler | Reference:
     """The handler for a call, or what to call instead, or the callee itself if it is to be inlined."""
     if isinstance(callee, np.dtype):
         return lambda cx, value: _astype(cx, value, callee)
@@ -89,7 +89,7 @@ def _known(target: Any) -> Handler | None:
 
 
 def invoke(
-    cx: Context, callee: Value, handler: Handler, args: list[Value], keywords: dict[str, Value]
+    cx: Translator, callee: Value, handler: Handler, args: list[Value], keywords: dict[str, Value]
 ) -> Value:
     try:
         inspect.signature(handler).bind(cx, *args, **keywords)
@@ -114,7 +114,7 @@ class _Method:
     handler: Handler
 
 
-def attribute(cx: Context, value: Value, name: str) -> Value:
+def attribute(cx: Translator, value: Value, name: str) -> Value:
     if isinstance(value, Reference) and not value.is_data():
         return value.attribute(name)
     value = read(value)
@@ -143,7 +143,7 @@ def attribute(cx: Context, value: Value, name: str) -> Value:
     raise CompileError(f"{describe(value)} has no attribute `{name}` in a kernel.{advice}")
 
 
-def items(cx: Context, value: Value) -> tuple[Value, ...]:
+def items(cx: Translator, value: Value) -> tuple[Value, ...]:
     value = read(value)
     if isinstance(value, View) and value.shape:
         raise CompileError(f"expected a tuple, not {describe(value)}. Loop over it, or over range(len(...)).")
@@ -155,24 +155,24 @@ def items(cx: Context, value: Value) -> tuple[Value, ...]:
 # Numbers
 
 
-def _apply(op: Op, cx: Context, *operands: Value) -> Value:
+def _apply(op: Op, cx: Translator, *operands: Value) -> Value:
     if len(operands) != op.arity:
         raise CompileError(f"{op.name} takes {op.arity} numbers in a kernel, not {len(operands)}.")
     return cx.apply(op.name, *map(cx.number, operands))
 
 
-def _astype(cx: Context, x: Value, dtype: Value) -> Value:
+def _astype(cx: Translator, x: Value, dtype: Value) -> Value:
     return cx.cast(cx.number(x), cx.dtype(dtype))
 
 
-def _real(cx: Context, value: Value) -> Value:
+def _real(cx: Translator, value: Value) -> Value:
     """As `math` takes its arguments, but that a float keeps its dtype."""
     value = cx.number(value)
     return value if kind_of(value) == "f" else cx.cast(value, float)
 
 
 def _math(name: str) -> Handler:
-    def handler(cx: Context, *operands: Value) -> Value:
+    def handler(cx: Translator, *operands: Value) -> Value:
         result = _apply(OPS[name], cx, *[_real(cx, x) for x in operands])
         return cx.cast(result, bool) if kind_of(result) == "b" else result
 
@@ -184,18 +184,18 @@ def _cmath(name: str) -> Handler:
 
 
 def _whole(name: str) -> Handler:
-    def handler(cx: Context, x: Value) -> Value:
+    def handler(cx: Translator, x: Value) -> Value:
         x = cx.number(x)
         return cx.cast(cx.apply(name, x) if kind_of(x) == "f" else x, int)
 
     return handler
 
 
-def _round(cx: Context, number: Value, ndigits: Value = None) -> Value:
+def _round(cx: Translator, number: Value, ndigits: Value = None) -> Value:
     return _whole("rint")(cx, number) if ndigits is None else _round_to(cx, number, ndigits)
 
 
-def _round_to(cx: Context, x: Value, decimals: Value = 0) -> Value:
+def _round_to(cx: Translator, x: Value, decimals: Value = 0) -> Value:
     x, digits = cx.number(x), cx.constant(decimals, "the number of digits")
     if digits == 0 or (digits > 0 and kind_of(x) in "iu"):
         return cx.apply("round", x)
@@ -204,19 +204,19 @@ def _round_to(cx: Context, x: Value, decimals: Value = 0) -> Value:
     return cx.cast(cx.apply(back, cx.apply("rint", cx.apply(there, x, scale)), scale), type_of(x))
 
 
-def _log(cx: Context, x: Value, base: Value = None) -> Value:
+def _log(cx: Translator, x: Value, base: Value = None) -> Value:
     result = cx.apply("log", _real(cx, x))
     return result if base is None else cx.apply("divide", result, _log(cx, base))
 
 
-def _float(cx: Context, x: Value = 0.0) -> Value:
+def _float(cx: Translator, x: Value = 0.0) -> Value:
     try:
         return float(x) if isinstance(x, str) else cx.cast(cx.number(x), float)
     except ValueError as error:
         raise CompileError(f"{error}.") from None
 
 
-def _complex(cx: Context, real: Value = 0, imag: Value = 0) -> Value:
+def _complex(cx: Translator, real: Value = 0, imag: Value = 0) -> Value:
     """Parts of float32 give complex64."""
     real, imag = cx.number(real), cx.number(imag)
     if "c" in (kind_of(real), kind_of(imag)):
@@ -229,12 +229,12 @@ def _complex(cx: Context, real: Value = 0, imag: Value = 0) -> Value:
 def _extreme(name: str, comparison: str) -> Handler:
     """Python keeps the first unless a later one beats it, which matters for NaN and for slopes at ties."""
 
-    def choose(cx: Context, x: Value, y: Value) -> Value:
+    def choose(cx: Translator, x: Value, y: Value) -> Value:
         if kind_of(x) in "iu" and kind_of(y) in "iu":
             return cx.apply(name, x, y)
         return cx.apply("where", cx.apply(comparison, y, x), y, x)
 
-    def handler(cx: Context, first: Value, *others: Value) -> Value:
+    def handler(cx: Translator, first: Value, *others: Value) -> Value:
         candidates = (first, *others) if others else items(cx, first)
         if not candidates:
             raise CompileError(f"an empty tuple has no {name}.")
@@ -243,7 +243,7 @@ def _extreme(name: str, comparison: str) -> Handler:
     return handler
 
 
-def _stop_gradient(cx: Context, x: Value) -> Value:
+def _stop_gradient(cx: Translator, x: Value) -> Value:
     x = read(x)
     if isinstance(x, tuple):
         return tuple(_stop_gradient(cx, item) for item in x)
@@ -256,12 +256,12 @@ def _stop_gradient(cx: Context, x: Value) -> Value:
 # Sequences
 
 
-def _len(cx: Context, value: Value) -> Value:
+def _len(cx: Translator, value: Value) -> Value:
     value = read(value)
     return value.shape[0] if isinstance(value, View) and value.shape else len(items(cx, value))
 
 
-def _range(cx: Context, first: Value, stop: Value = None, step: Value = 1) -> Range:
+def _range(cx: Translator, first: Value, stop: Value = None, step: Value = 1) -> Range:
     bounds = (0, first, step) if stop is None else (first, stop, step)
     start, stop, step = (cx.integer(bound, "a bound of a range") for bound in bounds)
     source = input_of(step)
@@ -277,13 +277,13 @@ def _range(cx: Context, first: Value, stop: Value = None, step: Value = 1) -> Ra
     return Range(start, stop, step)
 
 
-def _reversed(cx: Context, sequence: Value) -> Value:
+def _reversed(cx: Translator, sequence: Value) -> Value:
     if isinstance(sequence, Range) and span_of(sequence.step) == (1, 1):
         return Range(cx.apply("subtract", sequence.stop, 1), cx.apply("subtract", sequence.start, 1), -1)
     return items(cx, sequence)[::-1]
 
 
-def _zip(cx: Context, *sequences: Value, strict: Value = False) -> Value:
+def _zip(cx: Translator, *sequences: Value, strict: Value = False) -> Value:
     columns = [items(cx, sequence) for sequence in sequences]
     if read(strict) and len(set(map(len, columns))) > 1:
         raise CompileError(f"zip: the tuples have different lengths, {[*map(len, columns)]}.")
@@ -293,7 +293,7 @@ def _zip(cx: Context, *sequences: Value, strict: Value = False) -> Value:
 # Text
 
 
-def text(cx: Context, value: Value) -> list[Value]:
+def text(cx: Translator, value: Value) -> list[Value]:
     """A value as strings and real numbers."""
     value = read(value)
     if isinstance(value, Text):
@@ -308,7 +308,7 @@ def text(cx: Context, value: Value) -> list[Value]:
     return [value]
 
 
-def _print(cx: Context, *values: Value, sep: Value = " ") -> None:
+def _print(cx: Translator, *values: Value, sep: Value = " ") -> None:
     pieces = [piece for value in values for piece in (*text(cx, value), *text(cx, sep))]
     pieces = pieces[: len(pieces) - len(text(cx, sep))]
 

@@ -7,35 +7,35 @@ from collections.abc import Callable
 from functools import partial
 
 from fusile._compiler.frontend import arrays
-from fusile._compiler.frontend.context import Context, Grid
+from fusile._compiler.frontend.context import Translator, WorkItemAxes
 from fusile._compiler.frontend.values import Value, View, read
-from fusile._compiler.program import Storage
+from fusile._compiler.typed_function import Storage
 from fusile._errors import CompileError, LaunchError
 
 #: Local arrays live in registers or on a small stack.
 LOCAL_BYTES = 32 << 10
 
 
-def _grid(cx: Context, name: str) -> Grid:
+def _grid(cx: Translator, name: str) -> WorkItemAxes:
     if cx.grid is None:
         raise CompileError(f"fs.simt.{name} has no meaning in an elementwise function. Use @fs.kernel.")
     return cx.grid
 
 
-def _need_group(cx: Context, name: str) -> None:
+def _need_group(cx: Translator, name: str) -> None:
     if not _grid(cx, name).grouped:
         raise LaunchError(f"fs.simt.{name} needs the size of the group. Launch with group=...")
     cx.cooperative = True
 
 
-def _position(name: str, cx: Context, axis: Value = 0) -> Value:
+def _position(name: str, cx: Translator, axis: Value = 0) -> Value:
     values, axis = getattr(_grid(cx, name), name), cx.constant(axis, "the axis")
     if axis not in range(3):
         raise CompileError(f"the axis of {name} is 0, 1 or 2, not {axis}.")
     return values[axis]
 
 
-def _allocate(space: str, cx: Context, shape: Value, dtype: Value) -> View:
+def _allocate(space: str, cx: Translator, shape: Value, dtype: Value) -> View:
     (_need_group if space == "shared" else _grid)(cx, space)
     shape = read(shape)
     role = f"the shape of a {space} array"
@@ -51,12 +51,12 @@ def _allocate(space: str, cx: Context, shape: Value, dtype: Value) -> View:
     return View(storage, extents, tuple(math.prod(extents[axis + 1 :]) for axis in range(len(extents))), 0)
 
 
-def _barrier(cx: Context) -> None:
+def _barrier(cx: Translator) -> None:
     _need_group(cx, "barrier")
     cx.effect("barrier", lambda b: b.barrier())
 
 
-def _atomic(kind: str, cx: Context, array: Value, index: Value, *values: Value) -> Value:
+def _atomic(kind: str, cx: Translator, array: Value, index: Value, *values: Value) -> Value:
     _grid(cx, f"atomic_{kind}")
     array = read(array)
     if not isinstance(array, View):

@@ -14,7 +14,7 @@ from typing import Any
 from fusile._compiler import ir
 from fusile._compiler.frontend import arrays, flow, library, spans, termination
 from fusile._compiler.frontend.arithmetic import holding
-from fusile._compiler.frontend.context import Context
+from fusile._compiler.frontend.context import Translator
 from fusile._compiler.frontend.expressions import Expressions, Unreachable, usable
 from fusile._compiler.frontend.flow import RESULT, Edge, Variables
 from fusile._compiler.frontend.source import Location, Source, source_of
@@ -34,12 +34,12 @@ from fusile._compiler.frontend.values import (
     term_of,
     type_of,
 )
-from fusile._compiler.program import Cell, Scope, Storage
+from fusile._compiler.typed_function import Cell, Scope, Storage
 from fusile._errors import CompileError, KernelArgumentError, KernelError, KernelIndexError
 
 
 @dataclass
-class _Landing:
+class _JumpTarget:
     """Where the jumps of one kind arrive: the end of a block."""
 
     scope: Scope = field(default_factory=Scope)
@@ -47,9 +47,9 @@ class _Landing:
 
 
 class Frame(Expressions):
-    def __init__(self, cx: Context, function: Reference, source: Source, caller: Location | None) -> None:
+    def __init__(self, cx: Translator, function: Reference, source: Source, caller: Location | None) -> None:
         super().__init__(cx, function, source, caller)
-        self._landings: dict[str, _Landing] = {}
+        self._landings: dict[str, _JumpTarget] = {}
         #: Loops start from the types that they settled on before, or nested ones would take exponential time.
         self._heads: dict[ast.AST, Variables] = {}
 
@@ -66,7 +66,7 @@ class Frame(Expressions):
     @contextmanager
     def _landing(self, jump: str) -> Iterator[None]:
         """A block whose end is where `jump` goes, and where the path through it goes too."""
-        outer, landing = self._landings, _Landing()
+        outer, landing = self._landings, _JumpTarget()
         self._landings = {**outer, jump: landing}
         self.cx.steps.append(landing.scope)
         with self.cx.into(landing.scope.body), suppress(Unreachable):
@@ -342,7 +342,7 @@ class Frame(Expressions):
         return usable(self.variables[RESULT], f"what {self.source.code.co_name} returns")
 
 
-def inline(cx: Context, function: Reference, variables: Variables, caller: Location | None) -> Value:
+def inline(cx: Translator, function: Reference, variables: Variables, caller: Location | None) -> Value:
     """Translates a call of a Python function. Raises `Unreachable` if it never returns."""
     source = source_of(function.identity())
     if function.target in cx.active:

@@ -10,7 +10,7 @@ from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._compiler.frontend.arithmetic import is_beyond_int64
 from fusile._compiler.frontend.containment import contain
-from fusile._compiler.frontend.context import Context, Grid, Restart
+from fusile._compiler.frontend.context import Restart, Translator, WorkItemAxes
 from fusile._compiler.frontend.expressions import Unreachable
 from fusile._compiler.frontend.source import Location, source_of
 from fusile._compiler.frontend.statements import inline, parameters
@@ -27,7 +27,19 @@ from fusile._compiler.frontend.values import (
     term_of,
     type_of,
 )
-from fusile._compiler.program import Apply, Assign, Branch, Cell, Effect, Exit, Scope, Step, Term, prune, walk
+from fusile._compiler.typed_function import (
+    Apply,
+    Assign,
+    Branch,
+    Cell,
+    Effect,
+    Exit,
+    Instruction,
+    Scope,
+    Term,
+    prune,
+    walk,
+)
 from fusile._dtypes import DType
 from fusile._errors import CompileError, KernelArgumentError
 
@@ -37,7 +49,7 @@ Arguments = Callable[[], tuple[list[Value], dict[str, Value]]]
 
 @dataclass
 class Translation:
-    steps: list[Step]
+    steps: list[Instruction]
     outputs: list[Cell]
     structure: Any  #: the results as they are nested in tuples, each given by its position among the outputs
     live: set[Term]  #: what the steps read
@@ -52,7 +64,7 @@ def translate(
     function: Reference,
     arguments: Arguments,
     *,
-    grid: Grid | None = None,
+    grid: WorkItemAxes | None = None,
     bounds_check: bool = True,
     floating: DType = dt.float64,
 ) -> Translation:
@@ -60,7 +72,7 @@ def translate(
     source = source_of(function.identity())
     counts_on_loops = False
     while True:
-        cx = Context(grid, bounds_check, Location(source, source.definition, None))
+        cx = Translator(grid, bounds_check, Location(source, source.definition, None))
         cx.counts_on_loops = counts_on_loops
         variables = parameters(function, *arguments())
         try:
@@ -75,7 +87,9 @@ def translate(
             ) from None
 
 
-def _attempt(cx: Context, function: Reference, variables: dict[str, Value], floating: DType) -> Translation:
+def _attempt(
+    cx: Translator, function: Reference, variables: dict[str, Value], floating: DType
+) -> Translation:
     outputs: list[Cell] = []
 
     def output(value: Value) -> Any:
@@ -116,7 +130,7 @@ def _attempt(cx: Context, function: Reference, variables: dict[str, Value], floa
     return Translation(steps, outputs, structure, live, written, swept, [*cx.assumptions], cx.cooperative)
 
 
-def _sure_sweeps(steps: Sequence[Step]) -> set[tuple[Term, ...]]:
+def _sure_sweeps(steps: Sequence[Instruction]) -> set[tuple[Term, ...]]:
     found = set()
     for step in steps:
         if isinstance(step, Effect) and step.kind == "sweep":
@@ -133,7 +147,7 @@ def _sure_sweeps(steps: Sequence[Step]) -> set[tuple[Term, ...]]:
     return found
 
 
-def narrow_floats(steps: Sequence[Step], outputs: Collection[Cell], inputs: Collection[Cell]) -> None:
+def narrow_floats(steps: Sequence[Instruction], outputs: Collection[Cell], inputs: Collection[Cell]) -> None:
     """Holds in float32 the Python floats that are only ever used as float32, among `inputs` and variables.
 
     No value changes, and a kernel on float32 then runs on a device that has no float64.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from fusile._compiler.program import Branch, Effect, Exit, Scope, Step, Storage, Term
+from fusile._compiler.typed_function import Branch, Effect, Exit, Instruction, Scope, Storage, Term
 
 
 class Uniformity:
@@ -14,11 +14,11 @@ class Uniformity:
     """
 
     def __init__(
-        self, steps: Sequence[Step], varying: Iterable[Term], left_early: Iterable[Scope] = ()
+        self, steps: Sequence[Instruction], varying: Iterable[Term], left_early: Iterable[Scope] = ()
     ) -> None:
         self.varying = set(varying)
-        self.divergent: dict[Step, Step] = {}
-        self._uneven: dict[Scope, Step] = {
+        self.divergent: dict[Instruction, Instruction] = {}
+        self._uneven: dict[Scope, Instruction] = {
             loop: loop for loop in left_early
         }  # items leave at different times
         size = -1
@@ -31,9 +31,9 @@ class Uniformity:
     def is_uneven(self, loop: Scope) -> bool:
         return loop in self.divergent or loop in self._uneven
 
-    def _visit(self, steps: Sequence[Step], outer: Step | None) -> dict[object, Step]:
+    def _visit(self, steps: Sequence[Instruction], outer: Instruction | None) -> dict[object, Instruction]:
         """Gives the labels of the scopes that only some items have left."""
-        left: dict[object, Step] = {}
+        left: dict[object, Instruction] = {}
         for step in steps:
             blame = outer or next(iter(left.values()), None)
             if blame:

@@ -14,7 +14,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._compiler.op import Type
-from fusile._compiler.program import Cell, Storage, Term
+from fusile._compiler.typed_function import Cell, Storage, Term
 from fusile._dtypes import DType
 
 Value: TypeAlias = Any

@@ -14,7 +14,7 @@ from fusile._compiler.llvm.instructions import TYPES, Instructions, literal
 from fusile._dtypes import DType
 
 
-class Context(Protocol):
+class EnclosingModule(Protocol):
     """What a function needs from the module around it."""
 
     declarations: dict[str, None]
@@ -25,7 +25,7 @@ class Context(Protocol):
 
 
 class Function(Instructions):
-    def __init__(self, module: Context, kernel: ir.Kernel) -> None:
+    def __init__(self, module: EnclosingModule, kernel: ir.Kernel) -> None:
         super().__init__(module.declarations)
         self.module = module
         self.kernel = kernel

@@ -46,13 +46,13 @@ done:
 
 def translate(kernel: ir.Kernel, *, converts_half: bool) -> str:
     """The module's text. `converts_half` says whether the CPU has instructions for float16 conversions."""
-    module = _Module(converts_half)
+    module = _ModuleWriter(converts_half)
     functions = module.kernel(serialize(kernel))
     nodes = [f"!{number} = {node}" for number, node in enumerate(module.nodes)]
     return "\n\n".join([*functions, *module.declarations, "\n".join(nodes)]) + "\n"
 
 
-class _Module:
+class _ModuleWriter:
     def __init__(self, converts_half: bool) -> None:
         self.converts_half = converts_half
         self.declarations: dict[str, None] = {}
@@ -147,7 +147,7 @@ def _locate(code: Function, group: tuple[int, int, int] | None) -> None:
         rest = code.let(f"udiv i64 {rest}, {wide}")
 
 
-class _InsideRoutine(_Module):
+class _InsideRoutine(_ModuleWriter):
     """Here a math function means the C library's, for the operands that the routine can't handle."""
 
     def apply(self, code: Instructions, name: str, dtype: DType, args: Sequence[str]) -> str | None:

@@ -26,7 +26,7 @@ _FINISHED = ir.Literal(dt.int32, -1)
 
 def serialize(kernel: ir.Kernel) -> ir.Kernel:
     """The same kernel with no `Barrier` and no "local_id", to be run once for each group."""
-    return _Group(kernel).serialized()
+    return _GroupLoops(kernel).serialized()
 
 
 def _move(target: ir.Register, value: ir.Operand) -> ir.Compute:
@@ -43,7 +43,7 @@ def _index(value: int) -> ir.Literal:
     return ir.Literal(dt.int64, value)
 
 
-class _Group:
+class _GroupLoops:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
         self.capacity = math.prod(kernel.group) if kernel.group else MAX_GROUP

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._compiler.op import Code, Op, Primitive, Typing, chained
+from fusile._compiler.op import Code, IrCode, Op, Typing, chained
 from fusile._compiler.ops import complexes, floats, integers, promotion, slopes
 
 _LN2, _LN10 = math.log(2), math.log(10)
@@ -58,24 +58,24 @@ def _one() -> int:
 add = _op(
     "add",
     np.add,
-    {"b": Primitive("or"), "iuf": Primitive("add"), "c": complexes.by_parts("add")},
+    {"b": IrCode("or"), "iuf": IrCode("add"), "c": complexes.by_parts("add")},
     _one,
     _one,
 )
 subtract = _op(
-    "subtract", np.subtract, {"iuf": Primitive("sub"), "c": complexes.by_parts("subtract")}, _one, lambda: -1
+    "subtract", np.subtract, {"iuf": IrCode("sub"), "c": complexes.by_parts("subtract")}, _one, lambda: -1
 )
 multiply = _op(
     "multiply",
     np.multiply,
-    {"b": Primitive("and"), "iuf": Primitive("mul"), "c": complexes.multiply},
+    {"b": IrCode("and"), "iuf": IrCode("mul"), "c": complexes.multiply},
     lambda xp, g, y: chained(xp, g, y),
     lambda xp, g, x: chained(xp, g, x),
 )
 divide = _op(
     "divide",
     np.divide,
-    {"f": Primitive("div"), "c": complexes.divide},
+    {"f": IrCode("div"), "c": complexes.divide},
     lambda y: 1 / y,
     lambda y, out: -out / y,
     cost=8,
@@ -109,7 +109,7 @@ pow = _op(
     simplifies=(int, float),
 )
 negative = _op(
-    "negative", np.negative, {"iuf": Primitive("neg"), "c": complexes.by_parts("negative")}, lambda: -1
+    "negative", np.negative, {"iuf": IrCode("neg"), "c": complexes.by_parts("negative")}, lambda: -1
 )
 positive = _op("positive", np.positive, {"iufc": _same}, _one, widens=False)
 square = _op("square", np.square, {"iufc": lambda b, x: x * x}, lambda x: 2 * x)
@@ -171,8 +171,8 @@ def _extreme(name: str, primitive: str, skips_nan: bool = False) -> Op:
     def share(xp: Any, g: Any, x: Any, y: Any) -> Any:
         return slopes.share(xp, g, beats(x, y) | (y != y) if skips_nan else beats(x, y), x == y)
 
-    on_bools = Primitive("or" if primitive == "max" else "and")
-    code: dict[str, Code] = {"b": on_bools, "iu": Primitive(primitive), "fc": keeps_first}
+    on_bools = IrCode("or" if primitive == "max" else "and")
+    code: dict[str, Code] = {"b": on_bools, "iu": IrCode(primitive), "fc": keeps_first}
     return _op(name, getattr(np, name), code, share, lambda xp, g, x, y: share(xp, g, y, x))
 
 
@@ -203,14 +203,14 @@ heaviside = _op(
 
 # Logic and bits
 
-logical_and = _op("logical_and", np.logical_and, {"b": Primitive("and")}, typing=promotion.logical)
-logical_or = _op("logical_or", np.logical_or, {"b": Primitive("or")}, typing=promotion.logical)
-logical_xor = _op("logical_xor", np.logical_xor, {"b": Primitive("xor")}, typing=promotion.logical)
-logical_not = _op("logical_not", np.logical_not, {"b": Primitive("not")}, typing=promotion.logical)
-bitwise_and = _op("bitwise_and", np.bitwise_and, {"biu": Primitive("and")})
-bitwise_or = _op("bitwise_or", np.bitwise_or, {"biu": Primitive("or")})
-bitwise_xor = _op("bitwise_xor", np.bitwise_xor, {"biu": Primitive("xor")})
-bitwise_invert = _op("bitwise_invert", np.invert, {"biu": Primitive("not")})
+logical_and = _op("logical_and", np.logical_and, {"b": IrCode("and")}, typing=promotion.logical)
+logical_or = _op("logical_or", np.logical_or, {"b": IrCode("or")}, typing=promotion.logical)
+logical_xor = _op("logical_xor", np.logical_xor, {"b": IrCode("xor")}, typing=promotion.logical)
+logical_not = _op("logical_not", np.logical_not, {"b": IrCode("not")}, typing=promotion.logical)
+bitwise_and = _op("bitwise_and", np.bitwise_and, {"biu": IrCode("and")})
+bitwise_or = _op("bitwise_or", np.bitwise_or, {"biu": IrCode("or")})
+bitwise_xor = _op("bitwise_xor", np.bitwise_xor, {"biu": IrCode("xor")})
+bitwise_invert = _op("bitwise_invert", np.invert, {"biu": IrCode("not")})
 bitwise_left_shift = _op("bitwise_left_shift", np.left_shift, {"iu": integers.shift("shl")})
 bitwise_right_shift = _op("bitwise_right_shift", np.right_shift, {"iu": integers.shift("shr")})
 bitwise_count = _op("bitwise_count", np.bitwise_count, {"iu": integers.bitwise_count})
@@ -352,7 +352,7 @@ chain_both = _internal(
 multiply_add = _internal(
     "multiply_add",
     lambda x, y, z: x * y + z,
-    {"biu": lambda b, x, y, z: x * y + z, "f": Primitive("fma"), "c": complexes.multiply_add},
+    {"biu": lambda b, x, y, z: x * y + z, "f": IrCode("fma"), "c": complexes.multiply_add},
     lambda y: y,
     lambda x: x,
     _one,

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from fusile._fusion.nest import Nest
 from fusile._fusion.schedules import cpu_map, cpu_reduce, simt_crossing, simt_map, simt_reduce, simt_tiles
-from fusile._fusion.schedules.launch import Launch
+from fusile._fusion.schedules.decision import Schedule
 from fusile._runtime import Limits
 
-__all__ = ["Launch", "may_cross", "schedule", "suits"]
+__all__ = ["Schedule", "may_cross", "schedule", "suits"]
 
 #: Up to this many elements, one more launch costs more than idle cores do.
 SMALL = 1 << 15
@@ -42,7 +42,7 @@ def may_cross(rows: Nest, columns: Nest, limits: Limits) -> bool:
     return agree and simt_crossing.suits(rows.simplified(), limits)
 
 
-def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[list[Launch], dict[int, int]]:
+def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[list[Schedule], dict[int, int]]:
     """The launches, and the bytes of each slot that they need besides the nest's own."""
     if not nest.reduced:
         return [(simt_map if limits.simt else cpu_map).schedule(nest, limits)], {}

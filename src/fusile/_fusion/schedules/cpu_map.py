@@ -9,7 +9,7 @@ from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import Emitter, Position, Template
 from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FOLD_LIMIT
-from fusile._fusion.schedules.launch import Launch
+from fusile._fusion.schedules.decision import Schedule
 from fusile._fusion.spec import Spec, separate
 from fusile._integers import ceil_div
 from fusile._runtime import Limits
@@ -46,7 +46,7 @@ def share(emitter: Emitter, axis: int, grid_axis: int) -> tuple[Scalar | int, Sc
     return start, b.minimum(start + length, emitter.extent(axis))
 
 
-def schedule(nest: Nest, limits: Limits) -> Launch:
+def schedule(nest: Nest, limits: Limits) -> Schedule:
     outer, inner = list(nest.kept[:-1]), nest.kept[-1:]
     across, turned = nest.transposition()
     middle = outer[-1:] if across is None else [across]
@@ -66,7 +66,7 @@ def schedule(nest: Nest, limits: Limits) -> Launch:
     chained = is_large and shares[INNER] >= 256 and 16 < nest.cost <= 256
     options = Options(not nest.has_effects, nest.size(inner) if small else 0, turned, 4 if chained else 0)
     sizes = {f"share{axis}": size for axis, size in enumerate(shares)}
-    return Launch(_build, options, *separate(nest, axes, sizes, reverses=is_large), (x, y, z))
+    return Schedule(_build, options, *separate(nest, axes, sizes, reverses=is_large), (x, y, z))
 
 
 def _build(spec: Spec, options: Options) -> Template:

@@ -20,7 +20,7 @@ from fusile._fusion.emitter import ORIGIN, Emitter, Pass, Point, Position, Templ
 from fusile._fusion.nest import Kind, Nest, ancestors
 from fusile._fusion.operations import FOLD_LIMIT, Reducer
 from fusile._fusion.schedules.cpu_map import LARGE, share, task_elements
-from fusile._fusion.schedules.launch import Launch
+from fusile._fusion.schedules.decision import Schedule
 from fusile._fusion.spec import Spec, separate
 from fusile._integers import ceil_div, log2, power_above, round_up
 from fusile._runtime import Limits
@@ -71,7 +71,7 @@ def parts(nest: Nest, limits: Limits) -> int:
     return max(for_cores, ceil_div(length, LONGEST_PART))
 
 
-def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Launch:
+def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Schedule:
     along, count = nest.reduces_innermost, nest.size(part_dims)
     if along:
         axes = [nest.kept, nest.reduced[:-1], nest.reduced[-1:], part_dims]
@@ -93,14 +93,14 @@ def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Launch:
     exact = fast if along and slow == 1 and fast <= FOLD_LIMIT and count == 1 else 0
     spec, geometry = separate(nest, axes, sizes, unrolled=exact > 0, reverses=is_large)
     if not along:
-        return Launch(
+        return Schedule(
             _build_across, depth, spec, geometry, (ceil_div(fast, TILE), ceil_div(rows, row_share), count)
         )
     room = max(power_above(fast), 1 << 14) if nest.revisits and slow == 1 and fast <= LONGEST_PART else 0
     most_totals = 64 if abreast > 1 and slow_share * fast_share <= 1 << 16 else 256
     totals = min(max(power_above(fast_share) // 16, FEWEST_TOTALS), most_totals)
     options = Along(totals, exact, exact > 0 and is_large, depth // abreast, room, abreast)
-    return Launch(_build_along, options, spec, geometry, (ceil_div(rows, row_share), count, 1))
+    return Schedule(_build_along, options, spec, geometry, (ceil_div(rows, row_share), count, 1))
 
 
 class _Totals:

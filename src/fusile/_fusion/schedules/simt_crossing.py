@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Pass, Position, Template
 from fusile._fusion.nest import Kind, Nest
-from fusile._fusion.schedules.launch import FirstStage, Launch
+from fusile._fusion.schedules.decision import FirstStage, Schedule
 from fusile._fusion.schedules.running import Running
 from fusile._fusion.schedules.simt_map import group_size, pack_width
 from fusile._fusion.schedules.simt_reduce import REGISTERS, fits_registers, in_registers, words
@@ -81,17 +81,17 @@ def first_stage(nest: Nest, limits: Limits, first_slot: int) -> FirstStage:
     axes = [first.kept, first.reduced, second.reduced]
     spec, geometry = separate(first, axes, {}, REDUCED, wave.options.width)
     return FirstStage(
-        Launch(_build, wave, spec, geometry, (limits.cores * wave.resident, 1, 1)), second, sizes
+        Schedule(_build, wave, spec, geometry, (limits.cores * wave.resident, 1, 1)), second, sizes
     )
 
 
 def _build(spec: Spec, wave: Wave) -> Template:
-    template = _Kernel(spec, wave.options).build()
+    template = _CrossingKernel(spec, wave.options).build()
     template.kernel.resident = wave.resident
     return template
 
 
-class _Kernel(RowKernel):
+class _CrossingKernel(RowKernel):
     def build(self) -> Template:
         b, emitter, terms = self.b, self.emitter, self.spec.terms
         self.take_columns(self.lane * self.width, emitter.extent(REDUCED))

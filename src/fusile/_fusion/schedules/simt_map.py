@@ -17,7 +17,7 @@ from fusile._fusion.emitter import ORIGIN, Emitter, Position, Template, pack
 from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FOLD_LIMIT
 from fusile._fusion.schedules import simt_tiles, staging
-from fusile._fusion.schedules.launch import Launch
+from fusile._fusion.schedules.decision import Schedule
 from fusile._fusion.spec import Axes, Spec, is_aligned, separate, strides_along
 from fusile._integers import ceil_div, log2, power_below
 from fusile._runtime import Limits
@@ -49,13 +49,13 @@ STAGED_ITEMS = 16
 STAGED_GROUP = 128
 
 
-class Flat(NamedTuple):
+class FlatOptions(NamedTuple):
     group: int
     width: int  #: neighbours that an item takes together
     items: int  #: packs that an item takes
 
 
-class Strips(NamedTuple):
+class StripOptions(NamedTuple):
     group: int
     items: int  #: rows that an item takes
     adjacent: bool  #: else they are spread evenly over all rows
@@ -63,11 +63,11 @@ class Strips(NamedTuple):
     planes: int  #: that a group takes
 
 
-class Staged(NamedTuple):
+class StagedOptions(NamedTuple):
     group: int
     positions: int  #: along the first axis that a group takes
     inner: tuple[int, ...]  #: the extents of the other axes
-    loads: tuple[staging.Block, ...]
+    loads: tuple[staging.StagedBlock, ...]
 
 
 def group_size(limits: Limits, wanted: int = GROUP) -> int:
@@ -91,7 +91,7 @@ def pack_width(nest: Nest, axes: Axes, axis: int, ragged: bool = False) -> int:
     return width
 
 
-def schedule(nest: Nest, limits: Limits) -> Launch:
+def schedule(nest: Nest, limits: Limits) -> Schedule:
     group = group_size(limits)
     tiled = simt_tiles.schedule_map(nest, limits, group)
     if tiled:
@@ -110,12 +110,12 @@ def schedule(nest: Nest, limits: Limits) -> Launch:
     if width > 4 and nest.cost >= 16:  # an item is long at work on so many elements
         in_flight //= 2
     items = min(max(ACCESS_BYTES // in_flight, 1), 4, power_below(UNROLL_BUDGET // (nest.cost * width)))
-    options = Flat(group, width, items if nest.kept else 1)
+    options = FlatOptions(group, width, items if nest.kept else 1)
     grid = ceil_div(nest.size(nest.kept), group * width * options.items)
-    return Launch(_build_flat, options, *separate(nest, axes, {}, 0, width), (grid, 1, 1))
+    return Schedule(_build_flat, options, *separate(nest, axes, {}, 0, width), (grid, 1, 1))
 
 
-def _build_flat(spec: Spec, options: Flat) -> Template:
+def _build_flat(spec: Spec, options: FlatOptions) -> Template:
     group, width, items = options
     emitter = Emitter(spec, group)
     b, count = emitter.builder, emitter.extent(0)
@@ -133,7 +133,7 @@ def _build_flat(spec: Spec, options: Flat) -> Template:
     return emitter.finish()
 
 
-def _strips(nest: Nest, group: int) -> Launch | None:
+def _strips(nest: Nest, group: int) -> Schedule | None:
     kept = nest.kept
     if STRIP * nest.cost > UNROLL_BUDGET:
         return None
@@ -148,10 +148,10 @@ def _strips(nest: Nest, group: int) -> Launch | None:
         return None
     deep = is_stencil and down and nest.extents[kept[down - 1]] >= 4 * PLANES and group >= 32 * PLANES
     items = STRIP // 2 if deep and nest.itemsize >= 4 else STRIP
-    return _strip_launch(nest, down, Strips(group, items, is_stencil, 1, PLANES if deep else 1))
+    return _strip_launch(nest, down, StripOptions(group, items, is_stencil, 1, PLANES if deep else 1))
 
 
-def _long_rows(nest: Nest, group: int, width: int) -> Launch | None:
+def _long_rows(nest: Nest, group: int, width: int) -> Schedule | None:
     """Long rows that come in part from the same memory. Taken in turn, each would read it all again."""
     *_, rows, columns = nest.kept
     count, length = nest.extents[rows], nest.extents[columns]
@@ -163,10 +163,10 @@ def _long_rows(nest: Nest, group: int, width: int) -> Launch | None:
     items = count if count <= FOLD_LIMIT else STRIP // 2
     if items * width * nest.cost > UNROLL_BUDGET:
         return None
-    return _strip_launch(nest, len(nest.kept) - 2, Strips(group, items, True, width, 1))
+    return _strip_launch(nest, len(nest.kept) - 2, StripOptions(group, items, True, width, 1))
 
 
-def _product_strips(nest: Nest, group: int, width: int) -> Launch | None:
+def _product_strips(nest: Nest, group: int, width: int) -> Schedule | None:
     """For matrices so large that loading them for each row would keep the cache busier than the memory."""
     *_, rows, columns = nest.kept
     shares = any(not a.strides[rows] and any(a.strides[dim] for dim in nest.folds) for a in nest.loads)
@@ -174,20 +174,20 @@ def _product_strips(nest: Nest, group: int, width: int) -> Launch | None:
     is_large = nest.size(nest.folds) >= 8 and nest.size([rows, *nest.folds]) > 64
     if not (shares and fits and is_large) or PRODUCT_ROWS * width * nest.cost > UNROLL_BUDGET:
         return None
-    return _strip_launch(nest, len(nest.kept) - 2, Strips(group, PRODUCT_ROWS, True, width, 1))
+    return _strip_launch(nest, len(nest.kept) - 2, StripOptions(group, PRODUCT_ROWS, True, width, 1))
 
 
-def _strip_launch(nest: Nest, down: int, options: Strips) -> Launch:
+def _strip_launch(nest: Nest, down: int, options: StripOptions) -> Schedule:
     group, items, _, width, planes = options
     axes = [nest.kept[:down], [nest.kept[down]], nest.kept[down + 1 :]]
     outer, rows, columns = map(nest.size, axes)
     sizes = {"strips": ceil_div(rows, items), "packs": columns // width}
     sizes["count"] = ceil_div(outer, planes) * sizes["strips"] * sizes["packs"]
     grid = (ceil_div(sizes["count"], group // planes), 1, 1)
-    return Launch(_build_strips, options, *separate(nest, axes, sizes, 2, width), grid)
+    return Schedule(_build_strips, options, *separate(nest, axes, sizes, 2, width), grid)
 
 
-def _build_strips(spec: Spec, options: Strips) -> Template:
+def _build_strips(spec: Spec, options: StripOptions) -> Template:
     group, items, adjacent, width, planes = options
     emitter = Emitter(spec, group)
     b, rows, run = emitter.builder, emitter.extent(1), group // planes
@@ -215,7 +215,7 @@ def _build_strips(spec: Spec, options: Strips) -> Template:
     return emitter.finish()
 
 
-def _staged(nest: Nest, limits: Limits, group: int) -> Launch | None:
+def _staged(nest: Nest, limits: Limits, group: int) -> Schedule | None:
     for split in range(1, len(nest.kept) if nest.folds else 0):
         outer, inner = nest.kept[:split], nest.kept[split:]
         loads = staging.blocks_of(nest, nest.streaming(nest.loads), outer)
@@ -223,13 +223,13 @@ def _staged(nest: Nest, limits: Limits, group: int) -> Launch | None:
             continue
         count = staging.count_for(nest, loads, group * STAGED_ITEMS // nest.size(inner), limits)
         if 0 < count <= nest.size(outer) // limits.cores:
-            options = Staged(group, count, tuple(nest.extents[dim] for dim in inner), loads)
+            options = StagedOptions(group, count, tuple(nest.extents[dim] for dim in inner), loads)
             spec, geometry = separate(nest, [outer, *([dim] for dim in inner)], {})
-            return Launch(_build_staged, options, spec, geometry, (ceil_div(nest.size(outer), count), 1, 1))
+            return Schedule(_build_staged, options, spec, geometry, (ceil_div(nest.size(outer), count), 1, 1))
     return None
 
 
-def _build_staged(spec: Spec, options: Staged) -> Template:
+def _build_staged(spec: Spec, options: StagedOptions) -> Template:
     group, count, inner, loads = options
     emitter = Emitter(spec, group)
     b, stage = emitter.builder, staging.Stage(emitter, count, loads, ())

@@ -14,7 +14,7 @@ from fusile._dtypes import DType
 from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FOLD_LIMIT
 from fusile._fusion.schedules import staging
-from fusile._fusion.schedules.launch import Launch
+from fusile._fusion.schedules.decision import Schedule
 from fusile._fusion.schedules.simt_map import STAGED_GROUP, UNROLL_BUDGET, group_size, pack_width
 from fusile._fusion.schedules.simt_rows import REDUCED, ROWS, Options, build, exchange_bytes
 from fusile._fusion.spec import separate
@@ -110,7 +110,7 @@ def _staged(nest: Nest, limits: Limits, width: int) -> Options | None:
         options = in_registers(nest, limits, width, lanes, group_size(limits, STAGED_GROUP) // lanes)
         most, least = (items * lanes * width for items in (options.items, options.inside))
         loads, stores = (
-            tuple(staging.Block(b.access, most, most - least) for b in x) for x in (loads, stores)
+            tuple(staging.StagedBlock(b.access, most, most - least) for b in x) for x in (loads, stores)
         )
     else:
         return None
@@ -195,11 +195,11 @@ def parts(nest: Nest, limits: Limits) -> int:
     return max(min(wanted, nest.size(nest.reduced) // (options.lanes * 16)), 1)
 
 
-def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Launch:
+def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Schedule:
     options = _options(nest, limits, may_unroll=not part_dims)
     count = nest.size(part_dims)
     step = options.lanes * options.width
     sizes = {"part_length": ceil_div(nest.size(nest.reduced), count * step) * step}
     axes = [nest.kept, nest.reduced, part_dims]
     spec, geometry = separate(nest, axes, sizes, REDUCED if options.along else ROWS, options.width)
-    return Launch(build, options, spec, geometry, (_groups(nest, options) * options.cluster, count, 1))
+    return Schedule(build, options, spec, geometry, (_groups(nest, options) * options.cluster, count, 1))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Emitter, Point, Position, Template
 from fusile._fusion.nest import Kind, Nest
-from fusile._fusion.schedules.launch import FirstStage, Launch
+from fusile._fusion.schedules.decision import FirstStage, Schedule
 from fusile._fusion.schedules.running import Running
 from fusile._fusion.spec import Spec, separate
 from fusile._integers import ceil_div, log2
@@ -40,7 +40,7 @@ def _options(nest: Nest, limits: Limits, group: int, along: int, turned: tuple[i
     return Tiled(group, side, turned) if fits else None
 
 
-def schedule_map(nest: Nest, limits: Limits, group: int) -> Launch | None:
+def schedule_map(nest: Nest, limits: Limits, group: int) -> Schedule | None:
     down, turned = nest.transposition()
     if down is None or not (options := _options(nest, limits, group, nest.kept[-1], turned)):
         return None
@@ -49,7 +49,7 @@ def schedule_map(nest: Nest, limits: Limits, group: int) -> Launch | None:
     tiles = ceil_div(nest.extents[along], options.side)
     spec, geometry = separate(nest, [rows, [along]], {"tiles": tiles})
     grid = (tiles * ceil_div(nest.size(rows), options.side), 1, 1)
-    return Launch(_build_map, options, spec, geometry, grid)
+    return Schedule(_build_map, options, spec, geometry, grid)
 
 
 def first_stage(nest: Nest, limits: Limits, group: int, first_slot: int) -> FirstStage | None:
@@ -74,7 +74,7 @@ def first_stage(nest: Nest, limits: Limits, group: int, first_slot: int) -> Firs
     first, rest, sizes = replace(nest, kept=columns, reduced=rows).split(parts, first_slot, False)
     shares = {"tiles": tiles, "run": turns * options.side}
     spec, geometry = separate(first, [rows, columns, rest.reduced], shares)
-    launch = Launch(_build_reduction, options, spec, geometry, (tiles * runs, 1, 1))
+    launch = Schedule(_build_reduction, options, spec, geometry, (tiles * runs, 1, 1))
     if along in nest.reduced:
         rest = replace(rest, kept=nest.kept, reduced=[*rest.reduced, along])
     return FirstStage(launch, rest.simplified(), sizes)

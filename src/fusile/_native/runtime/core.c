@@ -192,7 +192,7 @@ static int launch_warm(Core *core, PyObject *const *args) {
         nbytes += memory->nbytes;
     }
 
-    Launch launch = {.function = (void *)(uintptr_t)code->entry, .brief = nbytes < code->brief_bytes,
+    KernelCall launch = {.function = (void *)(uintptr_t)code->entry, .brief = nbytes < code->brief_bytes,
                      .buffers = buffers, .buffer_count = (size_t)count};
     if (describe_launch(&launch, args[1], args[2], args[4]) < 0) return -1;
     if (lane->queue->launch(lane->queue, &launch) < 0) return -1;

@@ -173,7 +173,7 @@ static int push(CpuQueue *queue, Command *command) {
     return 0;
 }
 
-static int cpu_launch(Queue *base, const Launch *launch) {
+static int cpu_launch(Queue *base, const KernelCall *launch) {
     CpuQueue *queue = (CpuQueue *)base;
     Entry entry = (Entry)launch->function;
     uint64_t groups = (uint64_t)launch->shape[0] * launch->shape[1] * launch->shape[2];
@@ -220,7 +220,7 @@ static void read_clock(const void *arguments, const uint32_t *Py_UNUSED(shape), 
 
 static PyObject *push_builtin(Queue *queue, Entry entry, size_t groups, const void *arguments, size_t size) {
     void *no_buffers[1];
-    Launch launch = {.function = (void *)entry, .brief = true, .shape = {(uint32_t)groups, 1, 1, 1, 1, 1},
+    KernelCall launch = {.function = (void *)entry, .brief = true, .shape = {(uint32_t)groups, 1, 1, 1, 1, 1},
                      .buffers = no_buffers, .scalars = arguments, .scalar_bytes = size};
     return cpu_launch(queue, &launch) < 0 ? NULL : Py_NewRef(Py_None);
 }

@@ -136,7 +136,7 @@ typedef struct {
     atomic_long watched; /* how many of the latest notices still use their event */
 } CudaQueue;
 
-static int cuda_launch(Queue *base, const Launch *launch) {
+static int cuda_launch(Queue *base, const KernelCall *launch) {
     CudaQueue *queue = (CudaQueue *)base;
     size_t size = argument_bytes(launch);
     _Alignas(16) char arguments[size + 1];

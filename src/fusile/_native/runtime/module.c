@@ -84,7 +84,7 @@ static int read_extents(PyObject *tuple, uint32_t *extents) {
     return 0;
 }
 
-int describe_launch(Launch *launch, PyObject *grid, PyObject *group, PyObject *scalars) {
+int describe_launch(KernelCall *launch, PyObject *grid, PyObject *group, PyObject *scalars) {
     char *bytes;
     Py_ssize_t size;
     if (read_extents(grid, launch->shape) < 0 || read_extents(group, launch->shape + 3) < 0 ||
@@ -99,7 +99,7 @@ int describe_launch(Launch *launch, PyObject *grid, PyObject *group, PyObject *s
     return 0;
 }
 
-void pack_arguments(const Launch *launch, char *block) {
+void pack_arguments(const KernelCall *launch, char *block) {
     size_t pointer_bytes = launch->buffer_count * sizeof(void *);
     memcpy(block, launch->buffers, pointer_bytes);
     memcpy(block + pointer_bytes, launch->scalars, launch->scalar_bytes);
@@ -113,7 +113,7 @@ static PyObject *queue_launch(Queue *self, PyObject *args) {
                           &brief))
         return NULL;
     size_t count = (size_t)PyList_GET_SIZE(addresses);
-    Launch launch = {.function = (void *)(uintptr_t)function, .brief = brief, .buffer_count = count};
+    KernelCall launch = {.function = (void *)(uintptr_t)function, .brief = brief, .buffer_count = count};
     if (describe_launch(&launch, grid, group, scalars) < 0) return NULL;
 
     void *buffers[count + 1];

@@ -23,22 +23,22 @@ typedef struct {
     size_t buffer_count;
     const char *scalars;
     size_t scalar_bytes;
-} Launch;
+} KernelCall;
 
 /* The base of each back end's queue. Both functions keep the GIL. */
 typedef struct Queue {
     PyObject_HEAD
-    int (*launch)(struct Queue *, const Launch *); /* 0, or -1 with an exception set */
+    int (*launch)(struct Queue *, const KernelCall *); /* 0, or -1 with an exception set */
     int (*synchronize_idle)(struct Queue *);       /* the driver's status; NULL if there is no driver */
 } Queue;
 
 /* Fills in the shape and the scalars. */
-int describe_launch(Launch *launch, PyObject *grid, PyObject *group, PyObject *scalars);
+int describe_launch(KernelCall *launch, PyObject *grid, PyObject *group, PyObject *scalars);
 
 /* Writes the buffers' addresses and then the scalars, `argument_bytes` in all. */
-void pack_arguments(const Launch *launch, char *block);
+void pack_arguments(const KernelCall *launch, char *block);
 
-static inline size_t argument_bytes(const Launch *launch) {
+static inline size_t argument_bytes(const KernelCall *launch) {
     return launch->buffer_count * sizeof(void *) + launch->scalar_bytes;
 }
 

@@ -34,7 +34,7 @@ typedef struct {
 } OpenClQueue;
 
 /* Setting a kernel's arguments is not thread-safe: the GIL is held from the first one to the launch. */
-static int opencl_launch(Queue *base, const Launch *launch) {
+static int opencl_launch(Queue *base, const KernelCall *launch) {
     void *queue = ((OpenClQueue *)base)->queue;
     int status = 0;
     uint32_t index = 0;

@@ -5,7 +5,7 @@
 
 static PyObject *thread_local, *tasks, *new_task_stack;
 static PyObject *get_running_loop, *current_task; /* NULL until the program has imported asyncio */
-static PyObject *accelerator_name, *stack_name, *lanes_name, *ledger_name;
+static PyObject *accelerator_name, *stack_name, *lanes_name, *checks_name;
 
 PyObject *bind_streams(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "OO!O", &thread_local, &PyDict_Type, &tasks, &new_task_stack)) return NULL;
@@ -13,7 +13,7 @@ PyObject *bind_streams(PyObject *Py_UNUSED(module), PyObject *args) {
     accelerator_name = PyUnicode_InternFromString("_asyncio");
     stack_name = PyUnicode_InternFromString("stack");
     lanes_name = PyUnicode_InternFromString("_lanes");
-    ledger_name = PyUnicode_InternFromString("_ledger");
+    checks_name = PyUnicode_InternFromString("_checks");
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
@@ -85,14 +85,14 @@ static bool synchronize_if_idle(Lane *lane) {
 
 PyObject *wait_if_idle(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *stream = current_stream(), *lane;
-    PyObject *ledger = stream ? PyObject_GetAttr(stream, ledger_name) : NULL;
-    PyObject *lanes = ledger ? PyObject_GetAttr(stream, lanes_name) : NULL;
-    bool idle = lanes && PyDict_Size(ledger) == 0;
+    PyObject *checks = stream ? PyObject_GetAttr(stream, checks_name) : NULL;
+    PyObject *lanes = checks ? PyObject_GetAttr(stream, lanes_name) : NULL;
+    bool idle = lanes && PyDict_Size(checks) == 0;
     for (Py_ssize_t position = 0; idle && PyDict_Next(lanes, &position, NULL, &lane);)
         idle = synchronize_if_idle((Lane *)lane);
     PyObject *answer = lanes ? PyBool_FromLong(idle) : NULL;
     Py_XDECREF(stream);
-    Py_XDECREF(ledger);
+    Py_XDECREF(checks);
     Py_XDECREF(lanes);
     return answer;
 }

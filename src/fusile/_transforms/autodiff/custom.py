@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from fusile import _trees, tree
+from fusile._backends.device_table import Device
 from fusile._core import taping
 from fusile._core.array import SCALARS, Array, Mode
 from fusile._numpy import creation
-from fusile._runtime import Device
 from fusile._wrappers import importable_name
 
 

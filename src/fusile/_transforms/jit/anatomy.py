@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from fusile._backends.device_table import Device
 from fusile._native import ABSENT
-from fusile._runtime import Device
 from fusile._transforms.jit import purity
 
 _T = TypeVar("_T")

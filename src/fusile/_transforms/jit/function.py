@@ -12,7 +12,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from fusile import _runtime, _trees
+from fusile import _trees
+from fusile._backends import device_table
 from fusile._core import taping as autodiff
 from fusile._fusion import boundary
 from fusile._native import check, is_same
@@ -76,7 +77,7 @@ class Jitted:
         variants = self._variants
         if (boundary.active or autodiff.tapes) and _must_run_inline(args, kwargs):
             return variants.function(*args, **kwargs)
-        roots = variants.function, args, kwargs, _runtime.device(None), tf32_is_allowed.get()
+        roots = variants.function, args, kwargs, device_table.device(None), tf32_is_allowed.get()
         for guards, recording, _ in variants.known:
             if recording and type(values := check(guards.list, roots)) is list:
                 result = recording.replay(values)

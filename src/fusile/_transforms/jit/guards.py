@@ -22,7 +22,7 @@ class Fetch(enum.IntEnum):
     CALL = 2  #: `operand(parent)`
 
 
-class Check(enum.IntEnum):
+class Comparison(enum.IntEnum):
     ANY = 0
     EQUAL = 1  #: see `is_same`
     TYPE = 2
@@ -34,7 +34,7 @@ class Guard(NamedTuple):
     fetch: Fetch
     parent: int
     operand: Any
-    check: Check = Check.ANY
+    check: Comparison = Comparison.ANY
     expected: Any = None
 
 
@@ -66,7 +66,7 @@ class Guards:
         """Leaves out those guards, and all that depend on them."""
         dropped = set(numbers)
         for number, guard in enumerate(self.list):
-            if guard.parent in dropped or (guard.check is Check.SAME and guard.expected in dropped):
+            if guard.parent in dropped or (guard.check is Comparison.SAME and guard.expected in dropped):
                 dropped.add(number)
         return Guards(
             [NO_GUARD if n in dropped else guard for n, guard in enumerate(self.list)], self._origins
@@ -78,8 +78,8 @@ class Guards:
         if not isinstance(number, int):
             return None
         guard, (path, line) = self.list[number], self._origins[number]
-        values = check((*self.list[:number], guard._replace(check=Check.ANY)), roots)
-        if guard.check is Check.EQUAL and isinstance(values, list):
+        values = check((*self.list[:number], guard._replace(check=Comparison.ANY)), roots)
+        if guard.check is Comparison.EQUAL and isinstance(values, list):
             before, now = (_described(guard, value) for value in (guard.expected, values[-1]))
             if before != now:
                 return f"{path} went from {before} to {now}", line

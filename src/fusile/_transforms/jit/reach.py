@@ -20,7 +20,7 @@ from fusile import _trees
 from fusile._core.array import Array
 from fusile._native import attributes_of, keys_of, signature_of
 from fusile._transforms.jit import anatomy, purity
-from fusile._transforms.jit.guards import Check
+from fusile._transforms.jit.guards import Comparison
 from fusile._transforms.jit.mentions import with_nested
 from fusile._transforms.jit.snapshot import Snapshot, Unreplayable
 
@@ -163,7 +163,7 @@ class Reach:
         elif anatomy.is_foreign(value):
             self._refuse(number)
         elif anatomy.native_base(cls) in anatomy.WITHOUT_IDENTITY and not cls.__dictoffset__:
-            snapshot.expect(number, Check.TYPE, cls)
+            snapshot.expect(number, Comparison.TYPE, cls)
             self._open_object(number)
         else:
             number = snapshot.identify(number)
@@ -233,7 +233,7 @@ class Reach:
                 if purity.is_unfollowed(cls) or not anatomy.is_inert(held):
                     read(name)
                 else:  # a walk of the tree passes it by, as it does a model's log file
-                    snapshot.expect(find(name), Check.TYPE, type(held))
+                    snapshot.expect(find(name), Comparison.TYPE, type(held))
                     methods = [each for each in dir(type(held)) if not _is_special(each)]
                     self._attributes.listen(lambda _, name=name: read(name), methods)  # type: ignore[misc]
 

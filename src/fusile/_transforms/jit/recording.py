@@ -20,9 +20,9 @@ from fusile._native import locate
 from fusile._primitives.write import refresh_mirrors
 from fusile._runtime import Memory, wait
 from fusile._runtime.faults import pass_marks
-from fusile._runtime.graphs import graphs_for
 from fusile._runtime.interrupts import uninterrupted
-from fusile._runtime.launch_list import LaunchList
+from fusile._transforms.jit.graphs import graphs_for
+from fusile._transforms.jit.launch_list import LaunchList
 from fusile._transforms.jit.outputs import Outputs
 from fusile._transforms.jit.placement import Placement
 
@@ -32,7 +32,7 @@ MISFIT: Any = object()
 FAILED: Any = object()
 
 
-class Result(NamedTuple):
+class ResultSlot(NamedTuple):
     """A node that every run makes anew."""
 
     slot: int
@@ -49,7 +49,7 @@ class Recording:
         inputs: list[int],
         placement: Placement,
         supplies: list[Supply],
-        results: list[Result],
+        results: list[ResultSlot],
         outputs: Outputs,
         assumes_success: bool,
     ) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from fusile._native import fetch, is_same
 from fusile._transforms.jit.anatomy import Slot
-from fusile._transforms.jit.guards import NO_GUARD, Check, Fetch, Guard, Guards, Line, Origin
+from fusile._transforms.jit.guards import NO_GUARD, Comparison, Fetch, Guard, Guards, Line, Origin
 
 #: Checking this many takes about a millisecond.
 MOST_GUARDS = 50_000
@@ -68,19 +68,21 @@ class Snapshot:
     def path(self, number: int) -> str:
         return self.origins[number].path
 
-    def expect(self, number: int, check: Check, expected: Any) -> None:
+    def expect(self, number: int, check: Comparison, expected: Any) -> None:
         self.guards[number] = Guard(*self.guards[number][:3], check, expected)
 
     def pin(self, number: int) -> int:
         """Guards that the value stays what it is."""
-        self.expect(number, Check.EQUAL, self.values[number])
+        self.expect(number, Comparison.EQUAL, self.values[number])
         return number
 
     def identify(self, number: int) -> int:
         """Guards an object's type, and which other values are the same object. Gives the first of those."""
         value = self.values[number]
         first = self.numbers.setdefault(id(value), number)
-        self.expect(number, *((Check.OBJECT, type(value)) if first == number else (Check.SAME, first)))
+        self.expect(
+            number, *((Comparison.OBJECT, type(value)) if first == number else (Comparison.SAME, first))
+        )
         return first
 
     def namespace(self, table: dict[str, Any]) -> int:

@@ -16,13 +16,13 @@ from fusile._native import ABSENT, attributes_of, flatten, keys_of, watch
 from fusile._primitives.write import refresh_mirrors
 from fusile._runtime import Memory, recorder
 from fusile._runtime.interrupts import uninterrupted
-from fusile._runtime.launch_list import LaunchList
-from fusile._runtime.recorder import Noted, Placeholder, Recorder, is_placeholder
+from fusile._runtime.recorder import Placeholder, RecordedStep, Recorder, is_placeholder
 from fusile._transforms.jit.following import Follower
 from fusile._transforms.jit.guards import Guards, Line
+from fusile._transforms.jit.launch_list import LaunchList
 from fusile._transforms.jit.outputs import Description
 from fusile._transforms.jit.placement import Placement
-from fusile._transforms.jit.recording import Recording, Result, fill, has_failed
+from fusile._transforms.jit.recording import Recording, ResultSlot, fill, has_failed
 from fusile._transforms.jit.snapshot import Snapshot, Unreplayable, put
 
 
@@ -108,7 +108,7 @@ class Trace:
         supplies = list(self._boundary.supplies.values())
         launches = LaunchList(steps, [*firsts, *[supply.memory for supply in supplies]], results)
         made = [
-            Result(slot, n.dtype, n.shape)
+            ResultSlot(slot, n.dtype, n.shape)
             for slot, n in zip(launches.results, description.results, strict=True)
         ]
         self.recording = Recording(
@@ -194,7 +194,7 @@ def _memory(node: Node) -> Memory:
     return node.memory
 
 
-def _copies_of_uploads(notes: Recorder, results: Sequence[Memory]) -> list[Noted]:
+def _copies_of_uploads(notes: Recorder, results: Sequence[Memory]) -> list[RecordedStep]:
     """An upload is made once and kept. Each run needs a copy of those that it writes or returns."""
     start = len(notes.steps)
     memory: Any

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from fusile._integers import round_up
 from fusile._runtime.faults import RECORD_WORDS
-from fusile._runtime.launch_list import LaunchList, Step
-from fusile._runtime.recorder import KernelStep
+from fusile._runtime.protocol import Turn
+from fusile._runtime.recorder import KernelCall
+from fusile._transforms.jit.launch_list import LaunchList, ListedStep
 
 ALIGNMENT = 512
 RECORD_BYTES = 4 * RECORD_WORDS
@@ -22,17 +23,12 @@ SMALL_BYTES = 2 << 20
 MOST_HOSTS = 8
 
 
-class Turn(NamedTuple):
-    branch: int  #: 0 or 1
-    after: int | None  #: a step of the other branch that must come first
-
-
-class Place(NamedTuple):
+class SlotPosition(NamedTuple):
     host: int | None  #: the slot of a result, or None for the workspace
     offset: int
 
 
-class Layout:
+class GraphPlan:
     """One workspace holds the kernels' fault records, then the `staged` slots, then temporaries.
 
     Results exist from the start of a graph, so until one is first used, it hosts temporaries too.
@@ -43,12 +39,12 @@ class Layout:
         self.fault_sites = [
             step.work.program.kernel.faults
             for step in steps
-            if type(step.work) is KernelStep and step.work.program.kernel.faults
+            if type(step.work) is KernelCall and step.work.program.kernel.faults
         ]
-        self.places: dict[int, Place] = {}
+        self.places: dict[int, SlotPosition] = {}
         self.nbytes = round_up(RECORD_BYTES * len(self.fault_sites), ALIGNMENT)
         for slot in staged:
-            self.places[slot] = Place(None, self.nbytes)
+            self.places[slot] = SlotPosition(None, self.nbytes)
             self.nbytes += round_up(launches.sizes[slot], ALIGNMENT)
 
         ends = {slot: number for number, step in enumerate(steps) for slot in step.last_uses}
@@ -64,13 +60,13 @@ class Layout:
         hosts = heapq.nlargest(MOST_HOSTS, starts.keys() - ends.keys() - staged, key=sizes.__getitem__)
         taken: dict[int | None, dict[int, tuple[int, int]]] = {host: {} for host in (*hosts, None)}
 
-        def find(slot: int) -> Place:
+        def find(slot: int) -> SlotPosition:
             for host in hosts:
                 if ends[slot] < starts[host]:
                     offset = _first_gap(taken[host].values(), 0, sizes[slot])
                     if offset + sizes[slot] <= sizes[host]:
-                        return Place(host, offset)
-            return Place(None, _first_gap(taken[None].values(), reserved, sizes[slot]))
+                        return SlotPosition(host, offset)
+            return SlotPosition(None, _first_gap(taken[None].values(), reserved, sizes[slot]))
 
         for step in steps:
             for slot in step.first_uses:
@@ -105,7 +101,7 @@ def _first_gap(taken: Iterable[tuple[int, int]], start: int, nbytes: int) -> int
     return start
 
 
-def _dependencies(steps: list[Step], places: Mapping[int, Place]) -> list[set[int]]:
+def _dependencies(steps: list[ListedStep], places: Mapping[int, SlotPosition]) -> list[set[int]]:
     guests: dict[int | None, list[int]] = {}
     for slot, place in places.items():
         guests.setdefault(place.host, []).append(slot)
@@ -123,12 +119,12 @@ def _dependencies(steps: list[Step], places: Mapping[int, Place]) -> list[set[in
     return found
 
 
-def _branch(steps: list[Step], places: Mapping[int, Place]) -> list[Turn]:
+def _branch(steps: list[ListedStep], places: Mapping[int, SlotPosition]) -> list[Turn]:
     """The longest chain is one branch, and all the rest is the other."""
     dependencies = _dependencies(steps, places)
     lengths: list[int] = []
     for step, earlier in zip(steps, dependencies, strict=True):
-        cost = 1 if type(step.work) is KernelStep else 2
+        cost = 1 if type(step.work) is KernelCall else 2
         lengths.append(cost + max((lengths[number] for number in earlier), default=0))
     chain: set[int] = set()
     candidates = set(range(len(steps)))

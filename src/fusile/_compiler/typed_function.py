@@ -1,7 +1,7 @@
 """A user's function once its types are known: ops of the table, in structured control flow.
 
-The front end makes a program once for each signature. It no longer refers to the user's objects, so it can
-be differentiated, and emitted into any number of kernels, at any later time and on any thread.
+The front end makes a typed function once for each signature. It no longer refers to the user's objects, so it
+can be differentiated, and emitted into any number of kernels, at any later time and on any thread.
 
 A cell is either computed by one step, or assigned by any number of `Assign` steps.
 """
@@ -80,8 +80,8 @@ class Effect:
 @dataclass(eq=False, slots=True)
 class Branch:
     operands: tuple[Term]
-    body: list[Step] = field(default_factory=list)
-    otherwise: list[Step] = field(default_factory=list)
+    body: list[Instruction] = field(default_factory=list)
+    otherwise: list[Instruction] = field(default_factory=list)
     origin: Any = None
 
 
@@ -92,7 +92,7 @@ class Scope:
     repeats: bool = False
     target: Cell | None = None
     operands: tuple[Term, ...] = ()
-    body: list[Step] = field(default_factory=list)
+    body: list[Instruction] = field(default_factory=list)
     label: object = field(default_factory=object)
     origin: Any = None
     may_not_end: bool = False
@@ -106,19 +106,19 @@ class Exit:
     operands: tuple[()] = ()
 
 
-Step: TypeAlias = Apply | Assign | Effect | Branch | Scope | Exit
+Instruction: TypeAlias = Apply | Assign | Effect | Branch | Scope | Exit
 
 
 @dataclass(eq=False)
-class Program:
+class TypedFunction:
     name: str
     inputs: list[Cell | Storage]
-    steps: list[Step]
+    steps: list[Instruction]
     outputs: list[Cell]
 
     def emit(self, builder: Builder, operands: Sequence[Any]) -> list[Scalar]:
         """Takes a scalar for each cell among the inputs and a pointer for each storage."""
-        emitter = _Emitter(builder, self.steps)
+        emitter = _Lowering(builder, self.steps)
         for source, operand in zip(self.inputs, operands, strict=True):
             emitter.values[source] = (
                 builder.astype(operand, source.dtype) if type(source) is Cell else operand
@@ -128,7 +128,7 @@ class Program:
         return [Scalar(builder, result.dtype, *result.parts) for result in results]
 
 
-def walk(steps: Sequence[Step]) -> Iterator[Step]:
+def walk(steps: Sequence[Instruction]) -> Iterator[Instruction]:
     """Every step, outer ones first."""
     for step in steps:
         yield step
@@ -138,7 +138,7 @@ def walk(steps: Sequence[Step]) -> Iterator[Step]:
             yield from walk(step.otherwise)
 
 
-def prune(steps: list[Step], outputs: Sequence[Cell]) -> set[Term]:
+def prune(steps: list[Instruction], outputs: Sequence[Cell]) -> set[Term]:
     """Drops the steps whose results nothing needs. Gives the cells and storages that are still read."""
     sources: dict[Term, list[Term]] = {}
     wanted: list[Term] = list(outputs)
@@ -151,7 +151,7 @@ def prune(steps: list[Step], outputs: Sequence[Cell]) -> set[Term]:
         live.add(term)
         wanted += sources.pop(term, ())
 
-    def sweep(body: list[Step]) -> None:
+    def sweep(body: list[Instruction]) -> None:
         body[:] = [step for step in body if (target := _pure_target(step)) is None or target in live]
         for step in body:
             if isinstance(step, Branch | Scope):
@@ -163,14 +163,14 @@ def prune(steps: list[Step], outputs: Sequence[Cell]) -> set[Term]:
     return live
 
 
-def _pure_target(step: Step) -> Cell | None:
+def _pure_target(step: Instruction) -> Cell | None:
     if isinstance(step, Apply | Assign) or (isinstance(step, Effect) and step.kind != "atomic"):
         return step.target
     return None
 
 
-class _Emitter:
-    def __init__(self, builder: Builder, steps: Sequence[Step]) -> None:
+class _Lowering:
+    def __init__(self, builder: Builder, steps: Sequence[Instruction]) -> None:
         self.builder = builder
         self.values: dict[Cell | Storage, Any] = {}
         self.assignments = Counter(step.target for step in walk(steps) if isinstance(step, Assign))
@@ -204,7 +204,7 @@ class _Emitter:
             return False
         return source.dtype is not step.target.dtype and step.target.dtype.kind in "iu"
 
-    def run(self, steps: Sequence[Step]) -> None:
+    def run(self, steps: Sequence[Instruction]) -> None:
         builder = self.builder
         for step in steps:
             operands = [self.value(operand) for operand in step.operands]

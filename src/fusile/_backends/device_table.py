@@ -8,9 +8,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from fusile._backends import discovery
+from fusile._backends.discovery import KINDS
 from fusile._errors import DeviceError
-from fusile._runtime import discovery, lifecycle
-from fusile._runtime.discovery import KINDS
+from fusile._runtime import lifecycle
 from fusile._runtime.engine import Engine
 from fusile._runtime.interrupts import Lock, scoped
 from fusile._runtime.streams import Event, current_stream
@@ -42,7 +43,7 @@ class Device:
         It raises the faults of the current stream only.
         """
         if "_engine" in vars(self):
-            checks = list(current_stream()._ledger)
+            checks = list(current_stream()._checks)
             Event([lane.fence() for lane in self._engine.lanes], [], checks).wait()
 
     def _open(self) -> Engine:

@@ -10,7 +10,7 @@ from fusile._fusion.nest import Nest
 from fusile._fusion.spec import Geometry, Spec
 
 
-class Launch(NamedTuple):
+class Schedule(NamedTuple):
     build: Callable[[Spec, Any], Template]
     options: Hashable
     spec: Spec
@@ -21,6 +21,6 @@ class Launch(NamedTuple):
 class FirstStage(NamedTuple):
     """Of a reduction that takes two."""
 
-    launch: Launch
+    launch: Schedule
     rest: Nest
     sizes: dict[int, int]  #: the bytes of each new slot that lies between them

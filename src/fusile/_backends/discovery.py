@@ -12,14 +12,14 @@ import sys
 from typing import NamedTuple, cast
 
 from fusile._errors import DeviceError
-from fusile._runtime.protocol import Description, Discovery
+from fusile._runtime.protocol import DeviceInfo, Discovery
 
 KINDS = ("cuda", "opencl", "cpu")  # in order of preference
 PROBE_SECONDS = 60
 
 
 class Finding(NamedTuple):
-    descriptions: list[Description]
+    descriptions: list[DeviceInfo]
     reason: str = ""  #: why there are none, and what to install
 
     def usable(self) -> list[int]:
@@ -75,7 +75,7 @@ def _find_in_child(kind: str) -> Finding:
     for line in child.stdout.decode(errors="replace").splitlines():
         if line.startswith(__name__):
             descriptions, reason = json.loads(line.removeprefix(__name__))
-            return Finding([Description(*fields) for fields in descriptions], reason)
+            return Finding([DeviceInfo(*fields) for fields in descriptions], reason)
     last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     return Finding(
         [], f"its driver ended a trial process with status {child.returncode}. {last_words}".strip()

@@ -11,23 +11,21 @@ from __future__ import annotations
 import struct
 import warnings
 from collections import Counter
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
 from fusile._native import Memory, size_class
 from fusile._runtime import profiling
-from fusile._runtime.backlog import Action
-from fusile._runtime.faults import RECORD_WORDS, Report
-from fusile._runtime.graph_layout import RECORD_BYTES, Layout, Turn, peak_bytes
+from fusile._runtime.faults import RECORD_WORDS, GraphFaults
 from fusile._runtime.lanes import Lane
-from fusile._runtime.launch_list import LaunchList
-from fusile._runtime.protocol import Queue, Routine
-from fusile._runtime.recorder import KernelStep
+from fusile._runtime.protocol import Action, Graph, GraphMaker, Queue, Routine
+from fusile._runtime.recorder import KernelCall
 from fusile._runtime.streams import current_stream
 from fusile._runtime.workers import Job, Workers
+from fusile._transforms.jit.graph_plan import RECORD_BYTES, GraphPlan, peak_bytes
+from fusile._transforms.jit.launch_list import LaunchList
 
 #: Fewer steps are launched faster one by one.
 FEWEST_STEPS = 3
@@ -45,40 +43,21 @@ BUILDERS_TURN_SECONDS = 20e-6
 _builders = Workers("graph", 1)
 
 
-class Graph(Protocol):
-    def instantiate(self) -> None:
-        """Makes it ready to launch, which is slow."""
-
-    def launch(self, queue: Queue) -> None: ...
-
-
-@runtime_checkable
-class GraphBackend(Protocol):
-    """What a back end adds to have graphs. An address plus an offset must be an address."""
-
-    def capture(self, queue: Queue, first: Action, turns: Sequence[Turn], actions: Sequence[Action]) -> Graph:
-        """A graph of `first` and then the actions, to be launched on `queue` only. Nothing runs now."""
-
-    def copy(self, queue: Queue, target: int, source: int, nbytes: int) -> None: ...
-
-    def clear(self, queue: Queue, address: int, nbytes: int) -> None: ...
-
-
 def graphs_for(launches: LaunchList) -> Graphs | None:
     steps = launches.steps
-    if len(steps) < FEWEST_STEPS or not isinstance(steps[0].engine.backend, GraphBackend):
+    if len(steps) < FEWEST_STEPS or (maker := steps[0].engine.backend.graph_maker) is None:
         return None
     for engine, work, *_ in steps:
         waits = work is None or (type(work) is Routine and work.blocks)
         if waits or engine is not steps[0].engine:
             return None
-    layout, peak = Layout(launches, set()), peak_bytes(launches)
-    extra = layout.nbytes + sum(launches.sizes[slot] for slot in launches.results) - peak
-    return Graphs(launches, layout) if extra <= max(MOST_EXTRA_BYTES, peak // 10) else None
+    plan, peak = GraphPlan(launches, set()), peak_bytes(launches)
+    extra = plan.nbytes + sum(launches.sizes[slot] for slot in launches.results) - peak
+    return Graphs(launches, plan, maker) if extra <= max(MOST_EXTRA_BYTES, peak // 10) else None
 
 
-class _Seniority(dict[int, int]):
-    """Numbers addresses as they are met."""
+class _AddressNumbers(dict[int, int]):
+    """Numbers addresses in the order in which they are first met, which gives blocks a stable order."""
 
     def __missing__(self, address: int) -> int:
         if len(self) >= 1 << 14:
@@ -86,7 +65,7 @@ class _Seniority(dict[int, int]):
         return self.setdefault(address, len(self))
 
 
-class _Shelf:
+class _LaneGraphs:
     """One lane's graphs, by their addresses."""
 
     def __init__(self, slots: int) -> None:
@@ -98,10 +77,10 @@ class _Shelf:
 
 
 class Graphs:
-    def __init__(self, launches: LaunchList, layout: Layout) -> None:
+    def __init__(self, launches: LaunchList, plan: GraphPlan, maker: GraphMaker) -> None:
         self._launches = launches
         self._engine = launches.steps[0].engine
-        self._backend: Any = self._engine.backend
+        self._maker = maker
         self._has_failed = False
 
         read = {slot for step in launches.steps for slot in step.reads}
@@ -115,10 +94,10 @@ class Graphs:
         shared = {size_class(launches.sizes[slot]) for step in launches.steps for slot in step.last_uses}
         #: The results that would get the same blocks at their own steps, since no temporary could take them.
         self._deferrable = [slot for slot in results if size_class(launches.sizes[slot]) not in shared]
-        self._seniority = _Seniority()
+        self._address_numbers = _AddressNumbers()
         self._allocations = self._group_results()
-        self._layout = layout
-        self._shelves: dict[Lane, _Shelf] = {}
+        self._plan = plan
+        self._by_lane: dict[Lane, _LaneGraphs] = {}
 
     def _group_results(self) -> list[list[int]]:
         """By the pool's size classes. Staged ones come last, and so get the blocks that are new."""
@@ -131,24 +110,24 @@ class Graphs:
         """Launches a graph if one fits. Either way the results may have been allocated."""
         if profiling.active or self._has_failed:
             return False
-        engine, layout = self._engine, self._layout
+        engine, plan = self._engine, self._plan
         allocate, sizes = engine.allocate, self._launches.sizes
         for slots in self._allocations:
             if len(slots) > 1:
                 # The same blocks return to the pool, but in any order. It hands out the last freed first.
                 blocks = [allocate(sizes[slot]) for slot in slots]
-                blocks.sort(key=lambda block: self._seniority[block.address])
+                blocks.sort(key=lambda block: self._address_numbers[block.address])
                 while blocks:
                     blocks.pop()
             for slot in slots:
                 memories[slot] = allocate(sizes[slot])
-        workspace = allocate(layout.nbytes)
+        workspace = allocate(plan.nbytes)
 
         stream = current_stream()
         lane = stream._lanes[engine]
-        shelf = self._shelves.get(lane) or self._shelves.setdefault(lane, _Shelf(len(self._direct)))
+        cache = self._by_lane.get(lane) or self._by_lane.setdefault(lane, _LaneGraphs(len(self._direct)))
         key = (*[memories[slot].address for slot in self._direct], workspace.address)
-        graph = shelf.ready.get(key) or self._miss(lane, shelf, key, memories)
+        graph = cache.ready.get(key) or self._miss(lane, cache, key, memories)
         if graph is None:
             for slot in self._deferrable:
                 memories[slot] = None
@@ -156,7 +135,7 @@ class Graphs:
 
         reads = [memories[slot] for slot in self._reads]
         writes = [workspace, *[memories[slot] for slot in self._writes]]
-        if not self._staged and not layout.fault_sites:
+        if not self._staged and not plan.fault_sites:
             engine.submit(stream, None, graph.launch, reads, writes)
             return True
         report = self._report()
@@ -165,24 +144,24 @@ class Graphs:
         engine.submit(stream, None, action, reads, writes, keep=report, checker=checker)
         return True
 
-    def _report(self) -> Report | None:
-        sites = self._layout.fault_sites
+    def _report(self) -> GraphFaults | None:
+        sites = self._plan.fault_sites
         if not sites:
             return None
         nbytes = RECORD_BYTES * len(sites)
         pinned = self._engine.staging.take(nbytes, grow=True)
         copy = np.empty(nbytes, np.uint8) if pinned is None else pinned.array
         copy.fill(0)
-        return Report(copy, sites, pinned)
+        return GraphFaults(copy, sites, pinned)
 
     def _surround(
-        self, graph: Graph, memories: list[Any], workspace: Memory, report: Report | None
+        self, graph: Graph, memories: list[Any], workspace: Memory, report: GraphFaults | None
     ) -> Action:
         """The graph, between the copies of its staged slots, and followed by that of its fault records."""
-        launches, copy, handle = self._launches, self._backend.copy, workspace.handle
+        launches, copy, handle = self._launches, self._maker.copy, workspace.handle
         inward, outward = [], []
         for slot in self._staged:
-            inside, outside = workspace.address + self._layout.places[slot].offset, memories[slot].address
+            inside, outside = workspace.address + self._plan.places[slot].offset, memories[slot].address
             if slot in launches.given:
                 inward.append((inside, outside, launches.sizes[slot]))
             if slot in launches.written:
@@ -201,83 +180,85 @@ class Graphs:
 
     # When there is no graph for these addresses
 
-    def _miss(self, lane: Lane, shelf: _Shelf, key: tuple[int, ...], memories: list[Any]) -> Graph | None:
+    def _miss(
+        self, lane: Lane, cache: _LaneGraphs, key: tuple[int, ...], memories: list[Any]
+    ) -> Graph | None:
         try:
-            self._collect(shelf)
-            if key in shelf.ready or key in shelf.building or self._stage_wanderers(shelf, key):
-                return shelf.ready.get(key)
-            if len(shelf.sightings) > 16 * MOST_GRAPHS:
-                shelf.sightings.clear()
-            shelf.sightings[key] += 1
+            self._collect(cache)
+            if key in cache.ready or key in cache.building or self._stage_moving_slots(cache, key):
+                return cache.ready.get(key)
+            if len(cache.sightings) > 16 * MOST_GRAPHS:
+                cache.sightings.clear()
+            cache.sightings[key] += 1
             # A lane that has been through many graphs asks for more proof that the next will be used.
-            if shelf.sightings[key] > 1 + shelf.captures // MOST_GRAPHS:
-                self._capture(lane, shelf, key, memories)
+            if cache.sightings[key] > 1 + cache.captures // MOST_GRAPHS:
+                self._capture(lane, cache, key, memories)
         except Exception as error:
             self._has_failed = True
             message = f"fs.jit: no graph could be made, so kernels are launched one by one: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return None
 
-    def _collect(self, shelf: _Shelf) -> None:
-        for key, (graph, job) in list(shelf.building.items()):
+    def _collect(self, cache: _LaneGraphs) -> None:
+        for key, (graph, job) in list(cache.building.items()):
             if not job.poll(BUILDERS_TURN_SECONDS):
                 return  # they are built in order
             job.result()
-            del shelf.building[key], shelf.sightings[key]
-            shelf.ready[key] = graph
-            if len(shelf.ready) > MOST_GRAPHS:
-                del shelf.ready[next(iter(shelf.ready))]
+            del cache.building[key], cache.sightings[key]
+            cache.ready[key] = graph
+            if len(cache.ready) > MOST_GRAPHS:
+                del cache.ready[next(iter(cache.ready))]
 
-    def _stage_wanderers(self, shelf: _Shelf, key: tuple[int, ...]) -> bool:
-        """Returns whether the layout has changed, which makes every graph useless."""
+    def _stage_moving_slots(self, cache: _LaneGraphs, key: tuple[int, ...]) -> bool:
+        """Returns whether the plan has changed, which makes every graph useless."""
         launches = self._launches
-        wanderers = []
-        for slot, known, address in zip(self._direct, shelf.addresses, key, strict=False):
+        moving = []
+        for slot, known, address in zip(self._direct, cache.addresses, key, strict=False):
             if len(known) < MOST_ADDRESSES:
                 known.add(address)
             elif address not in known:
-                wanderers.append(slot)
+                moving.append(slot)
         # One array that is kept, such as a loss, unsettles its whole size class. It is mostly the smallest.
-        least = min((launches.sizes[slot] for slot in wanderers), default=0)
-        wanderers = [slot for slot in wanderers if launches.sizes[slot] == least]
-        staged = self._staged + wanderers
+        least = min((launches.sizes[slot] for slot in moving), default=0)
+        moving = [slot for slot in moving if launches.sizes[slot] == least]
+        staged = self._staged + moving
         # Past these bounds the copies would cost more than the graph saves.
-        if not wanderers or len(staged) > max(4, len(launches.steps) // 3):
+        if not moving or len(staged) > max(4, len(launches.steps) // 3):
             return False
         if sum(launches.sizes[slot] for slot in staged) > MOST_STAGED_BYTES:
             return False
         self._staged = staged
-        self._direct = [slot for slot in self._direct if slot not in wanderers]
-        self._layout = Layout(launches, set(staged))
+        self._direct = [slot for slot in self._direct if slot not in moving]
+        self._plan = GraphPlan(launches, set(staged))
         self._allocations = self._group_results()
-        self._shelves.clear()
-        shelf.ready.clear()
+        self._by_lane.clear()
+        cache.ready.clear()
         return True
 
-    def _capture(self, lane: Lane, shelf: _Shelf, key: tuple[int, ...], memories: list[Any]) -> None:
-        engine, layout, workspace = self._engine, self._layout, key[-1]
+    def _capture(self, lane: Lane, cache: _LaneGraphs, key: tuple[int, ...], memories: list[Any]) -> None:
+        engine, plan, workspace = self._engine, self._plan, key[-1]
         addresses = [memory and memory.address for memory in memories]
-        for slot, (host, offset) in layout.places.items():
+        for slot, (host, offset) in plan.places.items():
             addresses[slot] = (workspace if host is None else addresses[host]) + offset
 
         def clear_records(queue: Queue) -> None:
-            if layout.fault_sites:
-                self._backend.clear(queue, workspace, RECORD_BYTES * len(layout.fault_sites))
+            if plan.fault_sites:
+                self._maker.clear(queue, workspace, RECORD_BYTES * len(plan.fault_sites))
 
         # Libraries take one call at a time. With the backlog empty, they have also loaded what these need.
         with engine.lock:
             works = [step.work for step in self._launches.steps]
-            if engine.diverted or not all(work.program.is_open for work in works if type(work) is KernelStep):
+            if engine.diverted or not all(work.program.is_open for work in works if type(work) is KernelCall):
                 return
             actions = self._actions(addresses, workspace)
-            graph = self._backend.capture(lane.queue, clear_records, layout.turns, actions)
-        shelf.captures += 1
-        shelf.building[key] = graph, _builders.submit(graph.instantiate)
+            graph = self._maker.capture(lane.queue, clear_records, plan.turns, actions)
+        cache.captures += 1
+        cache.building[key] = graph, _builders.submit(graph.instantiate)
 
     def _actions(self, addresses: list[int], records: int) -> list[Action]:
-        backend, sizes = self._backend, self._launches.sizes
+        backend, sizes = self._engine.backend, self._launches.sizes
 
-        def launch(work: KernelStep, buffers: list[int], record: int | None, queue: Queue) -> None:
+        def launch(work: KernelCall, buffers: list[int], record: int | None, queue: Queue) -> None:
             program, grid, group, scalars, _ = work
             if record is not None:
                 buffers, scalars = [*buffers, records], scalars + struct.pack("I", RECORD_WORDS * record)
@@ -290,9 +271,9 @@ class Graphs:
                 queue.call(lambda: work.run(queue, *handles), False)
 
         actions: list[Action] = []
-        faulting = iter(range(len(self._layout.fault_sites)))
+        faulting = iter(range(len(self._plan.fault_sites)))
         for _, work, operands, *_ in self._launches.steps:
-            if type(work) is KernelStep:
+            if type(work) is KernelCall:
                 record = next(faulting) if work.program.kernel.faults else None
                 actions.append(partial(launch, work, [addresses[slot] for slot in operands], record))
             elif type(work) is Routine:

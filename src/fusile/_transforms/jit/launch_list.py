@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from fusile._native import Memory
 from fusile._runtime.engine import Engine
 from fusile._runtime.protocol import Routine
-from fusile._runtime.recorder import KernelStep, Noted, Placeholder, Work
+from fusile._runtime.recorder import KernelCall, Placeholder, RecordedStep, Work
 
 
-class Step(NamedTuple):
+class ListedStep(NamedTuple):
     engine: Engine
     work: Work
     operands: list[int]
@@ -27,7 +27,9 @@ class Step(NamedTuple):
 
 
 class LaunchList:
-    def __init__(self, noted: Sequence[Noted], given: Sequence[Memory], results: Sequence[Memory]) -> None:
+    def __init__(
+        self, noted: Sequence[RecordedStep], given: Sequence[Memory], results: Sequence[Memory]
+    ) -> None:
         """`given` only names slots, and is not kept. `results` are placeholders that outlive a run."""
         used = dict.fromkeys(memory for step in noted for memory in (*step.reads, *step.writes))
         others = {memory: _contents(memory) for memory in (*used, *results)}
@@ -48,13 +50,13 @@ class LaunchList:
             return [slots[memory] for memory in memories]
 
         self.steps = [
-            Step(engine, work, slots_of(operands), slots_of(reads), slots_of(writes), [], [])
+            ListedStep(engine, work, slots_of(operands), slots_of(reads), slots_of(writes), [], [])
             for engine, work, operands, reads, writes in noted
         ]
         self._rest = [*self.held, *[None] * len(self.made)]
         self._untouched = [(slots[m], m.engine) for m in results if m not in used and slots[m] in self.made]
 
-        users: dict[int, list[Step]] = {}
+        users: dict[int, list[ListedStep]] = {}
         for step in self.steps:
             for slot in (*step.reads, *step.writes):
                 if slot in self.made:
@@ -81,7 +83,7 @@ class LaunchList:
             for slot in first_uses:
                 if memories[slot] is None:
                     memories[slot] = engine.allocate(sizes[slot])
-            if type(work) is KernelStep:
+            if type(work) is KernelCall:
                 program, grid, group, scalars, overwritten = work
                 engine.launch(
                     program, grid, group, [memories[slot] for slot in operands], scalars, overwritten
