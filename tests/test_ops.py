@@ -77,6 +77,8 @@ def accepting(dtype):
             typed = op.resolve((dtype,) * op.arity)
         except TypeError:
             continue
+        if op.name.startswith("portable") and dt.kind(dtype) != "f":
+            continue
         # The library's own ops are for floats, but for the one that matmul uses.
         if typed.inputs[-1] is dtype and (op.public or op.name == "multiply_add" or dt.kind(dtype) in "fc"):
             yield op
@@ -107,9 +109,13 @@ def unraised(op, x):
 
 
 def allowed(op, operands):
-    """The op's operands, without the negative exponents that integers refuse."""
+    """The op's operands, without those that it does not take, such as negative exponents of integers."""
     if op.name == "pow" and op.resolve(tuple(dt.canonical(x.dtype) for x in operands[:2])).output.kind == "i":
         return [operands[0], np.maximum(operands[1], operands[1].dtype.type(0))]
+    if op.name == "portable_log":
+        x, info = operands[0], fs.finfo(operands[0].dtype)
+        where = fs.where if isinstance(x, fs.Array) else np.where
+        return [where((x >= info.smallest_normal) & (x <= info.max), x, x.dtype.type(2))]
     return operands[: op.arity]
 
 

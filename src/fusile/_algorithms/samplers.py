@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._algorithms import portable
 from fusile._algorithms.philox import Attempt, Bits
+from fusile._compiler.ops import portable
 from fusile._compiler.scalar import Scalar
 
 #: Below this mean, events are counted one by one. Rejection's constants hold from here up.

@@ -32,11 +32,11 @@ class Primitive:
     name: str
 
     #: `infer(*operands, **params)` gives a `Result`, or a list of them. It raises for operands that do not
-    #: fit.
+    #: fit. An operation that only has effects, as a user's kernel does, gives an empty list.
     infer: Callable[..., Result | list[Result]]
 
     #: `lower(result, *operands, **params)` gives a new array for each result, built of pending nodes. It is
-    #: not called if all the results are empty. Array operations in it take `detached` operands.
+    #: not called for results that all have no elements. Array operations in it take `detached` operands.
     lower: Callable[..., Any]
 
     #: `pullback(g, wanted, saved, **params)` gives a cotangent or None for each operand. `g` is the result's
@@ -93,9 +93,9 @@ def bind(primitive: Primitive, *operands: Array, **params: Any) -> Any:
     """Applies a primitive. Gives an array, a list of them where `infer` gives a list, or None for a write."""
     result = primitive.infer(*operands, **params)
     results = [result] if isinstance(result, Result) else result
-    engine, is_empty = results[0].engine or operands[0]._value.engine, True
-    for shape, dtype, _ in results:
-        check_dtype(engine, dtype)
+    is_empty = bool(results)
+    for shape, dtype, engine in results:
+        check_dtype(engine or operands[0]._value.engine, dtype)
         is_empty = is_empty and 0 in shape
     if primitive.writes and is_empty:
         return None
@@ -108,7 +108,10 @@ def bind(primitive: Primitive, *operands: Array, **params: Any) -> Any:
             raise TypeError(f"{primitive.name} has no derivative. Use fs.stop_gradient or fs.custom_vjp.")
 
     if is_empty:
-        arrays = [filling.empty(engine, shape, dtype) for shape, dtype, _ in results]
+        arrays = [
+            filling.empty(engine or operands[0]._value.engine, shape, dtype)
+            for shape, dtype, engine in results
+        ]
         out: Any = arrays[0] if results is not result else arrays
     else:
         out = primitive.lower(result, *operands, **params)

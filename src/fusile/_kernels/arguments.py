@@ -41,7 +41,7 @@ _INTEGER_CLASSES = {dt.int32: (-NARROW, NARROW), dt.int64: full_span(dt.int64), 
 
 @dataclass(frozen=True)
 class Passed:
-    """An array that a program takes: element by element for a cell, whole for a storage."""
+    """An array that compiled code takes: element by element for a cell, whole for a storage."""
 
     variable: str
     path: str
@@ -268,20 +268,20 @@ class Path(Reference):
     def _array(self) -> View:
         call, name, v = self.call, self.name, self.fetch()
         self._passed(storage := Storage(self.target.dtype, name))
-        layout, strides, offset = placement(self.target._value)
+        guarantees, strides, offset = placement(self.target._value)
         call.add(f"{v}_shape = {v}._value.shape")
-        call.add(f"{v}_layout, {v}_strides, {v}_offset = placement({v}._value)")
-        call.require(f"{v}_layout == {call.constant(layout)}")
-        index = dt.int32 if layout.narrow else dt.int64
+        call.add(f"{v}_guarantees, {v}_strides, {v}_offset = placement({v}._value)")
+        call.require(f"{v}_guarantees == {call.constant(guarantees)}")
+        index = dt.int32 if guarantees.narrow else dt.int64
         shape = [
-            call.extent(f"{v}_shape[{axis}]", extent, layout.narrow, f"{name}_shape{axis}")
+            call.extent(f"{v}_shape[{axis}]", extent, guarantees.narrow, f"{name}_shape{axis}")
             for axis, extent in enumerate(self.target.shape)
         ]
         steps = [
             call.number(f"{v}_strides[{axis}]", stride, index, index, f"{name}_stride{axis}")
-            for axis, stride in enumerate(strides[: len(strides) - layout.unit_stride])
+            for axis, stride in enumerate(strides[: len(strides) - guarantees.unit_stride])
         ]
-        steps += [1] * layout.unit_stride
+        steps += [1] * guarantees.unit_stride
         start = call.number(f"{v}_offset", offset, index, index, f"{name}_offset")
         return View(
             storage,

@@ -20,11 +20,11 @@ from fusile._fusion.layout import Shape, c_strides
 NARROW = 1 << 30
 
 #: Takes the function, its arguments, its keyword arguments and the size of the launch.
-Bind: TypeAlias = Callable[..., tuple[list[Array], tuple[Any, ...]] | None]
+Fetch: TypeAlias = Callable[..., tuple[list[Array], tuple[Any, ...]] | None]
 
 
 class ArrayGuarantees(NamedTuple):
-    """What a program may rely on of an array that it indexes."""
+    """What compiled code may rely on of an array that it indexes."""
 
     ndim: int
     narrow: bool
@@ -32,19 +32,19 @@ class ArrayGuarantees(NamedTuple):
 
 
 def placement(value: Value) -> tuple[ArrayGuarantees, Shape, int]:
-    """An array's layout, strides and offset."""
+    """An array's guarantees, strides and offset."""
     if isinstance(value, Node):
         return _dense(value.shape)
-    return _layout(value.shape, value.strides, value.base.shape), value.strides, value.offset
+    return _guarantees(value.shape, value.strides, value.base.shape), value.strides, value.offset
 
 
 @lru_cache(maxsize=1024)
 def _dense(shape: Shape) -> tuple[ArrayGuarantees, Shape, int]:
-    return _layout(shape, c_strides(shape), shape), c_strides(shape), 0
+    return _guarantees(shape, c_strides(shape), shape), c_strides(shape), 0
 
 
 @lru_cache(maxsize=1024)
-def _layout(shape: Shape, strides: Shape, whole: Shape) -> ArrayGuarantees:
+def _guarantees(shape: Shape, strides: Shape, whole: Shape) -> ArrayGuarantees:
     narrow = max([math.prod(whole), *shape, *map(abs, strides)]) < NARROW
     return ArrayGuarantees(len(shape), narrow, strides[-1:] == (1,))
 
@@ -74,7 +74,7 @@ class Binding:
 
     def finish(
         self, assumptions: Iterable[Assumption], arrays: Iterable[str], numbers: Iterable[str]
-    ) -> Bind:
+    ) -> Fetch:
         for expression, source in self.inputs.items():
             if source.pinned:
                 self.require(f"{expression} == {self.constant(source.value)}")
@@ -83,11 +83,11 @@ class Binding:
                 self.require(f"{self.spelling(small)} + {offset} < {self.spelling(large)}")
         result = f"return [{', '.join(arrays)}], ({''.join(f'{number}, ' for number in numbers)})"
         lines = [
-            "def bind(function, args, keywords, size):",
+            "def fetch(function, args, keywords, size):",
             "    try:",
             *[f"        {line}" for line in (*self._lines, result)],
             "    except (AttributeError, LookupError, TypeError, ValueError):",
             "        return None",
         ]
         exec("\n".join(lines), self._namespace)
-        return self._namespace["bind"]
+        return self._namespace["fetch"]

@@ -1,6 +1,6 @@
 """Scalar functions as pending nodes, one for each result, which fuse like any op.
 
-The pullback applies the function's dual program to the saved arguments, in the same way as the function
+The pullback applies the function's dual to the saved arguments, in the same way as the function
 itself is applied. So nothing but the arguments is kept, and the pullback can be differentiated again.
 """
 
@@ -19,116 +19,126 @@ from fusile._compiler.scalar import Scalar
 from fusile._compiler.typed_function import Apply, Cell, Effect, Scope, Storage, TypedFunction, walk
 from fusile._core import taping
 from fusile._core.array import Array, own, owner_of, window
+from fusile._core.elementwise import apply, common_place
+from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import evaluate, locate, pending, pending_check
 from fusile._fusion.graph import Constant, Operand, Table, base_of
 from fusile._fusion.layout import Shape
 from fusile._kernels.arguments import Call, Passed
-from fusile._kernels.binding import Bind
+from fusile._kernels.binding import Fetch
 from fusile._kernels.function import DeviceFunction
-from fusile._numpy import elementwise as array_ops
 from fusile._runtime import Engine
 
 #: What a loop is taken to cost, so that its result is stored rather than computed twice.
 LOOP_COST = 500
 
 
-class _Whole(NamedTuple):
-    """A stored array, or a pending copy of one, that a function indexes."""
-
-    array: Array
-
-
-Argument: TypeAlias = Array | Constant | _Whole
-
-
 @dataclass(frozen=True, eq=False)
-class _Result:
-    """The operation of one result's node. Those that end up in one kernel run the program once."""
+class _Output:
+    """The operation of one result's node. Those that end up in one kernel run the function once."""
 
-    program: TypedFunction
+    function: TypedFunction
     position: int
     name: str
     cost: int
     check: TypedFunction | None
 
     def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
-        results = builder.once((self.program, *operands), lambda: self.program.emit(builder, operands))
+        results = builder.once((self.function, *operands), lambda: self.function.emit(builder, operands))
         return results[self.position]
 
 
 class _Map:
-    """A program, applied at every position of a shape."""
+    """A function, applied at every position of a shape."""
 
-    def __init__(self, program: TypedFunction) -> None:
-        self.program = program
+    def __init__(self, function: TypedFunction) -> None:
+        self.function = function
         cost = sum(
             step.typed.cost
             if isinstance(step, Apply)
             else LOOP_COST * (isinstance(step, Scope) and step.repeats)
-            for step in walk(program.steps)
+            for step in walk(function.steps)
         )
-        count = len(program.outputs)
+        count = len(function.outputs)
         faults = any(
-            isinstance(step, Effect) and step.kind in ("fault", "stop") for step in walk(program.steps)
+            isinstance(step, Effect) and step.kind in ("fault", "stop") for step in walk(function.steps)
         )
-        self._pending = pending_check if faults else pending
-        self._results = [
-            (_Result(program, i, program.name, 1 + cost // count, program if faults else None), cell.dtype)
-            for i, cell in enumerate(program.outputs)
+        self.pending = pending_check if faults else pending
+        self.outputs = [
+            (_Output(function, i, function.name, 1 + cost // count, function if faults else None), cell.dtype)
+            for i, cell in enumerate(function.outputs)
         ]
-        self._duals: dict[tuple[bool, ...], tuple[_Map, list[tuple[int, dual.Seed]]]] = {}
+        self._duals: dict[tuple[bool, ...], _Derivative] = {}
+        #: The places of the arrays that it indexes. Others arrive an element at a time.
+        self.tables = [i for i, receiver in enumerate(function.inputs) if isinstance(receiver, Storage)]
 
-    def __call__(self, engine: Engine, shape: Shape, arguments: Sequence[Argument]) -> list[Array]:
-        operands = tuple([x._value if type(x) is Array else _operand(x) for x in arguments])
-        results = [
-            own(self._pending(engine, op, operands, dtype, shape), True) for op, dtype in self._results
-        ]
-        if taping.tapes and taping.is_tracked(*arguments):
-            saved = [
-                _Whole(taping.detached(x.array)) if type(x) is _Whole else taping.save(x) for x in arguments
-            ]
-            taping.record(results, arguments, functools.partial(self._pullback, engine, shape, saved))
-        return results
+    def __call__(self, engine: Engine, shape: Shape, arrays: Sequence[Array], numbers: list[Constant]) -> Any:
+        return bind(_apply, *arrays, call=(self, engine, shape, numbers))
 
-    def _pullback(
-        self,
-        engine: Engine,
-        shape: Shape,
-        saved: list[Any],
-        cotangents: list[Array | None],
-        wanted: Sequence[bool],
-    ) -> list[Array | None]:
+    def derivative(self, arrays: Sequence[Array], wanted: Sequence[bool]) -> _Derivative:
         key = tuple(wanted)
         if key not in self._duals:
             seeds = [
                 (i, direction)
                 for i, want in enumerate(wanted)
                 if want
-                for direction in ((1, 1j) if saved[i].dtype.kind == "c" else (1,))
+                for direction in ((1, 1j) if arrays[i].dtype.kind == "c" else (1,))
             ]
-            program, partials = dual.differentiate(self.program, seeds)
-            self._duals[key] = _Map(program), partials
-        derivative, partials = self._duals[key]
-        totals: list[Array | None] = [None] * len(saved)
-        for (output, (i, direction)), slope in zip(partials, derivative(engine, shape, saved), strict=True):
-            if (g := cotangents[output]) is not None:
-                term = array_ops.apply(ops.chain, g, slope)
-                term = array_ops.apply(ops.real, term) if term.dtype.kind == "c" else term
-                term = term if direction == 1 else term * -direction
-                total = totals[i]
-                totals[i] = term if total is None else total + term
-        return totals
+            function, partials = dual.differentiate(self.function, seeds)
+            self._duals[key] = _Map(function), partials
+        return self._duals[key]
 
 
-def _operand(argument: Any) -> Operand:
-    return Table(locate([argument.array._value])[0].base) if type(argument) is _Whole else argument
+#: The map that gives the partial derivatives, and for each the output and the input that it relates.
+_Derivative: TypeAlias = tuple[_Map, list[tuple[int, dual.Seed]]]
+
+#: A map, where it is applied, and the numbers that follow the arrays among its inputs.
+_Call: TypeAlias = tuple[_Map, Engine, Shape, list[Constant]]
+
+
+def _infer(*arrays: Array, call: _Call) -> list[Result]:
+    return _results_of(*call[:3])
+
+
+@functools.lru_cache(maxsize=256)
+def _results_of(mapped: _Map, engine: Engine, shape: Shape) -> list[Result]:
+    return [Result(shape, dtype, engine) for _, dtype in mapped.outputs]
+
+
+def _lower(results: list[Result], *arrays: Array, call: _Call) -> list[Array]:
+    mapped, engine, shape, numbers = call
+    operands: list[Operand] = [x._value for x in arrays]
+    for i in mapped.tables:
+        operands[i] = Table(locate([arrays[i]._value])[0].base)
+    args = (*operands, *numbers)
+    return [own(mapped.pending(engine, op, args, dtype, shape), True) for op, dtype in mapped.outputs]
+
+
+def _pullback(
+    cotangents: list[Array | None], wanted: Sequence[bool], saved: Saved, call: _Call
+) -> list[Array | None]:
+    mapped, engine, shape, numbers = call
+    derivative, partials = mapped.derivative(saved.operands, wanted)
+    slopes = derivative(engine, shape, saved.operands, numbers)
+    totals: list[Array | None] = [None] * len(wanted)
+    for (output, (i, direction)), slope in zip(partials, slopes, strict=True):
+        if (g := cotangents[output]) is not None:
+            term = apply(ops.chain, g, slope)
+            term = apply(ops.real, term) if term.dtype.kind == "c" else term
+            term = term if direction == 1 else term * -direction
+            total = totals[i]
+            totals[i] = term if total is None else total + term
+    return totals
+
+
+_apply = Primitive("elementwise function", _infer, _lower, _pullback, saves=("operands",))
 
 
 class _Variant(NamedTuple):
-    bind: Bind
+    fetch: Fetch
     apply: _Map
-    arrays: list[tuple[Passed, bool]]  #: with whether it is passed whole
+    constant_arrays: list[tuple[int, Passed]]  #: those that it has no derivative in, with their places
     numbers: list[DType]
     structure: Any
 
@@ -147,19 +157,17 @@ class Elementwise(DeviceFunction[_Variant]):
         found = self._find(key, args, keywords, None)
         found = found or self._keep(key, self._compile(args, keywords), args, keywords, None)
         variant, arrays, numbers = found
-        arguments: list[Argument] = []
-        spread = [x for x in given if type(x) is Array]
-        for array, (passed, whole) in zip(arrays, variant.arrays, strict=True):
-            if taping.tapes and (whole or passed.captured):
-                passed.refuse_tracked(array, self.__name__)
-            if whole:
-                evaluate([base_of(array._value)])
-            arguments.append(_Whole(owner_of(array)) if whole else array)
+        spread = [x for x in given if type(x) is Array] + arrays
+        for i in variant.apply.tables:
+            evaluate([base_of(arrays[i]._value)])
             # A table takes no part in broadcasting, but it does have a device.
-            spread.append(window(array, (), (), 0) if whole else array)
-        engine, shape, _ = array_ops.prepare(self.__name__, spread)
-        arguments += map(Constant, numbers, variant.numbers)
-        return _nested(variant.structure, variant.apply(engine, shape, arguments))
+            spread[i - len(arrays)], arrays[i] = window(arrays[i], (), (), 0), owner_of(arrays[i])
+        if taping.tapes:
+            for i, passed in variant.constant_arrays:
+                passed.refuse_tracked(arrays[i], self.__name__)
+        engine, shape = common_place(self.__name__, spread)
+        results = variant.apply(engine, shape, arrays, list(map(Constant, numbers, variant.numbers)))
+        return _nested(variant.structure, results)
 
     def _compile(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Variant:
         call = Call(self._function, args, keywords, broadcasts=True)
@@ -176,7 +184,11 @@ class Elementwise(DeviceFunction[_Variant]):
         return _Variant(
             call.finish(done.assumptions, [passed.variable for passed in arrays.values()], numbers),
             _Map(TypedFunction(self.__name__.strip("<>"), inputs, done.steps, done.outputs)),
-            [(passed, isinstance(receiver, Storage)) for receiver, passed in arrays.items()],
+            [
+                (i, passed)
+                for i, (receiver, passed) in enumerate(arrays.items())
+                if passed.captured or isinstance(receiver, Storage)
+            ],
             [cell.dtype for cell in numbers.values()],
             done.structure,
         )

@@ -11,7 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from fusile._compiler.frontend.source import Source, source_of
 from fusile._core.array import Array
 from fusile._errors import KernelArgumentError
-from fusile._kernels.binding import Bind
+from fusile._kernels.binding import Fetch
 from fusile._wrappers import importable_name
 
 #: Variants are tried in turn, so only the latest are kept.
@@ -20,7 +20,7 @@ MOST_VARIANTS = 64
 
 class Variant(Protocol):
     @property
-    def bind(self) -> Bind: ...
+    def fetch(self) -> Fetch: ...
 
 
 V = TypeVar("V", bound=Variant)
@@ -55,19 +55,19 @@ class DeviceFunction(ABC, Generic[V]):
 
     def _find(self, key: Hashable, *call: Any) -> tuple[V, list[Array], tuple[Any, ...]] | None:
         for variant in self._variants.get(key, ()):
-            if bound := variant.bind(self._function, *call):
-                return variant, *bound
+            if found := variant.fetch(self._function, *call):
+                return variant, *found
         return None
 
     def _keep(self, key: Hashable, variant: V, *call: Any) -> tuple[V, list[Array], tuple[Any, ...]]:
-        bound = variant.bind(self._function, *call)
-        if bound is None:
+        found = variant.fetch(self._function, *call)
+        if found is None:
             raise KernelArgumentError(
                 f"{self.__name__}: something differs each time it is read. Pass its value instead."
             )
         # Last, or one that keeps a bounds check would take over the calls that ran without it.
         self._variants[key] = (*self._variants.get(key, ()), variant)[-MOST_VARIANTS:]
-        return variant, *bound
+        return variant, *found
 
 
 @functools.lru_cache(maxsize=1024)

@@ -28,7 +28,9 @@ class Form(NamedTuple):
     narrow: bool
 
 
-class LaunchRequest(NamedTuple):
+class WorkItems(NamedTuple):
+    """The `size` and `group` of a call, once they are checked."""
+
     size: Extents
     form: Form
 
@@ -39,24 +41,24 @@ class GridChoice(NamedTuple):
     folded: bool  #: the groups are numbered along axis 0 alone, because another axis has too many
 
 
-def launch_of(size: Any, group: Any) -> LaunchRequest:
+def work_items(size: Any, group: Any) -> WorkItems:
     try:
-        return _cached_launch(size, group)
+        return _cached_items(size, group)
     except TypeError:  # perhaps only unhashable
-        return _launch(size, group)
+        return _checked_items(size, group)
 
 
-def _launch(size: Any, group: Any) -> LaunchRequest:
+def _checked_items(size: Any, group: Any) -> WorkItems:
     sizes = _extents("size", size, 0)
     groups = None if group is None else _extents("group", group, 1)
     if groups and len(groups) > len(sizes):
         raise LaunchError(f"group {group} has more axes than size {size}. Give them the same number.")
-    return LaunchRequest(
+    return WorkItems(
         _padded(sizes), Form(len(sizes), _padded(groups) if groups else None, max(sizes) < NARROW)
     )
 
 
-_cached_launch = lru_cache(maxsize=1024, typed=True)(_launch)
+_cached_items = lru_cache(maxsize=1024, typed=True)(_checked_items)
 
 
 def _extents(name: str, given: Any, least: int) -> list[int]:
@@ -75,8 +77,8 @@ def _padded(extents: list[int]) -> Extents:
 
 
 @lru_cache(maxsize=1024)
-def geometry_of(launch: LaunchRequest, limits: Limits, cooperative: bool) -> GridChoice:
-    size, (rank, group, _) = launch
+def geometry_of(items: WorkItems, limits: Limits, cooperative: bool) -> GridChoice:
+    size, (rank, group, _) = items
     if group is None:
         group = _chosen_group(size, limits)
     elif math.prod(group) > limits.group_size or group[2] > DEEPEST_GROUP:

@@ -9,7 +9,7 @@ import struct
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, overload
+from typing import Any, TypeAlias, overload
 
 from fusile import _dtypes as dt
 from fusile._compiler import ir
@@ -21,6 +21,7 @@ from fusile._compiler.scalar import Scalar
 from fusile._compiler.typed_function import Cell, Storage, Term, TypedFunction
 from fusile._core import arguments, mirrors, taping
 from fusile._core.array import Array, check_writable
+from fusile._core.primitive import Primitive, Result, bind
 from fusile._dtypes import DType
 from fusile._errors import CompileError, KernelArgumentError, LaunchError
 from fusile._fusion import boundary, writes
@@ -30,7 +31,7 @@ from fusile._integers import round_up
 from fusile._kernels.arguments import Call
 from fusile._kernels.binding import NARROW
 from fusile._kernels.function import DeviceFunction
-from fusile._kernels.geometry import CPU_GROUP, Form, LaunchRequest, geometry_of, launch_of
+from fusile._kernels.geometry import CPU_GROUP, Form, WorkItems, geometry_of, work_items
 from fusile._native import any_overlap
 from fusile._primitives.write import refresh_mirrors
 from fusile._runtime import Engine, Program
@@ -39,13 +40,13 @@ _POSITIONS = ("global_id", "local_id", "group_id", "group_size")
 
 
 class _Variant:
-    def __init__(self, name: str, call: Call, launch: LaunchRequest, bounds_check: bool) -> None:
+    def __init__(self, name: str, call: Call, items: WorkItems, bounds_check: bool) -> None:
         self.name = name
-        self.form = form = launch.form
+        self.form = form = items.form
         self.index = dt.int32 if form.narrow else dt.int64
         self.positions: dict[Cell, tuple[str, int]] = {}
         done = translate(
-            call.function, call.arguments, grid=self._grid(call, launch), bounds_check=bounds_check
+            call.function, call.arguments, grid=self._grid(call, items), bounds_check=bounds_check
         )
         self.cooperative = done.cooperative
         self.shared = [term for term in done.live if isinstance(term, Storage) and term.space == "shared"]
@@ -59,21 +60,21 @@ class _Variant:
         numbers = {spelling: source.cell for spelling, source in call.inputs.items() if source.cell in used}
         narrow_floats(done.steps, (), numbers.values())
         self.numbers = list(numbers.values())
-        self.program = TypedFunction(name, [*self.passed, *self.numbers, *self.positions], done.steps, [])
+        self.function = TypedFunction(name, [*self.passed, *self.numbers, *self.positions], done.steps, [])
 
         words = [
             (word, cell.dtype) for text, cell in numbers.items() for word in _words(call, text, cell.dtype)
         ]
         self.pack = struct.Struct("@" + "".join(parameter_type(dtype).char for _, dtype in words)).pack
         arrays = [passed.variable for passed in self.passed.values()]
-        self.bind = call.finish(done.assumptions, arrays, [word for word, _ in words])
-        self.executables: dict[tuple[Engine, bool, bool], Program] = {}
+        self.fetch = call.finish(done.assumptions, arrays, [word for word, _ in words])
+        self.programs: dict[tuple[Engine, bool, bool], Program] = {}
 
-    def _grid(self, call: Call, launch: LaunchRequest) -> WorkItemAxes:
-        rank, group, narrow = launch.form
+    def _grid(self, call: Call, items: WorkItems) -> WorkItemAxes:
+        rank, group, narrow = items.form
         values: dict[str, list[Value]] = {kind: [int(kind == "group_size")] * 3 for kind in _POSITIONS}
         for axis in range(rank):
-            size = call.extent(f"size[{axis}]", launch.size[axis], narrow, f"size{axis}")
+            size = call.extent(f"size[{axis}]", items.size[axis], narrow, f"size{axis}")
             most, width = NARROW if narrow else 1 << 62, group[axis] if group else CPU_GROUP
             spans: list[Span] = [
                 (0, most - 1),
@@ -100,11 +101,11 @@ class _Variant:
         inside = [index < size for index, size in zip(positions["global_id"], sizes, strict=True)]
         with nullcontext() if self.cooperative else b.when(functools.reduce(b.bitwise_and, inside)):
             places = [positions[kind][axis] for kind, axis in self.positions.values()]
-            self.program.emit(b, [*pointers, *numbers.values(), *places])
+            self.function.emit(b, [*pointers, *numbers.values(), *places])
         kernel = b.finish()
         self._check(kernel, engine)
-        executable = self.executables[engine, aliased, folded] = engine.program(kernel)
-        return executable
+        program = self.programs[engine, aliased, folded] = engine.program(kernel)
+        return program
 
     def _check(self, kernel: ir.Kernel, engine: Engine) -> None:
         limits, shared = engine.limits, sum(round_up(storage.nbytes, 16) for storage in self.shared)
@@ -135,19 +136,74 @@ def _words(call: Call, number: str, dtype: DType) -> list[str]:
 def _positions(b: Builder, form: Form, sizes: list[Scalar], folded: bool) -> dict[str, list[Any]]:
     axes = range(form.rank)
     widths: list[Any] = [form.group[axis] if form.group else b.position("group_size", axis) for axis in axes]
-    items = [b.position("local_id", axis) for axis in axes]
+    places = [b.position("local_id", axis) for axis in axes]
     groups = [b.position("group_id", axis) for axis in axes]
     for axis in axes[:-1] if folded else ():
         count = (sizes[axis] - 1) // widths[axis] + 1
         groups[axis : axis + 2] = groups[axis] % count, groups[axis] // count
-    indices = [group * width + item for group, width, item in zip(groups, widths, items, strict=True)]
-    return dict(zip(_POSITIONS, (indices, items, groups, widths), strict=True))
+    indices = [group * width + place for group, width, place in zip(groups, widths, places, strict=True)]
+    return dict(zip(_POSITIONS, (indices, places, groups, widths), strict=True))
 
 
-def _covers(launch: LaunchRequest, axes: tuple[int, ...], array: Array, node: Node) -> bool:
+def _covers(items: WorkItems, axes: tuple[int, ...], array: Array, node: Node) -> bool:
     """Whether a store by each item at its own position replaces everything in the array's memory."""
-    reached = all(launch.size[axis] >= extent for axis, extent in zip(axes, array.shape, strict=True))
+    reached = all(items.size[axis] >= extent for axis, extent in zip(axes, array.shape, strict=True))
     return reached and len(set(axes)) == len(axes) and array.size == math.prod(node.shape)
+
+
+#: A compiled kernel, how many work-items run it, and its numbers packed.
+_Call: TypeAlias = tuple[_Variant, WorkItems, bytes]
+
+
+def _infer(*arrays: Array, call: _Call) -> list[Result]:
+    variant = call[0]
+    if taping.tapes:
+        for array, passed in zip(arrays, variant.passed.values(), strict=True):
+            passed.refuse_tracked(array, variant.name)
+    for i in variant.written:
+        check_writable(arrays[i])
+    return []
+
+
+def _lower(results: list[Result], *arrays: Array, call: _Call) -> None:
+    """It runs at its line, after whatever expects the old contents of the arrays that it writes."""
+    variant, items, scalars = call
+    nodes: list[Any] = [value if type(value := x._value) is Node else value.base for x in arrays]
+    engine = nodes[0].engine if nodes else arguments.engine_of(None)
+    for node in nodes:
+        if node.engine is not engine:
+            raise arguments.mixed_devices(variant.name, engine, node.engine)
+    grid, group, folded = geometry_of(items, engine.limits, variant.cooperative)
+    if 0 in grid:
+        return
+    with lock:
+        memories = [node.memory for node in nodes]
+        if None in memories:
+            evaluate(nodes)
+            memories = [node.memory for node in nodes]
+        aliased = len(set(memories)) < len(memories) or any_overlap(memories, memories)
+        flavour = engine, aliased, folded
+        program = variant.programs.get(flavour) or variant.build(*flavour)
+        for i in variant.written:
+            if nodes[i].readers or boundary.active:
+                writes.writable(nodes[i])
+            nodes[i].note_write()
+        overwritten = 0
+        for i, axes in variant.swept.items():
+            # It matters only to an array that a fault may have marked, or may mark before a replay.
+            if (
+                (memories[i].mark is not None or boundary.active)
+                and not aliased
+                and _covers(items, axes, arrays[i], nodes[i])
+            ):
+                overwritten |= 1 << i
+        engine.launch(program, grid, group, memories, scalars, overwritten)
+        if mirrors.live:
+            for i in variant.written:
+                refresh_mirrors(nodes[i])
+
+
+_run = Primitive("kernel", _infer, _lower)
 
 
 class Kernel(DeviceFunction[_Variant]):
@@ -156,57 +212,17 @@ class Kernel(DeviceFunction[_Variant]):
     def __call__(self, /, *args: Any, size: Any, group: Any = None, **keywords: Any) -> None:
         """Runs exactly `size` work-items, an integer or up to three, in groups of `group`."""
         try:
-            launch = launch_of(size, group)
-            key, call = (launch.form, len(args), *keywords), (args, keywords, launch.size)
-            found = self._find(key, *call) or self._keep(key, self._compile(args, keywords, launch), *call)
+            items = work_items(size, group)
+            key, call = (items.form, len(args), *keywords), (args, keywords, items.size)
+            found = self._find(key, *call) or self._keep(key, self._compile(args, keywords, items), *call)
             variant, arrays, numbers = found
-            self._launch(variant, launch, arrays, variant.pack(*numbers))
+            bind(_run, *arrays, call=(variant, items, variant.pack(*numbers)))
         except LaunchError as error:
             raise self._at_caller(error).with_traceback(None) from None
 
-    def _compile(self, args: tuple[Any, ...], keywords: dict[str, Any], launch: LaunchRequest) -> _Variant:
+    def _compile(self, args: tuple[Any, ...], keywords: dict[str, Any], items: WorkItems) -> _Variant:
         call = Call(self._function, args, keywords, broadcasts=False)
-        return _Variant(self.__name__.strip("<>"), call, launch, self._bounds_check)
-
-    def _launch(self, variant: _Variant, launch: LaunchRequest, arrays: list[Array], scalars: bytes) -> None:
-        nodes: list[Any] = [value if type(value := x._value) is Node else value.base for x in arrays]
-        engine = nodes[0].engine if nodes else arguments.engine_of(None)
-        for node in nodes:
-            if node.engine is not engine:
-                raise arguments.mixed_devices(self.__name__, engine, node.engine)
-        if taping.tapes:
-            for array, passed in zip(arrays, variant.passed.values(), strict=True):
-                passed.refuse_tracked(array, self.__name__)
-        for i in variant.written:
-            check_writable(arrays[i])
-        grid, group, folded = geometry_of(launch, engine.limits, variant.cooperative)
-        if 0 in grid:
-            return
-        with lock:
-            memories = [node.memory for node in nodes]
-            if None in memories:
-                evaluate(nodes)
-                memories = [node.memory for node in nodes]
-            aliased = len(set(memories)) < len(memories) or any_overlap(memories, memories)
-            flavour = engine, aliased, folded
-            executable = variant.executables.get(flavour) or variant.build(*flavour)
-            for i in variant.written:
-                if nodes[i].readers or boundary.active:
-                    writes.writable(nodes[i])
-                nodes[i].note_write()
-            overwritten = 0
-            for i, axes in variant.swept.items():
-                # It matters only to an array that a fault may have marked, or may mark before a replay.
-                if (
-                    (memories[i].mark is not None or boundary.active)
-                    and not aliased
-                    and _covers(launch, axes, arrays[i], nodes[i])
-                ):
-                    overwritten |= 1 << i
-            engine.launch(executable, grid, group, memories, scalars, overwritten)
-            if mirrors.live:
-                for i in variant.written:
-                    refresh_mirrors(nodes[i])
+        return _Variant(self.__name__.strip("<>"), call, items, self._bounds_check)
 
     def _at_caller(self, error: LaunchError) -> LaunchError:
         if hasattr(error, "lineno"):

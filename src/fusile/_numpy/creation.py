@@ -174,6 +174,11 @@ def checked_request(
 ) -> tuple[Engine, Shape, DType]:
     """The arguments for a new array, which must fit on its device."""
     engine, extents, dtype = arguments.engine_of(device), arguments.as_shape(name, shape), dt.canonical(dtype)
+    check_fits(name, engine, extents, dtype)
+    return engine, extents, dtype
+
+
+def check_fits(name: str, engine: Engine, extents: Shape, dtype: DType) -> None:
     check_dtype(engine, dtype)
     nbytes, most = math.prod(extents) * dtype.itemsize, engine.limits.allocation_bytes
     if nbytes > most:
@@ -181,7 +186,6 @@ def checked_request(
             f"{name}: shape {extents} of {dtype} takes {nbytes:,} bytes, "
             f"and the largest array that {engine.device} can hold has {most:,}"
         )
-    return engine, extents, dtype
 
 
 def _in_order(name: str, x: Array, order: str | None) -> Array:

@@ -10,7 +10,8 @@ import numpy as np
 
 import fusile as fs
 from fusile import Array
-from fusile._core import taping
+from fusile._core import arguments
+from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile.nn._activations import softmax_as
 from fusile.nn._layers import Dense
 from fusile.nn._module import Module
@@ -33,7 +34,7 @@ def attention(q: Any, k: Any, v: Any, mask: Any = None, *, causal: bool = False)
         )
     q = q * (1 / math.sqrt(q.shape[-1]))
     dtype = q.dtype if q.dtype == k.dtype else fs.result_type(q, k)
-    scores = _wide_scores(q, k) if dtype == fs.float16 else q @ k.mT
+    scores = bind(_wide_scores, q, k) if dtype == fs.float16 else q @ k.mT
     allowed = None if mask is None else _checked(as_array(mask, q), scores.shape)
     if causal:
         queries, keys = scores.shape[-2:]
@@ -43,22 +44,26 @@ def attention(q: Any, k: Any, v: Any, mask: Any = None, *, causal: bool = False)
     return softmax_as(dtype, scores, -1, allowed) @ v
 
 
-def _wide_scores(q: Array, k: Array) -> Array:
+def _infer_scores(q: Array, k: Array) -> Result:
+    batch = arguments.broadcast("matmul, in the batch axes", q.shape[:-2], k.shape[:-2])
+    return Result((*batch, q.shape[-2], k.shape[-2]), fs.float32)
+
+
+def _lower_scores(result: Result, q: Array, k: Array) -> Array:
     """q @ k.mT in float32, from a float16 product that cannot overflow, as each query is shrunk first."""
     wide = widened(fs.stop_gradient(q))
     size = 1 + 2 * abs(wide).sum(-1, keepdims=True)
     shrunk = (wide * (1 / size)).astype(q.dtype)
-    scores = (shrunk @ fs.stop_gradient(k).mT) * size
+    return (shrunk @ fs.stop_gradient(k).mT) * size
 
-    # The rule of the plain product. Through the steps above, cotangents would grow by `size` and overflow.
-    def pullback(g: Array, wanted: Sequence[bool]) -> list[Array | None]:
-        g = g.astype(fs.float16)
-        return [g @ keys if wanted[0] else None, g.mT @ queries if wanted[1] else None]
 
-    if taping.is_tracked(q, k):
-        taping.record(scores, (q, k), pullback)
-        queries, keys = taping.save(q), taping.save(k)
-    return scores
+def _pull_scores(g: Array, wanted: Sequence[bool], saved: Saved) -> list[Array | None]:
+    """That of the plain product. Through the steps above, cotangents would grow by `size` and overflow."""
+    (q, k), g = saved.operands, g.astype(fs.float16)
+    return [g @ k if wanted[0] else None, g.mT @ q if wanted[1] else None]
+
+
+_wide_scores = Primitive("attention scores", _infer_scores, _lower_scores, _pull_scores, saves=("others",))
 
 
 def _checked(mask: Array, shape: tuple[int, ...]) -> Array:

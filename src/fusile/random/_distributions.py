@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ import numpy as np
 import fusile as fs
 from fusile import _dtypes as dt
 from fusile._algorithms import samplers
+from fusile._compiler import ops
 from fusile._core import arguments, host_data
 from fusile._core.array import Array
+from fusile._core.elementwise import apply
 from fusile._core.views import as_scalar
 from fusile._integers import power_above
 from fusile._numpy import assignment, creation
@@ -22,9 +25,7 @@ from fusile.random._draws import (
     Size,
     State,
     draws,
-    exp,
     floating,
-    log,
     not_negative,
     number,
     positive,
@@ -35,6 +36,8 @@ from fusile.random._single_draws import single_floats_are_weak
 
 _GREATEST_MEAN = 2**63 - 10 * math.sqrt(2**63)  # leaves ten deviations below the end of int64
 _REAL = dt.float64
+
+exp, log = partial(apply, ops.portable_exp), partial(apply, ops.portable_log)
 
 
 @single_floats_are_weak

@@ -9,25 +9,23 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._algorithms import portable
 from fusile._algorithms.groups import position_type
 from fusile._algorithms.philox import Sample
-from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
 from fusile._core import arguments, host_data, taping
-from fusile._core.array import Array, own
+from fusile._core.array import Array
+from fusile._core.primitive import Result
 from fusile._dtypes import DType
 from fusile._fusion import boundary, fresh
-from fusile._fusion.evaluation import check_dtype, pending
+from fusile._fusion.evaluation import check_dtype
 from fusile._fusion.layout import Shape
 from fusile._numpy import creation
-from fusile._primitives import checks
+from fusile._primitives import checks, random_bits
 from fusile._runtime import Engine
 
 Size: TypeAlias = int | Sequence[int] | None
@@ -133,6 +131,7 @@ class Draws(NamedTuple):
         """The sampler computes in `dtype`, and gives that or `result`. A count stays an integer."""
         engine, shape = self.engine, self.shape
         check_dtype(engine, dtype)
+        creation.check_fits(self.name, engine, shape, position_type(math.prod(shape)))
         given = [creation.operand(self.name, x, engine) for x in parameters]
         given = [
             x if x.dtype.kind == "i" and dtype.kind == "f" else x.astype(dtype, copy=False) for x in given
@@ -140,11 +139,8 @@ class Draws(NamedTuple):
         for x in given:
             taping.refuse_tracked(x, self.name)
         words = fresh.supply(engine, self.state.take, 2, self.state.born)
-        position = creation.iota(shape, position_type(math.prod(shape)), engine.device)
-        args = (*words, *[x._value for x in (position, *given)])
-        return own(
-            pending(engine, Sample(sampler, dtype), args, dtype if result is None else result, shape), True
-        )
+        like = Result(shape, dtype if result is None else result, engine)
+        return random_bits.draw(Sample(sampler, dtype), words, like, *given)
 
 
 def draws(name: str, state: State, size: Size, *parameters: Any) -> Draws:
@@ -207,28 +203,3 @@ def within(name: str, label: str, value: Any, most: float = 1) -> Any:
 
 def _but(x: Any) -> str:
     return f", but is {x}" if isinstance(x, float) else ""
-
-
-# Functions that round alike on every device
-
-
-@dataclass(frozen=True)
-class _Portable:
-    name: str
-    cost = 30
-
-    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
-        return getattr(portable, self.name)(builder, *operands)
-
-
-def log(x: Array) -> Array:
-    """Of a positive draw."""
-    return own(pending(x._value.engine, _Portable("log"), (x._value,), x.dtype, x.shape), True)
-
-
-def exp(x: Array) -> Array:
-    result = own(pending(x._value.engine, _Portable("exp"), (x._value,), x.dtype, x.shape), True)
-    if taping.is_tracked(x):
-        taping.record(result, [x], lambda g, wanted: [g * saved])
-        saved = taping.save(result)
-    return result

@@ -14,7 +14,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._compiler.op import Code, IrCode, Op, Typing, chained
-from fusile._compiler.ops import complexes, floats, integers, promotion, slopes
+from fusile._compiler.ops import complexes, floats, integers, portable, promotion, slopes
 
 _LN2, _LN10 = math.log(2), math.log(10)
 _Formula = Callable[..., Any] | None
@@ -359,6 +359,11 @@ multiply_add = _internal(
 )
 one = _internal("one", np.ones_like, {"biufc": lambda b, x: b.constant(1, x.dtype)}, None)
 cube = _internal("cube", lambda x: x**3, {"iufc": lambda b, x: x * x * x}, lambda x: 3 * x * x)
+
+#: These two round alike on every device, for random numbers. The logarithm is of positive normal numbers
+#: only.
+portable_exp = _internal("portable_exp", lambda x: np.exp(x), {"f": portable.exp}, lambda out: out, cost=30)
+portable_log = _internal("portable_log", lambda x: np.log(x), {"f": portable.log}, lambda x: 1 / x, cost=30)
 
 # Functions whose formulas would overflow or cancel in their tails, and more so once differentiated. The slope
 # of each is a product of such ops, so derivatives of every order keep their tails too.

@@ -17,7 +17,7 @@ from fusile._core.taping import Edge, Need, Record, Sparse, Tape, Variable
 from fusile._fusion.evaluation import locate
 from fusile._fusion.graph import base_of
 from fusile._fusion.layout import Layout, Shape, is_contiguous
-from fusile._fusion.operations import SUM
+from fusile._fusion.operations import SUM, Procedure
 from fusile._native import pull_back
 from fusile._numpy import creation, elementwise, reductions, views
 from fusile._primitives.write import finished
@@ -62,8 +62,10 @@ class Cotangents:
         if isinstance(pulled, Sparse):
             return self._add_sparse(edge, pulled)
         self.add(edge, pulled, need is Need.OWNERSHIP and pulled is g)
-        if self._costly and pulled is not g and base_of(pulled._value).memory is not None:
-            self._shrink()  # the pullback has run at its line, and nothing fuses across it
+        if self._costly and pulled is not g:
+            node = base_of(pulled._value)
+            if node.memory is not None or type(node.op) is Procedure:
+                self._shrink()  # nothing fuses across this pullback, so waiting would gain nothing
 
     def take(self, variable: Variable | None, writable: bool = False) -> Array | None:
         """A `writable` sum comes back with more in it, so it is not rounded yet."""

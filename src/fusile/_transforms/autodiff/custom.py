@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from fusile import _trees, tree
 from fusile._backends.device_table import Device
 from fusile._core import taping
 from fusile._core.array import SCALARS, Array, Mode
+from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._numpy import creation
+from fusile._runtime import Engine
 from fusile._wrappers import importable_name
 
 
@@ -42,6 +44,13 @@ class custom_vjp:
         functools.update_wrapper(self, fun, updated=())
         self._function = fun
         self._signature = inspect.signature(fun)
+        kinds = [parameter.kind for parameter in self._signature.parameters.values()]
+        #: A call with this many arguments needs no binding, which is slow.
+        self._positional = (
+            None
+            if inspect.Parameter.KEYWORD_ONLY in kinds
+            else sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
+        )
         self._name = getattr(fun, "__name__", repr(fun))
         self._static = tuple(nondiff_argnums)
         self._rule: tuple[Callable[..., Any], Callable[..., Any]] | None = None
@@ -58,13 +67,15 @@ class custom_vjp:
             return self._function(*args, **kwargs)
         if self._rule is None:
             raise TypeError(f"{self._name} has no gradient rule yet. Call {self._name}.defvjp(fwd, bwd).")
-        bound = self._signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        if bound.kwargs:
-            raise TypeError(f"{self._name}: a custom_vjp function takes no keyword-only arguments")
-        return self._recorded(bound.args, *self._rule)
+        if kwargs or len(args) != self._positional:
+            bound = self._signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            if bound.kwargs:
+                raise TypeError(f"{self._name}: a custom_vjp function takes no keyword-only arguments")
+            args = bound.args
+        return self._with_rule(args, *self._rule)
 
-    def _recorded(self, args: tuple[Any, ...], fwd: Callable[..., Any], bwd: Callable[..., Any]) -> Any:
+    def _with_rule(self, args: tuple[Any, ...], fwd: Callable[..., Any], bwd: Callable[..., Any]) -> Any:
         static = [args[number] for number in self._static]
         for leaf in tree.leaves(static):
             taping.refuse_tracked(leaf, f"{self._name}, at one of its nondiff_argnums,")
@@ -84,7 +95,7 @@ class custom_vjp:
         lent.give_back()
         made = _trees.walk(result)
         _trees.refuse_hidden(f"the result of {self._name}", made, _trees.Use.GRADIENT)
-        leaves, layout = made.leaves, made.structure
+        leaves = made.leaves
         if not all(
             tape in starts and _follow_from(tree.leaves(hidden), leaves, tape, starts[tape])
             for tape in taping.tapes_of(leaves)
@@ -93,37 +104,66 @@ class custom_vjp:
         residuals = tree.map(taping.save, residuals)
         device = next(x.device for x in inputs if taping.is_tracked(x))
         leaves = [_output(leaf, device) for leaf in leaves]
-        zeros = [creation.zeros_like(leaf) if type(leaf) is Array else None for leaf in leaves]
-        places = [(x.shape, x.device) if type(x) is Array else None for x in inputs]
+        outputs = [leaf for leaf in leaves if type(leaf) is Array]
+        rule = _Rule(
+            self._name,
+            functools.partial(bwd, *static, residuals),
+            structure,
+            [x._value.engine if type(x) is Array else None for x in inputs],
+            made.structure,
+            [creation.zeros_like(leaf) if type(leaf) is Array else None for leaf in leaves],
+        )
+        tracked = iter(
+            bind(_custom, *[x for x in inputs if type(x) is Array], rule=rule, outputs=iter(outputs))
+        )
+        return made.structure.build([next(tracked) if type(leaf) is Array else leaf for leaf in leaves])
 
-        def pullback(gs: list[Array | None], wanted: Sequence[bool]) -> list[Array | None]:
-            given = iter(gs)
-            found = [None if zero is None else zero if (g := next(given)) is None else g for zero in zeros]
-            cotangent = layout.build(
-                [None if g is None else g.copy() for g in found]
-            )  # the rule may write to it
-            return self._checked(bwd(*static, residuals, cotangent), structure, places, wanted)
 
-        taping.record([leaf for leaf in leaves if type(leaf) is Array], inputs, pullback)
-        return layout.build(leaves)
+class _Rule(NamedTuple):
+    """The backward half of one call. Its lists have None for each leaf that is no array."""
 
-    def _checked(
-        self, pulled: Any, structure: _trees.Structure, places: list[Any], wanted: Sequence[bool]
-    ) -> list[Array | None]:
-        rule, count = f"the backward rule of {self._name}", len(structure.children)
-        if not isinstance(pulled, tuple | list) or len(pulled) != count:
-            raise TypeError(f"{rule} must return a tuple of {count} cotangent(s)")
-        found: list[Any] = []
-        for argument, g in zip(structure.children, pulled, strict=True):
-            found += [None] * len(argument.paths()) if g is None else argument.pick(g)
-        grads: list[Array | None] = [None] * len(found)
-        for number, (given, want) in enumerate(zip(found, wanted, strict=True)):
-            if want and given is not None:
-                shape, device = places[number]
-                g = grads[number] = creation.operand(self._name, given, device._engine).copy()
-                if g.shape != shape:
-                    raise ValueError(f"{rule} gave shape {g.shape} for an array of shape {shape}")
-        return grads
+    name: str
+    backward: Callable[[Any], Any]
+    arguments: _trees.Structure
+    engines: list[Engine | None]  #: of the arguments
+    result: _trees.Structure
+    zeros: list[Array | None]  #: like the result
+
+
+def _infer(*inputs: Array, rule: _Rule, outputs: Iterator[Array]) -> list[Result]:
+    return [Result(zero.shape, zero.dtype, zero._value.engine) for zero in rule.zeros if zero is not None]
+
+
+def _lower(results: list[Result], *inputs: Array, rule: _Rule, outputs: Iterator[Array]) -> list[Array]:
+    """The forward half has made them. They come as an iterator, so that the tape does not keep them."""
+    return list(outputs)
+
+
+def _pullback(
+    gs: list[Array | None], wanted: Sequence[bool], saved: Saved, rule: _Rule, outputs: Iterator[Array]
+) -> list[Array | None]:
+    given = iter(gs)
+    filled = [None if zero is None else zero if (g := next(given)) is None else g for zero in rule.zeros]
+    copies = [None if g is None else g.copy() for g in filled]  # the rule may write to them
+    pulled = rule.backward(rule.result.build(copies))
+
+    subject, count = f"the backward rule of {rule.name}", len(rule.arguments.children)
+    if not isinstance(pulled, tuple | list) or len(pulled) != count:
+        raise TypeError(f"{subject} must return a tuple of {count} cotangent(s)")
+    found: list[Any] = []
+    for argument, g in zip(rule.arguments.children, pulled, strict=True):
+        found += [None] * len(argument.paths()) if g is None else argument.pick(g)
+    of_arrays = [(g, engine) for g, engine in zip(found, rule.engines, strict=True) if engine is not None]
+    grads: list[Array | None] = []
+    for (g, engine), shape, want in zip(of_arrays, saved.shapes, wanted, strict=True):
+        g = creation.operand(rule.name, g, engine).copy() if want and g is not None else None
+        if g is not None and g.shape != shape:
+            raise ValueError(f"{subject} gave shape {g.shape} for an array of shape {shape}")
+        grads.append(g)
+    return grads
+
+
+_custom = Primitive("custom_vjp", _infer, _lower, _pullback)
 
 
 def _once_each(inputs: list[Any], arguments: list[Any]) -> list[Any]:

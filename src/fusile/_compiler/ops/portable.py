@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
+
+if TYPE_CHECKING:
+    from fusile._compiler.builder import Builder
 
 _LN2 = math.log(2)
 _LN2_HEAD = 355 / 512  # short enough that its multiples are exact
