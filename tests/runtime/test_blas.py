@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 from runtime_rig import finish_script, start_script
 
-import fusile as fs
 from fusile import _dtypes as dt
 from fusile import _runtime as rt
-from fusile._backends.cpu import blas
 
 
 def multiply(engine, a, b, transposed=(False, False), tf32=False):
@@ -62,20 +60,51 @@ def test_products_large_enough_to_be_split(engine, transposed, batch, m, k, n):
         np.testing.assert_array_equal(multiply(engine, a, b, transposed), a @ b)
 
 
-def test_the_cpu_multiplies_with_any_blas_that_numpy_has(monkeypatch):
-    monkeypatch.setattr(blas, "native_entry", lambda: None)
-    for size in (5, 150):
-        a, b = small_integers((2, size, 60), dt.float64), small_integers((1, 60, size), dt.float64)
-        np.testing.assert_array_equal(multiply(fs.device("cpu")._engine, a, b, (True, False)), a @ b)
+def test_the_cpus_blas_starts_no_threads_and_leaves_numpys_and_scipys_alone():
+    pytest.importorskip("threadpoolctl")
+    code = """
+        import ctypes, os
+        import scipy.linalg, threadpoolctl
+        import fusile as fs
+
+        def surroundings():
+            return len(os.listdir("/proc/self/task")), os.sched_getaffinity(0)
+
+        def blas_threads():
+            return {each["filepath"]: each["num_threads"] for each in threadpoolctl.threadpool_info()}
+
+        from fusile._backends.cpu import blas
+
+        threadpoolctl.threadpool_limits(3)
+        before, theirs = surroundings(), blas_threads()
+        blas.native_entry()
+        assert surroundings() == before
+        assert not hasattr(ctypes.CDLL(None), "scipy_cblas_sgemm64_")
+
+        a = fs.ones((300, 300), fs.float32)
+        assert float((a @ a).min()) == 300
+        after = blas_threads()
+        assert {path: after.pop(path) for path in theirs} == theirs
+        assert list(after.values()) == [1]
+    """
+    result = finish_script(start_script(code, FUSILE_DEVICE="cpu", OPENBLAS_NUM_THREADS=2))
+    assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_numpys_own_blas_threads_are_left_as_they_were():
-    threadpoolctl = pytest.importorskip("threadpoolctl")
-    a = small_integers((1, 300, 300), dt.float32)
-    with threadpoolctl.threadpool_limits(3):
-        before = threadpoolctl.threadpool_info()
-        multiply(fs.device("cpu")._engine, a, a)
-        assert threadpoolctl.threadpool_info() == before
+def test_a_forked_child_multiplies_on_the_cpu():
+    code = """
+        import os
+        import fusile as fs
+
+        a = fs.ones((300, 300), fs.float32)
+        print(float((a @ a).min()), flush=True)
+        if os.fork() == 0:
+            print(float((a @ (2 * a)).min()), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    result = finish_script(start_script(code, FUSILE_DEVICE="cpu"))
+    assert result.stdout.split() == ["300.0", "600.0"]
 
 
 def test_more_batches_than_a_grid_axis_holds(engine):

@@ -9,6 +9,7 @@ from runtime_rig import run_script
 
 import fusile as fs
 from fusile._backends.cuda import discovery
+from fusile._errors import DeviceError
 
 
 def driver_with(*capabilities):
@@ -143,3 +144,16 @@ def test_atomic_sums_keep_subnormal_numbers(device):
     np.testing.assert_array_equal(fs.to_numpy(found), host)
     gradient = fs.grad(lambda x: (x[fs.asarray([1, 1])] * tiny).sum())(found)
     assert gradient.tolist() == [0, float(2 * tiny), 0, 0, 0]
+
+
+def test_a_missing_nvidia_library_says_what_to_install(monkeypatch):
+    driver = pytest.importorskip("fusile._backends.cuda.driver")
+    pathfinder = pytest.importorskip("cuda.pathfinder")
+
+    def find_nothing(name):
+        raise pathfinder.DynamicLibNotFoundError(f"no lib{name}")
+
+    monkeypatch.setattr(driver, "load_nvidia_dynamic_lib", find_nothing)
+    message = r"cuFFT or its bindings were not found \(no libcufft\).*fusile\[cuda\]"
+    with pytest.raises(DeviceError, match=message), driver.loading("cuFFT"):
+        pass

@@ -6,8 +6,6 @@ the axes that are taken whole. A `start` of `NOWHERE` stands for a bad index, an
 
 from __future__ import annotations
 
-import os
-import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +20,7 @@ from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._errors import KernelIndexError
+from fusile._frames import users_frame
 from fusile._runtime import Limits
 
 NOWHERE = -1
@@ -30,7 +29,6 @@ NOWHERE = -1
 #: write, which is left out and so spoils no array.
 Bounds: TypeAlias = Literal["raise", "drop", "wrap", "clip", "trust"]
 
-_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _site_numbers: dict[tuple[str, int, int], int] = {}
 _sites: list[tuple[str, int, int]] = []
 _sites_lock = threading.Lock()
@@ -38,9 +36,7 @@ _sites_lock = threading.Lock()
 
 def calling_site(axis: int) -> int:
     """A number for the user's present line and an axis. It travels as an argument, so lines share kernels."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY):
-        frame = frame.f_back
+    frame, _ = users_frame()
     site = frame.f_code.co_filename, frame.f_lineno, axis
     if site not in _site_numbers:
         with _sites_lock:

@@ -1,1 +1,5 @@
-"""The back ends. Each follows `fusile._runtime.protocol`, and is imported when its devices are asked for."""
+"""The back ends, which follow `fusile._runtime.protocol`, and the table of their devices.
+
+A back end's `discovery` imports the rest of it when a device is opened, since drivers and compilers are slow
+to load and may not be installed.
+"""

@@ -49,9 +49,7 @@ class Device:
     def _open(self) -> Engine:
         with _lock:
             if "_engine" not in vars(self):
-                lifecycle.refuse_if_forked(self._kind)
-                backend = discovery.backend_module(self._kind).open_device(self._index)
-                self._engine = Engine(self, self._kind, backend)
+                self._engine = Engine(self, self._kind, discovery.open_device(self._kind, self._index))
                 lifecycle.engines.append(self._engine)
             return self._engine
 

@@ -1,4 +1,4 @@
-"""Finding back ends by name, and asking them what devices they have.
+"""Asking the back ends what devices they have.
 
 Asking starts a driver, and no GPU driver survives a fork. So a mere listing asks in a child process, which
 also keeps a driver that crashes from taking this process with it.
@@ -6,15 +6,20 @@ also keeps a driver that crashes from taking this process with it.
 
 from __future__ import annotations
 
-import importlib
 import json
+import os
 import sys
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
+from fusile._backends.cpu import discovery as cpu
+from fusile._backends.cuda import discovery as cuda
+from fusile._backends.opencl import discovery as opencl
 from fusile._errors import DeviceError
-from fusile._runtime.protocol import DeviceInfo, Discovery
+from fusile._runtime.lifecycle import USE_SPAWN
+from fusile._runtime.protocol import Backend, DeviceInfo, Discovery
 
-KINDS = ("cuda", "opencl", "cpu")  # in order of preference
+#: In order of preference. These modules are small, and load a driver only when they are called.
+KINDS: dict[str, Discovery] = {"cuda": cuda, "opencl": opencl, "cpu": cpu}
 PROBE_SECONDS = 60
 
 
@@ -27,19 +32,25 @@ class Finding(NamedTuple):
 
 
 findings: dict[str, Finding] = {}
-started: set[str] = set()  #: the kinds whose driver this process has touched
+_started_by: dict[str, int] = {}  #: for each kind, the process that first used its driver
 
 
-def backend_module(kind: str) -> Discovery:
-    started.add(kind)
-    return cast(Discovery, importlib.import_module(f"fusile._backends.{kind}.discovery"))
+def _discovery(kind: str) -> Discovery:
+    _started_by.setdefault(kind, os.getpid())
+    return KINDS[kind]
+
+
+def open_device(kind: str, index: int) -> Backend:
+    if kind != "cpu" and _started_by.get(kind, os.getpid()) != os.getpid():
+        raise DeviceError(f"the {kind} driver was started before this process was forked. {USE_SPAWN}")
+    return _discovery(kind).open_device(index)
 
 
 def find(kind: str) -> Finding:
     """Asks in this process, which is about to use the answer."""
     if kind not in findings:
         try:
-            findings[kind] = Finding(backend_module(kind).discover())
+            findings[kind] = Finding(_discovery(kind).discover())
         except DeviceError as error:
             findings[kind] = Finding([], str(error))
     return findings[kind]

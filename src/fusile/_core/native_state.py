@@ -8,10 +8,15 @@ from fusile._core import filling, slopes, taping, views
 from fusile._core.array import Array, Mode
 from fusile._fusion import boundary, evaluation, graph, operations, plan
 from fusile._fusion.operations import Special
+from fusile._runtime import streams
 
 
 class NativeState:
-    """`_native/graph/warm.h` lists the same names."""
+    """`_native/graph/warm.h` and `_native/runtime/streams.c` list the same names."""
+
+    # Streams
+    thread_streams, task_streams = streams.thread_streams, streams.task_streams
+    new_task_stack = streams.new_task_stack
 
     # The graph
     STORED, CONSTANT, VIEW, TABLE = Special.STORED, Special.CONSTANT, Special.VIEW, Special.TABLE

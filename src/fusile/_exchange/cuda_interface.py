@@ -9,12 +9,13 @@ from fusile._core import arguments, filling
 from fusile._core.array import Array
 from fusile._exchange import memory
 from fusile._fusion.layout import is_contiguous
+from fusile._runtime.protocol import DeviceType
 from fusile._runtime.sharing import DEFAULT_STREAM
 
 
 def describe(x: Array) -> dict[str, Any]:
     # Consumers look for the attribute, and try another way if it is missing.
-    if x._value.engine.kind != "cuda":
+    if x._value.engine.backend.dlpack_type is not DeviceType.CUDA:
         raise AttributeError(f"an array on {x.device} has no __cuda_array_interface__")
     if x.dtype is dt.bfloat16:
         raise AttributeError("__cuda_array_interface__ has no code for bfloat16. Use from_dlpack.")
@@ -48,7 +49,8 @@ def import_array(x: Any) -> Array | None:
     if 0 in shape:
         return filling.empty(engine, shape, dtype)
     address, read_only = interface["data"]
-    backend: Any = engine.backend
-    engine = arguments.engine_of(f"cuda:{backend.device_holding(address)}")
+    foreign = engine.backend.foreign_streams
+    assert foreign
+    engine = arguments.engine_of(f"cuda:{foreign.device_holding(address)}")
     steps = memory.strides_or_dense(shape, tuple(stride // dtype.itemsize for stride in strides))
     return memory.borrow(engine, memory.Region(address, dtype, shape, steps, read_only), x, stream, False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from typing import Any, NamedTuple
 
 from fusile import _dtypes as dt
@@ -14,19 +13,12 @@ from fusile._core.array import Array
 from fusile._exchange import memory
 from fusile._fusion.layout import Shape
 from fusile._primitives.move import move
+from fusile._runtime.protocol import DeviceType
 from fusile._runtime.sharing import DEFAULT_STREAM
 
 VERSION = (1, 0)
 READ_ONLY, COPIED = 1, 2
 NO_ORDER = -1
-
-
-class DeviceType(enum.IntEnum):
-    CPU = 1
-    CUDA = 2
-    CUDA_HOST = 3
-    OPENCL = 4
-    CUDA_MANAGED = 13
 
 
 class Tensor(NamedTuple):
@@ -105,7 +97,7 @@ def _signed(stride: int, itemsize: int) -> int:
 
 
 def device_of(x: Array) -> tuple[DeviceType, int]:
-    return DeviceType[x.device._kind.upper()], x.device._index
+    return x._value.engine.backend.dlpack_type, x.device._index
 
 
 def export(

@@ -1,7 +1,5 @@
-"""Where a function that is being recorded for replay ends, in a graph that is lazy on both sides.
+"""The hooks by which `fs.jit` learns which nodes a function makes, reads and writes while it is recorded.
 
-A node is inside if it was made during the recording. Work outside must run once and for real, so a pending
-node from outside is evaluated as soon as the inside touches it, and is never inlined or looked through.
 The graph calls in here only while `active` is not empty, or about a node that is marked `recorded`.
 """
 
@@ -10,44 +8,22 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Protocol
 
-from fusile._runtime import Memory, recorder
-from fusile._runtime.interrupts import uninterrupted
-
-if TYPE_CHECKING:
-    from fusile._fusion.graph import Node
+from fusile import _dtypes as dt
+from fusile._fusion.graph import Constant, Node, View
+from fusile._runtime import Engine, recorder
 
 
-class Supply(NamedTuple):
-    """A table of 64-bit words that the host fills before each replay."""
-
-    memory: Memory
-    takers: list[Callable[[], Sequence[int]]]
-
-
-class Boundary:
-    def __init__(self, evaluate: Callable[[list[Node]], None]) -> None:
-        self._evaluate = evaluate
-        self._thread = threading.get_ident()
-        self.inside: weakref.WeakSet[Node] = weakref.WeakSet()
-        self.written: dict[Node, None] = {}  #: nodes from outside
-        self.supplies: dict[Any, Supply] = {}  #: by engine
-
-    @uninterrupted
-    def __enter__(self) -> Boundary:
-        active[self._thread] = self
-        return self
-
-    @uninterrupted
-    def __exit__(self, *exception: object) -> None:
-        del active[self._thread]
+class Boundary(Protocol):
+    inside: weakref.WeakSet[Node]  #: the nodes that the function has made
 
     def admit(self, nodes: Iterable[Node]) -> None:
-        outside = [node for node in nodes if node.memory is None and node not in self.inside]
-        if outside:
-            with recorder.recording(None):
-                self._evaluate(outside)
+        """The function is about to read these."""
+
+    def note_write(self, node: Node) -> None: ...
+
+    def supply(self, engine: Engine, take: Callable[[], Sequence[int]], count: int) -> list[View]: ...
 
 
 #: By thread.
@@ -78,12 +54,24 @@ def touch_all(nodes: list[Node]) -> None:
 
 def note_write(node: Node) -> None:
     if boundary := current():
-        boundary.admit([node])
-        if node.memory is not None and not recorder.is_placeholder(node.memory):
-            boundary.written[node] = None
+        boundary.note_write(node)
 
 
 def is_mine(node: Node) -> bool:
     """Whether the node is inside the current recording. Those of any other read nothing until it has run."""
     boundary = current()
     return boundary is not None and node in boundary.inside
+
+
+def fresh_words(
+    engine: Engine, take: Callable[[], Sequence[int]], count: int, born: Boundary | None
+) -> Sequence[Constant | View]:
+    """The `count` words that `take` gives, as 0-d uint64 operands. Each run, even a replay, calls it once.
+
+    `born` is what `current()` was when the state behind `take` was made. State that is made within a
+    recorded function starts over at every call, so its words are constants of the recording.
+    """
+    boundary = current()
+    if boundary is None or boundary is born:
+        return [Constant(word, dt.uint64) for word in take()]
+    return boundary.supply(engine, take, count)

@@ -184,7 +184,7 @@ def _forgive(raised: Collection[faults.Fault]) -> None:
                 memory.mark = node.first_mark
 
 
-faults.listeners.append(_forgive)
+faults.before_raising.append(_forgive)
 
 
 def _overlaps(flat: Flat, target: View, whole: bool) -> plan.Writing:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import linecache
 import math
 import struct
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, TypeAlias, overload
@@ -24,6 +22,7 @@ from fusile._core.array import Array, check_writable
 from fusile._core.primitive import Primitive, Result, bind
 from fusile._dtypes import DType
 from fusile._errors import CompileError, KernelArgumentError, LaunchError
+from fusile._frames import quote_users_line
 from fusile._fusion import boundary, writes
 from fusile._fusion.evaluation import check_dtype, evaluate
 from fusile._fusion.graph import Node, lock
@@ -227,10 +226,7 @@ class Kernel(DeviceFunction[_Variant]):
     def _at_caller(self, error: LaunchError) -> LaunchError:
         if hasattr(error, "lineno"):
             return error
-        frame = sys._getframe(2)
-        filename, lineno = frame.f_code.co_filename, frame.f_lineno
-        line = linecache.getline(filename, lineno).strip()
-        return LaunchError(f'{self.__name__}: {error}\n  File "{filename}", line {lineno}\n    {line}')
+        return LaunchError(f"{self.__name__}: {error}\n{quote_users_line()}")
 
 
 @overload

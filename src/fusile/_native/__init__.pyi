@@ -23,9 +23,6 @@ MAX_ARGUMENT_BYTES: int
 def divert(change: int, /) -> None:
     """While the sum of the changes is positive, every launch and allocation takes the slow path."""
 
-def bind_streams(
-    thread_local: object, tasks: dict[int, list[Stream]], new_task_stack: Callable[[Any], list[Stream]], /
-) -> None: ...
 def running_loop() -> AbstractEventLoop | None: ...
 def stream_stack() -> list[Stream]:
     """This task's or this thread's own stream, followed by those of the `with` blocks that it is in."""
@@ -52,7 +49,7 @@ def preload(path: str, /) -> None:
     """Opens a shared library without the GIL, if it can."""
 
 def product_entry(library: str, /) -> int:
-    """The CPU kernel that multiplies through the OpenBLAS which the library is linked to. Raises OSError."""
+    """The CPU kernel that multiplies through this OpenBLAS, which it holds to one thread."""
 
 def size_class(nbytes: int, /) -> int:
     """The size of the reusable block that holds `nbytes`."""

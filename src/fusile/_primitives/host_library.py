@@ -7,8 +7,6 @@ its own borrows the CPU's, and says so.
 from __future__ import annotations
 
 import math
-import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +17,7 @@ from fusile._backends import device_table
 from fusile._core import access, arguments
 from fusile._core.array import Array, own
 from fusile._dtypes import DType
+from fusile._frames import warn_at_users_line
 from fusile._fusion.graph import lock, stored
 from fusile._fusion.layout import Shape
 from fusile._primitives.move import move
@@ -65,12 +64,7 @@ def _layout(x: Array, place: access.Place) -> dict[str, Any]:
 
 def _announce(name: str, device: device_table.Device) -> None:
     _runtime.implicit_transfer(f"{name} on {device}")
-    level, frame = 1, sys._getframe()
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("fusile."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(
+    warn_at_users_line(
         f"{name} runs on the host: {device} has no library for it, so the data is copied there and back. "
-        'Use a "cuda" or the "cpu" device to avoid the copies.',
-        RuntimeWarning,
-        stacklevel=level,
+        'Use a "cuda" or the "cpu" device to avoid the copies.'
     )

@@ -79,8 +79,8 @@ class Engine(_native.Core):
     # Memory
 
     def allocate_slowly(self, nbytes: int, lane: Lane) -> Memory:
-        if recorder.local.recorder:
-            return recorder.placeholder(self, nbytes)
+        if notes := recorder.local.recorder:
+            return notes.allocate(self, nbytes)
         return self.allocator.allocate(nbytes, lane)
 
     def adopt(self, pointer: int, nbytes: int, owner: object) -> Memory:
@@ -95,7 +95,8 @@ class Engine(_native.Core):
         stream = current_stream()
         memory = transfers.upload(self, host, stream)
         self._keep_pace(stream, memory.nbytes)
-        return recorder.placeholder(self, memory.nbytes, memory) if recorder.local.recorder else memory
+        notes = recorder.local.recorder
+        return notes.allocate(self, memory.nbytes, memory) if notes else memory
 
     def download(self, memory: Memory, offset: int, nbytes: int) -> Bytes:
         return transfers.Download(memory, offset, nbytes).result()
@@ -103,9 +104,7 @@ class Engine(_native.Core):
     def fetch(self, memory: Memory) -> Memory:
         """A copy of another engine's memory."""
         if notes := recorder.local.recorder:
-            copy = recorder.placeholder(self, memory.nbytes)
-            notes.note(self, None, [memory, copy], [memory], [copy])
-            return copy
+            return notes.fetch(self, memory)
         copy = transfers.fetch(self, memory)
         self._keep_pace(current_stream(), copy.nbytes)
         return copy

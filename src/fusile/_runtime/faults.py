@@ -30,8 +30,8 @@ MOST_KEPT_FAULTS = 64
 _lock = Lock()
 _faults: weakref.WeakSet[Fault] = weakref.WeakSet()
 
-#: Each is told of faults as they are raised.
-listeners: list[Callable[[Collection[Fault]], None]] = []
+#: Called before a wait raises faults. Only the pending graph knows which arrays they have spoiled in place.
+before_raising: list[Callable[[Collection[Fault]], None]] = []
 
 
 def _spoils(error: Exception) -> bool:

@@ -7,7 +7,6 @@ import os
 import sys
 import time
 
-from fusile._backends import discovery
 from fusile._errors import DeviceError
 from fusile._runtime import faults, waiting
 from fusile._runtime.engine import Engine
@@ -24,12 +23,6 @@ HELPER_SECONDS = 10.0
 USE_SPAWN = 'Start the process with "spawn": multiprocessing.get_context("spawn").'
 
 engines: list[Engine] = []
-_spoiled: set[str] = set()  # the kinds whose driver was started by a parent
-
-
-def refuse_if_forked(kind: str) -> None:
-    if kind in _spoiled:
-        raise DeviceError(f"the {kind} driver was started before this process was forked. {USE_SPAWN}")
 
 
 def _wait_for(pools: list[Workers]) -> None:
@@ -39,15 +32,14 @@ def _wait_for(pools: list[Workers]) -> None:
 
 
 def _before_fork() -> None:
-    # The child gets no threads, so the CPU device can carry on there only if it has nothing under way.
+    # The child gets no threads, so a device can carry on there only if it has nothing under way.
     for engine in engines:
-        if engine.kind == "cpu":
+        if engine.backend.survives_fork:
             engine.drain()
     _wait_for([compilers])
 
 
 def _after_fork() -> None:
-    _spoiled.update(discovery.started - {"cpu"})
     compiling = compilers.unfinished
     faults.reset_lock()
     for workers in Workers.everyone:
@@ -55,7 +47,7 @@ def _after_fork() -> None:
     for engine in engines:
         engine.lock = Lock()
         engine.backlog.forget_helper()
-        if engine.kind != "cpu":
+        if not engine.backend.survives_fork:
             engine.lose(DeviceError(f"its driver does not survive a fork. {USE_SPAWN}"))
         elif compiling or any(lane.finished < lane.issued for lane in engine.lanes):
             engine.lose(DeviceError(f"another thread was using it during a fork. {USE_SPAWN}"))

@@ -8,6 +8,7 @@ thread, and raise `DeviceError` when the driver fails.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
@@ -116,6 +117,16 @@ class DeviceInfo(NamedTuple):
     problem: str = ""  #: why it cannot be used. It keeps its place, so that the others keep their numbers
 
 
+class DeviceType(enum.IntEnum):
+    """What DLPack calls the places where memory can be."""
+
+    CPU = 1
+    CUDA = 2
+    CUDA_HOST = 3
+    OPENCL = 4
+    CUDA_MANAGED = 13
+
+
 class Discovery(Protocol):
     def discover(self) -> list[DeviceInfo]:
         """The devices, best first. If there are none, a `DeviceError` says why and what to install."""
@@ -150,9 +161,14 @@ class Backend(Protocol):
     host_memory: bool  #: handles are `Bytes`, which the host can use directly
     loads_when_idle: bool  #: loading code waits for running kernels, and blocks other threads meanwhile
     calls_later: bool  #: `Queue.call` can return before its function has run
+    survives_fork: bool  #: a forked child can go on using it, if it was idle
+    dlpack_type: DeviceType
 
     @property
     def graph_maker(self) -> GraphMaker | None: ...
+
+    @property
+    def foreign_streams(self) -> ForeignStreams | None: ...
 
     def versions(self) -> dict[str, str]:
         """The driver and the libraries, for people."""
@@ -241,3 +257,18 @@ class GraphMaker(Protocol):
     def copy(self, queue: Any, target: int, source: int, nbytes: int) -> None: ...
 
     def clear(self, queue: Any, address: int, nbytes: int) -> None: ...
+
+
+class ForeignStreams(Protocol):
+    """For a device on which other libraries queue work. Streams are named as DLPack names them."""
+
+    def follow_stream(self, queue: Any, stream: int) -> None:
+        """Makes the queue wait for what the stream holds now."""
+
+    def precede_stream(self, queue: Any, stream: int) -> None:
+        """Makes the stream wait for what the queue holds now."""
+
+    def wait_for_foreign_work(self, stream: int | None) -> None:
+        """Blocks until what is queued on the stream has run, or with None on every stream."""
+
+    def device_holding(self, address: int) -> int: ...

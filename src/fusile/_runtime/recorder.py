@@ -1,20 +1,13 @@
-"""Writing down a thread's launches instead of making them.
-
-While a thread records, its engines hand out placeholders for memory, and its launches and library calls
-become steps. Nothing reaches a device, so there is nothing to read back. Other threads are not affected.
-"""
+"""The hook by which `fs.jit` takes over one thread's allocations, launches and reads."""
 
 from __future__ import annotations
 
-import linecache
-import sys
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
-from types import FrameType
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from fusile import _native
+from fusile._frames import quote_users_line
 from fusile._native import Memory
 from fusile._runtime.interrupts import scoped
 from fusile._runtime.protocol import Routine
@@ -25,27 +18,6 @@ if TYPE_CHECKING:
     from fusile._runtime.protocol import Extents
 
 
-class Placeholder:
-    """Stands where a `Memory` would. If it has `contents`, it starts out equal to them."""
-
-    mark = pending_write = None
-
-    def __init__(self, engine: Engine, nbytes: int, contents: Memory | None) -> None:
-        self.engine = engine
-        self.nbytes = nbytes
-        self.contents = contents
-        self.recorder = weakref.ref(local.recorder)
-
-    @property
-    def address(self) -> NoReturn:
-        raise host_read_error("handing an array's memory to other code")
-
-    handle = address
-
-    def __repr__(self) -> str:
-        return "<an array that exists only within a recording of fs.jit>"
-
-
 class KernelCall(NamedTuple):
     program: Program
     grid: Extents
@@ -54,38 +26,24 @@ class KernelCall(NamedTuple):
     overwritten: int
 
 
-#: None is a copy from another device.
-Work: TypeAlias = KernelCall | Routine | None
+class Recorder(Protocol):
+    """Takes the place of the devices: it gives placeholders for memory, and notes launches and calls."""
 
+    refused_read: RuntimeError | None
+    assumes_success: bool  #: the function went on without learning whether `linalg` had failed
 
-class RecordedStep(NamedTuple):
-    engine: Engine
-    work: Work
-    operands: Sequence[Memory]
-    reads: Sequence[Memory]
-    writes: Sequence[Memory]
+    def allocate(self, engine: Engine, nbytes: int, contents: Memory | None = None) -> Memory: ...
 
-
-class Recorder:
-    def __init__(self) -> None:
-        self.steps: list[RecordedStep] = []
-        self.refused_read: RuntimeError | None = None
-        self.assumes_success = False  #: the function went on without learning whether `linalg` had failed
+    def fetch(self, engine: Engine, memory: Memory) -> Memory: ...
 
     def note(
         self,
         engine: Engine,
-        work: Work,
+        work: KernelCall | Routine,
         operands: Sequence[Memory],
         reads: Sequence[Memory],
         writes: Sequence[Memory],
-    ) -> None:
-        for memory in (*reads, *writes):
-            if isinstance(memory, Placeholder) and memory.recorder() is not self:
-                raise RuntimeError(
-                    f"fs.jit: {memory} was used by another one. Return it, or make it outside."
-                )
-        self.steps.append(RecordedStep(engine, work, tuple(operands), tuple(reads), tuple(writes)))
+    ) -> None: ...
 
 
 class _Local(threading.local):
@@ -94,14 +52,6 @@ class _Local(threading.local):
 
 
 local = _Local()
-
-
-def placeholder(engine: Engine, nbytes: int, contents: Memory | None = None) -> Memory:
-    return cast(Memory, Placeholder(engine, nbytes, contents))
-
-
-def is_placeholder(memory: object) -> bool:
-    return type(memory) is Placeholder
 
 
 @scoped
@@ -121,21 +71,10 @@ def is_inside_jit() -> bool:
     return local.recorder is not None or local.runs_plain
 
 
-def users_frame() -> tuple[FrameType, int]:
-    """The innermost frame that is not a library's, and the `stacklevel` at which the caller finds it."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("fusile", "numpy"):
-        frame, level = frame.f_back, level + 1
-    return frame, level
-
-
 def host_read_error(what: str) -> RuntimeError:
-    frame, _ = users_frame()
-    filename, lineno = frame.f_code.co_filename, frame.f_lineno
-    line = linecache.getline(filename, lineno, frame.f_globals).strip()
     error = RuntimeError(
         f"{what} cannot be replayed, so it is not allowed inside fs.jit.\n"
-        f'  File "{filename}", line {lineno}\n    {line}\n'
+        f"{quote_users_line()}\n"
         "Return the array and read it outside, or keep the decision on the device with fs.where."
     )
     if local.recorder:

@@ -10,17 +10,16 @@ from __future__ import annotations
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fusile._errors import DeviceError
 from fusile._native import Memory
 from fusile._runtime.backlog import SimpleGate
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.lanes import Lane
-from fusile._runtime.protocol import Action
+from fusile._runtime.protocol import Action, Queue
 from fusile._runtime.streams import current_stream, wait
 from fusile._runtime.waiting import submitting
 from fusile._runtime.workers import Workers
@@ -36,13 +35,13 @@ GATHERING_SECONDS, GATHERED_BYTES = 0.1, 256 << 20
 
 
 def in_foreign_order(engine: Engine, action: Action) -> Action:
-    if engine.backend.host_memory:
+    if (foreign := engine.backend.foreign_streams) is None:
         return action
 
-    def ordered(queue: Any) -> None:
-        queue.order(DEFAULT_STREAM, queue.stream)
+    def ordered(queue: Queue) -> None:
+        foreign.follow_stream(queue, DEFAULT_STREAM)
         action(queue)
-        queue.order(queue.stream, DEFAULT_STREAM)
+        foreign.precede_stream(queue, DEFAULT_STREAM)
 
     return ordered
 
@@ -69,22 +68,24 @@ def wait_for_turn(lane: Lane, deferred: bool) -> None:
 def take_over(memory: Memory, stream: int | None) -> None:
     """Shares foreign memory, whose producer may still be at work on a CUDA stream."""
     memory.shared = True
-    if stream is not None:
-        _meet(memory, lambda queue: queue.order(_any_thread(stream), queue.stream))
+    if stream is not None and (foreign := memory.engine.backend.foreign_streams):
+        _submit_as_write(memory, lambda queue: foreign.follow_stream(queue, _any_thread(stream)))
 
 
 def hand_over(memory: Memory, holder: object, stream: int | None) -> None:
     """Shares our memory with a consumer that works on a CUDA stream, and keeps `holder` while it does."""
     memory.shared = True
-    if stream is None:
-        _meet(memory, lambda queue: None)
+    foreign = memory.engine.backend.foreign_streams
+    if stream is None or foreign is None:
+        _submit_as_write(memory, lambda queue: None)
     else:
-        _meet(memory, lambda queue: queue.order(queue.stream, _any_thread(stream)))
-    # Nobody could tell the consumer of a fault later. And in a finalizer, the lock may have put off the wait.
+        _submit_as_write(memory, lambda queue: foreign.precede_stream(queue, _any_thread(stream)))
+    # A fault must be raised here, since the consumer cannot be told of it later. Host memory must be ready
+    # too, and `submit` has not waited for it if this runs in a finalizer, under the submitting lock.
     is_marked = memory.mark is not None and (memory.mark.open or memory.mark.fault)
     if is_marked or (memory.engine.backend.host_memory and memory.pending_write):
         wait([memory])
-    if not memory.engine.backend.host_memory:
+    if foreign:
         loan = _loans.get(holder)
         if loan is None:
             loan = _loans[holder] = _Loan(memory)
@@ -96,8 +97,8 @@ def _any_thread(stream: int) -> int:
     return DEFAULT_STREAM if stream == PER_THREAD_STREAM else stream
 
 
-def _meet(memory: Memory, action: Callable[[Any], None]) -> None:
-    """It counts as a write, so it comes after all earlier uses on any lane, and before all later ones."""
+def _submit_as_write(memory: Memory, action: Action) -> None:
+    """So that it comes after all earlier uses on any lane, and before all later ones."""
     memory.engine.submit(current_stream(), None, action, [memory], [memory])
 
 
@@ -123,7 +124,7 @@ def _collect() -> None:
     for memory, on_any_stream in [_ended.popleft() for _ in range(len(_ended))]:
         groups.setdefault((memory.engine, on_any_stream), []).append(memory)
     for (engine, on_any_stream), memories in groups.items():
-        release = partial(_release, engine.backend, on_any_stream, memories)
+        release = partial(_release, engine, on_any_stream, memories)
         if on_any_stream:  # launches would block during this wait, so they join the backlog behind it
             engine.submit(current_stream(), None, lambda queue: None, [], [], gate=SimpleGate(release))
         else:
@@ -134,9 +135,11 @@ def _bytes_on_any_stream() -> int:
     return sum(memory.nbytes for memory, on_any_stream in _ended.copy() if on_any_stream)
 
 
-def _release(backend: Any, on_any_stream: bool, memories: list[Memory]) -> None:
+def _release(engine: Engine, on_any_stream: bool, memories: list[Memory]) -> None:
+    foreign = engine.backend.foreign_streams
+    assert foreign  # other devices make no loans
     try:
-        backend.wait_for_foreign_work(None if on_any_stream else DEFAULT_STREAM)
+        foreign.wait_for_foreign_work(None if on_any_stream else DEFAULT_STREAM)
     except (DeviceError, MemoryError):  # the consumers may still be at work, so try again with the next loan
         _ended.extend([(memory, on_any_stream) for memory in memories])
     memories.clear()

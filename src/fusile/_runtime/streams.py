@@ -15,8 +15,8 @@ import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fusile._native import Memory, bind_streams, stream_stack
-from fusile._runtime.faults import Check, Mark, PendingChecks, listeners
+from fusile._native import Memory, stream_stack
+from fusile._runtime.faults import Check, Mark, PendingChecks, before_raising
 from fusile._runtime.interrupts import scoped, uninterrupted
 from fusile._runtime.lanes import Fence, Lane, Pace, borrow_lane
 from fusile._runtime.waiting import Waitable
@@ -85,20 +85,19 @@ class _ThreadStreams(threading.local):
         self.stack = [Stream()]
 
 
-_tasks: dict[int, list[Stream]] = {}
+#: The C extension looks the current stream up in these.
+thread_streams = _ThreadStreams()
+task_streams: dict[int, list[Stream]] = {}
 
 
 @uninterrupted
-def _new_task_stack(task: Task[Any]) -> list[Stream]:
-    stack = _tasks[id(task)] = [Stream()]
+def new_task_stack(task: Task[Any]) -> list[Stream]:
+    stack = task_streams[id(task)] = [Stream()]
     # The entry goes when the task ends or, if its loop was closed on it, when the task is collected.
-    forget = weakref.finalize(task, _tasks.pop, id(task))
+    forget = weakref.finalize(task, task_streams.pop, id(task))
     forget.atexit = False
     task.add_done_callback(lambda _: forget())
     return stack
-
-
-bind_streams(_ThreadStreams(), _tasks, _new_task_stack)
 
 
 def current_stream() -> Stream:
@@ -211,8 +210,8 @@ class Event:
         faults = dict.fromkeys(fault for fault in found if fault)
         if not faults:
             return None
-        for listener in listeners:
-            listener(faults)
+        for callback in before_raising:
+            callback(faults)
         error, *others = (fault.observe() for fault in faults)
         if others:
             error.add_note(f"More has failed since. The next error: {others[0]}")

@@ -21,7 +21,7 @@ from fusile._core import arguments, host_data, taping
 from fusile._core.array import Array
 from fusile._core.primitive import Result
 from fusile._dtypes import DType
-from fusile._fusion import boundary, fresh
+from fusile._fusion import boundary
 from fusile._fusion.evaluation import check_dtype
 from fusile._fusion.layout import Shape
 from fusile._numpy import creation
@@ -66,7 +66,7 @@ class State:
             seeds = np.random.SeedSequence(**numbers) if numbers else None  # spawning changes the one in use
             return ()
 
-        fresh.supply(arguments.engine_of(None), take_nothing, 0, None)
+        boundary.fresh_words(arguments.engine_of(None), take_nothing, 0, None)
 
     def take(self) -> tuple[int, int]:
         """The key and the number of a new draw."""
@@ -138,7 +138,7 @@ class Draws(NamedTuple):
         ]
         for x in given:
             taping.refuse_tracked(x, self.name)
-        words = fresh.supply(engine, self.state.take, 2, self.state.born)
+        words = boundary.fresh_words(engine, self.state.take, 2, self.state.born)
         like = Result(shape, dtype if result is None else result, engine)
         return random_bits.draw(Sample(sampler, dtype), words, like, *given)
 

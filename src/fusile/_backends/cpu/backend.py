@@ -16,7 +16,7 @@ from fusile import _native
 from fusile._backends.cpu import blas
 from fusile._compiler.llvm import MAX_GROUP
 from fusile._errors import DeviceError
-from fusile._runtime.protocol import Bytes, Gemm, Limits, Routine, RoutineSpec, Toolchain
+from fusile._runtime.protocol import Bytes, DeviceType, Gemm, Limits, Routine, RoutineSpec, Toolchain
 from fusile._runtime.workers import Workers
 
 ALIGNMENT = 64
@@ -29,8 +29,10 @@ class CpuBackend:
     queue_depth = 4096
     host_memory = True
     loads_when_idle = False
-    graph_maker = None
+    graph_maker = foreign_streams = None
     calls_later = True
+    survives_fork = True
+    dlpack_type = DeviceType.CPU
 
     def __init__(self, threads: int, memory_bytes: int) -> None:
         self.limits = Limits(
@@ -128,12 +130,9 @@ class CpuQueue(_native.CpuQueue):
         self.hold()
 
     def gemm(self, spec: Gemm, out: Bytes, a: Bytes, b: Bytes) -> None:
-        entry = blas.native_entry()
-        if entry is None:
-            return self.call(lambda: blas.multiply_in_numpy(spec, out, a, b), blas.is_brief(spec))
         grid, scalars = blas.tile(spec, self._threads)
         addresses = [out.ctypes.data, a.ctypes.data, b.ctypes.data]
-        self.launch(entry, grid, (1, 1, 1), addresses, scalars, blas.is_brief(spec))
+        self.launch(blas.native_entry(), grid, (1, 1, 1), addresses, scalars, blas.is_brief(spec))
 
     def record(self) -> int:
         return self.pushed

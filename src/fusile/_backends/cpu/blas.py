@@ -1,21 +1,18 @@
-"""Matrix products through NumPy's BLAS.
-
-The OpenBLAS of NumPy's wheels is called natively, a tile for each group, as if it were a kernel. Any other
-is reached through `numpy.matmul`.
-"""
+"""Matrix products through our own copy of OpenBLAS, a tile for each group, as if it were a kernel."""
 
 from __future__ import annotations
 
+import os
 import struct
+import sys
 from functools import cache, lru_cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from fusile import _native
 from fusile._integers import ceil_div
-from fusile._runtime.protocol import BRIEF_PRODUCT, Bytes, Extents, Gemm, Matrix
+from fusile._runtime.protocol import BRIEF_PRODUCT, Extents, Gemm
 
 #: Each tile packs its operands anew. With sides this long that costs little.
 LARGE_SIDE = 512
@@ -23,13 +20,19 @@ SIDE_MULTIPLE = 16
 
 
 @cache
-def native_entry() -> int | None:
-    from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
-
-    try:
-        return _native.product_entry(_multiarray_umath.__file__)
-    except OSError:
-        return None
+def native_entry() -> int:
+    # Importing the package would make its symbols global, where they would replace those of NumPy's OpenBLAS.
+    package: Any = find_spec("scipy_openblas64")
+    library = str(next(Path(package.origin).parent.glob("lib/libscipy_openblas64_*")))
+    # As it loads, OpenBLAS starts a spinning thread for each further core that the loading thread may use.
+    if sys.platform == "linux":
+        cores = os.sched_getaffinity(0)
+        try:
+            os.sched_setaffinity(0, {min(cores)})
+            _native.preload(library)
+        finally:
+            os.sched_setaffinity(0, cores)
+    return _native.product_entry(library)
 
 
 def is_brief(spec: Gemm) -> bool:
@@ -53,15 +56,3 @@ def tile(spec: Gemm, threads: int) -> tuple[Extents, bytes]:
 
     matrices = *a.for_blas(m, k), *b.for_blas(k, n), *out.for_blas(m, n)
     return grid, struct.pack("19q", ord(dtype.char), dtype.itemsize, m, n, k, rows, columns, *matrices)
-
-
-def multiply_in_numpy(spec: Gemm, out: Bytes, a: Bytes, b: Bytes) -> None:
-    def view(handle: Bytes, matrix: Matrix, rows: int, columns: int) -> NDArray[Any]:
-        size = spec.dtype.itemsize
-        steps = (size, size * matrix.leading) if matrix.transposed else (size * matrix.leading, size)
-        strides = (size * matrix.batch_stride, *steps)
-        return np.ndarray((spec.batch, rows, columns), spec.dtype, handle, size * matrix.offset, strides)
-
-    left, right = view(a, spec.a, spec.m, spec.k), view(b, spec.b, spec.k, spec.n)
-    with np.errstate(all="ignore"):
-        np.matmul(left, right, out=view(out, spec.out, spec.m, spec.n))

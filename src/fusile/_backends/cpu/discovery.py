@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import os
-import platform
 from contextlib import suppress
-from pathlib import Path
 
-from fusile._backends.cpu.backend import CpuBackend
 from fusile._errors import DeviceError
 from fusile._integers import ceil_div
 from fusile._runtime.protocol import Backend, DeviceInfo
@@ -16,13 +13,15 @@ MAX_THREADS = 1024
 
 
 def discover() -> list[DeviceInfo]:
-    model = platform.machine()
+    model = os.uname().machine
     with suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
         model = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
     return [DeviceInfo(model, gpu=False)]
 
 
 def open_device(index: int) -> Backend:
+    from fusile._backends.cpu.backend import CpuBackend
+
     return CpuBackend(_thread_count(), _memory_bytes())
 
 
@@ -34,8 +33,8 @@ def _thread_count() -> int:
             )
         return int(setting)
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container's quota; "max" if there is none
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = map(int, file.read().split())  # a container's quota; "max" if there is none
         count = min(count, ceil_div(quota, period))
     return count
 
@@ -43,6 +42,6 @@ def _thread_count() -> int:
 def _memory_bytes() -> int:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            total = min(total, int(Path(path).read_text()))
+        with suppress(OSError, ValueError), open(path) as file:
+            total = min(total, int(file.read()))
     return total

@@ -1,1 +1,3 @@
 """NVIDIA GPUs, through the driver API, NVRTC and cuBLAS."""
+
+INSTALL = "Run: pip install 'fusile[cuda]'"

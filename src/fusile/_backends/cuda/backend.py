@@ -27,7 +27,17 @@ from fusile._backends.cuda.solver import Solver
 from fusile._backends.cuda.toolchain import CudaToolchain
 from fusile._integers import power_below
 from fusile._runtime.interrupts import uninterrupted
-from fusile._runtime.protocol import Action, Bytes, Gemm, Limits, Routine, RoutineSpec, Transform, Turn
+from fusile._runtime.protocol import (
+    Action,
+    Bytes,
+    DeviceType,
+    Gemm,
+    Limits,
+    Routine,
+    RoutineSpec,
+    Transform,
+    Turn,
+)
 
 NON_BLOCKING = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
 TIMED = int(driver.CUevent_flags.CU_EVENT_DEFAULT)
@@ -46,6 +56,8 @@ class CudaBackend:
     host_memory = False
     loads_when_idle = True
     calls_later = False
+    survives_fork = False
+    dlpack_type = DeviceType.CUDA
 
     def __init__(self, index: int) -> None:
         call(driver.cuInit, 0)
@@ -77,7 +89,7 @@ class CudaBackend:
             self._pool = _new_pool(index) if attribute("MEMORY_POOLS_SUPPORTED") else None
             self._pool_stream = call(driver.cuStreamCreate, NON_BLOCKING)
         self._index = index
-        self.graph_maker = self
+        self.graph_maker = self.foreign_streams = self
 
     def _attribute(self, name: str) -> int:
         key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -171,6 +183,12 @@ class CudaBackend:
             if "scratch" in vars(self):
                 self.scratch.trim()
 
+    def follow_stream(self, queue: CudaQueue, stream: int) -> None:
+        queue.order(stream, queue.stream)
+
+    def precede_stream(self, queue: CudaQueue, stream: int) -> None:
+        queue.order(queue.stream, stream)
+
     def device_holding(self, address: int) -> int:
         with self.context:
             ordinal = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
@@ -179,14 +197,15 @@ class CudaBackend:
     def wait_for_foreign_work(self, stream: int | None) -> None:
         """Waits for what is queued on a stream or, since that may be gone by now, in the whole context.
 
-        Recording or synchronizing the context would ruin any graph that is being captured. Freeing plain
-        memory waits for the same work and is allowed meanwhile, but it keeps other threads from launching.
+        An event on the whole context, or synchronizing it, would ruin any graph that is being captured.
+        Freeing plain memory waits for the same work and is allowed then, but holds up other threads'
+        launches.
         """
         with self.context:
             if stream is None:
                 call(driver.cuMemFree, call(driver.cuMemAlloc, 1))
                 return
-            # This fails harmlessly where recording would ruin a capture.
+            # If an event on this stream would ruin a capture, this call raises first, and does no harm.
             call(driver.cuStreamIsCapturing, stream)
             event = call(driver.cuEventCreate, UNTIMED)
             try:

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusile import _dtypes as dt
-from fusile._backends.cuda.discovery import INSTALL
-from fusile._backends.cuda.driver import preload
+from fusile._backends.cuda.driver import loading
 from fusile._errors import DeviceError, OutOfMemoryError
 from fusile._runtime.protocol import Gemm, Matrix
 
@@ -44,13 +43,10 @@ def kernel_class(spec: Gemm) -> str:
 
 class Blas:
     def __init__(self) -> None:
-        preload("libcublas.so.13")
-        try:
+        with loading("cuBLAS"):
             from nvmath.bindings import cublas
 
             self.version = ".".join(str(cublas.get_property(part)) for part in range(3))
-        except (ImportError, RuntimeError, OSError) as error:
-            raise DeviceError(f"matmul: cuBLAS or its bindings were not found ({error}). {INSTALL}") from None
         self._cublas = cublas
         self._handle = 0
         self._stream = 0

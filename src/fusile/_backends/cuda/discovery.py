@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 from importlib.util import find_spec
 
+from fusile._backends.cuda import INSTALL
 from fusile._errors import DeviceError
 from fusile._runtime.protocol import Backend, DeviceInfo
 
-INSTALL = "Run: pip install 'fusile[cuda]'"
 OLDEST_DRIVER = 13000
 OLDEST_CAPABILITY = (7, 5)  #: that CUDA 13 compiles for, though its driver runs older cards
 CAPABILITY_ATTRIBUTES = (75, 76)  #: CUdevice_attribute: major and minor

@@ -1,16 +1,15 @@
-"""Calling NVIDIA's libraries: checked results, and loading without the GIL."""
+"""Calling NVIDIA's libraries: checked results, and a clear error for one that is missing."""
 
 from __future__ import annotations
 
-import ctypes
-import os
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cuda.bindings import driver
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from fusile import _native
+from fusile._backends.cuda import INSTALL
 from fusile._errors import DeviceError, OutOfMemoryError
 
 
@@ -31,17 +30,11 @@ def error(call: str, status: int) -> Exception:
     return kind(f"{call} failed with {name}")
 
 
-def preload(library: str, *companions: str) -> None:
-    """Opens a wheel's library ahead of its bindings, which would hold the GIL for as long as that takes.
-
-    Companions are patterns for the libraries that it opens by name, and so finds only if they are open.
-    """
+@contextmanager
+def loading(library: str) -> Iterator[None]:
+    """Opens one of NVIDIA's libraries, such as "cuBLAS", for a block that imports and tries its bindings."""
     try:
-        ctypes.CDLL(library, os.RTLD_NOLOAD)
-    except OSError:
-        wheels = find_spec("nvidia")
-        for folder in (wheels and wheels.submodule_search_locations) or ():
-            if (path := Path(folder, "cu13", "lib", library)).exists():
-                for each in (path, *(found for name in companions for found in path.parent.glob(name))):
-                    _native.preload(str(each))
-                return
+        load_nvidia_dynamic_lib(library.lower())
+        yield
+    except (ImportError, RuntimeError, OSError) as error:
+        raise DeviceError(f"{library} or its bindings were not found ({error}). {INSTALL}") from None

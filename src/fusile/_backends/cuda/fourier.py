@@ -10,8 +10,7 @@ import math
 from cuda.bindings import driver
 
 from fusile._backends.cuda.blas import DATA_TYPES
-from fusile._backends.cuda.discovery import INSTALL
-from fusile._backends.cuda.driver import call, preload
+from fusile._backends.cuda.driver import call, loading
 from fusile._backends.cuda.scratch import Scratch
 from fusile._dtypes import COMPLEX
 from fusile._errors import DeviceError, OutOfMemoryError
@@ -23,13 +22,10 @@ MOST_PLANS = 64
 
 class Fourier:
     def __init__(self, scratch: Scratch) -> None:
-        preload("libcufft.so.12")
-        try:
+        with loading("cuFFT"):
             from nvmath.bindings import cufft
 
             cufft.get_version()
-        except (ImportError, RuntimeError, OSError) as error:
-            raise DeviceError(f"fft: cuFFT or its bindings were not found ({error}). {INSTALL}") from None
         self._cufft = cufft
         self._scratch = scratch
         self._plans: dict[Transform, tuple[int, int]] = {}  #: the latest used is last

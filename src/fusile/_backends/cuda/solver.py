@@ -17,8 +17,7 @@ from cuda.bindings import driver
 
 from fusile import _dtypes as dt
 from fusile._backends.cuda.blas import DATA_TYPES
-from fusile._backends.cuda.discovery import INSTALL
-from fusile._backends.cuda.driver import call, preload
+from fusile._backends.cuda.driver import call, loading
 from fusile._backends.cuda.scratch import Scratch
 from fusile._dtypes import DType
 from fusile._errors import DeviceError, OutOfMemoryError
@@ -40,16 +39,10 @@ def batching_pays(count: int, order: int) -> bool:
 
 class Solver:
     def __init__(self, stream: int, scratch: Scratch) -> None:
-        for library in ("libcublas.so.13", "libcusolver.so.12"):
-            preload(library)
-        try:
+        with loading("cuSOLVER"):
             from nvmath.bindings import cublas, cusolver, cusolverDn
 
             cusolver.get_property(0)
-        except (ImportError, RuntimeError, OSError) as error:
-            raise DeviceError(
-                f"linalg: cuSOLVER or its bindings were not found ({error}). {INSTALL}"
-            ) from None
         self._cublas, self._cusolver = cublas, cusolverDn
         self._errors = cublas.cuBLASError, cusolver.cuSOLVERError
         self._stream, self._scratch = stream, scratch

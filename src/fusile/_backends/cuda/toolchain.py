@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cuda.bindings import driver, nvrtc
 
-from fusile._backends.cuda.discovery import INSTALL
-from fusile._backends.cuda.driver import call, preload
+from fusile._backends.cuda.driver import call, loading
 from fusile._compiler import c
 from fusile._compiler.c_dialects import DIALECTS
-from fusile._errors import CompileError, DeviceError
+from fusile._errors import CompileError
 
 if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
@@ -38,11 +37,8 @@ class CudaToolchain:
         """`architecture` is the compute capability without its dot: 90 for an H100."""
         self._context = context
         self._dialect = "hopper" if architecture >= 90 else "cuda"
-        preload("libnvrtc.so.13", "libnvrtc-builtins.so.*")
-        try:
+        with loading("NVRTC"):
             self.version = "{}.{}".format(*nvrtc.nvrtcVersion()[1:])
-        except (RuntimeError, OSError) as error:
-            raise DeviceError(f"NVRTC, the CUDA compiler, was not found. {INSTALL}") from error
         # A GPU that is newer than NVRTC gets PTX, which its driver finishes.
         known = _checked(nvrtc.nvrtcGetSupportedArchs())
         self._native = architecture in known

@@ -13,7 +13,7 @@ import pyopencl as cl
 from fusile import _native
 from fusile._compiler import c
 from fusile._errors import CompileError, DeviceError, OutOfMemoryError
-from fusile._runtime.protocol import Bytes, Limits, RoutineSpec
+from fusile._runtime.protocol import Bytes, DeviceType, Limits, RoutineSpec
 
 if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
@@ -53,8 +53,10 @@ class OpenClBackend:
     queue_depth = 256
     host_memory = False
     loads_when_idle = False
-    graph_maker = None
+    graph_maker = foreign_streams = None
     calls_later = False
+    survives_fork = False
+    dlpack_type = DeviceType.OPENCL
 
     def __init__(self, device: Any) -> None:
         with _driver_errors():

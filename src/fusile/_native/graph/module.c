@@ -16,11 +16,13 @@ bool has_type(PyObject *object, PyTypeObject *type) {
     return false;
 }
 
+PyObject *connect_streams(PyObject *state); /* in runtime/streams.c */
+
 static PyObject *connect_state(PyObject *module, PyObject *state) {
 #define SET(name) \
     if (!(settings.name = PyObject_GetAttrString(state, #name))) return NULL;
     SETTINGS(SET)
-    Py_RETURN_NONE;
+    return connect_streams(state);
 }
 
 #define FAST(name) {#name, (PyCFunction)(void (*)(void))warm_##name, METH_FASTCALL}

@@ -72,7 +72,6 @@ PyObject *any_overlap(PyObject *module, PyObject *const *args, Py_ssize_t count)
 PyObject *export_tensor(PyObject *module, PyObject *args);
 PyObject *import_tensor(PyObject *module, PyObject *capsule);
 PyObject *round_to_size_class(PyObject *module, PyObject *nbytes);
-PyObject *bind_streams(PyObject *module, PyObject *args);
 PyObject *running_loop(PyObject *module, PyObject *args);
 PyObject *stream_stack(PyObject *module, PyObject *args);
 PyObject *wait_if_idle(PyObject *module, PyObject *args);

@@ -1,7 +1,7 @@
-/* A batch of matrix products as a CPU kernel: each group hands one tile to NumPy's OpenBLAS.
+/* A batch of matrix products as a CPU kernel: each group hands one tile to Fusile's own copy of OpenBLAS.
  *
  * OpenBLAS's own threads spin for milliseconds after each call, which starves the kernels that follow.
- * So it is held to one thread while any tile is running, and the pool supplies the parallelism. */
+ * So it is held to one thread, and the pool supplies the parallelism. */
 #include "native.h"
 
 enum { ROW_MAJOR = 101, PLAIN = 111 };
@@ -15,13 +15,11 @@ static struct {
     void (*float64) GEMM(double);
     void (*complex64) GEMM(const float *);
     void (*complex128) GEMM(const double *);
-    int (*get_threads)(void);
     void (*set_threads)(int);
 } blas;
 
 static const char *const names[] = {"scipy_cblas_sgemm64_", "scipy_cblas_dgemm64_", "scipy_cblas_cgemm64_",
-                                    "scipy_cblas_zgemm64_", "scipy_openblas_get_num_threads64_",
-                                    "scipy_openblas_set_num_threads64_", NULL};
+                                    "scipy_cblas_zgemm64_", "scipy_openblas_set_num_threads64_", NULL};
 
 typedef struct {
     int64_t offset, leading, batch_stride, transposed;
@@ -34,20 +32,17 @@ typedef struct {
     Matrix a, b, out;
 } Product;
 
-/* The wheels' OpenBLAS has buffers for its own 64 threads and for 64 callers, and can crash past that.
- * Some callers are left for NumPy. */
-#define MOST_USERS 56
+/* The wheels' OpenBLAS has buffers for its own 64 threads and for 64 callers, and can crash past that. */
+#define MOST_USERS 64
 
 static void count_users(int change) {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     static pthread_cond_t has_room = PTHREAD_COND_INITIALIZER;
-    static int users, usual_threads;
+    static int users;
     pthread_mutex_lock(&mutex);
     while (users + change > MOST_USERS) pthread_cond_wait(&has_room, &mutex);
     if (change < 0) pthread_cond_signal(&has_room);
-    if (users == 0 && (usual_threads = blas.get_threads()) > 1) blas.set_threads(1);
     users += change;
-    if (users == 0 && usual_threads > 1) blas.set_threads(usual_threads);
     pthread_mutex_unlock(&mutex);
 }
 
@@ -89,5 +84,6 @@ PyObject *product_entry(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *library;
     if (!PyArg_ParseTuple(args, "s", &library) || load_symbols(library, names, (void **)&blas) < 0)
         return NULL;
+    blas.set_threads(1);
     return PyLong_FromVoidPtr((void *)multiply_tiles);
 }

@@ -143,7 +143,6 @@ static PyObject *preload(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"divert", divert_launches, METH_O, NULL},
-    {"bind_streams", bind_streams, METH_VARARGS, NULL},
     {"running_loop", running_loop, METH_NOARGS, NULL},
     {"stream_stack", stream_stack, METH_NOARGS, NULL},
     {"wait_if_idle", wait_if_idle, METH_NOARGS, NULL},

@@ -7,9 +7,11 @@ static PyObject *thread_local, *tasks, *new_task_stack;
 static PyObject *get_running_loop, *current_task; /* NULL until the program has imported asyncio */
 static PyObject *accelerator_name, *stack_name, *lanes_name, *checks_name;
 
-PyObject *bind_streams(PyObject *Py_UNUSED(module), PyObject *args) {
-    if (!PyArg_ParseTuple(args, "OO!O", &thread_local, &PyDict_Type, &tasks, &new_task_stack)) return NULL;
-    Py_INCREF(args); /* which keeps all three for good */
+PyObject *connect_streams(PyObject *state) {
+    if (!(thread_local = PyObject_GetAttrString(state, "thread_streams")) ||
+        !(tasks = PyObject_GetAttrString(state, "task_streams")) ||
+        !(new_task_stack = PyObject_GetAttrString(state, "new_task_stack")))
+        return NULL;
     accelerator_name = PyUnicode_InternFromString("_asyncio");
     stack_name = PyUnicode_InternFromString("stack");
     lanes_name = PyUnicode_InternFromString("_lanes");

@@ -7,7 +7,6 @@ import inspect
 import math
 import operator
 import threading
-import warnings
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 from fusile import _trees
 from fusile._backends import device_table
 from fusile._core import taping as autodiff
+from fusile._frames import warn_at_users_line
 from fusile._fusion import boundary
 from fusile._native import check, is_same
 from fusile._runtime import recorder
@@ -204,7 +204,7 @@ class Variants:
     def _warn(self, message: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(message, RuntimeWarning, stacklevel=recorder.users_frame()[1])
+            warn_at_users_line(message)
 
 
 def _run_plain(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

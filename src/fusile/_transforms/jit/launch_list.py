@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from fusile._native import Memory
 from fusile._runtime.engine import Engine
 from fusile._runtime.protocol import Routine
-from fusile._runtime.recorder import KernelCall, Placeholder, RecordedStep, Work
+from fusile._runtime.recorder import KernelCall
+from fusile._transforms.jit.steps import Placeholder, RecordedStep, Work
 
 
 class ListedStep(NamedTuple):

@@ -12,7 +12,6 @@ from fusile._core import taping as autodiff
 from fusile._core.array import Array, own
 from fusile._dtypes import DType
 from fusile._fusion import writes
-from fusile._fusion.boundary import Supply
 from fusile._fusion.evaluation import evaluate
 from fusile._fusion.graph import View, as_view, base_of, lock, stored
 from fusile._fusion.layout import Shape
@@ -21,6 +20,7 @@ from fusile._primitives.write import refresh_mirrors
 from fusile._runtime import Memory, wait
 from fusile._runtime.faults import pass_marks
 from fusile._runtime.interrupts import uninterrupted
+from fusile._transforms.jit.boundary import Supply
 from fusile._transforms.jit.graphs import graphs_for
 from fusile._transforms.jit.launch_list import LaunchList
 from fusile._transforms.jit.outputs import Outputs

@@ -8,15 +8,15 @@ from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._core.taping import refuse_tracked
+from fusile._frames import users_frame
 from fusile._fusion import writes
-from fusile._fusion.boundary import Boundary
 from fusile._fusion.evaluation import deferring_exposed, evaluate
 from fusile._fusion.graph import Node, as_view, base_of, lock, stored
 from fusile._native import ABSENT, attributes_of, flatten, keys_of, watch
 from fusile._primitives.write import refresh_mirrors
 from fusile._runtime import Memory, recorder
 from fusile._runtime.interrupts import uninterrupted
-from fusile._runtime.recorder import Placeholder, RecordedStep, Recorder, is_placeholder
+from fusile._transforms.jit.boundary import GraphBoundary
 from fusile._transforms.jit.following import Follower
 from fusile._transforms.jit.guards import Guards, Line
 from fusile._transforms.jit.launch_list import LaunchList
@@ -24,6 +24,7 @@ from fusile._transforms.jit.outputs import Description
 from fusile._transforms.jit.placement import Placement
 from fusile._transforms.jit.recording import Recording, ResultSlot, fill, has_failed
 from fusile._transforms.jit.snapshot import Snapshot, Unreplayable, put
+from fusile._transforms.jit.steps import Placeholder, RecordedStep, StepRecorder, is_placeholder
 
 
 class Trace:
@@ -44,11 +45,11 @@ class Trace:
         self._result: Any = None
         self._error: BaseException | None = None
         self._snapshot = snapshot = Snapshot(roots, _definition(roots[0]))
-        self._notes = notes = Recorder()
+        self._notes = notes = StepRecorder()
 
         follower, description = Follower(snapshot), None
         evaluate([base_of(snapshot.values[n]._value) for n in snapshot.arrays])  # together, as in a replay
-        with recorder.recording(notes), Boundary(evaluate) as self._boundary, deferring_exposed():
+        with recorder.recording(notes), GraphBoundary(notes) as self._boundary, deferring_exposed():
             try:
                 description = self._run(follower, *roots[:3])
             except Unreplayable as refusal:
@@ -179,7 +180,7 @@ def _definition(function: Any) -> Line:
     for each in (function, type(function).__call__):
         if code := getattr(each, "__code__", None):
             return Line(code.co_filename, code.co_firstlineno)
-    frame, _ = recorder.users_frame()
+    frame, _ = users_frame()
     return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
@@ -194,7 +195,7 @@ def _memory(node: Node) -> Memory:
     return node.memory
 
 
-def _copies_of_uploads(notes: Recorder, results: Sequence[Memory]) -> list[RecordedStep]:
+def _copies_of_uploads(notes: StepRecorder, results: Sequence[Memory]) -> list[RecordedStep]:
     """An upload is made once and kept. Each run needs a copy of those that it writes or returns."""
     start = len(notes.steps)
     memory: Any

@@ -1,0 +1,82 @@
+"""Writing down a thread's launches instead of making them.
+
+While a thread records, its engines hand out placeholders for memory, and its launches and library calls
+become steps. Nothing reaches a device, so there is nothing to read back. Other threads are not affected.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn, TypeAlias, cast
+
+from fusile._runtime import Engine, Memory
+from fusile._runtime.protocol import Routine
+from fusile._runtime.recorder import KernelCall, host_read_error
+
+
+class Placeholder:
+    """Stands where a `Memory` would. If it has `contents`, it starts out equal to them."""
+
+    mark = pending_write = None
+
+    def __init__(self, engine: Engine, nbytes: int, contents: Memory | None, recorder: StepRecorder) -> None:
+        self.engine = engine
+        self.nbytes = nbytes
+        self.contents = contents
+        self.recorder = weakref.ref(recorder)
+
+    @property
+    def address(self) -> NoReturn:
+        raise host_read_error("handing an array's memory to other code")
+
+    handle = address
+
+    def __repr__(self) -> str:
+        return "<an array that exists only within a recording of fs.jit>"
+
+
+#: None is a copy from another device.
+Work: TypeAlias = KernelCall | Routine | None
+
+
+class RecordedStep(NamedTuple):
+    engine: Engine
+    work: Work
+    operands: Sequence[Memory]
+    reads: Sequence[Memory]
+    writes: Sequence[Memory]
+
+
+class StepRecorder:
+    def __init__(self) -> None:
+        self.steps: list[RecordedStep] = []
+        self.refused_read: RuntimeError | None = None
+        self.assumes_success = False
+
+    def allocate(self, engine: Engine, nbytes: int, contents: Memory | None = None) -> Memory:
+        return cast(Memory, Placeholder(engine, nbytes, contents, self))
+
+    def fetch(self, engine: Engine, memory: Memory) -> Memory:
+        copy = self.allocate(engine, memory.nbytes)
+        self.note(engine, None, [memory, copy], [memory], [copy])
+        return copy
+
+    def note(
+        self,
+        engine: Engine,
+        work: Work,
+        operands: Sequence[Memory],
+        reads: Sequence[Memory],
+        writes: Sequence[Memory],
+    ) -> None:
+        for memory in (*reads, *writes):
+            if isinstance(memory, Placeholder) and memory.recorder() is not self:
+                raise RuntimeError(
+                    f"fs.jit: {memory} was used by another one. Return it, or make it outside."
+                )
+        self.steps.append(RecordedStep(engine, work, tuple(operands), tuple(reads), tuple(writes)))
+
+
+def is_placeholder(memory: object) -> bool:
+    return type(memory) is Placeholder
