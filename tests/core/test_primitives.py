@@ -83,6 +83,24 @@ def test_one_result_outlives_another_that_is_dropped_or_overwritten(device, kept
     assert_same(results[1 - kept], np.full(100, 7, "i"))
 
 
+def test_a_repeated_lowering_reads_each_calls_own_operands(device):
+    """The second round follows what the first has worked out, for operands that lie elsewhere."""
+    (a, x), (b, y) = pair((90, 40)), pair((90, 40), seed=1)
+    programs = [
+        lambda x, y, i: x[i : i + 30] @ x[i + 7 : i + 37].T,
+        lambda x, y, i: x[i : i + 30] @ y[i + 9 : i + 39].T,
+        lambda x, y, i: x[i : i + 30].copy() @ (y * 2)[i : i + 30].T.copy(),
+        lambda x, y, i: x[i : i + 30].copy()[2:].T @ y[i : i + 28],
+        lambda x, y, i: x[i : i + 30].T.copy()[2:] @ y[i : i + 30],
+        lambda x, y, i: x[i : i + 3, 5:9].copy() @ y[i : i + 4, :2],
+        lambda x, y, i: x[i : i + 30, ::2] @ y[i : i + 20],
+        lambda x, y, i: (x[i : i + 30] + 1).sum(0) + y[i : i + 30].sum(0),
+    ]
+    for program in programs:
+        for i in (0, 16, 3):
+            assert_close(program(x, y, i), program(a, b, i))
+
+
 def test_empty_results_are_not_lowered(device):
     assert [x.shape for x in bind(running, fs.zeros(0))] == [(0,), (0,)]
 

@@ -14,6 +14,8 @@ import fusile as fs
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import workloads
 
+del sys.path[0]  # its other modules have the names of packages that tests import
+
 pytestmark = pytest.mark.filterwarnings("error")
 
 

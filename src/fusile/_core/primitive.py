@@ -8,17 +8,22 @@ Operands are arrays on one device. All else travels as keywords, which each of t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from fusile._core import filling, taping
 from fusile._core.array import Array, owner_of
+from fusile._core.recipes import Recipe, remember
+from fusile._core.taping import edge_to, save, tapes
 from fusile._dtypes import DType
-from fusile._fusion.evaluation import check_dtype
-from fusile._fusion.graph import as_view
+from fusile._fusion.graph import as_view, lock
 from fusile._fusion.layout import Layout, Shape
+from fusile._native import follow_recipe
 from fusile._runtime import Engine
+
+_shape = attrgetter("shape")
 
 
 class Result(NamedTuple):
@@ -44,8 +49,8 @@ class Primitive:
     #: It is written in array operations, so that it fuses and can be differentiated in its turn.
     pullback: Callable[..., Sequence[Array | taping.Sparse | None]] | None = None
 
-    #: What the pullback reads. "others" is each operand for which another one is tracked, as a product needs.
-    saves: tuple[Literal["operands", "others", "indices", "results"], ...] = ()
+    #: What the pullback reads. "other" is each of two operands if the other is tracked, as a product needs.
+    saves: tuple[Literal["operands", "other", "indices", "results"], ...] = ()
 
     #: What the pullback does with `g`, if that is more than computing with it.
     need: taping.Need | None = None
@@ -53,6 +58,12 @@ class Primitive:
     #: It changes its first operand, and gives nothing. `infer` describes the elements that it writes. The
     #: pullback gets the cotangent of that operand's whole owner, and turns it into that of the old contents.
     writes: bool = False
+
+    #: Lets `bind` repeat a lowering from memory, if it depends on no more than the params, the dtypes and
+    #: this. With "layouts" it reads the operands where `evaluation.origin` finds them, and launches them
+    #: first.
+    depends_on: Literal["shapes", "layouts"] | None = None
+    recipes: dict[Hashable, Recipe] = field(default_factory=dict, init=False, repr=False)
 
     #: `batch(axes, *operands, **params)` applies it to a batch along those axes, and gives the results with
     #: their batch axes. No transform asks for it yet.
@@ -70,20 +81,15 @@ class Saved:
 
     def __init__(self, primitive: Primitive, operands: Sequence[Array], params: dict[str, Any]) -> None:
         self.primitive, self.params = primitive, params
-        self.shapes = [x.shape for x in operands]
+        self.shapes = list(map(_shape, operands))
         saves = primitive.saves
         if "operands" in saves:
-            self.operands = [taping.save(x) for x in operands]
-        elif "others" in saves:
-            tracked = [taping.edge_to(x) is not None for x in operands]
-            count = sum(tracked)
-            self.operands = [
-                taping.save(x) if count > own else None for x, own in zip(operands, tracked, strict=True)
-            ]
+            self.operands = list(map(save, operands))
+        elif "other" in saves:
+            a, b = operands
+            self.operands = [edge_to(b) and save(a), edge_to(a) and save(b)]
         elif "indices" in saves:
-            self.operands = [
-                None if taping.is_differentiable(x.dtype) else taping.detached(x) for x in operands
-            ]
+            self.operands = [None if taping.is_differentiable(x.dtype) else save(x) for x in operands]
 
     def __call__(self, g: Any, wanted: Sequence[bool]) -> Sequence[Array | taping.Sparse | None]:
         return self.primitive.pullback(g, wanted, self, **self.params)  # type: ignore[misc]
@@ -91,30 +97,22 @@ class Saved:
 
 def bind(primitive: Primitive, *operands: Array, **params: Any) -> Any:
     """Applies a primitive. Gives an array, a list of them where `infer` gives a list, or None for a write."""
-    result = primitive.infer(*operands, **params)
-    results = [result] if isinstance(result, Result) else result
-    is_empty = bool(results)
-    for shape, dtype, engine in results:
-        check_dtype(engine or operands[0]._value.engine, dtype)
-        is_empty = is_empty and 0 in shape
-    if primitive.writes and is_empty:
-        return None
-
     saved = None
-    if taping.tapes and taping.is_tracked(*operands):
-        if primitive.pullback is not None:
+    if tapes and any(map(edge_to, operands)):
+        if primitive.pullback is None:
+            _refuse_gradient(primitive, primitive.infer(*operands, **params))
+        else:
             saved = Saved(primitive, operands, params)  # before a write can change the operands
-        elif any(taping.is_differentiable(dtype) for _, dtype, _ in results):
-            raise TypeError(f"{primitive.name} has no derivative. Use fs.stop_gradient or fs.custom_vjp.")
 
-    if is_empty:
-        arrays = [
-            filling.empty(engine or operands[0]._value.engine, shape, dtype)
-            for shape, dtype, engine in results
-        ]
-        out: Any = arrays[0] if results is not result else arrays
+    if primitive.depends_on is None:
+        out = _lower(primitive, operands, params)
     else:
-        out = primitive.lower(result, *operands, **params)
+        with lock:  # no write may come between finding the operands' memory and becoming its reader
+            out = follow_recipe(primitive.recipes, primitive.depends_on == "layouts", operands, params)
+            if type(out) is not Array:
+                lesson, out = out, _lower(primitive, operands, params)
+                if lesson is not None:
+                    remember(primitive.recipes, lesson[0], lesson[1], out)
 
     if saved is None:
         return out
@@ -125,8 +123,29 @@ def bind(primitive: Primitive, *operands: Array, **params: Any) -> Any:
     else:
         taping.record(out, operands, saved, primitive.need)
         if "results" in primitive.saves:
-            saved.results = [taping.save(x) for x in (out if results is result else [out])]
+            saved.results = [save(out)] if type(out) is Array else list(map(save, out))
     return out
+
+
+def _lower(primitive: Primitive, operands: Sequence[Array], params: dict[str, Any]) -> Any:
+    result = primitive.infer(*operands, **params)
+    if isinstance(result, Result):
+        if 0 in result.shape:
+            return None if primitive.writes else _empty(result, operands)
+    elif result and all(0 in each.shape for each in result):
+        return [_empty(each, operands) for each in result]
+    return primitive.lower(result, *operands, **params)
+
+
+def _empty(result: Result, operands: Sequence[Array]) -> Array:
+    return filling.full(result.engine or operands[0]._value.engine, result.shape, result.dtype, 0)
+
+
+def _refuse_gradient(primitive: Primitive, result: Result | list[Result]) -> None:
+    if any(
+        taping.is_differentiable(each.dtype) for each in ([result] if isinstance(result, Result) else result)
+    ):
+        raise TypeError(f"{primitive.name} has no derivative. Use fs.stop_gradient or fs.custom_vjp.")
 
 
 def like_operand(x: Array, *others: Array, **params: Any) -> Result:

@@ -86,7 +86,8 @@ class Sibling(NamedTuple):
     number: int
 
 
-class OperandWindow(NamedTuple):
+@dataclass(slots=True)
+class OperandWindow:
     """Where a procedure's operand lies."""
 
     memory: Memory

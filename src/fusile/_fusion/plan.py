@@ -59,12 +59,11 @@ class ProcedureStep:
         self.slots = [arg.source.number for arg in first.args] + [entry.number for entry in results]
 
     def __call__(self, memories: list[Any], values: list[Any]) -> None:
-        places = [
-            OperandWindow(
-                memories[slot], layout if value is None else (*layout[:2], layout[2] + values[value])
-            )
-            for slot, layout, value in self._operands
-        ]
+        places = []
+        for slot, layout, value in self._operands:
+            if value is not None and values[value]:
+                layout = layout[0], layout[1], layout[2] + values[value]
+            places.append(OperandWindow(memories[slot], layout))
         launch, params = self._procedure
         found = launch(self._engine, *places, *params)
         for slot, number in self._results:
@@ -80,7 +79,7 @@ class Step(NamedTuple):
 class Plan(NamedTuple):
     steps: list[Step]
     slots: int  #: one for each item of the graph, then those between the stages of reductions
-    results: list[int]  #: those of all steps
+    passing: list[int]  #: items that are no results. They are let go of first, so that steps can free memory
 
 
 plans: dict[Hashable, Plan] = {}
@@ -134,7 +133,7 @@ def _make_plan(key: Sequence[Any], writing: Writing | None) -> Plan:
     last_uses = {slot: step for step in steps for slot in (*step.work.slots, *step.results)}
     for slot, step in last_uses.items():
         step.release.append(slot)
-    return Plan(steps, slots, [number for step in steps for number in step.results])
+    return Plan(steps, slots, [e.number for e in entries if e not in results and len(steps) > 1])
 
 
 def _kernel_step(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fusile._core import taping
 from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, Saved, bind
-from fusile._fusion.evaluation import evaluate
+from fusile._fusion.evaluation import check_dtype, evaluate
 from fusile._fusion.graph import base_of, stored
 from fusile._runtime import Engine
 
@@ -26,6 +26,7 @@ def _lower(result: Result, x: Array, source: Engine, target: Engine) -> Array:
 
 
 def _infer(x: Array, source: Engine, target: Engine) -> Result:
+    check_dtype(target, x.dtype)
     return Result(x.shape, x.dtype, target)
 
 

@@ -15,7 +15,7 @@ from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import evaluate, locate, origin, pending, through_copies
-from fusile._fusion.graph import Node, Value, View, as_view, base_of, lock
+from fusile._fusion.graph import Node, Value, View, as_view, base_of
 from fusile._fusion.layout import Layout, Shape, broadcast_strides, c_strides
 from fusile._fusion.operations import DOT, FOLD_LIMIT, OperandWindow, Procedure, Reduction, cast
 from fusile._fusion.procedures import procedure
@@ -32,16 +32,17 @@ LARGE = 1 << 28
 
 def product(a: Array, b: Array) -> Array:
     """(..., m, k) times (..., k, n), where the leading axes broadcast."""
+    tf32 = tf32_is_allowed.get()
     if a.ndim > 2 and b.ndim == 2:
         # One tall product is faster than a batch, and its gradient needs no batch of weights.
         tall = (math.prod(a.shape[:-1]), a.shape[-1])
         rows = a.reshape(tall) if taping.is_tracked(b) else views.reshaped_view(a, tall)
         if rows is not None:
-            return bind(_product, rows, b).reshape(*a.shape[:-1], b.shape[-1])
-    return bind(_product, a, b)
+            return bind(_product, rows, b, tf32=tf32).reshape(*a.shape[:-1], b.shape[-1])
+    return bind(_product, a, b, tf32=tf32)
 
 
-def _infer(a: Array, b: Array) -> Result:
+def _infer(a: Array, b: Array, tf32: bool) -> Result:
     left, right = a.shape, b.shape
     batch = left[:-2]
     if batch != right[:-2]:
@@ -50,21 +51,19 @@ def _infer(a: Array, b: Array) -> Result:
     return Result((*batch, left[-2], right[-1]), dtype)
 
 
-def _lower(result: Result, left: Array, right: Array) -> Array:
+def _lower(result: Result, left: Array, right: Array, tf32: bool) -> Array:
     (shape, dtype, _), a, b = result, left._value, right._value
     (m, k), n = a.shape[-2:], shape[-1]
     if k == 0:
         return filling.full(a.engine, shape, dtype, 0)
     small = k <= FOLD_LIMIT and (min(m, n) <= FOLD_LIMIT or math.prod(shape) * k <= TINY)
-    with lock:  # no write may come between finding the operands' memory and reading it
-        if small or min(m, n) == 1 or m * n <= FOLD_LIMIT:
-            return own(_as_reduction(a, b, shape, dtype))
-        if a.dtype is not b.dtype:
-            a, b = _converted(a, dtype), _converted(b, dtype)
-        return own(_as_gemm(a, b, shape))
+    if small or min(m, n) == 1 or m * n <= FOLD_LIMIT:
+        return own(_as_reduction(a, b, shape, dtype))
+    a, b = _converted(a, dtype), _converted(b, dtype)
+    return own(_as_gemm(a, b, shape, tf32))
 
 
-def _pullback(g: Array, wanted: Sequence[bool], saved: Saved) -> list[Array | None]:
+def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, tf32: bool) -> list[Array | None]:
     a, b = saved.operands
     pulled = [product(g, b.mT) if wanted[0] else None, product(a.mT, g) if wanted[1] else None]
     # Left pending, a weight's gradient would keep its layer's input and cotangent to the end of the pass.
@@ -72,7 +71,9 @@ def _pullback(g: Array, wanted: Sequence[bool], saved: Saved) -> list[Array | No
     return pulled
 
 
-_product = Primitive("matmul", _infer, _lower, _pullback, saves=("others",), need=taping.Need.MEMORY)
+_product = Primitive(
+    "matmul", _infer, _lower, _pullback, ("other",), taping.Need.MEMORY, depends_on="layouts"
+)
 
 
 def _as_reduction(a: Value, b: Value, shape: Shape, dtype: DType) -> Node:
@@ -86,16 +87,14 @@ def _as_reduction(a: Value, b: Value, shape: Shape, dtype: DType) -> Node:
     return pending(a.engine, Reduction(DOT, (len(shape),), wide, k), (products,), dtype, shape)
 
 
-def _as_gemm(a: Value, b: Value, shape: Shape) -> Node:
+def _as_gemm(a: Value, b: Value, shape: Shape, tf32: bool) -> Node:
     (first, left), (second, right) = origin(a), origin(b)
     operands = View(first, *left), View(second, *right)
     if _calls(a.dtype, shape, left, right) is None:
         operands = _rearranged(a, b, shape)
     # With its operands launched, a graph ends at each product. Then a model's layers all use the same plans.
-    if operands[0].base.memory is None or operands[1].base.memory is None:
-        evaluate([view.base for view in operands])
-    params = a.dtype, shape, tf32_is_allowed.get()
-    return procedure(_multiply, operands, [(shape, a.dtype)], *params, dense=False)[0]
+    evaluate([view.base for view in operands])
+    return procedure(_multiply, operands, [(shape, a.dtype)], a.dtype, shape, tf32, dense=False)[0]
 
 
 def _multiply(

@@ -105,7 +105,8 @@ def _product_of_others(x: Array) -> Array:
 
 
 def _reduction(reducer: Reducer, **rules: Any) -> tuple[Reducer, Primitive]:
-    return reducer, Primitive(reducer.name, partial(_infer, reducer), partial(_lower, reducer), **rules)
+    infer, lower = partial(_infer, reducer), partial(_lower, reducer)
+    return reducer, Primitive(reducer.name, infer, lower, depends_on="shapes", **rules)
 
 
 _PRIMITIVES = dict(

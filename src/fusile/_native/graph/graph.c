@@ -69,7 +69,7 @@ int settle(Node *node, PyObject *memory) {
     return status;
 }
 
-static Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape) {
+Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape) {
     if (!has_type(shape, &PyTuple_Type)) return NULL;
     Node *node = (Node *)PyType_GenericAlloc(&NodeType, 0);
     if (!node) return NULL;

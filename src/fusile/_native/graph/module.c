@@ -31,7 +31,7 @@ static PyMethodDef functions[] = {
     {"connect", connect_state, METH_O},
     FAST(pending), FAST(is_copy), FAST(flatten), FAST(evaluate), FAST(nodes_of), FAST(own),
     FAST(detached), FAST(window), FAST(edge_to), FAST(record), FAST(record_slopes),
-    FAST(save), FAST(pull_back), FAST(indexed), FAST(written_nodes), {0},
+    FAST(save), FAST(pull_back), FAST(indexed), FAST(written_nodes), FAST(follow_recipe), {0},
 };
 
 int add_graph(PyObject *module) {

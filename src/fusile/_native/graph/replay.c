@@ -2,7 +2,7 @@
 #include "warm.h"
 
 /* The fields of `plan.Plan`, `plan.Step` and `plan.KernelStep`. */
-enum { STEPS, SLOT_COUNT, ALL_RESULTS };
+enum { STEPS, SLOT_COUNT, PASSING };
 enum { WORK, RESULTS, RELEASE };
 enum { PROGRAM, GRID, GROUP, SLOTS, PACK, SCALARS, PATCHES, OVERWRITTEN, ALLOCATE };
 
@@ -37,14 +37,14 @@ static int launch_kernel(Flat *flat, PyObject *step, PyObject *memories) {
     return status_of(launched);
 }
 
-static int run_step(Flat *flat, PyObject *step, PyObject *memories, PyObject *nodes) {
+static int run_step(Flat *flat, PyObject *step, PyObject *memories) {
     PyObject *work = AT(step, WORK), *results = AT(step, RESULTS), *release = AT(step, RELEASE);
     int status = PyTuple_Check(work) ? launch_kernel(flat, work, memories)
                                      : status_of(PyObject_CallFunctionObjArgs(work, memories, flat->values, NULL));
     for (Py_ssize_t i = 0; status == 0 && i < PyList_GET_SIZE(results); i++) {
         Py_ssize_t number = INDEX_AT(results, i);
-        status = settle((Node *)AT(nodes, number), AT(memories, number));
-        PyList_SetItem(nodes, number, Py_NewRef(Py_None));
+        status = settle((Node *)AT(flat->items, number), AT(memories, number));
+        PyList_SetItem(flat->items, number, Py_NewRef(Py_None));
     }
     EACH(i, release) PyList_SetItem(memories, INDEX_AT(release, i), Py_NewRef(Py_None));
     return status;
@@ -53,21 +53,20 @@ static int run_step(Flat *flat, PyObject *step, PyObject *memories, PyObject *no
 /* It uses the graph up: each array that only the graph holds is freed after the last step that reads it. */
 PyObject *replay(Flat *flat, PyObject *plan) {
     if (!has_type(plan, &PyTuple_Type)) return NULL;
-    PyObject *steps = AT(plan, STEPS), *results = AT(plan, ALL_RESULTS), *items = flat->items;
+    PyObject *steps = AT(plan, STEPS), *passing = AT(plan, PASSING), *items = flat->items;
     Py_ssize_t slots = INDEX_AT(plan, SLOT_COUNT);
-    PyObject *memories = PyList_New(slots), *nodes = memories ? PyList_New(PyList_GET_SIZE(items)) : NULL;
-    if (!nodes) return Py_XDECREF(memories), NULL;
+    PyObject *memories = PyList_New(slots);
+    if (!memories) return NULL;
     for (Py_ssize_t i = 0; i < slots; i++) {
         Node *node = i < PyList_GET_SIZE(items) && Py_IS_TYPE(AT(items, i), &NodeType) ? (Node *)AT(items, i) : NULL;
         PyList_SET_ITEM(memories, i, Py_NewRef(node ? node->memory : Py_None));
         if (node) node->seen = epoch;
     }
-    EACH(i, results) PyList_SET_ITEM(nodes, INDEX_AT(results, i), Py_NewRef(AT(items, INDEX_AT(results, i))));
-    int status = PyList_GET_SIZE(steps) > 1 ? PyList_SetSlice(items, 0, PyList_GET_SIZE(items), NULL) : 0;
-    EACH(i, steps) if (status == 0) status = run_step(flat, AT(steps, i), memories, nodes);
+    EACH(i, passing) PyList_SetItem(items, INDEX_AT(passing, i), Py_NewRef(Py_None));
+    int status = 0;
+    EACH(i, steps) if (status == 0) status = run_step(flat, AT(steps, i), memories);
     flat->launched = status == 0;
     if (status < 0) epoch++; /* or a node that is too large to store would be stored from now on */
-    Py_DECREF(nodes);
     Py_DECREF(memories);
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }

@@ -151,6 +151,7 @@ static inline Node *source_of(PyObject *operand) {
     return Py_IS_TYPE(operand, &NodeType) ? (Node *)operand : ((Operand *)operand)->base;
 }
 
+Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape);
 PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape);
 PyObject *new_view(Node *base, PyObject *shape, PyObject *strides, PyObject *offset);
 PyObject *new_constant(PyObject *value, PyObject *dtype);
@@ -176,6 +177,7 @@ FUNCTION(is_copy);
 FUNCTION(written_nodes);
 FUNCTION(flatten);
 FUNCTION(evaluate);
+FUNCTION(follow_recipe);
 FUNCTION(nodes_of);
 FUNCTION(own);
 FUNCTION(detached);
