@@ -63,7 +63,7 @@ def _pull_scores(g: Array, wanted: Sequence[bool], saved: Saved) -> list[Array |
     return [g @ k if wanted[0] else None, g.mT @ q if wanted[1] else None]
 
 
-_wide_scores = Primitive("attention scores", _infer_scores, _lower_scores, _pull_scores, saves=("others",))
+_wide_scores = Primitive("attention scores", _infer_scores, _lower_scores, _pull_scores, saves=("other",))
 
 
 def _checked(mask: Array, shape: tuple[int, ...]) -> Array:
