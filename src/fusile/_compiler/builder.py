@@ -306,7 +306,7 @@ class Builder:
         self.kernel.faults.append(site)
         table, record = self._fault_table, Scalar(self, dt.uint32, self._fault_record)
         wides = [self.astype(detail, dt.int64) for detail in details]
-        fault = ir.Fault(number=len(self.kernel.faults), details=tuple(wide.operand for wide in wides))
+        fault = ir.FaultBlock(number=len(self.kernel.faults), details=tuple(wide.operand for wide in wides))
         self.add_statement(fault)
         with self.inside(fault.body, None), self.when(table.atomic("cas", record, 0, fault.number) == 0):
             # In 64 bits the places are one address plus constants, and take no registers from the fast path.

@@ -129,7 +129,7 @@ class _Printer:
                 self.assign(target, f"{peek}(&{self.element(buffer, index)}, {self.value(group)})")
             case ir.Barrier(cluster):
                 self.line(f"{self.dialect.helper('sync_cluster')}();" if cluster else self.dialect.barrier)
-            case ir.Fence():
+            case ir.LoadHint():
                 self.line(self.dialect.fence)
             case ir.Print():
                 self.print(statement)

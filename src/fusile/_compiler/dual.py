@@ -36,34 +36,34 @@ Seed: TypeAlias = tuple[int, Number]
 
 
 def differentiate(
-    program: TypedFunction, seeds: Sequence[Seed]
+    function: TypedFunction, seeds: Sequence[Seed]
 ) -> tuple[TypedFunction, list[tuple[int, Seed]]]:
-    """A typed function with the same inputs that gives the partials of `program`'s outputs.
+    """A typed function with the same inputs that gives the partials of `function`'s outputs.
 
     The list has the position of the output, and the seed, for each of them. Those left out are zero.
     """
     recorder = _SlopeOps()
     partials: dict[Seed, dict[Term, Cell]] = {}
     for seed in seeds:
-        source = program.inputs[seed[0]]
+        source = function.inputs[seed[0]]
         assert isinstance(source, Cell)
         partials[seed] = {
-            cell: Cell(cell.dtype, cell.name and f"d_{cell.name}") for cell in _reach(program, source)
+            cell: Cell(cell.dtype, cell.name and f"d_{cell.name}") for cell in _reach(function, source)
         }
         recorder.steps.append(Assign(partials[seed][source], (seed[1],)))
-    steps = recorder.steps + _rewrite(program.steps, list(partials.values()))
+    steps = recorder.steps + _rewrite(function.steps, list(partials.values()))
     found = [
-        (i, seed) for i, output in enumerate(program.outputs) for seed in seeds if output in partials[seed]
+        (i, seed) for i, output in enumerate(function.outputs) for seed in seeds if output in partials[seed]
     ]
-    outputs = [partials[seed][program.outputs[i]] for i, seed in found]
+    outputs = [partials[seed][function.outputs[i]] for i, seed in found]
     prune(steps, outputs)
-    return TypedFunction(f"d_{program.name}", program.inputs, steps, outputs), found
+    return TypedFunction(f"d_{function.name}", function.inputs, steps, outputs), found
 
 
-def _reach(program: TypedFunction, source: Cell) -> set[Cell]:
+def _reach(function: TypedFunction, source: Cell) -> set[Cell]:
     """The cells whose values can change smoothly with `source`."""
     readers: dict[Term, list[Cell]] = {}
-    for step in walk(program.steps):
+    for step in walk(function.steps):
         if isinstance(step, Apply | Assign) and dt.kind(step.target.dtype) in "fc":
             for i, operand in enumerate(step.operands):
                 if isinstance(step, Assign) or step.typed.op.slopes[i]:

@@ -173,7 +173,7 @@ class Barrier:
 
 
 @dataclass(eq=False, slots=True)
-class Fence:
+class LoadHint:
     """A hint for a GPU's compiler not to put off the loads before it until they are needed."""
 
 
@@ -213,7 +213,7 @@ class Block(Compound):
 
 
 @dataclass(eq=False, slots=True)
-class Fault(Block):
+class FaultBlock(Block):
     """A block that records a fault as `Kernel` describes. A target may do that its own way instead."""
 
     number: int = 0  #: of the site, plus one
@@ -262,7 +262,7 @@ Statement: TypeAlias = (
     | Shuffle
     | Peek
     | Barrier
-    | Fence
+    | LoadHint
     | Print
     | Comment
     | If

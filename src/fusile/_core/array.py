@@ -56,7 +56,7 @@ SCALARS = (Mode.SCALAR, Mode.WEAK)
 class Array(_Base):
     """An n-dimensional array on a device, with NumPy's semantics.
 
-    Make one with `fs.asarray`, `fs.zeros` and their kin. Operations on arrays are recorded, and run as
+    Make one with `fs.asarray`, `fs.zeros` and their kin. Operations on arrays are deferred, and run as
     fused kernels when a value is needed.
     """
 

@@ -28,7 +28,7 @@ class _Arrays:
         return as_dtype(x, dtype)
 
 
-class _Product:
+class _SlopeProduct:
     """A cotangent times an op's slope in one operand.
 
     It is one elementwise operation, whose formula is spelled out inside the kernel. That keeps a backward
@@ -53,13 +53,13 @@ class _Product:
 class _Pull(NamedTuple):
     """How a cotangent reaches one operand. The C reads the fields by position."""
 
-    operation: _Product | None  #: None where the slope is 1
+    operation: _SlopeProduct | None  #: None where the slope is 1
     dtype: DType
     needs: tuple[tuple[int, DType], ...]  #: the operation's further operands, as places among `_NAMES`
 
 
 def _pull(typed: Typed, place: int, slope: Slope) -> _Pull:
-    product = _Product(typed, place, slope)
+    product = _SlopeProduct(typed, place, slope)
     return _Pull(product if slope.needs or slope.formula() != 1 else None, product.dtype, product.needs)
 
 

@@ -17,7 +17,7 @@ from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import ACCESS_BYTES, Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
-from fusile._fusion.nest import Kind, Output, ancestors, levels
+from fusile._fusion.nest import Output, TermKind, ancestors, levels
 from fusile._fusion.operations import DOT, Cast
 from fusile._fusion.spec import Geometry, Spec
 from fusile._integers import power_above
@@ -29,32 +29,32 @@ BRANCHING_COST = 8
 MOST_PINNED = 32
 
 
-class Position:
+class Coordinate:
     """A place along one axis. In a pack, it is `lane` steps after `first` in the fastest dimension."""
 
     __slots__ = ("_first", "flat", "lane", "packed")
 
-    def __init__(self, flat: Scalar | int, first: Position | None = None, lane: int = 0) -> None:
+    def __init__(self, flat: Scalar | int, first: Coordinate | None = None, lane: int = 0) -> None:
         self.flat = flat
         self.lane = lane
         self.packed = False
         self._first = first
 
     @property
-    def first(self) -> Position:
+    def first(self) -> Coordinate:
         return self._first or self
 
 
-def pack(flat: Scalar | int, width: int) -> list[Position]:
+def pack(flat: Scalar | int, width: int) -> list[Coordinate]:
     """`width` neighbours, which accesses that are aligned move together."""
-    first = Position(flat)
+    first = Coordinate(flat)
     first.packed = width > 1
-    return [first, *[Position(flat, first, lane) for lane in range(1, width)]]
+    return [first, *[Coordinate(flat, first, lane) for lane in range(1, width)]]
 
 
-Point: TypeAlias = tuple[Position, ...]
+Point: TypeAlias = tuple[Coordinate, ...]
 
-ORIGIN = Position(0)
+ORIGIN = Coordinate(0)
 
 
 class Patch(NamedTuple):
@@ -106,18 +106,18 @@ class Emitter:
         self._template = Template(self.builder.kernel, [], [])
         self._arguments: dict[str, Any] = {}
         self._orders: dict[tuple[int, ...], list[int]] = {}
-        self._fold_positions = [[Position(i) for i in range(extent)] for extent in spec.folds]
+        self._fold_positions = [[Coordinate(i) for i in range(extent)] for extent in spec.folds]
         self._moving = [
             [a for a, row in enumerate(p.strides) if any(s != 0 for s in row)] for p in spec.patterns
         ]
         self._axes: list[tuple[int, ...]] = []
         for term in spec.terms:
             axes = {axis for arg in term.args for axis in self._axes[arg]}
-            if term.kind in (Kind.LOAD, Kind.INDEX):
+            if term.kind in (TermKind.LOAD, TermKind.INDEX):
                 axes.update(self._moving[term.detail])
-            elif term.kind is Kind.FOLD:
+            elif term.kind is TermKind.FOLD:
                 axes -= {len(spec.ranks) + fold for fold in term.detail[1]}
-            elif term.kind is Kind.REDUCE:
+            elif term.kind is TermKind.REDUCE:
                 axes = set(rows)
             self._axes.append(tuple(sorted(axes)))
         if any(output.access is None for output in spec.outputs):
@@ -132,8 +132,8 @@ class Emitter:
     def _name(self) -> str:
         names: dict[str, None] = {}
         for term in (self.spec.terms[number] for number in self.live):
-            if term.kind in (Kind.MAP, Kind.REDUCE, Kind.CROSS, Kind.FOLD):
-                names[(term.detail[0] if term.kind is Kind.FOLD else term.detail).name] = None
+            if term.kind in (TermKind.MAP, TermKind.REDUCE, TermKind.CROSS, TermKind.FOLD):
+                names[(term.detail[0] if term.kind is TermKind.FOLD else term.detail).name] = None
         return "_".join([name for name in names if name != "copy"][:6]) or "copy"
 
     # Arguments
@@ -208,7 +208,7 @@ class Emitter:
         name = f"stride{access}_{axis}_{dim}"
         return self._argument(name, self.builder.index, lambda g: g.strides[access][axis][dim])
 
-    def _along(self, access: int, axis: int, position: Position) -> Any:
+    def _along(self, access: int, axis: int, position: Coordinate) -> Any:
         """How far a position along one axis takes an access."""
         b, count = self.builder, len(self.spec.patterns[access].strides[axis])
 
@@ -254,16 +254,16 @@ class Emitter:
         """The wanted terms at a point. `states` gives the result of a reduction there."""
         key = tuple(wanted)
         if key not in self._orders:
-            self._orders[key] = ancestors(self.spec.terms, wanted, stop=(Kind.FOLD, Kind.REDUCE))
+            self._orders[key] = ancestors(self.spec.terms, wanted, stop=(TermKind.FOLD, TermKind.REDUCE))
         point += (ORIGIN,) * (len(self.spec.ranks) + len(self.spec.folds) - len(point))
         known: dict[int, Any] = {}
         for number in self._orders[key]:
             term = self.spec.terms[number]
-            if term.kind is Kind.REDUCE:
+            if term.kind is TermKind.REDUCE:
                 assert states is not None
                 known[number] = states(number)
                 continue
-            args = [] if term.kind is Kind.FOLD else [known[arg] for arg in term.args]
+            args = [] if term.kind is TermKind.FOLD else [known[arg] for arg in term.args]
             known[number] = self.builder.once(
                 self._identity(number, point), partial(self._compute, number, args, point, states)
             )
@@ -278,16 +278,18 @@ class Emitter:
 
     def loads(self, wanted: Sequence[int], along: Sequence[int] = ()) -> list[int]:
         """The loads that the wanted terms need outside folds and reductions, and that move `along` axes."""
-        needed = ancestors(self.spec.terms, wanted, stop=(Kind.FOLD, Kind.REDUCE))
-        loads = [number for number in needed if self.spec.terms[number].kind is Kind.LOAD]
+        needed = ancestors(self.spec.terms, wanted, stop=(TermKind.FOLD, TermKind.REDUCE))
+        loads = [number for number in needed if self.spec.terms[number].kind is TermKind.LOAD]
         return [number for number in loads if set(along) <= set(self._axes[number])]
 
     def independent(self, wanted: Sequence[int], loads: Iterable[int]) -> list[int]:
         """The terms that the wanted ones need, and that can be computed without these loads."""
-        needed = ancestors(self.spec.terms, wanted, stop=(Kind.FOLD, Kind.REDUCE))
+        needed = ancestors(self.spec.terms, wanted, stop=(TermKind.FOLD, TermKind.REDUCE))
         waiting = set(loads)
         for number in needed:
-            if self.spec.terms[number].kind is not Kind.REDUCE and waiting & {*self.spec.terms[number].args}:
+            if self.spec.terms[number].kind is not TermKind.REDUCE and waiting & {
+                *self.spec.terms[number].args
+            }:
                 waiting.add(number)
         return [number for number in needed if number not in waiting]
 
@@ -300,17 +302,17 @@ class Emitter:
     ) -> Any:
         kind, dtype, detail, operands = self.spec.terms[number]
         b = self.builder
-        if kind is Kind.MAP:
+        if kind is TermKind.MAP:
             return detail.emit(b, args)
-        if kind is Kind.LOAD:
+        if kind is TermKind.LOAD:
             return self._load(detail, point)
-        if kind is Kind.CONSTANT:
+        if kind is TermKind.CONSTANT:
             return self._constant(detail, dtype)
-        if kind is Kind.PART:
+        if kind is TermKind.PART:
             return args[0][detail]
-        if kind is Kind.INDEX:
+        if kind is TermKind.INDEX:
             return self._index(detail, point).astype(dtype)
-        if kind is Kind.TABLE:
+        if kind is TermKind.TABLE:
             return self.pointer(detail)
         reducer, folds = detail
         state, factors = None, self._factors(*operands) if reducer is DOT else ()
@@ -329,7 +331,7 @@ class Emitter:
     def _factors(self, term: int) -> tuple[int, ...]:
         """The two terms that this one is the product of, if this kernel multiplies them."""
         kind, _, detail, args = self.spec.terms[term]
-        return () if kind is not Kind.MAP else self._factors(*args) if isinstance(detail, Cast) else args
+        return () if kind is not TermKind.MAP else self._factors(*args) if isinstance(detail, Cast) else args
 
     def _index(self, access: int, point: Point) -> Scalar:
         """In an aligned pack, a compiler is shown that the lanes differ only in their low bits.
@@ -396,12 +398,12 @@ class Emitter:
     def pin_loads(self, count: int) -> None:
         """A division or a math function ends in a branch, behind which a load would wait for memory alone."""
         if self.group > 1 and 1 < count <= MOST_PINNED and self._branches:
-            self.builder.add_statement(ir.Fence())
+            self.builder.add_statement(ir.LoadHint())
 
     @cached_property
     def _branches(self) -> bool:
         terms = (self.spec.terms[number] for number in self.live)
-        return any(term.kind is Kind.MAP and term.detail.cost >= BRANCHING_COST for term in terms)
+        return any(term.kind is TermKind.MAP and term.detail.cost >= BRANCHING_COST for term in terms)
 
     # Reductions
 
@@ -410,9 +412,9 @@ class Emitter:
         terms, depth, axes = self.spec.terms, levels(self.spec.terms), set(reduced)
         passes = [Pass([], [], []) for _ in range(max(depth) + 1)]
         for number in self.live:
-            if terms[number].kind is Kind.REDUCE:
+            if terms[number].kind is TermKind.REDUCE:
                 passes[depth[number] - 1].reductions.append(number)
-            elif terms[number].kind is Kind.CROSS:
+            elif terms[number].kind is TermKind.CROSS:
                 passes[depth[number]].crossings.append(number)
         per_row = []
         for output in self.spec.outputs:
@@ -426,7 +428,9 @@ class Emitter:
     def column_outputs(self) -> list[Output]:
         """Those that are part of a crossing's state."""
         terms = self.spec.terms
-        return [o for o in self.spec.outputs if any(terms[a].kind is Kind.CROSS for a in terms[o.term].args)]
+        return [
+            o for o in self.spec.outputs if any(terms[a].kind is TermKind.CROSS for a in terms[o.term].args)
+        ]
 
     def identity(self, reduction: int) -> list[Scalar]:
         term = self.spec.terms[reduction]

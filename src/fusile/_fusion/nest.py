@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from fusile._dtypes import DType
 
 
-class Kind(enum.Enum):
+class TermKind(enum.Enum):
     """The kinds of term, and what each keeps in `Term.detail`."""
 
     LOAD = "the number of an access"
@@ -27,7 +27,7 @@ class Kind(enum.Enum):
 
 
 class Term(NamedTuple):
-    kind: Kind
+    kind: TermKind
     dtype: DType
     detail: Any
     args: tuple[int, ...] = ()  #: earlier terms
@@ -73,13 +73,15 @@ class Nest:
     def cost(self) -> int:
         """Roughly how many instructions one element takes, which bounds how far to unroll."""
         terms = [self.terms[term] for term in self.live]
-        plain = sum(term.detail.cost if term.kind is Kind.MAP else 1 for term in terms)
-        folds = [self.size(self.folds[i] for i in term.detail[1]) for term in terms if term.kind is Kind.FOLD]
+        plain = sum(term.detail.cost if term.kind is TermKind.MAP else 1 for term in terms)
+        folds = [
+            self.size(self.folds[i] for i in term.detail[1]) for term in terms if term.kind is TermKind.FOLD
+        ]
         return plain * max(folds, default=1)
 
     @cached_property
     def loads(self) -> list[Access]:
-        return [self.accesses[self.terms[t].detail] for t in self.live if self.terms[t].kind is Kind.LOAD]
+        return [self.accesses[self.terms[t].detail] for t in self.live if self.terms[t].kind is TermKind.LOAD]
 
     @cached_property
     def stores(self) -> list[Access]:
@@ -92,7 +94,9 @@ class Nest:
 
     def reads(self, slot: int) -> bool:
         terms = (self.terms[term] for term in self.live)
-        return any(t.kind in (Kind.LOAD, Kind.TABLE) and self.accesses[t.detail].slot == slot for t in terms)
+        return any(
+            t.kind in (TermKind.LOAD, TermKind.TABLE) and self.accesses[t.detail].slot == slot for t in terms
+        )
 
     def footprint(self, access: Access) -> int:
         """How many elements an access touches."""
@@ -142,7 +146,9 @@ class Nest:
         """One of `outer` along which large loads run that take long steps along `inner`, and those loads."""
         if not outer or self.folds or self.has_effects:
             return None, ()
-        loads = {t: self.accesses[self.terms[t].detail] for t in self.live if self.terms[t].kind is Kind.LOAD}
+        loads = {
+            t: self.accesses[self.terms[t].detail] for t in self.live if self.terms[t].kind is TermKind.LOAD
+        }
         strided = {t: a for t, a in loads.items() if a in self.streams and abs(a.strides[inner]) >= 8}
         across = next((dim for a in strided.values() for dim in outer if abs(a.strides[dim]) == 1), None)
         if across is None or min(self.extents[inner], self.extents[across]) < 16:
@@ -156,7 +162,7 @@ class Nest:
     @cached_property
     def crossings(self) -> list[Term]:
         """The reductions down the columns, in a nest that also reduces along its rows."""
-        return [self.terms[term] for term in self.live if self.terms[term].kind is Kind.CROSS]
+        return [self.terms[term] for term in self.live if self.terms[term].kind is TermKind.CROSS]
 
     @cached_property
     def revisits(self) -> bool:
@@ -193,9 +199,9 @@ class Nest:
         Where there are crossings, it is they that are split, into parts of each column.
         In the new slots either the parts of a result adjoin, or the results of a part.
         """
-        kind, kept, cut = Kind.REDUCE, self.kept, self.reduced
+        kind, kept, cut = TermKind.REDUCE, self.kept, self.reduced
         if self.crossings:
-            kind, kept, cut = Kind.CROSS, cut, kept
+            kind, kept, cut = TermKind.CROSS, cut, kept
         results = self.size(kept)
         step, part_step = (parts, 1) if parts_adjoin else (1, results)
         strides = [0] * len(self.extents) + [part_step]
@@ -216,12 +222,12 @@ class Nest:
                 dtype, slot = self.terms[arg].dtype, first_slot + len(sizes)
                 sizes[slot] = results * parts * dtype.itemsize
                 outputs.append(Output(len(first_terms), len(accesses)))
-                first_terms.append(Term(Kind.PART, dtype, part, (number,)))
-                loads.append(Term(Kind.LOAD, dtype, len(accesses)))
+                first_terms.append(Term(TermKind.PART, dtype, part, (number,)))
+                loads.append(Term(TermKind.LOAD, dtype, len(accesses)))
                 accesses.append(Access(slot, dtype, tuple(strides)))
             # The loads go in front, so their numbers are negative until all terms move up.
             second_terms[number] = term._replace(
-                kind=Kind.REDUCE, args=tuple(-len(loads) + i for i in range(len(term.args)))[::-1]
+                kind=TermKind.REDUCE, args=tuple(-len(loads) + i for i in range(len(term.args)))[::-1]
             )
 
         count = len(loads)
@@ -239,7 +245,7 @@ class Nest:
         return first, second, sizes
 
 
-def ancestors(terms: Sequence[Term], wanted: Iterable[int], stop: tuple[Kind, ...] = ()) -> list[int]:
+def ancestors(terms: Sequence[Term], wanted: Iterable[int], stop: tuple[TermKind, ...] = ()) -> list[int]:
     """The wanted terms and those that they need, in order. The operands of `stop` kinds are left out."""
     needed = set(wanted)
     for number in range(max(needed, default=-1), -1, -1):
@@ -252,5 +258,5 @@ def levels(terms: Sequence[Term]) -> list[int]:
     """For each term, how many walks over a row must be over before it is known."""
     found: list[int] = []
     for term in terms:
-        found.append(max((found[arg] for arg in term.args), default=0) + (term.kind is Kind.REDUCE))
+        found.append(max((found[arg] for arg in term.args), default=0) + (term.kind is TermKind.REDUCE))
     return found

@@ -23,7 +23,7 @@ from fusile._runtime import Memory
 FOLD_LIMIT = 16
 
 
-class Elementwise(Protocol):
+class ElementOp(Protocol):
     """Computes one element from one element of each operand. It must be hashable, as part of a key."""
 
     @property

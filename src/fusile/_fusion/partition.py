@@ -73,14 +73,14 @@ class Unit(NamedTuple):
 
 
 def partition(
-    entries: Sequence[Entry], wanted: Set[Entry], context: GraphFacts, limits: Limits
+    entries: Sequence[Entry], wanted: Set[Entry], facts: GraphFacts, limits: Limits
 ) -> tuple[list[Unit], set[Entry]]:
     """The units in the order in which they run, and the nodes whose memory outlives the plan."""
     results = {*wanted, *(e for e in entries if isinstance(e.op, Reduction) and not is_fold(e))}
     for entry in entries:
         if isinstance(entry.op, Procedure | Sibling):
             results |= {entry, *(arg.source for arg in entry.args if arg.source.op is not Special.STORED)}
-    partitioner = _Partitioner(entries, set(results), context, limits)
+    partitioner = _Partitioner(entries, set(results), facts, limits)
     groups = partitioner.singles()
     for proposal in (_related, _alike, partial(_crossing, limits)):
         groups = partitioner.merged(groups, proposal)
@@ -130,11 +130,11 @@ def _crossing(limits: Limits, early: Group, late: Group) -> frozenset[Entry] | N
 
 class _Partitioner:
     def __init__(
-        self, entries: Sequence[Entry], stored: set[Entry], context: GraphFacts, limits: Limits
+        self, entries: Sequence[Entry], stored: set[Entry], facts: GraphFacts, limits: Limits
     ) -> None:
         self.entries = sorted(entries, key=lambda entry: entry.rank)
         self.stored = stored
-        self.context = replace(context, stored=stored)
+        self.facts = replace(facts, stored=stored)
         self.limits = limits
 
     def singles(self) -> list[Group | Results]:
@@ -217,9 +217,9 @@ class _Partitioner:
         return None
 
     def _group(self, members: list[Entry], columnar: frozenset[Entry] = frozenset()) -> Group:
-        if len(members) > (1 if self.context.effect in members else MOST_MEMBERS):
+        if len(members) > (1 if self.facts.effect in members else MOST_MEMBERS):
             raise Cut(members[0])
-        traced = trace(members, columnar, self.context)
+        traced = trace(members, columnar, self.facts)
         if len(members) > 1:
             if self._too_large(traced.nest) or not schedules.suits(traced.nest.simplified(), self.limits):
                 raise Cut(members[0])
@@ -236,7 +236,7 @@ class _Partitioner:
         return len(nest.terms) > MOST_TERMS or size > min(self.limits.argument_bytes, MOST_ARGUMENT_BYTES)
 
     def _count_costs(self) -> None:
-        costs = self.context.costs
+        costs = self.facts.costs
         for entry in self.entries:
             below = sum(costs[arg.source] for arg in set(entry.args) if arg.source not in self.stored)
             if isinstance(entry.op, Special | Procedure | Sibling):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from fusile._fusion.emitter import Patch, Template
 from fusile._fusion.flat import Entry, parse
-from fusile._fusion.nest import Kind
+from fusile._fusion.nest import TermKind
 from fusile._fusion.operations import OperandWindow, Procedure, Sibling, Special, check_of
 from fusile._fusion.partition import Results, partition
 from fusile._fusion.schedules import Schedule, schedule
@@ -103,8 +103,8 @@ def _make_plan(key: Sequence[Any], writing: Writing | None) -> Plan:
     root = entries[0]
     effect = root if writing and root.op is not Special.WRITE else None
     _, aligned, apart = writing or Writing()
-    context = GraphFacts(set(), {}, effect, set(aligned), set(apart))
-    units, results = partition(entries, wanted, context, engine.limits)
+    facts = GraphFacts(set(), {}, effect, set(aligned), set(apart))
+    units, results = partition(entries, wanted, facts, engine.limits)
     if writing:
         results.discard(root)
 
@@ -172,9 +172,9 @@ def _separate_faults(program: Program, spec: Spec, buffers: list[int]) -> None:
     sources: list[int] = []
     for kind, _, detail, args in spec.terms:
         found = reduce(or_, [sources[arg] for arg in args], 0)
-        if kind in (Kind.LOAD, Kind.TABLE):
+        if kind in (TermKind.LOAD, TermKind.TABLE):
             found |= bits.get(spec.patterns[detail].buffer, 0)
-        elif kind is Kind.MAP and check_of(detail):
+        elif kind is TermKind.MAP and check_of(detail):
             found |= own_fault
         sources.append(found)
     everything = reduce(or_, [sources[output.term] for output in spec.outputs])

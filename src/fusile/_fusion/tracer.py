@@ -18,7 +18,7 @@ from fusile import _dtypes as dt
 from fusile._dtypes import DType
 from fusile._fusion.flat import Entry
 from fusile._fusion.layout import Misfit, Shape, broadcast_strides, c_strides, compose
-from fusile._fusion.nest import Access, Kind, Nest, Output, Term
+from fusile._fusion.nest import Access, Nest, Output, Term, TermKind
 from fusile._fusion.operations import FOLD_LIMIT, Reduction, Special, cast
 
 #: Below this, every position and every loop bound fits an int32, with room for a group to overshoot.
@@ -60,7 +60,7 @@ class Traced(NamedTuple):
     inlined: list[Entry]
 
 
-def trace(members: Sequence[Entry], columnar: Set[Entry], context: GraphFacts) -> Traced:
+def trace(members: Sequence[Entry], columnar: Set[Entry], facts: GraphFacts) -> Traced:
     """Raises `Cut` if the members cannot share a kernel as things stand.
 
     The `columnar` ones have an element for each column of the others' rows.
@@ -68,7 +68,7 @@ def trace(members: Sequence[Entry], columnar: Set[Entry], context: GraphFacts) -
     dims = _domain([member for member in members if member not in columnar])
     while True:
         try:
-            return _Tracer(members, columnar, context, dims).run()
+            return _Tracer(members, columnar, facts, dims).run()
         except Misfit as misfit:
             extent, reduced = dims[misfit.dim]
             dims[misfit.dim : misfit.dim + 1] = [(extent // misfit.inner, reduced), (misfit.inner, reduced)]
@@ -105,12 +105,12 @@ class _Tracer:
         self,
         members: Sequence[Entry],
         columnar: Set[Entry],
-        context: GraphFacts,
+        facts: GraphFacts,
         dims: Sequence[tuple[int, bool]],
     ) -> None:
         self.members = members
         self.columnar = columnar
-        self.context = context
+        self.facts = facts
         self.extents = [extent for extent, _ in dims]
         self.rank = len(dims)
         self.kept = [dim for dim, (_, reduced) in enumerate(dims) if not reduced]
@@ -181,7 +181,7 @@ class _Tracer:
                     source = arg.source
                     if source.op is Special.CONSTANT:
                         continue
-                    if source.op is Special.STORED or (source in self.context.stored and source not in own):
+                    if source.op is Special.STORED or (source in self.facts.stored and source not in own):
                         self.reads.add(source)
                         continue
                     if source not in wanted:
@@ -189,7 +189,7 @@ class _Tracer:
                     wanted.setdefault(source, {})[walk] = None
 
     def _better_stored(self, entry: Entry, walks: Sequence[AxisWalk]) -> bool:
-        size, cost = math.prod(entry.shape), self.context.costs[entry]
+        size, cost = math.prod(entry.shape), self.facts.costs[entry]
         work = 0
         for walk in walks:
             moving = [dim for dim, step in enumerate(walk.steps) if step]
@@ -263,37 +263,41 @@ class _Tracer:
         if entry.op is Special.IOTA:
             return self._cast(self._index(walk), entry.dtype)
         if request.position is None:
-            return self._add(Kind.MAP, entry.dtype, entry.op, args)
+            return self._add(TermKind.MAP, entry.dtype, entry.op, args)
 
         reducer, dtype = entry.op.reducer, entry.op.accumulator
         state = (self._cast(args[0], dtype), *([self._index(request.position)] if reducer.indexed else []))
         if request.folds is None:
-            whole = self._add(Kind.CROSS if entry in self.columnar else Kind.REDUCE, dtype, reducer, state)
+            whole = self._add(
+                TermKind.CROSS if entry in self.columnar else TermKind.REDUCE, dtype, reducer, state
+            )
         else:
-            whole = self._add(Kind.FOLD, dtype, (reducer, request.folds), state)
-        result = self._add(Kind.PART, self.index_type if reducer.indexed else dtype, len(state) - 1, (whole,))
+            whole = self._add(TermKind.FOLD, dtype, (reducer, request.folds), state)
+        result = self._add(
+            TermKind.PART, self.index_type if reducer.indexed else dtype, len(state) - 1, (whole,)
+        )
         return self._cast(result, entry.dtype)
 
     def _leaf(self, arg: Entry, walk: AxisWalk) -> int:
         if arg.op is Special.CONSTANT:
             assert arg.value is not None
             return self._add(
-                Kind.CONSTANT, arg.dtype, self.constants.setdefault(arg.value, len(self.constants))
+                TermKind.CONSTANT, arg.dtype, self.constants.setdefault(arg.value, len(self.constants))
             )
         if self._races_with_the_write(arg, walk):
             raise Cut(next(entry for entry in self.requests if entry.op is Special.WRITE).args[1].source)
         return self._add(
-            Kind.TABLE if arg.op is Special.TABLE else Kind.LOAD, arg.dtype, self._access(arg, walk)
+            TermKind.TABLE if arg.op is Special.TABLE else TermKind.LOAD, arg.dtype, self._access(arg, walk)
         )
 
     def _races_with_the_write(self, arg: Entry, walk: AxisWalk) -> bool:
         """One item may read what another writes, unless each reads just the element that it writes."""
-        if not self.written or arg.source is not self.written[0].source or arg.number in self.context.apart:
+        if not self.written or arg.source is not self.written[0].source or arg.number in self.facts.apart:
             return False
-        return arg.op is Special.TABLE or arg.number not in self.context.aligned or walk != self.written[1]
+        return arg.op is Special.TABLE or arg.number not in self.facts.aligned or walk != self.written[1]
 
     def _destination(self, member: Entry, walk: AxisWalk) -> int | None:
-        if member is self.context.effect:
+        if member is self.facts.effect:
             return None
         return (
             self._access(*self.written)
@@ -307,12 +311,14 @@ class _Tracer:
 
     def _index(self, walk: AxisWalk) -> int:
         access = Access(None, self.index_type, walk.steps, walk.start)
-        return self._add(Kind.INDEX, self.index_type, self.accesses.setdefault(access, len(self.accesses)))
+        return self._add(
+            TermKind.INDEX, self.index_type, self.accesses.setdefault(access, len(self.accesses))
+        )
 
     def _cast(self, term: int, dtype: DType) -> int:
-        return self._add(Kind.MAP, dtype, cast(dtype), (term,))
+        return self._add(TermKind.MAP, dtype, cast(dtype), (term,))
 
-    def _add(self, kind: Kind, dtype: DType, detail: object, args: tuple[int, ...] = ()) -> int:
+    def _add(self, kind: TermKind, dtype: DType, detail: object, args: tuple[int, ...] = ()) -> int:
         return self.terms.setdefault(Term(kind, dtype, detail, args), len(self.terms))
 
     def _size(self, dims: Sequence[int] | Set[int]) -> int:

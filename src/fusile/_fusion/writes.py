@@ -13,7 +13,7 @@ from fusile._fusion import boundary, plan
 from fusile._fusion.evaluation import evaluate, evaluate_unasked
 from fusile._fusion.graph import Constant, Node, Operand, Value, View, base_of, lock, stored
 from fusile._fusion.layout import Shape, span
-from fusile._fusion.operations import Elementwise, Failure, Procedure, Sibling, Special, cast
+from fusile._fusion.operations import ElementOp, Failure, Procedure, Sibling, Special, cast
 from fusile._native import ALIGNMENT_BITS, Flat, any_overlap, flatten, written_nodes
 from fusile._runtime import Memory, faults, recorder
 
@@ -70,7 +70,7 @@ def write(target: View, value: Value | Constant) -> None:
                     evaluate([stale])
 
 
-def apply_effect(target: Node, operation: Elementwise, args: tuple[Operand, ...], shape: Shape) -> None:
+def apply_effect(target: Node, operation: ElementOp, args: tuple[Operand, ...], shape: Shape) -> None:
     """Runs `operation` once at each position of `shape`. It may change `target`, through a `Table` of it.
 
     No other operand may be the target or a view of it. Expressions that read it, such as a copy, run first.

@@ -55,7 +55,7 @@ class Passed:
             )
 
 
-class Call(Binding):
+class CallSignature(Binding):
     """One call of a function, as it is being compiled."""
 
     def __init__(
@@ -108,7 +108,7 @@ class Call(Binding):
 
 class Path(Reference):
     def __init__(
-        self, call: Call, target: Any, path: str, expression: str, parent: Path | None = None
+        self, call: CallSignature, target: Any, path: str, expression: str, parent: Path | None = None
     ) -> None:
         self.call = call
         self.target = target

@@ -25,7 +25,7 @@ from fusile._dtypes import DType
 from fusile._fusion.evaluation import evaluate, locate, pending, pending_check
 from fusile._fusion.graph import Constant, Operand, Table, base_of
 from fusile._fusion.layout import Shape
-from fusile._kernels.arguments import Call, Passed
+from fusile._kernels.arguments import CallSignature, Passed
 from fusile._kernels.binding import Fetch
 from fusile._kernels.function import DeviceFunction
 from fusile._runtime import Engine
@@ -170,7 +170,7 @@ class Elementwise(DeviceFunction[_Variant]):
         return _nested(variant.structure, results)
 
     def _compile(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Variant:
-        call = Call(self._function, args, keywords, broadcasts=True)
+        call = CallSignature(self._function, args, keywords, broadcasts=True)
         # A result such as `1.0 if x > 0 else 0.0` is weak, and takes the precision of the arrays.
         given = [x.dtype for x in (*args, *keywords.values()) if type(x) is Array]
         floats = [dt.real_part(dtype) for dtype in given if dt.kind(dtype) in "fc"] or [dt.float64]

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias, overload
 from fusile import _dtypes as dt
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder, parameter_type
-from fusile._compiler.frontend.context import WorkItemAxes
 from fusile._compiler.frontend.translation import narrow_floats, translate
+from fusile._compiler.frontend.translator import WorkItemAxes
 from fusile._compiler.frontend.values import Computed, Span, Value
 from fusile._compiler.scalar import Scalar
 from fusile._compiler.typed_function import Cell, Storage, Term, TypedFunction
@@ -27,7 +27,7 @@ from fusile._fusion import boundary, writes
 from fusile._fusion.evaluation import check_dtype, evaluate
 from fusile._fusion.graph import Node, lock
 from fusile._integers import round_up
-from fusile._kernels.arguments import Call
+from fusile._kernels.arguments import CallSignature
 from fusile._kernels.binding import NARROW
 from fusile._kernels.function import DeviceFunction
 from fusile._kernels.geometry import CPU_GROUP, Form, WorkItems, geometry_of, work_items
@@ -39,7 +39,7 @@ _POSITIONS = ("global_id", "local_id", "group_id", "group_size")
 
 
 class _Variant:
-    def __init__(self, name: str, call: Call, items: WorkItems, bounds_check: bool) -> None:
+    def __init__(self, name: str, call: CallSignature, items: WorkItems, bounds_check: bool) -> None:
         self.name = name
         self.form = form = items.form
         self.index = dt.int32 if form.narrow else dt.int64
@@ -69,7 +69,7 @@ class _Variant:
         self.fetch = call.finish(done.assumptions, arrays, [word for word, _ in words])
         self.programs: dict[tuple[Engine, bool, bool], Program] = {}
 
-    def _grid(self, call: Call, items: WorkItems) -> WorkItemAxes:
+    def _grid(self, call: CallSignature, items: WorkItems) -> WorkItemAxes:
         rank, group, narrow = items.form
         values: dict[str, list[Value]] = {kind: [int(kind == "group_size")] * 3 for kind in _POSITIONS}
         for axis in range(rank):
@@ -124,7 +124,7 @@ class _Variant:
             check_dtype(engine, register.dtype)
 
 
-def _words(call: Call, number: str, dtype: DType) -> list[str]:
+def _words(call: CallSignature, number: str, dtype: DType) -> list[str]:
     """Expressions for what a number travels as."""
     if dtype is dt.float32:  # packing rounds it, but refuses to overflow
         rounded = f"{call.constant(dt.convert)}({number}, {call.constant(dtype)})"
@@ -220,7 +220,7 @@ class Kernel(DeviceFunction[_Variant]):
             raise self._at_caller(error).with_traceback(None) from None
 
     def _compile(self, args: tuple[Any, ...], keywords: dict[str, Any], items: WorkItems) -> _Variant:
-        call = Call(self._function, args, keywords, broadcasts=False)
+        call = CallSignature(self._function, args, keywords, broadcasts=False)
         return _Variant(self.__name__.strip("<>"), call, items, self._bounds_check)
 
     def _at_caller(self, error: LaunchError) -> LaunchError:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 MAX_ENTRIES = 16384
 MAX_HOST_BYTES = 2 << 30
-#: The helper pauses this often. Locks are not fair, so an event loop could wait for the whole backlog.
+#: The helper pauses this often. Locks are not fair, so it would otherwise keep an event loop from the lock.
 TURN_SECONDS = 0.001
 
 
@@ -60,13 +60,13 @@ class Backlog:
         self._helper_called = False
         self._head_taken = False
         self.entries: deque[_Deferred] = deque()
-        self.host_bytes = 0  #: of snapshots that wait here
+        self.host_bytes = 0  #: the size of the host arrays that wait here to be uploaded
 
     def admits(self, lane: Lane, gate: Gate | None) -> bool:
         """Whether the operation with the lane's latest ticket can go straight to the driver."""
         if not self.entries:
             return self._is_ready(lane, lane.issued, gate)
-        # A busy caller hardly lets the helper have the GIL, so it removes more entries than it adds.
+        # A busy caller keeps the GIL from the helper thread, so the caller runs a few entries itself.
         for _ in range(3):
             if not (self.entries and self._run_head_if_ready()):
                 break

@@ -26,7 +26,7 @@ from fusile._runtime.interrupts import Lock, scoped
 from fusile._runtime.lanes import Lane
 from fusile._runtime.memory import Allocator, Staging
 from fusile._runtime.profiling import Label
-from fusile._runtime.programs import Build, LaunchAction, Program
+from fusile._runtime.programs import LaunchAction, Program, SharedBuild
 from fusile._runtime.protocol import Action, Backend, Bytes, Extents, Queue, Routine
 from fusile._runtime.streams import Stream, current_stream
 from fusile._runtime.waiting import submitting
@@ -67,9 +67,9 @@ class Engine(_native.Core):
         from fusile._runtime.cache import KernelCache  # hashlib and pathlib are a tenth of the import time
 
         self.cache = KernelCache.from_environment()
-        self.builds: dict[str, Build] = {}
+        self.builds: dict[str, SharedBuild] = {}
         self.spare_fault_buffers: list[FaultBuffer] = []
-        #: Stands for all shared memory in the ordering of streams.
+        #: Foreign arrays may overlap, so every use of one is also ordered as a use of this.
         self.all_shared = self.wrap(None, 0, 0, 0)
         self._first_uses: dict[Hashable, Gate] = {}
 
@@ -85,7 +85,7 @@ class Engine(_native.Core):
 
     def adopt(self, pointer: int, nbytes: int, owner: object) -> Memory:
         """Foreign memory. Its owner is let go at the first wait or import after its last use."""
-        self._keep_pace(current_stream(), nbytes)
+        self._throttle_input(current_stream(), nbytes)
         self.catch_up()
         self.allocator.trim()
         return self.wrap(self.backend.adopt(pointer, nbytes), pointer, nbytes, 0, owner)
@@ -94,7 +94,7 @@ class Engine(_native.Core):
         """A snapshot in C order, taken before this returns."""
         stream = current_stream()
         memory = transfers.upload(self, host, stream)
-        self._keep_pace(stream, memory.nbytes)
+        self._throttle_input(stream, memory.nbytes)
         notes = recorder.local.recorder
         return notes.allocate(self, memory.nbytes, memory) if notes else memory
 
@@ -106,11 +106,11 @@ class Engine(_native.Core):
         if notes := recorder.local.recorder:
             return notes.fetch(self, memory)
         copy = transfers.fetch(self, memory)
-        self._keep_pace(current_stream(), copy.nbytes)
+        self._throttle_input(current_stream(), copy.nbytes)
         return copy
 
-    def _keep_pace(self, stream: Stream, nbytes: int) -> None:
-        if behind := stream._pace.take_in(stream._lanes[self], nbytes):
+    def _throttle_input(self, stream: Stream, nbytes: int) -> None:
+        if behind := stream._throttle.take_in(stream._lanes[self], nbytes):
             submitting.outside(behind.block)
 
     # Kernels and libraries
@@ -183,7 +183,7 @@ class Engine(_native.Core):
         checker = catch_errors if self.backend.calls_later and not enqueues else None
         self.submit(current_stream(), label, run, [*reads], [*writes], gate=gate, checker=checker)
 
-    # The door
+    # Submitting
 
     def submit(
         self,

@@ -39,7 +39,7 @@ def _spoils(error: Exception) -> bool:
 
 
 class Fault:
-    """An exception in waiting. If it is dropped unseen, it goes to `sys.unraisablehook`."""
+    """An exception that has yet to be raised. If it is dropped unseen, it goes to `sys.unraisablehook`."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error.with_traceback(None)
@@ -95,7 +95,7 @@ class Mark:
 
 
 def _join(marks: Iterable[Mark | None]) -> Mark | None:
-    """The mark of something computed from things that bear these."""
+    """The mark of a result whose inputs have these marks."""
     with _lock:
         parents: dict[Mark, None] = {}
         for mark in marks:
@@ -129,15 +129,15 @@ def pass_marks(reads: list[Memory], writes: list[Memory], own: list[Mark | None]
 def narrower_marks(
     memories: Sequence[Memory], overwritten: int, sources: dict[int, int], sent: Mark | None, ran: Mark | None
 ) -> list[tuple[Memory, Mark | None]]:
-    """The outputs that are spared some of a launch's marks, with their own. See `Program.limit_sources`."""
-    bearers: dict[Mark, int] = {}
+    """The outputs that depend on only some marked inputs, each with its mark. See `Program.limit_sources`."""
+    users_of: dict[Mark, int] = {}
     for index, mark in enumerate([*[memory.mark for memory in memories], ran]):
         if mark is not None and (mark.open or mark.fault) and not overwritten >> index & 1:
-            bearers[mark] = bearers.get(mark, 0) | 1 << index
+            users_of[mark] = users_of.get(mark, 0) | 1 << index
     narrower = []
-    for index, own in sources.items() if bearers else ():
-        marks = [mark for mark, bits in bearers.items() if bits & own]
-        if len(marks) < len(bearers):
+    for index, own in sources.items() if users_of else ():
+        marks = [mark for mark, bits in users_of.items() if bits & own]
+        if len(marks) < len(users_of):
             narrower.append((memories[index], _join([*marks, sent])))
     return narrower
 
@@ -185,7 +185,7 @@ class Check(Mark):
                 self.withdraw()
 
     def _is_surplus(self) -> bool:
-        """A loop that fails at every step and never waits is spoken for by its first faults."""
+        """A loop that fails at every step and never waits keeps only its first faults, to bound memory."""
         pending = self._checks() or ()
         first = islice(pending, MOST_KEPT_FAULTS)
         return len(pending) > MOST_KEPT_FAULTS and all(check.failure and check is not self for check in first)

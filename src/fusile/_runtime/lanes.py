@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from fusile._runtime.engine import Engine
 
 FENCE_INTERVAL = 64
-#: A stream takes in at most two stretches of this many bytes that its device has yet to work on.
+#: A stream's uploads may run ahead of its device by at most twice this many bytes.
 STRETCH_BYTES = 64 << 20
 
 
 class Fence(Waitable):
-    """It also counts as ended once the device is lost: look at `engine.failure` after waiting."""
+    """A point in a lane. It also ends when the device is lost, so look at `engine.failure` after waiting."""
 
     __slots__ = ("event", "fault_buffer", "kept", "lane", "sent", "ticket")
 
@@ -36,7 +36,7 @@ class Fence(Waitable):
         self.fault_buffer = fault_buffer
         self.kept = kept
         self.event: Any = None
-        self.sent: Signal | None = None  #: only if it went into the backlog
+        self.sent: Signal | None = None  #: set when the driver gets it, if it went into the backlog
 
     def record(self, queue: Queue) -> None:
         try:
@@ -115,7 +115,7 @@ class Lane(_native.Lane):
 
     def _place_fence(self) -> None:
         self.limit = 0  # making the event lets other threads run, and the warm path must stay out meanwhile
-        if len(self.fences) > 1:  # somebody has to look now and then, even if nobody ever waits
+        if len(self.fences) > 1:  # a program that never waits must still have its finished work retired
             self.catch_up()
         fence = Fence(self, self.fault_buffer, self.kept)
         if self.engine.backlog.entries:
@@ -153,7 +153,7 @@ class Lane(_native.Lane):
     def current_fault_buffer(self) -> FaultBuffer:
         engine = self.engine
         if self.fault_buffer is None:
-            # Each fence takes the buffer with it, so it never fills.
+            # There is a fence every FENCE_INTERVAL operations, and then a new buffer, so none can overflow.
             fault_buffer = (
                 engine.spare_fault_buffers.pop()
                 if engine.spare_fault_buffers
@@ -165,7 +165,7 @@ class Lane(_native.Lane):
         return self.fault_buffer
 
 
-class Pace:
+class InputThrottle:
     """Keeps a stream that is fed faster than its device works from piling up inputs."""
 
     __slots__ = ("_fence", "_nbytes")
@@ -189,7 +189,7 @@ def borrow_lane(engine: Engine) -> Lane:
         engine.raise_if_lost()
         spare = [lane for lane in engine.lanes if not lane.borrowers]
         chosen = next((lane for lane in spare if lane.finished == lane.issued), None)
-        # The last borrower may have left without waiting.
+        # A lane whose last stream never waited may be idle without knowing it, so ask the driver.
         chosen = chosen or next((lane for lane in spare if lane.fence().poll(0)), None)
         if chosen is None and len(engine.lanes) < _native.MAX_LANES:
             chosen = Lane(engine)

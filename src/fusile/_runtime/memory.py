@@ -40,7 +40,7 @@ class Allocator:
         limits = engine.limits
         #: Hosts and OpenCL drivers promise memory that they do not have, so the pool keeps count itself.
         self.capacity = limits.memory_bytes
-        # A wait leaves at most this much cached. A host's memory has more claimants than a GPU's.
+        # A wait leaves at most this much cached: less on a host, where other programs need memory too.
         engine.threshold = limits.memory_bytes // (2 if limits.gpu else 8)
 
     def allocate(self, nbytes: int, lane: Lane | None) -> Memory:
@@ -57,8 +57,9 @@ class Allocator:
         if memory := engine.reuse(nbytes, lane):
             return memory
         self.trim()
-        # What is left is in use by queued work: the caller is far ahead of the device.
-        if engine.cached > 3 * engine.threshold:  # and has not let go of the lock, as in a long replay
+        # Cached memory that `trim` could not free is used by queued work, so wait for the device. Normally
+        # that is put off until the submitting lock is free, but a long replay holds the lock throughout.
+        if engine.cached > 3 * engine.threshold:
             self._let_device_catch_up()
         elif engine.cached > 2 * engine.threshold:
             submitting.outside(self._let_device_catch_up)
@@ -66,7 +67,7 @@ class Allocator:
         if memory := self._grow(nbytes, size):
             return memory
 
-        # In order of cost. The last tries drop the rounding too. These waits cannot be put off.
+        # Out of memory: try each remedy, the cheapest first, and then also the size without rounding up.
         for remedy in (engine.catch_up, engine.drain, gc.collect):
             remedy()
             self.release(0)
@@ -111,16 +112,16 @@ class Allocator:
 class PinnedLoan:
     """A loan of pinned memory, which ends with the last reference."""
 
-    __slots__ = ("_piece", "_shelf", "array")
+    __slots__ = ("_piece", "_spares", "array")
 
-    def __init__(self, shelf: list[Bytes], piece: Bytes, nbytes: int) -> None:
-        self._shelf = shelf
+    def __init__(self, spares: list[Bytes], piece: Bytes, nbytes: int) -> None:
+        self._spares = spares
         self._piece = piece
         self.array = piece[:nbytes]
 
     @uninterrupted
     def __del__(self) -> None:
-        self._shelf.append(self._piece)
+        self._spares.append(self._piece)
 
 
 def _staged_size(nbytes: int) -> int:
@@ -135,18 +136,18 @@ class Staging:
         self.clear()
 
     def clear(self) -> None:
-        self._shelves: defaultdict[int, list[Bytes]] = defaultdict(list)
+        self._spares_by_size: defaultdict[int, list[Bytes]] = defaultdict(list)
         self.pinned_bytes = 0
 
     def has_spare(self, nbytes: int) -> bool:
-        return bool(self._shelves.get(_staged_size(nbytes)))
+        return bool(self._spares_by_size.get(_staged_size(nbytes)))
 
     @uninterrupted
     def take(self, nbytes: int, *, grow: bool) -> PinnedLoan | None:
         size = _staged_size(nbytes)
-        shelf = self._shelves[size]
+        spares = self._spares_by_size[size]
         try:
-            return PinnedLoan(shelf, shelf.pop(), nbytes)
+            return PinnedLoan(spares, spares.pop(), nbytes)
         except IndexError:
             pass
         slab_bytes = max(size, SLAB_BYTES)
@@ -157,5 +158,5 @@ class Staging:
         except MemoryError:
             return None
         self.pinned_bytes += slab_bytes
-        shelf += rest
-        return PinnedLoan(shelf, first, nbytes)
+        spares += rest
+        return PinnedLoan(spares, first, nbytes)

@@ -37,7 +37,7 @@ class Label(NamedTuple):
 
 
 class Operation:
-    """A transfer, or the part of a launch that is like one."""
+    """A transfer, and the base of `Launch`."""
 
     def __init__(self, label: Label, stream: Stream, lane: Lane) -> None:
         self.name = label.name

@@ -28,8 +28,8 @@ BRIEF_BYTES = 128 << 10
 compilers = Workers("compile", min(8, os.cpu_count() or 1))
 
 
-class Build:
-    """One source text, on one device."""
+class SharedBuild:
+    """The compiled code of one source text on one device, for all the programs that have that source."""
 
     def __init__(self, engine: Engine, kernel: Kernel, source: str, key: str) -> None:
         self._engine = engine
@@ -56,7 +56,7 @@ class Build:
             except Exception:
                 if self.compile_seconds is not None:
                     raise
-                self._loaded = toolchain.load(self._compile(), self._kernel)
+                self._loaded = toolchain.load(self._compile(), self._kernel)  # the cached binary was bad
             self._binary = b""
         return self._loaded
 
@@ -69,14 +69,14 @@ class Build:
 
 
 class Program(_native.Code):
-    """A kernel on a device. It is the gate of its own launches."""
+    """A kernel on a device. It is a `Gate`: its launches wait in the backlog until it is loaded."""
 
     def __init__(self, engine: Engine, kernel: Kernel) -> None:
         self.engine = engine
         self.kernel = kernel
         self.is_open = False
         self.address = 0
-        self.build: Build | None = None
+        self.build: SharedBuild | None = None
         self.is_first = False  #: no earlier program had the same source
         supplied = kernel.buffers[:-1] if kernel.faults else kernel.buffers
         self.writes = [buffer.written for buffer in supplied]
@@ -106,13 +106,13 @@ class Program(_native.Code):
             self.entry = self.address
         self.is_open = True
 
-    def _make(self) -> Build:
+    def _make(self) -> SharedBuild:
         engine, kernel = self.engine, self.kernel
         self.brief_bytes = 0 if kernel.open_ended() else BRIEF_BYTES
         toolchain = engine.backend.toolchain()
         source = toolchain.translate(kernel)
         key = engine.cache.key(toolchain.identity(), source)
-        fresh = Build(engine, kernel, source, key)
+        fresh = SharedBuild(engine, kernel, source, key)
         build = self.build = engine.builds.setdefault(key, fresh)
         self.is_first = build is fresh
         if self.is_first:
@@ -123,7 +123,7 @@ class Program(_native.Code):
 
 @dataclass(slots=True)
 class LaunchAction:
-    """Not a closure: those are many objects each, so a backlog of them brings on full collections."""
+    """Queues one launch. A closure would be several objects, and a backlog of them slows the collector."""
 
     program: Program
     grid: Extents

@@ -46,12 +46,12 @@ class Recorder(Protocol):
     ) -> None: ...
 
 
-class _Local(threading.local):
+class _JitState(threading.local):
     recorder: Recorder | None = None
     runs_plain = False  #: a jitted function is running with no recording
 
 
-local = _Local()
+local = _JitState()
 
 
 @scoped

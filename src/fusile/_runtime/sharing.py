@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 #: CUDA's two default streams, as the driver and the exchange protocols name them.
 DEFAULT_STREAM, PER_THREAD_STREAM = 1, 2
 
-#: Waiting for every stream leaves the device idle. So ended loans are gathered for a while, up to this much.
+#: Waiting for every stream leaves the device idle, so one wait serves the loans that end within these bounds.
 GATHERING_SECONDS, GATHERED_BYTES = 0.1, 256 << 20
 
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from fusile._native import Memory, stream_stack
 from fusile._runtime.faults import Check, Mark, PendingChecks, before_raising
 from fusile._runtime.interrupts import scoped, uninterrupted
-from fusile._runtime.lanes import Fence, Lane, Pace, borrow_lane
+from fusile._runtime.lanes import Fence, InputThrottle, Lane, borrow_lane
 from fusile._runtime.waiting import Waitable
 from fusile._runtime.workers import Signal
 
@@ -51,7 +51,7 @@ class Stream:
         self._lanes = _Lanes()
         self._checks = PendingChecks()
         self._number = next(_numbers)
-        self._pace = Pace()
+        self._throttle = InputThrottle()
 
     def record(self) -> Event:
         """An event that is done once the work launched on this stream so far is. It launches nothing."""
@@ -203,7 +203,7 @@ class Event:
         if not (self._marks or self._checks):
             return None
         if any(mark.open for mark in self._marks):
-            # The launches behind a mark have run, but their own lanes may not have noticed.
+            # The launches that a mark waits for have run, but it settles only when their lanes are polled.
             for fence in self._fences:
                 fence.lane.engine.catch_up()
         found = [mark.fault for mark in self._marks] + [check.failure for check in self._checks]
@@ -239,7 +239,7 @@ def _event_for(stream: Stream, memories: Iterable[Memory]) -> Event:
         if memory.mark is not None:
             marks.append(memory.mark)
     for engine, lane in lanes.items():
-        # A lost device is no reason to withhold what another one has computed.
+        # A lost device must not fail a wait for what another device has computed.
         if engine.failure is None or not engines:
             fences[lane.fence()] = None
     for engine in engines:

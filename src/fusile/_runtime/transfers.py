@@ -115,7 +115,7 @@ def start_upload(engine: Engine, host: NDArray[Any]) -> Callable[[], Awaitable[M
         memory = upload(engine, host, stream)
     else:  # pinning takes much longer than a second copy
         job = _copiers.submit(partial(upload, engine, host.copy(), stream))
-    behind = stream._pace.take_in(stream._lanes[engine], host.nbytes)
+    behind = stream._throttle.take_in(stream._lanes[engine], host.nbytes)
 
     async def finish() -> Memory:
         if behind is not None:
@@ -153,14 +153,14 @@ def _start_download(
     if offset < 0 or nbytes < 0 or (nbytes and offset + nbytes > memory.nbytes):
         raise ValueError(f"download: {nbytes} bytes at {offset} are not within {memory.nbytes} bytes")
     engine, handle = memory.engine, memory.handle
-    landing = _DownloadTarget(engine, nbytes)
+    target = _DownloadTarget(engine, nbytes)
 
     def copy(queue: Queue) -> None:
         if nbytes:
-            queue.download(handle, offset, landing.array)
+            queue.download(handle, offset, target.array)
 
     label = profiling.Label("download", nbytes, transfer=True)
-    return landing, engine.submit(stream, label, copy, [memory], [], gate=landing, keep=landing)
+    return target, engine.submit(stream, label, copy, [memory], [], gate=target, keep=target)
 
 
 class Download:
@@ -170,27 +170,27 @@ class Download:
         if recorder.is_inside_jit():
             raise recorder.host_read_error("reading an array on the host")
         stream = current_stream()
-        self._landing, mark = _start_download(stream, memory, offset, nbytes)
+        self._target, mark = _start_download(stream, memory, offset, nbytes)
         checks = list(stream._checks)
         self._event = Event([stream._lanes[memory.engine].fence()], [] if mark is None else [mark], checks)
 
     def result(self) -> Bytes:
         self._event.wait()
-        return self._landing.collect()
+        return self._target.collect()
 
     async def result_later(self) -> Bytes:
         await self._event._wait_later()
-        landing = self._landing
-        if landing.staged is not None and landing.array.nbytes > INLINE_BYTES:
-            return await _copiers.submit(landing.collect).result_later()
-        return landing.collect()
+        target = self._target
+        if target.staged is not None and target.array.nbytes > INLINE_BYTES:
+            return await _copiers.submit(target.collect).result_later()
+        return target.collect()
 
 
 def fetch(engine: Engine, source: Memory) -> Memory:
     """Copies another device's memory by way of the host. The backlog's thread waits for the first half."""
     stream, nbytes = current_stream(), source.nbytes
     memory = engine.allocate(nbytes)
-    landing, mark = _start_download(stream, source, 0, nbytes)
+    target, mark = _start_download(stream, source, 0, nbytes)
     origin, handle = source.engine, memory.handle
     arrival = Event([stream._lanes[origin].fence()], [], [])
 
@@ -200,10 +200,10 @@ def fetch(engine: Engine, source: Memory) -> Memory:
 
     def copy(queue: Queue) -> None:
         if nbytes:
-            queue.upload(handle, landing.array)
+            queue.upload(handle, target.array)
 
     label = profiling.Label("upload", nbytes, transfer=True)
     engine.submit(
-        stream, label, copy, [], [memory], inherits=mark, gate=SimpleGate(wait_for_source), keep=landing
+        stream, label, copy, [], [memory], inherits=mark, gate=SimpleGate(wait_for_source), keep=target
     )
     return memory

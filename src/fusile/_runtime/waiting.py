@@ -25,7 +25,7 @@ from fusile._runtime.interrupts import Lock, interruptibly, uninterrupted
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
 
-#: A blocking wait comes up this often, so that Python can handle Ctrl-C.
+#: A blocking wait returns to Python this often, so that Ctrl-C is handled.
 SLICE_SECONDS = 0.05
 #: A loop polls this long before it sleeps: being woken costs about as much.
 POLL_SECONDS = 30e-6
@@ -36,7 +36,7 @@ BURST = 4
 WATCHDOG_SECONDS = 0.25
 
 #: The layers above hold this while they decide on work and submit it. An event loop may need it at any time,
-#: so a wait that submitting calls for is passed to `outside`.
+#: so code that has to wait passes the wait to `outside`, which runs it once the lock is released.
 submitting = Lock()
 
 
@@ -67,23 +67,23 @@ class Waitable:
         loop = running_loop()
         if loop is None:
             raise RuntimeError("awaiting a device needs a running asyncio event loop")
-        board = _LoopCallbacks.of(loop)
-        board.waiters += 1
+        callbacks = _LoopCallbacks.of(loop)
+        callbacks.waiters += 1
         try:
-            if board.waiters <= BURST:
+            if callbacks.waiters <= BURST:
                 await _next_turn()
-                if self.poll(0 if board.pending else POLL_SECONDS):
+                if self.poll(0 if callbacks.pending else POLL_SECONDS):
                     return
-            await board.sleep_until(self)
+            await callbacks.sleep_until(self)
         finally:
-            board.waiters -= 1
+            callbacks.waiters -= 1
 
     @uninterrupted
     def call_when_done(self, callback: Callable[[], None]) -> None:
         """Calls back later, once: on this thread's running loop, or else on the callback thread."""
         loop = running_loop()
-        board = _ThreadCallbacks.get() if loop is None else _LoopCallbacks.of(loop)
-        board.add(self, callback)
+        callbacks = _ThreadCallbacks.get() if loop is None else _LoopCallbacks.of(loop)
+        callbacks.add(self, callback)
 
 
 @types.coroutine
@@ -93,15 +93,17 @@ def _next_turn() -> Generator[None, None, None]:
 
 def finish_callbacks(deadline: float) -> None:
     """Gives the callback thread until then to deliver what is pending."""
-    board = _ThreadCallbacks.instance
-    while board and (board.pending or board.delivering) and time.monotonic() < deadline:
+    callbacks = _ThreadCallbacks.instance
+    while callbacks and (callbacks.pending or callbacks.delivering) and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
 class _Callbacks:
     """Matches posted tokens to callbacks. Whoever removes an entry calls it, so it is called once."""
 
-    LOGGED: type[BaseException] = Exception  # a loop has its own ways with the others
+    LOGGED: type[BaseException] = (
+        Exception  # the others, such as KeyboardInterrupt, are left to the event loop
+    )
 
     def __init__(self) -> None:
         self.mailbox = Mailbox()
@@ -152,18 +154,18 @@ class _LoopCallbacks(_Callbacks):
     @classmethod
     @uninterrupted
     def of(cls, loop: AbstractEventLoop) -> _LoopCallbacks:
-        board = cls.instances.get(id(loop))
-        if board is None:
-            board = cls.instances[id(loop)] = cls(loop)
-        return board
+        callbacks = cls.instances.get(id(loop))
+        if callbacks is None:
+            callbacks = cls.instances[id(loop)] = cls(loop)
+        return callbacks
 
     def __init__(self, loop: AbstractEventLoop) -> None:
         super().__init__()
         self._loop = loop
         self._watching = False
-        self._line: deque[Future[None]] = deque()  # the waiters whose wait is over
+        self._to_wake: deque[Future[None]] = deque()  # the waiters whose wait is over
         self.waiters = 0
-        # A handle keeps the context that it was made in, and the first waiter's should not live on.
+        # An empty context, or the loop would keep the first waiter's context variables alive for good.
         contextvars.Context().run(loop.add_reader, self.mailbox.fileno(), self.read_mail)
 
     @uninterrupted
@@ -177,32 +179,32 @@ class _LoopCallbacks(_Callbacks):
         # Each waiter has a future of its own, so cancelling one disturbs no other.
         future = self._loop.create_future()
         if waitable.poll(0):
-            self._join_line(future)
+            self._queue_wakeup(future)
             return await future
-        token = self.add(waitable, partial(self._join_line, future))
+        token = self.add(waitable, partial(self._queue_wakeup, future))
         try:
             await future
         finally:
             self.pending.pop(token, None)
 
     @uninterrupted
-    def _join_line(self, future: Future[None]) -> None:
-        self._line.append(future)
-        if len(self._line) > 1:
+    def _queue_wakeup(self, future: Future[None]) -> None:
+        self._to_wake.append(future)
+        if len(self._to_wake) > 1:
             return
         if self.waiters <= BURST:
-            self._let_some_go()
+            self._wake_some()
         else:
-            self._loop.call_soon(self._let_some_go)
+            self._loop.call_soon(self._wake_some)
 
     @uninterrupted
-    def _let_some_go(self) -> None:
-        for _ in range(min(BURST, len(self._line))):
-            future = self._line.popleft()
+    def _wake_some(self) -> None:
+        for _ in range(min(BURST, len(self._to_wake))):
+            future = self._to_wake.popleft()
             if not future.done():
                 future.set_result(None)
-        if self._line:
-            self._loop.call_soon(self._let_some_go)
+        if self._to_wake:
+            self._loop.call_soon(self._wake_some)
 
     @uninterrupted
     def _watch(self) -> None:

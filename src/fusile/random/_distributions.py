@@ -22,8 +22,8 @@ from fusile._integers import power_above
 from fusile._numpy import assignment, creation
 from fusile.random._draws import (
     Draws,
+    GeneratorState,
     Size,
-    State,
     draws,
     floating,
     not_negative,
@@ -44,7 +44,7 @@ exp, log = partial(apply, ops.portable_exp), partial(apply, ops.portable_log)
 class Distributions:
     """The methods of a generator that draw numbers. Parameters may be arrays, and broadcast to `size`."""
 
-    _state: State
+    _state: GeneratorState
 
     def _draws(self, name: str, size: Size, *parameters: Any) -> Draws:
         return draws(name, self._state, size, *parameters)

@@ -34,7 +34,7 @@ _lock = threading.Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-class State:
+class GeneratorState:
     def __init__(self, seed: Any) -> None:
         self.restart(seed)
 
@@ -55,7 +55,7 @@ class State:
         recording = boundary.current()
         if recording is None or recording is self.born:
             return self.restart(seed)
-        seeds = None if seed is None else State(seed).seeds
+        seeds = None if seed is None else GeneratorState(seed).seeds
         if seeds is not None:
             self.seeds = seeds  # for a `spawn` that follows in the function, which does not wait for the run
         numbers = {} if seeds is None else seed_numbers(seeds)
@@ -74,10 +74,10 @@ class State:
             self.draws += 1
             return self.key, self.draws - 1
 
-    def spawn(self, count: int) -> list[State]:
+    def spawn(self, count: int) -> list[GeneratorState]:
         with _lock:
             seeds = self.seeds.spawn(count)
-        children = [State(each) for each in seeds]
+        children = [GeneratorState(each) for each in seeds]
         for child in children:
             child.born = self.born
         return children
@@ -95,7 +95,7 @@ class State:
             self.seeds, self.key, self.draws = found
 
     @classmethod
-    def at(cls, numbers: dict[str, Any]) -> State:
+    def at(cls, numbers: dict[str, Any]) -> GeneratorState:
         state = cls(0)
         state.go_to(numbers)
         return state
@@ -121,7 +121,7 @@ class Draws(NamedTuple):
     """The arrays that one call of a generator's method draws, all of one shape."""
 
     name: str
-    state: State
+    state: GeneratorState
     engine: Engine
     shape: Shape
 
@@ -143,7 +143,7 @@ class Draws(NamedTuple):
         return random_bits.draw(Sample(sampler, dtype), words, like, *given)
 
 
-def draws(name: str, state: State, size: Size, *parameters: Any) -> Draws:
+def draws(name: str, state: GeneratorState, size: Size, *parameters: Any) -> Draws:
     """They have the shape `size` or else the parameters', and the parameters' device if those have one."""
     shapes = [getattr(x, "shape", ()) for x in parameters]
     shape = arguments.broadcast(name, *shapes)

@@ -17,7 +17,7 @@ from fusile._core.array import Array
 from fusile._numpy import assignment, creation, scans, sorting
 from fusile._primitives import gather_scatter
 from fusile.random._distributions import Distributions
-from fusile.random._draws import Draws, Size, State, unless, within
+from fusile.random._draws import Draws, GeneratorState, Size, unless, within
 
 #: A sample without replacement sorts the whole population, unless that is this many times larger.
 _SPARSE = 64
@@ -30,7 +30,7 @@ class Generator(Distributions):
     """
 
     def __init__(self, seed: Any = None) -> None:
-        self._state = State(seed)
+        self._state = GeneratorState(seed)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(Philox4x32-10)"
@@ -42,7 +42,7 @@ class Generator(Distributions):
         state = attributes["_state"]
         if not isinstance(state, dict):  # version 0.1.0 pickled an object
             state = vars(state) | {"seeds": state.seeds.state}
-        vars(self).update(attributes, _state=State.at(state))
+        vars(self).update(attributes, _state=GeneratorState.at(state))
 
     def get_state(self) -> Self:
         """A copy that goes on from here. `set_state` takes it, and `fs.nn.save` and pickle store it."""

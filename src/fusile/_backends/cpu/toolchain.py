@@ -18,7 +18,7 @@ from fusile._compiler import ir, llvm
 
 
 @dataclass(frozen=True, slots=True)
-class Loaded:
+class _Loaded:
     """Machine code in memory. It is unloaded when this object goes."""
 
     address: int  #: of the entry that `fusile._compiler.llvm.module` describes
@@ -75,11 +75,11 @@ def assembly(source: str) -> str:
         return _HOST.machine.emit_assembly(module)
 
 
-def load(binary: bytes, kernel: ir.Kernel) -> Loaded:
+def load(binary: bytes, kernel: ir.Kernel) -> _Loaded:
     builder = binding.JITLibraryBuilder().add_object_img(binary).add_current_process()
     name = f"{kernel.name!a} {next(_library_numbers)}"
     library = builder.export_symbol(llvm.ENTRY).link(_LINKER, name)
-    return Loaded(library[llvm.ENTRY], library)
+    return _Loaded(library[llvm.ENTRY], library)
 
 
 @contextmanager

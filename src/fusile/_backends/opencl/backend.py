@@ -151,7 +151,7 @@ class OpenClQueue(_native.OpenClQueue):
     def record(self) -> Any:
         with _driver_errors():
             event = cl.enqueue_marker(self._queue)
-            self._queue.flush()  # or nobody else could wait for it
+            self._queue.flush()  # another queue can wait only for an event that has been flushed
         return event
 
     def stamp(self) -> Any:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from fusile import _dtypes as dt
 from fusile._compiler.frontend import spans
 from fusile._compiler.frontend.arithmetic import holding
-from fusile._compiler.frontend.context import Translator, spelled
+from fusile._compiler.frontend.translator import Translator, spelled
 from fusile._compiler.frontend.values import (
     Computed,
     Input,

@@ -9,9 +9,9 @@ from functools import partial, reduce
 from typing import Any
 
 from fusile._compiler.frontend import arrays, flow, library, spans
-from fusile._compiler.frontend.context import Restart, Translator, is_dtype
 from fusile._compiler.frontend.flow import RESULT, Edge, Variables
 from fusile._compiler.frontend.source import Location, Source
+from fusile._compiler.frontend.translator import Restart, Translator, is_dtype
 from fusile._compiler.frontend.values import (
     WEAK,
     Computed,

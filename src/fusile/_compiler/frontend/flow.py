@@ -10,7 +10,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._compiler.frontend.arithmetic import holding, is_beyond_int64, promote
-from fusile._compiler.frontend.context import Translator
+from fusile._compiler.frontend.translator import Translator
 from fusile._compiler.frontend.values import (
     Computed,
     Span,

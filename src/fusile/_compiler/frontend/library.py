@@ -1,6 +1,6 @@
 """The functions and attributes that the front end knows: builtins, and those of `math`, NumPy and Fusile.
 
-A handler takes the context, then the arguments of the call.
+A handler takes the translator, then the arguments of the call.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import numpy as np
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._compiler.frontend import prelude, simt, spans
-from fusile._compiler.frontend.context import Translator, spelled
+from fusile._compiler.frontend.translator import Translator, spelled
 from fusile._compiler.frontend.values import (
     WEAK,
     Computed,

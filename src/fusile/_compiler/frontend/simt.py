@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fusile._compiler.frontend import arrays
-from fusile._compiler.frontend.context import Translator, WorkItemAxes
+from fusile._compiler.frontend.translator import Translator, WorkItemAxes
 from fusile._compiler.frontend.values import Value, View, read
 from fusile._compiler.typed_function import Storage
 from fusile._errors import CompileError, LaunchError

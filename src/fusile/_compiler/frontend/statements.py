@@ -14,10 +14,10 @@ from typing import Any
 from fusile._compiler import ir
 from fusile._compiler.frontend import arrays, flow, library, spans, termination
 from fusile._compiler.frontend.arithmetic import holding
-from fusile._compiler.frontend.context import Translator
 from fusile._compiler.frontend.expressions import Expressions, Unreachable, usable
 from fusile._compiler.frontend.flow import RESULT, Edge, Variables
 from fusile._compiler.frontend.source import Location, Source, source_of
+from fusile._compiler.frontend.translator import Translator
 from fusile._compiler.frontend.values import (
     Computed,
     Range,

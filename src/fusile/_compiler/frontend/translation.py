@@ -1,4 +1,4 @@
-"""The front end's door: from a call with abstract arguments to the steps and results of a program."""
+"""The front end's door: from a call with abstract arguments to the steps and results of a typed function."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._compiler.frontend.arithmetic import is_beyond_int64
 from fusile._compiler.frontend.containment import contain
-from fusile._compiler.frontend.context import Restart, Translator, WorkItemAxes
 from fusile._compiler.frontend.expressions import Unreachable
 from fusile._compiler.frontend.source import Location, source_of
 from fusile._compiler.frontend.statements import inline, parameters
+from fusile._compiler.frontend.translator import Restart, Translator, WorkItemAxes
 from fusile._compiler.frontend.values import (
     Assumption,
     Reference,

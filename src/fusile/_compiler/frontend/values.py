@@ -30,7 +30,7 @@ class Input:
 
     cell: Cell
     value: Any  #: at the call that is being compiled
-    pinned: bool = False  #: a constant is needed, so the program holds for this value only
+    pinned: bool = False  #: a constant is needed, so the typed function holds for this value only
 
 
 #: `(a, offset, b)` says that `a + offset < b`, where None stands for zero. The host checks it at each call.
@@ -86,7 +86,7 @@ class Text(list[Value]):
 class Reference(ABC):
     """An object of the host, reached from an argument or a captured variable.
 
-    The program depends on just what is asked of it here, so whatever is never read can be anything.
+    The typed function depends on just what is asked of it here, so whatever is never read can be anything.
     """
 
     path: str
@@ -112,7 +112,7 @@ class Reference(ABC):
 
     @abstractmethod
     def identity(self) -> Any:
-        """The object, on which the program now depends. Of a Python function, it depends on the code only."""
+        """The object, which the translation then depends on. Of a Python function, only the code counts."""
 
     @abstractmethod
     def beside(self, target: Any, path: str) -> Reference:

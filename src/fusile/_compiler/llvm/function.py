@@ -88,7 +88,7 @@ class Function(Instructions):
                     self.do(f"; {text.comment(statement.text)}")
                 case ir.If():
                     self.branch(statement)
-                case ir.Fault():
+                case ir.FaultBlock():
                     self.fault(statement)
                 case ir.Block() | ir.Loop() | ir.For():
                     self.scope(statement)
@@ -126,9 +126,9 @@ class Function(Instructions):
 
     @cached_property
     def _most_details(self) -> int:
-        return max(len(s.details) for s in ir.walk(self.kernel.body) if isinstance(s, ir.Fault))
+        return max(len(s.details) for s in ir.walk(self.kernel.body) if isinstance(s, ir.FaultBlock))
 
-    def fault(self, fault: ir.Fault) -> None:
+    def fault(self, fault: ir.FaultBlock) -> None:
         (record,) = self.addresses(self.kernel.buffers[-1], self.kernel.scalars[-1], 1)
         details = [*map(self.value, fault.details), *["0"] * (self._most_details - len(fault.details))]
         self.let(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fusile import _dtypes as dt
 from fusile._compiler.scalar import Scalar
-from fusile._fusion.emitter import Emitter, Position, Template
+from fusile._fusion.emitter import Coordinate, Emitter, Template
 from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FOLD_LIMIT
 from fusile._fusion.schedules.decision import Schedule
@@ -26,7 +26,7 @@ TILE_ROWS, TILE_COLUMNS = 64, 256
 LARGE = 1 << 18
 
 
-class Options(NamedTuple):
+class LoopOptions(NamedTuple):
     independent: bool
     inner: int  #: the exact extent of a small matrix's rows, or 0
     turned: tuple[int, ...]  #: the loads that run along the middle loop, and go through a tile
@@ -64,12 +64,12 @@ def schedule(nest: Nest, limits: Limits) -> Schedule:
     small = bool(nest.folds and middle) and nest.size(inner) <= FOLD_LIMIT
     # A math function is one long chain of dependent instructions, yet LLVM interleaves only short loops.
     chained = is_large and shares[INNER] >= 256 and 16 < nest.cost <= 256
-    options = Options(not nest.has_effects, nest.size(inner) if small else 0, turned, 4 if chained else 0)
+    options = LoopOptions(not nest.has_effects, nest.size(inner) if small else 0, turned, 4 if chained else 0)
     sizes = {f"share{axis}": size for axis, size in enumerate(shares)}
     return Schedule(_build, options, *separate(nest, axes, sizes, reverses=is_large), (x, y, z))
 
 
-def _build(spec: Spec, options: Options) -> Template:
+def _build(spec: Spec, options: LoopOptions) -> Template:
     emitter = Emitter(spec, 1, dt.int64)
     b = emitter.builder
     rows = share(emitter, MIDDLE, 1)
@@ -80,19 +80,19 @@ def _build(spec: Spec, options: Options) -> Template:
     with b.range(*share(emitter, OUTER, 2)) as i:
         for term, tile in tiles.items():
             with b.range(*columns) as k, b.range(*rows, independent=True) as j:
-                (value,) = emitter.values([term], (Position(i), Position(j), Position(k)))
+                (value,) = emitter.values([term], (Coordinate(i), Coordinate(j), Coordinate(k)))
                 tile[(k - columns[0]) * pitch + (j - rows[0])] = value
         with b.range(*rows, independent=options.independent and unrolled) as j:
-            place = (Position(i), Position(j))
+            place = (Coordinate(i), Coordinate(j))
             if unrolled:
                 emitter.compute_and_store(
-                    spec.outputs, [[(*place, Position(k))] for k in range(options.inner)]
+                    spec.outputs, [[(*place, Coordinate(k))] for k in range(options.inner)]
                 )
             else:
                 # LLVM would sink them into a user's branch, and then find the loop not worth vectorizing.
                 emitter.load_invariants([output.term for output in spec.outputs], place, INNER)
                 with b.range(*columns, independent=options.independent, unroll=options.chains) as k:
-                    point = (*place, Position(k))
+                    point = (*place, Coordinate(k))
                     for term, tile in tiles.items():
                         emitter.provide(term, point, tile[(k - columns[0]) * pitch + (j - rows[0])])
                     emitter.compute_and_store(spec.outputs, [[point]])

@@ -16,8 +16,8 @@ from fusile import _dtypes as dt
 from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
-from fusile._fusion.emitter import ORIGIN, Emitter, Pass, Point, Position, Template
-from fusile._fusion.nest import Kind, Nest, ancestors
+from fusile._fusion.emitter import ORIGIN, Coordinate, Emitter, Pass, Point, Template
+from fusile._fusion.nest import Nest, TermKind, ancestors
 from fusile._fusion.operations import FOLD_LIMIT, Reducer
 from fusile._fusion.schedules.cpu_map import LARGE, share, task_elements
 from fusile._fusion.schedules.decision import Schedule
@@ -164,8 +164,8 @@ class _Kept:
         terms = emitter.spec.terms
         self.users: dict[int, list[Pass]] = {}
         for each in passes if room else ():
-            for term in ancestors(terms, each.terms(emitter.spec), stop=(Kind.FOLD, Kind.REDUCE)):
-                is_costly = terms[term].kind is Kind.MAP and terms[term].detail.cost >= COSTLY
+            for term in ancestors(terms, each.terms(emitter.spec), stop=(TermKind.FOLD, TermKind.REDUCE)):
+                is_costly = terms[term].kind is TermKind.MAP and terms[term].detail.cost >= COSTLY
                 if is_costly and emitter.loads([term], along=[FAST]):
                     self.users.setdefault(term, []).append(each)
         self.rows = {
@@ -204,13 +204,13 @@ def _build_along(spec: Spec, options: Along) -> Template:
     emitter = Emitter(spec, 1, dt.int64, rows=[ROWS])
     b = emitter.builder
     passes, row_outputs = emitter.passes([SLOW, FAST])
-    states: dict[Position, dict[int, Sequence[Scalar]]] = defaultdict(dict)
+    states: dict[Coordinate, dict[int, Sequence[Scalar]]] = defaultdict(dict)
     number = b.position("group_id", 1)
-    part = Position(number)
+    part = Coordinate(number)
 
-    def unrolled(rows: Sequence[Position]) -> None:
+    def unrolled(rows: Sequence[Coordinate]) -> None:
         (row,) = rows
-        points = [(row, ORIGIN, Position(k), part) for k in range(options.exact)]
+        points = [(row, ORIGIN, Coordinate(k), part) for k in range(options.exact)]
         known = states[row].__getitem__
         for each in passes:
             for reduction in each.reductions:
@@ -221,7 +221,7 @@ def _build_along(spec: Spec, options: Along) -> Template:
                 states[row][reduction] = state
             emitter.compute_and_store(each.outputs, [[point] for point in points], known)
 
-    def looped(rows: Sequence[Position]) -> None:
+    def looped(rows: Sequence[Coordinate]) -> None:
         totals = {row: _Totals(emitter, passes, options.totals) for row in rows}
         fast_part, slow_part = emitter.divide(number, "parts", lambda g: g.sizes["slow_parts"])
         slow, (start, stop) = _part(emitter, SLOW, slow_part), _part(emitter, FAST, fast_part)
@@ -234,7 +234,7 @@ def _build_along(spec: Spec, options: Along) -> Template:
                 for firsts in _blocks(b, start, stop, run, depth):
                     count = run if len(firsts) > 1 else b.minimum(stop - firsts[0], run)
                     with b.range(0, count, independent=True) as k:
-                        places = [(Position(i), Position(first + k), part) for first in firsts]
+                        places = [(Coordinate(i), Coordinate(first + k), part) for first in firsts]
                         for row in rows:
                             points, known = [(row, *place) for place in places], states[row].__getitem__
                             for point in points:
@@ -245,7 +245,7 @@ def _build_along(spec: Spec, options: Along) -> Template:
 
     first, last = (b.astype(end, b.index) for end in share(emitter, ROWS, 0))
     for flats in _blocks(b, first, last, 1, options.rows, independent=options.vectors):
-        rows = [Position(flat) for flat in flats]
+        rows = [Coordinate(flat) for flat in flats]
         (unrolled if options.exact else looped)(rows)
         for row in rows:
             emitter.compute_and_store(row_outputs, [[(row, ORIGIN, ORIGIN, part)]], states[row].__getitem__)
@@ -258,20 +258,20 @@ def _build_across(spec: Spec, depth: int) -> Template:
     passes, row_outputs = emitter.passes([SLOW])
     totals = _Totals(emitter, passes, TILE)
     number = b.position("group_id", 2)
-    part = Position(number)
+    part = Coordinate(number)
     start, stop = share(emitter, FAST, 0)
     count = stop - start
     with b.range(*share(emitter, ROWS, 1)) as flat:
-        row = Position(flat)
+        row = Coordinate(flat)
         for each in passes:
             totals.clear(each, count)
             for places in _blocks(b, *_part(emitter, SLOW, number), 1, depth if each.reductions else 1):
                 with b.range(0, count, independent=True) as k:
-                    column = Position(k + start)
-                    points = [(row, Position(i), column, part) for i in places]
+                    column = Coordinate(k + start)
+                    points = [(row, Coordinate(i), column, part) for i in places]
                     totals.visit(each, k, points, lambda reduction: totals.get(reduction, k))
         with b.range(0, count, independent=True) as k:
-            point = (row, ORIGIN, Position(k + start), part)
+            point = (row, ORIGIN, Coordinate(k + start), part)
             emitter.compute_and_store(row_outputs, [[point]], lambda reduction: totals.get(reduction, k))
     return emitter.finish()
 

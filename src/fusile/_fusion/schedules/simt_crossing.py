@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusile._compiler.scalar import Scalar
-from fusile._fusion.emitter import ORIGIN, Pass, Position, Template
-from fusile._fusion.nest import Kind, Nest
+from fusile._fusion.emitter import ORIGIN, Coordinate, Pass, Template
+from fusile._fusion.nest import Nest, TermKind
 from fusile._fusion.schedules.decision import FirstStage, Schedule
 from fusile._fusion.schedules.running import Running
 from fusile._fusion.schedules.simt_map import group_size, pack_width
 from fusile._fusion.schedules.simt_reduce import REGISTERS, fits_registers, in_registers, words
-from fusile._fusion.schedules.simt_rows import PARTS, REDUCED, ROWS, Options, RowKernel, Totals
+from fusile._fusion.schedules.simt_rows import PARTS, REDUCED, ROWS, RowKernel, RowOptions, Totals
 from fusile._fusion.spec import Spec, separate
 from fusile._integers import power_above
 from fusile._runtime import Limits
@@ -39,7 +39,7 @@ SMALLEST_GROUP = 32
 
 
 class Wave(NamedTuple):
-    options: Options
+    options: RowOptions
     resident: int  #: groups on each multiprocessor
 
     def parts(self, limits: Limits) -> int:
@@ -96,7 +96,7 @@ class _CrossingKernel(RowKernel):
         b, emitter, terms = self.b, self.emitter, self.spec.terms
         self.take_columns(self.lane * self.width, emitter.extent(REDUCED))
         self.columns = [column for columns, _ in self.packs for column in columns]
-        crossings = [number for number in emitter.live if terms[number].kind is Kind.CROSS]
+        crossings = [number for number in emitter.live if terms[number].kind is TermKind.CROSS]
         self.running: Totals = {
             (column, number): Running(emitter, number, "running")
             for column, number in itertools.product(self.columns, crossings)
@@ -104,7 +104,7 @@ class _CrossingKernel(RowKernel):
         top = self.group * self.options.rows
         self._loop_over_rows(top, emitter.extent(PARTS))
 
-        part = Position(top + self.place)
+        part = Coordinate(top + self.place)
         for columns, inside in self.packs:
             with b.provided(inside):
                 for output in emitter.column_outputs:
@@ -135,7 +135,7 @@ class _CrossingKernel(RowKernel):
                 b.barrier()  # the next turn begins with the buffers that this one has ended with
 
     def accumulate(
-        self, each: Pass, columns: Sequence[Position], inside: Scalar | None, totals: Totals
+        self, each: Pass, columns: Sequence[Coordinate], inside: Scalar | None, totals: Totals
     ) -> None:
         for number, column in itertools.product(each.crossings, columns):
             running = self.running[column, number]

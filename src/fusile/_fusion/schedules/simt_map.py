@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from fusile._compiler.pointer import ACCESS_BYTES
 from fusile._compiler.scalar import Scalar
-from fusile._fusion.emitter import ORIGIN, Emitter, Position, Template, pack
+from fusile._fusion.emitter import ORIGIN, Coordinate, Emitter, Template, pack
 from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FOLD_LIMIT
 from fusile._fusion.schedules import simt_tiles, staging
@@ -129,7 +129,7 @@ def _build_flat(spec: Spec, options: FlatOptions) -> Template:
         with b.otherwise(whole), b.range(0, width * items, unroll=1) as k:
             flat = start + (k >> log2(width)) * step + (k & (width - 1))
             with b.when(flat < count):
-                emitter.compute_and_store(spec.outputs, [[(Position(flat),)]])
+                emitter.compute_and_store(spec.outputs, [[(Coordinate(flat),)]])
     return emitter.finish()
 
 
@@ -200,10 +200,10 @@ def _build_strips(spec: Spec, options: StripOptions) -> Template:
         if planes > 1:
             outer = outer * planes + (local >> log2(run))
             exists &= outer < emitter.extent(0)
-        before = Position(outer)
+        before = Coordinate(outer)
 
     def visit(*rows: Scalar) -> None:
-        packs = [[(before, row, position) for position in after] for row in map(Position, rows)]
+        packs = [[(before, row, position) for position in after] for row in map(Coordinate, rows)]
         emitter.compute_and_store(spec.outputs, packs)
 
     with b.when(exists):
@@ -237,9 +237,9 @@ def _build_staged(spec: Spec, options: StagedOptions) -> Template:
     stage.fill()
     results = b.minimum(emitter.extent(0) - stage.first, count) * math.prod(inner)
     with b.range(b.position("local_id"), results, group, unroll=4) as rest:
-        point: list[Position] = []
+        point: list[Coordinate] = []
         for extent in reversed(inner):
             rest, coordinate = emitter.divide_by(rest, extent)
-            point.insert(0, Position(coordinate))
-        emitter.compute_and_store(spec.outputs, [[(Position(stage.first + rest), *point)]])
+            point.insert(0, Coordinate(coordinate))
+        emitter.compute_and_store(spec.outputs, [[(Coordinate(stage.first + rest), *point)]])
     return emitter.finish()

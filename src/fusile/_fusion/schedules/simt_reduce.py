@@ -16,7 +16,7 @@ from fusile._fusion.operations import FOLD_LIMIT
 from fusile._fusion.schedules import staging
 from fusile._fusion.schedules.decision import Schedule
 from fusile._fusion.schedules.simt_map import STAGED_GROUP, UNROLL_BUDGET, group_size, pack_width
-from fusile._fusion.schedules.simt_rows import REDUCED, ROWS, Options, build, exchange_bytes
+from fusile._fusion.schedules.simt_rows import REDUCED, ROWS, RowOptions, build, exchange_bytes
 from fusile._fusion.spec import separate
 from fusile._integers import ceil_div, power_above, power_below
 from fusile._runtime import Limits
@@ -54,7 +54,7 @@ LINE_BYTES = 128
 SECTOR_BYTES = 32
 
 
-def _options(nest: Nest, limits: Limits, may_unroll: bool) -> Options:
+def _options(nest: Nest, limits: Limits, may_unroll: bool) -> RowOptions:
     along = nest.reduces_innermost
     width = pack_width(nest, [nest.kept, nest.reduced], REDUCED if along else ROWS)
     usual = (_along if along else _across)(nest, limits, width)
@@ -71,7 +71,7 @@ def words(dtypes: Iterable[DType]) -> int:
     return sum(ceil_div(dtype.itemsize, 4) for dtype in dtypes)
 
 
-def fits_registers(nest: Nest, options: Options) -> bool:
+def fits_registers(nest: Nest, options: RowOptions) -> bool:
     held, elements = [load.dtype for load in nest.streaming(nest.loads)], options.items * options.width
     room = REGISTERS // max(options.lanes * options.rows, 256) - SPARE_REGISTERS
     # One stream of the longest rows may take all it can. Narrower words are read again faster from the cache.
@@ -80,19 +80,21 @@ def fits_registers(nest: Nest, options: Options) -> bool:
     return elements <= most and elements * words(held) <= room and elements * nest.cost <= 2 * UNROLL_BUDGET
 
 
-def in_registers(nest: Nest, limits: Limits, width: int, lanes: int, rows: int, cluster: int = 1) -> Options:
+def in_registers(
+    nest: Nest, limits: Limits, width: int, lanes: int, rows: int, cluster: int = 1
+) -> RowOptions:
     """The options for as many packs as a row needs, rounded up to an eighth of its power of two or less."""
     length, stride = nest.size(nest.reduced), cluster * lanes * width
     step = min(max(power_above(length) // (stride * 8), 1), 4)
     items = ceil_div(length, stride * step) * step
-    return Options(True, lanes, rows, width, items, items - step, limits.warp, cluster=cluster)
+    return RowOptions(True, lanes, rows, width, items, items - step, limits.warp, cluster=cluster)
 
 
 def _share(nest: Nest) -> int:
     return min(max(SHARE_BYTES // nest.itemsize, 8), REGISTER_ELEMENTS)
 
 
-def _staged(nest: Nest, limits: Limits, width: int) -> Options | None:
+def _staged(nest: Nest, limits: Limits, width: int) -> RowOptions | None:
     """With narrow accesses to memory, a short row needs so many lanes that they do little but exchange."""
     length = nest.size(nest.reduced)
     if not nest.kept or nest.has_effects or length * nest.itemsize > STAGED_ROW_BYTES:
@@ -104,7 +106,9 @@ def _staged(nest: Nest, limits: Limits, width: int) -> Options | None:
     if loads is None or not stores:
         return None
     if length <= FOLD_LIMIT:
-        options = Options(True, 1, group_size(limits), width, length // width, length // width, limits.warp)
+        options = RowOptions(
+            True, 1, group_size(limits), width, length // width, length // width, limits.warp
+        )
     elif all(block.size == length for block in loads + stores):
         lanes = max(power_above(length) // _share(nest), 1)
         options = in_registers(nest, limits, width, lanes, group_size(limits, STAGED_GROUP) // lanes)
@@ -120,7 +124,7 @@ def _staged(nest: Nest, limits: Limits, width: int) -> Options | None:
     return options._replace(rows=rows, staged=(loads, stores))
 
 
-def _clustered(nest: Nest, limits: Limits, width: int) -> Options | None:
+def _clustered(nest: Nest, limits: Limits, width: int) -> RowOptions | None:
     """Parts of several rows then share a multiprocessor, so that one's loads overlap another's arithmetic."""
     length = power_above(nest.size(nest.reduced))
     if limits.cluster == 1 or length <= GROUP_ELEMENTS or not nest.revisits:
@@ -130,7 +134,7 @@ def _clustered(nest: Nest, limits: Limits, width: int) -> Options | None:
     return in_registers(nest, limits, width, min(lanes // cluster, LONG_ROW_LANES), 1, cluster)
 
 
-def _strip_of_columns(nest: Nest, limits: Limits, width: int) -> Options | None:
+def _strip_of_columns(nest: Nest, limits: Limits, width: int) -> RowOptions | None:
     """Columns that are walked again stay in registers, in as narrow a strip as that takes."""
     if not nest.revisits:
         return None
@@ -146,13 +150,13 @@ def _strip_of_columns(nest: Nest, limits: Limits, width: int) -> Options | None:
     return in_registers(nest, limits, 1, lanes, rows)._replace(along=False, width=width)
 
 
-def _along(nest: Nest, limits: Limits, width: int) -> Options:
+def _along(nest: Nest, limits: Limits, width: int) -> RowOptions:
     length, group = power_above(nest.size(nest.reduced)), group_size(limits)
     lanes = max(length // max(8 if length <= 256 else _share(nest), width), 1)
     if not nest.revisits:
         lanes = min(lanes, group)
         items = max(length // (lanes * width), 1)
-        return Options(True, lanes, group // lanes, width, items, items // 2, limits.warp)
+        return RowOptions(True, lanes, group // lanes, width, items, items // 2, limits.warp)
 
     # With fewer lanes a warp's stores are scattered, and take up to three times as long.
     if length >= 8 and nest.streaming(nest.stores):
@@ -163,7 +167,7 @@ def _along(nest: Nest, limits: Limits, width: int) -> Options:
     return in_registers(nest, limits, width, lanes, group // lanes)
 
 
-def _across(nest: Nest, limits: Limits, width: int) -> Options:
+def _across(nest: Nest, limits: Limits, width: int) -> RowOptions:
     length, group = power_above(nest.size(nest.reduced)), group_size(limits)
     packs = ceil_div(nest.extents[nest.kept[-1]], width)
     is_small = nest.size(nest.kept) * length <= CACHED_ELEMENTS
@@ -172,15 +176,15 @@ def _across(nest: Nest, limits: Limits, width: int) -> Options:
     many_idle = -packs % side_by_side * 8 > packs
     if many_idle and packs <= min(EXACT_ROWS, group) and length >= 1 << 16:
         largest = group_size(limits, 512) if limits.warp else group
-        return Options(False, power_below(largest // packs), packs, width, items=0, inside=0, warp=0)
+        return RowOptions(False, power_below(largest // packs), packs, width, items=0, inside=0, warp=0)
     missing = ceil_div(limits.cores * OCCUPANCY * width, nest.size(nest.kept))
     wanted = group if side_by_side < 8 else power_above(missing)
     lanes = min(group // side_by_side, max(length // 8, 1), wanted)
     items = length // lanes
-    return Options(False, lanes, group // lanes, width, items, items // 2, limits.warp)
+    return RowOptions(False, lanes, group // lanes, width, items, items // 2, limits.warp)
 
 
-def _groups(nest: Nest, options: Options) -> int:
+def _groups(nest: Nest, options: RowOptions) -> int:
     return ceil_div(nest.size(nest.kept), options.rows * (1 if options.along else options.width))
 
 

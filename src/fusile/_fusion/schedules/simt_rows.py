@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
-from fusile._fusion.emitter import ORIGIN, Emitter, Pass, Position, Template, pack
-from fusile._fusion.nest import Kind, Nest, Output
+from fusile._fusion.emitter import ORIGIN, Coordinate, Emitter, Pass, Template, pack
+from fusile._fusion.nest import Nest, Output, TermKind
 from fusile._fusion.operations import Reducer
 from fusile._fusion.schedules import staging
 from fusile._fusion.schedules.running import Running
@@ -25,10 +25,10 @@ from fusile._integers import log2, power_below
 ROWS, REDUCED, PARTS = range(3)
 
 #: Neighbours along a row, and whether they lie within it, where that is not known.
-Pack = tuple[list[Position], Scalar | None]
+Pack = tuple[list[Coordinate], Scalar | None]
 
 #: The running state of each reduction in each of an item's rows.
-Totals = dict[tuple[Position, int], Running]
+Totals = dict[tuple[Coordinate, int], Running]
 
 #: Packs that an item has in flight in a loop, if they are single elements. Vectors get half.
 LOOP_UNROLL = 8
@@ -37,7 +37,7 @@ LOOP_UNROLL = 8
 BATCH = 8
 
 
-class Options(NamedTuple):
+class RowOptions(NamedTuple):
     along: bool  #: lanes, not rows, vary fastest
     lanes: int
     rows: int
@@ -53,17 +53,17 @@ class Options(NamedTuple):
 
 def exchange_bytes(nest: Nest) -> int:
     """The most shared memory that an item takes to combine its states with those of other lanes."""
-    reductions = [term for term in nest.terms if term.kind is Kind.REDUCE]
+    reductions = [term for term in nest.terms if term.kind is TermKind.REDUCE]
     parts = {(number, nest.terms[arg].dtype) for term in reductions for number, arg in enumerate(term.args)}
     return 2 * sum(dtype.itemsize for _, dtype in parts)
 
 
-def build(spec: Spec, options: Options) -> Template:
+def build(spec: Spec, options: RowOptions) -> Template:
     return RowKernel(spec, options).build()
 
 
 class RowKernel:
-    def __init__(self, spec: Spec, options: Options) -> None:
+    def __init__(self, spec: Spec, options: RowOptions) -> None:
         self.spec = spec
         self.options = options
         self.emitter = Emitter(spec, options.lanes * options.rows, rows=[ROWS])
@@ -90,7 +90,7 @@ class RowKernel:
         b, emitter, options = self.b, self.emitter, self.options
         first, stop = self.lane * self.width, emitter.extent(REDUCED)
         if self.spec.ranks[PARTS]:
-            self.part = Position(b.position("group_id", 1))
+            self.part = Coordinate(b.position("group_id", 1))
             start = emitter.size("part_length") * self.part.flat
             first, stop = start + first, b.minimum(start + emitter.size("part_length"), stop)
         b.kernel.early = options.items > 0 or not any(each.outputs for each in self.passes)
@@ -125,7 +125,7 @@ class RowKernel:
         start, count = (top + self.place) * self.row_width, self.emitter.extent(ROWS)
         self.has_row = start < count
         self.rows = pack(self.b.minimum(start, count - self.row_width), self.row_width)
-        self.states: dict[Position, dict[int, Sequence[Scalar]]] = {row: {} for row in self.rows}
+        self.states: dict[Coordinate, dict[int, Sequence[Scalar]]] = {row: {} for row in self.rows}
 
     def walk(self) -> None:
         """Makes all the passes."""
@@ -174,17 +174,17 @@ class RowKernel:
             self.accumulate(each, columns, None, totals)
             self._results(each.outputs, columns, None)()
 
-    def values(self, terms: Sequence[int], row: Position, column: Position) -> list[Scalar]:
+    def values(self, terms: Sequence[int], row: Coordinate, column: Coordinate) -> list[Scalar]:
         return self.emitter.values(terms, (row, column, self.part), self.states[row].__getitem__)
 
     def accumulate(
-        self, each: Pass, columns: Sequence[Position], inside: Scalar | None, totals: Totals
+        self, each: Pass, columns: Sequence[Coordinate], inside: Scalar | None, totals: Totals
     ) -> None:
         for (row, _), total in totals.items():
             total.add((self.values(total.operands, row, column) for column in columns), inside)
 
     def _results(
-        self, outputs: Sequence[Output], columns: Sequence[Position], guard: Scalar | None
+        self, outputs: Sequence[Output], columns: Sequence[Coordinate], guard: Scalar | None
     ) -> Callable[[], None]:
         """Computes the outputs, and gives what stores them."""
         if not outputs:

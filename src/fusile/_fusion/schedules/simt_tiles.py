@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fusile._compiler.scalar import Scalar
-from fusile._fusion.emitter import ORIGIN, Emitter, Point, Position, Template
-from fusile._fusion.nest import Kind, Nest
+from fusile._fusion.emitter import ORIGIN, Coordinate, Emitter, Point, Template
+from fusile._fusion.nest import Nest, TermKind
 from fusile._fusion.schedules.decision import FirstStage, Schedule
 from fusile._fusion.schedules.running import Running
 from fusile._fusion.spec import Spec, separate
@@ -92,7 +92,7 @@ def _build_reduction(spec: Spec, options: Tiled) -> Template:
     """Each item's states are a part of their own."""
     emitter = Emitter(spec, options.group, rows=[ALONG])
     b, tile = emitter.builder, _Tile(emitter, options)
-    totals = {r: Running(emitter, r) for r in emitter.live if spec.terms[r].kind is Kind.REDUCE}
+    totals = {r: Running(emitter, r) for r in emitter.live if spec.terms[r].kind is TermKind.REDUCE}
     operands = [operand for total in totals.values() for operand in total.operands]
     start = tile.row * emitter.size("run")
     stop = b.minimum(start + emitter.size("run"), emitter.extent(DOWN))
@@ -103,7 +103,7 @@ def _build_reduction(spec: Spec, options: Tiled) -> Template:
         b.barrier()
     column, part = tile.left + tile.fast, tile.row * (options.group // options.side) + tile.slow[0]
     with b.when(column < emitter.extent(ALONG)):
-        point = (ORIGIN, Position(column), Position(part))
+        point = (ORIGIN, Coordinate(column), Coordinate(part))
         emitter.compute_and_store(spec.outputs, [[point]], lambda reduction: totals[reduction].state)
     return emitter.finish()
 
@@ -130,12 +130,12 @@ class _Tile:
         rows, columns = emitter.extent(DOWN), emitter.extent(ALONG)
 
         # Points past the edge are moved onto it, so that the loads need no guard.
-        row = Position(b.minimum(top + fast, rows - 1))
+        row = Coordinate(b.minimum(top + fast, rows - 1))
         loaded = [
-            emitter.values(self.turned, (row, Position(b.minimum(left + k, columns - 1)))) for k in slow
+            emitter.values(self.turned, (row, Coordinate(b.minimum(left + k, columns - 1)))) for k in slow
         ]
-        column = Position(b.minimum(left + fast, columns - 1))
-        points = [(Position(b.minimum(top + k, rows - 1)), column) for k in slow]
+        column = Coordinate(b.minimum(left + fast, columns - 1))
+        points = [(Coordinate(b.minimum(top + k, rows - 1)), column) for k in slow]
         straight = [term for term in emitter.loads(terms) if term not in self.turned]
         for point in points:
             emitter.values(straight, point)

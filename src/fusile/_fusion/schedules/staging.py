@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fusile._compiler.pointer import ACCESS_BYTES, Pointer
 from fusile._compiler.scalar import Scalar
-from fusile._fusion.emitter import Emitter, Position, Window
+from fusile._fusion.emitter import Coordinate, Emitter, Window
 from fusile._fusion.nest import Access, Nest
 from fusile._fusion.spec import strides_along
 from fusile._integers import power_below
@@ -87,7 +87,7 @@ class Stage:
     def _copy(self, windows: dict[StagedBlock, Window], inwards: bool) -> None:
         b, emitter = self.emitter.builder, self.emitter
         item, present = b.position("local_id"), emitter.extent(0) - self.first
-        starts = {block: emitter.address(block.access, (Position(self.first),)) for block in windows}
+        starts = {block: emitter.address(block.access, (Coordinate(self.first),)) for block in windows}
 
         def move(block: StagedBlock, at: Scalar, width: int) -> Callable[[], None]:
             """Loads, and gives what stores."""

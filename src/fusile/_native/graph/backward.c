@@ -1,7 +1,7 @@
 /* The loop of the backward pass. The sums that it adds to are `_autodiff/backward.py`'s `Cotangents`. */
 #include "warm.h"
 
-/* The fields of `recording.Record` and `recording.Edge`. */
+/* The fields of `taping.Record` and `taping.Edge`. */
 enum { OUTPUTS, INPUTS, PULLBACK, NEED, RECORD_FIELDS };
 enum { VARIABLE, PLACE };
 

@@ -1,4 +1,4 @@
-/* Recording an elementwise op, and its pullback. `_array/slopes.py` supplies the rules. */
+/* Taping an elementwise op, and its pullback. `_core/slopes.py` supplies the rules. */
 #include "warm.h"
 
 /* The fields of `slopes._Pull`. */

@@ -1,4 +1,4 @@
-/* Appending to autodiff's tapes. `_array/recording.py` says what variables, edges and records are. */
+/* Appending to autodiff's tapes. `_core/taping.py` says what variables, edges and records are. */
 #include "warm.h"
 
 static PyObject *new_variable(Handle *array, PyObject *tapes) {

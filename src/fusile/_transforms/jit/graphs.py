@@ -190,7 +190,7 @@ class Graphs:
             if len(cache.sightings) > 16 * MOST_GRAPHS:
                 cache.sightings.clear()
             cache.sightings[key] += 1
-            # A lane that has been through many graphs asks for more proof that the next will be used.
+            # The more graphs a lane has captured, the more often addresses must recur to get another.
             if cache.sightings[key] > 1 + cache.captures // MOST_GRAPHS:
                 self._capture(lane, cache, key, memories)
         except Exception as error:
@@ -218,7 +218,8 @@ class Graphs:
                 known.add(address)
             elif address not in known:
                 moving.append(slot)
-        # One array that is kept, such as a loss, unsettles its whole size class. It is mostly the smallest.
+        # One array that the user keeps, such as a loss, moves every slot of its size class. It is usually
+        # the smallest, so only the smallest are staged.
         least = min((launches.sizes[slot] for slot in moving), default=0)
         moving = [slot for slot in moving if launches.sizes[slot] == least]
         staged = self._staged + moving

@@ -19,7 +19,7 @@ from fusile._transforms.jit.placement import offset_of
 from fusile._transforms.jit.snapshot import Snapshot, Unreplayable, put
 
 
-class Source(enum.Enum):
+class OutputSource(enum.Enum):
     RESULT = enum.auto()  #: an array that the launches compute, or a view of one
     INPUT_VIEW = enum.auto()  #: a new view of an array that was there before
     REACHED = enum.auto()  #: an object that was there before, by the number of its guard
@@ -27,17 +27,22 @@ class Source(enum.Enum):
     JOINED = enum.auto()  #: a new object, made of earlier outputs
 
 
-class Output(NamedTuple):
-    source: Source
+class OutputRecipe(NamedTuple):
+    source: OutputSource
     which: Any
     detail: Any = None
 
 
-_RESULT, _REACHED, _CONSTANT, _JOINED = Source.RESULT, Source.REACHED, Source.CONSTANT, Source.JOINED
+_RESULT, _REACHED, _CONSTANT, _JOINED = (
+    OutputSource.RESULT,
+    OutputSource.REACHED,
+    OutputSource.CONSTANT,
+    OutputSource.JOINED,
+)
 
 
 class Outputs:
-    def __init__(self, outputs: list[Output], result: int, stores: list[tuple[Guard, int]]) -> None:
+    def __init__(self, outputs: list[OutputRecipe], result: int, stores: list[tuple[Guard, int]]) -> None:
         self._outputs = outputs
         self._result = result
         self._stores = stores
@@ -76,7 +81,7 @@ class Description:
         self.arrays: list[Array] = []
         self._snapshot = snapshot
         self._inputs = {base_of(snapshot.values[number]._value): number for number in snapshot.arrays}
-        self._outputs: list[Output] = []
+        self._outputs: list[OutputRecipe] = []
         #: By id. Holding the object keeps the id its own.
         self._places: dict[int, tuple[int, Any]] = {}
         self._unfinished: dict[int, copying.Parts] = {}
@@ -96,13 +101,15 @@ class Description:
         """Where among the outputs the value is made."""
         if id(value) in self._places:
             return self._places[id(value)][0]
-        output: Output | None = None
+        output: OutputRecipe | None = None
         if parts := self._unfinished.get(id(value)):  # it holds itself, so it is made empty and filled later
-            output = parts.empty and Output(Source.JOINED, lambda _, empty=parts.empty: empty(), ())
+            output = parts.empty and OutputRecipe(
+                OutputSource.JOINED, lambda _, empty=parts.empty: empty(), ()
+            )
         elif not (output := self._describe(value)) and (parts := copying.split(value)):
             self._unfinished[id(value)] = parts
             children = [self._place(part, doing, line) for part in parts.children]
-            output = Output(Source.JOINED, parts.join, children)
+            output = OutputRecipe(OutputSource.JOINED, parts.join, children)
             if id(value) in self._places:
                 children.append(self._places[id(value)][0])
                 output = output._replace(which=lambda made, join=parts.join: join(made[:-1], made[-1]))
@@ -112,31 +119,35 @@ class Description:
         self._places[id(value)] = len(self._outputs) - 1, value
         return len(self._outputs) - 1
 
-    def _describe(self, value: Any) -> Output | None:
+    def _describe(self, value: Any) -> OutputRecipe | None:
         """For a value that need not be taken apart."""
         cls = type(value)
         if cls is Array:
             self.arrays.append(value)
         if id(value) in self._snapshot.numbers:
-            return Output(Source.REACHED, self._snapshot.numbers[id(value)])
+            return OutputRecipe(OutputSource.REACHED, self._snapshot.numbers[id(value)])
         if cls is Array:
             return self._describe_array(value)
         if anatomy.is_atom(value) or purity.is_pure(value) or anatomy.native_base(cls) is np.generic:
-            return Output(Source.CONSTANT, value)
+            return OutputRecipe(OutputSource.CONSTANT, value)
         if cls is np.ndarray and value.base is None and not value.dtype.hasobject:
             original = value.copy("K")
-            return Output(Source.JOINED, lambda _: original.copy("K"), ())
+            return OutputRecipe(OutputSource.JOINED, lambda _: original.copy("K"), ())
         return None
 
-    def _describe_array(self, x: Array) -> Output | None:
+    def _describe_array(self, x: Array) -> OutputRecipe | None:
         view = as_view(x._value)
         node = view.base
         layout: Layout = view.shape, view.strides, view.offset
         if node.recorded:
             number = self.results.setdefault(node, len(self.results))
-            return Output(Source.RESULT, number, (*layout, x._mode) if type(x._value) is View else x._mode)
+            return OutputRecipe(
+                OutputSource.RESULT, number, (*layout, x._mode) if type(x._value) is View else x._mode
+            )
         if node not in self._inputs:
             return None
         self.viewed.append(node)
         distance = view.offset - offset_of(self._snapshot.values[self._inputs[node]])
-        return Output(Source.INPUT_VIEW, self._inputs[node], (view.shape, view.strides, distance, x._mode))
+        return OutputRecipe(
+            OutputSource.INPUT_VIEW, self._inputs[node], (view.shape, view.strides, distance, x._mode)
+        )

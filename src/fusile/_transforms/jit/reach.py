@@ -36,7 +36,7 @@ _FUNCTION_LABELS = {
 }
 
 
-class _Names:
+class _WatchedNames:
     """A set of names that grows, and those who want to hear of each."""
 
     def __init__(self) -> None:
@@ -62,11 +62,11 @@ class Reach:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.codes: dict[int, CodeType] = {}  #: of the functions that have been reached, by id
-        self.cells = _Names()
-        self.entered = _Names()  #: the ids of the code that has begun to run
+        self.cells = _WatchedNames()
+        self.entered = _WatchedNames()  #: the ids of the code that has begun to run
         self.has_kernels = self.is_reading_kernels = False
         self._snapshot = snapshot
-        self._attributes = _Names()
+        self._attributes = _WatchedNames()
         self._when_reflecting: list[Callable[[], None]] | None = []  #: None once it has happened
         self._waiting: deque[int] = deque()
         self._reached: set[int] = set()
@@ -100,7 +100,7 @@ class Reach:
 
     def close(self) -> None:
         """The listeners refer back to this object, and would keep the user's alive until a collection."""
-        self._attributes = self.cells = self.entered = _Names()
+        self._attributes = self.cells = self.entered = _WatchedNames()
         self._when_reflecting = None
 
     def _refuse(self, number: int) -> None:

@@ -1,4 +1,4 @@
-"""What all the functions inlined into one program share."""
+"""What all the functions inlined into one typed function share."""
 
 from __future__ import annotations
 
