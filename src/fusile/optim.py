@@ -154,7 +154,8 @@ class _Optimizer(abc.ABC):
         if kept is None or any(slot not in kept or kept[slot].shape != p.shape for slot in needed):
             raise ValueError(
                 f"{prefix} the state has nothing for {name!r} of shape {p.shape}. "
-                "Call init again after changing the optimizer or the model, or unfreezing a layer."
+                "Call init again after changing the optimizer or the model, or unfreezing a layer. "
+                "If it is no parameter, name it in its Module's buffers."
             )
         return g.conj() if g.dtype.kind == "c" else g  # the loss rises fastest along the conjugate
 

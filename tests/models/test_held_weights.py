@@ -361,6 +361,34 @@ def test_a_rebound_integer_array_is_kept_without_being_listed():
     assert model.held.tolist() == [2]
 
 
+def test_any_attribute_that_a_model_changes_under_grad_is_kept():
+    class Tracking(nn.Module):
+        def __init__(self):
+            self.weight, self.mean, self.last, self.calls, self.sizes = (
+                fs.ones(2),
+                fs.zeros(()),
+                fs.zeros(2),
+                0,
+                [],
+            )
+
+        def __call__(self, x):
+            self.mean, self.last = (self.mean + x.mean()) / 2, x * self.weight
+            self.calls += 1
+            self.sizes.append(len(x))
+            return self.last
+
+    model, optimizer = nn.Chain(Tracking()), optim.Adam(0.25)
+    state = optimizer.init(model)
+    for _ in range(3):
+        (layer,) = model
+        grads = fs.grad(lambda m: m(fs.full(2, 8.0, fs.float32)).sum())(model)
+        assert model[0] is layer
+        model, state = optimizer.update(model, grads, state)
+    assert (layer.mean.item(), layer.calls, layer.sizes) == (7, 3, [2, 2, 2])
+    assert layer.last.tolist() == pytest.approx([4, 4], rel=1e-4)
+
+
 @pytest.mark.parametrize("call", [called, fs.grad(called)], ids=["forward", "gradient"])
 def test_a_replay_rebinds_the_buffer_of_its_argument(call):
     class Ticking(Holding):

@@ -1,14 +1,14 @@
 """Taking trees apart and putting them together again. `tree` is the public face of this."""
 
-from fusile._trees.buffers import LentBuffers
 from fusile._trees.hidden import Use, held_by, refuse_hidden
 from fusile._trees.kinds import Kind, Role, by_position, children, kind_of, register
+from fusile._trees.lending import LentModules
 from fusile._trees.walks import LEAF, Structure, Walk, collect, flatten, mapped, named, walk
 
 __all__ = [
     "LEAF",
     "Kind",
-    "LentBuffers",
+    "LentModules",
     "Role",
     "Structure",
     "Use",

@@ -29,11 +29,14 @@ class Structure(NamedTuple):
     children: tuple[Structure, ...] = ()
     links: tuple[_Link, ...] = ()  #: only the root has them
 
-    def build(self, leaves: Iterable[Any]) -> Any:
-        """It takes no more leaves from an iterator than it needs."""
-        if self.links:
-            return _Linked(self, iter(leaves)).build(self, ())
-        return _build_each((self,), iter(leaves))[0]
+    def build(self, leaves: Iterable[Any], modules: list[Any] | None = None) -> Any:
+        """It takes no more leaves from an iterator than it needs. `modules` gets them, as a walk would."""
+        if not self.links:
+            return _build_each((self,), iter(leaves), modules)[0]
+        tree = _Linked(self, iter(leaves)).build(self, ())
+        if modules is not None:
+            modules += walk(tree).modules
+        return tree
 
     def keys(self) -> Sequence[Any]:
         if self.cls is None or (kind := kinds[self.cls]) is None:
@@ -129,10 +132,10 @@ def _flatten_each(nodes: Iterable[Any], leaves: list[Any], modules: list[Any]) -
     structures = []
     for node in nodes:
         if kind := kinds[type(node)]:
-            if kind.role:
-                modules.append(node)
             found, data = kind.split(node)
             parts = tuple(_flatten_each(found, leaves, modules))
+            if kind.role:
+                modules.append(node)
             structures.append(_new(Structure, (type(node), data, parts, ())))
         else:
             leaves.append(node)
@@ -185,13 +188,17 @@ def _find_roles(node: Any, role: Role, found: dict[int, Role]) -> None:
 # Putting together
 
 
-def _build_each(structures: Iterable[Structure], leaves: Iterator[Any]) -> list[Any]:
+def _build_each(
+    structures: Iterable[Structure], leaves: Iterator[Any], modules: list[Any] | None
+) -> list[Any]:
     trees = []
     for cls, data, parts, _ in structures:
         if cls is None:
             trees.append(next(leaves))
-        else:
-            trees.append(kinds[cls].join(cls, data, _build_each(parts, leaves)))  # type: ignore[union-attr]
+        elif kind := kinds[cls]:
+            trees.append(kind.join(cls, data, _build_each(parts, leaves, modules)))
+            if modules is not None and kind.role:
+                modules.append(trees[-1])
     return trees
 
 

@@ -82,8 +82,9 @@ def freeze(model: _Tree, on: bool = True) -> _Tree:
 
 
 def _in_mode(walked: _trees.Walk, mode: str, value: bool) -> Any:
-    copy = walked.structure.build(walked.leaves)
-    for module in _trees.walk(copy).modules:
+    modules: list[Any] = []
+    copy = walked.structure.build(walked.leaves, modules)
+    for module in modules:
         vars(module)[mode] = value
     return copy
 

@@ -86,10 +86,10 @@ class custom_vjp:
         *outer, innermost = taping.tapes_of(inputs)
         # Each place gets an array of its own, or a rule that calls `vjp` would count a tied one twice.
         walked = _trees.walk(args)
-        hidden = walked.structure.build([_hidden_from(innermost, leaf) for leaf in walked.leaves])
+        lent = _trees.LentModules(walked, [_hidden_from(innermost, leaf) for leaf in walked.leaves])
+        hidden = lent.copy
         if walked.structure.links:  # a module that appears twice stays one, so its gradient is taken once
             inputs = _once_each(inputs, [a for n, a in enumerate(hidden) if n not in self._static])
-        lent = _trees.LentBuffers(walked, hidden)
         starts = {tape: len(tape.records) for tape in outer}
         result, residuals = fwd(*hidden)
         lent.give_back()

@@ -190,7 +190,7 @@ class _Forward:
         self.inputs: list[Array | None] = []
         self.aux: Any
         self._structures: list[_trees.Structure] = []
-        self._lent: list[_trees.LentBuffers] = []
+        self._lent: list[_trees.LentModules] = []
         try:
             taping.tapes.append(self.tape)  # within the `try`, since Ctrl-C may be raised as it returns
             result = f(*[self._tracked(name, primal) for primal in primals])
@@ -231,11 +231,8 @@ class _Forward:
                 made[id(leaf)] = self._alias(leaf)
             self.inputs.append(alias := made[id(leaf)])
             given.append(leaf if alias is None else alias)
-        copy = walked.structure.build(given)
-        if walked.modules:
-            counters = {id(x) for x in given if type(x) is Array and x.dtype.kind in "biu"}
-            self._lent.append(_trees.LentBuffers(walked, copy, counters))
-        return copy
+        self._lent.append(lent := _trees.LentModules(walked, given))
+        return lent.copy
 
     def _alias(self, leaf: Any) -> Array | None:
         """A pending copy of an argument, which the tape starts from. An outer tape goes on through it."""
