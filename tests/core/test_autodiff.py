@@ -396,3 +396,14 @@ def test_half_precision_cotangents_are_summed_in_float32(device, loss):
     weights = [1] * 4 + [32] * 8  # the backward pass begins at the end, and in bfloat16 256 + 1 is 256
     grad = fs.grad(loss)(fs.ones((2, 3), fs.bfloat16), weights)
     assert (grad.dtype, grad[0].tolist()) == (fs.bfloat16, [260] * 3)
+
+
+@pytest.mark.parametrize("last", [np.s_[:], np.s_[:2], np.s_[::2]])
+def test_a_few_half_precision_slices_that_overlap_are_summed_in_float32(device, last):
+    grad = fs.grad(lambda w: w[:1].sum() + w[:2].sum() + 256 * w[last].sum())(fs.ones(3, fs.bfloat16))
+    assert grad[0].item() == 258
+
+
+@pytest.mark.parametrize("std", [fs.std, fs.nanstd])
+def test_the_deviation_of_equal_elements_has_no_slope(device, std):
+    assert fs.grad(std)(fs.ones(3, fs.float32)).tolist() == [0, 0, 0]

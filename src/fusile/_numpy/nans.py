@@ -11,7 +11,7 @@ from fusile._core.arguments import Axes
 from fusile._core.array import Array
 from fusile._numpy import assignment, creation, reductions
 from fusile._numpy.pointwise import choose_by
-from fusile._numpy.ufuncs import isnan, sqrt
+from fusile._numpy.ufuncs import isnan
 
 __all__ = [
     "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd",
@@ -168,4 +168,5 @@ def nanstd(
     correction: float | None = None,
 ) -> Array:
     """The square root of `nanvar`."""
-    return sqrt(nanvar(a, axis, dtype, None, ddof, keepdims, where=where, correction=correction), out=out)
+    variance = nanvar(a, axis, dtype, None, ddof, keepdims, where=where, correction=correction)
+    return assignment.store_result("nanstd", out, reductions.deviation(variance))

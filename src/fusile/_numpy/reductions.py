@@ -161,10 +161,15 @@ def std(
 ) -> Array:
     """The square root of `var`."""
     variance, dtype = _variance("std", x, axis, dtype, ddof, correction, keepdims, where)
+    return assignment.store_result("std", out, as_dtype(deviation(variance), dtype))
+
+
+def deviation(variance: Array) -> Array:
+    """Its root. Equal elements get a slope of 0, like that of `abs` at 0."""
     root = elementwise.apply(ops.sqrt, variance)
-    if taping.is_tracked(variance):  # equal elements get a slope of 0, like that of `abs` at 0
+    if taping.is_tracked(variance):
         root = as_scalar(elementwise.apply(ops.where, variance == 0, 0, root))
-    return assignment.store_result("std", out, as_dtype(root, dtype))
+    return root
 
 
 def _variance(

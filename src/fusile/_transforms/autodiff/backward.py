@@ -9,6 +9,8 @@ import math
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._core.array import Array, window
@@ -16,7 +18,7 @@ from fusile._core.elementwise import as_dtype
 from fusile._core.taping import Edge, Need, Record, Sparse, Tape, Variable
 from fusile._fusion.evaluation import locate
 from fusile._fusion.graph import base_of
-from fusile._fusion.layout import Layout, Shape, is_contiguous
+from fusile._fusion.layout import Layout, Shape, is_contiguous, span
 from fusile._fusion.operations import SUM, Procedure
 from fusile._native import pull_back
 from fusile._numpy import creation, elementwise, reductions, views
@@ -25,7 +27,7 @@ from fusile._primitives.write import finished
 #: A pending sum over this many bytes is worth a launch of its own, to let them go.
 LARGE_BYTES = 1 << 20
 
-#: Windows are added in place and seldom overlap, so a half-precision sum is widened only after this many.
+#: A half-precision sum of windows that do not overlap is exact. This many are compared to find that out.
 FEW_WINDOWS = 4
 
 
@@ -35,7 +37,7 @@ class Cotangents:
     def __init__(self) -> None:
         self._sums: dict[Variable | None, Array] = {}
         self._owned: set[Variable] = set()  #: whose sum nobody else holds, so that it can be written
-        self._windows: dict[Variable, int] = {}  #: how many were added to each sum in half precision
+        self._windows: dict[Variable, list[Layout]] = {}  #: those that make up a sum in half precision
         self._shrinking: list[Variable] = []  #: whose sum is a pending reduction of something larger
         self._costly: list[Variable] = []  #: those of them that keep much memory alive
 
@@ -134,12 +136,23 @@ class Cotangents:
             total = self.take(variable, writable=True)
             if total is None:
                 total = creation.zeros(variable.shape, variable.dtype, device=g.device)
-            if total.dtype in dt.HALVES:
-                count = self._windows[variable] = self._windows.get(variable, 0) + 1
-                total = _widened(total) if count > FEW_WINDOWS else total
+                self._windows[variable] = [place]
+            elif total.dtype in dt.HALVES:
+                earlier = self._windows.setdefault(variable, [])
+                if not 0 < len(earlier) < FEW_WINDOWS or any(_overlap(place, each) for each in earlier):
+                    total = _widened(total)
+                earlier.append(place)
             part = window(total, shape, strides, offset)
             part += g
             self.add((variable, None), finished(total), owned=True)
+
+
+@lru_cache(maxsize=1024)
+def _overlap(*windows: Layout) -> bool:
+    """Whether two windows with positive strides have an element in common."""
+    memory = np.empty(max(span(*each)[1] for each in windows) + 1, np.uint8)  # it is never touched
+    a, b = (np.ndarray(shape, np.uint8, memory, offset, strides) for shape, strides, offset in windows)
+    return np.shares_memory(a, b)
 
 
 def _widened(total: Array) -> Array:
