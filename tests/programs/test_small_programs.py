@@ -132,6 +132,40 @@ class Program:
         if isinstance(b[0], np.ndarray):
             self.run(lambda xp, x, y: xp.concat([x, y], axis), a, b)
 
+    def whole_numbers(self, a):
+        """An array whose sums are exact in any order: `a` itself if it is one, so that writes to it count."""
+        if isinstance(a[0], np.ndarray) and (
+            a[0].dtype == np.float16 or not np.isin(a[0], range(-3, 4)).all()
+        ):
+            dtype = self.random.choice(["float32", "float64", "int32"])
+            self.run(lambda xp, x: (x > 0).astype(dtype) * 2 - (x < 1), a)
+            return self.arrays[-1]
+        return a
+
+    def product(self):
+        a = self.whole_numbers(self.pick())
+        b = self.whole_numbers(self.partner(a[0].shape))
+        if isinstance(b[0], np.ndarray) and min(a[0].ndim, b[0].ndim) > 1:
+            f = self.random.choice([lambda x, y: x @ y.mT, lambda x, y: x.mT @ y, lambda x, y: x @ y])
+            self.run(lambda xp, x, y: f(x, y), a, b)
+            self.unsigned_zeros()
+
+    def scan(self):
+        a = self.whole_numbers(self.pick())
+        axis = self.random.choice([None, *range(a[0].ndim)])
+        self.run(lambda xp, x: x.cumsum(axis), a)
+        self.unsigned_zeros()
+
+    def unsigned_zeros(self):
+        """The sign of a zero sum depends on whether it began at 0."""
+        if self.arrays[-1][0].dtype.kind == "f" and (self.arrays[-1][0] == 0).any():
+            self.run(lambda xp, x: x + 0, self.arrays.pop())
+
+    def sort(self):
+        a = self.whole_numbers(self.pick())
+        name, axis = self.random.choice(["sort", "argsort"]), self.random.choice([None, *range(a[0].ndim)])
+        self.run(lambda xp, x: getattr(xp, name)(x, axis=axis, stable=True), a)
+
     def in_place(self):
         op, a = getattr(operator, self.random.choice(IN_PLACE)), self.pick()
         self.run(lambda xp, x, y: op(x, y), a, self.partner(a[0].shape), keep=False)
@@ -175,6 +209,9 @@ STEPS = {
     Program.view: 6,
     Program.reduce: 3,
     Program.join: 1,
+    Program.product: 3,
+    Program.scan: 1,
+    Program.sort: 1,
     Program.in_place: 2,
     Program.assign: 2,
     Program.shift: 1,
