@@ -728,6 +728,57 @@ def a_large_numpy_array(wrap):
     yield from between(wrap(lambda x: x + table[0]), lambda: table.fill(1))
 
 
+@plain("part + 0")
+def a_part_of_an_array_that_is_written(wrap):
+    @wrap
+    def f(z):
+        z *= 2
+        return part + 0
+
+    for _ in range(3):
+        z = fs.asarray([1 + 2j, 3j])
+        part = z.imag
+        yield f(z), part, f(z)
+
+
+@plain("z.real")
+def a_part_that_is_returned(wrap):
+    f = wrap(lambda z: z.real[1:])
+    for z in fs.asarray([[1, 2j], [3, 4], [5j, 6]]):
+        part = f(z)
+        z += 1
+        yield part
+
+
+@plain("argmax")
+def a_picked_row_that_is_returned(wrap):
+    f = wrap(lambda x: x[x[:, 0].argmax()])
+    for x in fs.arange(12).reshape(3, 2, 2):
+        row = f(x)
+        x += 1
+        row *= 2
+        yield row, x
+
+
+@replayed
+def an_argument_that_comes_to_mirror_another(wrap):
+    @wrap
+    def f(x, bits):
+        x *= 2
+        return bits + 0
+
+    x, y = vector(), vector(3)
+    for source in (y, y, x, x, y):
+        yield f(x, source.view(fs.int32))
+
+
+@replayed
+def a_mirror_that_the_function_never_sees(wrap):
+    f, z = wrap(lambda z: z.__imul__(2)), fs.asarray([1 + 2j, 3j])
+    bits, other = z.real.view(fs.int64), fs.ones_like(z)
+    yield from ((f(each), bits) for each in (z, other, z))
+
+
 @pytest.mark.parametrize("program", REPLAYED)
 def test_a_program_that_is_replayed(device, program):
     made = []
@@ -824,6 +875,31 @@ def test_a_write_to_a_numpy_argument_reaches_it_when_the_function_runs_plain(dev
         for _ in range(4):
             f(total)
     assert total.tolist() == [6, 6]
+
+
+@pytest.mark.filterwarnings("ignore:fs.jit runs")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda given, state: given["u"].__iadd__(1),
+        lambda given, state: given.update(u=given["u"] + 1),
+        lambda given, state: state.update(u=None),
+        lambda given, state: state["u"].fill(7),
+    ],
+    ids=["write", "store", "store in the original", "write to the original"],
+)
+def test_changing_an_uploaded_argument_that_has_a_second_name_is_refused(device, change):
+    state = {"u": np.ones(2, np.float32)}
+    assert fs.jit(lambda given: given["u"] + state["u"])(state).tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="also has by another name"):
+        fs.jit(lambda given: (change(given, state), given["u"], state["u"]))(state)
+
+
+def test_a_write_to_one_of_two_overlapping_numpy_arguments_is_refused(device):
+    host, f = np.ones(4, np.float32), fs.jit(lambda x, y: x.__iadd__(1) + y)
+    assert f(host[::2], host[1::2]).tolist() == [3, 3]
+    with pytest.raises(RuntimeError, match="also has by another name"):
+        f(host[:2], host[1:3])
 
 
 def test_a_debugger_keeps_its_hook_and_its_events(device):

@@ -8,12 +8,12 @@ gone, as in `ifft(x).real`, it is an ordinary array.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from fusile._core.array import Array, Mode, owner_of, window
 from fusile._fusion import boundary
-from fusile._fusion.graph import Node, as_view
+from fusile._fusion.graph import Node, as_view, base_of
 from fusile._fusion.layout import Shape
 
 WriteBack = Callable[[Array, Array], None]
@@ -25,13 +25,11 @@ class _Mirror(NamedTuple):
     layout: tuple[Shape, Shape, int]  #: the source's shape, strides and offset
     compute: Callable[[Array], Array]
     write_back: WriteBack | None
-    born: boundary.Boundary | None
     link: Array | None  #: the source, if that is a mirror too and must last to pass writes on
 
     def source(self) -> Array | None:
-        """None if it is gone, or on the other side of a recording, whose replays would repeat the write."""
         owner = self.owner()
-        return window(owner, *self.layout) if owner is not None and self.born is boundary.current() else None
+        return None if owner is None else window(owner, *self.layout)
 
 
 #: By the id of the copy.
@@ -66,17 +64,28 @@ def mirror(
         (view.shape, view.strides, view.offset),
         compute,
         write_back,
-        boundary.current(),
         owner if id(owner) in live else None,
     )
     return copy
 
 
+def _mirrors_of(node: Node) -> Iterator[tuple[Array, _Mirror]]:
+    for key in list(_keys.get(id(node), ())):
+        if (found := live.get(key)) and (copy := found.copy()) is not None:
+            yield copy, found
+
+
+def followers(nodes: Iterable[Node]) -> set[Node]:
+    """The nodes that a write to these would bring up to date."""
+    found = {base_of(copy._value) for node in nodes for copy, _ in _mirrors_of(node)}
+    return found and found | followers(found)
+
+
 def outdated_by(written: Node) -> Iterator[tuple[Array, Array]]:
     """The mirrors of a node that was written, each with its new value."""
-    for key in list(_keys.get(id(written), ())):
-        found = live.get(key)
-        if found and (copy := found.copy()) is not None and (source := found.source()) is not None:
+    for copy, found in _mirrors_of(written):
+        node = base_of(copy._value)
+        if (not node.recorded or boundary.is_mine(node)) and (source := found.source()) is not None:
             yield copy, found.compute(source)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,7 +48,12 @@ class Uploaded(Replaced):
         self._witnesses = {
             id(x): detached(x) for _, x in self.pairs if type(x) is Array and not base_of(x._value).exposed
         }
-        self._contents = {id(new): _contents(new) for _, new in self.pairs if type(new) is not Array}
+        self._contents = {
+            id(x): _contents(x) for pair in self.pairs if type(pair[1]) is not Array for x in pair
+        }
+        #: What the function can get at, where that is known. An original among it has a second name.
+        self.reached: Sequence[Any] = ()
+        self.is_replayed = False  #: so the function has written to no NumPy array
 
     def restore(self, result: Any) -> Any:
         """The result, with the caller's own containers in place of their copies."""
@@ -58,12 +63,31 @@ class Uploaded(Replaced):
     def write_back(self) -> None:
         """The caller's objects get what the function did to their copies."""
         originals = {id(new): old for old, new in self.pairs}
+        changed = [old for old, new in self.pairs if self._has_changed(old) or self._has_changed(new)]
         for old, new in self.pairs:
-            if type(new) is not Array:
-                if not is_same(_contents(new), self._contents[id(new)]):
-                    _update(old, new, lambda value: originals.get(id(value), value))
-            elif id(new) in self._witnesses and new.size and base_of(self._witnesses[id(new)]._value).memory:
+            if type(new) is Array and self._has_changed(new):
                 np.asarray(old)[...] = np.asarray(new)
+            elif self._has_changed(new):
+                _update(old, new, lambda value: originals.get(id(value), value))
+        if not self.is_replayed:
+            shared = [(old, new) for old, new in self.pairs if type(new) is Array and self._is_reached(old)]
+            changed += [old for old, new in shared if np.asarray(old, new.dtype).tobytes() != new.tobytes()]
+        if any(map(self._is_reached, changed)):
+            raise RuntimeError(
+                "fs.jit: the function changed an argument that it also has by another name. It got a copy, "
+                "since that is or holds a NumPy array, so the two disagreed. Move it with fs.to_device first."
+            )
+
+    def _has_changed(self, value: Any) -> bool:
+        if id(value) in self._witnesses:
+            return bool(value.size and base_of(self._witnesses[id(value)]._value).memory)
+        return id(value) in self._contents and not is_same(_contents(value), self._contents[id(value)])
+
+    def _is_reached(self, old: Any) -> bool:
+        if isinstance(old, np.ndarray):
+            others = [*self.reached, *[each for each, _ in self.pairs if each is not old]]
+            return any(isinstance(x, np.ndarray) and np.shares_memory(old, x) for x in others)
+        return any(value is old for value in self.reached)
 
 
 def _map(replace: Callable[[Any], Any], value: Any, seen: _Seen) -> Any:

@@ -88,7 +88,7 @@ class Jitted:
         uploaded = Uploaded(args, kwargs)
         try:
             roots = roots[0], uploaded.args, uploaded.kwargs, *roots[3:]
-            result = variants.call(roots)
+            result = variants.call(roots, uploaded)
             return uploaded.restore(_run_plain(*roots[:3]) if result is FAILED else result)
         finally:
             uploaded.write_back()
@@ -119,7 +119,7 @@ class Variants:
         """Replays pay for recordings. A function that gets none is still tried again, ever more seldom."""
         return self._recordings < FREE_RECORDINGS + self.replays // 4 + math.isqrt(self._misses) // 4
 
-    def call(self, roots: tuple[Any, ...], may_stand_in: bool = True) -> Any:
+    def call(self, roots: tuple[Any, ...], uploaded: Uploaded, may_stand_in: bool = True) -> Any:
         if self._turn.locked() and not self._await_turn():
             return _run_plain(*roots[:3])
 
@@ -128,6 +128,7 @@ class Variants:
             values = check(variant.guards.list, roots)
             if isinstance(values, int):
                 continue
+            uploaded.reached, uploaded.is_replayed = values, bool(variant.recording)
             if variant.doubt:
                 doubtful = variant
             elif variant.recording is None:
@@ -145,8 +146,8 @@ class Variants:
             return _run_plain(*roots[:3])
         with self._turn:
             if self.known is known and not (slices and self._record_for_copies(roots, slices)):
-                return self._record(roots, doubtful)
-        return self.call(roots, may_stand_in and not slices)
+                return self._record(roots, uploaded, doubtful)
+        return self.call(roots, uploaded, may_stand_in and not slices)
 
     @uninterrupted
     def _await_turn(self) -> bool:
@@ -155,10 +156,11 @@ class Variants:
         return is_free
 
     @uninterrupted
-    def _record(self, roots: tuple[Any, ...], doubtful: Variant | None) -> Any:
+    def _record(self, roots: tuple[Any, ...], uploaded: Uploaded, doubtful: Variant | None) -> Any:
         trace = Trace(roots, interruptibly)
         result = trace.run()
-        guards, refusal = trace.guards(), trace.refusal
+        uploaded.reached, uploaded.is_replayed = trace.snapshot.values, bool(trace.recording)
+        guards, refusal = trace.snapshot.freeze(), trace.refusal
         if refusal is None or trace.makes_state():
             self._keep(Variant(guards, trace.recording, refusal), doubtful)
         elif doubtful is None and (trace.changes or refusal.may_pass):
@@ -180,7 +182,7 @@ class Variants:
         trace = Trace((roots[0], call.args, call.kwargs, *roots[3:]), operator.call)
         trace.undo()
         if trace.recording:
-            self._keep(Variant(trace.guards(), trace.recording), None)
+            self._keep(Variant(trace.snapshot.freeze(), trace.recording), None)
         return True
 
     def _keep(self, variant: Variant, outdated: Variant | None) -> None:

@@ -28,7 +28,7 @@ from fusile._transforms.jit.placement import Placement
 
 #: What a replay gives if its inputs lie so that it cannot run.
 MISFIT: Any = object()
-#: What a run gives if `linalg` has failed in it. The function may catch that, so it must run plain instead.
+#: What a run gives if the function must run plain instead, as when `linalg` has failed and it may catch that.
 FAILED: Any = object()
 
 
@@ -71,6 +71,10 @@ class Recording:
             return MISFIT
         if autodiff.tapes and autodiff.is_tracked(*self._arrays(values)):  # by another thread
             return MISFIT
+        if mirrors.live and placement.written:
+            nodes = [base_of(x._value) for x in self._arrays(values)]
+            if not mirrors.followers([nodes[number] for number in placement.written]).isdisjoint(nodes):
+                return FAILED
 
         with lock:
             # A write to all of an input leaves the fault of any memory that lies beyond it.

@@ -7,24 +7,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusile import _dtypes as dt
+from fusile._core import mirrors
+from fusile._core.array import owner_of
 from fusile._core.taping import refuse_tracked
 from fusile._frames import users_frame
 from fusile._fusion import writes
 from fusile._fusion.evaluation import deferring_exposed, evaluate
 from fusile._fusion.graph import Node, as_view, base_of, lock, stored
 from fusile._native import ABSENT, attributes_of, flatten, keys_of, watch
-from fusile._primitives.write import refresh_mirrors
 from fusile._runtime import Memory, recorder
 from fusile._runtime.interrupts import uninterrupted
 from fusile._transforms.jit.boundary import GraphBoundary
 from fusile._transforms.jit.following import Follower
-from fusile._transforms.jit.guards import Guards, Line
+from fusile._transforms.jit.guards import Line
 from fusile._transforms.jit.launch_list import LaunchList
 from fusile._transforms.jit.outputs import Description
 from fusile._transforms.jit.placement import Placement
 from fusile._transforms.jit.recording import Recording, ResultSlot, fill, has_failed
 from fusile._transforms.jit.snapshot import Snapshot, Unreplayable, put
 from fusile._transforms.jit.steps import Placeholder, RecordedStep, StepRecorder, is_placeholder
+
+_MIRROR = "a picked row, a complex part or a view as another dtype"
 
 
 class Trace:
@@ -44,8 +47,8 @@ class Trace:
         self._call = call
         self._result: Any = None
         self._error: BaseException | None = None
-        self._snapshot = snapshot = Snapshot(roots, _definition(roots[0]))
         self._notes = notes = StepRecorder()
+        self.snapshot = snapshot = Snapshot(roots, _definition(roots[0]))
 
         follower, description = Follower(snapshot), None
         evaluate([base_of(snapshot.values[n]._value) for n in snapshot.arrays])  # together, as in a replay
@@ -66,7 +69,7 @@ class Trace:
     def _run(
         self, follower: Follower, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Description:
-        snapshot = self._snapshot
+        snapshot = self.snapshot
         self._result, saw_all = self._call(
             watch, follower.watched, uninterrupted(follower.notice), function, args, kwargs
         )
@@ -81,23 +84,31 @@ class Trace:
         description = Description(snapshot, self._result, self.changes)
         for x in description.arrays:  # it captured an array that another thread is differentiating
             refuse_tracked(x, "fs.jit")
+            if id(owner_of(x)) in mirrors.live and base_of(x._value).recorded:
+                raise Unreplayable(f"it gives out {_MIRROR} that follows its array. Copy that", snapshot.line)
         evaluate([*description.results, *description.viewed])
         inputs = {base_of(snapshot.values[number]._value) for number in snapshot.arrays}
-        if not inputs.issuperset(self._boundary.written):
+        followers = mirrors.followers(self._boundary.written)
+        if followers & inputs:
+            raise Unreplayable(f"it writes to an array and is given {_MIRROR} of it", snapshot.line)
+        if not (inputs | followers).issuperset(self._boundary.written):
             raise Unreplayable(
                 "it writes to an array that it gets in a way that cannot be followed", snapshot.line
             )
         return description
 
     def _assemble(self, description: Description, results: list[Memory]) -> None:
-        steps, values = self._notes.steps, self._snapshot.values
+        # A replay brings up to date the mirrors that there are by then.
+        followers = {node.memory for node in mirrors.followers(self._boundary.written)}
+        steps = [step for step in self._notes.steps if followers.isdisjoint(step.writes)]
+        values = self.snapshot.values
         written = {memory for step in steps for memory in step.writes}
         used = {memory for step in steps for memory in step.reads} | written
         used.update(map(_memory, description.viewed))
 
         firsts: dict[Memory, int] = {}
         others: list[int] = []
-        for number in self._snapshot.arrays:
+        for number in self.snapshot.arrays:
             node = base_of(values[number]._value)
             is_used = node.memory in used and values[number].size
             if is_used and firsts.setdefault(_memory(node), number) != number:
@@ -118,15 +129,12 @@ class Trace:
 
     def makes_state(self) -> bool:
         """Whether the call has added an attribute or filled an empty place, as only a first call does."""
-        guards, values = self._snapshot.guards, self._snapshot.values
+        guards, values = self.snapshot.guards, self.snapshot.values
         return any(
             any(values[number] is empty for empty in (ABSENT, None, False))
             or (guards[number].operand is keys_of and guards[guards[number].parent].operand is attributes_of)
             for number in self.changes
         )
-
-    def guards(self) -> Guards:
-        return self._snapshot.freeze()
 
     def run(self) -> Any:
         """Makes the launches, which gives memory to the function's arrays. Returns or raises as it did."""
@@ -137,8 +145,7 @@ class Trace:
             waiting = [node for node in made if is_placeholder(node.memory)]
             kept = [_memory(node) for node in waiting]
             launches = LaunchList(self._notes.steps, [supply.memory for supply in supplies], kept)
-            written = list(boundary.written)
-            for node in written:
+            for node in boundary.written:
                 writes.writable(node)
             boundary.written.clear()  # a generator that was seeded inside still refers to the boundary
             memories = launches.table(fill(supplies))
@@ -148,16 +155,12 @@ class Trace:
             for node in made:
                 node.recorded = False
             evaluate([node for node in made if node.held and _reads_exposed(node)])
-        for node in written:
-            refresh_mirrors(node)
         if self._error is None:
             return self._result
         try:
             raise self._error
         finally:
-            self._error = self._notes.refused_read = (
-                None  # or the traceback's arrays would wait for the collector
-            )
+            self._error = self._notes.refused_read = None  # or its arrays would wait for the collector
 
     def has_failed(self) -> bool:
         """After `run`, whether the function must run plain instead. Its stores are then taken back."""
@@ -168,7 +171,7 @@ class Trace:
 
     def undo(self) -> None:
         """For a trace that has a recording: takes back what the function has stored."""
-        snapshot = self._snapshot
+        snapshot = self.snapshot
         for number in self.changes:
             guard = snapshot.guards[number]
             put(guard, snapshot.values[guard.parent], snapshot.values[number])
