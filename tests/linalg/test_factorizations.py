@@ -246,3 +246,13 @@ def test_replay(device):
         assert_close(step(*fs.to_device((a, b), device)), 2 * np.linalg.solve(a, b))
     with pytest.raises(linalg.LinAlgError, match="Singular"):
         fs.to_numpy(step(*fs.to_device((0 * a, b), device)))
+
+
+def test_memory_that_numpy_can_write_is_read_at_the_line():
+    host = well_conditioned((4, 4))
+    x, before = fs.from_dlpack(host), host.copy()
+    logarithm, r, spectrum = linalg.slogdet(x).logabsdet, linalg.qr(x).R, fs.fft.rfft(x)
+    host[...] = 0
+    assert_close(logarithm, np.linalg.slogdet(before).logabsdet)
+    assert_close(r, np.linalg.qr(before).R)
+    assert_close(spectrum, np.fft.rfft(before))

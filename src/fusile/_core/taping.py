@@ -77,6 +77,11 @@ def is_tracked(*values: Any) -> bool:
     return any(map(edge_to, values)) if tapes else False
 
 
+def untracked(x: Array) -> Array:
+    """`x`, or a copy if a gradient depends on it. A lowering computes with this, so as to leave no record."""
+    return detached(x) if is_tracked(x) else x
+
+
 def tapes_of(values: Sequence[Any]) -> list[Tape]:
     """The open tapes that track one of the values, outermost first."""
     found = {tape for x in values if (edge := edge_to(x)) for tape in edge[0].tapes}

@@ -27,7 +27,7 @@ def procedure(
     """
     engine, (shape, dtype, *_), *others = operands[0].engine, *results
     with lock:  # no write may come between looking through a copy and becoming the reader of its source
-        op, args = Procedure(launch, params), tuple(map(_dense, operands) if dense else operands)
+        op, args = Procedure(launch, params), tuple(map(dense_node, operands) if dense else operands)
         # `pending` may run the graph, and by then it must have all the results.
         nodes = [(Node if others else pending)(engine, op, args, dtype, shape)]
         for number, (shape, dtype, *_) in enumerate(others, start=1):
@@ -36,7 +36,8 @@ def procedure(
     return nodes
 
 
-def _dense(value: Value) -> Node:
+def dense_node(value: Value) -> Node:
+    """A node that begins with the elements in C order. It may be the source of a copy, so only read it."""
     source, (shape, strides, offset) = origin(value)
     if not offset and is_contiguous(shape, strides):
         return source

@@ -1,70 +1,63 @@
-"""NumPy's compiled routines as operations on arrays.
+"""NumPy's compiled functions as pending procedures.
 
-They run on the CPU device's own memory, in the order of its stream. A device that has no such library of
-its own borrows the CPU's, and says so.
+They run on the CPU device's own memory, in the order of its stream. A device that cannot run them borrows
+the CPU, and says so.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from fusile import _runtime
-from fusile._backends import device_table
-from fusile._core import access, arguments
+from fusile._core import arguments, taping
 from fusile._core.array import Array, own
+from fusile._core.primitive import Result
 from fusile._dtypes import DType
 from fusile._frames import warn_at_users_line
-from fusile._fusion.graph import lock, stored
-from fusile._fusion.layout import Shape
+from fusile._fusion.evaluation import through_copies
+from fusile._fusion.graph import lock
+from fusile._fusion.layout import Layout, c_strides
+from fusile._fusion.procedures import procedure
+from fusile._primitives import routines
 from fusile._primitives.move import move
-from fusile._runtime.protocol import BRIEF_PRODUCT, Routine
+from fusile._runtime import Engine, Memory
+from fusile._runtime.protocol import HostFunction, Routine
 
 
-def run(
-    name: str,
-    routine: Callable[..., Any],
-    inputs: Sequence[Array],
-    results: Sequence[tuple[Shape, DType]],
-    work: int,
-) -> list[Array]:
-    """Calls `routine(*inputs, *outputs)` on NumPy arrays. `work` is roughly its number of multiplications."""
+def run(spec: HostFunction, inputs: Sequence[Array], results: Sequence[Result]) -> list[Array]:
+    """The results of the function, whose operands are the inputs and then the results."""
     engine = inputs[0]._value.engine
-    if not engine.backend.host_memory:
-        _announce(name, engine.device)
-        host = arguments.engine_of("cpu")
-        outputs = run(name, routine, [move(x, host) for x in inputs], results, work)
-        return [move(output, engine) for output in outputs]
+    if not routines.is_offered(spec, inputs[0]):
+        _runtime.implicit_transfer(f"{spec.name} on {engine.device}")
+        warn_at_users_line(
+            f"{spec.name} runs on the host: {engine.device} has no library for it, so the data is copied "
+            'there and back. Use a "cuda" or the "cpu" device to avoid the copies.'
+        )
+        moved = [move(taping.untracked(x), arguments.engine_of("cpu")) for x in inputs]
+        return [move(output, engine) for output in run(spec, moved, results)]
 
-    memories = [engine.allocate(math.prod(shape) * dtype.itemsize) for shape, dtype in results]
-
-    def call(queue: object, *handles: Any) -> None:
-        views = [np.ndarray(buffer=handle, **layout) for handle, layout in zip(handles, layouts, strict=True)]
-        with np.errstate(all="ignore"):
-            routine(*views)
-
-    with lock:
-        places = access.for_reading(*inputs)
-        layouts = [_layout(x, place) for x, place in zip(inputs, places, strict=True)]
-        layouts += [{"shape": shape, "dtype": dtype} for shape, dtype in results]
-        sources = [place.memory for place in places]
-        engine.call(Routine(name, call, brief=work <= BRIEF_PRODUCT), sources + memories, sources, memories)
-    return [
-        own(stored(memory, dtype, shape)) for memory, (shape, dtype) in zip(memories, results, strict=True)
-    ]
+    with lock:  # no write may come between looking through a copy and becoming the reader of its source
+        views = [through_copies(x._value) for x in inputs]
+        dtypes = tuple([x.dtype for x in inputs])
+        nodes = procedure(_launch, views, results, spec, dtypes, tuple(results), dense=False)
+    return [own(node) for node in nodes]
 
 
-def _layout(x: Array, place: access.Place) -> dict[str, Any]:
-    strides = tuple(stride * x.itemsize for stride in place.strides)
-    return {"shape": x.shape, "dtype": x.dtype, "offset": place.offset * x.itemsize, "strides": strides}
+def _launch(engine: Engine, *arguments: Any) -> list[Memory]:
+    *places, spec, dtypes, results = arguments
+    reads, writes = [x.memory for x in places], [routines.allocate(engine, x) for x in results]
+    routine = _routine(engine, spec, tuple(zip(dtypes, [x.layout for x in places], strict=True)), results)
+    engine.call(routine, reads + writes, reads, writes)
+    return writes
 
 
-def _announce(name: str, device: device_table.Device) -> None:
-    _runtime.implicit_transfer(f"{name} on {device}")
-    warn_at_users_line(
-        f"{name} runs on the host: {device} has no library for it, so the data is copied there and back. "
-        'Use a "cuda" or the "cpu" device to avoid the copies.'
-    )
+@lru_cache(maxsize=1024)
+def _routine(
+    engine: Engine, spec: HostFunction, inputs: tuple[tuple[DType, Layout], ...], results: tuple[Result, ...]
+) -> Routine:
+    outputs = [(x.dtype, (x.shape, c_strides(x.shape), 0)) for x in results]
+    routine = engine.backend.routine(spec._replace(layouts=(*inputs, *outputs)))
+    assert routine is not None
+    return routine

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 from fusile._algorithms import host_sort, radix, short_rows
 from fusile._algorithms.groups import position_type
@@ -12,8 +11,9 @@ from fusile._core import filling, taping
 from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, bind, like_operand
 from fusile._fusion.procedures import launch_algorithm, procedure
-from fusile._primitives import host_library
+from fusile._primitives import host_library, routines
 from fusile._runtime import Memory
+from fusile._runtime.protocol import HostFunction
 
 
 def order(lines: Array, descending: bool = False) -> Array:
@@ -23,7 +23,7 @@ def order(lines: Array, descending: bool = False) -> Array:
 
 def sorted_values(lines: Array, descending: bool) -> Array | None:
     """The sorted lines, or None where it is better to take them in their `order`, as a derivative needs."""
-    if taping.is_tracked(lines) or not (_suits_numpy(lines) or _is_long(lines)):
+    if taping.is_tracked(lines) or not (_with_numpy(lines, descending) or _is_long(lines)):
         return None
     return bind(_sort, lines, descending=descending)
 
@@ -32,9 +32,10 @@ def _is_long(lines: Array) -> bool:
     return lines.shape[-1] > short_rows.longest(lines._value.engine.limits)
 
 
-def _suits_numpy(lines: Array) -> bool:
+def _with_numpy(lines: Array, descending: bool) -> HostFunction | None:
     """NumPy's vectorized sort far outruns the kernels on a CPU, but for narrow dtypes and tiny lines."""
-    return lines._value.engine.backend.host_memory and lines.itemsize >= 4 and lines.shape[-1] >= 8
+    spec = HostFunction("sort", host_sort.sort, (descending,), work=64 * lines.size)
+    return spec if lines.itemsize >= 4 and lines.shape[-1] >= 8 and routines.is_offered(spec, lines) else None
 
 
 def _infer_order(lines: Array, descending: bool) -> Result:
@@ -50,10 +51,9 @@ def _lower_order(result: Result, lines: Array, descending: bool) -> Array:
 
 
 def _lower_sort(result: Result, lines: Array, descending: bool) -> Array:
-    if not _suits_numpy(lines):
-        return _by(radix.sort, result, lines, descending, False)
-    routine = partial(host_sort.sort, descending=descending)
-    return host_library.run("sort", routine, [lines], [(lines.shape, lines.dtype)], 64 * lines.size)[0]
+    if spec := _with_numpy(lines, descending):
+        return host_library.run(spec, [lines], [result])[0]
+    return _by(radix.sort, result, lines, descending, False)
 
 
 def _by(algorithm: Callable[..., Memory], result: Result, lines: Array, *options: bool) -> Array:

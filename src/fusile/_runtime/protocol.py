@@ -84,16 +84,43 @@ class Gemm(NamedTuple):
 
 
 class Transform(NamedTuple):
-    """A batch of dense Fourier transforms. Where one side is real, the other holds half of its last axis."""
+    """A batch of dense, unscaled Fourier transforms. The operands are the source and the target.
+
+    Where one side is real, the other holds half of its last axis. A real target destroys the source.
+    """
 
     source: DType
     target: DType
     batch: int
     lengths: tuple[int, ...]
+    inverse: bool
+
+
+class Lapack(NamedTuple):
+    """A factorization of `batch` dense column-major matrices, none empty, in place.
+
+    `sizes` and then the operands are the arguments of the method of that name in `_backends/cuda/solver.py`.
+    Whether a device has it depends on the name and the dtype alone.
+    """
+
+    name: str
+    dtype: DType
+    batch: int = 1
+    sizes: tuple[int, ...] = ()
+
+
+class HostFunction(NamedTuple):
+    """`function(*arrays, *options)`, with a NumPy array on the memory of each operand."""
+
+    name: str
+    function: Callable[..., None]
+    options: tuple[Hashable, ...]
+    work: int  #: roughly its number of multiplications
+    layouts: tuple[tuple[DType, Any], ...] = ()  #: each array's dtype, and its shape, strides and offset
 
 
 #: What a library could be asked to do.
-RoutineSpec: TypeAlias = Gemm
+RoutineSpec: TypeAlias = Gemm | Transform | Lapack | HostFunction
 
 
 class Routine(NamedTuple):

@@ -12,7 +12,7 @@ from fusile._compiler import ops
 from fusile._core import arguments
 from fusile._core.array import Array
 from fusile._numpy import assignment, creation
-from fusile.fft import _primitives
+from fusile._primitives import fourier
 
 Integers: TypeAlias = Sequence[int] | None
 Step: TypeAlias = tuple[int, int]  #: an axis, and the length of the transform along it
@@ -153,18 +153,14 @@ def _to_real(
     x = x.astype(ops.result_type(x.dtype, complex), copy=False)
     x = _transformed(x if inverse else fs.conj(x), others, True)
     half = fs.moveaxis(_resized(x, [(axis, length // 2 + 1)]), axis, -1)
-    if half.size:
-        signal = _primitives.complex_to_real(half, length)
-    else:
-        signal = fs.empty_like(half.real, shape=(*half.shape[:-1], length))
-    return _finished(name, fs.moveaxis(signal, -1, axis), scale, out)
+    return _finished(name, fs.moveaxis(fourier.to_real(half, length), -1, axis), scale, out)
 
 
 def _transformed(x: Array, steps: list[Step], inverse: bool) -> Array:
     """Takes the steps in order. If `x` is real, the first of them halves its axis."""
     while steps:
         group: dict[int, int] = {}
-        for axis, length in steps[: _primitives.MOST_AXES]:
+        for axis, length in steps[: fourier.MOST_AXES]:
             if axis in group or (group and (length == 1 or 1 in group.values())):
                 break
             group[axis] = length
@@ -173,14 +169,7 @@ def _transformed(x: Array, steps: list[Step], inverse: bool) -> Array:
         axes = [*sorted(others), first] if real else sorted(group)
         places = range(-len(axes), 0)
         x = fs.moveaxis(_resized(x, list(group.items())), axes, places)
-        if not x.size:
-            shape = (*x.shape[:-1], x.shape[-1] // 2 + 1) if real else x.shape
-            x = fs.empty_like(x, ops.result_type(x.dtype, complex), shape=shape)
-        elif real:
-            x = _primitives.real_to_complex(x, len(axes))
-        else:
-            x = _primitives.complex_to_complex(x, len(axes), inverse)
-        x = fs.moveaxis(x, places, axes)
+        x = fs.moveaxis(fourier.to_complex(x, len(axes), inverse), places, axes)
     return x
 
 

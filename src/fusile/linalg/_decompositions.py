@@ -5,8 +5,13 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple, overload
 
 from fusile._core.array import Array
-from fusile.linalg import _primitives
-from fusile.linalg._matrices import adjoint, from_lower, matrices, squares
+from fusile._core.primitive import bind
+from fusile._primitives.linalg import eigen
+from fusile._primitives.linalg import qr as _qr
+from fusile._primitives.linalg import svd as _svd
+from fusile._primitives.linalg.cholesky import cholesky as _cholesky
+from fusile._primitives.linalg.notation import adjoint, from_lower
+from fusile.linalg._matrices import matrices, squares
 
 
 class EigResult(NamedTuple):
@@ -35,7 +40,7 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Array:
 
     Only that triangle of `a` is read. A matrix that is not positive definite raises `LinAlgError`.
     """
-    factor = _primitives.cholesky(_hermitian("cholesky", a, "U" if upper else "L"))
+    factor = bind(_cholesky, _hermitian("cholesky", a, "U" if upper else "L"))
     return adjoint(factor).copy() if upper else factor
 
 
@@ -46,8 +51,7 @@ def qr(a: Any, mode: str = "reduced") -> Any:
     """
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f'qr: mode is "reduced", "complete" or "r", not {mode!r}')
-    x = matrices("qr", a)
-    factors = _primitives.qr(x, x.shape[-2] if mode == "complete" else min(x.shape[-2:]), mode != "r")
+    factors = _qr.qr(matrices("qr", a), mode)
     return factors[-1] if mode == "r" else QRResult(*factors)
 
 
@@ -56,22 +60,22 @@ def eigh(a: Any, UPLO: str = "L") -> EighResult:
 
     Only the lower triangle is read, or with "U" the upper one.
     """
-    return EighResult(*_primitives.eigh(_hermitian("eigh", a, UPLO), True))
+    return EighResult(*eigen.eigh(_hermitian("eigh", a, UPLO), True))
 
 
 def eigvalsh(a: Any, UPLO: str = "L") -> Array:
     """The eigenvalues of `eigh` alone."""
-    return _primitives.eigh(_hermitian("eigvalsh", a, UPLO), False)[0]
+    return eigen.eigh(_hermitian("eigvalsh", a, UPLO), False)[0]
 
 
 def eig(a: Any) -> EigResult:
     """The eigenvalues of square matrices, in no order, and unit eigenvectors as columns. Both are complex."""
-    return EigResult(*_primitives.eig(squares("eig", a), True))
+    return EigResult(*eigen.eig(squares("eig", a), True))
 
 
 def eigvals(a: Any) -> Array:
     """The eigenvalues of `eig` alone."""
-    return _primitives.eig(squares("eigvals", a), False)[0]
+    return eigen.eig(squares("eigvals", a), False)[0]
 
 
 @overload
@@ -89,12 +93,12 @@ def svd(
     With `hermitian`, only the lower triangle is read.
     """
     x = _hermitian("svd", a, "L") if hermitian else matrices("svd", a)
-    return SVDResult(*_primitives.svd(x, bool(full_matrices))) if compute_uv else _primitives.svdvals(x)
+    return SVDResult(*_svd.svd(x, bool(full_matrices))) if compute_uv else _svd.svdvals(x)
 
 
 def svdvals(x: Any, /) -> Array:
     """The singular values, falling."""
-    return _primitives.svdvals(matrices("svdvals", x))
+    return _svd.svdvals(matrices("svdvals", x))
 
 
 def _hermitian(name: str, a: Any, triangle: str) -> Array:

@@ -1,4 +1,4 @@
-"""What the functions of `linalg` share: checks of their arguments, and small pieces of notation."""
+"""Checks of the arguments that the functions of `linalg` share."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ from typing import Any
 
 from numpy.linalg import LinAlgError
 
-import fusile as fs
 from fusile import _dtypes as dt
 from fusile._core.array import Array
-from fusile._dtypes import DType
 from fusile._numpy import creation
 
 
@@ -37,41 +35,3 @@ def squares(name: str, x: Any) -> Array:
 def check_square(name: str, x: Array) -> None:
     if x.ndim < 2 or x.shape[-2] != x.shape[-1]:
         raise LinAlgError(f"{name}: needs square matrices in the last two axes, got shape {x.shape}")
-
-
-def complex_of(dtype: DType) -> DType:
-    return dt.complex128 if dt.real_part(dtype) is dt.float64 else dt.complex64
-
-
-def conj(x: Array) -> Array:
-    return fs.conj(x) if x.dtype in dt.COMPLEX else x
-
-
-def adjoint(x: Array) -> Array:
-    return conj(x).mT
-
-
-def identity(like: Array, rows: int, columns: int | None = None) -> Array:
-    """An identity matrix for each matrix of `like`."""
-    one = fs.eye(rows, columns, dtype=like.dtype, device=like.device)
-    return fs.broadcast_to(one, like.shape[:-2] + one.shape)
-
-
-def on_diagonal(x: Array) -> Array:
-    """A mask of the diagonal of the last two axes."""
-    return fs.eye(x.shape[-2], x.shape[-1], dtype=dt.bool_, device=x.device)
-
-
-def diagonal_of(x: Array) -> Array:
-    return fs.diagonal(x, 0, -2, -1)
-
-
-def from_diagonal(values: Array) -> Array:
-    mask = fs.eye(values.shape[-1], dtype=dt.bool_, device=values.device)
-    return fs.where(mask, values[..., None, :], 0)
-
-
-def from_lower(x: Array) -> Array:
-    """The Hermitian matrices that the lower triangles of `x` stand for."""
-    rows = fs.arange(x.shape[-1], device=x.device)[:, None]
-    return fs.where(rows > rows.mT, x, fs.where(rows == rows.mT, x.real, adjoint(x)))

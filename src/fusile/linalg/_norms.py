@@ -17,10 +17,11 @@ from fusile._core.elementwise import abs_squared
 from fusile._core.views import as_scalar
 from fusile._fusion.layout import Shape
 from fusile._numpy import creation
-from fusile.linalg import _primitives
+from fusile._primitives.linalg.notation import identity
+from fusile._primitives.linalg.svd import is_significant, svdvals
 from fusile.linalg._decompositions import svd
-from fusile.linalg._matrices import identity, matrices, squares
-from fusile.linalg._systems import default_tolerance, inv, is_significant, slogdet
+from fusile.linalg._matrices import matrices, squares
+from fusile.linalg._systems import as_tolerance, default_tolerance, inv, slogdet
 
 
 def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
@@ -78,13 +79,13 @@ def _of_matrices(x: Array, order: float | str | None) -> Array:
     if order in (None, "fro", "f"):
         return _of_vectors(x, 2, (-2, -1))
     if order == "nuc":
-        return _primitives.svdvals(x).sum(-1)
+        return svdvals(x).sum(-1)
     if isinstance(order, str) or abs(order or 0) not in (1, 2, math.inf):
         raise ValueError(
             f'norm: the order of a matrix is "fro", "nuc", 1, 2 or inf, of either sign, not {order!r}'
         )
     assert order is not None
-    sizes = _primitives.svdvals(x) if abs(order) == 2 else abs(x).sum(-2 if abs(order) == 1 else -1)
+    sizes = svdvals(x) if abs(order) == 2 else abs(x).sum(-2 if abs(order) == 1 else -1)
     return _of_vectors(sizes, math.copysign(math.inf, order), (-1,))
 
 
@@ -94,11 +95,11 @@ def cond(x: Any, p: float | str | None = None) -> Array:
     if 0 in a.shape[-2:]:
         raise LinAlgError(f"cond: matrices of shape {a.shape} have no elements")
     if p in (None, 2, -2):
-        s = _primitives.svdvals(a)
+        s = svdvals(a)
         ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
         return as_scalar(fs.where(fs.isnan(ratio), math.inf, ratio))
     singular = slogdet(squares("cond", a)).sign == 0
-    inverse = inv(fs.where(singular[..., None, None], identity(a, a.shape[-1]), a))
+    inverse = inv(fs.where(singular[..., None, None], identity(a, *a.shape[-2:]), a))
     product = _of_matrices(a, p) * _of_matrices(inverse, p)
     return as_scalar(fs.where(singular & ~fs.isnan(product), math.inf, product))
 
@@ -116,5 +117,5 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
     a = fs.stop_gradient(matrices("matrix_rank", a))
     s = svd(a, compute_uv=False, hermitian=hermitian)
     if tol is None:
-        return is_significant(s, default_tolerance(a) if rtol is None else rtol).sum(-1)
+        return is_significant(s, as_tolerance(default_tolerance(a) if rtol is None else rtol, a)).sum(-1)
     return (s > (tol if np.isscalar(tol) else creation.operands("matrix_rank", s, tol)[1][..., None])).sum(-1)

@@ -13,7 +13,8 @@ import fusile as fs
 from fusile._core.array import Array
 from fusile._core.views import as_scalar
 from fusile._numpy import assignment, creation
-from fusile.linalg._matrices import check_square, identity
+from fusile._primitives.linalg.notation import identity
+from fusile.linalg._matrices import check_square
 from fusile.linalg._systems import inv
 
 
@@ -74,7 +75,7 @@ def matrix_power(a: Any, n: int) -> Array:
     except TypeError:
         raise TypeError(f"matrix_power: the exponent must be an integer, not {n!r}") from None
     if n == 0:
-        return identity(x, x.shape[-1]).copy()
+        return identity(x, *x.shape[-2:]).copy()
     result = base = inv(x) if n < 0 else x.copy()
     for digit in f"{abs(n):b}"[1:]:
         result = result @ result

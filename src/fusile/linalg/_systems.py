@@ -13,19 +13,13 @@ import fusile as fs
 from fusile._compiler import ops
 from fusile._core import arguments, taping
 from fusile._core.array import Array
+from fusile._core.primitive import bind
 from fusile._core.views import as_scalar
 from fusile._numpy import creation
 from fusile._primitives import checks
-from fusile.linalg import _derivatives, _primitives
-from fusile.linalg._matrices import (
-    adjoint,
-    check_square,
-    from_lower,
-    identity,
-    inexact,
-    matrices,
-    squares,
-)
+from fusile._primitives.linalg import lu, svd
+from fusile._primitives.linalg.notation import adjoint, from_lower
+from fusile.linalg._matrices import check_square, inexact, matrices, squares
 
 _UNSET: Any = object()
 
@@ -48,26 +42,25 @@ def solve(a: Any, b: Any) -> Array:
         return solve(a, b[:, None])[..., 0]
     if a.ndim == 2 and b.ndim > 2:  # one factorization serves every right side
         sides = fs.moveaxis(b, -2, 0)
-        x = _primitives.solve(a, sides.reshape(len(a), math.prod(sides.shape[1:])))
+        x = lu.solve(a, sides.reshape(len(a), math.prod(sides.shape[1:])))
         return fs.moveaxis(x.reshape(sides.shape), 0, -2).copy()
     batch = arguments.broadcast("solve, in the batch axes", a.shape[:-2], b.shape[:-2])
-    return _primitives.solve(*[fs.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)])
+    return lu.solve(*[fs.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)])
 
 
 def inv(a: Any) -> Array:
     """The inverse. A singular matrix raises `LinAlgError`."""
-    x = squares("inv", a)
-    return _primitives.solve(x, identity(x, x.shape[-1]))
+    return lu.inverse(squares("inv", a))
 
 
 def det(a: Any) -> Array:
     """The determinant."""
-    return as_scalar(_primitives.det(squares("det", a)))
+    return as_scalar(bind(lu.det, squares("det", a)))
 
 
 def slogdet(a: Any) -> SlogdetResult:
     """The sign of the determinant and the logarithm of its magnitude: 0 and -inf for a singular matrix."""
-    return SlogdetResult(*map(as_scalar, _primitives.slogdet(squares("slogdet", a))))
+    return SlogdetResult(*map(as_scalar, bind(lu.slogdet, squares("slogdet", a))))
 
 
 def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNSET) -> Array:
@@ -80,11 +73,7 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNS
         raise ValueError("pinv: rcond and rtol are the same thing. Pass one of them.")
     if rcond is None:
         rcond = 1e-15 if rtol is _UNSET else default_tolerance(x) if rtol is None else rtol
-    u, s, vh = _primitives.svd(fs.stop_gradient(x), False)
-    reciprocals = fs.where(is_significant(s, rcond), 1 / s, 0)
-    result = ((adjoint(vh) * reciprocals[..., None, :]) @ adjoint(u)).copy()
-    _derivatives.record([result], [x], _derivatives.pinv)
-    return result
+    return bind(svd.pinv, x, as_tolerance(rcond, x))
 
 
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
@@ -98,8 +87,8 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     if rcond is None or rcond < 0:
         rcond = default_tolerance(a) if rcond is None else float(np.finfo(a.dtype).eps)
     (m, n), sides = a.shape, b if b.ndim == 2 else b[:, None]
-    u, s, vh = _primitives.svd(a, False)
-    kept = is_significant(s, rcond)
+    u, s, vh = svd.svd(a, False)
+    kept = svd.is_significant(s, as_tolerance(rcond, a))
     if taping.is_tracked(a):
         x = pinv(a, rcond) @ sides
     else:
@@ -136,11 +125,10 @@ def default_tolerance(a: Array) -> float:
     return max(a.shape[-2:]) * float(np.finfo(a.dtype).eps)
 
 
-def is_significant(s: Array, relative: Any) -> Array:
-    """Which of the falling singular values exceed that share of the largest."""
-    if not np.isscalar(relative):
-        relative = creation.operand("the tolerance", relative, s._value.engine)[..., None]
-    return s > relative * s[..., :1]
+def as_tolerance(share: Any, a: Array) -> Array:
+    if type(share) in (int, float):  # it takes the precision of the singular values
+        return fs.full((), share, np.finfo(a.dtype).dtype, device=a.device)
+    return creation.operand("the tolerance", share, a._value.engine)
 
 
 def _promoted(name: str, a: Any, b: Any) -> list[Array]:

@@ -6,7 +6,7 @@ import ctypes
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,17 @@ from fusile import _native
 from fusile._backends.cpu import blas
 from fusile._compiler.llvm import MAX_GROUP
 from fusile._errors import DeviceError
-from fusile._runtime.protocol import Bytes, DeviceType, Gemm, Limits, Routine, RoutineSpec, Toolchain
+from fusile._runtime.protocol import (
+    BRIEF_PRODUCT,
+    Bytes,
+    DeviceType,
+    Gemm,
+    HostFunction,
+    Limits,
+    Routine,
+    RoutineSpec,
+    Toolchain,
+)
 from fusile._runtime.workers import Workers
 
 ALIGNMENT = 64
@@ -58,7 +68,9 @@ class CpuBackend:
         return _toolchain()
 
     def routine(self, spec: RoutineSpec) -> Routine | None:
-        if spec.dtype not in (dt.float32, dt.float64, *dt.COMPLEX):
+        if isinstance(spec, HostFunction):
+            return Routine(spec.name, partial(_call_on_arrays, spec), brief=spec.work <= BRIEF_PRODUCT)
+        if not isinstance(spec, Gemm) or spec.dtype not in (dt.float32, dt.float64, *dt.COMPLEX):
             return None
         return Routine("gemm", lambda queue, *handles: queue.gemm(spec, *handles), enqueues=True)
 
@@ -83,6 +95,15 @@ class CpuBackend:
 
     def seconds_between(self, start: ctypes.c_double, end: ctypes.c_double) -> float:
         return end.value - start.value
+
+
+def _call_on_arrays(spec: HostFunction, queue: CpuQueue, *handles: Bytes) -> None:
+    arrays = [
+        np.ndarray(shape, dtype, handle, offset * dtype.itemsize, [step * dtype.itemsize for step in strides])
+        for handle, (dtype, (shape, strides, offset)) in zip(handles, spec.layouts, strict=True)
+    ]
+    with np.errstate(all="ignore"):
+        spec.function(*arrays, *spec.options)
 
 
 @cache

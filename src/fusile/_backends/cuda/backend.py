@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ from fusile._runtime.protocol import (
     Bytes,
     DeviceType,
     Gemm,
+    Lapack,
     Limits,
     Routine,
     RoutineSpec,
@@ -148,7 +149,13 @@ class CudaBackend:
         return Scratch(pool, kept_bytes=self.limits.memory_bytes // 64)
 
     def routine(self, spec: RoutineSpec) -> Routine | None:
-        if spec.dtype not in DATA_TYPES:
+        if isinstance(spec, Transform):
+            return Routine(
+                "fft", lambda queue, *both: self.fourier.transform(queue.stream, spec, *both), spec
+            )
+        if isinstance(spec, Lapack):
+            return Routine(f"linalg.{spec.name}", partial(_factorize, spec), blocks=True)
+        if not isinstance(spec, Gemm) or spec.dtype not in DATA_TYPES:
             return None
         return Routine(
             "gemm", lambda queue, *handles: queue.gemm(spec, *handles), kernel_class(spec), enqueues=True
@@ -244,6 +251,10 @@ class CudaBackend:
             return call(driver.cuEventElapsedTime, start.handle, end.handle) / 1000
 
 
+def _factorize(spec: Lapack, queue: CudaQueue, *addresses: int) -> None:
+    getattr(queue.solver, spec.name)(spec.dtype, spec.batch, *spec.sizes, *addresses)
+
+
 def _new_pool(index: int) -> Any:
     properties = driver.CUmemPoolProps()
     properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -292,10 +303,6 @@ class CudaQueue(_native.CudaQueue):
     def gemm(self, spec: Gemm, out: int, a: int, b: int) -> None:
         with self.context:
             self._backend.blas.gemm(self.stream, self._workspace, spec, out, a, b)
-
-    def transform(self, spec: Transform, inverse: bool, source: int, target: int) -> None:
-        with self.context:
-            self._backend.fourier.transform(self.stream, spec, inverse, source, target)
 
     @cached_property
     def solver(self) -> Solver:

@@ -31,9 +31,9 @@ class Fourier:
         self._plans: dict[Transform, tuple[int, int]] = {}  #: the latest used is last
         self._captured: set[int] = set()  #: plans whose tables a graph may read at any time
 
-    def transform(self, stream: int, spec: Transform, inverse: bool, source: int, target: int) -> None:
-        """A transform to real numbers destroys its source."""
-        cufft = self._cufft
+    def transform(self, stream: int, spec: Transform, source: int, target: int) -> None:
+        cufft, direction = self._cufft, INVERSE if spec.inverse else FORWARD
+        spec = spec._replace(inverse=False)  # one plan serves both directions
         try:
             is_new = spec not in self._plans
             plan, nbytes = self._plans[spec] = self._plan(spec) if is_new else self._plans.pop(spec)
@@ -43,11 +43,11 @@ class Fourier:
                 self._evict()
             cufft.set_stream(plan, stream)
             if not nbytes:
-                cufft.xt_exec(plan, source, target, INVERSE if inverse else FORWARD)
+                cufft.xt_exec(plan, source, target, direction)
                 return
             with self._scratch.borrow(stream, nbytes) as workspace:
                 cufft.set_work_area(plan, workspace)
-                cufft.xt_exec(plan, source, target, INVERSE if inverse else FORWARD)
+                cufft.xt_exec(plan, source, target, direction)
         except cufft.cuFFTError as error:
             kind = OutOfMemoryError if "ALLOC_FAILED" in str(error) else DeviceError
             raise kind(f"fft: cuFFT failed with {error} for {spec}") from None

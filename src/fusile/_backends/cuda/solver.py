@@ -165,16 +165,20 @@ class Solver:
         m: int,
         n: int,
         columns: int,
+        retry: bool,
         a: int,
         s: int,
         u: int,
         vh: int,
         info: int,
     ) -> None:
-        """The SVD of matrices with m >= n. U gets `columns` columns: m, n, or 0 for no vectors at all."""
+        """The SVD of matrices with m >= n. U gets `columns` columns: m, n, or 0 for no vectors at all.
+
+        With `retry`, it takes only the matrices whose `info` is not zero.
+        """
         real, kind, size = dt.real_part(dtype), DATA_TYPES[dtype], dtype.itemsize
         job = ord("N" if not columns else "A" if columns == m else "S")
-        for i in range(count):
+        for i in self._failures(count, info) if retry else range(count):
             matrix = kind, a + i * m * n * size, m
             values = DATA_TYPES[real], s + i * n * real.itemsize
             left = kind, u + i * m * columns * size, m
@@ -205,28 +209,12 @@ class Solver:
                     dtype, "gesvdj_batched", *problem, work, length, info + i * INT, self._gesvdj, run
                 )
 
-    def gesvd_where_failed(
-        self,
-        dtype: DType,
-        count: int,
-        m: int,
-        n: int,
-        columns: int,
-        a: int,
-        s: int,
-        u: int,
-        vh: int,
-        info: int,
-    ) -> None:
-        """`gesvd` of just those matrices whose `info` is not zero."""
+    def _failures(self, count: int, info: int) -> list[int]:
+        """Waits to learn which matrices have a status other than zero."""
         statuses = np.empty(count, np.int32)
         call(driver.cuMemcpyDtoHAsync, statuses, info, statuses.nbytes, self._stream)
         call(driver.cuStreamSynchronize, self._stream)
-        size, real_size = dtype.itemsize, dt.real_part(dtype).itemsize
-        for i in np.flatnonzero(statuses).tolist():
-            matrix, values = a + i * m * n * size, s + i * n * real_size
-            left, right = u + i * m * columns * size, vh + i * n * min(n, columns) * size
-            self.gesvd(dtype, 1, m, n, columns, matrix, values, left, right, info + i * INT)
+        return np.flatnonzero(statuses).tolist()
 
     def _typed(self, dtype: DType, name: str, *args: int) -> Any:
         """A routine of cuSOLVER that has a name for each dtype."""

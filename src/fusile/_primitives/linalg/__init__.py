@@ -1,0 +1,1 @@
+"""Factorizations. Operands are stacks of matrices, of one batch shape and of one dtype that LAPACK has."""

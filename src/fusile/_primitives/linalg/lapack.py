@@ -1,0 +1,84 @@
+"""The two ways to LAPACK: a device's own routines, and else NumPy's functions on the host.
+
+The routines work in place on column-major matrices. So an operand is copied, transposed, by the kernel that
+would have computed it anyway, and the kernel that transposes a result back turns a bad status into a fault.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from numpy.linalg import LinAlgError
+
+from fusile import _dtypes as dt
+from fusile._compiler import ops
+from fusile._core import filling, taping
+from fusile._core.array import Array
+from fusile._core.elementwise import apply
+from fusile._core.primitive import Result
+from fusile._fusion.layout import Shape
+from fusile._primitives import checks, host_library, routines
+from fusile._primitives.routines import InPlace
+from fusile._runtime.protocol import HostFunction, Lapack
+
+
+def has(name: str, a: Array) -> bool:
+    return routines.is_offered(Lapack(name, a.dtype), a)
+
+
+def call(name: str, a: Array, sizes: Shape, *operands: Array | InPlace | Result) -> list[Array]:
+    """Runs a routine for the batch of `a`, and gives what it writes."""
+    return routines.call(Lapack(name, a.dtype, math.prod(a.shape[:-2]), sizes), *operands)
+
+
+def columns(a: Array) -> InPlace:
+    return InPlace(taping.untracked(a).mT.copy())
+
+
+def finite(a: Array) -> tuple[Array, Array]:
+    """A copy that is safe to iterate on, and which of its matrices were not."""
+    a = taping.untracked(a)
+    is_finite = apply(ops.isfinite, a)
+    return apply(ops.where, is_finite, a, 0), ~is_finite.all((-2, -1))
+
+
+def room(a: Array, *shape: int, dtype: dt.DType | None = None) -> Result:
+    """A result of that shape for each matrix of `a`."""
+    return Result(a.shape[:-2] + shape, a.dtype if dtype is None else dtype)
+
+
+def status(a: Array) -> InPlace:
+    return InPlace(filling.full(a._value.engine, a.shape[:-2], dt.int32, 0))
+
+
+def checked(failed: Array, message: str, *results: Array) -> list[Array]:
+    """The results in C order. Raises if a matrix of the batch has failed."""
+    flags = [failed.reshape(failed.shape + (1,) * (x.ndim - failed.ndim)) for x in results]
+    found = [checks.unless(wrong, LinAlgError, message, x) for wrong, x in zip(flags, results, strict=True)]
+    checks.wait_for_success(found)
+    return found
+
+
+def with_numpy(
+    function: Callable[..., Any],
+    inputs: list[Array],
+    results: list[Result],
+    *options: Any,
+    can_fail: bool = True,
+) -> list[Array]:
+    """`function(*inputs, *options)`, for a function of `numpy.linalg`."""
+    work = 16 * max(x.size for x in inputs) * min(inputs[0].shape[-2:])
+    spec = HostFunction(f"linalg.{function.__name__}", _fill, ((function, len(inputs), options),), work)
+    found = host_library.run(spec, inputs, results)
+    if can_fail:
+        checks.wait_for_success(found)
+    return found
+
+
+def _fill(*arguments: Any) -> None:
+    *arrays, (function, count, options) = arguments
+    found = function(*arrays[:count], *options)
+    for output, value in zip(arrays[count:], found if isinstance(found, tuple) else [found], strict=True):
+        output[...] = value

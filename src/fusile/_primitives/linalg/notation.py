@@ -1,0 +1,89 @@
+"""What lets formulas on stacks of matrices read as they do in the literature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from fusile import _dtypes as dt
+from fusile._compiler import ops
+from fusile._core import filling, views
+from fusile._core.array import Array
+from fusile._core.elementwise import apply, converted
+from fusile._core.primitive import Saved
+
+where: Callable[..., Array] = partial(apply, ops.where)
+
+
+def adjoint(x: Array) -> Array:
+    return x.conj().mT
+
+
+def skew(x: Array) -> Array:
+    return x - adjoint(x)
+
+
+def positions(like: Array, count: int) -> Array:
+    return filling.iota(like._value.engine, (count,), dt.int64)
+
+
+def offsets(like: Array, *shape: int) -> Array:
+    """How far each element of a matrix is above the diagonal. The shape is by default that of `like`."""
+    rows, columns = shape or like.shape[-2:]
+    return positions(like, columns) - positions(like, rows)[:, None]
+
+
+def identity(like: Array, rows: int, columns: int) -> Array:
+    """An identity matrix for each matrix of `like`."""
+    one = converted(offsets(like, rows, columns) == 0, like.dtype)
+    return views.repeated(one, like.shape[:-2] + one.shape)
+
+
+def diagonal_of(x: Array) -> Array:
+    return x.diagonal(0, -2, -1)
+
+
+def from_diagonal(values: Array) -> Array:
+    return where(offsets(values, *values.shape[-1:] * 2) == 0, values[..., None, :], 0)
+
+
+def from_lower(x: Array) -> Array:
+    """The Hermitian matrices that the lower triangles of `x` stand for."""
+    offset = offsets(x)
+    return where(offset < 0, x, where(offset == 0, x.real, adjoint(x)))
+
+
+def with_adjoints(rule: Callable[..., list[Any]]) -> Callable[..., list[Array | None]]:
+    """A pullback from `rule(*saved operands, *saved results, *cotangents)`, in which None stands for zero.
+
+    The literature's cotangents are the conjugates of autodiff's.
+    """
+
+    def pullback(g: Any, wanted: Sequence[bool], saved: Saved, **params: Any) -> list[Array | None]:
+        cotangents = [None if x is None else x.conj() for x in (g if isinstance(g, list) else [g])]
+        return [None if x is None else x.conj() for x in rule(*saved.operands, *saved.results, *cotangents)]
+
+    return pullback
+
+
+def or_zero(g: Array | None, result: Array) -> Array:
+    return filling.full(result._value.engine, result.shape, result.dtype, 0) if g is None else g
+
+
+def over(g: Array, divisor: Array) -> Array:
+    """A quotient in which a zero cotangent stays zero."""
+    return apply(ops.chain, g, 1 / divisor)
+
+
+def over_gaps(g: Array, values: Array) -> Array:
+    """g[i, j] / (values[j] - values[i]), and zero on the diagonal."""
+    same = offsets(g) == 0
+    return where(same, 0, over(g, where(same, 1, values[..., None, :] - values[..., None])))
+
+
+def not_unique(name: str, a: Array, way_out: str) -> ValueError:
+    return ValueError(
+        f"{name}: the vectors that complete the basis for shape {a.shape} are arbitrary, "
+        f"so they have no derivative. Pass {way_out}."
+    )

@@ -1,0 +1,60 @@
+"""A call to one of a device's libraries, as a pending procedure."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from fusile._core.array import Array, own
+from fusile._core.primitive import Result
+from fusile._fusion.graph import Node, lock
+from fusile._fusion.procedures import dense_node, procedure
+from fusile._runtime import Engine, Memory
+from fusile._runtime.protocol import RoutineSpec
+
+
+class InPlace(NamedTuple):
+    """An operand that the routine overwrites. It must be a new array, which nothing else will read."""
+
+    array: Array
+
+
+def is_offered(spec: RoutineSpec, x: Array) -> bool:
+    """Whether the device of `x` has a routine for it."""
+    return x._value.engine.backend.routine(spec) is not None
+
+
+def call(spec: RoutineSpec, *operands: Array | InPlace | Result) -> list[Array]:
+    """Gives what the routine writes: an array for each `InPlace` and each `Result`. The last is not empty.
+
+    The operands come in the order of the spec, and the routine finds them all in C order.
+    """
+    inputs, results = [], []
+    with lock:  # no write may come between looking through a copy and becoming the reader of its source
+        for x in operands:
+            if isinstance(x, InPlace):
+                assert type(x.array._value) is Node
+                inputs.append(x.array._value)
+                results.append(Result(x.array.shape, x.array.dtype))
+            elif isinstance(x, Result):
+                results.append(x)
+            else:
+                inputs.append(dense_node(x._value))
+        roles: tuple[Any, ...] = tuple(x if isinstance(x, Result) else type(x) for x in operands)
+        return [own(node) for node in procedure(_launch, inputs, results, spec, roles, dense=False)]
+
+
+def allocate(engine: Engine, result: Result) -> Memory:
+    return engine.allocate(math.prod(result.shape) * result.dtype.itemsize)
+
+
+def _launch(engine: Engine, *arguments: Any) -> list[Memory]:
+    *places, spec, roles = arguments
+    reads = [place.memory for place in places]
+    given = iter(reads)
+    operands = [allocate(engine, role) if isinstance(role, Result) else next(given) for role in roles]
+    writes = [memory for memory, role in zip(operands, roles, strict=True) if role is not Array]
+    routine = engine.backend.routine(spec)
+    assert routine is not None
+    engine.call(routine, operands, reads, writes)
+    return writes
