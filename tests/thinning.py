@@ -4,7 +4,7 @@ import pytest
 
 
 def is_pocl(device):
-    return device._engine.kind == "opencl" and not device._engine.limits.gpu
+    return device.name.startswith("opencl") and not device._engine.limits.gpu
 
 
 def thin(device, keep=False):

@@ -18,7 +18,7 @@ class Foreign:
 
 @pytest.fixture(params=["two imports", "our own export"])
 def aliases(request, device):
-    if device._engine.kind == "opencl":
+    if device.name.startswith("opencl"):
         pytest.skip("OpenCL memory cannot be shared")
     x = fs.arange(4096, dtype=fs.int32)
     return x if request.param == "our own export" else fs.from_dlpack(Foreign(x)), fs.from_dlpack(Foreign(x))

@@ -74,6 +74,7 @@ def printing_kernel():
 class Rig:
     def __init__(self, engine):
         self.engine = engine
+        self.kind = "cpu" if engine.device == "mock" else engine.device.name.partition(":")[0]
 
     @cached_property
     def plain(self):
@@ -114,7 +115,7 @@ class Rig:
 
     def hold(self):
         """Stalls the current stream on the device, and returns the function that lets it go on."""
-        action, release = _STALLS[self.engine.kind](self.engine)
+        action, release = _STALLS[self.kind](self.engine)
         self.engine.submit(rt.current_stream(), Label("hold", 0), action, [], [])
         once = itertools.count()
 
@@ -206,7 +207,7 @@ class MockGpu(CpuBackend):
 
 
 def mock_rig():
-    return Rig(rt.Engine("mock", "cpu", MockGpu())).warm()
+    return Rig(rt.Engine("mock", MockGpu())).warm()
 
 
 @cache

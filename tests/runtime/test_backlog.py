@@ -50,7 +50,7 @@ def test_cold_kernels_compile_in_parallel(rig, monkeypatch):
 
 
 def test_other_threads_run_while_pocl_generates_code(rig, monkeypatch):
-    if rig.engine.kind != "opencl" or rig.engine.limits.gpu:
+    if rig.kind != "opencl" or rig.engine.limits.gpu:
         pytest.skip("only an OpenCL driver for the CPU generates code after the build")
     toolchain, built, ran = rig.engine.backend.toolchain(), threading.Event(), []
     build, interval = toolchain._build, sys.getswitchinterval()

@@ -211,7 +211,7 @@ def test_a_real_driver_fault_reaches_every_waiter(device):
     code = f"""
         import asyncio
         rig = rig_for({device.name!r})
-        {BREAKERS[device._engine.kind].strip()}
+        {BREAKERS[device.name.partition(":")[0]].strip()}
         event, statuses = rt.current_stream().record(), []
         event.add_done_callback(lambda event: statuses.append(event.exception()))
 

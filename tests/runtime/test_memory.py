@@ -100,7 +100,7 @@ def test_the_last_bytes_are_not_lost_to_rounding(small):
 
 def test_a_driver_that_runs_out_gives_the_same_error(rig, monkeypatch):
     """A size that nearly fits would take the whole GPU for a moment, from the tests that run beside this."""
-    if rig.engine.kind != "cuda":
+    if rig.kind != "cuda":
         pytest.skip("only CUDA refuses an allocation when it is asked for")
     monkeypatch.setattr(rig.engine, "limits", replace(rig.engine.limits, allocation_bytes=1 << 50))
     monkeypatch.setattr(rig.engine.allocator, "capacity", 1 << 50)

@@ -49,7 +49,7 @@ class Device:
     def _open(self) -> Engine:
         with _lock:
             if "_engine" not in vars(self):
-                self._engine = Engine(self, self._kind, discovery.open_device(self._kind, self._index))
+                self._engine = Engine(self, discovery.open_device(self._kind, self._index))
                 lifecycle.engines.append(self._engine)
             return self._engine
 

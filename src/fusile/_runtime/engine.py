@@ -52,9 +52,8 @@ def allow_tf32() -> Iterator[None]:
 class Engine(_native.Core):
     """`launch` and `allocate` are inherited. They call the `_slowly` methods when they need to."""
 
-    def __init__(self, device: Device, kind: str, backend: Backend) -> None:
+    def __init__(self, device: Device, backend: Backend) -> None:
         self.device = device
-        self.kind = kind
         self.backend = backend
         self.limits = backend.limits
         self.lock = Lock()
