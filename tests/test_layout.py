@@ -42,3 +42,57 @@ def public_objects(module):
 def test_public_names_have_docstrings(module):
     objects = public_objects(importlib.import_module(module))
     assert [name for name, value in objects if not inspect.getdoc(value)] == []
+
+
+#: They take any number of one thing, or pass arguments on to a function of the user's.
+VARIADIC = {
+    *[
+        "atleast_1d",
+        "atleast_2d",
+        "atleast_3d",
+        "broadcast_arrays",
+        "broadcast_shapes",
+        "einsum",
+        "einsum_path",
+    ],
+    *["gradient", "ix_", "meshgrid", "ndindex", "result_type", "savez", "savez_compressed"],
+    *["item", "reshape", "transpose", "rand", "randn", "Chain"],
+    *["eval", "synchronize", "map", "vjp", "unpickle_array"],
+    *["apply_along_axis", "fromfunction", "piecewise"],
+    *["Array", "ndarray"],  # which refuse every call, with advice
+}
+
+
+def is_vague(name, function):
+    is_numpys = str(getattr(function, "__module__", "")).startswith("numpy")
+    is_error = inspect.isclass(function) and issubclass(function, Exception)
+    if is_numpys or is_error or name.rpartition(".")[2] in VARIADIC:
+        return False
+    parameters = inspect.signature(function).parameters.values()
+    return any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters)
+
+
+@pytest.mark.parametrize("module", PUBLIC_MODULES)
+def test_public_functions_name_their_parameters(module):
+    objects = public_objects(importlib.import_module(module))
+    assert [name for name, value in objects if callable(value) and is_vague(name, value)] == []
+
+
+def test_callable_objects_show_their_own_signatures():
+    def scaled(x, factor=2):
+        """Some help."""
+        return x * factor
+
+    for decorator in (fs.jit, fs.grad, fs.elementwise, fs.vectorize, fs.kernel, fs.custom_vjp):
+        made = decorator(scaled)
+        assert (str(inspect.signature(made)), made.__doc__) == ("(x, factor=2)", "Some help.")
+    assert str(inspect.signature(fs.sin)).startswith("(x, /, out=None, *, where=True")
+    assert str(inspect.signature(fs.add)).startswith("(x1, x2, /, out=None, *, where=True")
+
+
+def test_layers_document_their_shapes():
+    classes = [value for _, value in public_objects(fs.nn) if inspect.isclass(value)]
+    layers = [cls for cls in classes if issubclass(cls, fs.nn.Module) and cls is not fs.nn.Module]
+    assert len(layers) >= 13 and not any(is_vague("__call__", cls.__call__) for cls in layers)
+    words = ("Input ", " output ", " Parameters: ")
+    assert [cls for cls in layers if not all(word in " ".join(cls.__doc__.split()) for word in words)] == []

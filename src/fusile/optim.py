@@ -14,13 +14,11 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-import numpy as np
-
 import fusile as fs
 import fusile.nn  # ahead of its own module, or a thread that imports it takes their locks in the other order
 from fusile import Array, _stored_names, _trees, tree
 from fusile.nn._magnitudes import scaled_norm
-from fusile.nn._operands import as_array, is_floating, wide_dtype, widened
+from fusile.nn._operands import as_array, converted, is_floating, smallest_normal, wide_dtype, widened
 
 __all__ = [
     "SGD",
@@ -107,28 +105,27 @@ class _Optimizer(abc.ABC):
             g = self._gradient(name, p, gradients, slots)
             if g is None:
                 continue
-            wide = _resumed(p, slots[name].get("master"))
-            if (kind := (p.device, wide.dtype)) not in scalars:
-                scalars[kind] = self._shared(state.step.to_device(p.device), wide.dtype)
-            wide, slots[name] = self._moved(
-                wide, g.astype(wide.dtype, copy=False), slots[name], *scalars[kind]
-            )
-            if wide.dtype != p.dtype:
-                slots[name]["master"] = wide
-            slots[name] = {slot: _storable(value) for slot, value in slots[name].items()}
-            moved[id(leaves[name])] = _storable(wide.astype(p.dtype, copy=False))
+            dtype = wide_dtype(p.dtype)
+            if (kind := (p.device, dtype)) not in scalars:
+                scalars[kind] = self._shared(state.step.to_device(p.device), dtype)
+            is_half = dtype is not p.dtype
+            wide = _resumed(p, slots[name].get("master")) if is_half else p
+            wide, kept = self._moved(wide, converted(g, dtype), slots[name], *scalars[kind])
+            if wide.dtype is not p.dtype:
+                kept["master"] = wide
+            slots[name] = kept if p.ndim else {slot: _storable(value) for slot, value in kept.items()}
+            moved[id(leaves[name])] = _storable(converted(wide, p.dtype))
         if not moved:
-            raise ValueError(
-                f"{type(self).__name__}.update: there is nothing to train: no parameter has a gradient. "
+            raise self._misfit(
+                "there is nothing to train: no parameter has a gradient. "
                 "Is the whole model frozen, or are all gradients None?"
             )
 
-        result = (
-            walked.structure.build([moved.get(id(leaf), leaf) for leaf in walked.leaves]),
-            State(_storable(state.step + 1), slots),
-        )
-        fs.eval(result)  # together, so that parameters share kernels and no graph reaches into the next step
-        return result
+        updated = [moved.get(id(leaf), leaf) for leaf in walked.leaves]
+        step = _storable(state.step + 1)
+        # Together, so that parameters share kernels and no graph reaches into the next step.
+        fs.eval([leaf for leaf in updated if type(leaf) is Array], step, slots)
+        return walked.structure.build(updated), State(step, slots)
 
     def _shared(self, done: Array, dtype: Any) -> tuple[Array, ...]:
         step = done.astype(dtype)
@@ -140,24 +137,24 @@ class _Optimizer(abc.ABC):
     def _gradient(
         self, name: str, p: Array, gradients: dict[str, Any], slots: dict[str, _Slots]
     ) -> Array | None:
-        prefix = f"{type(self).__name__}.update:"
         if name not in gradients:
-            raise ValueError(
-                f"{prefix} the gradients have no {name!r}. Take them with respect to this model."
-            )
-        if gradients[name] is None:
+            raise self._misfit(f"the gradients have no {name!r}. Take them with respect to this model.")
+        if (g := gradients[name]) is None:
             return None
-        g = as_array(gradients[name], p)
-        if g.shape != p.shape:
-            raise ValueError(f"{prefix} {name!r} has shape {p.shape}, but its gradient has {g.shape}")
-        kept, needed = slots.get(name), self._slot_names()
-        if kept is None or any(slot not in kept or kept[slot].shape != p.shape for slot in needed):
-            raise ValueError(
-                f"{prefix} the state has nothing for {name!r} of shape {p.shape}. "
+        g, shape = as_array(g, p), p.shape
+        if g.shape != shape:
+            raise self._misfit(f"{name!r} has shape {shape}, but its gradient has {g.shape}")
+        kept = slots.get(name)
+        if kept is None or any(slot not in kept or kept[slot].shape != shape for slot in self._slot_names()):
+            raise self._misfit(
+                f"the state has nothing for {name!r} of shape {shape}. "
                 "Call init again after changing the optimizer or the model, or unfreezing a layer. "
                 "If it is no parameter, name it in its Module's buffers."
             )
         return g.conj() if g.dtype.kind == "c" else g  # the loss rises fastest along the conjugate
+
+    def _misfit(self, complaint: str) -> ValueError:
+        return ValueError(f"{type(self).__name__}.update: {complaint}")
 
     def _require(self, name: str, value: Any, below: float = math.inf) -> None:
         if _is_schedule(value):
@@ -255,8 +252,7 @@ class Adam(_Optimizer):
         beta1, beta2 = map(float, self.betas)
         mean = beta1 * slots["mean"] + (1 - beta1) * g
         size, old = (abs(g), slots["square"].real) if g.dtype.kind == "c" else (g, slots["square"])
-        smallest = float(np.finfo(old.dtype).smallest_normal)
-        root, square = _running_square(old, size, beta2, 1 - beta2, smallest)
+        root, square = _running_square(old, size, beta2, 1 - beta2, smallest_normal(old.dtype))
         p = p - unbiased_rate * (mean / (root * unbias + float(self.eps)))
         return p, {"mean": mean, "square": square if size is g else square.astype(g.dtype)}
 

@@ -46,6 +46,7 @@ class Passed:
     variable: str
     path: str
     captured: bool
+    is_argument: bool  #: itself, and not inside one
 
     def refuse_tracked(self, array: Array, name: str) -> None:
         if taping.is_tracked(array):
@@ -259,7 +260,7 @@ class Path(Reference):
 
     def _passed(self, receiver: Cell | Storage) -> None:
         self._require("{0}._value.dtype is {1}", self.target.dtype)
-        self.call.arrays[receiver] = Passed(self.fetch(), self.path, self.captured)
+        self.call.arrays[receiver] = Passed(self.fetch(), self.path, self.captured, self._parent is None)
 
     def element(self) -> Computed:
         self._passed(cell := Cell(self.target.dtype, self.name))

@@ -7,8 +7,10 @@ itself is applied. So nothing but the arguments is kept, and the pullback can be
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple, TypeAlias, overload
 
 from fusile import _dtypes as dt
@@ -17,7 +19,6 @@ from fusile._compiler.builder import Builder
 from fusile._compiler.frontend.translation import narrow_floats, translate
 from fusile._compiler.scalar import Scalar
 from fusile._compiler.typed_function import Apply, Cell, Effect, Scope, Storage, TypedFunction, walk
-from fusile._core import taping
 from fusile._core.array import Array, own, owner_of, window
 from fusile._core.elementwise import apply, common_place
 from fusile._core.primitive import Primitive, Result, Saved, bind
@@ -32,6 +33,8 @@ from fusile._runtime import Engine
 
 #: What a loop is taken to cost, so that its result is stored rather than computed twice.
 LOOP_COST = 500
+
+_value = operator.attrgetter("_value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,9 +76,6 @@ class _Map:
         #: The places of the arrays that it indexes. Others arrive an element at a time.
         self.tables = [i for i, receiver in enumerate(function.inputs) if isinstance(receiver, Storage)]
 
-    def __call__(self, engine: Engine, shape: Shape, arrays: Sequence[Array], numbers: list[Constant]) -> Any:
-        return bind(_apply, *arrays, call=(self, engine, shape, numbers))
-
     def derivative(self, arrays: Sequence[Array], wanted: Sequence[bool]) -> _Derivative:
         key = tuple(wanted)
         if key not in self._duals:
@@ -98,7 +98,7 @@ _Call: TypeAlias = tuple[_Map, Engine, Shape, list[Constant]]
 
 
 def _infer(*arrays: Array, call: _Call) -> list[Result]:
-    return _results_of(*call[:3])
+    return _results_of(call[0], call[1], call[2])
 
 
 @functools.lru_cache(maxsize=256)
@@ -108,7 +108,7 @@ def _results_of(mapped: _Map, engine: Engine, shape: Shape) -> list[Result]:
 
 def _lower(results: list[Result], *arrays: Array, call: _Call) -> list[Array]:
     mapped, engine, shape, numbers = call
-    operands: list[Operand] = [x._value for x in arrays]
+    operands: list[Operand] = list(map(_value, arrays))
     for i in mapped.tables:
         operands[i] = Table(locate([arrays[i]._value])[0].base)
     args = (*operands, *numbers)
@@ -120,7 +120,7 @@ def _pullback(
 ) -> list[Array | None]:
     mapped, engine, shape, numbers = call
     derivative, partials = mapped.derivative(saved.operands, wanted)
-    slopes = derivative(engine, shape, saved.operands, numbers)
+    slopes = bind(_apply, *saved.operands, call=(derivative, engine, shape, numbers))
     totals: list[Array | None] = [None] * len(wanted)
     for (output, (i, direction)), slope in zip(partials, slopes, strict=True):
         if (g := cotangents[output]) is not None:
@@ -137,8 +137,9 @@ _apply = Primitive("elementwise function", _infer, _lower, _pullback, saves=("op
 
 class _Variant(NamedTuple):
     fetch: Fetch
-    apply: _Map
-    constant_arrays: list[tuple[int, Passed]]  #: those that it has no derivative in, with their places
+    mapped: _Map
+    #: The arrays that are more than an argument to broadcast: the place of each, and whether it is a table.
+    others: list[tuple[int, Passed, bool]]
     numbers: list[DType]
     structure: Any
 
@@ -153,20 +154,24 @@ class Elementwise(DeviceFunction[_Variant]):
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         given = (*args, *keywords.values())
-        key = (*[type(x) is Array for x in given], *keywords)
+        are_arrays = [type(x) is Array for x in given]
+        key = (*are_arrays, *keywords)
         found = self._find(key, args, keywords, None)
         found = found or self._keep(key, self._compile(args, keywords), args, keywords, None)
         variant, arrays, numbers = found
-        spread = [x for x in given if type(x) is Array] + arrays
-        for i in variant.apply.tables:
-            evaluate([base_of(arrays[i]._value)])
+        spread = list(compress(given, are_arrays))
+        for i, passed, is_table in variant.others:
+            array = arrays[i]
+            if is_table or passed.captured:
+                passed.refuse_tracked(array, self.__name__)
+            if is_table:
+                evaluate([base_of(array._value)])
+                arrays[i] = owner_of(array)
             # A table takes no part in broadcasting, but it does have a device.
-            spread[i - len(arrays)], arrays[i] = window(arrays[i], (), (), 0), owner_of(arrays[i])
-        if taping.tapes:
-            for i, passed in variant.constant_arrays:
-                passed.refuse_tracked(arrays[i], self.__name__)
+            spread.append(window(array, (), (), 0) if is_table else array)
         engine, shape = common_place(self.__name__, spread)
-        results = variant.apply(engine, shape, arrays, list(map(Constant, numbers, variant.numbers)))
+        constants = list(map(Constant, numbers, variant.numbers))
+        results = bind(_apply, *arrays, call=(variant.mapped, engine, shape, constants))
         return _nested(variant.structure, results)
 
     def _compile(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Variant:
@@ -185,9 +190,9 @@ class Elementwise(DeviceFunction[_Variant]):
             call.finish(done.assumptions, [passed.variable for passed in arrays.values()], numbers),
             _Map(TypedFunction(self.__name__.strip("<>"), inputs, done.steps, done.outputs)),
             [
-                (i, passed)
+                (i, passed, isinstance(receiver, Storage))
                 for i, (receiver, passed) in enumerate(arrays.items())
-                if passed.captured or isinstance(receiver, Storage)
+                if isinstance(receiver, Storage) or not passed.is_argument
             ],
             [cell.dtype for cell in numbers.values()],
             done.structure,
@@ -196,7 +201,9 @@ class Elementwise(DeviceFunction[_Variant]):
 
 def _nested(structure: Any, results: list[Array]) -> Any:
     return (
-        results[structure] if type(structure) is int else tuple(_nested(part, results) for part in structure)
+        results[structure]
+        if type(structure) is int
+        else tuple([_nested(part, results) for part in structure])
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import struct
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -31,9 +32,11 @@ from fusile._kernels.arguments import CallSignature
 from fusile._kernels.binding import NARROW
 from fusile._kernels.function import DeviceFunction
 from fusile._kernels.geometry import CPU_GROUP, Form, WorkItems, geometry_of, work_items
-from fusile._native import any_overlap
+from fusile._native import any_overlap, nodes_of
 from fusile._primitives.write import refresh_mirrors
 from fusile._runtime import Engine, Program
+
+_memory = operator.attrgetter("memory")
 
 _POSITIONS = ("global_id", "local_id", "group_id", "group_size")
 
@@ -167,7 +170,7 @@ def _infer(*arrays: Array, call: _Call) -> list[Result]:
 def _lower(results: list[Result], *arrays: Array, call: _Call) -> None:
     """It runs at its line, after whatever expects the old contents of the arrays that it writes."""
     variant, items, scalars = call
-    nodes: list[Any] = [value if type(value := x._value) is Node else value.base for x in arrays]
+    nodes = nodes_of(arrays)
     engine = nodes[0].engine if nodes else arguments.engine_of(None)
     for node in nodes:
         if node.engine is not engine:
@@ -176,10 +179,10 @@ def _lower(results: list[Result], *arrays: Array, call: _Call) -> None:
     if 0 in grid:
         return
     with lock:
-        memories = [node.memory for node in nodes]
+        memories = list(map(_memory, nodes))
         if None in memories:
             evaluate(nodes)
-            memories = [node.memory for node in nodes]
+            memories = list(map(_memory, nodes))
         aliased = len(set(memories)) < len(memories) or any_overlap(memories, memories)
         flavour = engine, aliased, folded
         program = variant.programs.get(flavour) or variant.build(*flavour)

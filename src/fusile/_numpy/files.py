@@ -125,38 +125,91 @@ class _Archive(dict[str, Array], AbstractContextManager["_Archive"]):
         pass
 
 
-def savetxt(fname: Any, X: Any, *args: Any, **kwargs: Any) -> None:
+def savetxt(
+    fname: Any,
+    X: Any,
+    fmt: Any = "%.18e",
+    delimiter: str = " ",
+    newline: str = "\n",
+    header: str = "",
+    footer: str = "",
+    comments: str = "# ",
+    encoding: str | None = None,
+) -> None:
     """Writes a vector or a matrix as text. The further arguments are those of `numpy.savetxt`."""
     host = host_data.as_numpy("savetxt", to_numpy(X))
+    style = fmt, delimiter, newline, header, footer, comments, encoding
     if hasattr(fname, "write"):
-        np.savetxt(fname, host, *args, **kwargs)
+        np.savetxt(fname, host, *style)
         return
     compressor = _COMPRESSORS.get(os.path.splitext(fname)[1], nullcontext)
     with replacing(fname) as file, compressor(file) as stream:
-        text = codecs.getwriter(kwargs.get("encoding") or "utf-8")(stream)
-        np.savetxt(text, host, *args, **kwargs)
+        text = codecs.getwriter(encoding or "utf-8")(stream)
+        np.savetxt(text, host, *style)
 
 
-def loadtxt(fname: Any, *args: Any, device: DeviceLike = None, **kwargs: Any) -> Any:
+def loadtxt(
+    fname: Any,
+    dtype: Any = float,
+    comments: Any = "#",
+    delimiter: Any = None,
+    converters: Any = None,
+    skiprows: int = 0,
+    usecols: Any = None,
+    unpack: bool = False,
+    ndmin: int = 0,
+    encoding: str | None = None,
+    max_rows: int | None = None,
+    *,
+    quotechar: str | None = None,
+    device: DeviceLike = None,
+) -> Any:
     """The numbers in a text file. The further arguments are those of `numpy.loadtxt`.
 
     Columns of several dtypes need `unpack=True`, and come as a list. A column of text is a NumPy array.
     """
-    return _read_text(np.loadtxt, fname, args, kwargs, device)
+    return _read_text(np.loadtxt, **locals())
 
 
-def genfromtxt(fname: Any, *args: Any, device: DeviceLike = None, **kwargs: Any) -> Any:
+def genfromtxt(
+    fname: Any,
+    dtype: Any = float,
+    comments: Any = "#",
+    delimiter: Any = None,
+    skip_header: int = 0,
+    skip_footer: int = 0,
+    converters: Any = None,
+    missing_values: Any = None,
+    filling_values: Any = None,
+    usecols: Any = None,
+    names: Any = None,
+    excludelist: Any = None,
+    deletechars: str = " !#$%&'()*+,-./:;<=>?@[\\]^{|}~",
+    replace_space: str = "_",
+    autostrip: bool = False,
+    case_sensitive: bool | str = True,
+    defaultfmt: str = "f%i",
+    unpack: bool | None = None,
+    usemask: bool = False,
+    loose: bool = True,
+    invalid_raise: bool = True,
+    max_rows: int | None = None,
+    encoding: str | None = None,
+    *,
+    ndmin: int = 0,
+    device: DeviceLike = None,
+) -> Any:
     """`loadtxt` for a file with gaps. The further arguments are those of `numpy.genfromtxt`."""
-    return _read_text(np.genfromtxt, fname, args, kwargs, device)
+    return _read_text(np.genfromtxt, **locals())
 
 
-def _read_text(read: Callable[..., Any], source: Any, args: Any, options: Any, device: DeviceLike) -> Any:
+def _read_text(read: Callable[..., Any], fname: Any, device: DeviceLike, **options: Any) -> Any:
     # Spreadsheets begin a file with a byte order mark, for which `genfromtxt` would give NaN.
-    if not isinstance(source, str | os.PathLike):
-        source = _without_byte_order_mark(source)
-    elif codecs.lookup(options.get("encoding") or "utf-8").name == "utf-8":
+    if not isinstance(fname, str | os.PathLike):
+        fname = _without_byte_order_mark(fname)
+    elif codecs.lookup(options["encoding"] or "utf-8").name == "utf-8":
         options["encoding"] = "utf-8-sig"
-    found = read(source, *args, **options)
+    found = read(fname, **options)
     parts = found if isinstance(found, list) else [found]
     if any(part.dtype.names for part in parts):
         raise TypeError(

@@ -31,16 +31,25 @@ def frombuffer(
     return asarray(np.frombuffer(buffer, dtype, count, offset), device=device)
 
 
+_How = str | None
+
+
 def geterr() -> dict[str, str]:
     """What happens on each kind of floating-point error, which on a device is always nothing."""
     return dict.fromkeys(["divide", "over", "under", "invalid"], "ignore")
 
 
-def seterr(all: str | None = None, **kinds: str | None) -> dict[str, str]:
+def seterr(
+    all: _How = None, divide: _How = None, over: _How = None, under: _How = None, invalid: _How = None
+) -> dict[str, str]:
     """Accepts "ignore" for any kind of floating-point error, and refuses every other treatment."""
-    if unknown := kinds.keys() - geterr():
-        raise TypeError(f"there is no kind of floating-point error named {', '.join(sorted(unknown))}")
-    for kind, treatment in {"all": all, **kinds}.items():
+    for kind, treatment in {
+        "all": all,
+        "divide": divide,
+        "over": over,
+        "under": under,
+        "invalid": invalid,
+    }.items():
         if treatment not in (None, "ignore"):
             raise ValueError(
                 f"{kind}={treatment!r} is not supported, since devices report no floating-point errors. "
@@ -52,6 +61,14 @@ def seterr(all: str | None = None, **kinds: str | None) -> dict[str, str]:
 class errstate(nullcontext[None], ContextDecorator):
     """A `with` block or a decorator for `seterr`. It changes nothing, since "ignore" is all that there is."""
 
-    def __init__(self, **kinds: str | None) -> None:
+    def __init__(
+        self,
+        *,
+        all: _How = None,
+        divide: _How = None,
+        over: _How = None,
+        under: _How = None,
+        invalid: _How = None,
+    ) -> None:
         super().__init__()
-        seterr(**kinds)
+        seterr(all, divide, over, under, invalid)

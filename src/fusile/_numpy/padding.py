@@ -38,7 +38,16 @@ _OPTIONS: dict[str, tuple[str | None, Any]] = {
 }
 
 
-def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Array:
+def pad(
+    array: Any,
+    pad_width: Any,
+    mode: str = "constant",
+    *,
+    constant_values: Any = ...,
+    end_values: Any = ...,
+    stat_length: Any = ...,
+    reflect_type: Any = ...,
+) -> Array:
     """`array` with `pad_width` more elements before and after each axis.
 
     The modes are NumPy's, with its keywords: "constant" (`constant_values`), "edge", "wrap", "reflect" and
@@ -49,9 +58,16 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Ar
     if mode not in _OPTIONS:
         raise ValueError(f"pad: mode {mode!r} is not supported. The modes are {', '.join(_OPTIONS)}.")
     keyword, default = _OPTIONS[mode]
-    if unknown := kwargs.keys() - {keyword}:
+    named = {
+        "constant_values": constant_values,
+        "end_values": end_values,
+        "stat_length": stat_length,
+        "reflect_type": reflect_type,
+    }
+    given = {name: value for name, value in named.items() if value is not ...}
+    if unknown := given.keys() - {keyword}:
         raise ValueError(f"pad: mode {mode!r} does not take {', '.join(sorted(unknown))}")
-    widths, options = _widths(pad_width, x.ndim), _pairs(kwargs.get(keyword or "", default), x.ndim)
+    widths, options = _widths(pad_width, x.ndim), _pairs(given.get(keyword or "", default), x.ndim)
     shape = [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
     creation.checked_request("pad", shape, x.dtype, x.device)
     if mode in ("constant", "empty") and x.ndim and all(v is options[0][0] for pair in options for v in pair):

@@ -272,8 +272,8 @@ def sinc(x: Any) -> Array:
 
 def float_power(x1: Any, x2: Any, /, out: Array | None = None) -> Array:
     """`x1 ** x2` in double precision."""
-    _, _, operands = elementwise.prepare("float_power", (x1, x2))
-    return pow(*operands, out=out, dtype=result_type(*operands, np.float64))
+    _, _, (x1, x2) = elementwise.prepare("float_power", (x1, x2))
+    return pow(x1, x2, out, dtype=result_type(x1, x2, np.float64))
 
 
 def _store_pair(name: str, out: _OutPair, first: Array, second: Array) -> tuple[Array, Array]:

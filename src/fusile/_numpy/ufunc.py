@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from inspect import signature
 from typing import Any
 
 from fusile import _dtypes as dt
@@ -19,12 +20,21 @@ from fusile._numpy import casting as casts
 #: Every ufunc, by the name of its op.
 UFUNCS: dict[str, Ufunc] = {}
 
-_DOC = """{name}({operands}, /, out=None, *, where=True, dtype=None, casting="same_kind")
+_DOC = """{name}{signature}
 
 {summary}
 
 It works on each element. Operands broadcast and promote as in NumPy. The result is computed in `dtype`,
 and stored in `out` at the places where `where` is true, if these are given."""
+
+
+_ABSENT: Any = object()
+
+#: What `inspect` and `help` show, by the number of operands.
+_SIGNATURES = {
+    1: signature(lambda x, /, out=None, *, where=True, dtype=None, casting="same_kind": None),
+    2: signature(lambda x1, x2, /, out=None, *, where=True, dtype=None, casting="same_kind": None),
+}
 
 
 class Ufunc:
@@ -36,22 +46,28 @@ class Ufunc:
         self._op = op
         self.nin = op.arity
         self.__name__ = op.name
-        self.__doc__ = _DOC.format(name=op.name, operands="x" if op.arity == 1 else "x1, x2", summary=summary)
+        self.__signature__ = _SIGNATURES[op.arity]
+        self.__doc__ = _DOC.format(name=op.name, signature=self.__signature__, summary=summary)
         UFUNCS[op.name] = self
 
     def __call__(
         self,
-        *operands: Any,
+        x1: Any,
+        x2: Any = _ABSENT,
+        /,
         out: Array | tuple[Array] | None = None,
+        *,
         where: Any = True,
         dtype: Any = None,
         casting: str = "same_kind",
     ) -> Array:
+        """A function of one operand takes `out` in the place of `x2`."""
         op = self._op
+        operands = (x1,) if x2 is _ABSENT else (x1, x2)
         if len(operands) != op.arity:
-            if len(operands) != op.arity + 1 or out is not None:
+            if op.arity == 2 or out is not None:
                 raise TypeError(f"{op.name} takes {op.arity} operand(s), not {len(operands)}")
-            operands, out = operands[:-1], operands[-1]
+            operands, out = (x1,), x2
         is_plain = dtype is None and casting == "same_kind"
         if is_plain and out is None and where is True:
             return elementwise.apply(op, *operands)
@@ -116,10 +132,20 @@ class Ufunc:
         result = segments.reduceat(self._binary("reduceat"), array, indices, axis, dtype)
         return assignment.store_result(f"{self.__name__}.reduceat", out, result)
 
-    def outer(self, a: Any, b: Any, /, **keywords: Any) -> Array:
+    def outer(
+        self,
+        a: Any,
+        b: Any,
+        /,
+        *,
+        out: Array | None = None,
+        where: Any = True,
+        dtype: Any = None,
+        casting: str = "same_kind",
+    ) -> Array:
         """This function of every pair of an element of `a` and one of `b`. The axes of `a` come first."""
         x, y = creation.operands(f"{self._binary('outer').name}.outer", a, b)
-        return self(x.reshape(x.shape + (1,) * y.ndim), y, **keywords)
+        return self(x.reshape(x.shape + (1,) * y.ndim), y, out, where=where, dtype=dtype, casting=casting)
 
     def at(self, a: Array, indices: Any, b: Any = None, /) -> None:
         """Updates `a[indices]` in place, once for each time that an index occurs."""

@@ -87,7 +87,7 @@ class Walk(NamedTuple):
 
     def named(self) -> dict[str, Any]:
         """The leaves by their dotted paths, such as "layers.0.weight"."""
-        names = [".".join(map(str, path)) for path in self.structure.paths()]
+        names = [""] if self.structure.cls is None else _name_each(self.structure, "", [])
         found = dict(zip(names, self.leaves, strict=True))
         if len(found) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
@@ -141,6 +141,15 @@ def _flatten_each(nodes: Iterable[Any], leaves: list[Any], modules: list[Any]) -
             leaves.append(node)
             structures.append(LEAF)
     return structures
+
+
+def _name_each(node: Structure, prefix: str, names: list[str]) -> list[str]:
+    for key, child in zip(node.keys(), node.children, strict=True):
+        if child is LEAF:
+            names.append(f"{prefix}{key!s}")
+        else:
+            _name_each(child, f"{prefix}{key!s}.", names)
+    return names
 
 
 def collect(nodes: Iterable[Any], leaves: list[Any]) -> list[Any]:

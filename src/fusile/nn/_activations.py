@@ -11,7 +11,7 @@ import fusile as fs
 from fusile import Array
 from fusile._compiler import ops
 from fusile._numpy.ufunc import Ufunc
-from fusile.nn._operands import as_floating, widened
+from fusile.nn._operands import as_floating, converted, widened
 
 _P = ParamSpec("_P")
 
@@ -27,7 +27,7 @@ def _in_float32(f: Callable[Concatenate[Array, _P], Array]) -> Callable[Concaten
     @functools.wraps(f)
     def rounded_once(x: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> Array:
         x = as_floating(x)
-        return f(widened(x), *args, **kwargs).astype(x.dtype, copy=False)
+        return converted(f(widened(x), *args, **kwargs), x.dtype)
 
     vars(rounded_once)["_scalar_function"] = f  # what a kernel inlines in its place
     return rounded_once
@@ -110,7 +110,7 @@ def _weights(dtype: Any, x: Array, axis: int, where: Any) -> Array:
     weights = weights * unless_undefined(top, total, 1 / total)  # one division for a row
     if where is not None:
         weights = fs.where(where, weights, 0)  # a row with no place is NaN
-    return weights.astype(dtype, copy=False)
+    return converted(weights, dtype)
 
 
 # The rule needs only the result, which attention keeps anyway, so the scores can be freed.

@@ -96,7 +96,11 @@ def _spelled_out(rank: int) -> str:
 
 
 class MultiHeadAttention(Module):
-    """Attention in `heads` equal parts of the features, between dense projections."""
+    """Attention in `heads` equal parts of the features, between dense projections.
+
+    Input (..., queries, size), output of the same shape. Parameters: those of the `Dense(size, size)` layers
+    `query`, `key`, `value` and `output`.
+    """
 
     def __init__(
         self, size: int, heads: int, *, bias: bool = True, dtype: Any = np.float32, rng: Any = None

@@ -26,10 +26,13 @@ _Shape: TypeAlias = tuple[int, ...]
 
 
 class Conv(Module):
-    """Cross-correlates (batch, n_in, *positions) with n_out filters, and adds a bias for each.
+    """Cross-correlates its input with n_out filters, and adds a bias for each.
 
-    The weight has shape (n_out, n_in / groups, *size). `padding` adds zeros on both sides, and "same" as
-    many as keep the extents at stride 1.
+    `padding` adds zeros on both sides, and "same" as many as keep the extents at stride 1. Along each axis
+    there are (extent + 2 * padding - dilation * (size - 1) - 1) // stride + 1 positions.
+
+    Input (batch, n_in, *extents), output (batch, n_out, *positions). Parameters: `weight`
+    (n_out, n_in / groups, *size) and `bias` (n_out,).
     """
 
     def __init__(
@@ -103,7 +106,10 @@ class _Pool(Module):
 
 
 class MaxPool(_Pool):
-    """The greatest element of each window. By default windows do not overlap. Padding never wins."""
+    """The greatest element of each window. By default windows do not overlap. Padding never wins.
+
+    Input (batch, channels, *extents), output (batch, channels, *positions), as in `Conv`. Parameters: none.
+    """
 
     def __call__(self, x: Any) -> Array:
         windows, within = self._windows(x, -math.inf)
@@ -111,7 +117,10 @@ class MaxPool(_Pool):
 
 
 class AvgPool(_Pool):
-    """The mean of each window. By default windows do not overlap. Padding counts as zeros."""
+    """The mean of each window. By default windows do not overlap. Padding counts as zeros.
+
+    Input (batch, channels, *extents), output (batch, channels, *positions), as in `Conv`. Parameters: none.
+    """
 
     def __call__(self, x: Any) -> Array:
         windows, within = self._windows(x, 0)

@@ -26,7 +26,10 @@ Activation: TypeAlias = Callable[[Array], Array] | None
 
 
 class Dense(Module):
-    """activation(x @ weight + bias), from shape (..., n_in) to (..., n_out)."""
+    """activation(x @ weight + bias).
+
+    Input (..., n_in), output (..., n_out). Parameters: `weight` (n_in, n_out) and `bias` (n_out,).
+    """
 
     def __init__(
         self,
@@ -52,7 +55,10 @@ class Dense(Module):
 
 
 class Chain(Module):
-    """Layers and plain functions, applied one after the other. It indexes and slices like a list."""
+    """Layers and plain functions, applied one after the other. It indexes and slices like a list.
+
+    Input as for the first layer, output as from the last. Parameters: those of `layers`.
+    """
 
     def __init__(self, *layers: Callable[[Any], Any]) -> None:
         for number, layer in enumerate(layers):
@@ -86,7 +92,10 @@ class Chain(Module):
 
 
 class Flatten(Module):
-    """Joins all axes but the first: (batch, ...) becomes (batch, features)."""
+    """Joins all axes but the first.
+
+    Input (batch, ...), output (batch, features). Parameters: none.
+    """
 
     def __call__(self, x: Any) -> Array:
         x = as_array(x)
@@ -94,7 +103,10 @@ class Flatten(Module):
 
 
 class Embedding(Module):
-    """A table of `count` vectors. Integers of shape (...) look up an array of shape (..., size)."""
+    """A table of `count` vectors, which integers look up.
+
+    Input (...), output (..., size). Parameters: `weight` (count, size).
+    """
 
     def __init__(self, count: int, size: int, *, dtype: Any = np.float32, rng: Any = None) -> None:
         check_sizes(self, count=count, size=size)
@@ -108,7 +120,10 @@ class Embedding(Module):
 
 
 class Dropout(Module):
-    """In training, zeroes each element with probability `rate`, and scales the others to keep the mean."""
+    """In training, zeroes each element with probability `rate`, and scales the others to keep the mean.
+
+    Input of any shape, output of the same. Parameters: none.
+    """
 
     def __init__(self, rate: float, *, rng: Any = None) -> None:
         if not 0 <= rate < 1:

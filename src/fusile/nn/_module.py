@@ -17,8 +17,6 @@ from fusile.nn._operands import is_array, is_floating
 
 _Tree = TypeVar("_Tree")
 
-_MODES = ("training", "_frozen")
-
 
 class Module:
     """The base of layers and models. Set attributes in `__init__`, and compute in `__call__`.
@@ -120,8 +118,8 @@ def _bracketed(opening: str, parts: list[str], closing: str, tall: bool) -> str:
 
 def _attributes(module: Module) -> dict[str, Any]:
     attributes = vars(module).copy()
-    for mode in _MODES:
-        attributes.pop(mode, None)
+    attributes.pop("training", None)
+    attributes.pop("_frozen", None)
     return attributes
 
 

@@ -12,13 +12,16 @@ from fusile import Array
 from fusile.nn._activations import weighted
 from fusile.nn._magnitudes import mean, scale_for_squares
 from fusile.nn._module import Module
-from fusile.nn._operands import check_sizes, filled, layer_input, wide_dtype, widened
+from fusile.nn._operands import check_sizes, converted, filled, layer_input, wide_dtype, widened
 
 _SMALLEST = {kind: float(np.finfo(kind).smallest_normal) for kind in "fd"}
 
 
 class LayerNorm(Module):
-    """(x - mean) / sqrt(variance + eps) * weight + bias, along the last axis."""
+    """(x - mean) / sqrt(variance + eps) * weight + bias, along the last axis.
+
+    Input (..., size), output of the same shape. Parameters: `weight` (size,) and `bias` (size,).
+    """
 
     def __init__(self, size: int, *, eps: float = 1e-5, bias: bool = True, dtype: Any = np.float32) -> None:
         check_sizes(self, size=size)
@@ -31,11 +34,14 @@ class LayerNorm(Module):
         scale = scale_for_squares(x, (-1,), self.eps)
         deviation = x * scale - mean(x, (-1,), keepdims=True) * scale
         y = _to_unit_size(deviation, scale, self.eps) * self.weight
-        return (y if self.bias is None else y + self.bias).astype(self.weight.dtype, copy=False)
+        return converted(y if self.bias is None else y + self.bias, self.weight.dtype)
 
 
 class RMSNorm(Module):
-    """x / sqrt(mean(x**2) + eps) * weight, along the last axis."""
+    """x / sqrt(mean(x**2) + eps) * weight, along the last axis.
+
+    Input (..., size), output of the same shape. Parameters: `weight` (size,).
+    """
 
     def __init__(self, size: int, *, eps: float = 1e-6, dtype: Any = np.float32) -> None:
         check_sizes(self, size=size)
@@ -45,7 +51,7 @@ class RMSNorm(Module):
     def __call__(self, x: Any) -> Array:
         x = widened(layer_input(self, x, self.weight, (..., len(self.weight))))
         scale = scale_for_squares(x, (-1,), self.eps)
-        return (_to_unit_size(x * scale, scale, self.eps) * self.weight).astype(self.weight.dtype, copy=False)
+        return converted(_to_unit_size(x * scale, scale, self.eps) * self.weight, self.weight.dtype)
 
 
 def _to_unit_size(x: Array, scale: Array, eps: float) -> Array:
@@ -60,10 +66,13 @@ def _padded_root(variance: Array, scale: Array, eps: float) -> Array:
 
 
 class BatchNorm(Module):
-    """Normalizes each channel of (batch, channels, ...) over all the other axes.
+    """Normalizes each channel over all the other axes.
 
     In training it uses the batch's statistics, and moves the running ones towards them by `momentum`, in
     place. In inference mode, or frozen, it uses the running ones.
+
+    Input (batch, channels, ...), output of the same shape. Parameters: `weight` and `bias`, each (channels,),
+    as are the buffers `running_mean` and `running_var`.
     """
 
     buffers = ("running_mean", "running_var")
@@ -90,7 +99,7 @@ class BatchNorm(Module):
             deviation = x - self.running_mean.reshape(along_channels)
             spread = fs.sqrt(self.running_var + self.eps)
         gain, bias = (self.weight / spread).reshape(along_channels), self.bias.reshape(along_channels)
-        return (deviation * gain + bias).astype(self.weight.dtype, copy=False)
+        return converted(deviation * gain + bias, self.weight.dtype)
 
     def _statistics(self, x: Array) -> tuple[Array, Array]:
         """x - mean, and sqrt(variance + eps) for each channel, both times one factor."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,15 @@ import numpy as np
 import fusile as fs
 from fusile import Array
 
+_ARRAYS = (Array, np.ndarray)
+
 
 def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, Array | np.ndarray)
+    return isinstance(leaf, _ARRAYS)
 
 
 def is_floating(leaf: Any) -> bool:
-    return is_array(leaf) and (leaf.dtype.kind in "fc" or leaf.dtype == fs.bfloat16)
+    return isinstance(leaf, _ARRAYS) and (leaf.dtype.kind in "fc" or leaf.dtype == fs.bfloat16)
 
 
 def as_array(x: Any, beside: Array | None = None) -> Array:
@@ -36,11 +39,21 @@ def wide_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def widened(x: Array) -> Array:
     """A floating array in at least float32. The conversion fuses, so it costs no memory."""
-    return x.astype(wide_dtype(x.dtype), copy=False)
+    return x.astype(fs.float32) if x.dtype.itemsize == 2 else x
+
+
+def converted(x: Array, dtype: np.dtype[Any]) -> Array:
+    """`x.astype(dtype, copy=False)`, but quicker where that is `x`."""
+    return x if x.dtype is dtype else x.astype(dtype, copy=False)
+
+
+@cache
+def smallest_normal(dtype: np.dtype[Any]) -> float:
+    return float(np.finfo(dtype).smallest_normal)
 
 
 def layer_input(
-    layer: object, x: Any, weight: Array, expected: Sequence[Any], hint: Callable[[Any], str] | None = None
+    layer: object, x: Any, weight: Array, expected: tuple[Any, ...], hint: Callable[[Any], str] | None = None
 ) -> Array:
     """`x` in the dtype of the layer's weight, once its shape is checked.
 
@@ -55,16 +68,21 @@ def layer_input(
     if isinstance(x, np.ndarray) and x.dtype == np.float64:  # fewer bytes travel, and the device may lack it
         x = x.astype(weight.dtype, copy=False)
     x = as_array(x, weight)
-    fixed = expected[1:] if expected[0] is ... else expected
-    ranks_agree = x.ndim >= len(fixed) if expected[0] is ... else x.ndim == len(fixed)
-    pairs = zip(reversed(fixed), reversed(x.shape), strict=False)
-    if not ranks_agree or any(want != got for want, got in pairs if not isinstance(want, str)):
+    if not _fits(x.shape, expected):
         pattern = ", ".join("..." if extent is ... else str(extent) for extent in expected)
         raise ValueError(
             f"{type(layer).__name__}: expected an input of shape ({pattern}) for a weight of shape "
             f"{weight.shape}, got {x.shape}{hint(x.shape) if hint else ''}"
         )
     return x if x.dtype == weight.dtype or x.dtype.kind == "c" else x.astype(weight.dtype)
+
+
+@lru_cache(maxsize=1024)
+def _fits(shape: tuple[int, ...], expected: tuple[Any, ...]) -> bool:
+    fixed = expected[1:] if expected[0] is ... else expected
+    ranks_agree = len(shape) >= len(fixed) if expected[0] is ... else len(shape) == len(fixed)
+    pairs = zip(reversed(fixed), reversed(shape), strict=False)
+    return ranks_agree and all(want == got for want, got in pairs if not isinstance(want, str))
 
 
 def check_sizes(layer: object, **sizes: int) -> None:

@@ -11,11 +11,23 @@ import fusile as fs
 from fusile import Array
 from fusile.nn._activations import sigmoid
 from fusile.nn._module import Module
-from fusile.nn._operands import as_array, check_sizes, generator, layer_input, uniform, wide_dtype, widened
+from fusile.nn._operands import (
+    as_array,
+    check_sizes,
+    generator,
+    layer_input,
+    uniform,
+    wide_dtype,
+    widened,
+)
 
 
 class LSTM(Module):
-    """A long short-term memory. Its weights hold the input, forget, cell and output gates side by side."""
+    """A long short-term memory. Its weights hold the input, forget, cell and output gates side by side.
+
+    Input (..., time, n_in), output (..., time, n_hidden) with the last state. Parameters: `input_weight`
+    (n_in, 4 * n_hidden), `hidden_weight` (n_hidden, 4 * n_hidden) and `bias` (4 * n_hidden,).
+    """
 
     def __init__(self, n_in: int, n_hidden: int, *, dtype: Any = np.float32, rng: Any = None) -> None:
         check_sizes(self, n_in=n_in, n_hidden=n_hidden)
@@ -25,7 +37,7 @@ class LSTM(Module):
         self.bias = uniform(rng, (4 * n_hidden,), bound, dtype)
 
     def __call__(self, x: Any, state: tuple[Any, Any] | None = None) -> tuple[Array, tuple[Array, Array]]:
-        """For `x` of shape (..., time, n_in), the outputs (..., time, n_hidden) and the last state.
+        """The outputs and the last state.
 
         A state is a pair (h, c) of shape (..., n_hidden), and starts as zeros. The cell `c` is a running
         sum, so it stays in at least float32.

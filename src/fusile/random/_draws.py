@@ -132,12 +132,11 @@ class Draws(NamedTuple):
         engine, shape = self.engine, self.shape
         check_dtype(engine, dtype)
         creation.check_fits(self.name, engine, shape, position_type(math.prod(shape)))
-        given = [creation.operand(self.name, x, engine) for x in parameters]
-        given = [
-            x if x.dtype.kind == "i" and dtype.kind == "f" else x.astype(dtype, copy=False) for x in given
-        ]
-        for x in given:
-            taping.refuse_tracked(x, self.name)
+        given = []
+        for parameter in parameters:
+            x = creation.operand(self.name, parameter, engine)
+            given.append(x if x.dtype.kind == "i" and dtype.kind == "f" else x.astype(dtype, copy=False))
+            taping.refuse_tracked(given[-1], self.name)
         words = boundary.fresh_words(engine, self.state.take, 2, self.state.born)
         like = Result(shape, dtype if result is None else result, engine)
         return random_bits.draw(Sample(sampler, dtype), words, like, *given)
@@ -149,7 +148,7 @@ def draws(name: str, state: GeneratorState, size: Size, *parameters: Any) -> Dra
     shape = arguments.broadcast(name, *shapes)
     if size is not None:
         given, shape = shape, arguments.as_shape(name, size)
-        if not arguments.broadcasts_to(given, shape):
+        if given and not arguments.broadcasts_to(given, shape):
             raise ValueError(f"{name}: parameters of shape {given} do not broadcast to the size {shape}")
     engine = next((x._value.engine for x in parameters if type(x) is Array), None)
     return Draws(name, state, engine or arguments.engine_of(None), shape)

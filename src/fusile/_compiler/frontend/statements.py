@@ -359,7 +359,10 @@ def inline(cx: Translator, function: Reference, variables: Variables, caller: Lo
 
 def parameters(function: Reference, args: list[Value], keywords: dict[str, Value]) -> Variables:
     target: Any = function.target
-    signature = inspect.signature(target, follow_wrapped=False)
+    # Of a bare copy, since a wrapper claims the signature of what it wraps.
+    bare = FunctionType(target.__code__, {}, None, target.__defaults__, target.__closure__)
+    bare.__kwdefaults__ = target.__kwdefaults__
+    signature = inspect.signature(bare)
     try:
         variables = dict(signature.bind(*args, **keywords).arguments)
     except TypeError as error:
