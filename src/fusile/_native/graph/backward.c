@@ -31,7 +31,8 @@ static bool is_first_and_whole(Pass *pass, PyObject *edge, PyObject *pulled) {
 }
 
 static int give(Pass *pass, PyObject *edge, PyObject *pulled, PyObject *g, PyObject *need) {
-    if (need == Py_None && !PyList_GET_SIZE(pass->costly) && is_first_and_whole(pass, edge, pulled))
+    bool may_be_owned = need != Py_None && pulled == g;
+    if (!may_be_owned && !PyList_GET_SIZE(pass->costly) && is_first_and_whole(pass, edge, pulled))
         return PyDict_SetItem(pass->sums, AT(edge, VARIABLE), pulled);
     return status_of(PyObject_CallMethodObjArgs(pass->cotangents, names.receive, edge, pulled, g, need, NULL));
 }

@@ -1,4 +1,4 @@
-"""Gradients: reverse mode over the tapes that array operations record, and forward mode from that."""
+"""Gradients: reverse mode over the tapes that array operations write, and forward mode from that."""
 
 from fusile._transforms.autodiff.custom import custom_vjp, stop_gradient
 from fusile._transforms.autodiff.transforms import grad, jvp, value_and_grad, vjp

@@ -16,12 +16,14 @@ from fusile._compiler import ops
 from fusile._core.array import Array, window
 from fusile._core.elementwise import as_dtype
 from fusile._core.taping import Edge, Need, Record, Sparse, Tape, Variable
+from fusile._core.views import permuted
 from fusile._fusion.evaluation import locate
 from fusile._fusion.graph import base_of
 from fusile._fusion.layout import Layout, Shape, is_contiguous, span
 from fusile._fusion.operations import SUM, Procedure
 from fusile._native import pull_back
 from fusile._numpy import creation, elementwise, reductions, views
+from fusile._primitives.reduce import reduce
 from fusile._primitives.write import finished
 
 #: A pending sum over this many bytes is worth a launch of its own, to let them go.
@@ -76,22 +78,23 @@ class Cotangents:
             return None
         if writable:
             return total if variable in self._owned else total.copy()
-        return as_dtype(total, variable.dtype)
+        return total if total.dtype is variable.dtype else as_dtype(total, variable.dtype)
 
     def add(self, edge: Edge, g: Array, owned: bool = False) -> None:
         variable, place = edge
         shape = place[0] if place else variable.shape
         if g.dtype is not variable.dtype or g.shape != shape:
-            if g.dtype in dt.COMPLEX and variable.dtype not in dt.COMPLEX:
+            if g.dtype.kind == "c" and variable.dtype.kind != "c":
                 g = elementwise.apply(ops.real, g)
             if g.shape != shape:
                 self._shrinking.append(variable)
-                if g.nbytes >= LARGE_BYTES:
+                if math.prod(g.shape) * g.dtype.itemsize >= LARGE_BYTES:
                     self._costly.append(variable)
-            g = _summed_to(g, shape)
-            goes_on = owned or variable in self._sums
-            if not (goes_on and g.dtype is dt.widened(variable.dtype)):
-                g = as_dtype(g, variable.dtype)
+                g = _summed_to(g, shape)
+            if g.dtype is not variable.dtype:
+                goes_on = owned or variable in self._sums
+                if not (goes_on and g.dtype is dt.widened(variable.dtype)):
+                    g = as_dtype(g, variable.dtype)
         if place is not None:
             if g.size:
                 self._add_window(variable, *_in_memory_order(place, g))
@@ -156,15 +159,13 @@ def _overlap(*windows: Layout) -> bool:
 
 
 def _widened(total: Array) -> Array:
-    return as_dtype(total, dt.widened(total.dtype))
+    return as_dtype(total, dt.float32) if total.dtype.itemsize == 2 else total
 
 
 def _summed_to(g: Array, shape: Shape) -> Array:
     """Undoes a broadcast."""
-    if g.shape == shape:
-        return g
     axes, keepdims = _broadcast_axes(g.shape, shape)
-    total = reductions.reduce(SUM, g, axes[0] if len(axes) == 1 else axes, keepdims)
+    total = reduce(SUM, g, axes, keepdims)
     return total if total.shape == shape else total.reshape(shape)
 
 
@@ -179,17 +180,25 @@ def _broadcast_axes(full: Shape, shape: Shape) -> tuple[Shape, bool]:
 def _in_memory_order(place: Layout, g: Array) -> tuple[Layout, Array]:
     """The same window with positive, falling strides and no repeats, and its cotangent to match."""
     shape, strides, offset = place
-    repeats = [axis for axis, stride in enumerate(strides) if stride == 0 and shape[axis] > 1]
+    repeats, backwards, order, steps = _memory_order(shape, strides)
     if repeats:
         g = reductions.sum(g, repeats, keepdims=True)
-    backwards = [axis for axis, stride in enumerate(strides) if stride < 0]
     if backwards:
         g = views.flip(g, backwards)
         offset += sum((shape[axis] - 1) * strides[axis] for axis in backwards)
+    if order:
+        g = permuted(g, order)
+    return (g.shape, steps, offset), g
+
+
+@lru_cache(maxsize=1024)
+def _memory_order(shape: Shape, strides: Shape) -> tuple[list[int], list[int], list[int], Shape]:
+    """The axes that repeat, those that run backwards, their new order if it differs, and the new strides."""
+    repeats = [axis for axis, stride in enumerate(strides) if stride == 0 and shape[axis] > 1]
+    backwards = [axis for axis, stride in enumerate(strides) if stride < 0]
     order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
-    if order != sorted(order):
-        g = views.transpose(g, order)
-    return (g.shape, tuple(abs(strides[axis]) for axis in order), offset), g
+    steps = tuple(abs(strides[axis]) for axis in order)
+    return repeats, backwards, [] if order == sorted(order) else order, steps
 
 
 def _overlapping_axis(place: Layout) -> int | None:

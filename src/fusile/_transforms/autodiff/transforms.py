@@ -48,6 +48,7 @@ def _differentiated(
     f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, gives_value: bool
 ) -> Callable[..., Any]:
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    may_repeat = len(set(numbers)) < len(numbers) or min(numbers, default=0) < 0
     fewest = max([-number if number < 0 else number + 1 for number in numbers], default=0)
 
     @functools.wraps(f, updated=())
@@ -55,7 +56,7 @@ def _differentiated(
         if len(args) < fewest:
             raise TypeError(f"grad: argnums is {argnums}, but there are {len(args)} positional arguments")
 
-        if len(numbers) > 1 and len({number % len(args) for number in numbers}) < len(numbers):
+        if may_repeat and len({number % len(args) for number in numbers}) < len(numbers):
             raise ValueError(f"grad: argnums is {argnums}, which names an argument twice")
 
         def chosen(*primals: Any) -> Any:
@@ -197,7 +198,8 @@ class _Forward:
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"{name}: with has_aux=True the function must return a pair (value, aux)")
             self.value, self.aux = result if has_aux else (result, None)
-            self.edges = list(map(taping.edge_to, tree.leaves(self.value)))
+            outputs = [self.value] if type(self.value) is Array else tree.leaves(self.value)
+            self.edges = list(map(taping.edge_to, outputs))
         finally:
             taping.tapes.remove(self.tape)
             self.records, self.tape.records = self.tape.records, []  # results must not keep them alive
@@ -236,7 +238,7 @@ class _Forward:
 
     def _alias(self, leaf: Any) -> Array | None:
         """A pending copy of an argument, which the tape starts from. An outer tape goes on through it."""
-        if not _is_floating(leaf):
+        if not isinstance(leaf, _ARRAYS) or leaf.dtype not in taping.DIFFERENTIABLE:
             return None
         x = leaf if type(leaf) is Array else creation.operand("grad", leaf)
         alias = x.copy() if taping.edge_to(x) else taping.detached(x)
@@ -263,13 +265,13 @@ class _Forward:
             g = cotangents.take(variable)
             if g is None:
                 g = _filled(x, 0)
-            elif (owner := id(owner_of(g))) in claimed or not _is_whole(g):
+            elif (owner := id(owner_of(g))) in claimed or (g._base is not None and not _is_whole(g)):
                 g = g.copy()  # each gradient is an array of its own, in C order
             else:
                 claimed.add(owner)
             grads[variable] = g
         found = map(grads.get, self.variables)
-        return tuple([structure.build(found) for structure in self._structures])
+        return tuple([next(found) if each is _trees.LEAF else each.build(found) for each in self._structures])
 
 
 def _promoted(primal: Any) -> Any:
@@ -287,10 +289,9 @@ def _filled(like: Array, number: int) -> Array:
 
 
 def _is_whole(g: Array) -> bool:
-    if g._base is None:
-        return True
+    """Whether a view shows all of its owner, in C order."""
     view = as_view(g._value)
-    return g._mode is Mode.WRITABLE and g.size == g._base.size and is_contiguous(view.shape, view.strides)
+    return g._mode is Mode.WRITABLE and g.size == owner_of(g).size and is_contiguous(view.shape, view.strides)
 
 
 def _matching(what: str, given: Any, primal: Any) -> Array | None:
