@@ -44,8 +44,10 @@ def solve(a: Any, b: Any) -> Array:
         sides = fs.moveaxis(b, -2, 0)
         x = lu.solve(a, sides.reshape(len(a), math.prod(sides.shape[1:])))
         return fs.moveaxis(x.reshape(sides.shape), 0, -2).copy()
-    batch = arguments.broadcast("solve, in the batch axes", a.shape[:-2], b.shape[:-2])
-    return lu.solve(*[fs.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)])
+    if a.shape[:-2] != b.shape[:-2]:
+        batch = arguments.broadcast("solve, in the batch axes", a.shape[:-2], b.shape[:-2])
+        a, b = [fs.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)]
+    return lu.solve(a, b)
 
 
 def inv(a: Any) -> Array:
