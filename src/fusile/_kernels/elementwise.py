@@ -38,7 +38,7 @@ _value = operator.attrgetter("_value")
 
 
 @dataclass(frozen=True, eq=False)
-class _Output:
+class _OutputOp:
     """The operation of one result's node. Those that end up in one kernel run the function once."""
 
     function: TypedFunction
@@ -69,7 +69,7 @@ class _Map:
         )
         self.pending = pending_check if faults else pending
         self.outputs = [
-            (_Output(function, i, function.name, 1 + cost // count, function if faults else None), cell.dtype)
+            (_OutputOp(function, i, function.name, 1 + cost // count, function if faults else None), cell.dtype)
             for i, cell in enumerate(function.outputs)
         ]
         self._duals: dict[tuple[bool, ...], _Derivative] = {}

@@ -15,7 +15,7 @@ from fusile._numpy import assignment, creation
 from fusile._primitives import fourier
 
 Integers: TypeAlias = Sequence[int] | None
-Step: TypeAlias = tuple[int, int]  #: an axis, and the length of the transform along it
+AxisLength: TypeAlias = tuple[int, int]  #: an axis, and the length of the transform along it
 
 
 def fft(
@@ -156,7 +156,7 @@ def _to_real(
     return _finished(name, fs.moveaxis(fourier.to_real(half, length), -1, axis), scale, out)
 
 
-def _transformed(x: Array, steps: list[Step], inverse: bool) -> Array:
+def _transformed(x: Array, steps: list[AxisLength], inverse: bool) -> Array:
     """Takes the steps in order. If `x` is real, the first of them halves its axis."""
     while steps:
         group: dict[int, int] = {}
@@ -173,7 +173,7 @@ def _transformed(x: Array, steps: list[Step], inverse: bool) -> Array:
     return x
 
 
-def _resized(x: Array, steps: list[Step]) -> Array:
+def _resized(x: Array, steps: list[AxisLength]) -> Array:
     shape = tuple(dict(steps).get(axis, extent) for axis, extent in enumerate(x.shape))
     shared = tuple(slice(min(pair)) for pair in zip(shape, x.shape, strict=True))
     kept = x[shared]
@@ -207,7 +207,7 @@ def _length(name: str, n: int | None) -> Integers:
     return None if n is None else [n]
 
 
-def _steps(name: str, x: Array, s: Integers, axes: Integers, halved: bool = False) -> list[Step]:
+def _steps(name: str, x: Array, s: Integers, axes: Integers, halved: bool = False) -> list[AxisLength]:
     given = None if s is None else arguments.integers(name, s)
     if axes is None:
         axes = range(x.ndim) if given is None else range(-len(given), 0)
@@ -224,7 +224,7 @@ def _steps(name: str, x: Array, s: Integers, axes: Integers, halved: bool = Fals
     return list(zip(found, lengths, strict=True))
 
 
-def _scale(name: str, steps: list[Step], norm: str | None, inverse: bool) -> float:
+def _scale(name: str, steps: list[AxisLength], norm: str | None, inverse: bool) -> float:
     size = math.prod(length for _, length in steps)
     if norm == "ortho":
         return 1 / math.sqrt(size)

@@ -101,7 +101,7 @@ def load(path: _Path, like: Any = None) -> Any:
         elif name not in wanted:
             del found[name]
 
-    def may_lack(at: _Entry) -> bool:
+    def may_lack(at: _NamedLeaf) -> bool:
         return (is_early and not at.was_stored) or (
             at.module is not None and bool(generators.family(at.leaf))
         )
@@ -127,16 +127,16 @@ def load(path: _Path, like: Any = None) -> Any:
     return walked.structure.build(leaves.values())
 
 
-class _Entry(NamedTuple):
+class _NamedLeaf(NamedTuple):
     leaf: Any
     is_setting: bool = False  #: it belongs to the code, and is not stored
     module: str | None = None  #: how the names in the outermost module above it start
     was_stored: bool = True  #: by version 0.1.0, or refused
 
 
-def _places(action: str, walked: _trees.Walk) -> dict[str, _Entry]:
+def _places(action: str, walked: _trees.Walk) -> dict[str, _NamedLeaf]:
     _trees.refuse_hidden(f"nn.{action}", walked, _trees.Use.KEEP, _is_own_generator)
-    return dict(zip(walked.named(), _places_below(_Entry(walked.tree), ""), strict=True))
+    return dict(zip(walked.named(), _places_below(_NamedLeaf(walked.tree), ""), strict=True))
 
 
 def _is_own_generator(value: Any) -> bool:
@@ -144,7 +144,7 @@ def _is_own_generator(value: Any) -> bool:
     return isinstance(value, fs.random.Generator) and value.get_state != fs.random.get_state
 
 
-def _places_below(at: _Entry, prefix: str) -> Iterator[_Entry]:
+def _places_below(at: _NamedLeaf, prefix: str) -> Iterator[_NamedLeaf]:
     node = at.leaf
     children = _trees.children(node)
     if children is None:
@@ -156,7 +156,7 @@ def _places_below(at: _Entry, prefix: str) -> Iterator[_Entry]:
         is_setting = at.is_setting or isinstance(node, functools.partial)
         if isinstance(node, Module):
             is_setting = key not in node.buffers
-        below = _Entry(child, is_setting, module, at.was_stored and _was_child(node, key))
+        below = _NamedLeaf(child, is_setting, module, at.was_stored and _was_child(node, key))
         yield from _places_below(below, f"{prefix}{key}.")
 
 
