@@ -69,7 +69,10 @@ class _Map:
         )
         self.pending = pending_check if faults else pending
         self.outputs = [
-            (_OutputOp(function, i, function.name, 1 + cost // count, function if faults else None), cell.dtype)
+            (
+                _OutputOp(function, i, function.name, 1 + cost // count, function if faults else None),
+                cell.dtype,
+            )
             for i, cell in enumerate(function.outputs)
         ]
         self._duals: dict[tuple[bool, ...], _Derivative] = {}

@@ -154,11 +154,8 @@ class Lane(_native.Lane):
         engine = self.engine
         if self.fault_buffer is None:
             # There is a fence every FENCE_INTERVAL operations, and then a new buffer, so none can overflow.
-            fault_buffer = (
-                engine.spare_fault_buffers.pop()
-                if engine.spare_fault_buffers
-                else FaultBuffer(engine, FENCE_INTERVAL)
-            )
+            spares = engine.spare_fault_buffers
+            fault_buffer = spares.pop() if spares else FaultBuffer(engine, FENCE_INTERVAL)
             if not fault_buffer.is_zero:
                 engine.backlog.send(self, fault_buffer.zero)
             self.fault_buffer = fault_buffer

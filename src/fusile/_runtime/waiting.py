@@ -101,9 +101,7 @@ def finish_callbacks(deadline: float) -> None:
 class _Callbacks:
     """Matches posted tokens to callbacks. Whoever removes an entry calls it, so it is called once."""
 
-    LOGGED: type[BaseException] = (
-        Exception  # the others, such as KeyboardInterrupt, are left to the event loop
-    )
+    LOGGED: type[BaseException] = Exception  # KeyboardInterrupt and its like are left to the event loop
 
     def __init__(self) -> None:
         self.mailbox = Mailbox()

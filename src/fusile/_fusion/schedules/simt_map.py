@@ -67,7 +67,7 @@ class StagedOptions(NamedTuple):
     group: int
     positions: int  #: along the first axis that a group takes
     inner: tuple[int, ...]  #: the extents of the other axes
-    loads: tuple[staging.StagedBlock, ...]
+    loads: tuple[staging.Panel, ...]
 
 
 def group_size(limits: Limits, wanted: int = GROUP) -> int:

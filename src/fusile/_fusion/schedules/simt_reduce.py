@@ -114,7 +114,7 @@ def _staged(nest: Nest, limits: Limits, width: int) -> RowOptions | None:
         options = in_registers(nest, limits, width, lanes, group_size(limits, STAGED_GROUP) // lanes)
         most, least = (items * lanes * width for items in (options.items, options.inside))
         loads, stores = (
-            tuple(staging.StagedBlock(b.access, most, most - least) for b in x) for x in (loads, stores)
+            tuple(staging.Panel(b.access, most, most - least) for b in x) for x in (loads, stores)
         )
     else:
         return None

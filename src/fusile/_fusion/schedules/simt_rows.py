@@ -45,9 +45,7 @@ class RowOptions(NamedTuple):
     items: int  #: packs of a row that an item takes, or 0 for a loop
     inside: int  #: those of them that lie within the shortest row that gets these options
     warp: int  #: items that can shuffle, or 0
-    staged: tuple[tuple[staging.StagedBlock, ...], tuple[staging.StagedBlock, ...]] | None = (
-        None  #: loads and stores
-    )
+    staged: tuple[tuple[staging.Panel, ...], tuple[staging.Panel, ...]] | None = None  #: loads and stores
     cluster: int = 1  #: groups that share a row, each with `lanes` of its own
 
 

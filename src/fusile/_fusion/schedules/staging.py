@@ -22,13 +22,13 @@ from fusile._runtime import Limits
 MOST_BYTES = 24 << 10
 
 
-class StagedBlock(NamedTuple):
+class Panel(NamedTuple):
     access: int
     size: int  #: in elements
     slack: int = 0  #: it may be shorter by this many, and is then as long as the second axis
 
 
-def blocks_of(nest: Nest, accesses: Iterable[Access], outer: Sequence[int]) -> tuple[StagedBlock, ...] | None:
+def blocks_of(nest: Nest, accesses: Iterable[Access], outer: Sequence[int]) -> tuple[Panel, ...] | None:
     """The block that each access covers at one position along `outer`. None unless they lie end to end."""
     blocks = []
     for access in dict.fromkeys(accesses):
@@ -44,11 +44,11 @@ def blocks_of(nest: Nest, accesses: Iterable[Access], outer: Sequence[int]) -> t
             or access.offset * access.dtype.itemsize % ACCESS_BYTES
         ):
             return None
-        blocks.append(StagedBlock(nest.accesses.index(access), size))
+        blocks.append(Panel(nest.accesses.index(access), size))
     return tuple(blocks)
 
 
-def count_for(nest: Nest, blocks: Sequence[StagedBlock], most: int, limits: Limits) -> int:
+def count_for(nest: Nest, blocks: Sequence[Panel], most: int, limits: Limits) -> int:
     """How many positions a group should stage, or 0 if those that fit do not end on a whole access."""
     sizes = [size * nest.accesses[access].dtype.itemsize for access, size, _ in blocks]
     count = power_below(min(most, min(MOST_BYTES, limits.shared_bytes) // sum(sizes)))
@@ -59,9 +59,7 @@ def count_for(nest: Nest, blocks: Sequence[StagedBlock], most: int, limits: Limi
 class Stage:
     """The blocks at a group's `count` positions along the first axis. The last group may have fewer."""
 
-    def __init__(
-        self, emitter: Emitter, count: int, loads: Sequence[StagedBlock], stores: Sequence[StagedBlock]
-    ) -> None:
+    def __init__(self, emitter: Emitter, count: int, loads: Sequence[Panel], stores: Sequence[Panel]) -> None:
         self.emitter = emitter
         self.count = count
         self.first = emitter.builder.position("group_id") * count
@@ -70,7 +68,7 @@ class Stage:
         emitter.load_windows |= {block.access: window for block, window in self.loads.items()}
         emitter.store_windows |= {block.access: window for block, window in self.stores.items()}
 
-    def _window(self, block: StagedBlock) -> Window:
+    def _window(self, block: Panel) -> Window:
         emitter = self.emitter
         dtype = emitter.spec.patterns[block.access].dtype
         shared = emitter.builder.shared(dtype, self.count * block.size, "staged")
@@ -84,12 +82,12 @@ class Stage:
         self.emitter.builder.barrier()
         self._copy(self.stores, inwards=False)
 
-    def _copy(self, windows: dict[StagedBlock, Window], inwards: bool) -> None:
+    def _copy(self, windows: dict[Panel, Window], inwards: bool) -> None:
         b, emitter = self.emitter.builder, self.emitter
         item, present = b.position("local_id"), emitter.extent(0) - self.first
         starts = {block: emitter.address(block.access, (Coordinate(self.first),)) for block in windows}
 
-        def move(block: StagedBlock, at: Scalar, width: int) -> Callable[[], None]:
+        def move(block: Panel, at: Scalar, width: int) -> Callable[[], None]:
             """Loads, and gives what stores."""
             shared, start = windows[block].copy, starts[block]
             ends: list[tuple[Pointer, Scalar]] = [(emitter.pointer(block.access), start + at), (shared, at)]

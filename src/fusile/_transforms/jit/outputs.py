@@ -19,7 +19,7 @@ from fusile._transforms.jit.placement import offset_of
 from fusile._transforms.jit.snapshot import Snapshot, Unreplayable, put
 
 
-class OutputSource(enum.Enum):
+class From(enum.Enum):
     RESULT = enum.auto()  #: an array that the launches compute, or a view of one
     INPUT_VIEW = enum.auto()  #: a new view of an array that was there before
     REACHED = enum.auto()  #: an object that was there before, by the number of its guard
@@ -28,17 +28,12 @@ class OutputSource(enum.Enum):
 
 
 class OutputRecipe(NamedTuple):
-    source: OutputSource
+    source: From
     which: Any
     detail: Any = None
 
 
-_RESULT, _REACHED, _CONSTANT, _JOINED = (
-    OutputSource.RESULT,
-    OutputSource.REACHED,
-    OutputSource.CONSTANT,
-    OutputSource.JOINED,
-)
+_RESULT, _REACHED, _CONSTANT, _JOINED = From.RESULT, From.REACHED, From.CONSTANT, From.JOINED
 
 
 class Outputs:
@@ -103,13 +98,11 @@ class Description:
             return self._places[id(value)][0]
         output: OutputRecipe | None = None
         if parts := self._unfinished.get(id(value)):  # it holds itself, so it is made empty and filled later
-            output = parts.empty and OutputRecipe(
-                OutputSource.JOINED, lambda _, empty=parts.empty: empty(), ()
-            )
+            output = parts.empty and OutputRecipe(From.JOINED, lambda _, empty=parts.empty: empty(), ())
         elif not (output := self._describe(value)) and (parts := copying.split(value)):
             self._unfinished[id(value)] = parts
             children = [self._place(part, doing, line) for part in parts.children]
-            output = OutputRecipe(OutputSource.JOINED, parts.join, children)
+            output = OutputRecipe(From.JOINED, parts.join, children)
             if id(value) in self._places:
                 children.append(self._places[id(value)][0])
                 output = output._replace(which=lambda made, join=parts.join: join(made[:-1], made[-1]))
@@ -125,14 +118,14 @@ class Description:
         if cls is Array:
             self.arrays.append(value)
         if id(value) in self._snapshot.numbers:
-            return OutputRecipe(OutputSource.REACHED, self._snapshot.numbers[id(value)])
+            return OutputRecipe(From.REACHED, self._snapshot.numbers[id(value)])
         if cls is Array:
             return self._describe_array(value)
         if anatomy.is_atom(value) or purity.is_pure(value) or anatomy.native_base(cls) is np.generic:
-            return OutputRecipe(OutputSource.CONSTANT, value)
+            return OutputRecipe(From.CONSTANT, value)
         if cls is np.ndarray and value.base is None and not value.dtype.hasobject:
             original = value.copy("K")
-            return OutputRecipe(OutputSource.JOINED, lambda _: original.copy("K"), ())
+            return OutputRecipe(From.JOINED, lambda _: original.copy("K"), ())
         return None
 
     def _describe_array(self, x: Array) -> OutputRecipe | None:
@@ -142,12 +135,12 @@ class Description:
         if node.recorded:
             number = self.results.setdefault(node, len(self.results))
             return OutputRecipe(
-                OutputSource.RESULT, number, (*layout, x._mode) if type(x._value) is View else x._mode
+                From.RESULT, number, (*layout, x._mode) if type(x._value) is View else x._mode
             )
         if node not in self._inputs:
             return None
         self.viewed.append(node)
         distance = view.offset - offset_of(self._snapshot.values[self._inputs[node]])
         return OutputRecipe(
-            OutputSource.INPUT_VIEW, self._inputs[node], (view.shape, view.strides, distance, x._mode)
+            From.INPUT_VIEW, self._inputs[node], (view.shape, view.strides, distance, x._mode)
         )
