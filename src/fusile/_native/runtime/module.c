@@ -161,6 +161,7 @@ int add_runtime(PyObject *module) {
     PyTypeObject *types[] = {&QueueType, &CpuQueueType, &CudaQueueType, &OpenClQueueType, &MailboxType,
                              &CodeType,  &CoreType,     &LaneType,      &LockType,        &MemoryType,
                              &CudaContextType, &UninterruptedType};
+    if (check_runtime_layout() < 0) return -1;
     int status = PyModule_AddIntMacro(module, MAX_LANES) | PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES);
     for (size_t i = 0; status == 0 && i < sizeof types / sizeof *types; i++)
         status = PyModule_AddType(module, types[i]);

@@ -67,6 +67,7 @@ void post_notice(Notice *notice, int status); /* from any thread */
 
 /* ---- Signals: between the two, Python runs no signal handler. Neither sets or clears an exception. ---- */
 
+int check_runtime_layout(void);
 void hold_signals(void);
 void release_signals(void);
 

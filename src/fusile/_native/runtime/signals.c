@@ -19,6 +19,15 @@ static struct {
     PyObject *type, *value, *traceback;
 } caught;
 
+/* The state is private, and may lie otherwise in this Python than in the one whose header was compiled. The
+ * list of interpreters comes shortly before the main thread's number, and can be checked from any thread. */
+int check_runtime_layout(void) {
+    if (_PyRuntime.interpreters.main == PyInterpreterState_Main()) return 0;
+    PyErr_SetString(PyExc_ImportError, "Fusile was built for Python " PY_VERSION ", which differs from this one. "
+                                       "Build it here with pip install --force-reinstall --no-binary fusile fusile.");
+    return -1;
+}
+
 static bool is_holding(void) {
     return _PyRuntime.main_thread == NO_THREAD && hidden_thread == PyThread_get_thread_ident();
 }
