@@ -138,6 +138,10 @@ UPDATES = {
     "slice": lambda x: x.__setitem__(slice(None), x[:].__iadd__(1)),
     "out": lambda x: fs.add(x, 1, out=x),
     "clip": lambda x: fs.clip(x.__iadd__(1), 0, 9999, out=x),
+    "round": lambda x: fs.round(x.__iadd__(1), out=x),
+    "sort": lambda x: x.__iadd__(1).sort(),
+    "scan": lambda x: fs.cumsum(x.__iadd__(1)[None], 0, out=x[None]),
+    "matmul": lambda x: fs.matmul(x.__iadd__(1), fs.eye(4, dtype=x.dtype), out=x),
     "mask": lambda x: (x.__iadd__(1), x.__setitem__(x < 0, 0)),
 }
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -13,10 +15,13 @@ from fusile._core.array import Array, check_writable
 from fusile._core.elementwise import as_dtype
 from fusile._core.filling import constant
 from fusile._dtypes import DType
-from fusile._fusion.graph import Node
+from fusile._fusion.graph import Node, lock
 from fusile._fusion.layout import Shape
 from fusile._numpy import creation
 from fusile._primitives.write import write
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _KIND_ORDER = {"b": 0, "u": 1, "i": 2, "f": 3, "c": 4}
 
@@ -57,6 +62,17 @@ def _broadcastable(value: Any, shape: Shape, target: Array, dtype: DType) -> Arr
         message = f"assigning {value.dtype} to {dtype} discards the imaginary part"
         warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=5)
     return value
+
+
+def in_one_step(function: Callable[P, T]) -> Callable[P, T]:
+    """For a function that may write to its operand. Another thread's write in between would be lost."""
+
+    @functools.wraps(function)
+    def step(*args: P.args, **kwargs: P.kwargs) -> T:
+        with lock:
+            return function(*args, **kwargs)
+
+    return step
 
 
 def store_result(name: str, out: Any, result: Array) -> Array:

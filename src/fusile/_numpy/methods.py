@@ -137,10 +137,12 @@ class Methods:
         """The slices along `axis` for which the vector `condition` is true."""
         return editing.compress(condition, self, axis, out)
 
+    @assignment.in_one_step
     def sort(self: Any, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
         """Sorts along `axis`, in place."""
         self[...] = sorting.sort(self, axis=operator.index(axis), kind=kind, stable=stable)
 
+    @assignment.in_one_step
     def partition(self: Any, kth: Any, axis: int = -1) -> None:
         """Moves no greater elements before position `kth` and no lesser ones after it, in place."""
         self[...] = partitions.partition(self, kth, operator.index(axis))

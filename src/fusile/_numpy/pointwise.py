@@ -89,6 +89,7 @@ def clip(
         return assignment.store_result("clip", out, result.copy() if result is x else result)
 
 
+@assignment.in_one_step
 def round(x: Any, /, decimals: int = 0, out: Array | None = None) -> Array:
     """`x` rounded to `decimals` places. Halves go to the even digit, and a negative count rounds to tens."""
     x, decimals = creation.operand("round", x), operator.index(decimals)
@@ -238,6 +239,7 @@ def real_if_close(a: Any, tol: float = 100) -> Array:
     return x
 
 
+@assignment.in_one_step
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
     """NaN replaced by `nan`, and the infinities by the largest numbers. `copy=False` writes to `x`."""
     x = creation.operand("nan_to_num", x)

@@ -6,6 +6,7 @@ from typing import Any
 
 from fusile._core import arguments
 from fusile._core.array import Array, Mode
+from fusile._fusion.graph import lock
 from fusile._fusion.layout import Shape
 from fusile._numpy import assignment, creation, views
 from fusile._primitives.product import product
@@ -15,17 +16,20 @@ __all__ = ["batched_mul", "matmul", "matvec"]
 
 def matmul(x1: Any, x2: Any, /, out: Array | None = None) -> Array:
     """The matrix product. Leading axes broadcast. A vector is a row on the left, a column on the right."""
+    if out is not None:
+        with lock:  # it may be an operand, and another thread's write to it meanwhile would be lost
+            return assignment.store_result("matmul", out, matmul(x1, x2))
     a, b = x1, x2
     if type(a) is not Array or type(b) is not Array or a._value.engine is not b._value.engine:
         a, b = creation.operands("matmul", a, b)
     if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == b.shape[-2]:
-        return assignment.store_result("matmul", out, product(a, b))
+        return product(a, b)
     _check_inner("matmul", a.shape, b.shape)
     result = product(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
     result = result.reshape(result.shape[:-2] + a.shape[-2:-1] + b.shape[1:][-1:])
     if not result.shape:
         result._mode = Mode.SCALAR
-    return assignment.store_result("matmul", out, result)
+    return result
 
 
 def matvec(x1: Any, x2: Any, /) -> Array:

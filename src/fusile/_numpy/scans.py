@@ -53,6 +53,7 @@ def cumulative_prod(
     return _cumulative("cumulative_prod", "multiply", x, axis, dtype, out, 1 if include_initial else None)
 
 
+@assignment.in_one_step
 def _cumulative(
     name: str, op: str, x: Any, axis: int | None, dtype: Any, out: Array | None, initial: int | None = None
 ) -> Array:
