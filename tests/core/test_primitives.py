@@ -108,3 +108,21 @@ def test_empty_results_are_not_lowered(device):
 def test_a_primitive_with_no_pullback_refuses_a_tracked_operand(device):
     with pytest.raises(TypeError, match="running sum and maximum has no derivative"):
         fs.grad(lambda x: bind(running, x)[0].sum())(fs.ones(3))
+
+
+def test_users_functions_differentiate_arrays_with_no_elements(device):
+    cube = fs.elementwise(lambda v, w: v * v * w)
+    both = fs.custom_vjp(lambda x, w: (x * w, 2 * w))
+    both.defvjp(lambda x, w: (both(x, w), None), lambda _, g: (g[0], 7 * g[1]))
+
+    def loss(x, w):
+        return cube(x, w).sum() + sum(part.sum() for part in both(x, w))
+
+    dx, dw = fs.grad(loss, (0, 1))(fs.zeros((0, 2)), fs.ones(2))
+    assert dx.shape == (0, 2) and dw.tolist() == [7, 7]
+
+
+def test_a_draw_with_no_elements_takes_its_turn(device):
+    first, second = fs.random.default_rng(0), fs.random.default_rng(0)
+    assert first.random(0).shape == (0,) and second.random(5).shape == (5,)
+    assert first.random(3).tolist() == second.random(3).tolist()

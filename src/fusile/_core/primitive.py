@@ -132,7 +132,7 @@ def _lower(primitive: Primitive, operands: Sequence[Array], params: dict[str, An
     if isinstance(result, Result):
         if 0 in result.shape:
             return None if primitive.writes else _empty(result, operands)
-    elif result and all(0 in each.shape for each in result):
+    elif result and 0 in result[0].shape and all(0 in each.shape for each in result):
         return [_empty(each, operands) for each in result]
     return primitive.lower(result, *operands, **params)
 

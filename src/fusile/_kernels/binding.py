@@ -33,7 +33,7 @@ class ArrayGuarantees(NamedTuple):
 
 def placement(value: Value) -> tuple[ArrayGuarantees, Shape, int]:
     """An array's guarantees, strides and offset."""
-    if isinstance(value, Node):
+    if type(value) is Node:
         return _dense(value.shape)
     return _guarantees(value.shape, value.strides, value.base.shape), value.strides, value.offset
 

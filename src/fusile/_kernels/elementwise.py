@@ -7,7 +7,6 @@ itself is applied. So nothing but the arguments is kept, and the pullback can be
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -33,8 +32,6 @@ from fusile._runtime import Engine
 
 #: What a loop is taken to cost, so that its result is stored rather than computed twice.
 LOOP_COST = 500
-
-_value = operator.attrgetter("_value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,11 +108,14 @@ def _results_of(mapped: _Map, engine: Engine, shape: Shape) -> list[Result]:
 
 def _lower(results: list[Result], *arrays: Array, call: _Call) -> list[Array]:
     mapped, engine, shape, numbers = call
-    operands: list[Operand] = list(map(_value, arrays))
+    operands: list[Operand] = [x._value for x in arrays]
     for i in mapped.tables:
         operands[i] = Table(locate([arrays[i]._value])[0].base)
     args = (*operands, *numbers)
-    return [own(mapped.pending(engine, op, args, dtype, shape), True) for op, dtype in mapped.outputs]
+    outputs = []
+    for op, dtype in mapped.outputs:
+        outputs.append(own(mapped.pending(engine, op, args, dtype, shape), True))
+    return outputs
 
 
 def _pullback(
@@ -156,12 +156,12 @@ class Elementwise(DeviceFunction[_Variant]):
         return self._function
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        given = (*args, *keywords.values())
+        given = (*args, *keywords.values()) if keywords else args
         are_arrays = [type(x) is Array for x in given]
         key = (*are_arrays, *keywords)
         found = self._find(key, args, keywords, None)
         found = found or self._keep(key, self._compile(args, keywords), args, keywords, None)
-        variant, arrays, numbers = found
+        variant, (arrays, numbers) = found
         spread = list(compress(given, are_arrays))
         for i, passed, is_table in variant.others:
             array = arrays[i]

@@ -6,7 +6,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from types import FunctionType, MethodType
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from fusile._compiler.frontend.source import Source, source_of
 from fusile._core.array import Array
@@ -24,6 +24,9 @@ class Variant(Protocol):
 
 
 V = TypeVar("V", bound=Variant)
+
+#: A variant that fits a call, with the arrays and the numbers that it takes from it.
+_Found: TypeAlias = tuple[V, tuple[list[Array], tuple[Any, ...]]]
 
 
 class DeviceFunction(ABC, Generic[V]):
@@ -53,21 +56,21 @@ class DeviceFunction(ABC, Generic[V]):
     def __repr__(self) -> str:
         return f"<fusile {type(self).__name__.lower()} {self.__name__}>"
 
-    def _find(self, key: Hashable, *call: Any) -> tuple[V, list[Array], tuple[Any, ...]] | None:
+    def _find(self, key: Hashable, args: Any, keywords: Any, size: Any) -> _Found[V] | None:
         for variant in self._variants.get(key, ()):
-            if found := variant.fetch(self._function, *call):
-                return variant, *found
+            if found := variant.fetch(self._function, args, keywords, size):
+                return variant, found
         return None
 
-    def _keep(self, key: Hashable, variant: V, *call: Any) -> tuple[V, list[Array], tuple[Any, ...]]:
-        found = variant.fetch(self._function, *call)
+    def _keep(self, key: Hashable, variant: V, args: Any, keywords: Any, size: Any) -> _Found[V]:
+        found = variant.fetch(self._function, args, keywords, size)
         if found is None:
             raise KernelArgumentError(
                 f"{self.__name__}: something differs each time it is read. Pass its value instead."
             )
         # Last, or one that keeps a bounds check would take over the calls that ran without it.
         self._variants[key] = (*self._variants.get(key, ()), variant)[-MOST_VARIANTS:]
-        return variant, *found
+        return variant, found
 
 
 @functools.lru_cache(maxsize=1024)

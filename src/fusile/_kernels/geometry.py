@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fusile._errors import LaunchError
 from fusile._integers import ceil_div, power_above, power_below
 from fusile._kernels.binding import NARROW
-from fusile._runtime import Limits
+from fusile._runtime import Engine, Limits
 from fusile._runtime.protocol import Extents
 
 #: CUDA's limits, kept on every device so that a launch which works on one works on all.
@@ -28,8 +29,9 @@ class Form(NamedTuple):
     narrow: bool
 
 
-class WorkItems(NamedTuple):
-    """The `size` and `group` of a call, once they are checked."""
+@dataclass(frozen=True, eq=False, slots=True)
+class WorkItems:
+    """The checked `size` and `group` of a call. They are cached, so that they can hash by identity."""
 
     size: Extents
     form: Form
@@ -53,11 +55,12 @@ def _checked_items(size: Any, group: Any) -> WorkItems:
     groups = None if group is None else _extents("group", group, 1)
     if groups and len(groups) > len(sizes):
         raise LaunchError(f"group {group} has more axes than size {size}. Give them the same number.")
-    return WorkItems(
+    return _shared_items(
         _padded(sizes), Form(len(sizes), _padded(groups) if groups else None, max(sizes) < NARROW)
     )
 
 
+_shared_items = lru_cache(maxsize=1024)(WorkItems)
 _cached_items = lru_cache(maxsize=1024, typed=True)(_checked_items)
 
 
@@ -77,8 +80,8 @@ def _padded(extents: list[int]) -> Extents:
 
 
 @lru_cache(maxsize=1024)
-def geometry_of(items: WorkItems, limits: Limits, cooperative: bool) -> GridChoice:
-    size, (rank, group, _) = items
+def geometry_of(items: WorkItems, engine: Engine, cooperative: bool) -> GridChoice:
+    size, (rank, group, _), limits = items.size, items.form, engine.limits
     if group is None:
         group = _chosen_group(size, limits)
     elif math.prod(group) > limits.group_size or group[2] > DEEPEST_GROUP:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 import struct
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -35,8 +34,6 @@ from fusile._kernels.geometry import CPU_GROUP, Form, WorkItems, geometry_of, wo
 from fusile._native import any_overlap, nodes_of
 from fusile._primitives.write import refresh_mirrors
 from fusile._runtime import Engine, Program
-
-_memory = operator.attrgetter("memory")
 
 _POSITIONS = ("global_id", "local_id", "group_id", "group_size")
 
@@ -175,14 +172,14 @@ def _lower(results: list[Result], *arrays: Array, call: _Call) -> None:
     for node in nodes:
         if node.engine is not engine:
             raise arguments.mixed_devices(variant.name, engine, node.engine)
-    grid, group, folded = geometry_of(items, engine.limits, variant.cooperative)
+    grid, group, folded = geometry_of(items, engine, variant.cooperative)
     if 0 in grid:
         return
     with lock:
-        memories = list(map(_memory, nodes))
-        if None in memories:
+        memories: list[Any] = [node.memory for node in nodes]
+        if not all(memories):
             evaluate(nodes)
-            memories = list(map(_memory, nodes))
+            memories = [node.memory for node in nodes]
         aliased = len(set(memories)) < len(memories) or any_overlap(memories, memories)
         flavour = engine, aliased, folded
         program = variant.programs.get(flavour) or variant.build(*flavour)
@@ -215,9 +212,10 @@ class Kernel(DeviceFunction[_Variant]):
         """Runs exactly `size` work-items, an integer or up to three, in groups of `group`."""
         try:
             items = work_items(size, group)
-            key, call = (items.form, len(args), *keywords), (args, keywords, items.size)
-            found = self._find(key, *call) or self._keep(key, self._compile(args, keywords, items), *call)
-            variant, arrays, numbers = found
+            key = (items.form, len(args), *keywords)
+            variant, (arrays, numbers) = self._find(key, args, keywords, items.size) or self._keep(
+                key, self._compile(args, keywords, items), args, keywords, items.size
+            )
             bind(_run, *arrays, call=(variant, items, variant.pack(*numbers)))
         except LaunchError as error:
             raise self._at_caller(error).with_traceback(None) from None

@@ -107,8 +107,13 @@ def matrix_transpose(x: Any, /) -> Array:
     if x.ndim < 2:
         raise ValueError(f"matrix_transpose: needs two axes or more, got shape {x.shape}")
     view = as_view(x._value)
-    (*batch, m, n), (*steps, down, across) = view.shape, view.strides
-    return window(x, (*batch, n, m), (*steps, across, down), view.offset)
+    return window(x, *_transposed(view.shape, view.strides), view.offset)
+
+
+@lru_cache(maxsize=1024)
+def _transposed(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    (*batch, m, n), (*steps, down, across) = shape, strides
+    return (*batch, n, m), (*steps, across, down)
 
 
 def moveaxis(x: Any, /, source: int | Sequence[int], destination: int | Sequence[int]) -> Array:

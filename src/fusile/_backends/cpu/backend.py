@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -152,7 +153,9 @@ class CpuQueue(_native.CpuQueue):
 
     def gemm(self, spec: Gemm, out: Bytes, a: Bytes, b: Bytes) -> None:
         grid, scalars = blas.tile(spec, self._threads)
-        addresses = [out.ctypes.data, a.ctypes.data, b.ctypes.data]
+        # An array's own `ctypes.data` takes several times as long.
+        buffers: tuple[Any, ...] = out, a, b
+        addresses = list(map(ctypes.addressof, map(ctypes.c_char.from_buffer, buffers)))
         self.launch(blas.native_entry(), grid, (1, 1, 1), addresses, scalars, blas.is_brief(spec))
 
     def record(self) -> int:

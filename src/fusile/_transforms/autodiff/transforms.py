@@ -48,6 +48,7 @@ def _differentiated(
     f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, gives_value: bool
 ) -> Callable[..., Any]:
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    are_first = numbers == list(range(len(numbers)))
     may_repeat = len(set(numbers)) < len(numbers) or min(numbers, default=0) < 0
     fewest = max([-number if number < 0 else number + 1 for number in numbers], default=0)
 
@@ -60,12 +61,19 @@ def _differentiated(
             raise ValueError(f"grad: argnums is {argnums}, which names an argument twice")
 
         def chosen(*primals: Any) -> Any:
+            if are_first:
+                return f(*primals, *args[fewest:], **kwargs)
             merged = list(args)
             for number, primal in zip(numbers, primals, strict=True):
                 merged[number] = primal
             return f(*merged, **kwargs)
 
-        forward = _Forward("grad", chosen, tuple([args[number] for number in numbers]), has_aux)
+        forward = _Forward(
+            "grad",
+            chosen,
+            args[:fewest] if are_first else tuple([args[number] for number in numbers]),
+            has_aux,
+        )
         forward.value = _loss(forward.value)
         seed = _filled(forward.value, 1)
         if not gives_value:
