@@ -165,11 +165,9 @@ class Operators:
     def __rmatmul__(self: Any, other: Any) -> Array:
         return products.matmul(other, self) if arguments.is_operand(other) else NotImplemented
 
+    @assignment.in_one_step
     def __imatmul__(self: Any, other: Any) -> Array:
-        with lock:
-            product = products.matmul(self, other)
-            if product.shape != self.shape:
-                raise ValueError(
-                    f"@=: the product has shape {product.shape}, which does not fit {self.shape}"
-                )
-            return assignment.store_result("matmul", self, product)
+        product = products.matmul(self, other)
+        if product.shape != self.shape:
+            raise ValueError(f"@=: the product has shape {product.shape}, which does not fit {self.shape}")
+        return assignment.store_result("matmul", self, product)

@@ -15,7 +15,6 @@ from fusile._compiler import ops
 from fusile._core import arguments
 from fusile._core.array import Array
 from fusile._core.elementwise import type_of
-from fusile._fusion.graph import lock
 from fusile._numpy import assignment, creation, elementwise, views
 from fusile._numpy import casting as casts
 from fusile._numpy.dtypes import finfo, inexact_type, result_type
@@ -62,6 +61,7 @@ def choose_by(condition: Any, x: Any, y: Any) -> Array:
     return elementwise.apply(ops.where, condition, x, y)
 
 
+@assignment.in_one_step
 def clip(
     x: Any,
     /,
@@ -81,12 +81,11 @@ def clip(
         fitting = dt.integer_range(x.dtype)
         low = None if type(low) is int and low <= fitting[0] else low
         high = None if type(high) is int and high >= fitting[-1] else high
-    with lock:  # `out` may be `x`, and another thread's write to it meanwhile would be lost
-        if low is not None:
-            result = maximum(result, low)
-        if high is not None:
-            result = minimum(result, high)
-        return assignment.store_result("clip", out, result.copy() if result is x else result)
+    if low is not None:
+        result = maximum(result, low)
+    if high is not None:
+        result = minimum(result, high)
+    return assignment.store_result("clip", out, result.copy() if result is x else result)
 
 
 @assignment.in_one_step

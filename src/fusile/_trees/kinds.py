@@ -62,13 +62,10 @@ def _split_dataclass(node: Any) -> tuple[Iterable[Any], Any]:
     return found.values(), tuple(found)
 
 
-def _join_attributes(cls: type, names: Sequence[str], values: list[Any]) -> Any:
-    node: Any = object.__new__(cls)  # a constructor may check or convert what a gradient tree holds
-    return _with_attributes(node, names, values)
-
-
-def _join_namespace(cls: Any, names: Sequence[str], values: list[Any]) -> Any:
-    return _with_attributes(SimpleNamespace.__new__(cls), names, values)
+def _join_attributes(cls: Any, names: Sequence[str], values: list[Any]) -> Any:
+    """A constructor may check or convert what a gradient tree holds, so none is called."""
+    base: Any = SimpleNamespace if issubclass(cls, SimpleNamespace) else object
+    return _with_attributes(base.__new__(cls), names, values)
 
 
 def _with_attributes(node: Any, names: Sequence[str], values: list[Any]) -> Any:
@@ -175,7 +172,7 @@ _CONTAINERS: dict[type, Kind] = {
     deque: Kind(lambda node: (node, node.maxlen), _join_deque, by_position),
     functools.partial: Kind(_split_partial, _join_partial, lambda *_: ("func", "args", "keywords")),
 }
-_registered = {**_CONTAINERS, SimpleNamespace: _ATTRIBUTES._replace(join=_join_namespace)}
+_registered = {**_CONTAINERS, SimpleNamespace: _ATTRIBUTES}
 
 
 class _Kinds(dict[type, Kind | None]):

@@ -63,31 +63,35 @@ class Uploaded(Replaced):
     def write_back(self) -> None:
         """The caller's objects get what the function did to their copies."""
         originals = {id(new): old for old, new in self.pairs}
-        changed = [old for old, new in self.pairs if self._has_changed(old) or self._has_changed(new)]
+        changed = []
         for old, new in self.pairs:
-            if type(new) is Array and self._has_changed(new):
+            if type(new) is not Array:
+                if is_updated := self._has_changed(new):
+                    _update(old, new, lambda value: originals.get(id(value), value))
+                if is_updated or self._has_changed(old):
+                    changed.append(old)
+            elif id(new) in self._witnesses and new.size and base_of(self._witnesses[id(new)]._value).memory:
                 np.asarray(old)[...] = np.asarray(new)
-            elif self._has_changed(new):
-                _update(old, new, lambda value: originals.get(id(value), value))
-        if not self.is_replayed:
-            shared = [(old, new) for old, new in self.pairs if type(new) is Array and self._is_reached(old)]
-            changed += [old for old, new in shared if np.asarray(old, new.dtype).tobytes() != new.tobytes()]
-        if any(map(self._is_reached, changed)):
+                changed.append(old)
+        if (changed or not self.is_replayed) and self._disagree(changed):
             raise RuntimeError(
                 "fs.jit: the function changed an argument that it also has by another name. It got a copy, "
                 "since that is or holds a NumPy array, so the two disagreed. Move it with fs.to_device first."
             )
 
-    def _has_changed(self, value: Any) -> bool:
-        if id(value) in self._witnesses:
-            return bool(value.size and base_of(self._witnesses[id(value)]._value).memory)
-        return id(value) in self._contents and not is_same(_contents(value), self._contents[id(value)])
+    def _has_changed(self, container: Any) -> bool:
+        return not is_same(_contents(container), self._contents[id(container)])
 
-    def _is_reached(self, old: Any) -> bool:
-        if isinstance(old, np.ndarray):
-            others = [*self.reached, *[each for each, _ in self.pairs if each is not old]]
-            return any(isinstance(x, np.ndarray) and np.shares_memory(old, x) for x in others)
-        return any(value is old for value in self.reached)
+    def _disagree(self, changed: list[Any]) -> bool:
+        """Whether one of two ways to the same data has missed a change that went through the other."""
+        hosts = [x for x in self.reached if isinstance(x, np.ndarray)] if self.pairs else []
+        uploads = [(old, new) for old, new in self.pairs if isinstance(old, np.ndarray)]
+        for old in changed:
+            others = [*hosts, *[x for x, _ in uploads if x is not old]] if isinstance(old, np.ndarray) else []
+            if any(x is old for x in self.reached) or any(np.shares_memory(old, x) for x in others):
+                return True
+        shared = [(old, new) for old, new in uploads if any(np.shares_memory(old, x) for x in hosts)]
+        return any(np.asarray(old, new.dtype).tobytes() != new.tobytes() for old, new in shared)
 
 
 def _map(replace: Callable[[Any], Any], value: Any, seen: _Seen) -> Any:

@@ -71,10 +71,9 @@ class Recording:
             return MISFIT
         if autodiff.tapes and autodiff.is_tracked(*self._arrays(values)):  # by another thread
             return MISFIT
-        if mirrors.live and placement.written:
-            nodes = [base_of(x._value) for x in self._arrays(values)]
-            if not mirrors.followers([nodes[number] for number in placement.written]).isdisjoint(nodes):
-                return FAILED
+        mirrored = [base_of(values[inputs[n]]._value) for n in placement.written] if mirrors.live else ()
+        if mirrored and mirrors.followers(mirrored) & {base_of(x._value) for x in self._arrays(values)}:
+            return FAILED
 
         with lock:
             # A write to all of an input leaves the fault of any memory that lies beyond it.
@@ -97,9 +96,8 @@ class Recording:
             for number, copy in copies.items():
                 if number in placement.written:
                     writes.write(as_view(values[inputs[number]]._value), copy)
-        if mirrors.live:
-            for number in placement.written:
-                refresh_mirrors(base_of(values[inputs[number]]._value))
+        for node in mirrored:
+            refresh_mirrors(node)
         if self._assumes_success and has_failed(self):
             return FAILED
         results = [own(stored(memories[slot], dtype, shape)) for slot, dtype, shape in self._results]
