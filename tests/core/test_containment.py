@@ -141,7 +141,7 @@ UPDATES = {
     "round": lambda x: fs.round(x.__iadd__(1), out=x),
     "sort": lambda x: x.__iadd__(1).sort(),
     "scan": lambda x: fs.cumsum(x.__iadd__(1)[None], 0, out=x[None]),
-    "matmul": lambda x: fs.matmul(x.__iadd__(1), fs.eye(4, dtype=x.dtype), out=x),
+    "matmul": lambda x: fs.matmul(x.__iadd__(1), np.eye(4, dtype=x.dtype), out=x),
     "mask": lambda x: (x.__iadd__(1), x.__setitem__(x < 0, 0)),
 }
 
