@@ -30,6 +30,7 @@ from fusile._errors import LaunchError as LaunchError
 from fusile._errors import OutOfMemoryError as OutOfMemoryError
 from fusile._exchange.dlpack import from_dlpack as from_dlpack
 from fusile._interop import *
+from fusile._numpy import conversions as _conversions  # noqa: F401
 from fusile._numpy import operators as _operators  # noqa: F401
 from fusile._numpy.calculus import *
 from fusile._numpy.contractions import *
@@ -43,7 +44,6 @@ from fusile._numpy.files import *
 from fusile._numpy.flattening import FlatIterator as _Flat
 from fusile._numpy.grids import *
 from fusile._numpy.histograms import *
-from fusile._numpy.host import *
 from fusile._numpy.inspection import *
 from fusile._numpy.joining import *
 from fusile._numpy.matrices import *
@@ -51,7 +51,6 @@ from fusile._numpy.methods import API_VERSIONS as _API_VERSIONS
 from fusile._numpy.moving import *
 from fusile._numpy.nans import *
 from fusile._numpy.padding import *
-from fusile._numpy.partitions import *
 from fusile._numpy.pointwise import *
 from fusile._numpy.polynomials import *
 from fusile._numpy.positions import *
@@ -62,8 +61,8 @@ from fusile._numpy.rearranging import *
 from fusile._numpy.reductions import *
 from fusile._numpy.scans import *
 from fusile._numpy.searching import *
-from fusile._numpy.set_algebra import *
 from fusile._numpy.sets import *
+from fusile._numpy.settings import *
 from fusile._numpy.signals import *
 from fusile._numpy.sorting import *
 from fusile._numpy.spellings import *

@@ -8,7 +8,7 @@ from samples import DTYPES, check_gradient, same, sample
 from thinning import thin
 
 import fusile as fs
-from fusile._numpy.advanced import scatter
+from fusile._numpy.indexing import scatter
 
 X = np.arange(4 * 5 * 6, dtype=np.float32).reshape(4, 5, 6)
 A, B = np.array([3, 0, -1, 0]), np.array([[1], [-2], [1]])

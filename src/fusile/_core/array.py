@@ -18,10 +18,11 @@ from fusile._native import Handle, own, window
 
 if TYPE_CHECKING:  # for type checkers and editors, which cannot follow `attach`
     from fusile._interop.protocols import Protocols
+    from fusile._numpy.conversions import Conversions
     from fusile._numpy.methods import Methods
     from fusile._numpy.operators import Operators
 
-    class _Base(Handle, Operators, Methods, Protocols): ...
+    class _Base(Handle, Operators, Conversions, Methods, Protocols): ...
 else:
     _Base = Handle
 

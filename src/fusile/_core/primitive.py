@@ -14,14 +14,15 @@ from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from fusile._core import filling, taping
-from fusile._core.array import Array, owner_of
-from fusile._core.recipes import Recipe, remember
+from fusile._core.array import Array, Mode, owner_of
 from fusile._core.taping import edge_to, save, tapes
 from fusile._dtypes import DType
-from fusile._fusion.graph import as_view, lock
+from fusile._fusion.graph import Node, View, as_view, lock
 from fusile._fusion.layout import Layout, Shape
 from fusile._native import follow_recipe
 from fusile._runtime import Engine
+
+MOST_RECIPES = 1024
 
 _shape = attrgetter("shape")
 
@@ -30,6 +31,18 @@ class Result(NamedTuple):
     shape: Shape
     dtype: DType
     engine: Engine | None = None  #: if it is not the first operand's
+
+
+class Recipe(NamedTuple):
+    """What `bind` remembers of a lowering, so that the next call like it builds the same nodes in C.
+
+    It is a chain: one node on all the operands, and then nodes that each read the one before.
+    `_native/graph/recipes.c` reads the fields by position.
+    """
+
+    windows: list[tuple[Shape, Shape]]  #: the shape and strides with which each operand's memory is read
+    nodes: list[tuple[Any, DType, Shape]]
+    is_scalar: bool
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -89,7 +102,7 @@ class Saved:
             a, b = operands
             self.operands = [edge_to(b) and save(a), edge_to(a) and save(b)]
         elif "indices" in saves:
-            self.operands = [None if taping.is_differentiable(x.dtype) else save(x) for x in operands]
+            self.operands = [None if x.dtype in taping.DIFFERENTIABLE else save(x) for x in operands]
 
     def __call__(self, g: Any, wanted: Sequence[bool]) -> Sequence[Array | taping.Sparse | None]:
         return self.primitive.pullback(g, wanted, self, **self.params)  # type: ignore[misc]
@@ -112,7 +125,7 @@ def bind(primitive: Primitive, *operands: Array, **params: Any) -> Any:
             if type(out) is not Array:
                 lesson, out = out, _lower(primitive, operands, params)
                 if lesson is not None:
-                    remember(primitive.recipes, lesson[0], lesson[1], out)
+                    _remember(primitive.recipes, lesson[0], lesson[1], out)
 
     if saved is None:
         return out
@@ -141,10 +154,31 @@ def _empty(result: Result, operands: Sequence[Array]) -> Array:
     return filling.full(result.engine or operands[0]._value.engine, result.shape, result.dtype, 0)
 
 
+def _remember(recipes: dict[Hashable, Recipe], key: Hashable, sources: Sequence[Any], result: Array) -> None:
+    """A source is an operand's value, or the node and the offset at which that lies."""
+    node: Any = result._value
+    nodes: list[tuple[Any, DType, Shape]] = []
+    while type(node) is Node and node.args:
+        nodes.insert(0, (node.op, node.dtype, node.shape))
+        args: Any = node.args
+        if len(args) == len(sources) and all(map(_reads, args, sources)):
+            if len(recipes) >= MOST_RECIPES:
+                recipes.clear()
+            windows = [(arg.shape, arg.strides) for arg in args if arg not in sources]
+            recipes[key] = Recipe(windows, nodes, result._mode is Mode.SCALAR)
+            return
+        node = args[0] if len(args) == 1 else None
+
+
+def _reads(arg: Any, source: Any) -> bool:
+    if type(source) is tuple:
+        return type(arg) is View and (arg.base, arg.offset) == source[:2]
+    return arg is source
+
+
 def _refuse_gradient(primitive: Primitive, result: Result | list[Result]) -> None:
-    if any(
-        taping.is_differentiable(each.dtype) for each in ([result] if isinstance(result, Result) else result)
-    ):
+    results = [result] if isinstance(result, Result) else result
+    if any(each.dtype in taping.DIFFERENTIABLE for each in results):
         raise TypeError(f"{primitive.name} has no derivative. Use fs.stop_gradient or fs.custom_vjp.")
 
 

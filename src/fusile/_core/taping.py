@@ -18,7 +18,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 from fusile import _dtypes as dt
 from fusile._core.array import Array
-from fusile._dtypes import DType
 from fusile._fusion.layout import Layout
 from fusile._native import Variable as Variable
 from fusile._native import detached as detached
@@ -86,10 +85,6 @@ def tapes_of(values: Sequence[Any]) -> list[Tape]:
     """The open tapes that track one of the values, outermost first."""
     found = {tape for x in values if (edge := edge_to(x)) for tape in edge[0].tapes}
     return [tape for tape in tapes.copy() if tape in found]
-
-
-def is_differentiable(dtype: DType) -> bool:
-    return dtype in DIFFERENTIABLE
 
 
 def pass_through(g: Array, wanted: Sequence[bool]) -> list[Array]:

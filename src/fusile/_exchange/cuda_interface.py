@@ -14,6 +14,7 @@ from fusile._runtime.sharing import DEFAULT_STREAM
 
 
 def describe(x: Array) -> dict[str, Any]:
+    """Version 3 of the CUDA array interface. Only arrays on a CUDA device have it."""
     # Consumers look for the attribute, and try another way if it is missing.
     if x._value.engine.backend.dlpack_type is not DeviceType.CUDA:
         raise AttributeError(f"an array on {x.device} has no __cuda_array_interface__")

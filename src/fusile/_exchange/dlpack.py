@@ -97,16 +97,20 @@ def _signed(stride: int, itemsize: int) -> int:
 
 
 def device_of(x: Array) -> tuple[DeviceType, int]:
+    """DLPack's code for the kind of device, and the device's number."""
     return x._value.engine.backend.dlpack_type, x.device._index
 
 
 def export(
     x: Array,
-    stream: int | None,
-    max_version: tuple[int, int] | None,
-    dl_device: tuple[int, int] | None,
-    copy: bool | None,
-) -> object:
+    /,
+    *,
+    stream: int | None = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
+) -> Any:
+    """A DLPack capsule, for another library's `from_dlpack`."""
     taping.refuse_tracked(x, "__dlpack__")
     target = device_of(x) if dl_device is None else tuple(dl_device)
     if target[0] not in (DeviceType.CPU, DeviceType.CUDA):

@@ -22,9 +22,9 @@ from fusile._numpy.ufunc import UFUNCS
 _WRITERS = frozenset(["copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"])
 
 
-def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_ufunc(x: Array, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
     outputs = kwargs.get("out", ())
-    if any(_is_foreign(type(x), "__array_ufunc__") for x in (*inputs, *outputs)):
+    if any(_is_foreign(type(each), "__array_ufunc__") for each in (*inputs, *outputs)):
         return _leave_to_others()
     name = ufunc.__name__
     path = [name] if method == "__call__" else [name, method]
@@ -36,15 +36,15 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: di
 
 
 def call_function(
-    x: Array, function: Any, types: Collection[type], args: tuple[Any, ...], kwargs: dict[str, Any]
+    x: Array, func: Any, types: Collection[type], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    package, *modules = function.__module__.split(".")
+    package, *modules = func.__module__.split(".")
     if package != "numpy" or any(_is_foreign(kind, "__array_function__") for kind in types):
         return _leave_to_others()
-    name = function.__name__
+    name = func.__name__
     ours = _counterpart([*modules, name])
     if kwargs:
-        args, kwargs = _respelled(function, ours, args, kwargs)
+        args, kwargs = _respelled(func, ours, args, kwargs)
     with device_table.default_device(x.device):  # for like=x
         return _call(ours, args, kwargs, writes_first=name in _WRITERS)
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pickle
 import warnings
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -22,10 +22,10 @@ VERSION = 1
 _DTYPES = {dtype.name: dtype for dtype in dt.ALL}
 
 
-def reduce(x: Array, protocol: int) -> tuple[Any, ...]:
+def reduce(x: Array, protocol: SupportsIndex) -> tuple[Any, ...]:
     taping.refuse_tracked(x, "pickle")
     raw = elements_of(x)
-    data = pickle.PickleBuffer(raw.data) if protocol >= 5 else raw.tobytes()
+    data = pickle.PickleBuffer(raw.data) if int(protocol) >= 5 else raw.tobytes()
     return unpickle_array, (VERSION, x.dtype.name, x.shape, x.device.name, x._mode in SCALARS, data)
 
 

@@ -18,41 +18,45 @@ from fusile._dtypes import DType
 from fusile._fusion.graph import Node, lock
 from fusile._fusion.layout import Shape
 from fusile._numpy import creation
+from fusile._numpy.dtypes import is_same_kind
+from fusile._primitives import gather_scatter
+from fusile._primitives.selection import Selection
 from fusile._primitives.write import write
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_KIND_ORDER = {"b": 0, "u": 1, "i": 2, "f": 3, "c": 4}
-
-
-def is_same_kind(source: DType, target: DType) -> bool:
-    """NumPy's "same_kind" casting rule."""
-    return _KIND_ORDER[dt.kind(source)] <= _KIND_ORDER[dt.kind(target)]
-
 
 def assign(target: Array, value: Any) -> None:
     """`target[...] = value`."""
     check_writable(target)
-    if isinstance(value, int | float | complex | np.generic):
+    if isinstance(value, creation.NUMBERS):
         write(target, constant(value, target.dtype))
     else:
         write(target, _broadcastable(value, target.shape, target, target.dtype))
 
 
+def assign_selected(target: Array, selection: Selection, value: Any) -> None:
+    """`target[selection] = value`."""
+    check_writable(target)
+    gather_scatter.assign(target, selection, fitted(value, selection.shape, target))
+
+
+def check_destination(name: str, target: Any) -> None:
+    if type(target) is not Array:
+        raise TypeError(f"{name}: the destination must be a Fusile array, not {type(target).__name__}")
+
+
 def fitted(value: Any, shape: Shape, target: Array, dtype: DType | None = None) -> Array:
     """A value for elements of `target`, as an array that broadcasts to `shape`, by default in their dtype."""
     dtype = target.dtype if dtype is None else dtype
-    if isinstance(value, int | float | complex | np.generic):
+    if isinstance(value, creation.NUMBERS):
         return creation.full((), value, dtype, device=target.device)
     return as_dtype(_broadcastable(value, shape, target, dtype), dtype)
 
 
 def _broadcastable(value: Any, shape: Shape, target: Array, dtype: DType) -> Array:
-    engine = target._value.engine
-    if type(value) is not Array:
-        value = creation.implicit("assignment", value, engine, dtype)
-    value = creation.operand("assignment", value, engine)
+    value = creation.operand("assignment", value, target._value.engine, dtype)
     extra = value.ndim - len(shape)
     if extra > 0 and all(extent == 1 for extent in value.shape[:extra]):
         value = value.reshape(value.shape[extra:])

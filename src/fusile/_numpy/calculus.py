@@ -16,7 +16,6 @@ from fusile._numpy.dtypes import inexact_type
 from fusile._numpy.joining import concat
 from fusile._numpy.padding import pad
 from fusile._numpy.stacking import with_rank
-from fusile._numpy.ufuncs import conj
 from fusile._numpy.views import along, broadcast_to, moveaxis
 from fusile._numpy.windows import sliding_window_view
 
@@ -134,5 +133,5 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Array:
 def correlate(a: Any, v: Any, mode: str = "valid") -> Array:
     """The cross-correlation `c[k] = sum(a[n + k] * conj(v[n]))`, with the modes of `convolve`."""
     a, v = _signals("correlate", a, v)
-    v = conj(v) if v.dtype in dt.COMPLEX else v
+    v = v.conj()
     return _slid("correlate", a, v, mode) if len(a) >= len(v) else _slid("correlate", v, a, mode)[::-1].copy()

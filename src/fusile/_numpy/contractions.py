@@ -13,7 +13,6 @@ from fusile._numpy.dtypes import result_type
 from fusile._numpy.joining import stack
 from fusile._numpy.products import matmul
 from fusile._numpy.stacking import with_rank
-from fusile._numpy.ufuncs import conj
 from fusile._numpy.views import moveaxis
 
 __all__ = ["cross", "dot", "inner", "kron", "outer", "tensordot", "vdot", "vecdot", "vecmat"]
@@ -60,10 +59,6 @@ def inner(a: Any, b: Any, /) -> Array:
     return _contracted("inner", a, b, -1, -1) if a.ndim and b.ndim else a * b
 
 
-def _conjugate(x: Array) -> Array:
-    return conj(x) if x.dtype in dt.COMPLEX else x
-
-
 def summed_product(a: Array, b: Array, axes: Any) -> Array:
     """`(a * b).sum(axes)` as matmul computes it: in the common dtype, with half precision widened."""
     dtype = result_type(a, b)
@@ -77,7 +72,7 @@ def vdot(a: Any, b: Any, /) -> Array:
     a, b = creation.operands("vdot", a, b)
     if a.size != b.size:
         raise ValueError(f"vdot: shapes {a.shape} and {b.shape} differ in size")
-    return summed_product(_conjugate(a), b.reshape(a.shape), None)
+    return summed_product(a.conj(), b.reshape(a.shape), None)
 
 
 def vecdot(x1: Any, x2: Any, /, out: Array | None = None, *, axis: int = -1) -> Array:
@@ -87,7 +82,7 @@ def vecdot(x1: Any, x2: Any, /, out: Array | None = None, *, axis: int = -1) -> 
         raise ValueError(
             f"vecdot: the vectors along axis {axis} have lengths {a.shape[-1]} and {b.shape[-1]}"
         )
-    return assignment.store_result("vecdot", out, summed_product(_conjugate(a), b, -1))
+    return assignment.store_result("vecdot", out, summed_product(a.conj(), b, -1))
 
 
 def vecmat(x1: Any, x2: Any, /) -> Array:
@@ -95,7 +90,7 @@ def vecmat(x1: Any, x2: Any, /) -> Array:
     v, a = creation.operands("vecmat", x1, x2)
     if v.ndim < 1 or a.ndim < 2:
         raise ValueError(f"vecmat: needs shapes (..., k) and (..., k, n), got {v.shape} and {a.shape}")
-    return (_conjugate(v)[..., None, :] @ a)[..., 0, :]
+    return (v.conj()[..., None, :] @ a)[..., 0, :]
 
 
 def outer(a: Any, b: Any, out: Array | None = None) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ __all__ = [
     "asarray",
     "empty",
     "empty_like",
+    "frombuffer",
+    "fromiter",
     "full",
     "full_like",
     "ones",
@@ -34,6 +37,9 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+
+NUMBERS = (int, float, complex, np.generic)
 
 
 def asarray(
@@ -92,9 +98,21 @@ def array(
     return x if x.ndim >= ndmin else x.reshape((1,) * (ndmin - x.ndim) + x.shape)
 
 
-def operand(name: str, x: Any, engine: Engine | None = None) -> Array:
-    """An argument of the function `name` as an array, on `engine` if one is given."""
-    found = x if type(x) is Array else implicit(name, x, engine)
+def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, *, device: DeviceLike = None) -> Array:
+    """A vector of the numbers that an iterable gives."""
+    return asarray(np.fromiter(iter, dtype, count), device=device)
+
+
+def frombuffer(
+    buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0, *, device: DeviceLike = None
+) -> Array:
+    """A vector that is a copy of the bytes in a buffer."""
+    return asarray(np.frombuffer(buffer, dtype, count, offset), device=device)
+
+
+def operand(name: str, x: Any, engine: Engine | None = None, dtype: DType | None = None) -> Array:
+    """An argument of the function `name` as an array, on `engine` if one is given. Host data gets `dtype`."""
+    found = x if type(x) is Array else implicit(name, x, engine, dtype)
     if engine is not None and found._value.engine is not engine:
         raise arguments.mixed_devices(name, engine, found._value.engine)
     return found
@@ -102,12 +120,16 @@ def operand(name: str, x: Any, engine: Engine | None = None) -> Array:
 
 def operands(name: str, *values: Any) -> list[Array]:
     """Several arguments as arrays on one device, which those that are arrays already decide."""
-    engine = None
+    engine = engine_among(values)
+    return [operand(name, x, engine) for x in values]
+
+
+def engine_among(values: Iterable[Any]) -> Engine | None:
+    """That of the first array, if there is one."""
     for x in values:
         if type(x) is Array:
-            engine = x._value.engine
-            break
-    return [operand(name, x, engine) for x in values]
+            return x._value.engine
+    return None
 
 
 def mask(name: str, where: Any, beside: Array) -> Array:
@@ -212,7 +234,7 @@ def full(
     device: DeviceLike = None,
 ) -> Array:
     """An array with every element `fill_value`."""
-    if isinstance(fill_value, int | float | complex | np.generic):
+    if isinstance(fill_value, NUMBERS):
         natural = np.asarray(fill_value).dtype if dtype is None else dtype
         return _in_order("full", _filled("full", shape, fill_value, natural, device), order)
     value = asarray(fill_value, dtype, device=device)

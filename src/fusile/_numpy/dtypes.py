@@ -40,7 +40,6 @@ from fusile._dtypes import (
     uint32,
     uint64,
 )
-from fusile._numpy import casting as casts
 
 __all__ = [
     "bfloat16", "bool", "bool_", "can_cast", "cdouble", "complex64", "complex128", "complexfloating",
@@ -54,6 +53,7 @@ bool = bool_
 intc, intp, int_, uint, uintp = int32, int64, int64, uint64, uint64
 half, single, double, csingle, cdouble = float16, float32, float64, complex64, complex128
 
+_KIND_ORDER = {"b": 0, "u": 1, "i": 2, "f": 3, "c": 4}
 _KINDS = {
     "bool": "b",
     "signed integer": "i",
@@ -96,7 +96,28 @@ def promote_types(type1: Any, type2: Any, /) -> DType:
 
 def can_cast(from_: Any, to: Any, casting: str = "safe") -> builtins.bool:
     """Whether the rule `casting` allows a dtype, or an array's, to be cast to another."""
-    return casts.allows(_dtype_of(from_), dt.canonical(to), casting)
+    source, target = _dtype_of(from_), dt.canonical(to)
+    if casting == "same_kind":
+        return is_same_kind(source, target)
+    if casting == "safe" and bfloat16 in (source, target):
+        return ops.result_type(source, target) is target
+    return np.can_cast(source, target, casting)  # type: ignore[arg-type]
+
+
+def is_same_kind(source: DType, target: DType) -> builtins.bool:
+    """NumPy's "same_kind" casting rule."""
+    return _KIND_ORDER[dt.kind(source)] <= _KIND_ORDER[dt.kind(target)]
+
+
+def check_cast(name: str, source: DType | type, target: DType, casting: str) -> None:
+    """Raises unless the rule can_cast the cast. A Python number may become any dtype of its kind or above."""
+    if isinstance(source, type):
+        source = ops.result_type(source, target)
+    if not can_cast(source, target, casting):
+        raise TypeError(
+            f"{name}: cannot cast {source} to {target} under the rule {casting!r}. "
+            'Use astype, or pass casting="unsafe".'
+        )
 
 
 def isdtype(dtype: Any, kind: Any) -> builtins.bool:

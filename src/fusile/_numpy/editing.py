@@ -10,7 +10,6 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._algorithms.addressing import out_of_bounds
-from fusile._core import arguments
 from fusile._core.array import Array
 from fusile._core.views import as_scalar
 from fusile._numpy import assignment, creation, elementwise, ranges
@@ -20,16 +19,10 @@ from fusile._numpy.positions import confined
 from fusile._numpy.searching import flatnonzero, searchsorted
 from fusile._numpy.sorting import sort
 from fusile._numpy.stacking import with_rank
-from fusile._numpy.views import along, broadcast_to, moveaxis
+from fusile._numpy.views import along, broadcast_to, moveaxis, with_axis
 from fusile._primitives.write import finished
 
 __all__ = ["apply_along_axis", "choose", "compress", "delete", "extract", "insert", "place", "trim_zeros"]
-
-
-def with_axis(name: str, a: Any, axis: int | None) -> tuple[Array, int]:
-    """The operand and its checked axis. With no axis, it is flattened."""
-    x = creation.operand(name, a)
-    return (x.ravel(), 0) if axis is None else (x, arguments.as_axis(name, axis, x.ndim))
 
 
 def _out_of_bounds(name: str, index: Any, axis: int, extent: int) -> IndexError:
@@ -107,15 +100,12 @@ def extract(condition: Any, arr: Any) -> Array:
 
 def place(arr: Array, mask: Any, vals: Any) -> None:
     """Writes `vals` in turn, and over again if they run out, at the places where `mask` is true."""
-    if not isinstance(arr, Array):
-        raise TypeError(f"place: the destination must be a Fusile array, not {type(arr).__name__}")
+    assignment.check_destination("place", arr)
     _, mask = creation.operands("place", arr, mask)
     if mask.size != arr.size:
         raise ValueError(f"place: a mask of shape {mask.shape} does not fit shape {arr.shape}")
-    chosen, values = (
-        mask.reshape(arr.shape) != 0,
-        creation.asarray(vals, arr.dtype, device=arr.device).ravel(),
-    )
+    chosen = mask.reshape(arr.shape) != 0
+    values = creation.asarray(vals, arr.dtype, device=arr.device).ravel()
     if values.size:
         turns = (chosen.cumsum() - 1).reshape(arr.shape) % values.size
         arr[...] = choose_by(chosen, values[turns], arr)

@@ -18,9 +18,8 @@ from fusile._core.views import in_c_order
 from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Shape
 from fusile._numpy import assignment, creation, views
-from fusile._numpy import casting as casts
 from fusile._numpy.contractions import summed_product
-from fusile._numpy.dtypes import result_type
+from fusile._numpy.dtypes import check_cast, result_type
 from fusile._numpy.inspection import shape as shape_of
 
 __all__ = ["einsum", "einsum_path"]
@@ -55,7 +54,7 @@ def einsum(
     extents = _extents(subscripts, inputs, arrays)
     dtype = result_type(*arrays) if dtype is None else dt.canonical(dtype)
     for x in arrays:
-        casts.check("einsum", x.dtype, dtype, casting)
+        check_cast("einsum", x.dtype, dtype, casting)
 
     terms = [
         _distinct(x.astype(dtype, copy=False), own, extents) for x, own in zip(arrays, inputs, strict=True)

@@ -81,7 +81,7 @@ def prepare(name: str, operands: Sequence[Any]) -> tuple[Engine, Shape, tuple[An
 def _adopted(name: str, operands: Sequence[Any]) -> Sequence[Any]:
     if PLAIN.issuperset(map(type, operands)):
         return operands
-    engine = next((x._value.engine for x in operands if type(x) is Array), None)
+    engine = creation.engine_among(operands)
     return [_adopt(name, x, engine) for x in operands]
 
 

@@ -106,9 +106,8 @@ def _holds_bfloat16(stream: IO[bytes]) -> bool:
 
 
 def _placed(host: Host, device: DeviceLike) -> Any:
-    return (
-        asarray(host, device=device) if host.dtype in dt.ALL or host.dtype.newbyteorder() in dt.ALL else host
-    )
+    is_supported = host.dtype in dt.ALL or host.dtype.newbyteorder() in dt.ALL
+    return asarray(host, device=device) if is_supported else host
 
 
 class _Archive(dict[str, Array], AbstractContextManager["_Archive"]):

@@ -11,6 +11,7 @@ from fusile._core import arguments
 from fusile._core.array import Array
 from fusile._dtypes import DType
 from fusile._numpy import assignment, creation, views
+from fusile._numpy.dtypes import is_same_kind
 from fusile._primitives import concat as primitive
 
 __all__ = ["concat", "stack"]
@@ -47,6 +48,6 @@ def _dtype(parts: list[Array], asked: Any) -> DType | None:
     if asked is None:
         return None
     common, dtype = ops.result_type(*{part.dtype for part in parts}), dt.canonical(asked)
-    if not assignment.is_same_kind(common, dtype):
+    if not is_same_kind(common, dtype):
         raise TypeError(f"concat: cannot convert {common} to {dtype}. Use astype.")
     return dtype

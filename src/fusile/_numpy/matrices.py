@@ -10,7 +10,7 @@ from fusile._core import arguments
 from fusile._core.arguments import DeviceLike
 from fusile._core.array import Array, Mode, window
 from fusile._fusion.graph import as_view
-from fusile._numpy import creation, ranges, views
+from fusile._numpy import assignment, creation, ranges, views
 from fusile._numpy.pointwise import choose_by
 from fusile._primitives.write import finished
 
@@ -93,8 +93,7 @@ def diagflat(v: Any, k: int = 0) -> Array:
 
 def fill_diagonal(a: Array, val: Any) -> None:
     """Writes `val`, repeated as needed, to the places `a[i, ..., i]`."""
-    if not isinstance(a, Array):
-        raise TypeError(f"fill_diagonal: the destination must be a Fusile array, not {type(a).__name__}")
+    assignment.check_destination("fill_diagonal", a)
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ValueError(f"fill_diagonal: needs a matrix, or axes of one length, got shape {a.shape}")
     view, values = as_view(a._value), creation.operand("fill_diagonal", val, a._value.engine)

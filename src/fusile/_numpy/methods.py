@@ -18,7 +18,6 @@ from fusile._numpy import (
     elementwise,
     flattening,
     matrices,
-    partitions,
     pointwise,
     reductions,
     reinterpretation,
@@ -29,7 +28,7 @@ from fusile._numpy import (
     ufuncs,
     views,
 )
-from fusile._numpy import casting as casts
+from fusile._numpy.dtypes import check_cast
 from fusile._primitives.move import move
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -77,7 +76,7 @@ class Methods:
     def astype(self: Any, dtype: Any, *, casting: str = "unsafe", copy: bool = True) -> Array:
         """The elements converted to `dtype`."""
         if casting != "unsafe":
-            casts.check("astype", self.dtype, dt.canonical(dtype), casting)
+            check_cast("astype", self.dtype, dt.canonical(dtype), casting)
         return elementwise.astype(self, dtype, copy=copy)
 
     def view(self: Any, dtype: Any = None) -> Array:
@@ -112,17 +111,6 @@ class Methods:
             raise ValueError(f"api_version {api_version!r} is not one of {', '.join(API_VERSIONS)}")
         return fusile
 
-    def __round__(self: Any, ndigits: int | None = None) -> Any:
-        x = self._only("round")
-        return round(x.item()) if ndigits is None else x.round(ndigits)
-
-    def __trunc__(self: Any) -> int:
-        return int(self)
-
-    def is_integer(self: Any) -> bool:
-        """Whether a 0-d array holds a whole number. It waits for the device."""
-        return float(self._only("is_integer")).is_integer()
-
     def conj(self: Any) -> Array:
         """The complex conjugate. A real array gives itself."""
         return ufuncs.conj(self) if self.dtype.kind == "c" else self
@@ -145,7 +133,7 @@ class Methods:
     @assignment.in_one_step
     def partition(self: Any, kth: Any, axis: int = -1) -> None:
         """Moves no greater elements before position `kth` and no lesser ones after it, in place."""
-        self[...] = partitions.partition(self, kth, operator.index(axis))
+        self[...] = sorting.partition(self, kth, operator.index(axis))
 
     def searchsorted(self: Any, v: Any, side: str = "left", sorter: Any = None) -> Array:
         """Where the values `v` would go in this sorted vector."""
@@ -155,12 +143,8 @@ class Methods:
     sum, prod, min, max = reductions.sum, reductions.prod, reductions.min, reductions.max
     any, all, argmin, argmax = reductions.any, reductions.all, reductions.argmin, reductions.argmax
     mean, var, std = reductions.mean, reductions.var, reductions.std
-    cumsum, cumprod, argsort, argpartition = (
-        scans.cumsum,
-        scans.cumprod,
-        sorting.argsort,
-        partitions.argpartition,
-    )
+    cumsum, cumprod = scans.cumsum, scans.cumprod
+    argsort, argpartition = sorting.argsort, sorting.argpartition
     copy, round, clip = elementwise.copy, pointwise.round, pointwise.clip
     ravel, squeeze, swapaxes = views.ravel, views.squeeze, views.swapaxes
     dot, diagonal, trace = contractions.dot, matrices.diagonal, matrices.trace

@@ -16,8 +16,7 @@ from fusile._core import arguments
 from fusile._core.array import Array
 from fusile._core.elementwise import type_of
 from fusile._numpy import assignment, creation, elementwise, views
-from fusile._numpy import casting as casts
-from fusile._numpy.dtypes import finfo, inexact_type, result_type
+from fusile._numpy.dtypes import check_cast, finfo, inexact_type, result_type
 from fusile._numpy.ufuncs import (
     abs,
     atan2,
@@ -148,10 +147,9 @@ def piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: 
 
 def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) -> None:
     """Writes `src` to `dst`, at the places where `where` is true."""
-    if not isinstance(dst, Array):
-        raise TypeError(f"copyto: the destination must be a Fusile array, not {type(dst).__name__}")
+    assignment.check_destination("copyto", dst)
     _, _, (_, src) = elementwise.prepare("copyto", (dst, src))
-    casts.check("copyto", type_of(src), dst.dtype, casting)
+    check_cast("copyto", type_of(src), dst.dtype, casting)
     if where is not True:
         src = creation.asarray(src, dst.dtype, device=dst.device)
         src = choose_by(creation.mask("copyto", where, dst), src, dst)
@@ -170,9 +168,8 @@ def putmask(a: Array, /, mask: Any, values: Any) -> None:
 def isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> Array:
     """Whether `abs(a - b) <= atol + rtol * abs(b)`, at each place."""
     engine, _, (a, b) = elementwise.prepare("isclose", (a, b))
-    b = creation.asarray(
-        b, inexact_type(a, b) if type(b) in (int, float) else inexact_type(b), device=engine.device
-    )
+    dtype = inexact_type(a, b) if type(b) in (int, float) else inexact_type(b)
+    b = creation.asarray(b, dtype, device=engine.device)
     close = ((abs(a - b) <= atol + rtol * abs(b)) & isfinite(b)) | (b == a)
     return close | (isnan(creation.operand("isclose", a, engine)) & isnan(b)) if equal_nan else close
 
@@ -264,9 +261,8 @@ def sinc(x: Any) -> Array:
     """`sin(pi * x) / (pi * x)`, and 1 at 0."""
     y = math.pi * creation.operand("sinc", x)
     square, series = y * y, creation.ones_like(y)
-    for n in range(
-        16, 0, -2
-    ):  # near 0 the derivatives of the quotient cancel, and those of its series do not
+    # Near 0 the derivatives of the quotient cancel, and those of its series do not.
+    for n in range(16, 0, -2):
         series = 1 - series * square * (1 / (n * (n + 1)))
     return choose_by(abs(y) < 0.5, series, sin(y) / y)[()]
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._compiler import ops
-from fusile._compiler.op import OPS, Op
+from fusile._compiler.op import OPS
 from fusile._core import arguments, taping
 from fusile._core.arguments import Axes
 from fusile._core.array import Array
@@ -26,6 +25,10 @@ from fusile._primitives import reduce as primitive
 __all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"]
 
 
+#: By kind, the dtype in which booleans and integers are summed or multiplied.
+TOTAL_TYPES = {"b": dt.int64, "i": dt.int64, "u": dt.uint64}
+
+
 def sum(
     x: Any,
     /,
@@ -37,10 +40,8 @@ def sum(
     where: Any = True,
 ) -> Array:
     """The sum over `axis`. Small integers are summed in 64 bits, and half precision in float32."""
-    result = _arithmetic(operations.SUM, x, axis, dtype, keepdims, where)
-    return assignment.store_result(
-        "sum", out, result if initial is None else _begun(ops.add, initial, result)
-    )
+    result = _arithmetic(operations.SUM, x, axis, dtype, keepdims, initial, where)
+    return assignment.store_result("sum", out, result)
 
 
 def prod(
@@ -54,10 +55,8 @@ def prod(
     where: Any = True,
 ) -> Array:
     """The product over `axis`."""
-    result = _arithmetic(operations.PROD, x, axis, dtype, keepdims, where)
-    return assignment.store_result(
-        "prod", out, result if initial is None else _begun(ops.multiply, initial, result)
-    )
+    result = _arithmetic(operations.PROD, x, axis, dtype, keepdims, initial, where)
+    return assignment.store_result("prod", out, result)
 
 
 def min(
@@ -198,19 +197,13 @@ def _variance(
 
 
 def _floating(x: Array, dtype: Any) -> DType:
-    if dtype is not None:
-        return dt.canonical(dtype)
-    return dt.inexact(x.dtype)
-
-
-def _count(shape: Shape, axes: Sequence[int]) -> int:
-    return math.prod([shape[axis] for axis in axes])
+    return dt.inexact(x.dtype) if dtype is None else dt.canonical(dtype)
 
 
 def _counted(name: str, x: Array, axes: Shape, keepdims: bool, where: Any, dtype: DType) -> Any:
     """How many elements go into each result: a number, or under a mask an array that can divide `dtype`."""
     if where is True:
-        return _count(x.shape, axes)
+        return math.prod([x.shape[axis] for axis in axes])
     return sum(_mask(name, where, x), axes, keepdims=keepdims).astype(dt.real_part(dtype))
 
 
@@ -227,10 +220,6 @@ def masked(name: str, x: Any, where: Any, neutral: Any) -> Array:
     return x if where is True else elementwise.apply(ops.where, _mask(name, where, x), x, neutral)
 
 
-def _begun(op: Op, initial: Any, result: Array) -> Array:
-    return elementwise.apply(op, creation.full_like(result, initial, shape=()), result)
-
-
 def _extreme(reducer: Reducer, x: Any, axis: Axes, keepdims: bool, initial: Any, where: Any) -> Array:
     if initial is None:
         if where is not True:
@@ -244,12 +233,17 @@ def _extreme(reducer: Reducer, x: Any, axis: Axes, keepdims: bool, initial: Any,
     return elementwise.apply(OPS[reducer.op], initial, result)
 
 
-def _arithmetic(reducer: Reducer, x: Any, axis: Axes, dtype: Any, keepdims: bool, where: Any) -> Array:
+def _arithmetic(
+    reducer: Reducer, x: Any, axis: Axes, dtype: Any, keepdims: bool, initial: Any, where: Any
+) -> Array:
     x = masked(reducer.name, x, where, bool(reducer.neutral))
-    if dtype is not None:
-        return reduce(reducer, as_dtype(x, dt.canonical(dtype)), axis, keepdims)
-    natural = {"b": dt.int64, "i": dt.int64, "u": dt.uint64}.get(dt.kind(x.dtype))
-    return reduce(reducer, x, axis, keepdims, natural)
+    if dtype is None:
+        result = reduce(reducer, x, axis, keepdims, TOTAL_TYPES.get(x.dtype.kind))
+    else:
+        result = reduce(reducer, as_dtype(x, dt.canonical(dtype)), axis, keepdims)
+    if initial is None:
+        return result
+    return elementwise.apply(OPS[reducer.op], creation.full_like(result, initial, shape=()), result)
 
 
 def reduce(reducer: Reducer, x: Any, axis: Axes, keepdims: bool, dtype: DType | None = None) -> Array:

@@ -10,6 +10,7 @@ from fusile._core import arguments
 from fusile._core.array import Array
 from fusile._dtypes import DType
 from fusile._numpy import assignment, creation
+from fusile._numpy.reductions import TOTAL_TYPES
 from fusile._primitives import scan as primitive
 
 __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum"]
@@ -18,13 +19,17 @@ __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum"]
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: Array | None = None) -> Array:
     """The running sum along `axis`, or of the flattened array."""
     x = creation.operand("cumsum", a)
-    return _cumulative("cumsum", "add", x.reshape(x.size) if axis is None else x, axis, dtype, out)
+    return _cumulative(
+        "cumsum", "add", x.reshape(x.size) if axis is None and x.ndim > 1 else x, axis, dtype, out
+    )
 
 
 def cumprod(a: Any, axis: int | None = None, dtype: Any = None, out: Array | None = None) -> Array:
     """The running product along `axis`, or of the flattened array."""
     x = creation.operand("cumprod", a)
-    return _cumulative("cumprod", "multiply", x.reshape(x.size) if axis is None else x, axis, dtype, out)
+    return _cumulative(
+        "cumprod", "multiply", x.reshape(x.size) if axis is None and x.ndim > 1 else x, axis, dtype, out
+    )
 
 
 def cumulative_sum(
@@ -76,7 +81,7 @@ def scan(op_name: str, x: Array, axis: int, dtype: Any = None) -> Array:
 
 def natural_type(op_name: str, dtype: DType) -> DType:
     if op_name in ("add", "multiply"):
-        return {"b": dt.int64, "i": dt.int64, "u": dt.uint64}.get(dt.kind(dtype), dtype)
+        return TOTAL_TYPES.get(dtype.kind, dtype)
     typed = OPS[op_name].resolve((dtype, dtype))
     return typed.output if typed.inputs[0] is typed.output else dtype
 

@@ -11,8 +11,8 @@ from fusile._core.arguments import Axes
 from fusile._core.array import Array
 from fusile._core.elementwise import as_dtype
 from fusile._fusion.evaluation import locate
-from fusile._fusion.layout import Shape
 from fusile._numpy import creation, joining, reductions, taking
+from fusile._numpy.indexing import unravelled
 from fusile._primitives.compact import true_positions
 from fusile._primitives.histogram import tally
 from fusile._primitives.search import search
@@ -44,15 +44,6 @@ def count_nonzero(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Ar
     return reductions.sum(as_dtype(creation.operand("count_nonzero", x), dt.bool_), axis, keepdims=keepdims)
 
 
-def unravelled(flat: Array, shape: Shape) -> list[Array]:
-    """Positions in C order as an index for each axis."""
-    indices = []
-    for extent in shape[:0:-1]:
-        indices.append(flat % extent)
-        flat = flat // extent
-    return [flat, *indices[::-1]]
-
-
 def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) -> Array:
     """Where each of `x2` would go in the sorted line `x1`: before its equals, or with "right" after them.
 
@@ -75,8 +66,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Array:
 
     Weights are summed in float64, or in float32 on a device that has none.
     """
-    engine = next((each._value.engine for each in (x, weights) if type(each) is Array), None)
-    labels = creation.operand("bincount", x, engine)
+    labels = creation.operand("bincount", x, creation.engine_among((x, weights)))
     if labels.ndim != 1:
         raise ValueError(f"bincount: expected one axis, got shape {labels.shape}")
     if labels.dtype.kind not in "biu" and (labels.size or type(x) is Array):

@@ -9,17 +9,7 @@ from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._core import arguments
 from fusile._core.array import Array
-from fusile._numpy import (
-    creation,
-    elementwise,
-    ranges,
-    reductions,
-    scans,
-    scattering,
-    searching,
-    sorting,
-    views,
-)
+from fusile._numpy import creation, elementwise, joining, ranges, reductions, scans, searching, sorting, views
 from fusile._primitives import gather_scatter, selection
 from fusile._primitives.compact import true_positions
 
@@ -27,7 +17,11 @@ __all__ = [
     "UniqueAllResult",
     "UniqueCountsResult",
     "UniqueInverseResult",
+    "intersect1d",
     "isin",
+    "setdiff1d",
+    "setxor1d",
+    "union1d",
     "unique",
     "unique_all",
     "unique_counts",
@@ -90,7 +84,7 @@ def unique(
     if order is not None and return_inverse:
         inverse = creation.empty(len(items), dt.int64, device=x.device)
         back = selection.select(inverse.shape, [selection.Index(0, order, distinct=True)], 0)
-        scattering.assign(inverse, back, scans.scan("add", is_first, 0) - 1)
+        gather_scatter.assign(inverse, back, scans.scan("add", is_first, 0) - 1)
         results.append(inverse.reshape(x.shape) if axis is None else inverse)
     if return_counts:
         ends = creation.full(firsts.shape, len(items), dt.int64, device=x.device)
@@ -143,3 +137,34 @@ def isin(x1: Any, x2: Any, /, assume_unique: bool = False, invert: bool = False)
         place = elementwise.apply(ops.minimum, searching.searchsorted(ordered, sought), ordered.size - 1)
         found = gather_scatter.take(ordered, place) == x
     return ~found if invert else found
+
+
+def union1d(ar1: Any, ar2: Any) -> Array:
+    """The sorted values that are in either array. It waits for their number."""
+    return unique(joining.concat([ar1, ar2], None))
+
+
+def intersect1d(ar1: Any, ar2: Any, assume_unique: bool = False, return_indices: bool = False) -> Any:
+    """The sorted values that are in both arrays, and with `return_indices` where each has them first."""
+    a, b = creation.operands("intersect1d", ar1, ar2)
+    dtype = ops.result_type(a.dtype, b.dtype)
+    if not return_indices:
+        values = sorting.sort(a.ravel()) if assume_unique else unique(a)
+        return values[isin(values, b)].astype(dtype, copy=False)
+    (of_a, in_a), (of_b, in_b) = unique(a, return_index=True), unique(b, return_index=True)
+    shared = isin(of_a, of_b)
+    return of_a[shared].astype(dtype, copy=False), in_a[shared], in_b[isin(of_b, of_a)]
+
+
+def setdiff1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Array:
+    """The values of `ar1` that are not in `ar2`: sorted, unless `assume_unique` keeps their order."""
+    a, b = creation.operands("setdiff1d", ar1, ar2)
+    values = a.ravel() if assume_unique else unique(a)
+    return values[~isin(values, b)]
+
+
+def setxor1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Array:
+    """The sorted values that are in exactly one of the arrays."""
+    return sorting.sort(
+        joining.concat([setdiff1d(ar1, ar2, assume_unique), setdiff1d(ar2, ar1, assume_unique)])
+    )

@@ -14,7 +14,7 @@ from fusile._numpy import creation, elementwise, views
 from fusile._primitives import gather_scatter, selection
 from fusile._primitives import sort as primitive
 
-__all__ = ["argsort", "lexsort", "sort"]
+__all__ = ["argpartition", "argsort", "lexsort", "partition", "sort"]
 
 _KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
 
@@ -59,6 +59,24 @@ def lexsort(keys: Any, axis: int = -1) -> Array:
     along = arguments.as_axis("lexsort", axis, arrays[0].ndim)
     order = _order_by_keys([(views.moveaxis(key, along, -1), False) for key in arrays])
     return _restored(as_dtype(order, dt.int64), along)
+
+
+def partition(a: Any, kth: Any, axis: int | None = -1) -> Array:
+    """A copy with no greater element before position `kth` and no lesser one after. It is fully sorted."""
+    return sort(*_to_partition("partition", a, kth, axis))
+
+
+def argpartition(a: Any, kth: Any, axis: int | None = -1) -> Array:
+    """The indices that would `partition` the array."""
+    return argsort(*_to_partition("argpartition", a, kth, axis))
+
+
+def _to_partition(name: str, a: Any, kth: Any, axis: int | None) -> tuple[Array, int]:
+    x, axis = views.with_axis(name, a, axis)
+    extent = x.shape[axis]
+    if x.size and not all(-extent <= k < extent for k in arguments.integers(name, kth)):
+        raise ValueError(f"{name}: kth={kth} is out of bounds for axis {axis} with size {extent}")
+    return x, axis
 
 
 def order_of(lines: Array, descending: bool = False) -> Array:

@@ -11,7 +11,7 @@ from fusile._algorithms.addressing import Bounds
 from fusile._core import arguments, transfer
 from fusile._core.array import Array, check_writable
 from fusile._core.views import reshaped_view
-from fusile._numpy import assignment, creation, index_arrays, joining, scans, scattering, views
+from fusile._numpy import assignment, creation, indexing, joining, scans, views
 from fusile._primitives import gather_scatter, selection
 from fusile._primitives.search import search
 
@@ -25,40 +25,40 @@ def take(
 
     An index out of range is an `IndexError`, unless `mode` says to "wrap" or to "clip" it.
     """
-    x, along = _with_axis("take", _beside("take", x, indices), axis)
-    index = index_arrays.checked(x, along, _integers("take", indices, x), _bounds("take", mode))
-    return assignment.store_result(
-        "take", out, gather_scatter.gather(x, selection.select(x.shape, [index], along))
-    )
+    x, along = _with_axis("take", x, indices, axis)
+    index = indexing.checked(x, along, _integers("take", indices, x), _bounds("take", mode), along)
+    taken = gather_scatter.gather(x, selection.select(x.shape, [index], along))
+    return assignment.store_result("take", out, taken)
 
 
 def put(a: Array, ind: Any, v: Any, mode: str = "raise") -> None:
     """Writes the values `v`, repeated as needed, at the positions `ind` of the flattened array."""
-    _check_target("put", a)
+    assignment.check_destination("put", a)
+    check_writable(a)
     positions, bounds = _integers("put", ind, a).reshape(-1), _bounds("put", mode)
-    given = v if type(v) is Array else _host_values(v, a)
-    values = creation.operand("put", given, a._value.engine).reshape(-1)
+    values = creation.operand("put", v, a._value.engine, a.dtype).reshape(-1)
     if not values.size:
         return
     if values.size not in (1, positions.size):
         values = take(values, creation.iota(positions.size, dt.int64, a.device), mode="wrap")
     flat = reshaped_view(a, (a.size,))
     target = a.flatten() if flat is None else flat
-    index = index_arrays.checked(target, 0, positions, bounds)
-    scattering.assign(target, selection.select(target.shape, [index], 0), values)
+    index = indexing.checked(target, 0, positions, bounds, 0)
+    assignment.assign_selected(target, selection.select(target.shape, [index], 0), values)
     if flat is None:
         a[...] = target.reshape(a.shape)
 
 
 def take_along_axis(x: Any, /, indices: Any, axis: int | None = -1) -> Array:
     """For each line along `axis`, its elements at the matching line of `indices`."""
-    x, along = _with_axis("take_along_axis", _beside("take_along_axis", x, indices), axis)
+    x, along = _with_axis("take_along_axis", x, indices, axis)
     return gather_scatter.gather(x, _along("take_along_axis", x, indices, along))
 
 
 def put_along_axis(arr: Array, indices: Any, values: Any, axis: int | None) -> None:
     """The inverse of `take_along_axis`: writes the values where that would read."""
-    _check_target("put_along_axis", arr)
+    assignment.check_destination("put_along_axis", arr)
+    check_writable(arr)
     if axis is None:
         if np.ndim(indices) != 1:
             raise ValueError(
@@ -67,7 +67,7 @@ def put_along_axis(arr: Array, indices: Any, values: Any, axis: int | None) -> N
         put(arr, indices, assignment.fitted(values, np.shape(indices), arr))
     else:
         along = arguments.as_axis("put_along_axis", axis, arr.ndim)
-        scattering.assign(arr, _along("put_along_axis", arr, indices, along), values)
+        assignment.assign_selected(arr, _along("put_along_axis", arr, indices, along), values)
 
 
 def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Array:
@@ -75,7 +75,7 @@ def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Array:
 
     Counts that are on the device decide the result's shape, so their sum is read back.
     """
-    x, along = _with_axis("repeat", _beside("repeat", x, repeats), axis)
+    x, along = _with_axis("repeat", x, repeats, axis)
     before, extent, after = x.shape[:along], x.shape[along], x.shape[along + 1 :]
     counts = _integers("repeat", repeats, x)
     if counts.ndim > 1 or counts.size not in (1, extent):
@@ -92,7 +92,7 @@ def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Array:
     return gather_scatter.take(x, sources, along)
 
 
-def _least_and_total(counts: Array | np.ndarray[Any, Any]) -> tuple[int, int]:
+def _least_and_total(counts: indexing.Positions) -> tuple[int, int]:
     """The halves of the counts are summed apart, so that the total cannot wrap."""
     wide = counts.astype(dt.uint64)
     found: Any = [counts.min().astype(dt.uint64), (wide >> 32).sum(), (wide & 0xFFFFFFFF).sum()]
@@ -102,22 +102,9 @@ def _least_and_total(counts: Array | np.ndarray[Any, Any]) -> tuple[int, int]:
     return int(least), (int(found[1]) << 32) + int(found[2])
 
 
-def _beside(name: str, x: Any, other: Any) -> Array:
-    """`x` as an array. Host data goes to the device of `other`, if that is an array."""
-    return creation.operand(name, x, other._value.engine if type(other) is Array else None)
-
-
-def _host_values(values: Any, like: Array) -> Array:
-    return creation.implicit("put", values, like._value.engine, like.dtype)
-
-
-def _check_target(name: str, target: Any) -> None:
-    if type(target) is not Array:
-        raise TypeError(f"{name}: the target must be a Fusile array, not {type(target).__name__}")
-    check_writable(target)
-
-
-def _with_axis(name: str, x: Array, axis: int | None) -> tuple[Array, int]:
+def _with_axis(name: str, a: Any, beside: Any, axis: int | None) -> tuple[Array, int]:
+    """The operand and its checked axis. Host data goes to the device of `beside`, if that is an array."""
+    x = creation.operand(name, a, creation.engine_among([beside]))
     if axis is None or not x.shape:
         x = x.reshape(x.size)
     return x, arguments.as_axis(name, axis or 0, x.ndim)
@@ -130,17 +117,17 @@ def _bounds(name: str, mode: str) -> Bounds:
     raise ValueError(f'{name}: mode must be "raise", "wrap" or "clip", not {mode!r}')
 
 
-def _integers(name: str, given: Any, like: Array) -> Array | np.ndarray[Any, Any]:
-    found = index_arrays.as_positions(name, given, like._value.engine)
+def _integers(name: str, given: Any, like: Array) -> indexing.Positions:
+    found = indexing.as_positions(name, given, like._value.engine)
     if found.dtype.kind not in "biu":
         raise TypeError(f"{name}: expected integers, got {found.dtype}. Use astype.")
     return found.astype(dt.uint8) if found.dtype.kind == "b" else found
 
 
 def _along(name: str, x: Array, indices: Any, axis: int) -> selection.Selection:
-    positions = index_arrays.as_positions(name, indices, x._value.engine)
+    positions = indexing.as_positions(name, indices, x._value.engine)
     if positions.dtype.kind not in "iu":
         raise IndexError(f"{name}: indices must be integers, not {positions.dtype}")
     if positions.ndim != x.ndim:
         raise ValueError(f"{name}: indices of shape {positions.shape} need as many axes as shape {x.shape}")
-    return selection.along(x.shape, index_arrays.checked(x, axis, positions))
+    return selection.along(x.shape, indexing.checked(x, axis, positions, "raise", axis))

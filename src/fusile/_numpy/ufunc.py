@@ -14,8 +14,8 @@ from fusile._core.array import Array
 from fusile._core.elementwise import type_of
 from fusile._dtypes import DType
 from fusile._fusion.graph import lock
-from fusile._numpy import assignment, creation, elementwise, folding, scans, segments
-from fusile._numpy import casting as casts
+from fusile._numpy import assignment, creation, elementwise, folding, scans
+from fusile._numpy.dtypes import check_cast
 
 #: Every ufunc, by the name of its op.
 UFUNCS: dict[str, Ufunc] = {}
@@ -97,7 +97,7 @@ class Ufunc:
             if typed.output is not dtype:
                 raise TypeError(f"{op.name}: cannot give {dtype}. Convert its result with astype.")
         for source, target in zip(types, typed.inputs, strict=True):
-            casts.check(op.name, source, target, casting)
+            check_cast(op.name, source, target, casting)
         pairs = zip(operands, typed.inputs, strict=True)
         return elementwise.apply(op, *[creation.asarray(x, d, device=engine.device) for x, d in pairs])
 
@@ -129,7 +129,7 @@ class Ufunc:
 
         The last segment runs to the end of `axis`. It waits for the device, to check the indices.
         """
-        result = segments.reduceat(self._binary("reduceat"), array, indices, axis, dtype)
+        result = folding.reduceat(self._binary("reduceat"), array, indices, axis, dtype)
         return assignment.store_result(f"{self.__name__}.reduceat", out, result)
 
     def outer(
@@ -169,7 +169,7 @@ class Ufunc:
 def _store(name: str, out: Any, result: Array, where: Any, casting: str) -> Array:
     """`store_result` under a mask and a casting rule. With no `out`, the masked places hold 0."""
     if type(out) is Array and result.dtype is not out.dtype:
-        casts.check(name, result.dtype, out.dtype, casting)
+        check_cast(name, result.dtype, out.dtype, casting)
         result = result.astype(out.dtype)
     if where is not True:
         rest = out if type(out) is Array else result.dtype.type(0)

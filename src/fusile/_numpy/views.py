@@ -179,3 +179,9 @@ def cycled(x: Array, shape: Shape) -> Array:
 def along(x: Array, axis: int, index: int | slice) -> Array:
     """`x` indexed along one axis, which is not negative."""
     return x[(*[slice(None)] * axis, index)]
+
+
+def with_axis(name: str, a: Any, axis: int | None) -> tuple[Array, int]:
+    """The operand and its checked axis. With no axis, it is flattened."""
+    x = creation.operand(name, a)
+    return (x.ravel(), 0) if axis is None else (x, arguments.as_axis(name, axis, x.ndim))

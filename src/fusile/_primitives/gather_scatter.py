@@ -174,11 +174,8 @@ def _last_picks(shape: Shape, selection: Selection) -> Array:
     """For each pick, whether its index is good and no later pick is of the same place."""
     indexed = {index.axis for index in selection.indices}
     space = tuple([extent if axis in indexed else 1 for axis, extent in enumerate(shape)])
-    size, count, engine = (
-        math.prod(space),
-        math.prod(selection.block),
-        selection.indices[0].positions._value.engine,
-    )
+    size, count = math.prod(space), math.prod(selection.block)
+    engine = selection.positions[0]._value.engine
     places = own(starts(selection.indices, space, c_strides(space), 0, position_type(size)))
     locate([places._value])  # once, so that a bad index is reported once
     number = filling.iota(engine, selection.block, position_type(count))
@@ -198,11 +195,8 @@ def _last_picks(shape: Shape, selection: Selection) -> Array:
 
 def _pull_gather(g: Array, wanted: Sequence[bool], saved: Saved, picks: Selection) -> list[taping.Sparse]:
     selection = picks.over(saved.operands[1:])
-    return [
-        taping.Sparse(
-            partial(summed, saved.shapes[0], selection, g), partial(_add, selection=selection, values=g)
-        )
-    ]
+    dense = partial(summed, saved.shapes[0], selection, g)
+    return [taping.Sparse(dense, partial(_add, selection=selection, values=g))]
 
 
 def _pull_assign(g: Array, wanted: Sequence[bool], saved: Saved, picks: Selection) -> list[Array]:

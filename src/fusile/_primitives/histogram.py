@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from fusile import _dtypes as dt
 from fusile._algorithms import histogram
 from fusile._core import filling, taping
 from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, bind
-from fusile._dtypes import DType
 from fusile._fusion.operations import OperandWindow
 from fusile._fusion.procedures import procedure
 from fusile._primitives.gather_scatter import update
@@ -33,27 +34,16 @@ def _infer(labels: Array, weights: Array | None = None, *, bins: int) -> Result:
     return Result((rows, bins), histogram.tally_type(None if weights is None else weights.dtype))
 
 
-def _lower(result: Result, *operands: Array, bins: int) -> Array:
-    dtypes = tuple(x.dtype for x in operands)
-    launch = _launch if len(operands) == 1 else _launch_weighted
-    (node,) = procedure(launch, [x._value for x in operands], [result], operands[0].size, bins, *dtypes)
+def _lower(result: Result, labels: Array, *weights: Array, bins: int) -> Array:
+    operands, of_weights = [x._value for x in (labels, *weights)], weights[0].dtype if weights else None
+    (node,) = procedure(_launch, operands, [result], labels.dtype, labels.size, bins, of_weights)
     return own(node)
 
 
-def _launch(engine: Engine, labels: OperandWindow, size: int, bins: int, dtype: DType) -> list[Memory]:
-    return [histogram.tallies(labels.memory, dtype, size, bins, None, None)]
-
-
-def _launch_weighted(
-    engine: Engine,
-    labels: OperandWindow,
-    weights: OperandWindow,
-    size: int,
-    bins: int,
-    dtype: DType,
-    of_weights: DType,
-) -> list[Memory]:
-    return [histogram.tallies(labels.memory, dtype, size, bins, weights.memory, of_weights)]
+def _launch(engine: Engine, labels: OperandWindow, *arguments: Any) -> list[Memory]:
+    *places, dtype, size, bins, of_weights = arguments
+    weights = places[0].memory if places else None
+    return [histogram.tallies(labels.memory, dtype, size, bins, weights, of_weights)]
 
 
 #: A row for each group of work-items, which add up to the histogram.

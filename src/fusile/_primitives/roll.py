@@ -52,12 +52,8 @@ def _lower(result: Result, x: Array, shifts: dict[int, int]) -> Array:
             index = pending(engine, Special.IOTA, (), dtype, (extent,) + (1,) * (len(shape) - 1 - axis))
             axes += [index, Constant(shift % extent, dtype), Constant(extent * units[axis], dtype)]
             offset -= shift % extent * units[axis]
-        args = (
-            Table(view.base),
-            pending(engine, Special.IOTA, (), dtype, shape),
-            Constant(offset, dtype),
-            *axes,
-        )
+        position = pending(engine, Special.IOTA, (), dtype, shape)
+        args = Table(view.base), position, Constant(offset, dtype), *axes
         return own(pending(engine, _Rolled(), args, x.dtype, shape))
 
 

@@ -22,7 +22,7 @@ def scan(op: str, x: Array, axis: int, dtype: DType) -> Array:
     """For a binary op of the table, in `dtype`. It is parallel if the op is associative."""
     if not x.size or x.shape[axis] == 1:
         return converted(x, dtype)
-    if taping.is_differentiable(dtype) and taping.is_tracked(x):
+    if dtype in taping.DIFFERENTIABLE and taping.is_tracked(x):
         if op != "add" and op not in _PULLBACKS:
             raise TypeError(f"{op}.accumulate has no derivative. add, {', '.join(_PULLBACKS)} have one.")
         x = as_dtype(x, dtype)

@@ -1,4 +1,4 @@
-/* Repeats a primitive's lowering with no Python. `_core/recipes.py` says what a recipe is. */
+/* Repeats a primitive's lowering with no Python. `_core/primitive.py` says what a recipe is. */
 #include "warm.h"
 
 /* The fields of `recipes.Recipe`. */
