@@ -66,7 +66,7 @@ from fusile._numpy.settings import *
 from fusile._numpy.signals import *
 from fusile._numpy.sorting import *
 from fusile._numpy.spellings import *
-from fusile._numpy.stacking import *
+from fusile._numpy.splitting import *
 from fusile._numpy.statistics import *
 from fusile._numpy.taking import *
 from fusile._numpy.ufuncs import *

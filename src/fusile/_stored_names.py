@@ -74,6 +74,15 @@ def publish(module: str, namespace: dict[str, Any], names: Iterable[str]) -> Non
             _redirect(sys.modules[home])
 
 
+def importable_name(wrapper: Any) -> str | None:
+    """The name under which a wrapper has taken its function's place, if it has. Pickle finds it by that."""
+    name: str = getattr(wrapper, "__qualname__", "")
+    found: Any = sys.modules.get(wrapper.__module__)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return name if found is wrapper else None
+
+
 def _redirect(module: ModuleType) -> None:
     vars(module)["__getattr__"] = functools.partial(_find, module)
 

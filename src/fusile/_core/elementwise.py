@@ -12,7 +12,7 @@ from fusile._compiler import ops
 from fusile._compiler.op import Op, Type
 from fusile._core import arguments, taping
 from fusile._core.array import SCALARS, Array, Mode, own
-from fusile._core.filling import constant as constant
+from fusile._core.filling import constant
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import pending
 from fusile._fusion.layout import Shape

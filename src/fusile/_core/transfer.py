@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from fusile import _dtypes as dt
 from fusile import _runtime, tree
 from fusile._core import taping
 from fusile._core.array import Array, own
+from fusile._core.host_data import Host
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import check_dtype, evaluate, locate, pending, through_copies
 from fusile._fusion.graph import Constant, View, as_view, lock, stored
@@ -23,7 +22,6 @@ from fusile._runtime.transfers import Download
 
 __all__ = ["eval", "synchronize", "to_numpy"]
 
-Host: TypeAlias = np.ndarray[Any, Any]
 
 #: A larger tree is downloaded an array at a time, since a copy under way takes pinned memory.
 MOST_BYTES_UNDER_WAY = 16 << 20

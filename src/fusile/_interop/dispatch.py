@@ -82,19 +82,16 @@ def _respelled(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Passes on NumPy's keywords where Fusile has none: by position, or not at all if they hold defaults."""
     known, kwargs = _parameters(ours), dict(kwargs)
+    unnamed = sum(each.kind is Parameter.POSITIONAL_ONLY for each in known.values())
     for position, (name, parameter) in enumerate(_parameters(theirs).items()):
         if name not in kwargs or (name in known and known[name].kind is not Parameter.POSITIONAL_ONLY):
             continue
         value = kwargs[name]
-        if position == len(args) and _takes_only_by_position(known, position):
+        if position == len(args) < unnamed:
             args = (*args, kwargs.pop(name))
         elif isinstance(value, str | bool | None) and value == parameter.default:
             del kwargs[name]
     return args, kwargs
-
-
-def _takes_only_by_position(parameters: Mapping[str, Parameter], position: int) -> bool:
-    return position < sum(each.kind is Parameter.POSITIONAL_ONLY for each in parameters.values())
 
 
 def _call(

@@ -15,6 +15,7 @@ from fusile import _dtypes as dt
 from fusile._backends import device_table
 from fusile._core import taping, transfer
 from fusile._core.array import SCALARS, Array, Mode
+from fusile._core.host_data import Host
 from fusile._errors import DeviceError
 from fusile._numpy import creation
 
@@ -29,7 +30,7 @@ def reduce(x: Array, protocol: SupportsIndex) -> tuple[Any, ...]:
     return unpickle_array, (VERSION, x.dtype.name, x.shape, x.device.name, x._mode in SCALARS, data)
 
 
-def elements_of(x: Array) -> transfer.Host:
+def elements_of(x: Array) -> Host:
     return transfer.to_numpy(x).reshape(-1).view(np.uint8)
 
 

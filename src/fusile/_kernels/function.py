@@ -12,7 +12,7 @@ from fusile._compiler.frontend.source import Source, source_of
 from fusile._core.array import Array
 from fusile._errors import KernelArgumentError
 from fusile._kernels.binding import Fetch
-from fusile._wrappers import importable_name
+from fusile._stored_names import importable_name
 
 #: Variants are tried in turn, so only the latest are kept.
 MOST_VARIANTS = 64

@@ -1,5 +1,5 @@
-"""NumPy's everyday functions, composed from the core's primitives so that they fuse and differentiate.
+"""NumPy's functions, and the methods of an array. They check arguments and apply `_primitives`.
 
-Nothing here writes a kernel or a derivative. A function reads elements on the host only if its docstring
-says that it waits.
+Most are formulas in other functions, so they fuse and differentiate with no rules of their own. A function
+reads elements on the host only if its docstring says that it waits.
 """

@@ -9,7 +9,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from fusile import _dtypes as dt
 from fusile._core import arguments, mirrors
 from fusile._core.array import Array, check_writable
 from fusile._core.elementwise import as_dtype
@@ -62,7 +61,7 @@ def _broadcastable(value: Any, shape: Shape, target: Array, dtype: DType) -> Arr
         value = value.reshape(value.shape[extra:])
     if not arguments.broadcasts_to(value.shape, shape):
         raise ValueError(f"assignment: cannot broadcast a value of shape {value.shape} to shape {shape}")
-    if value.dtype in dt.COMPLEX and dt.kind(dtype) not in "bc":
+    if value.dtype.kind == "c" and dtype.kind not in "bc":
         message = f"assigning {value.dtype} to {dtype} discards the imaginary part"
         warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=5)
     return value

@@ -15,8 +15,7 @@ from fusile._numpy.contractions import summed_product
 from fusile._numpy.dtypes import inexact_type
 from fusile._numpy.joining import concat
 from fusile._numpy.padding import pad
-from fusile._numpy.stacking import with_rank
-from fusile._numpy.views import along, broadcast_to, moveaxis
+from fusile._numpy.views import along, broadcast_to, moveaxis, with_rank
 from fusile._numpy.windows import sliding_window_view
 
 __all__ = ["convolve", "correlate", "diff", "ediff1d", "gradient", "trapezoid"]

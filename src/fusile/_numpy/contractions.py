@@ -12,8 +12,7 @@ from fusile._numpy import assignment, creation
 from fusile._numpy.dtypes import result_type
 from fusile._numpy.joining import stack
 from fusile._numpy.products import matmul
-from fusile._numpy.stacking import with_rank
-from fusile._numpy.views import moveaxis
+from fusile._numpy.views import moveaxis, with_rank
 
 __all__ = ["cross", "dot", "inner", "kron", "outer", "tensordot", "vdot", "vecdot", "vecmat"]
 

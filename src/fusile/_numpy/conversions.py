@@ -10,7 +10,7 @@ import numpy as np
 from fusile import _dtypes as dt
 from fusile._core import taping, transfer
 from fusile._core.array import Array, attach
-from fusile._numpy import joining
+from fusile._numpy import joining, views
 
 
 @attach
@@ -47,6 +47,8 @@ class Conversions:
     def __int__(self: Any) -> int:
         return int(transfer.peek(self._only("int"), "int()").item())
 
+    __trunc__ = __int__
+
     def __float__(self: Any) -> float:
         return float(transfer.read(self._only("float"), "float()").item())
 
@@ -61,9 +63,6 @@ class Conversions:
     def __round__(self: Any, ndigits: int | None = None) -> Any:
         x = self._only("round")
         return round(x.item()) if ndigits is None else x.round(ndigits)
-
-    def __trunc__(self: Any) -> int:
-        return int(self)
 
     def is_integer(self: Any) -> bool:
         """Whether a 0-d array holds a whole number. It waits for the device."""
@@ -98,8 +97,7 @@ def _text(x: Array, separator: str, prefix: str) -> str:
     edge, corners = options["edgeitems"], taping.detached(x)
     for axis, extent in enumerate(x.shape):
         if extent > 2 * edge + 1:
-            before = (slice(None),) * axis
-            ends = [corners[(*before, slice(edge + 1))], corners[(*before, slice(extent - edge, None))]]
-            corners = joining.concat(ends, axis)
+            ends = slice(edge + 1), slice(extent - edge, None)
+            corners = joining.concat([views.along(corners, axis, end) for end in ends], axis)
     host = transfer.peek(corners, "printing")
     return np.array2string(host, separator=separator, prefix=prefix, threshold=0)

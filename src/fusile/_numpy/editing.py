@@ -18,8 +18,7 @@ from fusile._numpy.pointwise import choose_by, select
 from fusile._numpy.positions import confined
 from fusile._numpy.searching import flatnonzero, searchsorted
 from fusile._numpy.sorting import sort
-from fusile._numpy.stacking import with_rank
-from fusile._numpy.views import along, broadcast_to, moveaxis, with_axis
+from fusile._numpy.views import along, broadcast_to, moveaxis, with_axis, with_rank
 from fusile._primitives.write import finished
 
 __all__ = ["apply_along_axis", "choose", "compress", "delete", "extract", "insert", "place", "trim_zeros"]

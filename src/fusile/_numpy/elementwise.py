@@ -1,8 +1,7 @@
-"""Elementwise operations on all that NumPy takes for an array, and the rules of Python's operators."""
+"""Elementwise operations on all that NumPy takes for an array."""
 
 from __future__ import annotations
 
-import numbers
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._compiler import ops
 from fusile._compiler.op import Op
 from fusile._core import arguments, host_data
 from fusile._core.arguments import DeviceLike
-from fusile._core.array import SCALARS, Array, Mode
+from fusile._core.array import Array
 from fusile._core.elementwise import apply_slowly, common_place, converted
 from fusile._fusion.layout import Shape
 from fusile._native import Apply
@@ -25,43 +23,6 @@ from fusile._runtime import Engine
 __all__ = ["astype", "copy"]
 
 PLAIN = frozenset([Array, float, int, complex])
-
-
-def operate(op: Op, a: Any, b: Any) -> Array:
-    """A binary operator."""
-    if op is ops.multiply and (_repeats(a, b) or _repeats(b, a)):
-        return NotImplemented
-    return as_operator(op, a, b) if arguments.is_operand(a) and arguments.is_operand(b) else NotImplemented
-
-
-def as_operator(op: Op, *operands: Any) -> Array:
-    """Python's operators make a weak float of weak operands. NumPy's functions do not."""
-    result = apply(op, *operands)
-    if result._mode is Mode.SCALAR and result.dtype is dt.float64 and all(map(_is_weak, operands)):
-        result._mode = Mode.WEAK
-    return result
-
-
-def _is_weak(x: Any) -> bool:
-    return x._mode is Mode.WEAK if type(x) is Array else type(x) in (int, float)
-
-
-def compare(op: Op, x: Array, other: Any) -> Array:
-    """`==` or `!=`. Left to Python, an object that knows no arrays would give one plain `False`."""
-    if arguments.is_operand(other):
-        return apply(op, x, other)
-    is_equal = op is ops.equal
-    answer = getattr(type(other), "__eq__" if is_equal else "__ne__")(other, x)
-    if answer is not NotImplemented:
-        return answer
-    if isinstance(other, numbers.Number) or np.ndim(other):
-        return apply(op, x, other)
-    return creation.full_like(x, not is_equal, dt.bool_)
-
-
-def _repeats(items: Any, count: Any) -> bool:
-    """`[0] * labels.max()` is a longer list in NumPy, whose integer scalars leave it to Python."""
-    return isinstance(items, list | tuple) and count._mode in SCALARS and count.dtype.kind in "iu"
 
 
 def _apply(op: Op, *given: Any) -> Array:

@@ -13,8 +13,8 @@ from fusile._numpy import creation, views
 from fusile._numpy.dtypes import result_type
 from fusile._numpy.joining import concat, stack
 from fusile._numpy.ranges import arange, linspace
-from fusile._numpy.stacking import with_rank
 from fusile._numpy.ufuncs import log10, sign
+from fusile._numpy.views import with_rank
 
 __all__ = [
     "c_",

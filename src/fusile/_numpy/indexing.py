@@ -57,7 +57,7 @@ class _Parsed(NamedTuple):
 
 
 def get(x: Array, index: Any) -> Array:
-    parts = index if type(index) is tuple else _as_parts(index)
+    parts = tuple(index) if isinstance(index, tuple) else (index,)
     if not _BASIC.issuperset(map(type, parts)) and any(map(_is_array, parts)):
         return _get_selected(x, parts)
     result = indexed(as_mutable(x), parts)
@@ -67,15 +67,11 @@ def get(x: Array, index: Any) -> Array:
 
 
 def put(x: Array, index: Any, value: Any) -> None:
-    parts = index if type(index) is tuple else _as_parts(index)
+    parts = tuple(index) if isinstance(index, tuple) else (index,)
     if not _BASIC.issuperset(map(type, parts)) and any(map(_is_array, parts)):
         _put_selected(x, parts, value)
     else:
         assignment.assign(indexed(x, parts), value)
-
-
-def _as_parts(index: Any) -> tuple[Any, ...]:
-    return tuple(index) if isinstance(index, tuple) else (index,)
 
 
 def _is_array(part: Any) -> bool:
@@ -110,8 +106,8 @@ def _put_selected(x: Array, index: tuple[Any, ...], value: Any) -> None:
     view, (first, *others), at = parsed
     if not others and first.is_mask:
         check_writable(view)
-        if not isinstance(value, (Array, *creation.NUMBERS)):
-            value = creation.implicit("assignment", value, view._value.engine, view.dtype)
+        if not isinstance(value, creation.NUMBERS):
+            value = creation.operand("assignment", value, view._value.engine, view.dtype)
         # A value that is the same for every pick needs no count of them.
         after = view.shape[first.axis + max(first.array.ndim, 1) :]
         if at == first.axis and math.prod(np.shape(value)[: -len(after) or None]) == 1:
@@ -126,7 +122,7 @@ def _put_selected(x: Array, index: tuple[Any, ...], value: Any) -> None:
 
 def scatter(op: str, target: Array, index: Any, value: Any) -> None:
     """`target[index] = op(target[index], value)`, once for each time that an element is picked."""
-    parts = _as_parts(index)
+    parts = tuple(index) if isinstance(index, tuple) else (index,)
     if not any(map(_is_array, parts)):
         target, parts = indexed(target, parts)[None], (np.zeros((), np.int64),)
     view, picks = _resolve(_parse(target, parts))

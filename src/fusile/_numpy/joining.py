@@ -1,4 +1,4 @@
-"""Joining arrays along an axis."""
+"""Joining arrays, and giving them the axes that this takes."""
 
 from __future__ import annotations
 
@@ -12,9 +12,13 @@ from fusile._core.array import Array
 from fusile._dtypes import DType
 from fusile._numpy import assignment, creation, views
 from fusile._numpy.dtypes import is_same_kind
+from fusile._numpy.views import with_rank
 from fusile._primitives import concat as primitive
 
-__all__ = ["concat", "stack"]
+__all__ = [
+    "append", "atleast_1d", "atleast_2d", "atleast_3d", "block", "column_stack", "concat", "dstack", "hstack",
+    "stack", "vstack",
+]  # fmt: skip
 
 
 def _parts(name: str, arrays: Iterable[Any]) -> list[Array]:
@@ -51,3 +55,79 @@ def _dtype(parts: list[Array], asked: Any) -> DType | None:
     if not is_same_kind(common, dtype):
         raise TypeError(f"concat: cannot convert {common} to {dtype}. Use astype.")
     return dtype
+
+
+def hstack(tup: Iterable[Any], *, dtype: Any = None) -> Array:
+    """The arrays side by side: along the second axis, or the only one."""
+    parts = [with_rank(x, 1) for x in creation.operands("hstack", *tup)]
+    return concat(parts, 0 if parts and parts[0].ndim == 1 else 1, dtype=dtype)
+
+
+def vstack(tup: Iterable[Any], *, dtype: Any = None) -> Array:
+    """The arrays one below the other. Vectors become rows."""
+    return concat([with_rank(x, 2) for x in creation.operands("vstack", *tup)], dtype=dtype)
+
+
+def dstack(tup: Iterable[Any]) -> Array:
+    """The arrays joined along the third axis."""
+    return concat([_with_depth(x) for x in creation.operands("dstack", *tup)], 2)
+
+
+def column_stack(tup: Iterable[Any]) -> Array:
+    """The arrays side by side. Vectors become columns."""
+    return concat(
+        [x if x.ndim > 1 else with_rank(x, 2).T for x in creation.operands("column_stack", *tup)], 1
+    )
+
+
+def append(arr: Any, values: Any, axis: int | None = None) -> Array:
+    """A new array with `values` after `arr`. With no `axis`, both are flattened."""
+    return concat([arr, values], axis)
+
+
+def block(arrays: Any) -> Array:
+    """One array from nested lists of blocks. The innermost lists are joined along the last axis."""
+    depths, leaves = zip(*_blocks(arrays, 0), strict=True)
+    if len(set(depths)) > 1:
+        raise ValueError(f"block: the lists are nested to different depths, {sorted(set(depths))}")
+    found = creation.operands("block", *leaves)
+    ndim = max(depths[0], *[x.ndim for x in found])
+    parts = (with_rank(x, ndim) for x in found)
+
+    def joined(item: Any, axis: int) -> Array:
+        return concat([joined(each, axis + 1) for each in item], axis) if axis else next(parts)
+
+    return joined(arrays, -depths[0]) if depths[0] else found[0].copy()
+
+
+def _blocks(item: Any, depth: int) -> list[tuple[int, Any]]:
+    if isinstance(item, tuple):
+        raise TypeError("block: arrange the blocks in lists, not in tuples")
+    if not isinstance(item, list):
+        return [(depth, item)]
+    if not item:
+        raise ValueError("block: a list of blocks is empty")
+    return [pair for each in item for pair in _blocks(each, depth + 1)]
+
+
+def atleast_1d(*arys: Any) -> Any:
+    """Each argument as an array of one axis or more. Several come back as a tuple."""
+    return _one_or_all([with_rank(creation.operand("atleast_1d", x), 1) for x in arys])
+
+
+def atleast_2d(*arys: Any) -> Any:
+    """Each argument as an array of two axes or more. A vector becomes a row."""
+    return _one_or_all([with_rank(creation.operand("atleast_2d", x), 2) for x in arys])
+
+
+def atleast_3d(*arys: Any) -> Any:
+    """Each argument with three axes or more: (n,) becomes (1, n, 1), and (m, n) becomes (m, n, 1)."""
+    return _one_or_all([_with_depth(creation.operand("atleast_3d", x)) for x in arys])
+
+
+def _with_depth(x: Array) -> Array:
+    return x if x.ndim >= 3 else with_rank(x, 2)[..., None]
+
+
+def _one_or_all(arrays: list[Array]) -> Any:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)

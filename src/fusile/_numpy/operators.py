@@ -2,42 +2,83 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
+
+from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._compiler.op import Op
 from fusile._core import arguments
 from fusile._core.array import SCALARS, Array, Mode, attach
 from fusile._fusion.graph import lock
 from fusile._native import Apply
-from fusile._numpy import assignment, elementwise, indexing, products, reductions
+from fusile._numpy import assignment, creation, elementwise, indexing, products, reductions
 
 _Binary: TypeAlias = Callable[[Array, Any], Array]
 
 
+def _operate(op: Op, a: Any, b: Any) -> Array:
+    """A binary operator."""
+    if op is ops.multiply and (_repeats(a, b) or _repeats(b, a)):
+        return NotImplemented
+    return _as_operator(op, a, b) if arguments.is_operand(a) and arguments.is_operand(b) else NotImplemented
+
+
+def _as_operator(op: Op, *operands: Any) -> Array:
+    """Python's operators make a weak float of weak operands. NumPy's functions do not."""
+    result = elementwise.apply(op, *operands)
+    if result._mode is Mode.SCALAR and result.dtype is dt.float64 and all(map(_is_weak, operands)):
+        result._mode = Mode.WEAK
+    return result
+
+
+def _is_weak(x: Any) -> bool:
+    return x._mode is Mode.WEAK if type(x) is Array else type(x) in (int, float)
+
+
+def _compare(op: Op, x: Array, other: Any) -> Array:
+    """`==` or `!=`. Left to Python, an object that knows no arrays would give one plain `False`."""
+    if arguments.is_operand(other):
+        return elementwise.apply(op, x, other)
+    is_equal = op is ops.equal
+    answer = getattr(type(other), "__eq__" if is_equal else "__ne__")(other, x)
+    if answer is not NotImplemented:
+        return answer
+    if isinstance(other, numbers.Number) or np.ndim(other):
+        return elementwise.apply(op, x, other)
+    return creation.full_like(x, not is_equal, dt.bool_)
+
+
+def _repeats(items: Any, count: Any) -> bool:
+    """`[0] * labels.max()` is a longer list in NumPy, whose integer scalars leave it to Python."""
+    return isinstance(items, list | tuple) and count._mode in SCALARS and count.dtype.kind in "iu"
+
+
 def _unary(op: Op) -> Callable[[Array], Array]:
-    return Apply(op, lambda self: elementwise.as_operator(op, self))
+    return Apply(op, lambda self: _as_operator(op, self))
 
 
 def _binary(op: Op) -> _Binary:
-    return Apply(op, lambda self, other: elementwise.operate(op, self, other))
+    return Apply(op, lambda self, other: _operate(op, self, other))
 
 
 def _equality(op: Op) -> _Binary:
-    return Apply(op, lambda self, other: elementwise.compare(op, self, other))
+    return Apply(op, lambda self, other: _compare(op, self, other))
 
 
 def _three_forms(op: Op) -> tuple[_Binary, _Binary, _Binary]:
     """The methods for `x + y`, `y + x` and `x += y`."""
-    reflected = Apply(op, lambda self, other: elementwise.operate(op, other, self), True)
+    reflected = Apply(op, lambda self, other: _operate(op, other, self), True)
     return _binary(op), reflected, _in_place(op)
 
 
 def _in_place(op: Op) -> _Binary:
     def method(self: Array, other: Any) -> Array:
         if self._mode in SCALARS:
-            return elementwise.operate(op, self, other)
+            return _operate(op, self, other)
         if type(other) not in elementwise.PLAIN:
             if not arguments.is_operand(other):
                 return NotImplemented

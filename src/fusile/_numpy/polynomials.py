@@ -22,7 +22,7 @@ from fusile._numpy.padding import pad
 from fusile._numpy.pointwise import array_equal, isclose
 from fusile._numpy.searching import flatnonzero
 from fusile._numpy.sorting import sort
-from fusile._numpy.stacking import with_rank
+from fusile._numpy.views import with_rank
 
 __all__ = [
     "poly", "poly1d", "polyadd", "polyder", "polydiv", "polyint", "polymul", "polysub", "polyval", "roots",

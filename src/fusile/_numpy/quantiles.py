@@ -17,9 +17,9 @@ from fusile._numpy import assignment, creation, views
 from fusile._numpy.dtypes import inexact_type
 from fusile._numpy.pointwise import choose_by, clip
 from fusile._numpy.sorting import sort
-from fusile._numpy.stacking import with_rank
 from fusile._numpy.taking import take_along_axis
 from fusile._numpy.ufuncs import ceil, floor, isnan, maximum, minimum, rint
+from fusile._numpy.views import with_rank
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
 
@@ -69,14 +69,14 @@ class _Samples(NamedTuple):
         return choose_by(isnan(self.rows[:, -1:]), math.nan, found)
 
 
-def _sorted(name: str, x: Array, axis: Axes, keepdims: bool, skips_nan: bool) -> _Samples:
+def _sorted(name: str, x: Array, axis: Axes, keepdims: bool) -> _Samples:
     axes = arguments.as_axes(name, axis, x.ndim)
     shape = tuple(1 if a in axes else n for a, n in enumerate(x.shape) if keepdims or a not in axes)
     length = math.prod(x.shape[a] for a in axes)
     rows = views.moveaxis(x, axes, range(-len(axes), 0)).reshape(math.prod(shape), length)
     if not length:
         rows = creation.full_like(x, math.nan, inexact_type(x), shape=(len(rows), 1))
-    if skips_nan and dt.kind(x.dtype) in "fc":
+    if name.startswith("nan") and dt.kind(x.dtype) in "fc":
         count = (~isnan(rows)).sum(1, keepdims=True)
     else:
         count = creation.full_like(x, rows.shape[1], dt.int64, shape=())
@@ -85,7 +85,7 @@ def _sorted(name: str, x: Array, axis: Axes, keepdims: bool, skips_nan: bool) ->
 
 def _median(name: str, a: Any, axis: Axes, out: Array | None, keepdims: bool) -> Array:
     x = creation.operand(name, a)
-    samples, dtype = _sorted(name, x, axis, keepdims, name.startswith("nan")), inexact_type(x)
+    samples, dtype = _sorted(name, x, axis, keepdims), inexact_type(x)
     n = samples.length
     low, high = (samples.at(middle).astype(dt.widened(dtype)) for middle in ((n - 1) // 2, n // 2))
     result = choose_by(n % 2 == 1, low, (low + high) / 2).astype(dtype)
@@ -104,7 +104,7 @@ def _quantile(name: str, a: Any, q: Any, axis: Axes, out: Array | None, method: 
     if not ((checked >= 0) & (checked <= whole)).all():
         raise ValueError(f"{name}: q must lie from 0 to {whole}, got {q}")
     levels = creation.operand(name, q, x._value.engine)
-    samples = _sorted(name, x, axis, keepdims, name.startswith("nan"))
+    samples = _sorted(name, x, axis, keepdims)
 
     widest = dt.float64 if x._value.engine.limits.float64 else dt.float32
     count, fractions = samples.length.astype(widest), levels.ravel().astype(widest) / whole

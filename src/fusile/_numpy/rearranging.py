@@ -11,8 +11,7 @@ from fusile._core.arguments import Axes, ShapeLike
 from fusile._core.array import Array
 from fusile._core.views import in_c_order
 from fusile._numpy import creation, views
-from fusile._numpy.stacking import with_rank
-from fusile._numpy.views import flip
+from fusile._numpy.views import flip, with_rank
 from fusile._primitives import roll as primitive
 
 __all__ = [

@@ -9,6 +9,7 @@ from fusile._compiler.op import OPS
 from fusile._core import arguments
 from fusile._core.array import Array
 from fusile._dtypes import DType
+from fusile._fusion.graph import lock
 from fusile._numpy import assignment, creation
 from fusile._numpy.reductions import TOTAL_TYPES
 from fusile._primitives import scan as primitive
@@ -19,17 +20,15 @@ __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum"]
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: Array | None = None) -> Array:
     """The running sum along `axis`, or of the flattened array."""
     x = creation.operand("cumsum", a)
-    return _cumulative(
-        "cumsum", "add", x.reshape(x.size) if axis is None and x.ndim > 1 else x, axis, dtype, out
-    )
+    flatten = axis is None and x.ndim > 1
+    return _cumulative("cumsum", "add", x.reshape(x.size) if flatten else x, axis, dtype, out)
 
 
 def cumprod(a: Any, axis: int | None = None, dtype: Any = None, out: Array | None = None) -> Array:
     """The running product along `axis`, or of the flattened array."""
     x = creation.operand("cumprod", a)
-    return _cumulative(
-        "cumprod", "multiply", x.reshape(x.size) if axis is None and x.ndim > 1 else x, axis, dtype, out
-    )
+    flatten = axis is None and x.ndim > 1
+    return _cumulative("cumprod", "multiply", x.reshape(x.size) if flatten else x, axis, dtype, out)
 
 
 def cumulative_sum(
@@ -58,19 +57,18 @@ def cumulative_prod(
     return _cumulative("cumulative_prod", "multiply", x, axis, dtype, out, 1 if include_initial else None)
 
 
-@assignment.in_one_step
 def _cumulative(
     name: str, op: str, x: Any, axis: int | None, dtype: Any, out: Array | None, initial: int | None = None
 ) -> Array:
     x = creation.operand(name, x)
     if axis is None and x.ndim > 1:
         raise ValueError(f"{name}: an array of shape {x.shape} needs an axis")
-    x = x if x.shape else x.reshape(1)
-    along = arguments.as_axis(name, axis or 0, x.ndim)
-    result = scan(op, x, along, dtype)
-    return assignment.store_result(
-        name, out, result if initial is None else primitive.after(initial, result, along)
-    )
+    with lock:  # `out` may be `x`, and another thread's write to it meanwhile would be lost
+        x = x if x.shape else x.reshape(1)
+        along = arguments.as_axis(name, axis, x.ndim) if axis else 0
+        result = primitive.scan(op, x, along, running_type(name, op, x, dtype))
+        result = result if initial is None else primitive.after(initial, result, along)
+        return assignment.store_result(name, out, result)
 
 
 def scan(op_name: str, x: Array, axis: int, dtype: Any = None) -> Array:

@@ -15,8 +15,8 @@ from fusile._numpy import creation, views
 from fusile._numpy.dtypes import inexact_type, result_type
 from fusile._numpy.joining import concat
 from fusile._numpy.pointwise import assembled, clip
-from fusile._numpy.stacking import with_rank
 from fusile._numpy.ufuncs import maximum, rint, sqrt, subtract
+from fusile._numpy.views import with_rank
 from fusile._primitives import checks
 
 __all__ = ["average", "corrcoef", "cov", "ptp"]

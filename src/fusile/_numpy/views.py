@@ -185,3 +185,8 @@ def with_axis(name: str, a: Any, axis: int | None) -> tuple[Array, int]:
     """The operand and its checked axis. With no axis, it is flattened."""
     x = creation.operand(name, a)
     return (x.ravel(), 0) if axis is None else (x, arguments.as_axis(name, axis, x.ndim))
+
+
+def with_rank(x: Array, ndim: int) -> Array:
+    """`x` with leading axes of length 1, if it has fewer than `ndim`."""
+    return x if x.ndim >= ndim else x.reshape((1,) * (ndim - x.ndim) + x.shape)

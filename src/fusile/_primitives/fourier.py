@@ -16,8 +16,8 @@ from fusile._compiler import ops
 from fusile._core import filling, taping
 from fusile._core.array import Array
 from fusile._core.elementwise import apply, converted
+from fusile._core.host_data import Host
 from fusile._core.primitive import Primitive, Result, Saved, bind
-from fusile._core.transfer import Host
 from fusile._fusion.layout import Shape
 from fusile._primitives import host_library, routines
 from fusile._runtime.protocol import HostFunction, Transform

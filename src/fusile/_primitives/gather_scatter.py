@@ -28,7 +28,7 @@ from fusile._fusion.graph import Constant, Table, as_view, base_of, lock
 from fusile._fusion.layout import Shape, c_strides
 from fusile._primitives import sort
 from fusile._primitives.search import search
-from fusile._primitives.selection import Index, Selection, addresses, select, starts
+from fusile._primitives.selection import Index, Selection, addresses, select, starts, unindexed
 from fusile._primitives.write import finished, refresh_mirrors
 from fusile._runtime.interrupts import uninterrupted
 
@@ -106,7 +106,7 @@ def _infer(x: Array, *others: Array, picks: Selection, op: str | None = None) ->
 def _lower_gather(result: Result, x: Array, *positions: Array, picks: Selection) -> Array:
     selection = picks.over(positions)
     with lock:  # no write may come between finding the memory and becoming its reader
-        (view,) = locate([as_view(x._value)])
+        (view,) = locate([x._value])
         start, rest = addresses(view, selection)
         args = Table(view.base), selection.spread(start)._value, rest
         return own(pending(view.engine, Gather(), args, x.dtype, selection.shape), True)
@@ -143,7 +143,8 @@ def _scatter(
 
 def _fold(op: str, target: Array, selection: Selection, values: Array) -> None:
     """Sorts the picks by their place. The first of each run then applies all of the run's values."""
-    view, count, others = as_view(target._value), math.prod(selection.block), selection.others(target.shape)
+    view, count = as_view(target._value), math.prod(selection.block)
+    others = unindexed(target.shape, selection.indices)
     block = range(selection.at, selection.at + len(selection.block))
     rows = views.moved(views.repeated(values, selection.shape), block, range(len(block)))
     start, rest = addresses(view, selection._replace(block=(count,), at=0))

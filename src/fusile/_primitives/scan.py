@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._algorithms import scan as kernels
@@ -20,9 +21,9 @@ from fusile._primitives.concat import concat
 
 def scan(op: str, x: Array, axis: int, dtype: DType) -> Array:
     """For a binary op of the table, in `dtype`. It is parallel if the op is associative."""
-    if not x.size or x.shape[axis] == 1:
+    if 0 in x.shape or x.shape[axis] == 1:
         return converted(x, dtype)
-    if dtype in taping.DIFFERENTIABLE and taping.is_tracked(x):
+    if taping.is_tracked(x) and dtype in taping.DIFFERENTIABLE:
         if op != "add" and op not in _PULLBACKS:
             raise TypeError(f"{op}.accumulate has no derivative. add, {', '.join(_PULLBACKS)} have one.")
         x = as_dtype(x, dtype)
@@ -44,14 +45,12 @@ def _lower(result: Result, x: Array, op: str, axis: int, dtype: DType) -> Array:
     return own(node)
 
 
-def _sum_to_the_end(
-    g: Array, wanted: Sequence[bool], saved: Saved, op: str, axis: int, dtype: DType
-) -> list[Array]:
-    return [views.flipped(scan(op, views.flipped(g, [axis]), axis, g.dtype), [axis])]
+def _sum_to_the_end(g: Array, wanted: Sequence[bool], saved: Saved, axis: int, **params: Any) -> list[Array]:
+    return [views.flipped(scan("add", views.flipped(g, [axis]), axis, g.dtype), [axis])]
 
 
 def _pullback(
-    g: Array, wanted: Sequence[bool], saved: Saved, op: str, axis: int, dtype: DType
+    g: Array, wanted: Sequence[bool], saved: Saved, op: str, axis: int, **params: Any
 ) -> list[Array]:
     """A rule of `_PULLBACKS` takes the cotangent, the operand and the result, with the scanned axis first."""
     wide = [as_dtype(each, dt.widened(each.dtype)) for each in (g, *saved.operands, *saved.results)]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fusile import _dtypes as dt
 from fusile._algorithms.addressing import Bounds, advance
 from fusile._algorithms.groups import position_type
-from fusile._core import arguments, filling
+from fusile._core import arguments, filling, taping
 from fusile._core.array import Array, own
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import pending, pending_check
@@ -53,7 +53,8 @@ class Selection(NamedTuple):
         return Selection(indices, self.block, self.at, self.shape)
 
     def pattern(self) -> Selection:
-        return self.over(itertools.repeat(None))
+        """As a primitive's parameter. A tape keeps those, and must not keep the positions alive by them."""
+        return self.over(itertools.repeat(None)) if taping.tapes else self
 
     def checking(self, bounds: Bounds) -> Selection:
         """The same, with another rule for the indices that are checked."""
@@ -62,10 +63,6 @@ class Selection(NamedTuple):
             for axis, positions, rule, distinct, site in self.indices
         ]
         return Selection(indices, self.block, self.at, self.shape)
-
-    def others(self, values: Shape) -> Shape:
-        """The extents or strides of the axes that are not indexed."""
-        return _others(values, self.indices)
 
     def spread(self, x: Array) -> Array:
         """An array of the block's shape, made to broadcast against the result."""
@@ -79,15 +76,20 @@ def select(shape: Shape, indices: Sequence[Index], at: int) -> Selection:
         block = arguments.broadcast("indexing", *shapes) if len(shapes) > 1 else shapes[0]
     except ValueError:
         raise IndexError(f"index arrays of shapes {', '.join(map(str, shapes))} do not broadcast") from None
-    others = _others(shape, indices)
-    if 0 not in block and (empty := [index.axis for index in indices if not shape[index.axis]]):
+    others = unindexed(shape, indices)
+    if (
+        0 in shape
+        and 0 not in block
+        and (empty := [index.axis for index in indices if not shape[index.axis]])
+    ):
         raise IndexError(f"every index is out of bounds for axis {empty[0]} with size 0")
     result = (*others[:at], *block, *others[at:])
     arguments.check_size("indexing", result)
     return Selection(indices, block, at, result)
 
 
-def _others(values: Shape, indices: Sequence[Index]) -> Shape:
+def unindexed(values: Shape, indices: Sequence[Index]) -> Shape:
+    """The extents or strides of the axes that are not indexed."""
     if len(indices) == len(values):
         return ()
     indexed = [index.axis for index in indices]
@@ -123,7 +125,7 @@ def starts(indices: Sequence[Index], shape: Shape, strides: Shape, offset: int, 
 def addresses(view: View, selection: Selection) -> tuple[Array, Operand]:
     """The `start` and the `rest` of each selected element's position in the node behind a view."""
     dtype, at = position_type(max(math.prod(view.base.shape), *view.shape)), selection.at
-    shape, strides = selection.others(view.shape), selection.others(view.strides)
+    shape, strides = unindexed(view.shape, selection.indices), unindexed(view.strides, selection.indices)
     # A pending range cannot be viewed below its beginning, so it begins at the window's lowest position.
     low, high = span(shape, strides, 0) if shape else (0, 0)
     start = own(starts(selection.indices, view.shape, view.strides, view.offset + low, dtype))

@@ -60,10 +60,7 @@ def outer(x1: Any, x2: Any, /) -> Array:
 
 def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
     """The cross product of vectors of length 3 along `axis`."""
-    a, b = creation.operands("cross", x1, x2)
-    if any(fs.moveaxis(x, axis, 0).shape[0] != 3 for x in (a, b)):
-        raise ValueError(f"cross: axis {axis} of shapes {a.shape} and {b.shape} must have length 3")
-    return fs.cross(a, b, axis=axis)
+    return fs.cross(x1, x2, axis=axis)
 
 
 def matrix_power(a: Any, n: int) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fusile._core.array import Array
-from fusile._core.primitive import Primitive, Result, like_operand
+from fusile._core.primitive import Result, like_operand
 from fusile._primitives.linalg import lapack
 from fusile._primitives.linalg import notation as nt
 from fusile._primitives.linalg.lu import right_solve, solve
@@ -22,10 +22,9 @@ def _lower(result: Result, a: Array) -> Array:
     return lapack.checked(failed, "Matrix is not positive definite", lower)[0]
 
 
-@nt.with_adjoints
 def _pullback(a: Array, factor: Array, g: Array) -> list[Array]:
     upper = adjoint(factor)
     return [solve(upper, right_solve(nt.from_lower(upper @ g) / 2, factor))]
 
 
-cholesky = Primitive("cholesky", like_operand, _lower, _pullback, saves=("operands", "results"))
+cholesky = nt.primitive("cholesky", like_operand, _lower, _pullback)

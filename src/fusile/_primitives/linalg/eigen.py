@@ -8,7 +8,7 @@ from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._core import taping
 from fusile._core.array import Array
-from fusile._core.primitive import Primitive, Result, bind, like_operand
+from fusile._core.primitive import Result, bind, like_operand
 from fusile._primitives.linalg import lapack
 from fusile._primitives.linalg import notation as nt
 from fusile._primitives.linalg.lu import solve
@@ -57,7 +57,6 @@ def _lower_eig(results: list[Result], a: Array, vectors: bool) -> list[Array]:
     return lapack.checked(invalid | (info != 0), message, w, *[v.mT] * vectors)
 
 
-@nt.with_adjoints
 def _eigh_pullback(a: Array, w: Array, v: Array, gw: Array | None, gv: Array | None) -> list[Array]:
     middle = nt.from_diagonal(nt.or_zero(gw, w))
     if gv is not None:
@@ -65,7 +64,6 @@ def _eigh_pullback(a: Array, w: Array, v: Array, gw: Array | None, gv: Array | N
     return [v @ middle @ adjoint(v)]
 
 
-@nt.with_adjoints
 def _eig_pullback(a: Array, w: Array, v: Array, gw: Array | None, gv: Array | None) -> list[Array]:
     middle = nt.from_diagonal(nt.or_zero(gw, w))
     if gv is not None:
@@ -75,5 +73,5 @@ def _eig_pullback(a: Array, w: Array, v: Array, gw: Array | None, gv: Array | No
     return [solve(adjoint(v), middle @ adjoint(v))]
 
 
-_eigh = Primitive("eigh", _infer_eigh, _lower_eigh, _eigh_pullback, saves=("operands", "results"))
-_eig = Primitive("eig", _infer_eig, _lower_eig, _eig_pullback, saves=("operands", "results"))
+_eigh = nt.primitive("eigh", _infer_eigh, _lower_eigh, _eigh_pullback)
+_eig = nt.primitive("eig", _infer_eig, _lower_eig, _eig_pullback)

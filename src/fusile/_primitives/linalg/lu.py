@@ -11,7 +11,7 @@ from fusile._compiler import ops
 from fusile._core import filling
 from fusile._core.array import Array
 from fusile._core.elementwise import apply
-from fusile._core.primitive import Primitive, Result, bind, like_operand
+from fusile._core.primitive import Result, bind, like_operand
 from fusile._primitives.linalg import lapack
 from fusile._primitives.linalg import notation as nt
 from fusile._primitives.linalg.notation import adjoint
@@ -73,13 +73,11 @@ def _factors(a: Array) -> list[Array]:
     return lapack.call("getrf", a, a.shape[-1:], lapack.columns(a), pivots, lapack.status(a))
 
 
-@nt.with_adjoints
 def _solve_pullback(a: Array, b: Array, x: Array, gx: Array) -> list[Array]:
     gb = solve(adjoint(a), gx)
     return [-gb @ adjoint(x), gb]
 
 
-@nt.with_adjoints
 def _det_pullback(a: Array, value: Array, g: Array) -> list[Array]:
     try:
         adjugate = value[..., None, None] * inverse(a)
@@ -91,7 +89,6 @@ def _det_pullback(a: Array, value: Array, g: Array) -> list[Array]:
     return [g[..., None, None] * adjoint(adjugate)]
 
 
-@nt.with_adjoints
 def _slogdet_pullback(
     a: Array, sign: Array, log: Array, gsign: Array | None, glog: Array | None
 ) -> list[Array]:
@@ -101,10 +98,6 @@ def _slogdet_pullback(
     return [g[..., None, None] * adjoint(inverse(a))]
 
 
-_solve = Primitive(
-    "solve", lambda a, b: like_operand(b), _lower_solve, _solve_pullback, saves=("operands", "results")
-)
-det = Primitive("det", lapack.room, _lower_det, _det_pullback, saves=("operands", "results"))
-slogdet = Primitive(
-    "slogdet", _infer_slogdet, _lower_slogdet, _slogdet_pullback, saves=("operands", "results")
-)
+_solve = nt.primitive("solve", lambda a, b: like_operand(b), _lower_solve, _solve_pullback)
+det = nt.primitive("det", lapack.room, _lower_det, _det_pullback)
+slogdet = nt.primitive("slogdet", _infer_slogdet, _lower_slogdet, _slogdet_pullback)

@@ -11,7 +11,7 @@ from fusile._compiler import ops
 from fusile._core import filling, views
 from fusile._core.array import Array
 from fusile._core.elementwise import apply, converted
-from fusile._core.primitive import Saved
+from fusile._core.primitive import Primitive, Saved
 
 where: Callable[..., Array] = partial(apply, ops.where)
 
@@ -54,17 +54,19 @@ def from_lower(x: Array) -> Array:
     return where(offset < 0, x, where(offset == 0, x.real, adjoint(x)))
 
 
-def with_adjoints(rule: Callable[..., list[Any]]) -> Callable[..., list[Array | None]]:
-    """A pullback from `rule(*saved operands, *saved results, *cotangents)`, in which None stands for zero.
+def primitive(
+    name: str, infer: Callable[..., Any], lower: Callable[..., Any], rule: Callable[..., list[Any]]
+) -> Primitive:
+    """One whose pullback is `rule(*operands, *results, *cotangents)`, in which None stands for zero.
 
-    The literature's cotangents are the conjugates of autodiff's.
+    The rule has the literature's cotangents, which are the conjugates of autodiff's.
     """
 
     def pullback(g: Any, wanted: Sequence[bool], saved: Saved, **params: Any) -> list[Array | None]:
         cotangents = [None if x is None else x.conj() for x in (g if isinstance(g, list) else [g])]
         return [None if x is None else x.conj() for x in rule(*saved.operands, *saved.results, *cotangents)]
 
-    return pullback
+    return Primitive(name, infer, lower, pullback, saves=("operands", "results"))
 
 
 def or_zero(g: Array | None, result: Array) -> Array:

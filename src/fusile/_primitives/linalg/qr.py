@@ -8,7 +8,7 @@ import numpy as np
 
 from fusile._core import filling, taping
 from fusile._core.array import Array
-from fusile._core.primitive import Primitive, Result, bind
+from fusile._core.primitive import Result, bind
 from fusile._fusion.evaluation import evaluate
 from fusile._fusion.graph import base_of
 from fusile._primitives.concat import concat
@@ -60,7 +60,6 @@ def _reflected(packed: Array, tau: Array, q: Array) -> Array:
     return q
 
 
-@nt.with_adjoints
 def _pullback(a: Array, q: Array, r: Array, gq: Array | None, gr: Array | None) -> list[Array]:
     m, n = a.shape[-2:]
     k = min(m, n)
@@ -75,4 +74,4 @@ def _pullback(a: Array, q: Array, r: Array, gq: Array | None, gr: Array | None) 
     return [concat([ga, q @ grest], a.ndim - 1) if n > k else ga]
 
 
-_qr = Primitive("qr", _infer, _lower, _pullback, saves=("operands", "results"))
+_qr = nt.primitive("qr", _infer, _lower, _pullback)

@@ -9,7 +9,7 @@ import numpy as np
 from fusile import _dtypes as dt
 from fusile._core import arguments, filling, taping
 from fusile._core.array import Array
-from fusile._core.primitive import Primitive, Result, bind
+from fusile._core.primitive import Result, bind
 from fusile._primitives.linalg import lapack
 from fusile._primitives.linalg import notation as nt
 from fusile._primitives.linalg.notation import adjoint
@@ -72,7 +72,6 @@ def _of_tall(a: Array, width: int) -> tuple[Array, Array, Array, Array]:
     return u.mT[..., :width], s, vh, invalid | (info != 0)
 
 
-@nt.with_adjoints
 def _pullback(
     a: Array, u: Array, s: Array, vh: Array, gu: Array | None, gs: Array | None, gvh: Array | None
 ) -> list[Array]:
@@ -108,7 +107,6 @@ def _lower_pinv(result: Result, a: Array, tolerance: Array) -> Array:
     return ((adjoint(vh) * reciprocals[..., None, :]) @ adjoint(u)).copy()
 
 
-@nt.with_adjoints
 def _pinv_pullback(a: Array, tolerance: Array, p: Array, g: Array) -> list[Array | None]:
     """It holds wherever the rank is constant, even where that of the SVD does not."""
     ph = adjoint(p)
@@ -116,5 +114,5 @@ def _pinv_pullback(a: Array, tolerance: Array, p: Array, g: Array) -> list[Array
     return [left - a @ (p @ left) + right - (right @ p) @ a - ph @ (g @ ph), None]
 
 
-_svd = Primitive("svd", _infer, _lower, _pullback, saves=("operands", "results"))
-pinv = Primitive("pinv", _infer_pinv, _lower_pinv, _pinv_pullback, saves=("operands", "results"))
+_svd = nt.primitive("svd", _infer, _lower, _pullback)
+pinv = nt.primitive("pinv", _infer_pinv, _lower_pinv, _pinv_pullback)

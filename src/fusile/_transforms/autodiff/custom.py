@@ -16,7 +16,7 @@ from fusile._core.array import SCALARS, Array, Mode
 from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._numpy import creation
 from fusile._runtime import Engine
-from fusile._wrappers import importable_name
+from fusile._stored_names import importable_name
 
 
 def stop_gradient(x: Any) -> Any:

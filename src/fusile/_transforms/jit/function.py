@@ -20,13 +20,13 @@ from fusile._native import check, is_same
 from fusile._runtime import recorder
 from fusile._runtime.engine import tf32_is_allowed
 from fusile._runtime.interrupts import interruptibly, uninterrupted
+from fusile._stored_names import importable_name
 from fusile._transforms.jit import placement
 from fusile._transforms.jit.arguments import Replaced, Uploaded
 from fusile._transforms.jit.guards import Guards
 from fusile._transforms.jit.recording import FAILED, MISFIT, Recording
 from fusile._transforms.jit.snapshot import Unreplayable
 from fusile._transforms.jit.tracing import Trace
-from fusile._wrappers import importable_name
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

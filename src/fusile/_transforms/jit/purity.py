@@ -25,7 +25,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from fusile._wrappers import importable_name
+from fusile._stored_names import importable_name
 
 #: The exceptions among the functions and classes of the modules below, and among Fusile's.
 _STATEFUL = {
