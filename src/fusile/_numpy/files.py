@@ -161,6 +161,7 @@ def loadtxt(
     max_rows: int | None = None,
     *,
     quotechar: str | None = None,
+    like: Any = None,
     device: DeviceLike = None,
 ) -> Any:
     """The numbers in a text file. The further arguments are those of `numpy.loadtxt`.
@@ -196,6 +197,7 @@ def genfromtxt(
     encoding: str | None = None,
     *,
     ndmin: int = 0,
+    like: Any = None,
     device: DeviceLike = None,
 ) -> Any:
     """`loadtxt` for a file with gaps. The further arguments are those of `numpy.genfromtxt`."""
