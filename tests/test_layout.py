@@ -21,7 +21,9 @@ def test_importing_fusile_loads_no_driver_compiler_or_optional_library():
     code = "import sys, fusile; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, text=True).stdout
     unwanted = {"asyncio", "cuda", "dask", "llvmlite", "nvmath", "pyopencl", "safetensors"}
-    of_back_ends = {name.split(".")[3] for name in loaded.split() if re.match(r"fusile._backends.\w+\.", name)}
+    of_back_ends = {
+        name.split(".")[3] for name in loaded.split() if re.match(r"fusile._backends.\w+\.", name)
+    }
     assert "fusile.aio" in loaded.split() and of_back_ends == {"discovery"}
     assert unwanted.isdisjoint(loaded.split()) and "fusile._compiler.frontend" not in loaded.split()
 

@@ -225,7 +225,8 @@ def test_calls_take_defaults_keywords_methods_and_other_functions(device):
 
 def test_the_librarys_functions_work_on_scalars(device):
     def f(v):
-        return fs.nn.gelu(v, approximate=True) + fs.nn.silu(v) + fs.clip(v, 0, 1) + fs.divmod(v, 2)[1]
+        rounded = fs.clip(v, 0, 1) + fs.round(v) + fs.divmod(v, 2)[1]
+        return fs.nn.gelu(v, approximate=True) + fs.nn.silu(v) + rounded
 
     assert_array_equal(*fs.to_numpy([g(fs.asarray(X)) for g in (f, fs.elementwise(f))]), strict=True)
 

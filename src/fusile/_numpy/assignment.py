@@ -75,7 +75,7 @@ def in_one_step(function: Callable[P, T]) -> Callable[P, T]:
         with lock:
             return function(*args, **kwargs)
 
-    step._scalar_function = function  # type: ignore[attr-defined]  # what a kernel calls in its place
+    vars(step)["_scalar_function"] = function  # what a kernel calls in its place
     return step
 
 

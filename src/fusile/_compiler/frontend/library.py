@@ -55,7 +55,7 @@ def lookup(cx: Translator, callee: Value) -> Handler | Reference:
     if isinstance(target, FunctionType) and hasattr(target, "__wrapped__"):
         # A wrapper has copied the name and the attributes of what it wraps, but may do something else.
         stands_in = getattr(target, "_scalar_function", None) is target.__wrapped__
-        return callee.attribute("_scalar_function") if stands_in else callee
+        return lookup(cx, callee.attribute("_scalar_function")) if stands_in else callee
     if hasattr(target, "_scalar_function"):
         return callee.attribute("_scalar_function")
     found = _known(target)
