@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from fusile._backends import discovery
@@ -24,8 +25,6 @@ _best: Device | None = None
 
 class Device:
     """A GPU or the CPU. Get one from `fs.device` or `fs.devices`. It compares equal to its name."""
-
-    _engine: Engine
 
     def __init__(self, kind: str, index: int) -> None:
         self._kind = kind
@@ -46,9 +45,10 @@ class Device:
             checks = list(current_stream()._checks)
             Event([lane.fence() for lane in self._engine.lanes], [], checks).wait()
 
-    def _open(self) -> Engine:
+    @cached_property
+    def _engine(self) -> Engine:
         with _lock:
-            if "_engine" not in vars(self):
+            if "_engine" not in vars(self):  # another thread may have opened it meanwhile
                 self._engine = Engine(self, discovery.open_device(self._kind, self._index))
                 lifecycle.engines.append(self._engine)
             return self._engine
@@ -67,16 +67,6 @@ class Device:
 
     def __repr__(self) -> str:
         return f"Device({self.name!r})"
-
-
-class _OpenOnFirstUse:
-    """Stands in for `Device._engine` until the instance has its own, which then costs nothing to read."""
-
-    def __get__(self, instance: Device | None, owner: type) -> object:
-        return self if instance is None else instance._open()
-
-
-Device._engine = _OpenOnFirstUse()  # type: ignore[assignment]
 
 
 def devices() -> list[Device]:

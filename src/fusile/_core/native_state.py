@@ -12,7 +12,7 @@ from fusile._runtime import streams
 
 
 class NativeState:
-    """`_native/graph/warm.h` and `_native/runtime/streams.c` list the same names."""
+    """`_native/common.h` lists the same names."""
 
     # Streams
     thread_streams, task_streams = streams.thread_streams, streams.task_streams
@@ -28,7 +28,7 @@ class NativeState:
     # Evaluating it
     lock, plans, run, most_roots = graph.lock, plan.plans, plan.run, evaluation.MOST_ROOTS
     check_dtype, cut, run_early = evaluation.check_dtype, evaluation.cut, evaluation.run_early
-    boundaries, note_birth, touch = boundary.active, boundary.note_birth, boundary.touch_all
+    boundaries, note_birth, touch = boundary.active, boundary.note_birth, boundary.touch
 
     # Arrays
     Array, WRITABLE, SCALAR, WEAK = Array, Mode.WRITABLE, Mode.SCALAR, Mode.WEAK

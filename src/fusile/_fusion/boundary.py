@@ -38,18 +38,14 @@ def note_birth(node: Node, operands: Iterable[Any]) -> None:
     if boundary := current():
         boundary.inside.add(node)
         node.recorded = True
-        touch(*operands)
+        touch(operands)
 
 
-def touch(*operands: Any) -> None:
+def touch(operands: Iterable[Any]) -> None:
     """The nodes behind the operands are about to be read."""
     if boundary := current():
         nodes = [getattr(operand, "base", operand) for operand in operands]
         boundary.admit([node for node in nodes if node is not None])
-
-
-def touch_all(nodes: list[Node]) -> None:
-    touch(*nodes)
 
 
 def note_write(node: Node) -> None:

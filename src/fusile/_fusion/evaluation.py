@@ -130,7 +130,7 @@ def through_copies(value: Value) -> View:
 def origin(value: Value) -> tuple[Node, Layout]:
     """The parts of what `through_copies` gives."""
     if boundary.active:
-        boundary.touch(value)
+        boundary.touch([value])
     shape = value.shape
     if type(value) is View:
         base, strides, offset = value.base, value.strides, value.offset

@@ -6,7 +6,7 @@ import copy
 import math
 import weakref
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fusile._errors import CompileError, OutOfMemoryError
 from fusile._fusion import boundary, plan
@@ -30,7 +30,7 @@ def write(target: View, value: Value | Constant) -> None:
     whole = math.prod(target.shape) == math.prod(base.shape)
     with lock:
         if boundary.active:
-            boundary.touch(value)
+            boundary.touch([value])
             boundary.note_write(base)
         if not whole or (isinstance(base.op, Procedure | Sibling) and base.readers):  # it needs memory anyway
             evaluate([base])
@@ -111,18 +111,14 @@ def _apart(target: Node, operand: T) -> T | Node:
     """The operand, or a copy of it if foreign code has given it memory that may be the target's too."""
     if not isinstance(operand, Node | View) or (source := base_of(operand)) is target or not source.exposed:
         return operand
-    return _copy(operand)
-
-
-def _copy(operand: Any) -> Node:
-    result = Node(operand.engine, cast(operand.dtype), (operand,), operand.dtype, operand.shape)
-    evaluate([result])
-    return result
+    apart = Node(operand.engine, cast(operand.dtype), (operand,), operand.dtype, operand.shape)
+    evaluate([apart])
+    return apart
 
 
 def _rooted(target: Node, op: object, args: tuple[Operand, ...], shape: Shape) -> Flat:
     if boundary.active:
-        boundary.touch(*args)
+        boundary.touch(args)
     root = Node(target.engine, op, (), target.dtype, shape)
     root.define(op, args, False)  # not as a reader of them, or a later write might run it again
     flat = flatten([root])

@@ -1,7 +1,7 @@
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
-from typing import Any, Self, TypeVar, final
+from typing import Any, Final, Self, TypeVar, final
 
 from fusile._compiler.op import Typed
 from fusile._core.array import Array, Mode
@@ -45,9 +45,6 @@ def interruptibly(function: Callable[..., _T], /, *args: Any) -> _T:
 def any_overlap(these: list[Memory], those: list[Memory], /) -> bool:
     """Whether one of these and another of those have bytes in common, as only shared memory can."""
 
-def preload(path: str, /) -> None:
-    """Opens a shared library without the GIL, if it can."""
-
 def product_entry(library: str, /) -> int:
     """The CPU kernel that multiplies through this OpenBLAS, which it holds to one thread."""
 
@@ -60,16 +57,11 @@ class Memory:
 
     mark: faults.Mark | None
     shared: bool
-    @property
-    def engine(self) -> engine.Engine: ...
-    @property
-    def nbytes(self) -> int: ...
-    @property
-    def handle(self) -> Any: ...
-    @property
-    def address(self) -> int: ...
-    @property
-    def pending_write(self) -> tuple[lanes.Lane, int] | None: ...
+    engine: Final[engine.Engine]
+    nbytes: Final[int]
+    handle: Final[Any]
+    address: Final[int]
+    pending_write: Final[tuple[lanes.Lane, int] | None]
 
 class Code:
     entry: int
@@ -81,14 +73,9 @@ class Lane:
     finished: int
     limit: int
     def __init__(self, core: Core, queue: protocol.Queue, /) -> None: ...
-    @property
-    def engine(self) -> engine.Engine: ...
-    @property
-    def queue(self) -> protocol.Queue: ...
-    @property
-    def index(self) -> int: ...
-    @property
-    def issued(self) -> int: ...
+    engine: Final[engine.Engine]
+    queue: Final[protocol.Queue]
+    issued: Final[int]
     def claim(self, reads: list[Memory], writes: list[Memory], /) -> tuple[Self, int] | None: ...
     def note_following(self, other: Self, ticket: int, /) -> None: ...
 
@@ -96,10 +83,8 @@ class Core:
     diverted: bool
     peak: int
     threshold: int
-    @property
-    def used(self) -> int: ...
-    @property
-    def cached(self) -> int: ...
+    used: Final[int]
+    cached: Final[int]
     def launch(
         self,
         program: Code,
@@ -145,11 +130,10 @@ class Queue:
 
 class CpuQueue(Queue):
     def __init__(self, threads: int, /) -> None: ...
-    @property
-    def pushed(self) -> int: ...
+    pushed: Final[int]
     def copy(self, target: Bytes, source: Bytes, /) -> None: ...
     def write_time(self, address: int, /) -> None: ...
-    def wait_for(self, other: CpuQueue, count: int, /) -> None: ...
+    def follow(self, other: CpuQueue, count: int, /) -> None: ...
     def hold(self) -> None: ...
     def release(self) -> None: ...
     def poll(self, count: int, seconds: float, /) -> bool: ...
@@ -247,12 +231,9 @@ class Handle:
     _base: Array | None  # the array that owns a view's node
     _mode: Mode
     _variable: Variable | None  # an owner's present contents, as autodiff knows them
-    @property
-    def shape(self) -> Shape: ...
-    @property
-    def dtype(self) -> DType: ...
-    @property
-    def ndim(self) -> int: ...
+    shape: Final[Shape]
+    dtype: Final[DType]
+    ndim: Final[int]
 
 def Apply(op: Any, otherwise: Callable[..., Array], reflected: bool = False, /) -> Callable[..., Array]: ...
 def connect(state: type, /) -> None: ...

@@ -1,11 +1,54 @@
-/* The one extension, which imports nothing of Fusile's. Each folder adds its own functions and types. */
-#include <Python.h>
+/* The one extension, which imports nothing of Fusile's. `__init__.pyi` describes what is listed here. */
+#include "graph/warm.h"
 
-int add_runtime(PyObject *module), add_graph(PyObject *module), add_jit(PyObject *module);
+#define FUNCTIONS(X)                                                                                         \
+    /* runtime */                                                                                            \
+    X(any_overlap) X(divert) X(import_tensor) X(product_entry) X(running_loop) X(size_class) X(stream_stack) \
+    X(wait_if_idle)                                                                                          \
+    /* graph */                                                                                              \
+    X(detached) X(edge_to) X(evaluate) X(flatten) X(follow_recipe) X(indexed) X(is_copy) X(nodes_of) X(own)  \
+    X(pending) X(pull_back) X(record) X(record_slopes) X(save) X(window) X(written_nodes)                    \
+    /* jit */                                                                                                \
+    X(attributes_of) X(check) X(fetch) X(is_same) X(keys_of) X(locate) X(signature_of) X(watch)
+
+#define DECLARE(name) FUNCTION(name);
+FUNCTIONS(DECLARE)
+
+struct Settings settings;
+struct Names names;
+PyObject *absent;
+
+static PyObject *connect_state(PyObject *module, PyObject *state) {
+#define SET(name) if (!(settings.name = PyObject_GetAttrString(state, #name))) return NULL;
+    SETTINGS(SET)
+    return has_type(settings.lock, &LockType) ? Py_NewRef(Py_None) : NULL;
+}
+
+#define LIST(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL},
+static PyMethodDef functions[] = {
+    FUNCTIONS(LIST)
+    {"connect", connect_state, METH_O},
+    {"export_tensor", export_tensor, METH_VARARGS},
+    {"interruptibly", (PyCFunction)(void (*)(void))interruptibly, METH_FASTCALL},
+    {"uninterrupted", uninterrupted, METH_O},
+    {0},
+};
+
+static PyTypeObject *const types[] = {
+    &QueueType, &CpuQueueType, &CudaContextType, &CudaQueueType, &OpenClQueueType, &MailboxType, &CodeType,
+    &CoreType, &LaneType, &LockType, &MemoryType, &UninterruptedType, &NodeType, &ViewType, &TableType,
+    &ConstantType, &FlatType, &HandleType, &ApplyType, &VariableType, &SlopesType,
+};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fusile._native", .m_size = -1};
-    PyObject *module = PyModule_Create(&definition);
-    if (module && (add_runtime(module) < 0 || add_graph(module) < 0 || add_jit(module) < 0)) Py_CLEAR(module);
-    return module;
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "fusile._native", .m_size = -1, .m_methods = functions};
+    if (check_runtime_layout() < 0) return NULL;
+#define INTERN(name) if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
+    NAMES(INTERN)
+    absent = PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type);
+    OWNED PyObject *module = absent ? PyModule_Create(&definition) : NULL;
+    bool failed = !module || PyModule_AddObjectRef(module, "ABSENT", absent) || PyModule_AddIntMacro(module, MAX_LANES) ||
+                  PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES) || PyModule_AddIntMacro(module, ALIGNMENT_BITS);
+    for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);
+    return failed ? NULL : Py_NewRef(module);
 }

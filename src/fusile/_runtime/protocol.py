@@ -174,10 +174,11 @@ class Toolchain(Protocol):
     def assembly(self, source: str) -> str: ...
 
 
-class Loaded(Protocol):
-    @property
-    def address(self) -> int:
-        """What `Queue.launch` takes as its entry. It is valid while this object lives."""
+class Loaded(NamedTuple):
+    """Code that is ready to launch."""
+
+    address: int  #: what `Queue.launch` takes as its entry
+    owner: object  #: the address is valid while this lives
 
 
 class Backend(Protocol):

@@ -1,1 +1,1 @@
-"""The CPU as a device: LLVM for kernels, a pool of threads for queues, NumPy for BLAS."""
+"""The CPU as a device: LLVM for kernels, a pool of threads for queues, OpenBLAS for products."""

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -73,7 +72,7 @@ class CpuBackend:
             return Routine(spec.name, partial(_call_on_arrays, spec), brief=spec.work <= BRIEF_PRODUCT)
         if not isinstance(spec, Gemm) or spec.dtype not in (dt.float32, dt.float64, *dt.COMPLEX):
             return None
-        return Routine("gemm", lambda queue, *handles: queue.gemm(spec, *handles), enqueues=True)
+        return Routine("gemm", partial(blas.multiply, spec, self.limits.cores), enqueues=True)
 
     def new_queue(self) -> CpuQueue:
         return CpuQueue(self.limits.cores)
@@ -113,7 +112,7 @@ def _toolchain() -> Toolchain:
     import llvmlite
 
     for library in Path(llvmlite.__file__).parent.glob("binding/libllvmlite.*"):
-        _native.preload(str(library))
+        blas.preload(str(library))
     from fusile._backends.cpu import toolchain
 
     return toolchain
@@ -122,7 +121,6 @@ def _toolchain() -> Toolchain:
 class CpuQueue(_native.CpuQueue):
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
-        self._threads = threads
         self._caller = Workers("library", 1)
 
     def upload(self, handle: Bytes, host: Bytes) -> None:
@@ -151,13 +149,6 @@ class CpuQueue(_native.CpuQueue):
         self._caller.submit(run_in_turn)
         self.hold()
 
-    def gemm(self, spec: Gemm, out: Bytes, a: Bytes, b: Bytes) -> None:
-        grid, scalars = blas.tile(spec, self._threads)
-        # An array's own `ctypes.data` takes several times as long.
-        buffers: tuple[Any, ...] = out, a, b
-        addresses = list(map(ctypes.addressof, map(ctypes.c_char.from_buffer, buffers)))
-        self.launch(blas.native_entry(), grid, (1, 1, 1), addresses, scalars, blas.is_brief(spec))
-
     def record(self) -> int:
         return self.pushed
 
@@ -165,9 +156,6 @@ class CpuQueue(_native.CpuQueue):
         time = ctypes.c_double()
         self.write_time(ctypes.addressof(time))
         return time
-
-    def follow(self, other: CpuQueue, event: int) -> None:
-        self.wait_for(other, event)
 
     def error(self, call: str, status: int) -> Exception:
         return DeviceError(f"{call} failed with status {status}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import struct
 import sys
@@ -12,11 +13,24 @@ from typing import Any
 
 from fusile import _native
 from fusile._integers import ceil_div
-from fusile._runtime.protocol import BRIEF_PRODUCT, Extents, Gemm
+from fusile._runtime.protocol import BRIEF_PRODUCT, Extents, Gemm, Queue
 
 #: Each tile packs its operands anew. With sides this long that costs little.
 LARGE_SIDE = 512
 SIDE_MULTIPLE = 16
+
+
+def multiply(spec: Gemm, threads: int, queue: Queue, *operands: Any) -> None:
+    grid, scalars = tile(spec, threads)
+    # An array's own `ctypes.data` takes several times as long.
+    addresses = list(map(ctypes.addressof, map(ctypes.c_char.from_buffer, operands)))
+    is_brief = spec.batch * spec.m * spec.n * spec.k <= BRIEF_PRODUCT
+    queue.launch(native_entry(), grid, (1, 1, 1), addresses, scalars, is_brief)
+
+
+def preload(library: str) -> None:
+    """Opens a library if it can. Python would hold the GIL meanwhile, for tens of milliseconds."""
+    ctypes.CDLL(None).dlopen(os.fsencode(library), os.RTLD_LAZY)
 
 
 @cache
@@ -29,14 +43,10 @@ def native_entry() -> int:
         cores = os.sched_getaffinity(0)
         try:
             os.sched_setaffinity(0, {min(cores)})
-            _native.preload(library)
+            preload(library)
         finally:
             os.sched_setaffinity(0, cores)
     return _native.product_entry(library)
-
-
-def is_brief(spec: Gemm) -> bool:
-    return spec.batch * spec.m * spec.n * spec.k <= BRIEF_PRODUCT
 
 
 @lru_cache(maxsize=1024)

@@ -9,20 +9,12 @@ import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as binding
 
 from fusile._compiler import ir, llvm
-
-
-@dataclass(frozen=True, slots=True)
-class _Loaded:
-    """Machine code in memory. It is unloaded when this object goes."""
-
-    address: int  #: of the entry that `fusile._compiler.llvm.module` describes
-    library: object
+from fusile._runtime.protocol import Loaded
 
 
 class Host:
@@ -75,11 +67,11 @@ def assembly(source: str) -> str:
         return _HOST.machine.emit_assembly(module)
 
 
-def load(binary: bytes, kernel: ir.Kernel) -> _Loaded:
+def load(binary: bytes, kernel: ir.Kernel) -> Loaded:
     builder = binding.JITLibraryBuilder().add_object_img(binary).add_current_process()
     name = f"{kernel.name!a} {next(_library_numbers)}"
     library = builder.export_symbol(llvm.ENTRY).link(_LINKER, name)
-    return _Loaded(library[llvm.ENTRY], library)
+    return Loaded(library[llvm.ENTRY], library)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver, nvrtc
 
@@ -10,6 +10,7 @@ from fusile._backends.cuda.driver import call, loading
 from fusile._compiler import c
 from fusile._compiler.c_dialects import DIALECTS
 from fusile._errors import CompileError
+from fusile._runtime.protocol import Loaded
 
 if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
@@ -23,13 +24,8 @@ OPTIONS = (
 )
 
 
-#: Set in the address of a function that waits for earlier kernels itself. `native/cuda.c` reads it.
+#: Set in the address of a function that waits for earlier kernels itself. `_native/runtime/cuda.c` reads it.
 STARTS_EARLY = 1
-
-
-class _Loaded(NamedTuple):
-    address: int
-    module: Any
 
 
 class CudaToolchain:
@@ -59,11 +55,11 @@ class CudaToolchain:
     def assembly(self, source: str) -> str:
         return self._build(source, "PTX").rstrip(b"\0").decode()
 
-    def load(self, binary: bytes, kernel: Kernel) -> _Loaded:
+    def load(self, binary: bytes, kernel: Kernel) -> Loaded:
         with self._context:
             module = call(driver.cuModuleLoadData, binary)
             function = int(call(driver.cuModuleGetFunction, module, c.entry_name(kernel).encode()))
-        return _Loaded(function | STARTS_EARLY * DIALECTS[self._dialect]().starts_early(kernel), module)
+        return Loaded(function | STARTS_EARLY * DIALECTS[self._dialect]().starts_early(kernel), module)
 
     def _build(self, source: str, product: str) -> bytes:
         program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))

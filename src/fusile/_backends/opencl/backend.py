@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
@@ -13,7 +13,7 @@ import pyopencl as cl
 from fusile import _native
 from fusile._compiler import c
 from fusile._errors import CompileError, DeviceError, OutOfMemoryError
-from fusile._runtime.protocol import Bytes, DeviceType, Limits, RoutineSpec
+from fusile._runtime.protocol import Bytes, DeviceType, Limits, Loaded, RoutineSpec
 
 if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
@@ -171,11 +171,6 @@ class OpenClQueue(_native.OpenClQueue):
         return _error(call, status)
 
 
-class _Loaded(NamedTuple):
-    address: int
-    kernel: Any
-
-
 def _binary_of(program: Any) -> bytes:
     """PoCL generates its code only when asked for it, and pyopencl would ask with the GIL held."""
     get_info = ctypes.CDLL(cl._cl.__file__).clGetProgramInfo
@@ -218,11 +213,11 @@ class OpenClToolchain:
         with _driver_errors():
             return _binary_of(self._build(cl._cl._Program(self._context, source)))
 
-    def load(self, binary: bytes, kernel: Kernel) -> _Loaded:
+    def load(self, binary: bytes, kernel: Kernel) -> Loaded:
         with _driver_errors():
             program = self._build(cl._cl._Program(self._context, [self._device], [binary]))
             function = cl._cl.Kernel(program, c.entry_name(kernel))
-        return _Loaded(function.int_ptr, function)
+        return Loaded(function.int_ptr, function)
 
     def group_allowed(self, source: str, name: str) -> int:
         kernel = cl._cl.Kernel(self._build(cl._cl._Program(self._context, source)), name)

@@ -5,7 +5,7 @@
 
 /* Steals `value`, which may be NULL after an error. */
 static PyObject *new_array(PyObject *value, Handle *base, PyObject *mode) {
-    Handle *self = value ? (Handle *)PyType_GenericAlloc((PyTypeObject *)settings.Array, 0) : NULL;
+    Handle *self = value ? (Handle *)PyType_GenericAlloc(ARRAY_TYPE, 0) : NULL;
     if (!self) return Py_XDECREF(value), NULL;
     PyObject_GC_UnTrack(self);
     self->value = value;
@@ -25,26 +25,21 @@ PyObject *own(PyObject *node, bool scalar) {
 }
 
 FUNCTION(own) {
-    if (!has_arity("own", count, 1, 2) || !has_type(args[0], &NodeType)) return NULL;
+    if (!TAKES_OPTIONAL(1, &NodeType, ANYTHING)) return NULL;
     return own(Py_NewRef(args[0]), count == 2 && args[1] == Py_True);
 }
 
 PyObject *detached(Handle *x) {
     PyObject *value = x->value, *dtype = ((Operand *)value)->dtype;
-    PyObject *copy = PyObject_CallOneArg(settings.cast, dtype), *operands = copy ? PyTuple_Pack(1, value) : NULL;
+    OWNED PyObject *copy = PyObject_CallOneArg(settings.cast, dtype), *operands = copy ? PyTuple_Pack(1, value) : NULL;
     PyObject *node = operands ? new_pending(source_of(value)->engine, copy, operands, dtype, ((Operand *)value)->shape) : NULL;
-    Py_XDECREF(copy);
-    Py_XDECREF(operands);
     return own(node, false);
 }
 
-FUNCTION(detached) {
-    if (!has_arity("detached", count, 1, 1) || !has_type(args[0], (PyTypeObject *)settings.Array)) return NULL;
-    return detached((Handle *)args[0]);
-}
+FUNCTION(detached) { return TAKES(ARRAY_TYPE) ? detached((Handle *)args[0]) : NULL; }
 
 FUNCTION(window) {
-    if (!has_arity("window", count, 4, 5) || !has_type(args[0], (PyTypeObject *)settings.Array)) return NULL;
+    if (!TAKES_OPTIONAL(1, ARRAY_TYPE, ANYTHING, ANYTHING, ANYTHING, ANYTHING)) return NULL;
     Handle *x = (Handle *)args[0], *base = x->base ? x->base : x;
     bool scalar = x->mode == settings.SCALAR || x->mode == settings.WEAK;
     PyObject *mode = count == 5 && args[4] != Py_None ? args[4] : scalar ? settings.WRITABLE : x->mode;
@@ -52,21 +47,19 @@ FUNCTION(window) {
 }
 
 static int append_node(PyObject *nodes, PyObject *leaf) {
-    Handle *x = (Handle *)leaf;
-    return is_array(leaf) ? PyList_Append(nodes, (x->base ? x->base : x)->value) : 0;
+    return is_array(leaf) ? PyList_Append(nodes, (PyObject *)source_of(((Handle *)leaf)->value)) : 0;
 }
 
 static int append_nodes(PyObject *nodes, PyObject *tree) {
     if (is_array(tree)) return append_node(nodes, tree);
-    PyObject *leaves = PyObject_CallOneArg(settings.leaves, tree);
+    OWNED PyObject *leaves = PyObject_CallOneArg(settings.leaves, tree);
     int status = leaves ? 0 : -1;
     for (Py_ssize_t i = 0; status == 0 && i < PyList_GET_SIZE(leaves); i++) status = append_node(nodes, AT(leaves, i));
-    Py_XDECREF(leaves);
     return status;
 }
 
 FUNCTION(nodes_of) {
-    if (!has_arity("nodes_of", count, 1, 1) || !has_type(args[0], &PyTuple_Type)) return NULL;
+    if (!TAKES(&PyTuple_Type)) return NULL;
     PyObject *nodes = PyList_New(0);
     EACH(i, args[0]) if (nodes && append_nodes(nodes, AT(args[0], i)) < 0) Py_CLEAR(nodes);
     return nodes;
@@ -92,9 +85,7 @@ static PyObject *handle_ndim(Handle *self, void *unused) {
 }
 
 PyTypeObject HandleType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Handle",
-    .tp_basicsize = sizeof(Handle),
+    TYPE_HEAD(Handle),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_dealloc = (destructor)handle_dealloc,
     .tp_weaklistoffset = offsetof(Handle, weak_references),
@@ -131,38 +122,28 @@ static PyObject *wider(PyObject *a, PyObject *b) {
 
 /* The op at these operands' types, if it has been resolved for them before and they cannot simplify it. */
 static PyObject *typed_for(PyObject *op, PyObject *const *operands, Py_ssize_t count) {
-    PyObject *types = PyTuple_New(count), *resolved = NULL, *typed = NULL;
-    PyObject *simplifies = types ? PyObject_GetAttr(op, names.simplifies) : NULL;
-    bool plain = simplifies != NULL;
-    for (Py_ssize_t i = 0; plain && i < count; i++) {
-        PyObject *x = operands[i];
-        PyTuple_SET_ITEM(types, i, Py_NewRef(is_array(x) ? ((Operand *)((Handle *)x)->value)->dtype : (PyObject *)Py_TYPE(x)));
-        for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(simplifies); k++)
-            plain &= PyTuple_GET_ITEM(simplifies, k) != (PyObject *)Py_TYPE(x);
+    OWNED PyObject *types = PyTuple_New(count), *simplifies = types ? PyObject_GetAttr(op, names.simplifies) : NULL;
+    if (!simplifies) return NULL;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *x = operands[i], *type = (PyObject *)Py_TYPE(x);
+        EACH(k, simplifies) if (AT(simplifies, k) == type) return NULL;
+        PyTuple_SET_ITEM(types, i, Py_NewRef(is_array(x) ? ((Operand *)((Handle *)x)->value)->dtype : type));
     }
-    if (plain && (resolved = PyObject_GetAttr(op, names.resolved)))
-        typed = Py_XNewRef(PyDict_GetItemWithError(resolved, types));
-    Py_XDECREF(types);
-    Py_XDECREF(simplifies);
-    Py_XDECREF(resolved);
-    return typed;
+    OWNED PyObject *resolved = PyObject_GetAttr(op, names.resolved);
+    return resolved ? Py_XNewRef(PyDict_GetItemWithError(resolved, types)) : NULL;
 }
 
 static PyObject *node_for(PyObject *typed, PyObject *const *operands, Py_ssize_t count, PyObject *engine, PyObject *shape) {
-    PyObject *inputs = PyObject_GetAttr(typed, names.inputs);
-    PyObject *output = inputs ? PyObject_GetAttr(typed, names.output) : NULL;
-    PyObject *args = output ? PyTuple_New(count) : NULL;
+    OWNED PyObject *inputs = PyObject_GetAttr(typed, names.inputs);
+    OWNED PyObject *output = inputs ? PyObject_GetAttr(typed, names.output) : NULL;
+    OWNED PyObject *args = output ? PyTuple_New(count) : NULL;
     for (Py_ssize_t i = 0; args && i < count; i++) {
         PyObject *x = operands[i];
         PyObject *arg = is_array(x) ? Py_NewRef(((Handle *)x)->value) : new_constant(x, PyTuple_GET_ITEM(inputs, i));
         PyTuple_SET_ITEM(args, i, arg);
         if (!arg) Py_CLEAR(args);
     }
-    PyObject *node = args ? new_pending(engine, typed, args, output, shape) : NULL;
-    Py_XDECREF(inputs);
-    Py_XDECREF(output);
-    Py_XDECREF(args);
-    return node;
+    return args ? new_pending(engine, typed, args, output, shape) : NULL;
 }
 
 static PyObject *apply(PyObject *op, PyObject *const *operands, Py_ssize_t count) {
@@ -180,11 +161,10 @@ static PyObject *apply(PyObject *op, PyObject *const *operands, Py_ssize_t count
     /* Of three 0-d operands, `where` makes an array and not a scalar. */
     if (!shape || count > MOST_OPERANDS || (count == 3 && PyTuple_GET_SIZE(shape) == 0)) return NULL;
 
-    PyObject *typed = typed_for(op, operands, count);
+    OWNED PyObject *typed = typed_for(op, operands, count);
     PyObject *result = typed ? own(node_for(typed, operands, count, engine, shape), true) : NULL;
     if (result && tracked && PyList_GET_SIZE(settings.tapes) && record_slopes(typed, result, operands, count) < 0)
         Py_CLEAR(result);
-    Py_XDECREF(typed);
     return result;
 }
 
@@ -221,23 +201,16 @@ static PyObject *apply_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     return (PyObject *)self;
 }
 
-static void apply_dealloc(Apply *self) {
-    Py_XDECREF(self->op);
-    Py_XDECREF(self->otherwise);
-    Py_TYPE(self)->tp_free(self);
-}
-
 static PyObject *apply_bind(PyObject *self, PyObject *instance, PyObject *type) {
     return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
 }
 
 PyTypeObject ApplyType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Apply",
-    .tp_basicsize = sizeof(Apply),
+    TYPE_HEAD(Apply),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR,
     .tp_new = apply_new,
-    .tp_dealloc = (destructor)apply_dealloc,
+    .tp_dealloc = free_with_members,
+    .tp_members = (PyMemberDef[]){READABLE(Apply, op), READABLE(Apply, otherwise), {0}},
     .tp_vectorcall_offset = offsetof(Apply, call),
     .tp_call = PyVectorcall_Call,
     .tp_descr_get = apply_bind,

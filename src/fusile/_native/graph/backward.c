@@ -1,4 +1,4 @@
-/* The loop of the backward pass. The sums that it adds to are `_autodiff/backward.py`'s `Cotangents`. */
+/* The loop of the backward pass. The sums that it adds to are `autodiff/backward.py`'s `Cotangents`. */
 #include "warm.h"
 
 /* The fields of `taping.Record` and `taping.Edge`. */
@@ -40,34 +40,28 @@ static int give(Pass *pass, PyObject *edge, PyObject *pulled, PyObject *g, PyObj
 static int pull_through(Pass *pass, PyObject *record) {
     if (!PyTuple_Check(record) || PyTuple_GET_SIZE(record) != RECORD_FIELDS || !PyList_Check(AT(record, INPUTS)))
         return PyErr_Format(PyExc_TypeError, "expected a record, got %R", record), -1;
-    PyObject *g = take(pass, record), *edges = AT(record, INPUTS);
-    if (!g || g == Py_None) return status_of(g);
+    PyObject *edges = AT(record, INPUTS);
+    OWNED PyObject *g = take(pass, record);
+    if (!g || g == Py_None) return g ? 0 : -1;
 
-    PyObject *wanted = wanted_by(pass->tape, edges);
-    PyObject *given = wanted ? PyObject_CallFunctionObjArgs(AT(record, PULLBACK), g, wanted, NULL) : NULL;
-    PyObject *pulled = given ? PySequence_Tuple(given) : NULL;
+    OWNED PyObject *wanted = wanted_by(pass->tape, edges);
+    OWNED PyObject *given = wanted ? PyObject_CallFunctionObjArgs(AT(record, PULLBACK), g, wanted, NULL) : NULL;
+    OWNED PyObject *pulled = given ? PySequence_Tuple(given) : NULL;
     int status = pulled ? 0 : -1;
     for (Py_ssize_t i = 0; status == 0 && i < Py_MIN(PyTuple_GET_SIZE(pulled), PyList_GET_SIZE(wanted)); i++) {
         if (AT(pulled, i) != Py_None && AT(wanted, i) == Py_True)
             status = give(pass, AT(edges, i), AT(pulled, i), g, AT(record, NEED));
     }
-    Py_DECREF(g);
-    Py_XDECREF(wanted);
-    Py_XDECREF(given);
-    Py_XDECREF(pulled);
     return status;
 }
 
 FUNCTION(pull_back) {
-    if (!has_arity("pull_back", count, 5, 5) || !has_type(args[1], &PyList_Type) || !has_type(args[3], &PyDict_Type) ||
-        !has_type(args[4], &PyList_Type))
-        return NULL;
+    if (!TAKES(ANYTHING, &PyList_Type, ANYTHING, &PyDict_Type, &PyList_Type)) return NULL;
     Pass pass = {args[0], args[2], args[3], args[4]};
     for (Py_ssize_t left; (left = PyList_GET_SIZE(args[1]));) {
-        PyObject *record = Py_NewRef(AT(args[1], left - 1));
-        int status = PyList_SetSlice(args[1], left - 1, left, NULL) < 0 ? -1 : pull_through(&pass, record);
-        Py_DECREF(record);
-        if (status < 0 || PyErr_CheckSignals() < 0) return NULL;
+        OWNED PyObject *record = Py_NewRef(AT(args[1], left - 1));
+        if (PyList_SetSlice(args[1], left - 1, left, NULL) < 0 || pull_through(&pass, record) < 0) return NULL;
+        if (PyErr_CheckSignals() < 0) return NULL;
     }
     Py_RETURN_NONE;
 }

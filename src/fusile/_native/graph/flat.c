@@ -32,13 +32,6 @@ static int put_each(PyObject *integers) {
     return 0;
 }
 
-/* Appends a new reference, which may be NULL after an error. */
-static int push(PyObject *list, PyObject *item) {
-    int status = item ? PyList_Append(list, item) : -1;
-    Py_XDECREF(item);
-    return status;
-}
-
 static Py_ssize_t number_of(Flat *flat, PyObject *item) {
     Operand *operand = (Operand *)item;
     if (operand->visit != visit) {
@@ -61,7 +54,8 @@ static int put_operands(Flat *flat, PyObject *const *operands, Py_ssize_t count)
 static int put_window(Flat *flat, View *view) {
     Py_ssize_t offset = PyLong_AsSsize_t(view->offset);
     if (!is_pending(view->base)) {
-        if (push(flat->values, PyLong_FromSsize_t(offset & ~ALIGNMENT_BITS)) < 0) return -1;
+        OWNED PyObject *high_bits = PyLong_FromSsize_t(offset & ~ALIGNMENT_BITS);
+        if (!high_bits || PyList_Append(flat->values, high_bits) < 0) return -1;
         offset &= ALIGNMENT_BITS;
     } else if (offset && view->base->visit != visit && view->base->slicings <= MOST_SLICINGS) {
         view->base->slicings++;
@@ -165,23 +159,14 @@ PyObject *flatten(PyObject *nodes) {
     return (PyObject *)flat;
 }
 
-FUNCTION(flatten) { return has_arity("flatten", count, 1, 1) ? flatten(args[0]) : NULL; }
-
-static void flat_dealloc(Flat *self) {
-    Py_XDECREF(self->engine);
-    Py_XDECREF(self->key);
-    Py_XDECREF(self->items);
-    Py_XDECREF(self->values);
-    Py_TYPE(self)->tp_free(self);
-}
+FUNCTION(flatten) { return TAKES(ANYTHING) ? flatten(args[0]) : NULL; }
 
 PyTypeObject FlatType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Flat",
-    .tp_basicsize = sizeof(Flat),
-    .tp_dealloc = (destructor)flat_dealloc,
+    TYPE_HEAD(Flat),
+    .tp_dealloc = free_with_members,
     .tp_members = (PyMemberDef[]){
-        READABLE(Flat, key), READABLE(Flat, items), {"launched", T_BOOL, offsetof(Flat, launched), READONLY}, {0},
+        READABLE(Flat, engine), READABLE(Flat, key), READABLE(Flat, items), READABLE(Flat, values),
+        {"launched", T_BOOL, offsetof(Flat, launched), READONLY}, {0},
     },
     .tp_methods = (PyMethodDef[]){{"replay", (PyCFunction)replay, METH_O}, {0}},
 };

@@ -54,23 +54,20 @@ static int define(Node *node, PyObject *op, PyObject *args, bool reads) {
 }
 
 int settle(Node *node, PyObject *memory) {
-    PyObject *size = PyObject_GetAttr(memory, names.nbytes), *nothing = PyTuple_New(0);
+    OWNED PyObject *size = PyObject_GetAttr(memory, names.nbytes); /* in a recording, it is no `Memory` */
+    if (!size) return -1;
     forget_orphan(node);
-    node->nbytes = size ? PyLong_AsSsize_t(size) : -1;
-    Py_XDECREF(size);
-    int status = -1;
-    if (node->nbytes >= 0) {
-        Py_SETREF(node->memory, Py_NewRef(memory));
-        status = define(node, settings.STORED, nothing, false);
-        node->weight = 1 + node->nbytes / WEIGHT_BYTES;
-        note_orphan(node);
-    }
-    Py_DECREF(nothing);
+    node->nbytes = PyLong_AsSsize_t(size);
+    Py_SETREF(node->memory, Py_NewRef(memory));
+    OWNED PyObject *nothing = PyTuple_New(0);
+    int status = define(node, settings.STORED, nothing, false);
+    node->weight = 1 + node->nbytes / WEIGHT_BYTES;
+    note_orphan(node);
     return status;
 }
 
 Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape) {
-    if (!has_type(shape, &PyTuple_Type)) return NULL;
+    if (!has_type(engine, &CoreType) || !has_type(shape, &PyTuple_Type)) return NULL;
     Node *node = (Node *)PyType_GenericAlloc(&NodeType, 0);
     if (!node) return NULL;
     node->engine = Py_NewRef(engine);
@@ -78,12 +75,9 @@ Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, 
     node->shape = Py_NewRef(shape);
     node->memory = Py_NewRef(Py_None);
     node->links = node->inline_links;
-    if (PyDict_GET_SIZE(settings.boundaries)) {
-        PyObject *noted = PyObject_CallFunctionObjArgs(settings.note_birth, node, args, NULL);
-        if (!noted) return Py_DECREF(node), NULL;
-        Py_DECREF(noted);
-    }
-    if (define(node, op, args, true) < 0) Py_CLEAR(node);
+    bool records = PyDict_GET_SIZE(settings.boundaries);
+    int status = records ? status_of(PyObject_CallFunctionObjArgs(settings.note_birth, node, args, NULL)) : 0;
+    if (status < 0 || define(node, op, args, true) < 0) Py_CLEAR(node);
     return node;
 }
 
@@ -114,35 +108,21 @@ static bool is_too_large(Node *root, bool *exposed) {
 
 static int check_dtype(PyObject *engine, PyObject *dtype) {
     if (dtype != settings.float64 && dtype != settings.complex128) return 0;
-    PyObject *limits = PyObject_GetAttr(engine, names.limits);
-    PyObject *able = limits ? PyObject_GetAttr(limits, names.float64) : NULL;
-    int status = able ? 0 : -1;
-    if (able && able != Py_True)
-        status = status_of(PyObject_CallFunctionObjArgs(settings.check_dtype, engine, dtype, NULL));
-    Py_XDECREF(limits);
-    Py_XDECREF(able);
-    return status;
-}
-
-static int settle_empty(Node *node) {
-    PyObject *memory = PyObject_CallMethod(node->engine, "allocate", "i", 0);
-    int status = memory ? settle(node, memory) : -1;
-    Py_XDECREF(memory);
-    return status;
+    OWNED PyObject *limits = PyObject_GetAttr(engine, names.limits);
+    OWNED PyObject *able = limits ? PyObject_GetAttr(limits, names.float64) : NULL;
+    if (!able) return -1;
+    return able == Py_True ? 0 : status_of(PyObject_CallFunctionObjArgs(settings.check_dtype, engine, dtype, NULL));
 }
 
 PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape) {
     Node *node = check_dtype(engine, dtype) < 0 ? NULL : new_node(engine, op, args, dtype, shape);
     if (!node) return NULL;
-    bool empty = false, exposed = false;
-    for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(shape); axis++)
-        empty |= PyObject_Not(PyTuple_GET_ITEM(shape, axis)) == 1;
-
     int status = 0;
-    if (empty) {
-        status = settle_empty(node);
+    if (is_empty(shape)) {
+        OWNED PyObject *memory = PyObject_CallMethod(engine, "allocate", "i", 0);
+        status = memory ? settle(node, memory) : -1;
     } else if (node->weight > HEAVY) {
-        bool too_large = is_too_large(node, &exposed);
+        bool exposed = false, too_large = is_too_large(node, &exposed);
         if (too_large || exposed)
             status = status_of(PyObject_CallFunction(settings.cut, "Oii", node, too_large, exposed));
     }
@@ -152,7 +132,7 @@ PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *
 }
 
 FUNCTION(pending) {
-    return has_arity("pending", count, 5, 5) ? new_pending(args[0], args[1], args[2], args[3], args[4]) : NULL;
+    return TAKES(ANYTHING, ANYTHING, ANYTHING, ANYTHING, ANYTHING) ? new_pending(args[0], args[1], args[2], args[3], args[4]) : NULL;
 }
 
 bool is_copy(const Node *node) {
@@ -161,40 +141,38 @@ bool is_copy(const Node *node) {
     return source_of(arg) && ((Operand *)arg)->dtype == node->dtype;
 }
 
-FUNCTION(is_copy) {
-    if (!has_arity("is_copy", count, 1, 1) || !has_type(args[0], &NodeType)) return NULL;
-    return PyBool_FromLong(is_copy((Node *)args[0]));
+FUNCTION(is_copy) { return TAKES(&NodeType) ? PyBool_FromLong(is_copy((Node *)args[0])) : NULL; }
+
+bool is_empty(PyObject *shape) {
+    EACH(axis, shape) if (PyObject_Not(AT(shape, axis)) == 1) return true;
+    return false;
+}
+
+bool is_contiguous(const View *view) {
+    Py_ssize_t step = 1;
+    for (Py_ssize_t axis = PyTuple_GET_SIZE(view->shape); axis--; step *= INDEX_AT(view->shape, axis)) {
+        if (INDEX_AT(view->shape, axis) != 1 && INDEX_AT(view->strides, axis) != step) return false;
+    }
+    return true;
 }
 
 /* ---- The types ---- */
-
-static void free_operand(Operand *self) {
-    Py_XDECREF(self->dtype);
-    Py_XDECREF(self->shape);
-    Py_XDECREF(self->base);
-    Py_TYPE(self)->tp_free(self);
-}
 
 static void node_dealloc(Node *self) {
     forget_orphan(self);
     forget_operands(self);
     if (self->as_written.previous) detach(&self->as_written); /* before anything that runs Python */
     if (self->weak_references) PyObject_ClearWeakRefs((PyObject *)self);
-    Py_XDECREF(self->first_mark);
-    Py_XDECREF(self->engine);
-    Py_XDECREF(self->op);
-    Py_XDECREF(self->args);
-    Py_XDECREF(self->memory);
-    free_operand((Operand *)self);
+    free_with_members((PyObject *)self);
 }
 
-static PyObject *node_call(PyObject *type, PyObject *const *args, size_t flags, PyObject *keywords) {
-    if (!has_arity("Node", PyVectorcall_NARGS(flags), 5, 5)) return NULL;
+static PyObject *node_call(PyObject *type, PyObject *const *args, size_t count, PyObject *keywords) {
+    if (!TAKES(ANYTHING, ANYTHING, ANYTHING, ANYTHING, ANYTHING)) return NULL;
     return (PyObject *)new_node(args[0], args[1], args[2], args[3], args[4]);
 }
 
 static PyObject *node_define(Node *self, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arity("define", count, 3, 3) || define(self, args[0], args[1], args[2] == Py_True) < 0) return NULL;
+    if (!TAKES(ANYTHING, ANYTHING, ANYTHING) || define(self, args[0], args[1], args[2] == Py_True) < 0) return NULL;
     Py_RETURN_NONE;
 }
 
@@ -208,13 +186,12 @@ static PyObject *node_disown(Node *self, PyObject *unused) {
 }
 
 static PyObject *node_note_write(Node *self, PyObject *unused) {
-    PyObject *mark = is_pending(self) ? Py_NewRef(Py_None) : PyObject_GetAttr(self->memory, names.mark);
+    OWNED PyObject *mark = is_pending(self) ? Py_NewRef(Py_None) : PyObject_GetAttr(self->memory, names.mark);
     if (!mark) return NULL;
     bool is_first = !self->as_written.previous;
     if (is_first) attach(&self->as_written, &written, self);
     /* With no mark left, whatever spoiled it at first has been overwritten. */
     if (is_first || mark == Py_None) Py_XSETREF(self->first_mark, Py_NewRef(mark));
-    Py_DECREF(mark);
     Py_RETURN_NONE;
 }
 
@@ -241,9 +218,7 @@ static PyObject *node_held(Node *self, void *unused) { return PyBool_FromLong(se
 static PyObject *node_readers(Node *self, void *unused) { return listed(&self->readers); }
 
 PyTypeObject NodeType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Node",
-    .tp_basicsize = sizeof(Node),
+    TYPE_HEAD(Node),
     .tp_dealloc = (destructor)node_dealloc,
     .tp_vectorcall = node_call,
     .tp_weaklistoffset = offsetof(Node, weak_references),
@@ -287,24 +262,16 @@ PyObject *new_view(Node *base, PyObject *shape, PyObject *strides, PyObject *off
     return (PyObject *)self;
 }
 
-static PyObject *view_call(PyObject *type, PyObject *const *args, size_t flags, PyObject *keywords) {
-    if (!has_arity("View", PyVectorcall_NARGS(flags), 4, 4) || !has_type(args[0], &NodeType)) return NULL;
+static PyObject *view_call(PyObject *type, PyObject *const *args, size_t count, PyObject *keywords) {
+    if (!TAKES(&NodeType, ANYTHING, ANYTHING, ANYTHING)) return NULL;
     return new_view((Node *)args[0], args[1], args[2], args[3]);
-}
-
-static void view_dealloc(View *self) {
-    Py_XDECREF(self->strides);
-    Py_XDECREF(self->offset);
-    free_operand((Operand *)self);
 }
 
 static PyObject *view_engine(View *self, void *unused) { return Py_NewRef(self->base->engine); }
 
 PyTypeObject ViewType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.View",
-    .tp_basicsize = sizeof(View),
-    .tp_dealloc = (destructor)view_dealloc,
+    TYPE_HEAD(View),
+    .tp_dealloc = free_with_members,
     .tp_vectorcall = view_call,
     .tp_members = (PyMemberDef[]){
         READABLE(View, base), READABLE(View, dtype), READABLE(View, shape), READABLE(View, strides),
@@ -313,20 +280,18 @@ PyTypeObject ViewType = {
     .tp_getset = (PyGetSetDef[]){{"engine", (getter)view_engine}, {0}},
 };
 
-static PyObject *table_call(PyObject *type, PyObject *const *args, size_t flags, PyObject *keywords) {
-    if (!has_arity("Table", PyVectorcall_NARGS(flags), 1, 1) || !has_type(args[0], &NodeType)) return NULL;
+static PyObject *table_call(PyObject *type, PyObject *const *args, size_t count, PyObject *keywords) {
+    if (!TAKES(&NodeType)) return NULL;
     Node *base = (Node *)args[0];
     if (is_pending(base)) return PyErr_Format(PyExc_ValueError, "a table's node must be stored");
     return (PyObject *)new_operand(&TableType, base, base->dtype, NULL);
 }
 
 PyTypeObject TableType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Table",
-    .tp_basicsize = sizeof(Operand),
-    .tp_dealloc = (destructor)free_operand,
+    TYPE_HEAD(Table),
+    .tp_dealloc = free_with_members,
     .tp_vectorcall = table_call,
-    .tp_members = (PyMemberDef[]){READABLE(Operand, base), {0}},
+    .tp_members = (PyMemberDef[]){READABLE(Table, base), READABLE(Table, dtype), READABLE(Table, shape), {0}},
 };
 
 /* Packing an argument rounds it to float32, so a number in range needs no converting here. */
@@ -341,7 +306,7 @@ static PyObject *converted(PyObject *value, PyObject *dtype) {
 }
 
 PyObject *new_constant(PyObject *value, PyObject *dtype) {
-    PyObject *number = converted(value, dtype);
+    OWNED PyObject *number = converted(value, dtype);
     Constant *self = number ? (Constant *)new_operand(&ConstantType, NULL, dtype, NULL) : NULL;
     if (self && PyComplex_Check(number)) {
         self->real = PyFloat_FromDouble(PyComplex_RealAsDouble(number));
@@ -350,25 +315,19 @@ PyObject *new_constant(PyObject *value, PyObject *dtype) {
     } else if (self) {
         self->real = Py_NewRef(number);
     }
-    Py_XDECREF(number);
     return (PyObject *)self;
 }
 
-static PyObject *constant_call(PyObject *type, PyObject *const *args, size_t flags, PyObject *keywords) {
-    return has_arity("Constant", PyVectorcall_NARGS(flags), 2, 2) ? new_constant(args[0], args[1]) : NULL;
-}
-
-static void constant_dealloc(Constant *self) {
-    Py_XDECREF(self->real);
-    Py_XDECREF(self->imag);
-    free_operand((Operand *)self);
+static PyObject *constant_call(PyObject *type, PyObject *const *args, size_t count, PyObject *keywords) {
+    return TAKES(ANYTHING, ANYTHING) ? new_constant(args[0], args[1]) : NULL;
 }
 
 PyTypeObject ConstantType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Constant",
-    .tp_basicsize = sizeof(Constant),
-    .tp_dealloc = (destructor)constant_dealloc,
+    TYPE_HEAD(Constant),
+    .tp_dealloc = free_with_members,
     .tp_vectorcall = constant_call,
-    .tp_members = (PyMemberDef[]){READABLE(Constant, base), READABLE(Constant, dtype), {0}},
+    .tp_members = (PyMemberDef[]){
+        READABLE(Constant, base), READABLE(Constant, dtype), READABLE(Constant, shape), READABLE(Constant, real),
+        READABLE(Constant, imag), {0},
+    },
 };

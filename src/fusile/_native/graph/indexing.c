@@ -36,10 +36,9 @@ static int slice_axis(Layout *to, PyObject *slice, Py_ssize_t extent, Py_ssize_t
 static int drop_axis(Layout *to, PyObject *index, Py_ssize_t axis, Py_ssize_t extent, Py_ssize_t stride) {
     Py_ssize_t position = PyLong_CheckExact(index) ? PyNumber_AsSsize_t(index, NULL) : extent;
     if (position < -extent || position >= extent) {
-        PyObject *checked = PyObject_CallFunction(settings.position, "Onn", index, axis, extent);
+        OWNED PyObject *checked = PyObject_CallFunction(settings.position, "Onn", index, axis, extent);
         if (!checked) return -1;
         position = PyLong_AsSsize_t(checked);
-        Py_DECREF(checked);
     }
     to->offset += (position < 0 ? position + extent : position) * stride;
     return 0;
@@ -66,9 +65,7 @@ static int lay_out(Layout *to, Operand *from, PyObject *parts, Py_ssize_t unname
 }
 
 FUNCTION(indexed) {
-    if (!has_arity("indexed", count, 2, 2) || !has_type(args[0], (PyTypeObject *)settings.Array) ||
-        !has_type(args[1], &PyTuple_Type))
-        return NULL;
+    if (!TAKES(ARRAY_TYPE, &PyTuple_Type)) return NULL;
     Operand *value = (Operand *)((Handle *)args[0])->value;
     Py_ssize_t ellipses = 0, named = 0, made = 0;
     EACH(i, args[1]) {
@@ -81,13 +78,9 @@ FUNCTION(indexed) {
     if (ellipses > 1) return PyErr_Format(PyExc_IndexError, "an index can have only one ellipsis (...)");
     if (unnamed < 0) return PyErr_Format(PyExc_IndexError, "too many indices for shape %R: %zd were given", value->shape, named);
 
-    Layout to = {PyTuple_New(made + unnamed), PyTuple_New(made + unnamed)};
-    if (Py_IS_TYPE(value, &ViewType)) to.offset = PyLong_AsSsize_t(((View *)value)->offset);
-    bool laid_out = to.shape && to.strides && lay_out(&to, value, args[1], unnamed) == 0;
-    PyObject *offset = laid_out ? PyLong_FromSsize_t(to.offset) : NULL;
-    PyObject *result = offset ? warm_window(module, (PyObject *[]){args[0], to.shape, to.strides, offset}, 4) : NULL;
-    Py_XDECREF(to.shape);
-    Py_XDECREF(to.strides);
-    Py_XDECREF(offset);
-    return result;
+    OWNED PyObject *shape = PyTuple_New(made + unnamed), *strides = PyTuple_New(made + unnamed);
+    Layout to = {shape, strides, .offset = Py_IS_TYPE(value, &ViewType) ? PyLong_AsSsize_t(((View *)value)->offset) : 0};
+    if (!shape || !strides || lay_out(&to, value, args[1], unnamed) < 0) return NULL;
+    OWNED PyObject *offset = PyLong_FromSsize_t(to.offset);
+    return offset ? py_window(module, (PyObject *[]){args[0], shape, strides, offset}, 4) : NULL;
 }

@@ -26,9 +26,8 @@ void forget_orphan(Node *node) {
 }
 
 static double bytes_once_stored(Node *node) {
-    PyObject *itemsize = PyObject_GetAttr(node->dtype, names.itemsize);
+    OWNED PyObject *itemsize = PyObject_GetAttr(node->dtype, names.itemsize);
     double size = itemsize ? PyLong_AsDouble(itemsize) : 0;
-    Py_XDECREF(itemsize);
     EACH(axis, node->shape) size *= PyFloat_AsDouble(AT(node->shape, axis));
     return size;
 }
@@ -38,7 +37,7 @@ static double bytes_once_stored(Node *node) {
 static int credit_readers(Node *orphan, PyObject *credited, PyObject *worthy) {
     static uint64_t visit = UINT64_MAX / 4 * 3; /* apart from the visits of the other walks */
     visit++;
-    PyObject *found = Py_BuildValue("[O]", orphan);
+    OWNED PyObject *found = Py_BuildValue("[O]", orphan);
     if (!found) return -1;
     double cost = 0, most = (double)orphan->nbytes * ORPHAN_RATIO;
     int status = 0;
@@ -58,7 +57,6 @@ static int credit_readers(Node *orphan, PyObject *credited, PyObject *worthy) {
         node->credit += (double)orphan->nbytes / cost;
         if (status == 0 && node->credit >= ORPHAN_RATIO) status = PyList_Append(worthy, (PyObject *)node);
     }
-    Py_DECREF(found);
     return PyErr_Occurred() ? -1 : 0;
 }
 
@@ -67,17 +65,15 @@ int bound_orphans(void) {
     least_bytes = bytes;
 
     int collecting = PyGC_Disable(); /* a finalizer could change the lists */
-    PyObject *credited = PyList_New(0), *worthy = PyList_New(0);
+    OWNED PyObject *credited = PyList_New(0), *worthy = PyList_New(0);
     int status = credited && worthy ? 0 : -1;
     Py_ssize_t age = 0;
     for (Link *link = orphans; link && status == 0; link = link->next) {
         if (++age > SPARED) status = credit_readers(link->reader, credited, worthy);
     }
     if (credited) EACH(i, credited) ((Node *)AT(credited, i))->credit = 0;
-    Py_XDECREF(credited);
     if (collecting) PyGC_Enable();
 
     if (status == 0 && PyList_GET_SIZE(worthy)) status = status_of(PyObject_CallOneArg(settings.run_early, worthy));
-    Py_XDECREF(worthy);
     return status;
 }

@@ -1,16 +1,8 @@
 /* Repeats a primitive's lowering with no Python. `_core/primitive.py` says what a recipe is. */
 #include "warm.h"
 
-/* The fields of `recipes.Recipe`. */
+/* The fields of `primitive.Recipe`. */
 enum { WINDOWS, NODES, IS_SCALAR };
-
-static bool is_contiguous(View *view) {
-    Py_ssize_t step = 1;
-    for (Py_ssize_t axis = PyTuple_GET_SIZE(view->shape); axis--; step *= INDEX_AT(view->shape, axis)) {
-        if (INDEX_AT(view->shape, axis) != 1 && INDEX_AT(view->strides, axis) != step) return false;
-    }
-    return true;
-}
 
 /* Where `evaluation.origin` finds a value, as (node, offset, strides or None for C order). None if that takes
  * arithmetic on strides. */
@@ -39,7 +31,7 @@ static PyObject *follow(PyObject *recipe, PyObject *sources, PyObject *engine) {
         Py_SETREF(PyTuple_GET_ITEM(args, i), new_view(base, AT(window, 0), AT(window, 1), AT(source, 1)));
         if (!PyTuple_GET_ITEM(args, i) || PyList_SetItem(sources, i, Py_NewRef(base)) < 0) Py_CLEAR(args);
     }
-    if (args && !is_stored && status_of(warm_evaluate(NULL, &sources, 1)) < 0) Py_CLEAR(args);
+    if (args && !is_stored && status_of(py_evaluate(NULL, &sources, 1)) < 0) Py_CLEAR(args);
     for (Py_ssize_t i = 0, last = PyList_GET_SIZE(nodes) - 1; args; i++) {
         PyObject *op = AT(AT(nodes, i), 0), *dtype = AT(AT(nodes, i), 1), *shape = AT(AT(nodes, i), 2);
         PyObject *node = i < last ? (PyObject *)new_node(engine, op, args, dtype, shape) : new_pending(engine, op, args, dtype, shape);
@@ -52,33 +44,23 @@ static PyObject *follow(PyObject *recipe, PyObject *sources, PyObject *engine) {
 
 /* Gives the result, or else the key and the operands' sources, or None where no recipe could apply. */
 FUNCTION(follow_recipe) {
-    if (!has_arity("follow_recipe", count, 4, 4) || !has_type(args[0], &PyDict_Type) ||
-        !has_type(args[2], &PyTuple_Type) || !has_type(args[3], &PyDict_Type))
-        return NULL;
-    PyObject *recipes = args[0], *operands = args[2], *engine = NULL, *result = NULL;
-    bool locates = args[1] == Py_True, applies = !(locates && PyDict_GET_SIZE(settings.boundaries));
-    PyObject *parts = PyDict_Values(args[3]), *sources = parts ? PyList_New(0) : NULL;
-    int status = sources ? 0 : -1;
-    for (Py_ssize_t i = 0; status == 0 && applies && i < PyTuple_GET_SIZE(operands); i++) {
-        if (!has_type(AT(operands, i), &HandleType)) goto done;
-        PyObject *value = ((Handle *)AT(operands, i))->value, *source = locates ? origin(value) : Py_NewRef(value);
+    if (!TAKES(&PyDict_Type, ANYTHING, &PyTuple_Type, &PyDict_Type)) return NULL;
+    PyObject *recipes = args[0], *operands = args[2], *engine = NULL;
+    bool locates = args[1] == Py_True;
+    if (!PyTuple_GET_SIZE(operands) || (locates && PyDict_GET_SIZE(settings.boundaries))) Py_RETURN_NONE;
+    OWNED PyObject *parts = PyDict_Values(args[3]), *sources = parts ? PyList_New(0) : NULL;
+    if (!sources) return NULL;
+    EACH(i, operands) {
+        if (!has_type(AT(operands, i), &HandleType)) return NULL;
+        PyObject *value = ((Handle *)AT(operands, i))->value;
+        OWNED PyObject *source = locates ? origin(value) : Py_NewRef(value);
+        if (source == Py_None) Py_RETURN_NONE;
+        if (!source || PyList_Append(sources, source) < 0) return NULL;
         engine = source_of(value)->engine;
-        status = source ? PyList_Append(sources, source) : -1;
-        if (status == 0 && (applies = source != Py_None)) {
-            PyObject *described[] = {((Operand *)value)->dtype, ((Operand *)value)->shape, locates ? AT(source, 2) : Py_None};
-            for (int k = 0; status == 0 && k < 3; k++) status = PyList_Append(parts, described[k]);
-        }
-        Py_XDECREF(source);
+        PyObject *described[] = {((Operand *)value)->dtype, ((Operand *)value)->shape, locates ? AT(source, 2) : Py_None};
+        for (int k = 0; k < 3; k++) if (PyList_Append(parts, described[k]) < 0) return NULL;
     }
-    if (status == 0 && !(applies && engine)) result = Py_NewRef(Py_None);
-    else if (status == 0 && PyList_Append(parts, engine) == 0) {
-        PyObject *key = PyList_AsTuple(parts), *recipe = key ? Py_XNewRef(PyDict_GetItemWithError(recipes, key)) : NULL;
-        result = recipe ? follow(recipe, sources, engine) : PyErr_Occurred() ? NULL : PyTuple_Pack(2, key, sources);
-        Py_XDECREF(recipe);
-        Py_XDECREF(key);
-    }
-done:
-    Py_XDECREF(parts);
-    Py_XDECREF(sources);
-    return result;
+    OWNED PyObject *key = PyList_Append(parts, engine) < 0 ? NULL : PyList_AsTuple(parts);
+    OWNED PyObject *recipe = key ? Py_XNewRef(PyDict_GetItemWithError(recipes, key)) : NULL;
+    return recipe ? follow(recipe, sources, engine) : PyErr_Occurred() ? NULL : PyTuple_Pack(2, key, sources);
 }

@@ -9,32 +9,29 @@ enum { PROGRAM, GRID, GROUP, SLOTS, PACK, SCALARS, PATCHES, OVERWRITTEN, ALLOCAT
 unsigned epoch = 1;
 
 static PyObject *packed_scalars(Flat *flat, PyObject *step) {
-    PyObject *scalars = PyList_AsTuple(AT(step, SCALARS)), *patches = AT(step, PATCHES);
+    PyObject *patches = AT(step, PATCHES);
+    OWNED PyObject *scalars = PyList_AsTuple(AT(step, SCALARS));
     if (!scalars) return NULL;
     EACH(i, patches) {
         PyObject **scalar = &PyTuple_GET_ITEM(scalars, INDEX_AT(AT(patches, i), 0));
         Py_SETREF(*scalar, PyNumber_Add(*scalar, AT(flat->values, INDEX_AT(AT(patches, i), 1))));
-        if (!*scalar) return Py_DECREF(scalars), NULL;
+        if (!*scalar) return NULL;
     }
-    Py_SETREF(scalars, PyObject_Call(AT(step, PACK), scalars, NULL));
-    return scalars;
+    return PyObject_Call(AT(step, PACK), scalars, NULL);
 }
 
 static int launch_kernel(Flat *flat, PyObject *step, PyObject *memories) {
     PyObject *allocate = AT(step, ALLOCATE), *slots = AT(step, SLOTS);
     EACH(i, allocate) {
-        PyObject *memory = PyObject_CallMethodOneArg(flat->engine, names.allocate, AT(AT(allocate, i), 1));
+        PyObject *memory = core_allocate((Core *)flat->engine, AT(AT(allocate, i), 1));
         if (!memory || PyList_SetItem(memories, INDEX_AT(AT(allocate, i), 0), memory) < 0) return -1;
     }
-    PyObject *used = PyList_New(PyList_GET_SIZE(slots));
+    OWNED PyObject *used = PyList_New(PyList_GET_SIZE(slots));
     if (!used) return -1;
     EACH(i, slots) PyList_SET_ITEM(used, i, Py_NewRef(AT(memories, INDEX_AT(slots, i))));
-    PyObject *scalars = packed_scalars(flat, step);
-    PyObject *args[] = {flat->engine, AT(step, PROGRAM), AT(step, GRID), AT(step, GROUP), used, scalars, AT(step, OVERWRITTEN)};
-    PyObject *launched = scalars ? PyObject_VectorcallMethod(names.launch, args, Py_ARRAY_LENGTH(args), NULL) : NULL;
-    Py_DECREF(used);
-    Py_XDECREF(scalars);
-    return status_of(launched);
+    OWNED PyObject *scalars = packed_scalars(flat, step);
+    PyObject *args[] = {AT(step, PROGRAM), AT(step, GRID), AT(step, GROUP), used, scalars, AT(step, OVERWRITTEN)};
+    return scalars ? status_of(core_launch((Core *)flat->engine, args, Py_ARRAY_LENGTH(args))) : -1;
 }
 
 static int run_step(Flat *flat, PyObject *step, PyObject *memories) {
@@ -55,7 +52,7 @@ PyObject *replay(Flat *flat, PyObject *plan) {
     if (!has_type(plan, &PyTuple_Type)) return NULL;
     PyObject *steps = AT(plan, STEPS), *passing = AT(plan, PASSING), *items = flat->items;
     Py_ssize_t slots = INDEX_AT(plan, SLOT_COUNT);
-    PyObject *memories = PyList_New(slots);
+    OWNED PyObject *memories = PyList_New(slots);
     if (!memories) return NULL;
     for (Py_ssize_t i = 0; i < slots; i++) {
         Node *node = i < PyList_GET_SIZE(items) && Py_IS_TYPE(AT(items, i), &NodeType) ? (Node *)AT(items, i) : NULL;
@@ -67,7 +64,6 @@ PyObject *replay(Flat *flat, PyObject *plan) {
     EACH(i, steps) if (status == 0) status = run_step(flat, AT(steps, i), memories);
     flat->launched = status == 0;
     if (status < 0) epoch++; /* or a node that is too large to store would be stored from now on */
-    Py_DECREF(memories);
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
@@ -82,37 +78,28 @@ static int make_plan_and_run(Flat *flat) {
 
 static int run(Flat *flat) {
     /* A finalizer may evict the plan while it is being replayed. */
-    PyObject *plan = Py_XNewRef(PyDict_GetItemWithError(settings.plans, flat->key));
+    OWNED PyObject *plan = Py_XNewRef(PyDict_GetItemWithError(settings.plans, flat->key));
     if (!plan) return PyErr_Occurred() ? -1 : make_plan_and_run(flat);
-    int status = status_of(replay(flat, plan));
-    Py_DECREF(plan);
-    return status;
+    return status_of(replay(flat, plan));
 }
 
 static int run_all(PyObject *nodes) {
     if (PyDict_GET_SIZE(settings.boundaries) && status_of(PyObject_CallOneArg(settings.touch, nodes)) < 0) return -1;
     for (;;) {
-        PyObject *flat = flatten(nodes);
-        if (!flat || flat == Py_None) return status_of(flat);
-        int status = run((Flat *)flat);
-        Py_DECREF(flat);
-        if (status < 0) return -1;
+        OWNED PyObject *flat = flatten(nodes);
+        if (flat == Py_None) return 0;
+        if (!flat || run((Flat *)flat) < 0) return -1;
     }
 }
 
 FUNCTION(evaluate) {
-    if (!has_arity("evaluate", count, 1, 1)) return NULL;
-    if (status_of(PyObject_CallMethodNoArgs(settings.lock, names.__enter__)) < 0) return NULL;
-    if (run_all(args[0]) == 0) return PyObject_CallMethodNoArgs(settings.lock, names.__exit__);
+    Lock *lock = (Lock *)settings.lock;
+    if (!TAKES(ANYTHING) || status_of(lock_enter(lock, NULL)) < 0) return NULL;
+    if (run_all(args[0]) == 0) return lock_exit(lock, NULL, 0);
 
-    PyObject *type, *error, *traceback;
+    OWNED PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
-    if (status_of(PyObject_CallMethodOneArg(settings.lock, names.__exit__, type)) == 0) {
-        PyErr_Restore(type, error, traceback);
-        return NULL;
-    }
-    Py_DECREF(type); /* Ctrl-C has ended a wait that was put off, and takes precedence */
-    Py_XDECREF(error);
-    Py_XDECREF(traceback);
+    /* If Ctrl-C ends a wait that was put off, it takes precedence. */
+    if (status_of(lock_exit(lock, &type, 1)) == 0) PyErr_Restore(Py_NewRef(type), Py_XNewRef(error), Py_XNewRef(traceback));
     return NULL;
 }

@@ -22,22 +22,21 @@ static PyObject *pulled(PyObject *pull, Handle *g, PyObject *saved) {
     if (PyList_GET_SIZE(settings.tapes))
         return PyObject_CallFunctionObjArgs(settings.pull_with_arrays, pull, g, saved, NULL);
 
-    PyObject *needs = AT(pull, NEEDS), *args = PyTuple_New(1 + PyTuple_GET_SIZE(needs));
+    PyObject *needs = AT(pull, NEEDS);
+    OWNED PyObject *args = PyTuple_New(1 + PyTuple_GET_SIZE(needs));
     if (!args) return NULL;
     PyTuple_SET_ITEM(args, 0, Py_NewRef(g->value));
     EACH(i, needs) {
         PyObject *arg = as_operand(AT(saved, INDEX_AT(AT(needs, i), 0)), AT(AT(needs, i), 1));
-        if (!arg) return Py_DECREF(args), NULL;
+        if (!arg) return NULL;
         PyTuple_SET_ITEM(args, 1 + i, arg);
     }
     PyObject *engine = source_of(g->value)->engine, *shape = ((Operand *)g->value)->shape;
-    PyObject *node = new_pending(engine, AT(pull, OPERATION), args, AT(pull, DTYPE), shape);
-    Py_DECREF(args);
-    return own(node, false);
+    return own(new_pending(engine, AT(pull, OPERATION), args, AT(pull, DTYPE), shape), false);
 }
 
-static PyObject *slopes_call(Slopes *self, PyObject *const *args, size_t flags, PyObject *keywords) {
-    if (!has_arity("pullback", PyVectorcall_NARGS(flags), 2, 2) || !has_type(args[0], &HandleType)) return NULL;
+static PyObject *slopes_call(Slopes *self, PyObject *const *args, size_t count, PyObject *keywords) {
+    if (!TAKES(&HandleType, ANYTHING)) return NULL;
     PyObject *results = PySequence_List(args[1]);
     for (Py_ssize_t i = 0; results && i < PyList_GET_SIZE(self->pulls); i++) {
         PyObject *pull = AT(self->pulls, i), *wanted = PyList_GetItem(results, i), *result = NULL;
@@ -48,18 +47,11 @@ static PyObject *slopes_call(Slopes *self, PyObject *const *args, size_t flags, 
     return results;
 }
 
-static void slopes_dealloc(Slopes *self) {
-    Py_DECREF(self->pulls);
-    Py_XDECREF(self->saved);
-    PyObject_Free(self);
-}
-
 PyTypeObject SlopesType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Slopes",
-    .tp_basicsize = sizeof(Slopes),
+    TYPE_HEAD(Slopes),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,
-    .tp_dealloc = (destructor)slopes_dealloc,
+    .tp_dealloc = free_with_members,
+    .tp_members = (PyMemberDef[]){READABLE(Slopes, pulls), READABLE(Slopes, saved), {0}},
     .tp_vectorcall_offset = offsetof(Slopes, call),
     .tp_call = PyVectorcall_Call,
 };
@@ -86,30 +78,25 @@ static int save_needs(PyObject *pull, PyObject *saved, PyObject *result, PyObjec
 }
 
 static int record_pulls(PyObject *pulls, PyObject *result, PyObject *const *operands, Py_ssize_t count) {
-    PyObject *slopes = new_slopes(pulls), *inputs = slopes ? PyTuple_New(count) : NULL;
+    OWNED PyObject *slopes = new_slopes(pulls), *inputs = slopes ? PyTuple_New(count) : NULL;
     for (Py_ssize_t i = 0; inputs && i < count; i++) PyTuple_SET_ITEM(inputs, i, Py_NewRef(operands[i]));
-    PyObject *edges = inputs ? record(result, inputs, slopes, Py_None) : NULL;
+    OWNED PyObject *edges = inputs ? record(result, inputs, slopes, Py_None) : NULL;
     int status = edges ? 0 : -1;
     for (Py_ssize_t i = 0; status == 0 && i < count; i++) {
         if (AT(edges, i) != Py_None && AT(pulls, i) != Py_None)
             status = save_needs(AT(pulls, i), ((Slopes *)slopes)->saved, result, inputs);
     }
-    Py_XDECREF(slopes);
-    Py_XDECREF(inputs);
-    Py_XDECREF(edges);
     return status;
 }
 
 int record_slopes(PyObject *typed, PyObject *result, PyObject *const *operands, Py_ssize_t count) {
-    PyObject *pulls = PyObject_CallOneArg(settings.pulls_of, typed);
-    if (!pulls || pulls == Py_None) return status_of(pulls);
-    Py_ssize_t arity = PyList_GET_SIZE(pulls);
-    int status = has_arity("the op", count, arity, arity) ? record_pulls(pulls, result, operands, count) : -1;
-    Py_DECREF(pulls);
-    return status;
+    OWNED PyObject *pulls = PyObject_CallOneArg(settings.pulls_of, typed);
+    if (!pulls || pulls == Py_None) return pulls ? 0 : -1;
+    if (count != PyList_GET_SIZE(pulls)) return PyErr_Format(PyExc_TypeError, "%R got %zd operands", typed, count), -1;
+    return record_pulls(pulls, result, operands, count);
 }
 
 FUNCTION(record_slopes) {
-    if (!has_arity("record_slopes", count, 2, PY_SSIZE_T_MAX)) return NULL;
+    if (count < 2) return PyErr_Format(PyExc_TypeError, "record_slopes takes an op, its result and its operands");
     return record_slopes(args[0], args[1], args + 2, count - 2) < 0 ? NULL : Py_NewRef(Py_None);
 }

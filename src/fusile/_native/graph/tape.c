@@ -10,10 +10,8 @@ static PyObject *new_variable(Handle *array, PyObject *tapes) {
     return (PyObject *)self;
 }
 
-static PyObject *variable_call(PyObject *type, PyObject *const *args, size_t flags, PyObject *keywords) {
-    bool valid = has_arity("Variable", PyVectorcall_NARGS(flags), 2, 2) && has_type(args[0], &HandleType) &&
-                 has_type(args[1], &PyTuple_Type);
-    return valid ? new_variable((Handle *)args[0], args[1]) : NULL;
+static PyObject *variable_call(PyObject *type, PyObject *const *args, size_t count, PyObject *keywords) {
+    return TAKES(&HandleType, &PyTuple_Type) ? new_variable((Handle *)args[0], args[1]) : NULL;
 }
 
 static void variable_dealloc(Variable *self) {
@@ -32,9 +30,7 @@ static int variable_set_tapes(Variable *self, PyObject *tapes, void *unused) {
 }
 
 PyTypeObject VariableType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Variable",
-    .tp_basicsize = sizeof(Variable),
+    TYPE_HEAD(Variable),
     .tp_dealloc = (destructor)variable_dealloc,
     .tp_vectorcall = variable_call,
     .tp_members = (PyMemberDef[]){READABLE(Variable, dtype), READABLE(Variable, shape), {0}},
@@ -65,7 +61,7 @@ static PyObject *edge_to(PyObject *x, PyObject *found) {
     return Py_BuildValue("O(OOO)", variable, view->shape, view->strides, view->offset);
 }
 
-FUNCTION(edge_to) { return has_arity("edge_to", count, 1, 1) ? edge_to(args[0], NULL) : NULL; }
+FUNCTION(edge_to) { return TAKES(ANYTHING) ? edge_to(args[0], NULL) : NULL; }
 
 /* Gives an output its variable, which is None unless it is floating. */
 static PyObject *track(PyObject *output, PyObject *tapes) {
@@ -89,33 +85,30 @@ static PyObject *track_all(PyObject *outputs, PyObject *tapes) {
 }
 
 static int append_record(PyObject *found, PyObject *outputs, PyObject *edges, PyObject *pullback, PyObject *need) {
-    PyObject *tapes = PyList_AsTuple(found), *variables = tapes ? track_all(outputs, tapes) : NULL;
-    PyObject *entry = variables ? PyTuple_Pack(4, variables, edges, pullback, need) : NULL;
+    OWNED PyObject *tapes = PyList_AsTuple(found), *variables = tapes ? track_all(outputs, tapes) : NULL;
+    OWNED PyObject *entry = variables ? PyTuple_Pack(4, variables, edges, pullback, need) : NULL;
     int status = entry ? 0 : -1;
     for (Py_ssize_t i = 0; status == 0 && variables != Py_None && i < PyList_GET_SIZE(found); i++) {
-        PyObject *records = PyObject_GetAttr(AT(found, i), names.records);
+        OWNED PyObject *records = PyObject_GetAttr(AT(found, i), names.records);
         status = records ? PyList_Append(records, entry) : -1;
-        Py_XDECREF(records);
     }
-    Py_XDECREF(tapes);
-    Py_XDECREF(variables);
-    Py_XDECREF(entry);
     return status;
 }
 
 PyObject *record(PyObject *outputs, PyObject *inputs, PyObject *pullback, PyObject *need) {
-    PyObject *found = PyList_New(0), *edges = found ? PySequence_List(inputs) : NULL;
+    OWNED PyObject *found = PyList_New(0);
+    PyObject *edges = found ? PySequence_List(inputs) : NULL;
     for (Py_ssize_t i = 0; edges && i < PyList_GET_SIZE(edges); i++) {
         PyObject *edge = edge_to(AT(edges, i), found);
         if (!edge || PyList_SetItem(edges, i, edge) < 0) Py_CLEAR(edges);
     }
     if (edges && PyList_GET_SIZE(found) && append_record(found, outputs, edges, pullback, need) < 0) Py_CLEAR(edges);
-    Py_XDECREF(found);
     return edges;
 }
 
 FUNCTION(record) {
-    return has_arity("record", count, 3, 4) ? record(args[0], args[1], args[2], count == 4 ? args[3] : Py_None) : NULL;
+    if (!TAKES_OPTIONAL(1, ANYTHING, ANYTHING, ANYTHING, ANYTHING)) return NULL;
+    return record(args[0], args[1], args[2], count == 4 ? args[3] : Py_None);
 }
 
 PyObject *save(PyObject *x) {
@@ -124,13 +117,12 @@ PyObject *save(PyObject *x) {
     if (!saved || PyList_GET_SIZE(settings.tapes) < 2) return saved;
 
     /* An outer gradient may be taken of the pullback. */
-    PyObject *inputs = PyTuple_Pack(1, x);
+    OWNED PyObject *inputs = PyTuple_Pack(1, x);
     if (!inputs || status_of(record(saved, inputs, settings.pass_through, Py_None)) < 0) Py_CLEAR(saved);
-    Py_XDECREF(inputs);
     return saved;
 }
 
-FUNCTION(save) { return has_arity("save", count, 1, 1) ? save(args[0]) : NULL; }
+FUNCTION(save) { return TAKES(ANYTHING) ? save(args[0]) : NULL; }
 
 /* For each of the edges that `record` gave, whether this tape tracks it. */
 PyObject *wanted_by(PyObject *tape, PyObject *edges) {

@@ -5,13 +5,9 @@
  * The GIL guards all of it. The graph has no cycles, so the garbage collector never sees it. */
 #pragma once
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <structmember.h>
+#include "../runtime/core.h"
 
 #include <math.h>
-#include <stdbool.h>
-#include <stdint.h>
 
 typedef struct Node Node;
 
@@ -25,7 +21,7 @@ typedef struct Node Node;
 
 typedef struct {
     OPERAND_HEAD
-} Operand;
+} Operand, Table;
 
 /* A place in a list of nodes. Each operand of a pending node has one among the readers of the node behind it. */
 typedef struct Link {
@@ -99,23 +95,6 @@ typedef struct {
 extern PyTypeObject NodeType, ViewType, TableType, ConstantType, FlatType, HandleType, ApplyType, VariableType,
     SlopesType;
 
-/* What Python supplies through `connect`: see `_core/native_state.py`. */
-#define SETTINGS(X)                                                                                     \
-    X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast) X(cast) X(Reduction) X(float32) X(float64) X(convert) \
-    X(complex128) X(lock) X(boundaries) X(note_birth) X(touch) X(check_dtype) X(cut) X(most_roots)      \
-    X(plans) X(run) X(Array) X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(tapes) X(differentiable) X(constant)     \
-    X(pass_through) X(pulls_of) X(pull_with_arrays) X(position) X(run_early) X(Procedure) X(Sibling)
-
-/* Attribute names, interned. */
-#define NAMES(X)                                                                                    \
-    X(__enter__) X(__exit__) X(allocate) X(float64) X(inputs) X(launch) X(limits) X(nbytes) X(output) \
-    X(receive) X(records) X(resolved) X(simplifies) X(take_for) X(itemsize) X(mark)
-
-#define FIELD(name) PyObject *name;
-extern struct Settings { SETTINGS(FIELD) } settings;
-extern struct Names { NAMES(FIELD) } names;
-#undef FIELD
-
 /* It moves on when a plan fails, which forgets what that plan was to compute. */
 extern unsigned epoch;
 
@@ -129,20 +108,9 @@ extern unsigned epoch;
 /* The low bits of a view's offset decide alignment and stay in a key. The rest is an argument. */
 #define ALIGNMENT_BITS 15
 
-#define READABLE(type, name) {#name, T_OBJECT, offsetof(type, name), READONLY, NULL}
+#define ARRAY_TYPE ((PyTypeObject *)settings.Array)
 
-/* For a list or a tuple. */
-#define AT(sequence, i) PySequence_Fast_GET_ITEM(sequence, i)
-#define INDEX_AT(sequence, i) PyLong_AsSsize_t(AT(sequence, i))
-#define EACH(i, sequence) for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence); i++)
-
-/* For a call whose result is of no interest. */
-static inline int status_of(PyObject *result) {
-    Py_XDECREF(result);
-    return result ? 0 : -1;
-}
-
-static inline bool is_array(PyObject *object) { return (PyObject *)Py_TYPE(object) == settings.Array; }
+static inline bool is_array(PyObject *object) { return Py_IS_TYPE(object, ARRAY_TYPE); }
 
 static inline bool is_pending(const Node *node) { return node->memory == Py_None; }
 
@@ -168,23 +136,7 @@ void note_orphan(Node *node); /* if it is one */
 void forget_orphan(Node *node);
 int bound_orphans(void);
 bool is_copy(const Node *node);
-bool has_arity(const char *function, Py_ssize_t given, Py_ssize_t least, Py_ssize_t most);
-bool has_type(PyObject *object, PyTypeObject *type);
-
-#define FUNCTION(name) PyObject *warm_##name(PyObject *module, PyObject *const *args, Py_ssize_t count)
-FUNCTION(pending);
-FUNCTION(is_copy);
-FUNCTION(written_nodes);
-FUNCTION(flatten);
+bool is_empty(PyObject *shape);
+bool is_contiguous(const View *view);
 FUNCTION(evaluate);
-FUNCTION(follow_recipe);
-FUNCTION(nodes_of);
-FUNCTION(own);
-FUNCTION(detached);
 FUNCTION(window);
-FUNCTION(indexed);
-FUNCTION(edge_to);
-FUNCTION(record);
-FUNCTION(record_slopes);
-FUNCTION(save);
-FUNCTION(pull_back);

@@ -1,5 +1,5 @@
 /* Checks a list of guards. `guards.py` has the format. None of the user's code runs here. */
-#include "guarding.h"
+#include "../common.h"
 
 enum { FETCH, PARENT, OPERAND, CHECK, EXPECTED }; /* the fields of a guard */
 enum { CONSTANT, ITEM, CALL };
@@ -15,9 +15,7 @@ static bool is_same(PyObject *a, PyObject *b) {
     if (type != Py_TYPE(b)) return false;
     if (type == &PyTuple_Type) {
         if (PyTuple_GET_SIZE(a) != PyTuple_GET_SIZE(b)) return false;
-        for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(a); i++) {
-            if (!is_same(PyTuple_GET_ITEM(a, i), PyTuple_GET_ITEM(b, i))) return false;
-        }
+        EACH(i, a) if (!is_same(AT(a, i), AT(b, i))) return false;
         return true;
     }
     if (type == &PyFloat_Type) return !memcmp(&((PyFloatObject *)a)->ob_fval, &((PyFloatObject *)b)->ob_fval, sizeof(double));
@@ -68,7 +66,7 @@ static Py_ssize_t first_repeat(PyObject *guards, PyObject *values, size_t object
     return found;
 }
 
-EXPORT(check) {
+FUNCTION(check) {
     if (!TAKES(&PyTuple_Type, ANYTHING)) return NULL;
     PyObject *guards = args[0], *values = PyList_New(Py_MAX(PyTuple_GET_SIZE(guards), 1));
     if (!values) return NULL;
@@ -89,17 +87,16 @@ EXPORT(check) {
     return failed < 0 ? NULL : PyLong_FromSsize_t(failed);
 }
 
-EXPORT(fetch) {
+FUNCTION(fetch) {
     return TAKES(&PyLong_Type, ANYTHING, ANYTHING) ? fetch(PyLong_AsSsize_t(args[0]), args[1], args[2]) : NULL;
 }
 
-EXPORT(is_same) { return TAKES(ANYTHING, ANYTHING) ? PyBool_FromLong(is_same(args[0], args[1])) : NULL; }
+FUNCTION(is_same) { return TAKES(ANYTHING, ANYTHING) ? PyBool_FromLong(is_same(args[0], args[1])) : NULL; }
 
-EXPORT(attributes_of) { return TAKES(ANYTHING) ? PyObject_GenericGetDict(args[0], NULL) : NULL; }
+FUNCTION(attributes_of) { return TAKES(ANYTHING) ? PyObject_GenericGetDict(args[0], NULL) : NULL; }
 
-EXPORT(keys_of) {
+FUNCTION(keys_of) {
     if (!TAKES(&PyDict_Type)) return NULL;
-    PyObject *keys = PyDict_Keys(args[0]);
-    if (keys) Py_SETREF(keys, PyList_AsTuple(keys));
-    return keys;
+    OWNED PyObject *keys = PyDict_Keys(args[0]);
+    return keys ? PyList_AsTuple(keys) : NULL;
 }

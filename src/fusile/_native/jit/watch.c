@@ -2,29 +2,23 @@
  *
  * This is the hook of `sys.settrace`, and it is in C for two reasons. Nearly all events come from Fusile's own
  * frames and must cost little. And a debugger's or a coverage tool's hook can be passed every event as it is. */
-#include "guarding.h"
+#include "../common.h"
 
 typedef struct {
-    PyObject *watched, *notice, *f_trace_lines;
+    PyObject *watched, *notice;
     Py_tracefunc earlier;
 } Watch;
 
 static _Thread_local Watch *current;
 
 static int is_watched(Watch *watch, PyFrameObject *frame) {
-    PyCodeObject *code = PyFrame_GetCode(frame);
-    PyObject *id = PyLong_FromVoidPtr(code);
-    int found = id ? PyDict_Contains(watch->watched, id) : -1;
-    Py_XDECREF(id);
-    Py_DECREF(code);
-    return found;
+    OWNED PyObject *code = (PyObject *)PyFrame_GetCode(frame), *id = PyLong_FromVoidPtr(code);
+    return id ? PyDict_Contains(watch->watched, id) : -1;
 }
 
 static int is_called_by_watched(Watch *watch, PyFrameObject *frame) {
-    PyFrameObject *caller = PyFrame_GetBack(frame);
-    int found = caller ? is_watched(watch, caller) : 0;
-    Py_XDECREF(caller);
-    return found;
+    OWNED PyObject *caller = (PyObject *)PyFrame_GetBack(frame);
+    return caller ? is_watched(watch, (PyFrameObject *)caller) : 0;
 }
 
 static int on_event(PyObject *earlier_object, PyFrameObject *frame, int event, PyObject *arg) {
@@ -35,17 +29,16 @@ static int on_event(PyObject *earlier_object, PyFrameObject *frame, int event, P
     if (wanted < 0) return -1;
     /* An earlier hook may have turned lines off where they are needed, and may need them anywhere. */
     if (watch->earlier ? wanted : !wanted) {
-        if (PyObject_SetAttr((PyObject *)frame, watch->f_trace_lines, wanted ? Py_True : Py_False) < 0) return -1;
+        if (PyObject_SetAttr((PyObject *)frame, names.f_trace_lines, wanted ? Py_True : Py_False) < 0) return -1;
     }
     if (wanted == 0 && event == PyTrace_CALL) wanted = is_called_by_watched(watch, frame);
     return wanted > 0 ? status_of(PyObject_CallOneArg(watch->notice, (PyObject *)frame)) : wanted;
 }
 
-EXPORT(watch) {
+FUNCTION(watch) {
     if (!TAKES(&PyDict_Type, ANYTHING, ANYTHING, &PyTuple_Type, &PyDict_Type)) return NULL;
     PyThreadState *thread = PyThreadState_Get();
-    Watch watch = {args[0], args[1], PyUnicode_InternFromString("f_trace_lines"), thread->c_tracefunc};
-    if (!watch.f_trace_lines) return NULL;
+    Watch watch = {args[0], args[1], thread->c_tracefunc};
     /* Within a hook, as at a debugger's prompt, there are no events. */
     bool saw_all = !thread->tracing && !current;
     PyObject *result;
@@ -65,6 +58,5 @@ EXPORT(watch) {
     } else {
         result = PyObject_Call(args[2], args[3], args[4]);
     }
-    Py_DECREF(watch.f_trace_lines);
     return result ? Py_BuildValue("NO", result, saw_all ? Py_True : Py_False) : NULL;
 }

@@ -66,7 +66,7 @@ static PyObject *lane_claim(Lane *self, PyObject *args) {
     PyObject *lists[2]; /* read, written */
     if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &lists[0], &PyList_Type, &lists[1])) return NULL;
     for (int writes = 0; writes < 2; writes++) {
-        for (Py_ssize_t i = 0; i < PyList_GET_SIZE(lists[writes]); i++) {
+        EACH(i, lists[writes]) {
             Memory *memory = memory_at(self->core, lists[writes], i);
             if (!memory) return NULL;
             Block *block = memory->block;
@@ -79,8 +79,7 @@ static PyObject *lane_claim(Lane *self, PyObject *args) {
     }
     self->issued++;
     for (int writes = 0; writes < 2; writes++) {
-        for (Py_ssize_t i = 0; i < PyList_GET_SIZE(lists[writes]); i++)
-            note_use(self, ((Memory *)PyList_GET_ITEM(lists[writes], i))->block, writes);
+        EACH(i, lists[writes]) note_use(self, ((Memory *)AT(lists[writes], i))->block, writes);
     }
     Py_RETURN_NONE;
 }
@@ -94,9 +93,7 @@ static PyObject *lane_note_following(Lane *self, PyObject *args) {
 }
 
 PyTypeObject LaneType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Lane",
-    .tp_basicsize = sizeof(Lane),
+    TYPE_HEAD(Lane),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = PyType_GenericNew,
     .tp_init = (initproc)lane_init,
@@ -108,7 +105,6 @@ PyTypeObject LaneType = {
     .tp_members = (PyMemberDef[]){
         {"engine", T_OBJECT_EX, offsetof(Lane, core), READONLY, NULL},
         {"queue", T_OBJECT_EX, offsetof(Lane, queue), READONLY, NULL},
-        {"index", T_INT, offsetof(Lane, index), READONLY, NULL},
         {"issued", T_ULONGLONG, offsetof(Lane, issued), READONLY, NULL},
         {"finished", T_ULONGLONG, offsetof(Lane, finished), 0, NULL},
         {"limit", T_ULONGLONG, offsetof(Lane, limit), 0, NULL},
@@ -135,9 +131,7 @@ static PyObject *code_ignore(Code *self, PyObject *args) {
 }
 
 PyTypeObject CodeType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Code",
-    .tp_basicsize = sizeof(Code),
+    TYPE_HEAD(Code),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = PyType_GenericNew,
     .tp_methods = (PyMethodDef[]){{"ignore", (PyCFunction)code_ignore, METH_VARARGS, NULL}, {0}},
@@ -152,10 +146,9 @@ PyTypeObject CodeType = {
 /* ---- Core ---- */
 
 long diversions;
-static PyObject *launch_slowly_name;
 
-PyObject *divert_launches(PyObject *Py_UNUSED(module), PyObject *number) {
-    long change = PyLong_AsLong(number);
+FUNCTION(divert) {
+    long change = TAKES(&PyLong_Type) ? PyLong_AsLong(args[0]) : -1;
     if (change == -1 && PyErr_Occurred()) return NULL;
     diversions += change;
     Py_RETURN_NONE;
@@ -206,20 +199,16 @@ static int launch_warm(Core *core, PyObject *const *args) {
     return 1;
 }
 
-static PyObject *core_launch(Core *self, PyObject *const *args, Py_ssize_t count) {
+PyObject *core_launch(Core *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 6) return PyErr_Format(PyExc_TypeError, "launch takes 6 arguments, not %zd", count);
     int launched = launch_warm(self, args);
     if (launched) return launched < 0 ? NULL : Py_NewRef(Py_None);
-    if (!launch_slowly_name && !(launch_slowly_name = PyUnicode_InternFromString("launch_slowly")))
-        return NULL;
     PyObject *call[] = {(PyObject *)self, args[0], args[1], args[2], args[3], args[4], args[5]};
-    return PyObject_VectorcallMethod(launch_slowly_name, call, 7, NULL);
+    return PyObject_VectorcallMethod(names.launch_slowly, call, 7, NULL);
 }
 
 PyTypeObject CoreType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Core",
-    .tp_basicsize = sizeof(Core),
+    TYPE_HEAD(Core),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = PyType_GenericNew,
     .tp_methods = (PyMethodDef[]){

@@ -64,15 +64,9 @@ Lane *current_lane(Core *core);
 /* The lanes with a use of `block` that a new access must wait for. With no lane: any unfinished use. */
 uint64_t hazards(const Core *core, const Lane *lane, Block *block, bool writes);
 
+PyObject *core_launch(Core *self, PyObject *const *args, Py_ssize_t count);
 PyObject *core_allocate(Core *self, PyObject *nbytes);
 PyObject *core_reuse(Core *self, PyObject *args);
 PyObject *core_wrap(Core *self, PyObject *args);
 PyObject *core_evict(Core *self, PyObject *keep_bytes);
-PyObject *any_overlap(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *export_tensor(PyObject *module, PyObject *args);
-PyObject *import_tensor(PyObject *module, PyObject *capsule);
-PyObject *round_to_size_class(PyObject *module, PyObject *nbytes);
-PyObject *running_loop(PyObject *module, PyObject *args);
-PyObject *stream_stack(PyObject *module, PyObject *args);
-PyObject *wait_if_idle(PyObject *module, PyObject *args);
-PyObject *divert_launches(PyObject *module, PyObject *change);

@@ -240,7 +240,7 @@ static PyObject *queue_write_time(Queue *self, PyObject *number) {
     return PyErr_Occurred() ? NULL : push_builtin(self, read_clock, 1, &address, sizeof address);
 }
 
-static PyObject *queue_wait_for(CpuQueue *self, PyObject *args) {
+static PyObject *queue_follow(CpuQueue *self, PyObject *args) {
     CpuQueue *other;
     unsigned long long count;
     if (!PyArg_ParseTuple(args, "O!K", &CpuQueueType, &other, &count)) return NULL;
@@ -321,17 +321,15 @@ static int queue_init(CpuQueue *self, PyObject *args, PyObject *Py_UNUSED(keywor
 }
 
 PyTypeObject CpuQueueType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.CpuQueue",
+    TYPE_HEAD(CpuQueue),
     .tp_base = &QueueType,
-    .tp_basicsize = sizeof(CpuQueue),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = PyType_GenericNew,
     .tp_init = (initproc)queue_init,
     .tp_methods = (PyMethodDef[]){
         {"copy", (PyCFunction)queue_copy, METH_VARARGS, NULL},
         {"write_time", (PyCFunction)queue_write_time, METH_O, NULL},
-        {"wait_for", (PyCFunction)queue_wait_for, METH_VARARGS, NULL},
+        {"follow", (PyCFunction)queue_follow, METH_VARARGS, NULL},
         {"hold", (PyCFunction)queue_hold, METH_NOARGS, NULL},
         {"release", (PyCFunction)queue_release, METH_NOARGS, NULL},
         {"poll", (PyCFunction)queue_poll, METH_VARARGS, NULL},

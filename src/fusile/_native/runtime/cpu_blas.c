@@ -18,7 +18,7 @@ static struct {
     void (*set_threads)(int);
 } blas;
 
-static const char *const names[] = {"scipy_cblas_sgemm64_", "scipy_cblas_dgemm64_", "scipy_cblas_cgemm64_",
+static const char *const calls[] = {"scipy_cblas_sgemm64_", "scipy_cblas_dgemm64_", "scipy_cblas_cgemm64_",
                                     "scipy_cblas_zgemm64_", "scipy_openblas_set_num_threads64_", NULL};
 
 typedef struct {
@@ -80,10 +80,9 @@ static void multiply_tiles(const Product *p, const uint32_t shape[6], uint64_t f
     count_users(-1);
 }
 
-PyObject *product_entry(PyObject *Py_UNUSED(module), PyObject *args) {
-    const char *library;
-    if (!PyArg_ParseTuple(args, "s", &library) || load_symbols(library, names, (void **)&blas) < 0)
-        return NULL;
+FUNCTION(product_entry) {
+    const char *library = TAKES(&PyUnicode_Type) ? PyUnicode_AsUTF8(args[0]) : NULL;
+    if (!library || load_symbols(library, calls, (void **)&blas) < 0) return NULL;
     blas.set_threads(1);
     return PyLong_FromVoidPtr((void *)multiply_tiles);
 }

@@ -40,7 +40,7 @@ static struct {
     int (*synchronize)(void *event);
 } driver;
 
-static const char *const names[] = {
+static const char *const calls[] = {
     "cuCtxGetCurrent",     "cuCtxSetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2",
     "cuThreadExchangeStreamCaptureMode",      "cuLaunchKernelEx",    "cuStreamSynchronize",
     "cuEventRecord",       "cuEventQuery",    "cuEventSynchronize",  NULL};
@@ -106,14 +106,11 @@ static int context_init(CudaContext *self, PyObject *args, PyObject *Py_UNUSED(k
     unsigned long long handle;
     if (!PyArg_ParseTuple(args, "Kp", &handle, &self->is_default)) return -1;
     self->handle = (void *)(uintptr_t)handle;
-    return driver.synchronize ? 0 : load_symbols("libcuda.so.1", names, (void **)&driver);
+    return driver.synchronize ? 0 : load_symbols("libcuda.so.1", calls, (void **)&driver);
 }
 
 PyTypeObject CudaContextType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.CudaContext",
-    .tp_basicsize = sizeof(CudaContext),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(CudaContext),
     .tp_new = PyType_GenericNew,
     .tp_init = (initproc)context_init,
     .tp_methods = (PyMethodDef[]){
@@ -240,10 +237,8 @@ static int queue_init(CudaQueue *self, PyObject *args, PyObject *Py_UNUSED(keywo
 }
 
 PyTypeObject CudaQueueType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.CudaQueue",
+    TYPE_HEAD(CudaQueue),
     .tp_base = &QueueType,
-    .tp_basicsize = sizeof(CudaQueue),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = PyType_GenericNew,
     .tp_init = (initproc)queue_init,

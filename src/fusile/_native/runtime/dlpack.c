@@ -136,7 +136,9 @@ static PyObject *as_tuple(const int64_t *values, int32_t count) {
     return tuple;
 }
 
-PyObject *import_tensor(PyObject *Py_UNUSED(module), PyObject *capsule) {
+FUNCTION(import_tensor) {
+    if (!TAKES(ANYTHING)) return NULL;
+    PyObject *capsule = args[0];
     bool versioned = PyCapsule_IsValid(capsule, VERSIONED);
     if (!versioned && !PyCapsule_IsValid(capsule, LEGACY))
         return PyErr_Format(PyExc_BufferError, "from_dlpack: %R is not an unused DLPack capsule", capsule);

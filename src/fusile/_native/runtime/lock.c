@@ -3,17 +3,17 @@
  * The GIL guards the fields. */
 #include "native.h"
 
-typedef struct {
+struct Lock {
     PyObject_HEAD
     PyThread_type_lock mutex;
     unsigned long holder;
     Py_ssize_t depth;
     PyObject *postponed; /* a list, or NULL */
-} Lock;
+};
 
 static bool is_mine(const Lock *self) { return self->depth && self->holder == PyThread_get_thread_ident(); }
 
-static PyObject *lock_enter(Lock *self, PyObject *Py_UNUSED(args)) {
+PyObject *lock_enter(Lock *self, PyObject *Py_UNUSED(args)) {
     if (!is_mine(self)) {
         PyLockStatus status = PyThread_acquire_lock_timed(self->mutex, 0, 0);
         while (status != PY_LOCK_ACQUIRED) {
@@ -29,29 +29,26 @@ static PyObject *lock_enter(Lock *self, PyObject *Py_UNUSED(args)) {
     Py_RETURN_NONE;
 }
 
-static PyObject *lock_exit(Lock *self, PyObject *const *args, Py_ssize_t count) {
+PyObject *lock_exit(Lock *self, PyObject *const *args, Py_ssize_t count) {
     if (!is_mine(self)) return PyErr_Format(PyExc_RuntimeError, "this thread does not hold the lock");
     if (--self->depth) Py_RETURN_NONE;
-    PyObject *postponed = self->postponed, *result = Py_NewRef(Py_None);
+    OWNED PyObject *postponed = self->postponed;
     self->postponed = NULL;
     PyThread_release_lock(self->mutex);
     release_signals();
 
     /* Ctrl-C has asked for no more waiting. */
     bool interrupted = count && PyErr_GivenExceptionMatches(args[0], PyExc_KeyboardInterrupt);
-    for (Py_ssize_t i = 0; postponed && !interrupted && result && i < PyList_GET_SIZE(postponed); i++)
-        Py_SETREF(result, PyObject_CallNoArgs(PyList_GET_ITEM(postponed, i)));
-    Py_XDECREF(postponed);
-    if (result) Py_SETREF(result, Py_NewRef(Py_None));
-    return result;
+    if (!postponed || interrupted) Py_RETURN_NONE;
+    EACH(i, postponed) if (status_of(PyObject_CallNoArgs(AT(postponed, i))) < 0) return NULL;
+    Py_RETURN_NONE;
 }
 
 static PyObject *lock_outside(Lock *self, PyObject *function) {
     if (!is_mine(self)) return PyObject_CallNoArgs(function);
-    PyObject *spare = PyList_New(0); /* first, since a collection may let a finalizer come here too */
+    OWNED PyObject *spare = PyList_New(0); /* first, since a collection may let a finalizer come here too */
     if (!spare) return NULL;
     if (!self->postponed) self->postponed = Py_NewRef(spare);
-    Py_DECREF(spare);
     return PyList_Append(self->postponed, function) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
@@ -78,9 +75,7 @@ static void lock_dealloc(Lock *self) {
 }
 
 PyTypeObject LockType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Lock",
-    .tp_basicsize = sizeof(Lock),
+    TYPE_HEAD(Lock),
     .tp_new = lock_new,
     .tp_dealloc = (destructor)lock_dealloc,
     .tp_methods = (PyMethodDef[]){

@@ -94,9 +94,8 @@ static PyObject *mailbox_take(Mailbox *self, PyObject *Py_UNUSED(args)) {
     for (Notice *notice = atomic_exchange(&self->inbox->posted, NULL), *next; notice; notice = next) {
         next = notice->next;
         unsigned long long token = notice->token;
-        PyObject *pair = taken ? Py_BuildValue("Ki", token, notice->status) : NULL;
+        OWNED PyObject *pair = taken ? Py_BuildValue("Ki", token, notice->status) : NULL;
         if (!pair || PyList_Append(taken, pair) < 0) Py_CLEAR(taken);
-        Py_XDECREF(pair);
         free(notice);
     }
     if (taken) PyList_Reverse(taken);
@@ -104,10 +103,7 @@ static PyObject *mailbox_take(Mailbox *self, PyObject *Py_UNUSED(args)) {
 }
 
 PyTypeObject MailboxType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Mailbox",
-    .tp_basicsize = sizeof(Mailbox),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(Mailbox),
     .tp_new = mailbox_new,
     .tp_dealloc = (destructor)mailbox_dealloc,
     .tp_methods = (PyMethodDef[]){

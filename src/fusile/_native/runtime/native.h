@@ -1,17 +1,13 @@
-/* What the parts of the extension share.
+/* What the files of the runtime share.
  *
- * The extension holds the warm launch path, which runs under the GIL from start to end, and the
- * threads and callbacks that report completion, which never touch the interpreter. */
+ * They hold the warm launch path, which runs under the GIL from start to end, and the threads and
+ * callbacks that report completion, which never touch the interpreter. */
 #pragma once
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <structmember.h>
+#include "../common.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
 
 /* ---- Launching ---- */
 
@@ -74,6 +70,11 @@ void release_signals(void);
 PyObject *interruptibly(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *uninterrupted(PyObject *module, PyObject *function);
 
+/* `Lock.__enter__` and `Lock.__exit__`. */
+typedef struct Lock Lock;
+PyObject *lock_enter(Lock *self, PyObject *unused);
+PyObject *lock_exit(Lock *self, PyObject *const *args, Py_ssize_t count);
+
 /* ---- Threads and libraries ---- */
 
 double monotonic_seconds(void);
@@ -85,8 +86,6 @@ int poll_status(int (*query)(void *), void *subject, int pending, double seconds
 
 /* Looks up a NULL-terminated list of names in a shared library and what that depends on. */
 int load_symbols(const char *library, const char *const *names, void **functions);
-
-PyObject *product_entry(PyObject *module, PyObject *args);
 
 extern PyTypeObject QueueType, CpuQueueType, CudaContextType, CudaQueueType, OpenClQueueType, MailboxType;
 extern PyTypeObject CodeType, CoreType, LaneType, LockType, MemoryType, UninterruptedType;

@@ -23,7 +23,7 @@ static struct {
     int32_t (*set_callback)(void *event, int32_t when, Callback callback, void *data);
 } driver;
 
-static const char *const names[] = {"clSetKernelArg", "clEnqueueNDRangeKernel", "clEnqueueReadBuffer",
+static const char *const calls[] = {"clSetKernelArg", "clEnqueueNDRangeKernel", "clEnqueueReadBuffer",
                                     "clEnqueueWriteBuffer", "clFlush", "clFinish", "clGetEventInfo",
                                     "clWaitForEvents", "clSetEventCallback", NULL};
 
@@ -114,7 +114,7 @@ static int queue_init(OpenClQueue *self, PyObject *args, PyObject *Py_UNUSED(key
     const char *library;
     unsigned long long queue;
     if (!PyArg_ParseTuple(args, "sKd", &library, &queue, &self->spin_seconds)) return -1;
-    if (!driver.set_callback && load_symbols(library, names, (void **)&driver) < 0) return -1;
+    if (!driver.set_callback && load_symbols(library, calls, (void **)&driver) < 0) return -1;
     self->base.launch = opencl_launch;
     self->base.synchronize_idle = opencl_synchronize_idle;
     self->queue = (void *)(uintptr_t)queue;
@@ -122,10 +122,8 @@ static int queue_init(OpenClQueue *self, PyObject *args, PyObject *Py_UNUSED(key
 }
 
 PyTypeObject OpenClQueueType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.OpenClQueue",
+    TYPE_HEAD(OpenClQueue),
     .tp_base = &QueueType,
-    .tp_basicsize = sizeof(OpenClQueue),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = PyType_GenericNew,
     .tp_init = (initproc)queue_init,

@@ -22,9 +22,9 @@ static int read_size(PyObject *number, size_t *nbytes) {
     return value < 0 ? -1 : 0;
 }
 
-PyObject *round_to_size_class(PyObject *Py_UNUSED(module), PyObject *number) {
+FUNCTION(size_class) {
     size_t nbytes, size;
-    if (read_size(number, &nbytes) < 0) return NULL;
+    if (!TAKES(ANYTHING) || read_size(args[0], &nbytes) < 0) return NULL;
     size_class(nbytes, &size);
     return PyLong_FromSize_t(size);
 }
@@ -151,10 +151,9 @@ static const Memory *if_shared(PyObject *object) {
     return Py_IS_TYPE(object, &MemoryType) && ((Memory *)object)->shared ? (Memory *)object : NULL;
 }
 
-PyObject *any_overlap(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 2 || !PyList_Check(args[0]) || !PyList_Check(args[1]))
-        return PyErr_Format(PyExc_TypeError, "any_overlap takes two lists");
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(args[0]); i++) {
+FUNCTION(any_overlap) {
+    if (!TAKES(&PyList_Type, &PyList_Type)) return NULL;
+    EACH(i, args[0]) {
         const Memory *a = if_shared(PyList_GET_ITEM(args[0], i));
         for (Py_ssize_t k = 0; a && k < PyList_GET_SIZE(args[1]); k++) {
             const Memory *b = if_shared(PyList_GET_ITEM(args[1], k));
@@ -181,10 +180,7 @@ static PyObject *memory_pending_write(Memory *self, void *Py_UNUSED(closure)) {
 }
 
 PyTypeObject MemoryType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Memory",
-    .tp_basicsize = sizeof(Memory),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(Memory),
     .tp_dealloc = (destructor)memory_dealloc,
     .tp_members = (PyMemberDef[]){
         {"engine", T_OBJECT_EX, offsetof(Memory, core), READONLY, NULL},

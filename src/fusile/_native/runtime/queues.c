@@ -1,4 +1,4 @@
-/* The module, the base type of queues, and the helpers that the back ends share. */
+/* The base type of queues, and the helpers that the back ends share. */
 #include "core.h"
 
 #include <dlfcn.h>
@@ -59,11 +59,8 @@ int load_symbols(const char *library, const char *const *names, void **functions
 }
 
 int raise_status(Queue *queue, const char *call, int status) {
-    PyObject *error = PyObject_CallMethod((PyObject *)queue, "error", "si", call, status);
-    if (error) {
-        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
-        Py_DECREF(error);
-    }
+    OWNED PyObject *error = PyObject_CallMethod((PyObject *)queue, "error", "si", call, status);
+    if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     return -1;
 }
 
@@ -124,46 +121,7 @@ static PyObject *queue_launch(Queue *self, PyObject *args) {
 }
 
 PyTypeObject QueueType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "fusile._native.Queue",
-    .tp_basicsize = sizeof(Queue),
+    TYPE_HEAD(Queue),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_methods = (PyMethodDef[]){{"launch", (PyCFunction)queue_launch, METH_VARARGS, NULL}, {0}},
 };
-
-/* Python holds the GIL while it opens a library, which takes tens of milliseconds for a large one. */
-static PyObject *preload(PyObject *Py_UNUSED(module), PyObject *args) {
-    const char *path;
-    if (!PyArg_ParseTuple(args, "s", &path)) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    dlopen(path, RTLD_LAZY);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
-}
-
-static PyMethodDef functions[] = {
-    {"divert", divert_launches, METH_O, NULL},
-    {"running_loop", running_loop, METH_NOARGS, NULL},
-    {"stream_stack", stream_stack, METH_NOARGS, NULL},
-    {"wait_if_idle", wait_if_idle, METH_NOARGS, NULL},
-    {"product_entry", product_entry, METH_VARARGS, NULL},
-    {"export_tensor", export_tensor, METH_VARARGS, NULL},
-    {"import_tensor", import_tensor, METH_O, NULL},
-    {"interruptibly", (PyCFunction)(void (*)(void))interruptibly, METH_FASTCALL, NULL},
-    {"uninterrupted", uninterrupted, METH_O, NULL},
-    {"any_overlap", (PyCFunction)(void (*)(void))any_overlap, METH_FASTCALL, NULL},
-    {"preload", preload, METH_VARARGS, NULL},
-    {"size_class", round_to_size_class, METH_O, NULL},
-    {0},
-};
-
-int add_runtime(PyObject *module) {
-    PyTypeObject *types[] = {&QueueType, &CpuQueueType, &CudaQueueType, &OpenClQueueType, &MailboxType,
-                             &CodeType,  &CoreType,     &LaneType,      &LockType,        &MemoryType,
-                             &CudaContextType, &UninterruptedType};
-    if (check_runtime_layout() < 0) return -1;
-    int status = PyModule_AddIntMacro(module, MAX_LANES) | PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES);
-    for (size_t i = 0; status == 0 && i < sizeof types / sizeof *types; i++)
-        status = PyModule_AddType(module, types[i]);
-    return status < 0 ? -1 : PyModule_AddFunctions(module, functions);
-}
