@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from fusile._runtime.transfers import Download
+
 
 @pytest.fixture
 def run(device):
@@ -18,7 +20,7 @@ def run(device):
         packed = kernel.packer().pack(*scalars)
         engine.launch(engine.program(kernel), grid, group or kernel.group, memories, packed, 0)
         return [
-            engine.download(memory, 0, array.nbytes).view(array.dtype).reshape(array.shape)
+            Download(memory, 0, array.nbytes).result().view(array.dtype).reshape(array.shape)
             for memory, array in zip(memories, arrays, strict=True)
         ]
 

@@ -103,7 +103,7 @@ class Rig:
         return self.add(x, amount, program=self.checked)
 
     def read(self, memory):
-        return _only_value(self.engine.download(memory, 0, 4 * LENGTH))
+        return _only_value(Download(memory, 0, 4 * LENGTH).result())
 
     def read_later(self, memory):
         download = Download(memory, 0, 4 * LENGTH)

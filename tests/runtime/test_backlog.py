@@ -139,7 +139,7 @@ def test_ctrl_c_while_the_caller_drains_the_backlog_loses_nothing_in_silence(moc
     def interrupted(queue):
         raise KeyboardInterrupt
 
-    x, lost, gate = mock.full(1), mock.full(0), backlog.SimpleGate()
+    x, lost, gate = mock.full(1), mock.full(0), backlog.Gate()
     until(lambda: not mock.engine.backlog._helper_called)
     monkeypatch.setattr(mock.engine.backlog, "_helper_called", True)  # so that only the caller drains
     mock.engine.submit(rt.current_stream(), None, interrupted, [], [lost], gate=gate)

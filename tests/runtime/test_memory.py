@@ -14,6 +14,7 @@ from fusile import _dtypes as dt
 from fusile import _runtime as rt
 from fusile._errors import OutOfMemoryError
 from fusile._native import size_class
+from fusile._runtime.transfers import Download
 
 MIB = 1 << 20
 
@@ -130,17 +131,17 @@ def test_an_upload_is_a_snapshot_in_c_order(rig, shape, dtype):
     with rig.held():
         memory = rig.engine.upload(host)
         host[...] = 0
-    assert rig.engine.download(memory, 0, memory.nbytes).tobytes() == expected
+    assert Download(memory, 0, memory.nbytes).result().tobytes() == expected
 
 
 def test_a_download_takes_a_range_and_belongs_to_the_caller(rig):
     memory = rig.engine.upload(np.arange(100, dtype=np.uint8))
-    first = rig.engine.download(memory, 10, 5)
-    rig.engine.download(memory, 50, 5)
+    first = Download(memory, 10, 5).result()
+    Download(memory, 50, 5).result()
     assert first.tolist() == [10, 11, 12, 13, 14]
     first[0] = 0
     with pytest.raises(ValueError, match="not within 100 bytes"):
-        rig.engine.download(memory, 99, 2)
+        Download(memory, 99, 2).result()
 
 
 def test_implicit_transfers_can_be_forbidden():

@@ -43,12 +43,13 @@ def launch(
     groups: int,
     memories: list[Memory],
     *scalars: int,
+    whole: bool = True,
 ) -> None:
-    """Runs a kernel that replaces the whole of each buffer that it writes."""
+    """Runs a kernel. With `whole`, it replaces all of each buffer that it writes."""
     program, pack = _program(engine, build, variant)
     group = program.kernel.group
     assert group is not None
-    engine.launch(program, (groups, 1, 1), group, memories, pack(*scalars), program.written)
+    engine.launch(program, (groups, 1, 1), group, memories, pack(*scalars), program.written if whole else 0)
 
 
 @cache

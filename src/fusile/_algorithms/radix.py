@@ -26,9 +26,8 @@ _DIGITS = 256  # one for each item of a group
 _TASK_ELEMENTS = 1 << 16
 _NIBBLES = 16
 _PLACE_BITS = 16
-_PITCH = (
-    GROUP + GROUP // 32
-)  # with a spare word after every 32, the scan of the counters has no bank conflicts
+#: With a spare word after every 32, the scan of the counters has no bank conflicts.
+_PITCH = GROUP + GROUP // 32
 _BOOKKEEPING_BYTES = 17 << 10  # of shared memory: counters, scans and destinations
 
 

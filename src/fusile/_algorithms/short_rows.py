@@ -66,11 +66,8 @@ class _Tile:
 def _build_network(variant: _Variant) -> ir.Kernel:
     tile = _Tile(variant)
     b, keys = tile.builder, tile.keys
-    item, origins, last = (
-        b.position("local_id"),
-        b.shared(dt.uint16, _TILE, "origins"),
-        (1 << tile.levels) - 1,
-    )
+    item, origins = b.position("local_id"), b.shared(dt.uint16, _TILE, "origins")
+    last = (1 << tile.levels) - 1
     with b.range(item, tile.cells, GROUP, unroll=1) as cell:
         column = cell & last
         keys[cell], origins[cell] = dt.integer_range(keys.dtype)[-1], column

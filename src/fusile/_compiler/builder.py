@@ -194,7 +194,7 @@ class Builder:
         if value.dtype is dtype:
             return value
         if dtype is dt.bool_:
-            flags = [self.compute("ne", dtype, part, _zero(part.dtype)) for part in value.parts]
+            flags = [self.compute("ne", dtype, part, ir.Literal(part.dtype, 0)) for part in value.parts]
             return Scalar(self, dtype, flags[0] if len(flags) == 1 else self.compute("or", dtype, *flags))
         if dtype.kind == "c":
             part = dt.real_part(dtype)
@@ -321,7 +321,3 @@ def _type_of(operand: Any) -> Type:
     if isinstance(operand, np.generic | bool):
         return dt.canonical(type(operand))
     return type(operand)
-
-
-def _zero(dtype: DType) -> ir.Literal:
-    return ir.Literal(dtype, 0.0 if dtype.kind == "f" else 0)

@@ -227,7 +227,7 @@ class _Printer:
         word, words, whole = self.packing(buffer, len(values))
         share = len(values) // words
         parts = [self.joined(values[i : i + share], word) for i in range(0, len(values), share)]
-        pack = self.dialect.gather(whole, parts) if words > 1 else parts[0]
+        pack = f"{self.dialect.constructor.format(whole)}({', '.join(parts)})" if words > 1 else parts[0]
         self.line(f"*({self.pointer(buffer, whole)})&{self.element(buffer, store.index)} = {pack};")
 
     def joined(self, values: Sequence[ir.Operand], word: DType) -> str:
@@ -320,9 +320,8 @@ class _Printer:
                 return f"{self.dialect.function(primitive, dtype)}({unsigned})"
             case "conceal":
                 primitive += str(max(8 * dtype.itemsize, 16))
-                first = (
-                    self.cast(args[0], dt.uint8) if dtype is dt.int8 else first
-                )  # its sign would be widened
+                if dtype is dt.int8:  # its sign would be widened
+                    first = self.cast(args[0], dt.uint8)
             case "fma" | "mulhi":
                 return self.call(primitive, args)
         return f"{self.dialect.helper(primitive)}({', '.join([first, *rest])})"

@@ -214,6 +214,7 @@ class Dialect(ABC):
     spaces: ClassVar[dict[str, str]]  #: what a pointer into each space is qualified with
     long: ClassVar[str]  #: of 64-bit integers, in literals and in formats
     restrict: ClassVar[str]
+    constructor: ClassVar[str]  #: formats a vector type into what makes one from its parts
     shared: ClassVar[str]
     barrier: ClassVar[str]
     fence: ClassVar[str]
@@ -246,9 +247,6 @@ class Dialect(ABC):
     def vector(self, dtype: DType, count: int) -> str: ...
 
     @abstractmethod
-    def gather(self, vector: str, parts: Sequence[str]) -> str: ...
-
-    @abstractmethod
     def bitcast(self, value: str, source: DType, target: DType) -> str:
         """Between a float and an integer."""
 
@@ -272,6 +270,7 @@ class Cuda(Dialect):
     spaces: ClassVar = {"global": "", "shared": ""}
     long = "ll"
     restrict = "__restrict__"
+    constructor = "make_{}"
     shared = "__shared__ __align__(16)"
     #: CUDA: the group's earlier accesses, to shared and global memory, are visible to all of it afterwards.
     barrier = "__syncthreads();"
@@ -307,9 +306,6 @@ class Cuda(Dialect):
 
     def vector(self, dtype: DType, count: int) -> str:
         return f"{'longlong' if dtype is dt.int64 else self.types[dtype]}{count}"
-
-    def gather(self, vector: str, parts: Sequence[str]) -> str:
-        return f"make_{vector}({', '.join(parts)})"
 
     def bitcast(self, value: str, source: DType, target: DType) -> str:
         if source.itemsize == 4:
@@ -354,12 +350,13 @@ class OpenCL(Dialect):
     spaces: ClassVar = {"global": "__global ", "shared": "__local "}
     long = "l"
     restrict = "restrict"
+    constructor = "({})"
     shared = "__local __attribute__((aligned(16)))"
     #: OpenCL: a barrier orders the group's accesses only in the address spaces that its flags name.
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
     fence = ";"  # OpenCL has none that costs nothing
     # C lets no compiler assume that `for (;;)` ends, but NVIDIA's has the same assembler as CUDA.
-    keep_loop = ("#ifdef cl_nv_pragma_unroll", *Cuda.keep_loop, "#endif")
+    keep_loop = (_ON_NVIDIA, *Cuda.keep_loop, "#endif")
 
     def __init__(self) -> None:
         self.preamble = {"#pragma OPENCL FP_CONTRACT OFF": None}
@@ -389,9 +386,6 @@ class OpenCL(Dialect):
     def vector(self, dtype: DType, count: int) -> str:
         return f"{self.type(dtype)}{count}"
 
-    def gather(self, vector: str, parts: Sequence[str]) -> str:
-        return f"({vector})({', '.join(parts)})"
-
     def bitcast(self, value: str, source: DType, target: DType) -> str:
         return f"as_{self.type(target)}({value})"
 
@@ -405,11 +399,8 @@ class OpenCL(Dialect):
             self._enable(f"int64_{'base' if kind in ('add', 'exchange', 'cas') else 'extended'}_atomics")
         if dtype.kind != "f":
             return f"{prefix}_" + {"exchange": "xchg", "cas": "cmpxchg"}.get(kind, kind)
-        real, word, qualifier = (
-            self.type(dtype),
-            self.type(dt.WORDS[dtype.itemsize]),
-            self.spaces[space].strip(),
-        )
+        real, word = self.type(dtype), self.type(dt.WORDS[dtype.itemsize])
+        qualifier = self.spaces[space].strip()
         body = _SWAP_UNTIL_ADDED.format(space=qualifier, word=word, real=real, prefix=prefix)
         if dtype is dt.float32 and space == "global":
             body = _NVIDIA_ATOMIC_ADD + body

@@ -150,16 +150,10 @@ def prune(steps: list[Instruction], outputs: Sequence[Cell]) -> set[Term]:
         term = wanted.pop()
         live.add(term)
         wanted += sources.pop(term, ())
-
-    def sweep(body: list[Instruction]) -> None:
+    bodies = [steps, *(step.body for step in walk(steps) if isinstance(step, Branch | Scope))]
+    bodies += [step.otherwise for step in walk(steps) if isinstance(step, Branch)]
+    for body in bodies:
         body[:] = [step for step in body if (target := _pure_target(step)) is None or target in live]
-        for step in body:
-            if isinstance(step, Branch | Scope):
-                sweep(step.body)
-            if isinstance(step, Branch):
-                sweep(step.otherwise)
-
-    sweep(steps)
     return live
 
 

@@ -120,10 +120,8 @@ class Emitter:
             elif term.kind is TermKind.REDUCE:
                 axes = set(rows)
             self._axes.append(tuple(sorted(axes)))
-        if any(output.access is None for output in spec.outputs):
-            self._axes[spec.outputs[0].term] = tuple(
-                range(len(spec.ranks))
-            )  # an effect happens at each point
+        if any(output.access is None for output in spec.outputs):  # an effect happens at each point
+            self._axes[spec.outputs[0].term] = tuple(range(len(spec.ranks)))
 
     def finish(self) -> Template:
         self.builder.finish()
@@ -248,16 +246,20 @@ class Emitter:
 
     # Values
 
+    def needed(self, wanted: Sequence[int]) -> list[int]:
+        """The wanted terms and those that they need outside folds and reductions, in order."""
+        key = tuple(wanted)
+        if key not in self._orders:
+            self._orders[key] = ancestors(self.spec.terms, wanted, stop=(TermKind.FOLD, TermKind.REDUCE))
+        return self._orders[key]
+
     def values(
         self, wanted: Sequence[int], point: Point, states: Callable[[int], Any] | None = None
     ) -> list[Any]:
         """The wanted terms at a point. `states` gives the result of a reduction there."""
-        key = tuple(wanted)
-        if key not in self._orders:
-            self._orders[key] = ancestors(self.spec.terms, wanted, stop=(TermKind.FOLD, TermKind.REDUCE))
         point += (ORIGIN,) * (len(self.spec.ranks) + len(self.spec.folds) - len(point))
         known: dict[int, Any] = {}
-        for number in self._orders[key]:
+        for number in self.needed(wanted):
             term = self.spec.terms[number]
             if term.kind is TermKind.REDUCE:
                 assert states is not None
@@ -278,18 +280,15 @@ class Emitter:
 
     def loads(self, wanted: Sequence[int], along: Sequence[int] = ()) -> list[int]:
         """The loads that the wanted terms need outside folds and reductions, and that move `along` axes."""
-        needed = ancestors(self.spec.terms, wanted, stop=(TermKind.FOLD, TermKind.REDUCE))
-        loads = [number for number in needed if self.spec.terms[number].kind is TermKind.LOAD]
+        loads = [number for number in self.needed(wanted) if self.spec.terms[number].kind is TermKind.LOAD]
         return [number for number in loads if set(along) <= set(self._axes[number])]
 
     def independent(self, wanted: Sequence[int], loads: Iterable[int]) -> list[int]:
         """The terms that the wanted ones need, and that can be computed without these loads."""
-        needed = ancestors(self.spec.terms, wanted, stop=(TermKind.FOLD, TermKind.REDUCE))
-        waiting = set(loads)
+        needed, waiting = self.needed(wanted), set(loads)
         for number in needed:
-            if self.spec.terms[number].kind is not TermKind.REDUCE and waiting & {
-                *self.spec.terms[number].args
-            }:
+            term = self.spec.terms[number]
+            if term.kind is not TermKind.REDUCE and not waiting.isdisjoint(term.args):
                 waiting.add(number)
         return [number for number in needed if number not in waiting]
 

@@ -35,9 +35,8 @@ class Entry:
     strides: Shape
     offset: int
     args: list[Entry] = field(default_factory=list)
-    value: int | None = (
-        None  #: where among the launch's values a constant, or the rest of an offset, is found
-    )
+    #: Where among the launch's values a constant, or the rest of an offset, is found.
+    value: int | None = None
     rank: int = -1  #: above that of every operand
 
     @property

@@ -69,19 +69,20 @@ class Nest:
     def live(self) -> list[int]:
         return ancestors(self.terms, [output.term for output in self.outputs])
 
+    def live_of(self, *kinds: TermKind) -> dict[int, Term]:
+        return {number: self.terms[number] for number in self.live if self.terms[number].kind in kinds}
+
     @cached_property
     def cost(self) -> int:
         """Roughly how many instructions one element takes, which bounds how far to unroll."""
         terms = [self.terms[term] for term in self.live]
         plain = sum(term.detail.cost if term.kind is TermKind.MAP else 1 for term in terms)
-        folds = [
-            self.size(self.folds[i] for i in term.detail[1]) for term in terms if term.kind is TermKind.FOLD
-        ]
+        folds = [self.size(self.folds[i] for i in t.detail[1]) for t in self.live_of(TermKind.FOLD).values()]
         return plain * max(folds, default=1)
 
     @cached_property
     def loads(self) -> list[Access]:
-        return [self.accesses[self.terms[t].detail] for t in self.live if self.terms[t].kind is TermKind.LOAD]
+        return [self.accesses[term.detail] for term in self.live_of(TermKind.LOAD).values()]
 
     @cached_property
     def stores(self) -> list[Access]:
@@ -93,10 +94,8 @@ class Nest:
         return self.stores + self.loads
 
     def reads(self, slot: int) -> bool:
-        terms = (self.terms[term] for term in self.live)
-        return any(
-            t.kind in (TermKind.LOAD, TermKind.TABLE) and self.accesses[t.detail].slot == slot for t in terms
-        )
+        terms = self.live_of(TermKind.LOAD, TermKind.TABLE).values()
+        return any(self.accesses[term.detail].slot == slot for term in terms)
 
     def footprint(self, access: Access) -> int:
         """How many elements an access touches."""
@@ -146,9 +145,7 @@ class Nest:
         """One of `outer` along which large loads run that take long steps along `inner`, and those loads."""
         if not outer or self.folds or self.has_effects:
             return None, ()
-        loads = {
-            t: self.accesses[self.terms[t].detail] for t in self.live if self.terms[t].kind is TermKind.LOAD
-        }
+        loads = {number: self.accesses[term.detail] for number, term in self.live_of(TermKind.LOAD).items()}
         strided = {t: a for t, a in loads.items() if a in self.streams and abs(a.strides[inner]) >= 8}
         across = next((dim for a in strided.values() for dim in outer if abs(a.strides[dim]) == 1), None)
         if across is None or min(self.extents[inner], self.extents[across]) < 16:
@@ -162,7 +159,7 @@ class Nest:
     @cached_property
     def crossings(self) -> list[Term]:
         """The reductions down the columns, in a nest that also reduces along its rows."""
-        return [self.terms[term] for term in self.live if self.terms[term].kind is TermKind.CROSS]
+        return list(self.live_of(TermKind.CROSS).values())
 
     @cached_property
     def revisits(self) -> bool:
@@ -214,10 +211,7 @@ class Nest:
         outputs = [output for output in self.outputs if self.moves(output, cut)]
         sizes: dict[int, int] = {}
         loads: list[Term] = []
-        for number in self.live:
-            term = self.terms[number]
-            if term.kind is not kind:
-                continue
+        for number, term in self.live_of(kind).items():
             for part, arg in enumerate(term.args):
                 dtype, slot = self.terms[arg].dtype, first_slot + len(sizes)
                 sizes[slot] = results * parts * dtype.itemsize

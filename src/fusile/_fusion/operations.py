@@ -72,8 +72,8 @@ class Failure:
 class Procedure(NamedTuple):
     """Work that is no loop nest, and launches what it needs itself: a library's routine, a scan, a sort.
 
-    `launch(engine, *operands, *params)` gets a `OperandWindow` for each operand, and gives the memory of each
-    result. Its node is the first result. As part of a plan's key, it must be hashable.
+    `launch(engine, *operands, *params)` gets an `OperandWindow` for each operand, and gives the memory of
+    each result. Its node is the first result. As part of a plan's key, it must be hashable.
     """
 
     launch: Callable[..., Sequence[Memory]]

@@ -299,11 +299,9 @@ class _Tracer:
     def _destination(self, member: Entry, walk: AxisWalk) -> int | None:
         if member is self.facts.effect:
             return None
-        return (
-            self._access(*self.written)
-            if member.op is Special.WRITE and self.written
-            else self._access(member, walk)
-        )
+        if member.op is Special.WRITE and self.written:
+            return self._access(*self.written)
+        return self._access(member, walk)
 
     def _access(self, arg: Entry, walk: AxisWalk) -> int:
         access = Access(arg.source.number, arg.dtype, walk.steps, walk.start, arg.value)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from fusile._runtime.faults import Check
 from fusile._runtime.protocol import Action
@@ -27,15 +27,9 @@ MAX_HOST_BYTES = 2 << 30
 TURN_SECONDS = 0.001
 
 
-class Gate(Protocol):
+class Gate:
     """Slow preparation. The operation that opens a gate also runs on the helper thread, outside any lock."""
 
-    is_open: bool
-
-    def open(self) -> None: ...
-
-
-class SimpleGate:
     def __init__(self, prepare: Callable[[], object] = lambda: None) -> None:
         self._prepare = prepare
         self.is_open = False

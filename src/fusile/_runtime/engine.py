@@ -20,14 +20,14 @@ from fusile import _native
 from fusile._errors import DeviceError
 from fusile._native import Memory
 from fusile._runtime import profiling, recorder, sharing, transfers
-from fusile._runtime.backlog import Backlog, Gate, SimpleGate
+from fusile._runtime.backlog import Backlog, Gate
 from fusile._runtime.faults import Check, FaultBuffer, Mark, narrower_marks, pass_marks
 from fusile._runtime.interrupts import Lock, scoped
 from fusile._runtime.lanes import Lane
 from fusile._runtime.memory import Allocator, Staging
 from fusile._runtime.profiling import Label
 from fusile._runtime.programs import LaunchAction, Program, SharedBuild
-from fusile._runtime.protocol import Action, Backend, Bytes, Extents, Queue, Routine
+from fusile._runtime.protocol import Action, Backend, Extents, Queue, Routine
 from fusile._runtime.streams import Stream, current_stream
 from fusile._runtime.waiting import submitting
 
@@ -97,9 +97,6 @@ class Engine(_native.Core):
         notes = recorder.local.recorder
         return notes.allocate(self, memory.nbytes, memory) if notes else memory
 
-    def download(self, memory: Memory, offset: int, nbytes: int) -> Bytes:
-        return transfers.Download(memory, offset, nbytes).result()
-
     def fetch(self, memory: Memory) -> Memory:
         """A copy of another engine's memory."""
         if notes := recorder.local.recorder:
@@ -117,7 +114,8 @@ class Engine(_native.Core):
     def program(self, kernel: Kernel) -> Program:
         self.raise_if_lost()
         program = Program(self, kernel)
-        profiling.note_program(program)
+        for report in profiling.active:
+            report._programs.append(program)
         return program
 
     def launch_slowly(
@@ -164,9 +162,9 @@ class Engine(_native.Core):
         if self.backend.loads_when_idle:
             gate = self._first_uses.get((name, variant))
             if gate is None:
-                gate = self._first_uses[name, variant] = SimpleGate(self.backlog.wait_for_idle_device)
+                gate = self._first_uses[name, variant] = Gate(self.backlog.wait_for_idle_device)
         if blocks:
-            gate = SimpleGate()
+            gate = Gate()
 
         def run(queue: Queue) -> None:
             if enqueues:

@@ -8,6 +8,7 @@ until they settle, so a loop of any length keeps no history.
 from __future__ import annotations
 
 import copy
+import os
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import islice
@@ -28,6 +29,7 @@ RECORD_WORDS = 32
 MOST_KEPT_FAULTS = 64
 
 _lock = Lock()
+os.register_at_fork(after_in_child=_lock.reset)  # the thread that held it is gone
 _faults: weakref.WeakSet[Fault] = weakref.WeakSet()
 
 #: Called before a wait raises faults. Only the pending graph knows which arrays they have spoiled in place.
@@ -60,11 +62,6 @@ class Fault:
     def __del__(self) -> None:
         if not self.observed:
             raise self._error
-
-
-def reset_lock() -> None:
-    """For a forked child, in which the thread that held the lock is gone."""
-    _lock.reset()
 
 
 def report_unobserved() -> None:

@@ -41,7 +41,6 @@ def _before_fork() -> None:
 
 def _after_fork() -> None:
     compiling = compilers.unfinished
-    faults.reset_lock()
     for workers in Workers.everyone:
         workers.reset()
     for engine in engines:

@@ -174,11 +174,6 @@ def profile() -> Iterator[Profile]:
         active.remove(report)
 
 
-def note_program(program: Program) -> None:
-    for report in active:
-        report._programs.append(program)
-
-
 def note_operation(label: Label, action: Action, stream: Stream, lane: Lane) -> Action:
     """Adds the lane's latest operation to the active profiles. Returns the action with a clock around it."""
     operation = Operation(label, stream, lane) if label.transfer else Launch(label, stream, lane)

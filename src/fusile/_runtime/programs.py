@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fusile import _native
+from fusile._runtime.backlog import Gate
 from fusile._runtime.faults import RECORD_WORDS, Check
 from fusile._runtime.protocol import Extents, Loaded, Queue
 from fusile._runtime.workers import Job, Workers
@@ -68,8 +69,8 @@ class SharedBuild:
         return binary
 
 
-class Program(_native.Code):
-    """A kernel on a device. It is a `Gate`: its launches wait in the backlog until it is loaded."""
+class Program(_native.Code, Gate):
+    """A kernel on a device. Its launches wait in the backlog until it is loaded."""
 
     def __init__(self, engine: Engine, kernel: Kernel) -> None:
         self.engine = engine

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from fusile._errors import DeviceError
 from fusile._native import Memory
-from fusile._runtime.backlog import SimpleGate
+from fusile._runtime.backlog import Gate
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.lanes import Lane
 from fusile._runtime.protocol import Action, Queue
@@ -126,7 +126,7 @@ def _collect() -> None:
     for (engine, on_any_stream), memories in groups.items():
         release = partial(_release, engine, on_any_stream, memories)
         if on_any_stream:  # launches would block during this wait, so they join the backlog behind it
-            engine.submit(current_stream(), None, lambda queue: None, [], [], gate=SimpleGate(release))
+            engine.submit(current_stream(), None, lambda queue: None, [], [], gate=Gate(release))
         else:
             release()
 

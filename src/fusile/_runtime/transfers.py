@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from fusile._native import Memory
 from fusile._runtime import profiling, recorder
-from fusile._runtime.backlog import SimpleGate
+from fusile._runtime.backlog import Gate
 from fusile._runtime.faults import Mark
 from fusile._runtime.interrupts import scoped, uninterrupted
 from fusile._runtime.memory import PinnedLoan
@@ -93,7 +93,7 @@ def upload(engine: Engine, host: NDArray[Any], stream: Stream) -> Memory:
     return memory
 
 
-class _CountedGate(SimpleGate):
+class _CountedGate(Gate):
     """While it lives, its snapshot counts against the backlog's bound."""
 
     @uninterrupted
@@ -125,7 +125,7 @@ def start_upload(engine: Engine, host: NDArray[Any]) -> Callable[[], Awaitable[M
     return finish
 
 
-class _DownloadTarget:
+class _DownloadTarget(Gate):
     """Where a download arrives. As a gate, it pins memory on the backlog's thread."""
 
     def __init__(self, engine: Engine, nbytes: int) -> None:
@@ -203,7 +203,5 @@ def fetch(engine: Engine, source: Memory) -> Memory:
             queue.upload(handle, target.array)
 
     label = profiling.Label("upload", nbytes, transfer=True)
-    engine.submit(
-        stream, label, copy, [], [memory], inherits=mark, gate=SimpleGate(wait_for_source), keep=target
-    )
+    engine.submit(stream, label, copy, [], [memory], inherits=mark, gate=Gate(wait_for_source), keep=target)
     return memory

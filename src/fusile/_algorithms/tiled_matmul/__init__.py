@@ -5,18 +5,16 @@ Sizes and strides travel as arguments. They choose only among a few tilings, lay
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fusile import _dtypes as dt
+from fusile._algorithms.groups import launch
 from fusile._algorithms.tiled_matmul import loops, simt
 from fusile._algorithms.tiled_matmul.simt import RUN, Tiling
 from fusile._integers import ceil_div
 
 if TYPE_CHECKING:
-    from fusile._compiler import ir
-    from fusile._runtime import Engine, Gemm, Limits, Matrix, Memory, Program
+    from fusile._runtime import Engine, Gemm, Limits, Matrix, Memory
 
 #: Largest first. The last two are for devices that can't hold the others.
 TILINGS = (
@@ -46,9 +44,9 @@ def _multiply_in_blocks(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: M
     if n < min(m, 16):  # rows this short don't fill vectors, so compute the transpose
         m, n, a, b = n, m, b, a
         matrices = [x._replace(transposed=not x.transposed) for x in (spec.out, spec.b, spec.a)]
-    program = _program(engine, loops.build, spec.dtype, *[x.transposed for x in matrices])
+    variant = spec.dtype, tuple(x.transposed for x in matrices)
     groups = spec.batch * ceil_div(m, loops.ROWS) * ceil_div(n, loops.COLUMNS)
-    _launch(engine, program, groups, [out, a, b], matrices, [m, n, spec.k], whole)
+    launch(engine, loops.build, variant, groups, [out, a, b], *_strides(*matrices), m, n, spec.k, whole=whole)
 
 
 def _multiply_in_tiles(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: Memory, whole: bool) -> None:
@@ -68,13 +66,12 @@ def _multiply_in_tiles(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: Me
     index = dt.int32 if largest < _NARROW_INDEX else dt.int64
     aligned = _is_aligned(spec.a, m, k) and _is_aligned(spec.b, k, n) and _is_aligned(layout, m, n)
     variant = simt.Variant(dtype, result, index, tiling, spec.a.transposed, spec.b.transposed, aligned)
-    program = _program(engine, simt.build, variant)
-    matrices, sizes = [layout, spec.a, spec.b], [m, n, k, parts, span]
-    _launch(engine, program, groups * parts, [target, a, b], matrices, sizes, whole or parts > 1)
+    scalars = *_strides(layout, spec.a, spec.b), m, n, k, parts, span
+    launch(engine, simt.build, variant, groups * parts, [target, a, b], *scalars, whole=whole or parts > 1)
     if parts > 1:
-        program = _program(engine, simt.build_sum, dtype, index, tiling.items)
-        groups = ceil_div(batch * m * n, tiling.items)
-        _launch(engine, program, groups, [out, target], [spec.out], [batch, m, n, parts], whole)
+        adding, groups = (dtype, index, tiling.items), ceil_div(batch * m * n, tiling.items)
+        scalars = *_strides(spec.out), batch, m, n, parts
+        launch(engine, simt.build_sum, adding, groups, [out, target], *scalars, whole=whole)
 
 
 def _choose_tiling(limits: Limits, spec: Gemm) -> Tiling:
@@ -103,23 +100,6 @@ def _groups(spec: Gemm, tiling: Tiling) -> int:
     return spec.batch * ceil_div(spec.m, tiling.tile) * ceil_div(spec.n, tiling.tile)
 
 
-@cache
-def _program(engine: Engine, build: Callable[..., ir.Kernel], *options: Any) -> Program:
-    return engine.program(build(*options))
-
-
-def _launch(
-    engine: Engine,
-    program: Program,
-    groups: int,
-    memories: list[Memory],
-    matrices: list[Matrix],
-    sizes: list[int],
-    whole: bool,
-) -> None:
-    kernel = program.kernel
-    assert kernel.group is not None
-    strides = [value for x in matrices for value in (x.offset, x.batch_stride, x.leading)]
-    engine.launch(
-        program, (groups, 1, 1), kernel.group, memories, kernel.packer().pack(*strides, *sizes), whole
-    )
+def _strides(*matrices: Matrix) -> list[int]:
+    """The arguments of a `Strided` for each."""
+    return [value for x in matrices for value in (x.offset, x.batch_stride, x.leading)]

@@ -17,8 +17,9 @@ _DEPTH = 32  # of a panel
 _STEPS = 4  # of the inner axis, for each time that a total is loaded and stored
 
 
-def build(dtype: DType, *transposed: bool) -> ir.Kernel:
+def build(variant: tuple[DType, tuple[bool, ...]]) -> ir.Kernel:
     """Takes the matrices `out`, `a` and `b`, then m, n and k. The grid has a group for each block."""
+    dtype, transposed = variant
     b = Builder("matmul", index=dt.int64, group=(1, 1, 1))
     out, left, right = (Strided(b, dtype, *each) for each in zip(("out", "a", "b"), transposed, strict=True))
     m, n, k = (b.parameter(b.index, name) for name in "mnk")

@@ -192,8 +192,9 @@ class _Slab:
         return stage * self.tiling.pitch + outer + inner * self.tiling.pitch
 
 
-def build_sum(dtype: DType, index: DType, items: int) -> ir.Kernel:
+def build_sum(variant: tuple[DType, DType, int]) -> ir.Kernel:
     """Adds up the parts in order. Takes `out` and the parts' buffer, then batch, m, n and their number."""
+    dtype, index, items = variant
     b = Builder("matmul_sum", index=index, group=(items, 1, 1))
     out, partial = Strided(b, dtype, "out"), b.buffer(accumulator(dtype), "partial")
     batches, m, n, parts = (b.parameter(index, name) for name in ("batches", "m", "n", "parts"))

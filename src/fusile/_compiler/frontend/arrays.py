@@ -77,13 +77,11 @@ def _in_index_type(cx: Translator, view: View, name: str, *operands: Value) -> V
     if not any(type(x) is Computed for x in operands):
         return cx.apply(name, *operands)
     size = 1 << 8 * view.index.itemsize
-    return cx.apply(
-        name,
-        *[
-            cx.cast(x, view.index) if type(x) is Computed else (x + size // 2) % size - size // 2
-            for x in operands
-        ],
-    )
+
+    def wrapped(x: Value) -> Value:
+        return cx.cast(x, view.index) if type(x) is Computed else (x + size // 2) % size - size // 2
+
+    return cx.apply(name, *map(wrapped, operands))
 
 
 def _both(cx: Translator, x: Value, y: Value) -> Value:
@@ -183,6 +181,12 @@ def _access(cx: Translator, element: View, kind: str, code: Callable[..., Value]
 
 def load(cx: Translator, element: View) -> Value:
     return _access(cx, element, "load", lambda b, pointer, i: pointer[i])
+
+
+def subscript(cx: Translator, view: View, key: Value) -> Value:
+    """`view[key]`: a smaller view, or a number."""
+    part = select(cx, view, key)
+    return part if part.shape else load(cx, part)
 
 
 def store(cx: Translator, element: View, value: Value) -> None:

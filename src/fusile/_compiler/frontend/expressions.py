@@ -290,8 +290,7 @@ class Expressions(ABC):
     def visit_Subscript(self, node: ast.Subscript) -> Value:
         cx, container, key = self.cx, read(self.visit(node.value)), self.visit(node.slice)
         if isinstance(container, View):
-            part = arrays.select(cx, container, key)
-            return part if part.shape else arrays.load(cx, part)
+            return arrays.subscript(cx, container, key)
         if isinstance(container, tuple):
             return arrays.pick(cx, container, key)
         if isinstance(container, Reference):

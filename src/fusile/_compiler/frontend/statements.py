@@ -122,7 +122,7 @@ class Frame(Expressions):
         value = read(value)
         if isinstance(value, View) and value.shape:
             self._require_length(value, count)
-            return [self._row(value, i) for i in range(count)]
+            return [arrays.subscript(self.cx, value, i) for i in range(count)]
         items = library.items(self.cx, value)
         if len(items) != count:
             raise CompileError(f"cannot unpack {describe(items)} into {count} names.")
@@ -206,17 +206,15 @@ class Frame(Expressions):
             if isinstance(sequence, Range):
                 self._count(node, sequence, lambda i: i)
             elif isinstance(sequence, View) and sequence.shape:
-                self._count(node, Range(0, sequence.shape[0], 1), partial(self._row, sequence))
+                self._count(
+                    node, Range(0, sequence.shape[0], 1), partial(arrays.subscript, self.cx, sequence)
+                )
             else:
                 for item in library.items(self.cx, sequence):
                     self._heads = {}  # each item may have types of its own
                     self._assign(node.target, item)
                     with self._landing("continue"):
                         self.run(node.body)
-
-    def _row(self, view: View, index: Value) -> Value:
-        part = arrays.select(self.cx, view, index)
-        return part if part.shape else arrays.load(self.cx, part)
 
     @contextmanager
     def _loop_ends(self, node: ast.For | ast.While) -> Iterator[None]:

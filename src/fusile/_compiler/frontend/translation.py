@@ -140,9 +140,8 @@ def _sure_sweeps(steps: Sequence[Instruction]) -> set[tuple[Term, ...]]:
         elif isinstance(step, Scope) and not step.repeats:
             found |= _sure_sweeps(step.body)
         inside = list(walk([step]))
-        if {s.label for s in inside if isinstance(s, Exit)} - {
-            s.label for s in inside if isinstance(s, Scope)
-        }:
+        exits = {s.label for s in inside if isinstance(s, Exit)}
+        if exits - {s.label for s in inside if isinstance(s, Scope)}:
             break  # some items may skip the rest
     return found
 
@@ -155,15 +154,9 @@ def narrow_floats(steps: Sequence[Instruction], outputs: Collection[Cell], input
     reads: dict[Term, list[DType | Cell | None]] = {}
     variables = set(inputs)
     for step in walk(steps):
+        target = step.target if isinstance(step, Assign) else None
         for i, operand in enumerate(step.operands):
-            use = (
-                step.typed.inputs[i]
-                if isinstance(step, Apply)
-                else step.target
-                if isinstance(step, Assign)
-                else None
-            )
-            reads.setdefault(operand, []).append(use)
+            reads.setdefault(operand, []).append(step.typed.inputs[i] if isinstance(step, Apply) else target)
         if isinstance(step, Assign):
             variables.add(step.target)
     candidates = {cell for cell in variables if cell.dtype is dt.float64 and cell not in outputs}

@@ -18,9 +18,8 @@ class Uniformity:
     ) -> None:
         self.varying = set(varying)
         self.divergent: dict[Instruction, Instruction] = {}
-        self._uneven: dict[Scope, Instruction] = {
-            loop: loop for loop in left_early
-        }  # items leave at different times
+        #: The loops that items leave at different times.
+        self._uneven: dict[Scope, Instruction] = {loop: loop for loop in left_early}
         size = -1
         while size != (size := len(self.varying) + len(self._uneven)):
             self._visit(steps, None)

@@ -193,10 +193,6 @@ def describe(value: Value) -> str:
         return value.path
     if isinstance(value, np.dtype):
         return "a dtype"
-    return (
-        "None"
-        if value is None
-        else "a string"
-        if isinstance(value, str)
-        else f"a {type(value).__name__.lower()}"
-    )
+    if isinstance(value, str):
+        return "a string"
+    return "None" if value is None else f"a {type(value).__name__.lower()}"

@@ -53,11 +53,6 @@ def copysign(size: Scalar, sign: Scalar) -> Scalar:
     return size.builder.call("copysign", size, sign)
 
 
-def is_negative(x: Scalar) -> Scalar:
-    """True of -0.0 too."""
-    return x.builder.primitive("bitcast", x, dtype=dt.int32 if x.dtype is dt.float32 else dt.int64) < 0
-
-
 def sqrt(x: Scalar) -> Scalar:
     return x.builder.call("sqrt", x)
 

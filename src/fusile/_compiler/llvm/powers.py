@@ -17,7 +17,6 @@ from fusile._compiler.llvm.floats import (
     clamped,
     copysign,
     fma,
-    is_negative,
     nearest_integer,
     pieces,
     polynomial,
@@ -91,7 +90,7 @@ def pow(x: Scalar, y: Scalar) -> Scalar:
     is_whole = b.call("trunc", y) == y
     is_odd = is_whole & (b.call("trunc", y * 0.5) != y * 0.5)
     has_no_root = (x < 0) & (x != -math.inf) & ~is_whole
-    return where(has_no_root, math.nan, where(is_negative(x) & is_odd, -power, power))
+    return where(has_no_root, math.nan, where(b.signbit(x) & is_odd, -power, power))
 
 
 def cbrt(x: Scalar) -> Scalar:

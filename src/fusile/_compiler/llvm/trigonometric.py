@@ -12,7 +12,6 @@ from fusile._compiler.llvm.floats import (
     copysign,
     fma,
     from_bits,
-    is_negative,
     minus_multiple,
     nearest_integer,
     odd_series,
@@ -79,7 +78,7 @@ def atan2(y: Scalar, x: Scalar) -> Scalar:
     slope = where(rise == run, (rise != 0).astype(x.dtype), slope)  # for 0 / 0 and inf / inf
     angle = odd_series(slope, coefficients.ATAN)
     angle = where(is_steep, math.pi / 2 - angle, angle)
-    return copysign(where(is_negative(x), math.pi - angle, angle), y)
+    return copysign(where(x.builder.signbit(x), math.pi - angle, angle), y)
 
 
 def _small_asin(size: Scalar) -> Scalar:

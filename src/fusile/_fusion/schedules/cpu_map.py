@@ -41,9 +41,14 @@ def share(emitter: Emitter, axis: int, grid_axis: int) -> tuple[Scalar | int, Sc
     """The part of an axis that falls to this task."""
     if not emitter.spec.ranks[axis]:
         return 0, 1
-    b, length = emitter.builder, emitter.size(f"share{axis}")
-    start = b.position("group_id", grid_axis) * length
-    return start, b.minimum(start + length, emitter.extent(axis))
+    return part_of(emitter, axis, emitter.builder.position("group_id", grid_axis))
+
+
+def part_of(emitter: Emitter, axis: int, number: Scalar) -> tuple[Scalar, Scalar]:
+    """Where that part of an axis starts and stops. The last parts may be empty."""
+    length = emitter.size(f"share{axis}")
+    start = number * length
+    return start, emitter.builder.minimum(start + length, emitter.extent(axis))
 
 
 def schedule(nest: Nest, limits: Limits) -> Schedule:

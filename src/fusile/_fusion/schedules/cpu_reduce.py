@@ -17,9 +17,9 @@ from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Coordinate, Emitter, Pass, Point, Template
-from fusile._fusion.nest import Nest, TermKind, ancestors
+from fusile._fusion.nest import Nest, TermKind
 from fusile._fusion.operations import FOLD_LIMIT, Reducer
-from fusile._fusion.schedules.cpu_map import LARGE, share, task_elements
+from fusile._fusion.schedules.cpu_map import LARGE, part_of, share, task_elements
 from fusile._fusion.schedules.decision import Schedule
 from fusile._fusion.spec import Spec, separate
 from fusile._integers import ceil_div, log2, power_above, round_up
@@ -164,7 +164,7 @@ class _Kept:
         terms = emitter.spec.terms
         self.users: dict[int, list[Pass]] = {}
         for each in passes if room else ():
-            for term in ancestors(terms, each.terms(emitter.spec), stop=(TermKind.FOLD, TermKind.REDUCE)):
+            for term in emitter.needed(each.terms(emitter.spec)):
                 is_costly = terms[term].kind is TermKind.MAP and terms[term].detail.cost >= COSTLY
                 if is_costly and emitter.loads([term], along=[FAST]):
                     self.users.setdefault(term, []).append(each)
@@ -224,7 +224,7 @@ def _build_along(spec: Spec, options: Along) -> Template:
     def looped(rows: Sequence[Coordinate]) -> None:
         totals = {row: _Totals(emitter, passes, options.totals) for row in rows}
         fast_part, slow_part = emitter.divide(number, "parts", lambda g: g.sizes["slow_parts"])
-        slow, (start, stop) = _part(emitter, SLOW, slow_part), _part(emitter, FAST, fast_part)
+        slow, (start, stop) = part_of(emitter, SLOW, slow_part), part_of(emitter, FAST, fast_part)
         kept = _Kept(emitter, passes, options.room)
         for each in passes:
             for row in rows:
@@ -265,7 +265,7 @@ def _build_across(spec: Spec, depth: int) -> Template:
         row = Coordinate(flat)
         for each in passes:
             totals.clear(each, count)
-            for places in _blocks(b, *_part(emitter, SLOW, number), 1, depth if each.reductions else 1):
+            for places in _blocks(b, *part_of(emitter, SLOW, number), 1, depth if each.reductions else 1):
                 with b.range(0, count, independent=True) as k:
                     column = Coordinate(k + start)
                     points = [(row, Coordinate(i), column, part) for i in places]
@@ -274,10 +274,3 @@ def _build_across(spec: Spec, depth: int) -> Template:
             point = (row, ORIGIN, Coordinate(k + start), part)
             emitter.compute_and_store(row_outputs, [[point]], lambda reduction: totals.get(reduction, k))
     return emitter.finish()
-
-
-def _part(emitter: Emitter, axis: int, number: Scalar) -> tuple[Scalar, Scalar]:
-    """One part of a reduced axis. The last parts may be empty."""
-    length = emitter.size(f"share{axis}")
-    start = number * length
-    return start, emitter.builder.minimum(start + length, emitter.extent(axis))
