@@ -35,11 +35,10 @@ extern PyObject *absent; /* what a guard reads where an item is missing */
 #define READABLE(type, name) {#name, T_OBJECT, offsetof(type, name), READONLY, NULL}
 #define FUNCTION(name) PyObject *py_##name(PyObject *module, PyObject *const *args, Py_ssize_t count)
 
-/* The `tp_dealloc` of a final type whose references are all `READABLE` members. */
+/* The `tp_dealloc` of a final type whose members begin with all its references, as `READABLE`. */
 static inline void free_with_members(PyObject *self) {
-    for (PyMemberDef *member = Py_TYPE(self)->tp_members; member->name; member++) {
-        if (member->type == T_OBJECT) Py_XDECREF(*(PyObject **)((char *)self + member->offset));
-    }
+    for (PyMemberDef *member = Py_TYPE(self)->tp_members; member->type == T_OBJECT; member++)
+        Py_XDECREF(*(PyObject **)((char *)self + member->offset));
     PyObject_Free(self);
 }
 
