@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 comma := ,
 GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),$(comma)cuda)
-NATIVE := $(wildcard src/fusile/_native/*.c src/fusile/_native/*/*.[ch]) setup.py pyproject.toml
+NATIVE := $(wildcard src/fusile/_native/*.[ch] src/fusile/_native/*/*.[ch]) setup.py pyproject.toml
 
 .PHONY: demo test check-gpu lint clean
 
