@@ -22,8 +22,8 @@ from typing import Any
 #: By package. This is a record of what was stored, so it never changes.
 _MODULES = {
     "fusile": "_array _autodiff _errors _interop _jit _kernels _numpy _runtime",
-    "fusile._array": """creation elementwise flattening joining products reductions rolling scans searching
-        sets sorting taking transfer ufunc views""",
+    "fusile._array": """array creation elementwise flattening joining methods products reductions rolling
+        scans searching sets sorting taking transfer ufunc views""",
     "fusile._autodiff": "custom transforms",
     "fusile._interop": "dlpack pickling",
     "fusile._jit": "function",
@@ -42,6 +42,7 @@ _MODULES = {
 #: A stored name, and where to find what it stands for.
 _MOVED = {
     "fusile._array.flattening:Flat": "fusile:flatiter",
+    "fusile._array.methods:Methods": "fusile:Array",
     "fusile._array.ufunc:Ufunc": "fusile:ufunc",
     "fusile._array.ufunc:_named": "fusile:__getattribute__",
     "fusile._interop.pickling:restore": "fusile:unpickle_array",

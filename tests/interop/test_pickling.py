@@ -129,6 +129,12 @@ def test_every_function_and_class_that_the_first_release_pickled_is_found():
     assert not entries, "add to _MOVED in _stored_names.py:\n" + "\n".join(entries)
 
 
+@pytest.mark.parametrize("stored", ["array\nArray.flatten", "methods\nMethods.cumsum"])
+def test_an_unbound_method_that_the_first_release_pickled_is_found(stored):
+    method = pickle.loads(b"\x80\x04cfusile._array.%b\n." % stored.encode())
+    assert method is getattr(fs.Array, stored.partition(".")[2])
+
+
 def test_new_pickles_name_only_public_paths():
     with fs.default_device("cpu"):
         objects = picklable.objects()

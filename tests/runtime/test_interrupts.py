@@ -186,3 +186,9 @@ def test_a_scope_can_decorate_a_function():
         return transfers.may_read_back() or (n and depth(n - 1))
 
     assert not depth(2) and transfers.may_read_back()
+
+
+@pytest.mark.parametrize("scope", [fs.allow_tf32, fs.forbid_transfers, fs.profile])
+def test_a_scope_that_decorates_with_no_parentheses_is_refused(scope):
+    with pytest.raises(TypeError, match="0 positional arguments"):
+        scope(lambda x: x)

@@ -133,6 +133,7 @@ def isdtype(dtype: Any, kind: Any) -> builtins.bool:
 
 def issubdtype(arg1: Any, arg2: Any) -> builtins.bool:
     """Whether a dtype is `arg2`, or belongs to an abstract type such as `floating`."""
+    arg1 = arg1.dtype if isinstance(arg1, Array) else arg1
     if arg1 in (bfloat16, ml_dtypes.bfloat16) and any(arg2 is kind for kind in (floating, inexact, number)):
         return True
     return np.issubdtype(arg1, arg2)

@@ -26,6 +26,7 @@ def scoped(generator: Callable[P, Iterator[T]]) -> Callable[P, GuardedBlock[T]]:
 
     @functools.wraps(generator)
     def scope(*args: P.args, **kwargs: P.kwargs) -> GuardedBlock[T]:
+        generator(*args, **kwargs)  # this only checks the arguments, as a decorator with no () needs
         return GuardedBlock(functools.partial(manager, *args, **kwargs))
 
     return scope
