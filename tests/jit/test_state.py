@@ -25,6 +25,7 @@ import tempfile
 import threading
 import time
 import types
+import typing
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -114,6 +115,39 @@ def a_module_that_is_imported_inside_or_asked_by_a_computed_name(wrap):
 def a_builtin_that_is_shadowed_later(wrap):
     yield from between(wrap(lambda x: x * round(1.4)), lambda: globals().update(round=math.ceil))
     del globals()["round"]
+
+
+@replayed
+def a_class_that_is_registered_later(wrap):
+    thing, other = type("First", (), {})(), type("Second", (), {})()
+    base = abc.ABCMeta("Base", (), {})
+    yield from between(wrap(lambda x: x + isinstance(thing, base)), lambda: base.register(type(thing)))
+    f = wrap(lambda x: x + isinstance(other, typing.Sized))
+    yield from between(f, lambda: collections.abc.Sized.register(type(other)))
+
+
+@replayed
+def keys_whose_hash_is_written_in_python(wrap):
+    mode, point = enum.Enum("Mode", "A B"), dataclasses.make_dataclass("Point", ["n"], frozen=True)
+    table, settings = {mode.A: 2, mode.B: 3, point(1): 4, point(2): 5}, Thing(key=mode.A)
+    f = wrap(lambda x: x * table[settings.key])
+    yield from between(f, *setting(settings, "key", mode.B, point(1), point(2)))
+
+
+@replayed
+def constants_of_the_interpreter_and_annotations(wrap):
+    def f(x):
+        def shifted(y: typing.Annotated[fs.Array, "n"], by: typing.Literal[1, 2]) -> typing.Any:
+            return y + by * sys.float_info.radix
+
+        return shifted(x, 2 if sys.version_info > (3,) else 1)
+
+    yield from calls(wrap(f))
+
+
+@replayed
+def a_slice_that_is_returned(wrap):
+    yield from (x[window] for x, window in calls(wrap(lambda x: (x + 1, slice(1, len(x))))))
 
 
 @replayed

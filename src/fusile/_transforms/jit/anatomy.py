@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import array
 import gc
+import sys
 import threading
 import types
 import weakref
@@ -28,6 +29,7 @@ Getter: TypeAlias = Callable[[Any], Any]
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Device}
 _ATOMS |= {types.CodeType, types.GenericAlias, types.UnionType, type(vars(abc.ABC)["_abc_impl"])}
 _ATOMS |= {types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(namedtuple("_", "x"))["x"])}
+_ATOMS |= {type(sys.float_info), type(sys.version_info)}
 
 
 def is_atom(value: Any) -> bool:

@@ -46,6 +46,8 @@ def split(value: Any) -> Parts | None:
         return _split_function(value)
     if cls is partial:
         return Parts([value.func, value.args, value.keywords, vars(value)], _join_partial)
+    if cls is slice:
+        return Parts([value.start, value.stop, value.step], lambda parts: cls(*parts))
     if cls is deque:
         return Parts(list(value), partial(deque, maxlen=value.maxlen))
     if cls is CellType:

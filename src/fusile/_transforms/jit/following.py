@@ -89,7 +89,7 @@ class Follower:
         for line in lines:
             found = by_line.get(line) or Mentions()
             for each in found.globals:
-                self._read_global(each, namespace)
+                self._read_global(each, namespace, code)
             for name in found.cells:
                 reach.cells.add(name)
             for name in found.attributes:
@@ -97,7 +97,7 @@ class Follower:
             for name in found.imports:
                 self._read_import(name, namespace)
 
-    def _read_global(self, mention: Global, namespace: dict[str, Any]) -> None:
+    def _read_global(self, mention: Global, namespace: dict[str, Any], code: CodeType) -> None:
         """`np.sqrt` reaches one function. Were `np` reached, any line's `.random` would lead to its state."""
         snapshot, reach, (name, attributes, is_spelled_out) = self._snapshot, self._reach, mention
         number = snapshot.item(snapshot.namespace(namespace), name, name)
@@ -111,7 +111,9 @@ class Follower:
             if attributes[0] in purity.REFLECTING_ATTRIBUTES:
                 break
             number, attributes = reach.module_attribute(snapshot.pin(number), attributes[0]), attributes[1:]
-        if is_spelled_out and purity.is_pure(snapshot.values[number]):
+        value = snapshot.values[number]
+        is_lookup = value is hash and code.co_name == "__hash__"  # of an enum's member in a dict, say
+        if is_lookup or (is_spelled_out and purity.is_pure(value)):
             snapshot.pin(number)
         else:
             reach.add(number)

@@ -59,9 +59,15 @@ _OTHERS: list[Any] = [
     collections.OrderedDict, collections.defaultdict, collections.deque, functools.partial, functools.reduce,
     dataclasses.fields, dataclasses.is_dataclass, dataclasses.replace,
     types.FunctionType, types.MethodType, types.ModuleType, types.SimpleNamespace,
-    types.GenericAlias, typing.Generic,
+    types.GenericAlias, typing.Annotated, typing.Generic,
     abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__, np.c_, np.r_, np.s_, np.mgrid, np.ogrid,
 ]  # fmt: skip
+#: `Optional`, `Tuple` and their kin, which the annotations of an inner function name.
+_OTHERS += [
+    each
+    for each in map(vars(typing).get, typing.__all__)
+    if type(each).__module__ == "typing" and not isinstance(each, type)
+]
 
 
 def _members(module: types.ModuleType) -> list[Any]:

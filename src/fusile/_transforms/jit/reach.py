@@ -6,6 +6,7 @@ which is meant. Containers are taken whole. So are the objects that Fusile reads
 
 from __future__ import annotations
 
+import abc
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -151,6 +152,8 @@ class Reach:
             self.has_kernels |= cls is FunctionType and purity.compiles_python(value)
             if purity.is_reflecting(value):
                 self._reflect()
+            if cls.__module__ == "typing":
+                self._read_registrations()
         elif issubclass(cls, type):
             snapshot.numbers.setdefault(id(value), number)
             self._open_class(snapshot.pin(number), value)
@@ -169,6 +172,10 @@ class Reach:
             number = snapshot.identify(number)
             if self._is_new(value):
                 self._open_object(number)
+
+    def _read_registrations(self) -> None:
+        """`isinstance` depends on them."""
+        self._snapshot.pin(self._snapshot.part(0, _registrations, "the count of ABC.register calls"))
 
     def _read_base(self, number: int, name: str) -> None:
         self.add(self._snapshot.part(number, _BASE, f"{self._snapshot.path(number)}.base"))
@@ -260,6 +267,8 @@ class Reach:
         """`number` is the class or an instance."""
         if not self._is_new(cls):
             return
+        if issubclass(cls, abc.ABCMeta):
+            self._read_registrations()
         ours = [base for base in cls.__mro__ if purity.is_ours(base)]
         if any(map(purity.is_stateful, ours)):
             self._refuse(number)
@@ -369,6 +378,10 @@ class Reach:
 
     def _read_cell(self, number: int, name: str) -> None:
         self.add(self._snapshot.part(self._find_cell(number, name), anatomy.CELL))
+
+
+def _registrations(_: object) -> object:
+    return abc.get_cache_token()
 
 
 def _values_of(table: dict[Any, Any]) -> tuple[Any, ...]:
