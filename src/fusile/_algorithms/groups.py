@@ -42,10 +42,13 @@ def launch(
     variant: Variant,
     groups: int,
     memories: list[Memory],
-    *scalars: int,
+    *scalars: float,
     whole: bool = True,
 ) -> None:
-    """Runs a kernel. With `whole`, it replaces all of each buffer that it writes."""
+    """Runs a kernel. With `whole`, it replaces all of each buffer that it writes.
+
+    A complex parameter takes two scalars.
+    """
     program, pack = _program(engine, build, variant)
     group = program.kernel.group
     assert group is not None

@@ -54,7 +54,7 @@ class Primitive:
     infer: Callable[..., Result | list[Result]]
 
     #: `lower(result, *operands, **params)` gives a new array for each result, built of pending nodes. It is
-    #: not called for results that all have no elements. Array operations in it take `detached` operands.
+    #: not called for results that all have no elements. Array operations in it take `untracked` operands.
     lower: Callable[..., Any]
 
     #: `pullback(g, wanted, saved, **params)` gives a cotangent or None for each operand. `g` is the result's
@@ -84,7 +84,7 @@ class Primitive:
 
 
 class Saved:
-    """What a pullback knows of its call. `operands` has None for those that were not saved."""
+    """What a pullback knows of its call. Only `saves` fills `results` and `operands`, which may hold None."""
 
     __slots__ = ("operands", "params", "place", "primitive", "results", "shapes")
 
@@ -105,7 +105,12 @@ class Saved:
             self.operands = [None if x.dtype in taping.DIFFERENTIABLE else save(x) for x in operands]
 
     def __call__(self, g: Any, wanted: Sequence[bool]) -> Sequence[Array | taping.Sparse | None]:
-        return self.primitive.pullback(g, wanted, self, **self.params)  # type: ignore[misc]
+        pulled = self.primitive.pullback(g, wanted, self, **self.params)  # type: ignore[misc]
+        if type(pulled) is Array or True in wanted[len(pulled) :]:
+            raise TypeError(
+                f"the pullback of {self.primitive.name} must give a list that covers its operands"
+            )
+        return pulled
 
 
 def bind(primitive: Primitive, *operands: Array, **params: Any) -> Any:
@@ -147,7 +152,10 @@ def _lower(primitive: Primitive, operands: Sequence[Array], params: dict[str, An
             return None if primitive.writes else _empty(result, operands)
     elif result and 0 in result[0].shape and all(0 in each.shape for each in result):
         return [_empty(each, operands) for each in result]
-    return primitive.lower(result, *operands, **params)
+    out = primitive.lower(result, *operands, **params)
+    if type(result) is Result and not primitive.writes:
+        assert (out.shape, out.dtype) == result[:2], f"{primitive.name} is not lowered to what it infers"
+    return out
 
 
 def _empty(result: Result, operands: Sequence[Array]) -> Array:

@@ -110,7 +110,7 @@ class Lapack(NamedTuple):
 
 
 class HostFunction(NamedTuple):
-    """`function(*arrays, *options)`, with a NumPy array on the memory of each operand."""
+    """`function(*arrays, *options)`, with a NumPy array on each operand's memory. It fills the last ones."""
 
     name: str
     function: Callable[..., None]
