@@ -146,6 +146,21 @@ def constants_of_the_interpreter_and_annotations(wrap):
 
 
 @replayed
+def a_returned_model_with_attributes_that_are_only_carried(wrap):
+    @wrap
+    def step(model):
+        return fs.tree.map(lambda x: x + 1 if isinstance(x, fs.Array) else x, model)
+
+    model, patterns = type("Model", (nn.Module,), {})(), [re.compile("a"), re.compile("b")]
+    model.bias = vector()
+    for first, second in [(0, 0), (0, 0), (1, 1), (0, 1), (1, 0)]:
+        model.first, model.second, model.library = patterns[first], patterns[second], fs
+        model = step(model)
+        assert (model.first, model.second, model.library) == (patterns[first], patterns[second], fs)
+        yield model.bias
+
+
+@replayed
 def a_slice_that_is_returned(wrap):
     yield from (x[window] for x, window in calls(wrap(lambda x: (x + 1, slice(1, len(x))))))
 
@@ -875,6 +890,21 @@ def test_new_closures_and_instances_share_a_recording(device):
     f = counted(lambda add, thing: add(thing.u))
     assert [float(f(adding(vector(n)), Thing(u=vector(n)))[0]) for n in range(3)] == [0, 2, 4]
     assert f.runs == 1
+
+
+def test_code_that_the_compiler_shares_with_the_function_does_not_keep_it_plain(device):
+    @fs.elementwise
+    def bounded(x):
+        limit = 2
+        if x < 2:
+            limit = x
+        return limit
+
+    settings = dataclasses.make_dataclass("Settings", ["scale"])(3)  # all have one `__repr__`
+    f = counted(lambda x: bounded(x) * settings.scale)
+    with warnings.catch_warnings(action="error"):
+        assert [float(y[0]) for y in calls(f)] == [3, 6, 6, 6]
+    assert f.runs <= 2
 
 
 def test_a_number_that_settles_is_replayed_again(device):

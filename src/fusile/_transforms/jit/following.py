@@ -44,7 +44,14 @@ class Follower:
             self._lines.add(key)
             if not purity.is_library(namespace):
                 self._snapshot.line = Line(code.co_filename, frame.f_lineno or code.co_firstlineno)
+            caller = frame.f_back
+            # Fusile may run a library's code for itself, and only once, as when it compiles a kernel.
+            may_pass = (
+                purity.is_library(namespace) and caller is not None and id(caller.f_code) not in self.watched
+            )
             self._explore(partial(self._read_lines, code, namespace, [None, frame.f_lineno]))
+            if self.refusal:
+                self.refusal.may_pass |= may_pass
 
     def finish(self) -> None:
         """A kernel's Python is compiled and never run, so any line of any function may be part of one."""

@@ -158,6 +158,7 @@ class Reach:
             snapshot.numbers.setdefault(id(value), number)
             self._open_class(snapshot.pin(number), value)
         elif issubclass(cls, ModuleType):
+            snapshot.numbers.setdefault(id(value), number)
             self._open_module(snapshot.pin(number))
         elif cls is FunctionType:
             self._open_function(number)
@@ -240,7 +241,7 @@ class Reach:
                 if purity.is_unfollowed(cls) or not anatomy.is_inert(held):
                     read(name)
                 else:  # a walk of the tree passes it by, as it does a model's log file
-                    snapshot.expect(find(name), Comparison.TYPE, type(held))
+                    snapshot.identify(find(name))
                     methods = [each for each in dir(type(held)) if not _is_special(each)]
                     self._attributes.listen(lambda _, name=name: read(name), methods)  # type: ignore[misc]
 
