@@ -87,5 +87,6 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Array:
         if top < 0:
             raise ValueError(f"bincount: labels must not be negative, and one is {top}")
         bins = max(bins, top + 1)
-    creation.checked_request("bincount", bins, dt.int64, labels.device)
+    if bins > labels.size:
+        creation.checked_request("bincount", bins, dt.int64, labels.device)
     return tally(labels, bins, weights)

@@ -29,6 +29,7 @@ def _infer_count(mask: Array) -> Result:
 
 def _lower_count(result: Result, mask: Array) -> Array:
     (node,) = procedure(launch_algorithm, [mask._value], [result], compaction.count_tiles, mask.size)
+    evaluate([node])  # the host is about to wait for it
     return own(node)
 
 
