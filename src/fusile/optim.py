@@ -252,18 +252,21 @@ class Adam(_Optimizer):
         beta1, beta2 = map(float, self.betas)
         mean = beta1 * slots["mean"] + (1 - beta1) * g
         size, old = (abs(g), slots["square"].real) if g.dtype.kind == "c" else (g, slots["square"])
-        root, square = _running_square(old, size, beta2, 1 - beta2, smallest_normal(old.dtype))
+        # A kernel would take these roots in float64, which some devices lack.
+        weights = beta2, 1 - beta2, beta2**0.5, (1 - beta2) ** 0.5
+        root, square = _running_square(old, size, weights, smallest_normal(old.dtype))
         p = p - unbiased_rate * (mean / (root * unbias + float(self.eps)))
         return p, {"mean": mean, "square": square if size is g else square.astype(g.dtype)}
 
 
 @fs.elementwise
-def _running_square(old: Any, g: Any, keep: Any, take: Any, smallest: Any) -> Any:
+def _running_square(old: Any, g: Any, weights: tuple[float, ...], smallest: Any) -> Any:
     """The new root mean square, and what is stored: its square, or minus itself if that does not fit."""
+    keep, take, keep_root, take_root = weights
     square = keep * old + take * g * g
     if old >= 0 and smallest <= square < math.inf:
         return math.sqrt(square), square
-    root = math.hypot(math.sqrt(keep) * (math.sqrt(old) if old > 0 else -old), math.sqrt(take) * g)
+    root = math.hypot(keep_root * (math.sqrt(old) if old > 0 else -old), take_root * g)
     square = root * root
     return root, square if root == 0 or smallest <= square < math.inf else -root
 

@@ -196,6 +196,7 @@ BREAKERS = {
     """,
     "opencl": """
         import pyopencl as cl
+        from fusile._runtime.protocol import Routine
         user_event = cl.UserEvent(rig.engine.backend._context)
         queue = rt.current_stream()._lanes[rig.engine].queue._queue
         doomed = cl.enqueue_marker(queue, wait_for=[user_event])  # PoCL aborts if nobody holds this
