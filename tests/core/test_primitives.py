@@ -6,8 +6,9 @@ from checks import assert_close, assert_same, launches, pair
 
 import fusile as fs
 from fusile._algorithms import scan
+from fusile._core import taping
 from fusile._core.array import own
-from fusile._core.primitive import Primitive, Result, bind
+from fusile._core.primitive import Primitive, Result, bind, like_operand
 from fusile._fusion.procedures import procedure
 
 
@@ -126,3 +127,32 @@ def test_a_draw_with_no_elements_takes_its_turn(device):
     first, second = fs.random.default_rng(0), fs.random.default_rng(0)
     assert first.random(0).shape == (0,) and second.random(5).shape == (5,)
     assert first.random(3).tolist() == second.random(3).tolist()
+
+
+def doubled(result, x):
+    return taping.untracked(x) * 2
+
+
+def test_a_primitive_differentiates_to_any_order(device):
+    square = Primitive(
+        "square",
+        like_operand,
+        lambda result, x: taping.untracked(x) ** 2,
+        lambda g, wanted, saved: [2 * g * saved.operands[0]],
+        saves=("operands",),
+    )
+    slope = fs.grad(lambda x: bind(square, bind(square, x)))
+    x = fs.asarray(np.float32(3))
+    assert (float(slope(x)), float(fs.grad(slope)(x))) == (108, 108)
+
+
+@pytest.mark.parametrize("pullback", [lambda g, *_: [], lambda g, *_: 2 * g], ids=["empty", "bare"])
+def test_a_pullback_that_leaves_out_an_operand_is_refused(device, pullback):
+    double = Primitive("double", like_operand, doubled, pullback)
+    with pytest.raises(TypeError, match="the pullback of double"):
+        fs.grad(lambda x: bind(double, x).sum())(fs.ones(3))
+
+
+def test_a_lowering_must_give_what_was_inferred(device):
+    with pytest.raises(AssertionError, match="head is not lowered to what it infers"):
+        bind(Primitive("head", like_operand, lambda result, x: x[:1].copy()), fs.ones(3))
