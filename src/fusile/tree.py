@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 
 def leaves(tree: Any) -> list[Any]:
     """The leaves, depth first. One that appears twice is listed twice."""
-    return _trees.collect((tree,), [])
+    return _trees.leaves_of(tree)
 
 
 def map(f: Callable[..., Any], tree: Any, *others: Any) -> Any:

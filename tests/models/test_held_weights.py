@@ -227,9 +227,11 @@ def test_what_holds_no_weight_is_left_alone(tmp_path):
         assert fs.grad(lambda m: m(data).sum())(model)[1].bias.tolist() == [6, 6]
     nn.save(tmp_path / "model", model)
     assert nn.load(tmp_path / "model", fs.cpu(model)).words is model.words
-    model.words.w["table"] = data
-    with pytest.raises(TypeError, match="'words'"):
-        nn.save(tmp_path / "model", model)
+    for late in (data, ("word", mean)):
+        model.words.w["table"] = late
+        for use in (fs.grad(lambda m: m(data).sum()), lambda m: nn.save(tmp_path / "model", m)):
+            with pytest.raises(TypeError, match="'words'"):
+                use(model)
 
 
 class Bound(nn.Module):
@@ -387,6 +389,21 @@ def test_any_attribute_that_a_model_changes_under_grad_is_kept():
         model, state = optimizer.update(model, grads, state)
     assert (layer.mean.item(), layer.calls, layer.sizes) == (7, 3, [2, 2, 2])
     assert layer.last.tolist() == pytest.approx([4, 4], rel=1e-4)
+
+
+def test_an_attribute_that_is_first_made_under_grad_is_kept():
+    def loss(model):
+        model.calls = getattr(model, "calls", 0) + 1
+        if not hasattr(model, "scale"):
+            model.scale = fs.full(2, 3.0)
+        return (model.bias * model.scale * model.calls).sum()
+
+    model, optimizer = Holding(None), optim.SGD(1)
+    state, grads = optimizer.init(model), fs.grad(loss)(model)
+    with pytest.raises(ValueError, match="the gradients have no 'scale'"):
+        optimizer.update(model, grads, state)
+    grads = fs.grad(loss)(model)
+    assert (model.calls, grads.bias.tolist(), grads.scale.tolist()) == (2, [6, 6], [2, 2])
 
 
 @pytest.mark.parametrize("call", [called, fs.grad(called)], ids=["forward", "gradient"])

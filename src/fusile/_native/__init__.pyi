@@ -1,5 +1,5 @@
 from asyncio import AbstractEventLoop
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any, Final, Self, TypeVar, final
 
@@ -273,6 +273,19 @@ def save(x: Any, /) -> Any:
 def pull_back(
     tape: Tape, records: list[Record], cotangents: Any, sums: dict[Any, Array], costly: list[Variable], /
 ) -> None: ...
+def take_apart(
+    tree: Any, kinds: Any, leaves: list[Any], modules: list[Any] | None, leaf: Any, opens_modules: bool, /
+) -> Any:
+    """Appends to the lists, and gives the tree's `Structure`. `leaf` is that of a leaf, or None for none."""
+
+def split_module(module: Any, /) -> tuple[Sequence[Any], Any]: ...
+def join_module(cls: type, data: Any, values: list[Any], /) -> Any: ...
+def put_together(kinds: Any, structure: Any, leaves: Iterable[Any], modules: list[Any] | None, /) -> Any: ...
+def objects_among(leaves: list[Any], /) -> list[Any]:
+    """Those that are no arrays, numbers, strings or None."""
+
+def referents(holder: object, /) -> list[Any]:
+    """As `gc.get_referents`, but without numbers, strings and tuples of them."""
 
 ABSENT: Any
 

@@ -18,6 +18,7 @@
 
 /* Names of attributes and modules, interned. */
 #define NAMES(X)                                                                                             \
+    X(_frozen) X(training)                                                                                   \
     X(_asyncio) X(_checks) X(_lanes) X(f_trace_lines) X(float64) X(inputs) X(itemsize) X(launch_slowly)      \
     X(limits) X(mark) X(nbytes) X(output) X(receive) X(records) X(resolved) X(simplifies) X(stack) X(take_for)
 
@@ -27,6 +28,8 @@ extern struct Names { NAMES(FIELD) } names;
 #undef FIELD
 
 extern PyObject *absent; /* what a guard reads where an item is missing */
+bool is_same(PyObject *a, PyObject *b);
+PyObject *keys_of(PyObject *table);
 
 /* ---- Types and functions, which `module.c` lists ---- */
 

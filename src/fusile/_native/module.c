@@ -8,6 +8,8 @@
     /* graph */                                                                                              \
     X(detached) X(edge_to) X(evaluate) X(flatten) X(follow_recipe) X(indexed) X(is_copy) X(nodes_of) X(own)  \
     X(pending) X(pull_back) X(record) X(record_slopes) X(save) X(window) X(written_nodes)                    \
+    /* trees */                                                                                              \
+    X(join_module) X(objects_among) X(put_together) X(referents) X(split_module) X(take_apart)               \
     /* jit */                                                                                                \
     X(attributes_of) X(check) X(fetch) X(is_same) X(keys_of) X(locate) X(signature_of) X(watch)
 

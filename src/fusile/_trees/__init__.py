@@ -3,7 +3,7 @@
 from fusile._trees.hidden import Use, held_by, refuse_hidden
 from fusile._trees.kinds import Kind, Role, by_position, children, kind_of, register
 from fusile._trees.lending import LentModules
-from fusile._trees.walks import LEAF, Structure, Walk, collect, flatten, mapped, named, walk
+from fusile._trees.walks import LEAF, Structure, Walk, flatten, leaves_of, mapped, named, walk
 
 __all__ = [
     "LEAF",
@@ -15,10 +15,10 @@ __all__ = [
     "Walk",
     "by_position",
     "children",
-    "collect",
     "flatten",
     "held_by",
     "kind_of",
+    "leaves_of",
     "mapped",
     "named",
     "refuse_hidden",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import enum
 import functools
-import gc
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fusile._native import objects_among, referents
 from fusile._trees.functions import BINDERS, references
 from fusile._trees.kinds import Role, is_module, kinds
 from fusile._trees.walks import Walk
@@ -53,32 +53,21 @@ class _Sorts(dict[type, _Sort]):
 _EMPTY = (NoneType, int, float, complex, str, bytes, np.generic, np.dtype)
 _EMPTY += (type, ModuleType, BuiltinFunctionType, FrameType, CodeType)  # type: ignore[assignment]
 _sorts = _Sorts()
-_SAFE = (_Sort.EMPTY, _Sort.ARRAY)
-
-#: Searching a tokenizer takes milliseconds. So a leaf that refers to this many objects, and to no array, is
-#: searched again only when its tree is moved or stored.
-_MANY = 1000
-_large_and_empty: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def refuse_hidden(name: str, walked: Walk, use: Use, also: Callable[[Any], bool] | None = None) -> None:
     """Raises TypeError, with its path, for a leaf that hides an array or something that `also` accepts."""
     if use is Use.MAP and not walked.modules:
         return
-    suspects = {id(leaf): leaf for leaf in walked.leaves if _sorts[type(leaf)] not in _SAFE}
-    if not suspects:
-        return
-    linked = set(map(id, walked.modules))
-    for key, leaf in suspects.items():
-        if use is not Use.KEEP and _large_and_empty and key in _large_and_empty:
-            continue
-        parts, count = _search(leaf, linked)
+    suspects = {
+        id(leaf): leaf for leaf in objects_among(walked.leaves) if _sorts[type(leaf)] is not _Sort.EMPTY
+    }
+    for leaf in suspects.values():
+        parts = held_by(leaf, walked.modules)
         if _sorts[type(leaf)] is _Sort.FOREIGN_ARRAY and not isinstance(leaf, np.ndarray):
             parts.append(leaf)
         if parts and any(_is_array(part) or (also and also(part)) for part in parts):
             _judge(name, walked, use, also, leaf, parts)
-        elif count > _MANY and type(leaf).__weakrefoffset__:
-            _large_and_empty[key] = leaf
 
 
 def _judge(
@@ -126,35 +115,31 @@ def _is_floating(array: Any) -> bool:
     return any(word in str(getattr(array, "dtype", "float")) for word in ("float", "complex"))
 
 
-def held_by(leaf: Any) -> list[Any]:
-    """The objects that a leaf hides from a walk of its tree, but for numbers, strings and their like."""
-    return _search(leaf, ())[0]
+def held_by(leaf: Any, linked: Collection[Any] = ()) -> list[Any]:
+    """The objects that a leaf hides from a walk of its tree, but for numbers, strings and their like.
 
-
-def _search(leaf: Any, linked: Collection[int]) -> tuple[list[Any], int]:
-    """Also how many references it followed. A new tree rebinds a leaf's own to the modules in `linked`."""
-    found, seen, count = [leaf, *_weakly_held(leaf)], {id(leaf)}, 0
+    A new tree rebinds the leaf's own references to the modules in `linked`, so those are not hidden.
+    """
+    found, seen = [leaf, *_weakly_held(leaf)], {id(leaf)}
     for holder in found:
-        parts = _parts(holder, linked if holder is leaf else ())
-        count += len(parts)
-        for part in parts:
+        for part in _parts(holder, linked if holder is leaf else ()):
             if _sorts[type(part)] is not _Sort.EMPTY and id(part) not in seen:
                 seen.add(id(part))
                 found.append(part)
-    return found[1:], count
+    return found[1:]
 
 
 def _weakly_held(leaf: Any) -> list[Any]:
     """Only a leaf's own weak reference is followed. Those deeper down are mostly registries."""
-    with suppress(AttributeError, ReferenceError):
-        if type(leaf) in weakref.ProxyTypes:
+    if type(leaf) in weakref.ProxyTypes:
+        with suppress(AttributeError, ReferenceError):
             return [leaf.__repr__.__self__]
     return [leaf()] if issubclass(type(leaf), weakref.ref) else []
 
 
-def _parts(holder: Any, linked: Collection[int]) -> list[Any]:
+def _parts(holder: Any, linked: Collection[Any]) -> list[Any]:
     if type(holder) in BINDERS:
-        parts = [part for part in references(holder) if id(part) not in linked]
+        parts = [part for part in references(holder) if not (is_module(part) and id(part) in map(id, linked))]
         if type(holder) is MethodType:
             return [*parts, holder.__func__]
         # A global array is a constant of the code, which a module's own methods could read just as well.
@@ -166,7 +151,7 @@ def _parts(holder: Any, linked: Collection[int]) -> list[Any]:
         return [x for name, x in attributes if name == "__wrapped__" or _is_array(x)]
     if issubclass(type(holder), np.ndarray) and holder.dtype == object:
         return list(holder.flat)
-    return gc.get_referents(holder) if sort is _Sort.OTHER else []
+    return referents(holder) if sort is _Sort.OTHER else []
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from fusile._native import objects_among, put_together, take_apart
 from fusile._trees.functions import BINDERS, rebound, references
 from fusile._trees.kinds import Role, children, kinds
 
@@ -32,7 +33,7 @@ class Structure(NamedTuple):
     def build(self, leaves: Iterable[Any], modules: list[Any] | None = None) -> Any:
         """It takes no more leaves from an iterator than it needs. `modules` gets them, as a walk would."""
         if not self.links:
-            return _build_each((self,), iter(leaves), modules)[0]
+            return put_together(kinds, self, leaves, modules)
         tree = _Linked(self, iter(leaves)).build(self, ())
         if modules is not None:
             modules += walk(tree).modules
@@ -97,8 +98,11 @@ class Walk(NamedTuple):
     def roles(self) -> dict[int, Role]:
         """The role of each leaf that is no parameter, by its id, so that tied leaves have one role."""
         found: dict[int, Role] = {}
-        if any(type(module).buffers or module._frozen for module in self.modules):
-            _find_roles(self.tree, Role.PARAMETER, found)
+        for module in [each for each in self.modules if type(each).buffers or each._frozen]:
+            for name, child in vars(module).items():
+                if role := kinds[type(module)].role(module, name):  # type: ignore[misc, union-attr]
+                    for key in map(id, leaves_of(child)):
+                        found[key] = max(role, found.get(key, role))
         return found
 
 
@@ -111,7 +115,7 @@ def walk(tree: Any) -> Walk:
     leaves: list[Any] = []
     modules: list[Any] = []
     try:
-        (structure,) = _flatten_each((tree,), leaves, modules)
+        structure = take_apart(tree, kinds, leaves, modules, LEAF, True)
     except RecursionError:
         _refuse_cycle(tree)
         raise
@@ -128,21 +132,6 @@ def named(tree: Any) -> dict[str, Any]:
     return walk(tree).named()
 
 
-def _flatten_each(nodes: Iterable[Any], leaves: list[Any], modules: list[Any]) -> list[Structure]:
-    structures = []
-    for node in nodes:
-        if kind := kinds[type(node)]:
-            found, data = kind.split(node)
-            parts = tuple(_flatten_each(found, leaves, modules))
-            if kind.role:
-                modules.append(node)
-            structures.append(_new(Structure, (type(node), data, parts, ())))
-        else:
-            leaves.append(node)
-            structures.append(LEAF)
-    return structures
-
-
 def _name_each(node: Structure, prefix: str, names: list[str]) -> list[str]:
     for key, child in zip(node.keys(), node.children, strict=True):
         if child is LEAF:
@@ -152,22 +141,14 @@ def _name_each(node: Structure, prefix: str, names: list[str]) -> list[str]:
     return names
 
 
-def collect(nodes: Iterable[Any], leaves: list[Any]) -> list[Any]:
-    """Appends the leaves of several trees, which is quicker than `flatten` where no structure is needed."""
+def leaves_of(tree: Any) -> list[Any]:
+    """Quicker than `flatten`, where no structure is needed."""
+    leaves: list[Any] = []
     try:
-        return _collect(nodes, leaves)
+        take_apart(tree, kinds, leaves, None, None, True)
     except RecursionError:
-        for node in nodes:
-            _refuse_cycle(node)
+        _refuse_cycle(tree)
         raise
-
-
-def _collect(nodes: Iterable[Any], leaves: list[Any]) -> list[Any]:
-    for node in nodes:
-        if kind := kinds[type(node)]:
-            _collect(kind.split(node)[0], leaves)
-        else:
-            leaves.append(node)
     return leaves
 
 
@@ -181,34 +162,7 @@ def _refuse_cycle(node: Any, path: tuple[Any, ...] = (), above: tuple[int, ...] 
         _refuse_cycle(child, (*path, key), (*above, id(node)))
 
 
-def _find_roles(node: Any, role: Role, found: dict[int, Role]) -> None:
-    kind = kinds[type(node)]
-    if kind is None:
-        if role:
-            found[id(node)] = max(role, found.get(id(node), role))
-    elif kind.role is None:
-        for child in kind.split(node)[0]:
-            _find_roles(child, role, found)
-    else:
-        for key, child in (children(node) or {}).items():
-            _find_roles(child, max(role, kind.role(node, key)), found)
-
-
 # Putting together
-
-
-def _build_each(
-    structures: Iterable[Structure], leaves: Iterator[Any], modules: list[Any] | None
-) -> list[Any]:
-    trees = []
-    for cls, data, parts, _ in structures:
-        if cls is None:
-            trees.append(next(leaves))
-        elif kind := kinds[cls]:
-            trees.append(kind.join(cls, data, _build_each(parts, leaves, modules)))
-            if modules is not None and kind.role:
-                modules.append(trees[-1])
-    return trees
 
 
 def mapped(f: Callable[..., Any], walked: Walk, *others: Any) -> Any:
@@ -233,7 +187,7 @@ def mapped(f: Callable[..., Any], walked: Walk, *others: Any) -> Any:
 
 def _has_links(leaves: list[Any], modules: list[Any]) -> bool:
     known = set(map(id, modules))
-    functions = {leaf for leaf in leaves if type(leaf) in BINDERS}
+    functions = {leaf for leaf in objects_among(leaves) if type(leaf) in BINDERS}
     return len(known) < len(modules) or any(id(x) in known for f in functions for x in references(f))
 
 

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, TypeVar
 
 from fusile import _trees
+from fusile._native import join_module, split_module
 from fusile._trees import Role
 from fusile.nn._operands import is_array, is_floating
 
@@ -56,11 +57,12 @@ class Module:
         parts += ["training=False"] * (not self.training) + ["frozen=True"] * self._frozen
         count = f"  # {total:,} parameters" if total else ""
         count += f", {frozen:,} frozen" if frozen else ""
-        return _bracketed(f"{type(self).__name__}(", parts, ")", _holds_module(_attributes(self))) + count
+        return _bracketed(f"{type(self).__name__}(", parts, ")", _holds_module(vars(self))) + count
 
     def _shown(self) -> Iterable[tuple[str, Any]]:
         """What printing lists, with a label for each."""
-        return [(f"{name}=", value) for name, value in _attributes(self).items() if value is not None]
+        attributes = _trees.children(self) or {}
+        return [(f"{name}=", value) for name, value in attributes.items() if value is not None]
 
 
 def inference_mode(model: _Tree, on: bool = True) -> _Tree:
@@ -116,28 +118,6 @@ def _bracketed(opening: str, parts: list[str], closing: str, tall: bool) -> str:
 # As a node of trees
 
 
-def _attributes(module: Module) -> dict[str, Any]:
-    attributes = vars(module).copy()
-    attributes.pop("training", None)
-    attributes.pop("_frozen", None)
-    return attributes
-
-
-def _split(module: Module) -> tuple[Iterable[Any], Any]:
-    attributes = _attributes(module)
-    return attributes.values(), (tuple(attributes), module.training, module._frozen)
-
-
-def _join(cls: Any, data: Any, values: list[Any]) -> Any:
-    names, training, frozen = data
-    module: Any = object.__new__(cls)  # a constructor may check or convert what a gradient tree holds
-    vars(module).update(zip(names, values, strict=True))
-    # Otherwise it has just the attributes of a new model, and so replays the same recording.
-    if training != cls.training or frozen != cls._frozen:
-        vars(module).update(training=training, _frozen=frozen)
-    return module
-
-
 def _role(module: Module, name: str) -> Role:
     """A role holds for all below it, so a frozen module lets its layers speak for themselves."""
     if name in type(module).buffers:
@@ -152,4 +132,4 @@ def _holds_bare_array(node: Any) -> bool:
     return is_floating(node) if children is None else any(map(_holds_bare_array, children.values()))
 
 
-_trees.register(Module, _trees.Kind(_split, _join, lambda cls, data, count: data[0], _role))
+_trees.register(Module, _trees.Kind(split_module, join_module, lambda cls, data, count: data[0], _role))

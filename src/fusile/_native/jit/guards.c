@@ -9,7 +9,7 @@ enum { ANY, EQUAL, TYPE, OBJECT, SAME };
 #define NUMBER_OF(guard, field) PyLong_AsSsize_t(PyTuple_GET_ITEM(guard, field))
 
 /* Floats compare by their bits, so that NaN is itself and -0.0 is not 0.0. */
-static bool is_same(PyObject *a, PyObject *b) {
+bool is_same(PyObject *a, PyObject *b) {
     if (a == b) return true;
     PyTypeObject *type = Py_TYPE(a);
     if (type != Py_TYPE(b)) return false;
@@ -95,8 +95,9 @@ FUNCTION(is_same) { return TAKES(ANYTHING, ANYTHING) ? PyBool_FromLong(is_same(a
 
 FUNCTION(attributes_of) { return TAKES(ANYTHING) ? PyObject_GenericGetDict(args[0], NULL) : NULL; }
 
-FUNCTION(keys_of) {
-    if (!TAKES(&PyDict_Type)) return NULL;
-    OWNED PyObject *keys = PyDict_Keys(args[0]);
+PyObject *keys_of(PyObject *table) {
+    OWNED PyObject *keys = PyDict_Keys(table);
     return keys ? PyList_AsTuple(keys) : NULL;
 }
+
+FUNCTION(keys_of) { return TAKES(&PyDict_Type) ? keys_of(args[0]) : NULL; }

@@ -278,7 +278,7 @@ class Reach:
                 self._open_class_attributes(base, ours)
             elif not (base in ours or base in anatomy.PARTS or purity.is_pure(base)):
                 self._refuse(number)
-        if kind := _trees.kind_of(cls):  # `tree.register` takes the user's functions
+        if (kind := _trees.kind_of(cls)) and not kind.role:  # `tree.register` takes the user's functions
             for function in (kind.split, kind.join):
                 self.add(self._snapshot.constant(function, f"what is registered for {cls.__name__}"))
         if type(cls) is not type:
