@@ -49,3 +49,29 @@ def test_a_routine_is_pending_and_sees_its_operand_as_it_was(device, asked):
     assert_close(value, np.linalg.det(host))
     assert_close(signal, np.fft.irfft(host))
     assert {type(spec).__name__ for spec in asked} == {"Lapack", "Transform"}
+
+
+def test_an_svd_that_converges_takes_one_routine(device, asked, monkeypatch):
+    def gesvdj(self, dtype, count, m, n, vectors, *memories):
+        self.gesvd(dtype, count, m, n, 0, False, *memories)
+
+    monkeypatch.setattr(played_libraries.Solver, "gesvdj", gesvdj)
+    host = well_conditioned((3, 4, 4))
+    with fs.profile() as profile:
+        assert_close(fs.linalg.svdvals(host), np.linalg.svdvals(host))
+    assert [x.name for x in profile.launches if x.name.startswith("linalg")] == ["linalg.gesvdj"]
+
+
+def test_a_replay_recovers_where_jacobi_fails(device, asked):
+    rebuilt = fs.jit(lambda a: (lambda u, s, vh: (u * s[:, None]) @ vh)(*fs.linalg.svd(a)))
+    for scale in range(1, 5):
+        host = scale * well_conditioned((3, 4, 4))
+        assert_close(rebuilt(fs.asarray(host)), host)
+
+
+def test_only_small_direct_factorizations_stay_on_the_callers_thread():
+    def is_brief(name, batch, *sizes):
+        return solver.is_brief(played_libraries.Lapack(name, fs.float32, batch, sizes))
+
+    assert is_brief("getrf", 1, 8) and is_brief("getrs", 8192, 64, 4) and is_brief("potrf", 100, 16)
+    assert not (is_brief("getrf", 1, 65) or is_brief("potrf", 8193, 4) or is_brief("syev", 1, 4, True))

@@ -49,7 +49,7 @@ def _lower(result: Result, x: Array, lengths: Shape, inverse: bool, real: bool) 
         function = HostFunction("fft", _with_numpy, (spec,), work=64 * math.prod(result.shape))
         return host_library.run(function, [x], [result])[0]
     if real:  # NumPy ignores imaginary parts that no real signal could have. A library need not.
-        spectrum = apply(ops.where, _is_unpaired(x, lengths[0]), x.real, x)
+        spectrum = apply(ops.where, _is_unpaired(x, lengths[0]), apply(ops.real, x), x)
         return routines.call(spec, routines.InPlace(spectrum), result)[1]
     return routines.call(spec, x, result)[0]
 

@@ -30,18 +30,20 @@ def call(spec: RoutineSpec, *operands: Array | InPlace | Result) -> list[Array]:
     The operands come in the order of the spec, and the routine finds them all in C order.
     """
     inputs, results = [], []
+    roles: list[Any] = []
     with lock:  # no write may come between looking through a copy and becoming the reader of its source
         for x in operands:
             if isinstance(x, InPlace):
-                assert type(x.array._value) is Node
-                inputs.append(x.array._value)
-                results.append(Result(x.array.shape, x.array.dtype))
+                node = x.array._value
+                assert type(node) is Node
+                inputs.append(node)
+                results.append((node.shape, node.dtype))
             elif isinstance(x, Result):
-                results.append(x)
+                results.append(x[:2])
             else:
                 inputs.append(dense_node(x._value))
-        roles: tuple[Any, ...] = tuple(x if isinstance(x, Result) else type(x) for x in operands)
-        return [own(node) for node in procedure(_launch, inputs, results, spec, roles, dense=False)]
+            roles.append(x if type(x) is Result else type(x))
+        return list(map(own, procedure(_launch, inputs, results, spec, tuple(roles), dense=False)))
 
 
 def allocate(engine: Engine, result: Result) -> Memory:

@@ -53,6 +53,7 @@ class Backlog:
         self._helper = Workers("backlog", 1)
         self._helper_called = False
         self._head_taken = False
+        self._next_pause = 0.0
         self.entries: deque[_Deferred] = deque()
         self.host_bytes = 0  #: the size of the host arrays that wait here to be uploaded
 
@@ -150,11 +151,11 @@ class Backlog:
         self._engine.diverted = bool(self.entries) or self._engine.failure is not None
 
     def _drain(self) -> None:
-        next_pause = time.monotonic() + TURN_SECONDS
+        self._next_pause = time.monotonic() + TURN_SECONDS
         while not Workers.stopped and self._step():
-            if time.monotonic() > next_pause:
+            if time.monotonic() > self._next_pause:
                 time.sleep(TURN_SECONDS / 10)
-                next_pause = time.monotonic() + TURN_SECONDS
+                self._next_pause = time.monotonic() + TURN_SECONDS
 
     def _step(self) -> bool:
         lock = self._engine.lock
@@ -175,6 +176,7 @@ class Backlog:
             oldest.poll(0)
         else:
             self._run(entry)
+            self._next_pause = time.monotonic() + TURN_SECONDS  # the lock was free meanwhile
             with lock:
                 self._pop()
         return True

@@ -159,12 +159,12 @@ class Engine(_native.Core):
         name, function, variant, brief, blocks, enqueues = routine
         handles = [memory.handle for memory in operands]
         gate = None
-        if self.backend.loads_when_idle:
+        if blocks and not brief:
+            gate = Gate()
+        elif self.backend.loads_when_idle:
             gate = self._first_uses.get((name, variant))
             if gate is None:
                 gate = self._first_uses[name, variant] = Gate(self.backlog.wait_for_idle_device)
-        if blocks:
-            gate = Gate()
 
         def run(queue: Queue) -> None:
             if enqueues:

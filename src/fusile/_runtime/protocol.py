@@ -134,7 +134,7 @@ class Routine(NamedTuple):
     run: Callable[..., None]
     variant: Hashable = None
     brief: bool = False  #: it is not worth another thread
-    blocks: bool = False  #: it waits for the device, so every call is made on the backlog's thread
+    blocks: bool = False  #: no graph can hold it. Unless brief, it may wait, so the backlog's thread calls it
     enqueues: bool = False  #: it only uses the queue's methods, and so needs no thread of its own
 
 

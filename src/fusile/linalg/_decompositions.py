@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple, overload
 
+from fusile._core import taping
 from fusile._core.array import Array
 from fusile._core.primitive import bind
 from fusile._primitives.linalg import eigen
@@ -40,7 +41,10 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Array:
 
     Only that triangle of `a` is read. A matrix that is not positive definite raises `LinAlgError`.
     """
-    factor = bind(_cholesky, _hermitian("cholesky", a, "U" if upper else "L"))
+    x = squares("cholesky", a)
+    x = adjoint(x) if upper else x
+    # LAPACK reads the lower triangle only. A derivative has to know that, and a diagonal has to be real.
+    factor = bind(_cholesky, from_lower(x) if taping.is_tracked(x) or x.dtype.kind == "c" else x)
     return adjoint(factor).copy() if upper else factor
 
 

@@ -8,6 +8,7 @@ from numpy.linalg import LinAlgError
 
 from fusile import _dtypes as dt
 from fusile._core.array import Array
+from fusile._core.elementwise import as_dtype
 from fusile._numpy import creation
 
 
@@ -16,7 +17,7 @@ def inexact(name: str, x: Any) -> Array:
     found = creation.operand(name, x)
     if found.dtype in dt.HALVES:
         raise TypeError(f"{name}: {found.dtype} is not supported. Use x.astype(fs.float32).")
-    return found.astype(dt.inexact(found.dtype), copy=False)
+    return as_dtype(found, dt.inexact(found.dtype))
 
 
 def matrices(name: str, x: Any) -> Array:

@@ -13,6 +13,7 @@ import fusile as fs
 from fusile._compiler import ops
 from fusile._core import arguments, taping
 from fusile._core.array import Array
+from fusile._core.elementwise import as_dtype
 from fusile._core.primitive import bind
 from fusile._core.views import as_scalar
 from fusile._numpy import creation
@@ -136,4 +137,4 @@ def as_tolerance(share: Any, a: Array) -> Array:
 def _promoted(name: str, a: Any, b: Any) -> list[Array]:
     pair = [inexact(name, x) for x in creation.operands(name, a, b)]
     dtype = ops.result_type(*[x.dtype for x in pair])
-    return [x.astype(dtype, copy=False) for x in pair]
+    return [as_dtype(x, dtype) for x in pair]

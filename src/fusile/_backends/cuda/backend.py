@@ -23,7 +23,7 @@ from fusile._backends.cuda.blas import DATA_TYPES, Blas, kernel_class
 from fusile._backends.cuda.driver import call, error
 from fusile._backends.cuda.fourier import Fourier
 from fusile._backends.cuda.scratch import Scratch
-from fusile._backends.cuda.solver import Solver
+from fusile._backends.cuda.solver import Solver, is_brief
 from fusile._backends.cuda.toolchain import CudaToolchain
 from fusile._integers import power_below
 from fusile._runtime.interrupts import uninterrupted
@@ -154,7 +154,9 @@ class CudaBackend:
                 "fft", lambda queue, *both: self.fourier.transform(queue.stream, spec, *both), spec
             )
         if isinstance(spec, Lapack):
-            return Routine(f"linalg.{spec.name}", partial(_factorize, spec), blocks=True)
+            return Routine(
+                f"linalg.{spec.name}", partial(_factorize, spec), spec, is_brief(spec), blocks=True
+            )
         if not isinstance(spec, Gemm) or spec.dtype not in DATA_TYPES:
             return None
         return Routine(

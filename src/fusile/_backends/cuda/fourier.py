@@ -6,6 +6,7 @@ Plans own no workspace, so one serves every stream of a device, which makes one 
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 
 from cuda.bindings import driver
 
@@ -28,15 +29,15 @@ class Fourier:
             cufft.get_version()
         self._cufft = cufft
         self._scratch = scratch
-        self._plans: dict[Transform, tuple[int, int]] = {}  #: the latest used is last
+        self._plans: dict[Hashable, tuple[int, int]] = {}  #: the latest used is last
         self._captured: set[int] = set()  #: plans whose tables a graph may read at any time
 
     def transform(self, stream: int, spec: Transform, source: int, target: int) -> None:
         cufft, direction = self._cufft, INVERSE if spec.inverse else FORWARD
-        spec = spec._replace(inverse=False)  # one plan serves both directions
+        key = spec[:-1]  # one plan serves both directions
         try:
-            is_new = spec not in self._plans
-            plan, nbytes = self._plans[spec] = self._plan(spec) if is_new else self._plans.pop(spec)
+            is_new = key not in self._plans
+            plan, nbytes = self._plans[key] = self._plan(spec) if is_new else self._plans.pop(key)
             if int(call(driver.cuStreamIsCapturing, stream)):
                 self._captured.add(plan)
             elif is_new:
@@ -53,9 +54,9 @@ class Fourier:
             raise kind(f"fft: cuFFT failed with {error} for {spec}") from None
 
     def _evict(self) -> None:
-        idle = [spec for spec, (plan, _) in self._plans.items() if plan not in self._captured]
-        for spec in idle[:-MOST_PLANS]:
-            self._cufft.destroy(self._plans.pop(spec)[0])  # freeing its tables waits for their readers
+        idle = [key for key, (plan, _) in self._plans.items() if plan not in self._captured]
+        for key in idle[:-MOST_PLANS]:
+            self._cufft.destroy(self._plans.pop(key)[0])  # freeing its tables waits for their readers
 
     def _plan(self, spec: Transform) -> tuple[int, int]:
         """A new plan, and the bytes of workspace that it needs."""

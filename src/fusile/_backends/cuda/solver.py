@@ -2,7 +2,7 @@
 
 Every method takes the addresses of `count` dense column-major matrices, none empty, and works in place.
 `info` receives LAPACK's int32 status of each. cuSOLVER may wait for the device, so these are for calls
-that are allowed to block.
+that are allowed to block, unless they are brief.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from fusile._backends.cuda.driver import call, loading
 from fusile._backends.cuda.scratch import Scratch
 from fusile._dtypes import DType
 from fusile._errors import DeviceError, OutOfMemoryError
-from fusile._runtime.protocol import JACOBI_ORDER
+from fusile._runtime.protocol import JACOBI_ORDER, Lapack
 
 PREFIXES = {dt.float32: "s", dt.float64: "d", dt.complex64: "c", dt.complex128: "z"}
 COMPLEX_NAMES = {"orgqr": "ungqr", "syevj_batched": "heevj_batched"}
@@ -35,6 +35,15 @@ LONGEST_RUN = 1 << 15
 def batching_pays(count: int, order: int) -> bool:
     """A batched routine gives each matrix one multiprocessor, and the plain one gives it the whole GPU."""
     return count > 1 and order <= 64 * count
+
+
+def is_brief(spec: Lapack) -> bool:
+    """Whether a call makes a few launches and never waits, so that it needs no other thread.
+
+    Direct methods do not look at their results. A copy of up to 64 KB, the table of addresses, does not wait.
+    """
+    is_direct = spec.name in ("getrf", "getrs", "potrf")
+    return is_direct and max(spec.sizes, default=0) <= 64 and 8 * spec.batch <= 64 << 10
 
 
 class Solver:

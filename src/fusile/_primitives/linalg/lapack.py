@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from numpy.linalg import LinAlgError
 
 from fusile import _dtypes as dt
 from fusile._compiler import ops
-from fusile._core import filling, taping
+from fusile._core import filling, taping, views
 from fusile._core.array import Array
-from fusile._core.elementwise import apply
+from fusile._core.elementwise import apply, converted
 from fusile._core.primitive import Result
 from fusile._fusion.layout import Shape
 from fusile._primitives import checks, host_library, routines
 from fusile._primitives.routines import InPlace
+from fusile._runtime import recorder
 from fusile._runtime.protocol import HostFunction, Lapack
 
 
@@ -34,7 +36,7 @@ def call(name: str, a: Array, sizes: Shape, *operands: Array | InPlace | Result)
 
 
 def columns(a: Array) -> InPlace:
-    return InPlace(taping.untracked(a).mT.copy())
+    return InPlace(converted(taping.untracked(a).mT, a.dtype))
 
 
 def finite(a: Array) -> tuple[Array, Array]:
@@ -54,10 +56,18 @@ def status(a: Array) -> InPlace:
 
 
 def checked(failed: Array, message: str, *results: Array) -> list[Array]:
-    """The results in C order. Raises if a matrix of the batch has failed."""
-    flags = [failed.reshape(failed.shape + (1,) * (x.ndim - failed.ndim)) for x in results]
-    found = [checks.unless(wrong, LinAlgError, message, x) for wrong, x in zip(flags, results, strict=True)]
-    checks.wait_for_success(found)
+    """The results in C order. Raises if a matrix of the batch has failed.
+
+    One result is enough to raise here. A recording cannot, so there each of them carries the fault.
+    """
+
+    smallest, found, carriers = min(results, key=attrgetter("size")), [], []
+    for x in results:
+        if x is smallest or recorder.local.recorder:
+            wrong = views.expanded(failed, range(failed.ndim, x.ndim))
+            carriers.append(x := checks.unless(wrong, LinAlgError, message, x))
+        found.append(x if x._base is None else converted(x, x.dtype))
+    checks.wait_for_success(carriers)
     return found
 
 

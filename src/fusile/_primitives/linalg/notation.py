@@ -9,9 +9,10 @@ from typing import Any
 from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._core import filling, views
-from fusile._core.array import Array
+from fusile._core.array import Array, window
 from fusile._core.elementwise import apply, converted
 from fusile._core.primitive import Primitive, Saved
+from fusile._fusion.graph import as_view
 
 where: Callable[..., Array] = partial(apply, ops.where)
 
@@ -31,7 +32,9 @@ def positions(like: Array, count: int) -> Array:
 def offsets(like: Array, *shape: int) -> Array:
     """How far each element of a matrix is above the diagonal. The shape is by default that of `like`."""
     rows, columns = shape or like.shape[-2:]
-    return positions(like, columns) - positions(like, rows)[:, None]
+    return apply(
+        ops.subtract, positions(like, columns), filling.iota(like._value.engine, (rows, 1), dt.int64)
+    )
 
 
 def identity(like: Array, rows: int, columns: int) -> Array:
@@ -41,7 +44,10 @@ def identity(like: Array, rows: int, columns: int) -> Array:
 
 
 def diagonal_of(x: Array) -> Array:
-    return x.diagonal(0, -2, -1)
+    """Of square matrices."""
+    view = as_view(x._value)
+    *batch, down, across = view.strides
+    return window(x, view.shape[:-1], (*batch, down + across), view.offset)
 
 
 def from_diagonal(values: Array) -> Array:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -47,29 +49,33 @@ def _lower(results: list[Result], a: Array, vectors: bool, full: bool) -> list[A
             return lapack.with_numpy(np.linalg.svd, [a], results, full)
         return lapack.with_numpy(np.linalg.svdvals, [a], results)
     width = (max(m, n) if full else min(m, n)) if vectors else 0
-    u, s, vh, failed = _of_tall(a.mT if m < n else a, width)
-    if m < n:
-        u, vh = vh.mT, u.mT
-    return lapack.checked(failed, "SVD did not converge", *([u, s, vh] if vectors else [s]))
+    for u, s, vh, failed in _attempts(a.mT if m < n else a, width):
+        factors = [s] if not vectors else [vh.mT, s, u.mT] if m < n else [u, s, vh]
+        with suppress(np.linalg.LinAlgError):
+            return lapack.checked(failed, "SVD did not converge", *factors)
+    raise np.linalg.LinAlgError("SVD did not converge")
 
 
-def _of_tall(a: Array, width: int) -> tuple[Array, Array, Array, Array]:
-    """U with `width` columns, S, Vh, and which matrices failed. A width of 0 asks for no vectors at all."""
+def _attempts(a: Array, width: int) -> Iterator[tuple[Array, Array, Array, Array]]:
+    """U with `width` columns, S, Vh, and which of the tall matrices failed. Width 0 asks for no vectors."""
     m, n = a.shape[-2:]
     columns, invalid = lapack.finite(a.mT)
     values = lapack.room(a, n, dtype=dt.real_part(a.dtype))
     if math.prod(a.shape[:-2]) == 1 or m > JACOBI_ORDER:
         outputs = values, lapack.room(a, width, m), lapack.room(a, min(n, width), n), lapack.status(a)
         _, s, u, vh, info = lapack.call("gesvd", a, (m, n, width, False), InPlace(columns), *outputs)
-        return u.mT, s, vh.mT, invalid | (info != 0)
+        yield u.mT, s, vh.mT, invalid | (info != 0)
+        return
 
     outputs = values, lapack.room(a, m, m), lapack.room(a, n, n), lapack.status(a)
-    _, s, u, v, first = lapack.call("gesvdj", a, (m, n, width > 0), InPlace(columns.copy()), *outputs)
-    # Jacobi's method may not converge. QR iteration then takes over, and gives Vh instead of V.
-    again = map(InPlace, (columns.copy(), s, u, v, first.copy()))
+    _, s, u, v, first = lapack.call("gesvdj", a, (m, n, width > 0), InPlace(columns), *outputs)
+    yield u.mT[..., :width], s, v.conj(), invalid | (first != 0)
+
+    # Jacobi's method may not converge. QR iteration then takes those matrices, and gives Vh instead of V.
+    again = [InPlace(x.copy()) for x in (lapack.finite(a.mT)[0], s, u, v, first)]
     _, s, u, v, info = lapack.call("gesvd", a, (m, n, m if width else 0, True), *again)
     vh = nt.where((first != 0)[..., None, None], v.mT, v.conj())
-    return u.mT[..., :width], s, vh, invalid | (info != 0)
+    yield u.mT[..., :width], s, vh, invalid | (info != 0)
 
 
 def _pullback(
