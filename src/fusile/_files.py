@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import secrets
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -32,7 +31,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
 
     target = os.path.realpath(os.fsdecode(path))  # a link stays a link
-    draft = os.path.join(os.path.dirname(target), f".{secrets.token_hex(8)}.partial")
+    draft = os.path.join(os.path.dirname(target), f".{os.urandom(8).hex()}.partial")
     try:
         with open(draft, "xb") as file:
             if old:

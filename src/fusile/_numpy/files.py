@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import bz2
 import codecs
-import gzip
-import lzma
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -28,13 +24,6 @@ __all__ = ["genfromtxt", "load", "loadtxt", "save", "savetxt", "savez", "savez_c
 
 #: How a .npy file of bfloat16 begins its header. NumPy reads it as raw bytes, which it would write as "|V2".
 _BFLOAT16_HEADER = b"{'descr': '<V2'"
-
-_COMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
-    ".gz": lambda file: gzip.GzipFile("", "wb", fileobj=file),
-    ".bz2": partial(bz2.open, mode="wb"),
-    ".xz": partial(lzma.open, mode="wb"),
-    ".lzma": partial(lzma.open, mode="wb"),
-}
 
 
 def save(file: Any, arr: Any) -> None:
@@ -141,10 +130,20 @@ def savetxt(
     if hasattr(fname, "write"):
         np.savetxt(fname, host, *style)
         return
-    compressor = _COMPRESSORS.get(os.path.splitext(fname)[1], nullcontext)
-    with replacing(fname) as file, compressor(file) as stream:
+    with replacing(fname) as file, _compressing(file, os.path.splitext(fname)[1]) as stream:
         text = codecs.getwriter(encoding or "utf-8")(stream)
         np.savetxt(text, host, *style)
+
+
+def _compressing(file: IO[bytes], suffix: str) -> AbstractContextManager[Any]:
+    import bz2  # these three are slow to import
+    import gzip
+    import lzma
+
+    if suffix == ".gz":
+        return gzip.GzipFile("", "wb", fileobj=file)
+    module = {".bz2": bz2, ".xz": lzma, ".lzma": lzma}.get(suffix)
+    return module.open(file, "wb") if module else nullcontext(file)
 
 
 def loadtxt(
