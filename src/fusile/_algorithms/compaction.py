@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import or_
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from fusile._compiler.pointer import ACCESS_BYTES, Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._integers import ceil_div
-from fusile._runtime import Memory
+from fusile._runtime import Engine, Memory
+from fusile._runtime.transfers import Download
 
 _TILE = GROUP * ACCESS_BYTES
 
@@ -26,29 +27,32 @@ class _Variant(NamedTuple):
     group: int
 
 
-def tile_count(size: int) -> int:
-    return ceil_div(size, _TILE)
-
-
 def count_tiles(mask: Memory, size: int) -> Memory:
     """For each tile, how many elements are true up to its end."""
-    engine, dtype, tiles = mask.engine, position_type(size), tile_count(size)
-    ends = engine.allocate(tiles * dtype.itemsize)
-    launch(engine, _build_count, _variant(mask, size), tiles, [ends, mask], size)
-    return scan(ends, "add", dtype, dtype, 1, tiles, 1) if tiles > 1 else ends
+    variant, tiles = _geometry(mask.engine, size)
+    ends = mask.engine.allocate(tiles * variant.position.itemsize)
+    launch(mask.engine, _build_count, variant, tiles, [ends, mask], size)
+    return scan(ends, "add", variant.position, variant.position, 1, tiles, 1) if tiles > 1 else ends
+
+
+def total(ends: Memory, size: int) -> int:
+    """Waits for the last of the counts."""
+    (_, dtype, _), tiles = _geometry(ends.engine, size)
+    return Download(ends, (tiles - 1) * dtype.itemsize, dtype.itemsize).result().view(dtype).item()
 
 
 def true_positions(mask: Memory, size: int, ends: Memory, count: int) -> Memory:
     """The rising positions, as `position_type(size)`."""
-    engine, tiles = mask.engine, tile_count(size)
-    positions = engine.allocate(count * position_type(size).itemsize)
-    launch(engine, _build_compact, _variant(mask, size), tiles, [positions, mask, ends], size)
+    variant, tiles = _geometry(mask.engine, size)
+    positions = mask.engine.allocate(count * variant.position.itemsize)
+    launch(mask.engine, _build_compact, variant, tiles, [positions, mask, ends], size)
     return positions
 
 
-def _variant(mask: Memory, size: int) -> _Variant:
-    limits = mask.engine.limits
-    return _Variant(index_type(limits, size), position_type(size), GROUP if cooperates(limits) else 1)
+@lru_cache(maxsize=1024)
+def _geometry(engine: Engine, size: int) -> tuple[_Variant, int]:
+    group = GROUP if cooperates(engine.limits) else 1
+    return _Variant(index_type(engine.limits, size), position_type(size), group), ceil_div(size, _TILE)
 
 
 def _begin(name: str, variant: _Variant) -> tuple[Builder, Pointer, Pointer, Scalar, Scalar]:

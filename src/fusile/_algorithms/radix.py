@@ -38,28 +38,34 @@ class _Variant(NamedTuple):
     group: int
     width: int  #: elements for each item
     ordering: bool  #: each element's first position moves with it
+    final: bool = False  #: only those positions are written, as int64
 
 
-def sort(source: Memory, dtype: DType, rows: int, length: int, descending: bool, ordering: bool) -> Memory:
-    """The sorted rows or, with `ordering`, the indices that sort them, as `position_type(length)`."""
+def sort(
+    source: Memory, dtype: DType, rows: int, length: int, descending: bool, indices: DType | None
+) -> Memory:
+    """The sorted rows, or the `indices` that sort them: `position_type(length)` or int64."""
     engine, limits, position = source.engine, source.engine.limits, position_type(length)
     group, width = (GROUP, _width(limits, dtype)) if cooperates(limits) else (1, _TASK_ELEMENTS)
-    variant = _Variant(dtype, index_type(limits, rows * length), position, group, width, ordering)
-    tiles = ceil_div(length, group * width)
+    counting = _Variant(dtype, index_type(limits, rows * length), position, group, width, False)
+    moving = counting._replace(ordering=indices is not None)
+    tiles, shifts = ceil_div(length, group * width), range(0, 8 * dtype.itemsize, 8)
     origins = source  # not read in the first pass
-    for shift in range(0, 8 * dtype.itemsize, 8):
+    for shift in shifts:
         scalars = length, tiles, shift, descending
         counts = engine.allocate(rows * _DIGITS * tiles * position.itemsize)
-        launch(
-            engine, _build_count, variant._replace(ordering=False), rows * tiles, [source, counts], *scalars
-        )
+        launch(engine, _build_count, counting, rows * tiles, [source, counts], *scalars)
         ends = scan(counts, "add", position, position, rows, _DIGITS * tiles, 1)
-        memories = [source, ends, engine.allocate(rows * length * dtype.itemsize)]
-        if ordering:
-            memories += [origins, engine.allocate(rows * length * position.itemsize)]
-        launch(engine, _build_move, variant, rows * tiles, memories, *scalars)
+        if indices is dt.int64 and shift == shifts[-1]:
+            moving = moving._replace(final=True)
+            memories = [source, ends, origins, engine.allocate(rows * length * indices.itemsize)]
+        else:
+            memories = [source, ends, engine.allocate(rows * length * dtype.itemsize)]
+            if moving.ordering:
+                memories += [origins, engine.allocate(rows * length * position.itemsize)]
+        launch(engine, _build_move, moving, rows * tiles, memories, *scalars)
         source, origins = memories[2], memories[-1]
-    return origins if ordering else source
+    return origins if moving.ordering else source
 
 
 def _width(limits: Limits, dtype: DType) -> int:
@@ -130,12 +136,16 @@ def _build_count(variant: _Variant) -> ir.Kernel:
 def _build_move(variant: _Variant) -> ir.Kernel:
     tile = _Tile("move_by_digit", variant)
     b, item = tile.builder, tile.item
-    out = b.buffer(tile.source.dtype, "out")
-    origins = [b.buffer(variant.position, name) for name in ("origins", "origins_out") if variant.ordering]
+    out = None if variant.final else b.buffer(tile.source.dtype, "out")
+    origins = []
+    if variant.ordering:
+        written = dt.int64 if variant.final else variant.position
+        origins = [b.buffer(variant.position, "origins"), b.buffer(written, "origins_out")]
     destinations = b.shared(b.index, _DIGITS, "destinations")
 
     def move(element: Scalar, place: Scalar, destination: Scalar) -> None:
-        out[destination] = element
+        if out is not None:
+            out[destination] = element
         if origins:
             origin = b.variable(tile.column + place, variant.position)
             with b.when(tile.shift > 0):

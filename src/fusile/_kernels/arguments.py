@@ -270,8 +270,10 @@ class Path(Reference):
         call, name, v = self.call, self.name, self.fetch()
         self._passed(storage := Storage(self.target.dtype, name))
         guarantees, strides, offset = placement(self.target._value)
-        call.add(f"{v}_shape = {v}._value.shape")
-        call.add(f"{v}_guarantees, {v}_strides, {v}_offset = placement({v}._value)")
+        call.add(f"{v}_value = {v}._value")
+        call.add(f"{v}_shape = {v}_value.shape")
+        found = f"dense({v}_shape) if type({v}_value) is Node else placement({v}_value)"
+        call.add(f"{v}_guarantees, {v}_strides, {v}_offset = {found}")
         call.require(f"{v}_guarantees == {call.constant(guarantees)}")
         index = dt.int32 if guarantees.narrow else dt.int64
         shape = [

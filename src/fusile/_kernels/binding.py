@@ -40,6 +40,7 @@ def placement(value: Value) -> tuple[ArrayGuarantees, Shape, int]:
 
 @lru_cache(maxsize=1024)
 def _dense(shape: Shape) -> tuple[ArrayGuarantees, Shape, int]:
+    """The `placement` of a whole node, which a warm call gets without entering a Python function."""
     return _guarantees(shape, c_strides(shape), shape), c_strides(shape), 0
 
 
@@ -55,7 +56,7 @@ class Binding:
         self.attempt = 0  #: counts the front end's restarts
         self._lines: dict[str, None] = {}
         self._names: dict[int, str] = {}
-        self._namespace: dict[str, Any] = {"placement": placement}
+        self._namespace: dict[str, Any] = {"placement": placement, "dense": _dense, "Node": Node}
 
     def constant(self, value: Any) -> str:
         """An expression for an object. The user's strings never become code."""

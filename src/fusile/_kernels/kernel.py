@@ -7,6 +7,7 @@ import math
 import struct
 from collections.abc import Callable
 from contextlib import nullcontext
+from operator import attrgetter
 from typing import Any, TypeAlias, overload
 
 from fusile import _dtypes as dt
@@ -36,6 +37,7 @@ from fusile._primitives.write import refresh_mirrors
 from fusile._runtime import Engine, Program
 
 _POSITIONS = ("global_id", "local_id", "group_id", "group_size")
+_memory = attrgetter("memory")
 
 
 class _Variant:
@@ -176,10 +178,10 @@ def _lower(results: list[Result], *arrays: Array, call: _Call) -> None:
     if 0 in grid:
         return
     with lock:
-        memories: list[Any] = [node.memory for node in nodes]
+        memories = [*map(_memory, nodes)]
         if not all(memories):
             evaluate(nodes)
-            memories = [node.memory for node in nodes]
+            memories = [*map(_memory, nodes)]
         aliased = len(set(memories)) < len(memories) or any_overlap(memories, memories)
         flavour = engine, aliased, folded
         program = variant.programs.get(flavour) or variant.build(*flavour)

@@ -11,10 +11,12 @@ from fusile._core.arguments import Axes
 from fusile._core.array import Array
 from fusile._core.elementwise import as_dtype
 from fusile._fusion.evaluation import locate
+from fusile._fusion.operations import MAX
 from fusile._numpy import creation, joining, reductions, taking
 from fusile._numpy.indexing import unravelled
 from fusile._primitives.compact import true_positions
 from fusile._primitives.histogram import tally
+from fusile._primitives.reduce import reduce
 from fusile._primitives.search import search
 
 __all__ = ["argwhere", "bincount", "count_nonzero", "flatnonzero", "nonzero", "searchsorted"]
@@ -83,7 +85,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Array:
     if labels.size:
         locate([labels._value])  # it is read twice
         # As unsigned numbers the negative ones are the greatest, so one pass finds either.
-        top = int(transfer.peek(labels.astype(dt.uint64).max().astype(dt.int64), "bincount"))
+        top = transfer.peek(reduce(MAX, labels, (0,), False, dt.uint64), "bincount").view(dt.int64).item()
         if top < 0:
             raise ValueError(f"bincount: labels must not be negative, and one is {top}")
         bins = max(bins, top + 1)

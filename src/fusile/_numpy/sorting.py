@@ -46,7 +46,7 @@ def argsort(
     """The indices that `sort` takes its elements from. Equal elements keep their order."""
     x = creation.operand("argsort", x)
     lines, along = _lines("argsort", x if x.shape else x.reshape(1), axis, kind, stable)
-    return _restored(as_dtype(order_of(lines, descending), dt.int64), along)
+    return _restored(as_dtype(order_of(lines, descending, wide=True), dt.int64), along)
 
 
 def lexsort(keys: Any, axis: int = -1) -> Array:
@@ -79,13 +79,13 @@ def _to_partition(name: str, a: Any, kth: Any, axis: int | None) -> tuple[Array,
     return x, axis
 
 
-def order_of(lines: Array, descending: bool = False) -> Array:
-    """`argsort` along the last axis, in as narrow a dtype as will do."""
+def order_of(lines: Array, descending: bool = False, wide: bool = False) -> Array:
+    """`argsort` along the last axis, in as narrow a dtype as will do. With `wide`, int64 is preferred."""
     if lines.dtype in dt.COMPLEX:
         real, imag = lines.real, lines.imag
         nans = 2 * elementwise.apply(ops.isnan, real).astype(dt.uint8) + elementwise.apply(ops.isnan, imag)
         return _order_by_keys([(imag, descending), (real, descending), (nans, False)])
-    return primitive.order(lines, descending)
+    return primitive.order(lines, descending, wide)
 
 
 def _order_by_keys(keys: Sequence[tuple[Array, bool]]) -> Array:

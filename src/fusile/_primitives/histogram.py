@@ -9,9 +9,10 @@ from fusile._algorithms import histogram
 from fusile._core import filling, taping
 from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, bind
-from fusile._fusion.operations import OperandWindow
+from fusile._fusion.operations import SUM, OperandWindow
 from fusile._fusion.procedures import procedure
 from fusile._primitives.gather_scatter import update
+from fusile._primitives.reduce import reduce
 from fusile._primitives.selection import Index, select
 from fusile._primitives.write import finished
 from fusile._runtime import Engine, Memory
@@ -23,7 +24,7 @@ def tally(labels: Array, bins: int, weights: Array | None = None) -> Array:
     dtype = dt.int64 if given is None else given
     if labels.size and not taping.is_tracked(weights) and histogram.suits(engine.limits, bins, given):
         operands = [labels] if weights is None else [labels, weights]
-        return bind(_tallies, *operands, bins=bins).sum(0, dtype)
+        return reduce(SUM, bind(_tallies, *operands, bins=bins), (0,), False, dtype)
     total, picks = filling.full(engine, (bins,), dtype, 0), select((bins,), [Index(0, labels)], 0)
     update("add", total, picks, filling.full(engine, (), dtype, 1) if weights is None else weights)
     return finished(total)
