@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from types import FrameType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,12 +23,19 @@ def users_frame() -> tuple[FrameType, int]:
     return frame, level
 
 
-def quote_users_line() -> str:
-    """As a traceback shows it."""
+class Line(NamedTuple):
+    filename: str
+    number: int
+
+    def __str__(self) -> str:
+        """As a traceback shows it."""
+        text = linecache.getline(self.filename, self.number).strip()
+        return f'  File "{self.filename}", line {self.number}\n    {text}'
+
+
+def users_line() -> Line:
     frame, _ = users_frame()
-    filename, lineno = frame.f_code.co_filename, frame.f_lineno
-    line = linecache.getline(filename, lineno, frame.f_globals).strip()
-    return f'  File "{filename}", line {lineno}\n    {line}'
+    return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def warn_at_users_line(message: str) -> None:

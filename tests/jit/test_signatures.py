@@ -37,8 +37,16 @@ def test_what_makes_a_signature(device):
     for args in calls * 2:
         for _ in range(5):  # replays pay for further recordings
             assert f(*args) == args[0].shape
-    f(x, float("nan")), f(x + 1), f(x.reshape(4, 4)), f(ramp(4, 4))
+    f(x, float("nan")), f(x + 1), f(x.reshape(4, 4))
     assert f.runs == len(calls)
+
+
+def test_numpy_arguments_are_replayed_whatever_they_hold(device):
+    f, x = counted(lambda a, b: fs.asarray(a) - b), fs.asarray(ramp(4))
+    for start in range(4):
+        assert_array_equal(f(ramp(4, start=start), x), [start] * 4)
+    assert f.runs == 2  # once with the caller's array, and once with its upload
+    assert_array_equal(f(x, ramp(4, start=1)), [-1] * 4)
 
 
 def test_the_default_device_is_part_of_the_signature(device):

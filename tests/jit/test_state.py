@@ -941,29 +941,112 @@ def test_a_write_to_a_numpy_argument_reaches_it_when_the_function_runs_plain(dev
     assert total.tolist() == [6, 6]
 
 
+def rewrites(x, held):
+    y = fs.asarray(x)
+    y += 1
+    return y + x
+
+
+def scales_numpy(x, held):
+    if not isinstance(x, fs.Array):
+        x = x / 255
+    return x + 0
+
+
+def prints_and_writes(x, held):
+    print(end="")
+    x += 1
+    return fs.asarray(held.batch) * 1
+
+
+def writes_through_a_copy(x, held):
+    fs.flip(x)[0] = 7
+
+
+#: What a function may do with a NumPy argument, and whether that is replayed.
+WITH_NUMPY = {
+    "stores it": (lambda x, held: setattr(held, "last", x), True),
+    "stores an upload": (lambda x, held: setattr(held, "last", fs.asarray(x)), True),
+    "stores two uploads": (lambda x, held: (fs.asarray(x).__iadd__(1), fs.asarray(x)), True),
+    "returns it": (lambda x, held: {"x": x}, True),
+    "returns a view of a result": (lambda x, held: (x * 2).reshape(2, 1), True),
+    "writes to an upload": (rewrites, True),
+    "returns a view": (lambda x, held: x[:1], False),
+    "returns a view of an upload": (lambda x, held: fs.flip(x), False),
+    "writes to a view of an upload": (writes_through_a_copy, False),
+    "appends it": (lambda x, held: held.seen.append(x), False),
+    "stores it in a new attribute": (lambda x, held: setattr(held, "new", x), None),
+    "prints and writes": (prints_and_writes, False),
+    "writes and reads by another name": (lambda x, held: x.__iadd__(1) + held.batch, False),
+    "writes by another name": (lambda x, held: (held.batch.fill(2), x + 0), False),
+    "branches on it": (lambda x, held: x / 2 if x.max() > 2 else x + 0, False),
+    "asks for its type": (lambda x, held: x / 2 if isinstance(x, np.ndarray) else x + 0, False),
+    "asks for its type on a line before": (scales_numpy, False),
+}
+
+
+@pytest.mark.filterwarnings("ignore:fs.jit")
+@pytest.mark.parametrize(("function", "is_replayed"), WITH_NUMPY.values(), ids=WITH_NUMPY)
+def test_a_numpy_argument_stays_the_callers_own(device, function, is_replayed):
+    def run(f):
+        held = Thing(batch=np.ones(2, np.float32), last=vector(), seen=[])
+        for _ in range(4):
+            result = f(held.batch, held)
+            held.batch += 1
+            yield copy.deepcopy(fs.to_numpy((result, vars(held))))
+
+    jitted = fs.jit(function)
+    assert_equal(list(run(jitted)), list(run(function)))
+    assert is_replayed in (None, bool(jitted._variants.replays))
+
+
 @pytest.mark.filterwarnings("ignore:fs.jit runs")
 @pytest.mark.parametrize(
     "change",
     [
         lambda given, state: given["u"].__iadd__(1),
         lambda given, state: given.update(u=given["u"] + 1),
-        lambda given, state: state.update(u=None),
-        lambda given, state: state["u"].fill(7),
+        lambda given, state: state.update(u=given["u"] + 1),
+        lambda given, state: state["u"].__iadd__(1),
     ],
     ids=["write", "store", "store in the original", "write to the original"],
 )
-def test_changing_an_uploaded_argument_that_has_a_second_name_is_refused(device, change):
-    state = {"u": np.ones(2, np.float32)}
-    assert fs.jit(lambda given: given["u"] + state["u"])(state).tolist() == [2, 2]
-    with pytest.raises(RuntimeError, match="also has by another name"):
-        fs.jit(lambda given: (change(given, state), given["u"], state["u"]))(state)
+def test_a_container_of_numpy_arguments_may_have_a_second_name(device, change):
+    state = {}
+    f = fs.jit(lambda given: (change(given, state), given["u"] + state["u"])[1])
+    for _ in range(3):
+        state["u"] = np.ones(2, np.float32)
+        assert (f(state).tolist(), state["u"].tolist()) == ([4, 4], [2, 2])
 
 
-def test_a_write_to_one_of_two_overlapping_numpy_arguments_is_refused(device):
+def test_a_write_to_one_of_two_overlapping_numpy_arguments_reaches_both(device):
     host, f = np.ones(4, np.float32), fs.jit(lambda x, y: x.__iadd__(1) + y)
     assert f(host[::2], host[1::2]).tolist() == [3, 3]
-    with pytest.raises(RuntimeError, match="also has by another name"):
-        f(host[:2], host[1:3])
+    assert f(host[:2], host[1:3]).tolist() == [5, 4]
+
+
+@pytest.mark.filterwarnings("ignore:fs.jit runs")
+def test_a_copy_of_another_librarys_array_is_never_kept_in_its_place(device):
+    class Tensor:
+        def __dlpack__(self, **options):
+            return host.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return host.__dlpack_device__()
+
+        def __array__(self, dtype=None, copy=None):
+            return host
+
+    host, tensor, seen = np.ones(2, np.float32), Tensor(), []
+    assert fs.jit(lambda x: (fs.asarray(x) * 2, x))(tensor)[1] is tensor
+    assert fs.jit(lambda x: print(end="") or fs.asarray(x[0]) * 2)([tensor]).tolist() == [2, 2]
+    for f in (
+        lambda x: seen.append(x[0][1:]),
+        lambda x: x.append(1),
+        lambda x: x[0].fill(2) or print(end=""),
+    ):
+        with pytest.raises(RuntimeError, match="has kept or changed the copy"):
+            fs.jit(f)([tensor])
 
 
 def test_a_debugger_keeps_its_hook_and_its_events(device):

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Protocol
 
 from fusile import _dtypes as dt
-from fusile._fusion.graph import Constant, Node, View
+from fusile._fusion.graph import Constant, Node, Value, View, base_of
 from fusile._runtime import Engine, recorder
 
 
 class Boundary(Protocol):
     inside: weakref.WeakSet[Node]  #: the nodes that the function has made
+    uploads: Container[Node]  #: those that stand for its NumPy arguments
 
     def admit(self, nodes: Iterable[Node]) -> None:
         """The function is about to read these."""
@@ -57,6 +58,11 @@ def is_mine(node: Node) -> bool:
     """Whether the node is inside the current recording. Those of any other read nothing until it has run."""
     boundary = current()
     return boundary is not None and node in boundary.inside
+
+
+def is_upload(value: Value) -> bool:
+    boundary = current()
+    return boundary is not None and base_of(value) in boundary.uploads
 
 
 def fresh_words(

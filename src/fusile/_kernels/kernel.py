@@ -23,7 +23,7 @@ from fusile._core.array import Array, check_writable
 from fusile._core.primitive import Primitive, Result, bind
 from fusile._dtypes import DType
 from fusile._errors import CompileError, KernelArgumentError, LaunchError
-from fusile._frames import quote_users_line
+from fusile._frames import users_line
 from fusile._fusion import boundary, writes
 from fusile._fusion.evaluation import check_dtype, evaluate
 from fusile._fusion.graph import Node, lock
@@ -229,7 +229,7 @@ class Kernel(DeviceFunction[_Variant]):
     def _at_caller(self, error: LaunchError) -> LaunchError:
         if hasattr(error, "lineno"):
             return error
-        return LaunchError(f"{self.__name__}: {error}\n{quote_users_line()}")
+        return LaunchError(f"{self.__name__}: {error}\n{users_line()}")
 
 
 @overload

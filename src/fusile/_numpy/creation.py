@@ -17,6 +17,7 @@ from fusile._core.views import as_mutable, in_c_order
 from fusile._dtypes import DType
 from fusile._errors import OutOfMemoryError
 from fusile._exchange import cuda_interface, dlpack
+from fusile._fusion import boundary
 from fusile._fusion.evaluation import check_dtype
 from fusile._fusion.layout import Shape
 from fusile._primitives.concat import stack
@@ -70,6 +71,7 @@ def asarray(
         raise ValueError(
             f"asarray: {found.dtype} on {found.device} to {result.dtype} on {result.device} needs a copy"
         )
+    copy = copy or (bool(boundary.active) and boundary.is_upload(found._value))  # it stands for host data
     return as_mutable(result.copy() if copy and result is found else result)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from fusile import _native
-from fusile._frames import quote_users_line
+from fusile._frames import users_line
 from fusile._native import Memory
 from fusile._runtime.interrupts import scoped
 from fusile._runtime.protocol import Routine
@@ -74,7 +74,7 @@ def is_inside_jit() -> bool:
 def host_read_error(what: str) -> RuntimeError:
     error = RuntimeError(
         f"{what} cannot be replayed, so it is not allowed inside fs.jit.\n"
-        f"{quote_users_line()}\n"
+        f"{users_line()}\n"
         "Return the array and read it outside, or keep the decision on the device with fs.where."
     )
     if local.recorder:

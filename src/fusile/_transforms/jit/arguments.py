@@ -1,143 +1,123 @@
-"""Calling a function with some arrays among its arguments replaced, and the rest as they are."""
+"""Calling a function with some arrays among its arguments replaced, and the rest as they are.
+
+Another library's array is uploaded, so that its contents are no part of a recording. Only a recording is made
+with the upload, and is then undone. Whenever the function's Python runs for good, it gets the caller's own.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
 from fusile import _trees
 from fusile._core.array import Array
-from fusile._core.taping import detached
 from fusile._fusion.graph import base_of
-from fusile._native import ABSENT, attributes_of, is_same
+from fusile._native import attributes_of
 from fusile._numpy import creation
-from fusile._transforms.jit import anatomy, copying
-
-#: By id: an object, and what takes its place.
-_Seen: TypeAlias = dict[int, tuple[Any, Any]]
+from fusile._transforms.jit import copying
+from fusile._transforms.jit.recording import FAILED, MISFIT, Recording
+from fusile._transforms.jit.tracing import Roots, Trace
 
 _PASSED = frozenset([Array, bool, int, float, str, type(None)])
 
 
 class Replaced:
-    """The arguments with other arrays in them. Only the containers above a new one are copies."""
+    """The call with other arrays in its arguments. Only the containers above a new one are copies."""
 
     def __init__(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        pairs: Iterable[tuple[Array, Array]] = (),
-        replace: Callable[[Any], Any] = lambda leaf: leaf,
+        self, roots: Roots, pairs: Iterable[tuple[Array, Array]], replace: Callable[[Any], Any] | None = None
     ) -> None:
         """`pairs` are Fusile's arrays with their replacements, and `replace` is for other leaves."""
-        seen: _Seen = {id(old): (old, new) for old, new in pairs}
-        self.args: tuple[Any, ...] = tuple([_map(replace, value, seen) for value in args])
-        self.kwargs = {name: _map(replace, value, seen) for name, value in kwargs.items()}
-        self.pairs = [(old, new) for old, new in seen.values() if new is not old]
+        self._seen: dict[int, tuple[Any, Any]] = {id(old): (old, new) for old, new in pairs}
+        self._replace = replace
+        self._places: list[tuple[int, ...]] = []  #: of the leaves that `replace` has changed
+        args, kwargs = self._mapped(roots[1:3], ())
+        self.roots = roots[0], args, kwargs, *roots[3:-1], roots[-1] + tuple(self._places)
+        self.pairs = [(old, new) for old, new in self._seen.values() if new is not old]
 
-
-class Uploaded(Replaced):
-    """Other libraries' arrays become Fusile's, so that their contents are no part of a recording."""
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        super().__init__(args, kwargs, replace=_on_the_device)
-        #: A pending copy is computed when its source is written, and not otherwise.
-        self._witnesses = {
-            id(x): detached(x) for _, x in self.pairs if type(x) is Array and not base_of(x._value).exposed
-        }
-        self._contents = {
-            id(x): _contents(x) for pair in self.pairs if type(pair[1]) is not Array for x in pair
-        }
-        #: What the function can get at, where that is known. An original among it has a second name.
-        self.reached: Sequence[Any] = ()
-        self.is_replayed = False  #: so the function has written to no NumPy array
-
-    def restore(self, result: Any) -> Any:
-        """The result, with the caller's own containers in place of their copies."""
-        copies: _Seen = {id(new): (new, old) for old, new in self.pairs if type(new) is not Array}
-        return _map(lambda leaf: leaf, result, copies) if copies else result
-
-    def write_back(self) -> None:
-        """The caller's objects get what the function did to their copies."""
-        originals = {id(new): old for old, new in self.pairs}
-        changed = []
-        for old, new in self.pairs:
-            if type(new) is not Array:
-                if is_updated := self._has_changed(new):
-                    _update(old, new, lambda value: originals.get(id(value), value))
-                if is_updated or self._has_changed(old):
-                    changed.append(old)
-            elif id(new) in self._witnesses and new.size and base_of(self._witnesses[id(new)]._value).memory:
-                np.asarray(old)[...] = np.asarray(new)
-                changed.append(old)
-        if (changed or not self.is_replayed) and self._disagree(changed):
-            raise RuntimeError(
-                "fs.jit: the function changed an argument that it also has by another name. It got a copy, "
-                "since that is or holds a NumPy array, so the two disagreed. Move it with fs.to_device first."
-            )
-
-    def _has_changed(self, container: Any) -> bool:
-        return not is_same(_contents(container), self._contents[id(container)])
-
-    def _disagree(self, changed: list[Any]) -> bool:
-        """Whether one of two ways to the same data has missed a change that went through the other."""
-        hosts = [x for x in self.reached if isinstance(x, np.ndarray)] if self.pairs else []
-        uploads = [(old, new) for old, new in self.pairs if isinstance(old, np.ndarray)]
-        for old in changed:
-            others = [*hosts, *[x for x, _ in uploads if x is not old]] if isinstance(old, np.ndarray) else []
-            if any(x is old for x in self.reached) or any(np.shares_memory(old, x) for x in others):
-                return True
-        shared = [(old, new) for old, new in uploads if any(np.shares_memory(old, x) for x in hosts)]
-        return any(np.asarray(old, new.dtype).tobytes() != new.tobytes() for old, new in shared)
-
-
-def _map(replace: Callable[[Any], Any], value: Any, seen: _Seen) -> Any:
-    if id(value) not in seen:
-        new = value
-        seen[id(value)] = value, new  # for a tree that holds itself
+    def _mapped(self, value: Any, place: tuple[int, ...]) -> Any:
+        seen, new = self._seen, value
+        if id(value) in seen:
+            return seen[id(value)][1]
+        seen[id(value)] = value, value  # for a tree that holds itself
         if not _trees.kind_of(type(value)):
-            new = replace(value)
+            if self._replace and (new := self._replace(value)) is not value:
+                self._places.append(place)
         elif parts := copying.split(value):
             children = [
-                child if type(child) in _PASSED and id(child) not in seen else _map(replace, child, seen)
-                for child in parts.children
+                x if type(x) in _PASSED and id(x) not in seen else self._mapped(x, (*place, position))
+                for position, x in enumerate(parts.children)
             ]
             if any(map(operator.is_not, children, parts.children)):
                 new = parts.join(children)
         seen[id(value)] = value, new
-    return seen[id(value)][1]
+        return new
+
+
+class Uploaded(Replaced):
+    def __init__(self, roots: Roots) -> None:
+        super().__init__(roots, (), _on_the_device)
+        #: Each host array with its upload. An array on a GPU is imported, which copies nothing.
+        self.hosts = [(old, new) for old, new in self.pairs if type(new) is Array and not _is_exposed(new)]
+        self.containers = [(old, new) for old, new in self.pairs if type(new) is not Array]
+
+    def replay(self, recording: Recording, values: list[Any]) -> Any:
+        """What the function stores, returns and writes is or goes to the caller's own."""
+        if not self.pairs:
+            return recording.replay(values, values)
+        writes = {id(x) for x in recording.written(values)}
+        written = [(host, upload) for host, upload in self.hosts if id(upload) in writes]
+        tables = [tuple(map(attributes_of, pair)) for pair in self.containers if type(pair[0]).__dictoffset__]
+        if writes and self._share_memory(values, [host for host, _ in written]):
+            return FAILED
+        if recording.outputs.stores and set(map(id, values)) & {id(x) for x, _ in self.containers + tables}:
+            return FAILED  # the function has a container by two names, of which one led to a copy
+        originals = {id(new): old for old, new in self.hosts + self.containers + tables}
+        result = recording.replay(values, list(map(originals.get, map(id, values), values)))
+        for host, upload in () if result is MISFIT or result is FAILED else written:
+            np.asarray(host)[...] = np.asarray(upload)
+        return result
+
+    def _share_memory(self, values: list[Any], written: list[Any]) -> bool:
+        """Whether an upload, or an array that overlaps its original, could miss a write to the other."""
+        if self.hosts and any(type(x) is Array and _is_exposed(x) for x in values):
+            return True
+        others = [x for x in values if type(x) is np.ndarray] + [host for host, _ in self.hosts]
+        return any(sum(np.shares_memory(host, x) for x in others) > 1 for host in written)
+
+    def traces_of_use(self) -> tuple[Any, ...]:
+        """Changes if a function that cannot be followed has kept a copy, or has changed an argument."""
+        contents = [(*x, *map(id, x.values())) for _, new in self.containers if (x := _trees.children(new))]
+        counts = [sys.getrefcount(new) for _, new in self.hosts + self.containers]
+        return *contents, *counts, *[np.asarray(host).tobytes() for host, _ in self.hosts]
+
+    def difference(self, own: Trace | None, copied: Trace) -> str | None:
+        """Why the trace with the uploads cannot stand for the one with the caller's own arguments."""
+        if any(base_of(upload._value) in copied.viewed for _, upload in self.hosts):
+            return "it keeps or returns a view of a NumPy argument"
+        if own is None or own.error:
+            return None
+        reached = set(map(id, own.snapshot.values))
+        if own.lines != copied.lines or {id(isinstance), id(np.ndarray)} <= reached:
+            return "it tells a NumPy argument from Fusile's arrays"
+        for host, upload in self.hosts:
+            done = id(host) in own.given_out, id(host) in own.written
+            if done != (id(upload) in copied.given_out, id(upload) in copied.written):
+                return "it keeps, returns or writes to what it makes of a NumPy argument"
+        return None
+
+
+def _is_exposed(x: Array) -> bool:
+    return base_of(x._value).exposed
 
 
 def _on_the_device(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
         is_array = leaf.dtype.kind not in "OSUMm"
     else:
-        is_array = (
-            type(leaf) is not Array and hasattr(type(leaf), "__dlpack__") and not isinstance(leaf, np.generic)
-        )
+        is_array = hasattr(type(leaf), "__dlpack__") and not isinstance(leaf, np.generic)
     return creation.implicit("fs.jit", leaf, None) if is_array else leaf
-
-
-def _contents(container: Any) -> tuple[Any, ...]:
-    parts = copying.split(container)
-    table = container if isinstance(container, dict) else getattr(container, "__dict__", ())
-    return *table, *(parts.children if parts else ())
-
-
-def _update(old: Any, new: Any, original: Callable[[Any], Any]) -> None:
-    if isinstance(new, list):
-        old[:] = map(original, new)
-    elif isinstance(new, dict):
-        items = {key: original(value) for key, value in new.items()}
-        if list(items) != list(old):
-            old.clear()
-        old.update(items)
-    elif not isinstance(new, tuple):
-        if type(new).__dictoffset__:
-            _update(attributes_of(old), attributes_of(new), original)
-        for slot in anatomy.slots_of(type(new)).values():
-            if slot(new) is not ABSENT:
-                slot.descriptor.__set__(old, original(slot(new)))

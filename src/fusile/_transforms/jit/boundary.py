@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from fusile import _dtypes as dt
@@ -28,7 +28,8 @@ class Supply(NamedTuple):
 
 
 class GraphBoundary:
-    def __init__(self, notes: recorder.Recorder) -> None:
+    def __init__(self, notes: recorder.Recorder, uploads: Iterable[Node]) -> None:
+        self.uploads: Container[Node] = weakref.WeakSet(uploads)
         self._notes = weakref.proxy(notes)  # a generator that is seeded inside keeps the boundary alive
         self._thread = threading.get_ident()
         self.inside: weakref.WeakSet[Node] = weakref.WeakSet()

@@ -14,9 +14,9 @@ from functools import partial
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from fusile._frames import Line
 from fusile._native import ABSENT, keys_of
 from fusile._transforms.jit import mentions, purity
-from fusile._transforms.jit.guards import Line
 from fusile._transforms.jit.mentions import Global, Mentions
 from fusile._transforms.jit.reach import Reach
 from fusile._transforms.jit.snapshot import Snapshot, Unreplayable
@@ -25,10 +25,11 @@ from fusile._transforms.jit.snapshot import Snapshot, Unreplayable
 class Follower:
     """Fills a snapshot whose roots are a function, its arguments, its keyword arguments and some settings."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, hosts: Iterable[Any]) -> None:
+        self.users_lines: set[Line] = set()  #: those that have run
         self.refusal: Unreplayable | None = None
         self._snapshot = snapshot
-        self._reach = Reach(snapshot)
+        self._reach = Reach(snapshot, hosts)
         self.watched = self._reach.codes
         self._lines: set[tuple[int, int, int | None]] = set()
         self._explore(self._read_roots)
@@ -44,6 +45,7 @@ class Follower:
             self._lines.add(key)
             if not purity.is_library(namespace):
                 self._snapshot.line = Line(code.co_filename, frame.f_lineno or code.co_firstlineno)
+                self.users_lines.add(self._snapshot.line)
             caller = frame.f_back
             # Fusile may run a library's code for itself, and only once, as when it compiles a kernel.
             may_pass = (

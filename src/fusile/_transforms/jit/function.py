@@ -11,9 +11,12 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+import numpy as np
+
 from fusile import _trees
 from fusile._backends import device_table
 from fusile._core import taping as autodiff
+from fusile._core.array import Array
 from fusile._frames import warn_at_users_line
 from fusile._fusion import boundary
 from fusile._native import check, is_same
@@ -26,7 +29,7 @@ from fusile._transforms.jit.arguments import Replaced, Uploaded
 from fusile._transforms.jit.guards import Guards
 from fusile._transforms.jit.recording import FAILED, MISFIT, Recording
 from fusile._transforms.jit.snapshot import Unreplayable
-from fusile._transforms.jit.tracing import Trace
+from fusile._transforms.jit.tracing import Roots, Trace
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -77,21 +80,15 @@ class Jitted:
         variants = self._variants
         if (boundary.active or autodiff.tapes) and _must_run_inline(args, kwargs):
             return variants.function(*args, **kwargs)
-        roots = variants.function, args, kwargs, device_table.device(None), tf32_is_allowed.get()
+        roots = variants.function, args, kwargs, device_table.device(None), tf32_is_allowed.get(), ()
         for guards, recording, _ in variants.known:
             if recording and type(values := check(guards.list, roots)) is list:
-                result = recording.replay(values)
+                result = recording.replay(values, values)
                 if result is not MISFIT:
                     variants.replays += 1
                     return _run_plain(*roots[:3]) if result is FAILED else result
-
-        uploaded = Uploaded(args, kwargs)
-        try:
-            roots = roots[0], uploaded.args, uploaded.kwargs, *roots[3:]
-            result = variants.call(roots, uploaded)
-            return uploaded.restore(_run_plain(*roots[:3]) if result is FAILED else result)
-        finally:
-            uploaded.write_back()
+        result = variants.call(roots, Uploaded(roots))
+        return _run_plain(*roots[:3]) if result is FAILED else result
 
 
 class Variant(NamedTuple):
@@ -119,21 +116,23 @@ class Variants:
         """Replays pay for recordings. A function that gets none is still tried again, ever more seldom."""
         return self._recordings < FREE_RECORDINGS + self.replays // 4 + math.isqrt(self._misses) // 4
 
-    def call(self, roots: tuple[Any, ...], uploaded: Uploaded, may_stand_in: bool = True) -> Any:
+    def call(self, roots: Roots, uploaded: Uploaded, may_stand_in: bool = True) -> Any:
+        """The function's result, or FAILED if it is still to run plain."""
         if self._turn.locked() and not self._await_turn():
-            return _run_plain(*roots[:3])
+            return FAILED
 
         known, doubtful, slices = self.known, None, []
         for variant in known:
-            values = check(variant.guards.list, roots)
+            values = check(variant.guards.list, uploaded.roots)
+            if isinstance(values, int) and uploaded.pairs and not variant.recording:
+                values = check(variant.guards.list, roots)
             if isinstance(values, int):
                 continue
-            uploaded.reached, uploaded.is_replayed = values, bool(variant.recording)
             if variant.doubt:
                 doubtful = variant
             elif variant.recording is None:
-                return _run_plain(*roots[:3])
-            elif (result := variant.recording.replay(values)) is not MISFIT:
+                return FAILED
+            elif (result := uploaded.replay(variant.recording, values)) is not MISFIT:
                 self.replays += 1
                 return result
             elif may_stand_in:
@@ -142,11 +141,14 @@ class Variants:
         self._misses += 1
         if not self.may_record():
             if not self._has_warned:
-                self._warn_of_recordings(roots)
-            return _run_plain(*roots[:3])
+                self._warn_of_recordings(uploaded.roots)
+            return FAILED
         with self._turn:
-            if self.known is known and not (slices and self._record_for_copies(roots, slices)):
-                return self._record(roots, uploaded, doubtful)
+            if self.known is known and not (slices and self._record_for_copies(uploaded, slices)):
+                if not uploaded.pairs:
+                    return self._record(roots, doubtful)
+                if (result := self._record_for_uploads(roots, uploaded, doubtful)) is not MISFIT:
+                    return result
         return self.call(roots, uploaded, may_stand_in and not slices)
 
     @uninterrupted
@@ -156,30 +158,73 @@ class Variants:
         return is_free
 
     @uninterrupted
-    def _record(self, roots: tuple[Any, ...], uploaded: Uploaded, doubtful: Variant | None) -> Any:
-        trace = Trace(roots, interruptibly)
+    def _record(self, roots: Roots, doubtful: Variant | None) -> Any:
+        return self._run(Trace(roots, interruptibly), doubtful)
+
+    def _run(self, trace: Trace, doubtful: Variant | None) -> Any:
         result = trace.run()
-        uploaded.reached, uploaded.is_replayed = trace.snapshot.values, bool(trace.recording)
-        guards, refusal = trace.snapshot.freeze(), trace.refusal
+        self._learn(trace, trace.refusal, doubtful)
+        return FAILED if trace.has_failed() else result
+
+    def _learn(self, trace: Trace, refusal: Unreplayable | None, doubtful: Variant | None) -> None:
+        guards = trace.snapshot.freeze()
         if refusal is None or trace.makes_state():
-            self._keep(Variant(guards, trace.recording, refusal), doubtful)
+            self._keep(Variant(guards, None if refusal else trace.recording, refusal), doubtful)
         elif doubtful is None and (trace.changes or refusal.may_pass):
             self._keep(Variant(guards.without(trace.changes), None, refusal), None)
         else:
             self._keep(Variant(guards.without(trace.changes), None), doubtful)
             self._warn_of_refusal(refusal)
-        return FAILED if trace.has_failed() else result
 
     @uninterrupted
-    def _record_for_copies(self, roots: tuple[Any, ...], slices: list[Any]) -> bool:
+    def _record_for_uploads(self, roots: Roots, uploaded: Uploaded, doubtful: Variant | None) -> Any:
+        """The function's result, FAILED, or MISFIT if it has left a recording for the call to replay.
+
+        A trace with the caller's NumPy arrays comes first. It stands unless all that it did can be undone.
+        Another library's array gets no such trace, since its methods cannot be followed.
+        """
+        own, hosts = None, [host for host, _ in uploaded.hosts]
+        if all(isinstance(old, np.ndarray) for old, new in uploaded.pairs if type(new) is Array):
+            own = Trace(roots, interruptibly, hosts)
+            if own.refusal or not own.can_undo or _is_interrupt(own.error):
+                return self._run(own, doubtful)
+            own.undo()
+
+        before = uploaded.traces_of_use()
+        copied = Trace(uploaded.roots, interruptibly, [upload for _, upload in uploaded.hosts])
+        did_the_same = own is not None and not own.error and own.lines == copied.lines
+        if not (copied.can_undo or did_the_same) or _is_interrupt(copied.error):
+            result, is_written = self._run(copied, doubtful), bool(copied.written)
+            del copied
+            if is_written or not is_same(uploaded.traces_of_use(), before):
+                raise RuntimeError(
+                    f"fs.jit: {self._name} cannot be replayed, and has kept or changed the copy that it got "
+                    "of another library's array. Move the arguments with fs.to_device first."
+                )
+            return result
+        copied.undo()
+        if own:
+            own.undo()  # the function may have written to a NumPy argument by another name
+        refusal = copied.refusal
+        if copied.error:
+            if own is None or own.error:
+                return FAILED
+            refusal = Unreplayable("it needs a NumPy argument on the host", copied.snapshot.line)
+        elif not refusal and (reason := uploaded.difference(own, copied)):
+            refusal = Unreplayable(f"{reason}. Use fs.asarray on that", copied.snapshot.line)
+        self._learn(copied, refusal, doubtful)
+        return FAILED if refusal else MISFIT
+
+    @uninterrupted
+    def _record_for_copies(self, uploaded: Uploaded, slices: list[Any]) -> bool:
         """Records with stand-ins for slices among the arguments, and undoes it. Says whether there were any.
 
         The guards of another recording hold, so the function is known to do nothing that cannot be undone.
         """
-        call = Replaced(roots[1], roots[2], [(x, placement.stand_in(x)) for x in slices])
-        if is_same((call.args, *call.kwargs.values()), (roots[1], *roots[2].values())):
+        roots = Replaced(uploaded.roots, [(x, placement.stand_in(x)) for x in slices]).roots
+        if roots[1] is uploaded.roots[1] and roots[2] is uploaded.roots[2]:
             return False
-        trace = Trace((roots[0], call.args, call.kwargs, *roots[3:]), operator.call)
+        trace = Trace(roots, operator.call, [upload for _, upload in uploaded.hosts])
         trace.undo()
         if trace.recording:
             self._keep(Variant(trace.snapshot.freeze(), trace.recording), None)
@@ -192,7 +237,7 @@ class Variants:
     def _warn_of_refusal(self, refusal: Unreplayable) -> None:
         self._warn(f"fs.jit runs {self._name} plain, because {refusal.reason}.\n{refusal.line}")
 
-    def _warn_of_recordings(self, roots: tuple[Any, ...]) -> None:
+    def _warn_of_recordings(self, roots: Roots) -> None:
         guards, _, doubt = self.known[0]
         if doubt:
             return self._warn_of_refusal(doubt)
@@ -219,7 +264,11 @@ def _run_plain(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
         recorder.local.runs_plain = before
 
 
+def _is_interrupt(error: BaseException | None) -> bool:
+    return error is not None and not isinstance(error, Exception)
+
+
 def _must_run_inline(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if threading.get_ident() in boundary.active or autodiff.is_under_grad():
         return True
-    return autodiff.is_tracked(*_trees.flatten((args, kwargs))[0])
+    return autodiff.is_tracked(*_trees.leaves_of((args, kwargs)))

@@ -8,11 +8,11 @@ then among the values. Guard 0 is the roots of the call.
 from __future__ import annotations
 
 import enum
-import linecache
 import reprlib
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from fusile._frames import Line
 from fusile._native import ABSENT, check, signature_of
 
 
@@ -36,15 +36,6 @@ class Guard(NamedTuple):
     operand: Any
     check: Comparison = Comparison.ANY
     expected: Any = None
-
-
-class Line(NamedTuple):
-    filename: str
-    number: int
-
-    def __str__(self) -> str:
-        text = linecache.getline(self.filename, self.number).strip()
-        return f'  File "{self.filename}", line {self.number}\n    {text}'
 
 
 class Origin(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusile._core.array import Array, Mode, window
+from fusile._frames import Line
 from fusile._fusion.graph import Node, View, as_view, base_of
 from fusile._fusion.layout import Layout
 from fusile._native import ABSENT
 from fusile._transforms.jit import anatomy, copying, purity
-from fusile._transforms.jit.anatomy import Slot
-from fusile._transforms.jit.guards import Fetch, Guard, Line
+from fusile._transforms.jit.guards import Guard
 from fusile._transforms.jit.placement import offset_of
 from fusile._transforms.jit.snapshot import Snapshot, Unreplayable, put
 
@@ -40,7 +40,7 @@ class Outputs:
     def __init__(self, outputs: list[OutputRecipe], result: int, stores: list[tuple[Guard, int]]) -> None:
         self._outputs = outputs
         self._result = result
-        self._stores = stores
+        self.stores = stores
 
     def build(self, reached: Sequence[Any], results: Sequence[Array]) -> Any:
         """Makes the stores, and gives the function's result."""
@@ -62,7 +62,7 @@ class Outputs:
                 shape, strides, distance, mode = detail
                 value = window(reached[which], shape, strides, offset_of(reached[which]) + distance, mode)
             made.append(value)
-        for guard, place in self._stores:
+        for guard, place in self.stores:
             put(guard, reached[guard.parent], made[place])
         return made[self._result]
 
@@ -78,15 +78,14 @@ class Description:
         self._inputs = {base_of(snapshot.values[number]._value): number for number in snapshot.arrays}
         self._outputs: list[OutputRecipe] = []
         #: By id. Holding the object keeps the id its own.
-        self._places: dict[int, tuple[int, Any]] = {}
+        self.places: dict[int, tuple[int, Any]] = {}
         self._unfinished: dict[int, copying.Parts] = {}
 
         stores = []
         for number, value in changes.items():
             guard, (path, line) = snapshot.guards[number], snapshot.origins[number]
-            is_item = guard.fetch is Fetch.ITEM and guard.parent not in snapshot.class_dicts
             # A new number fails its own guard at the next call, so that replaying it would gain nothing.
-            if not (is_item or type(guard.operand) is Slot) or value is ABSENT or anatomy.is_atom(value):
+            if not snapshot.can_put(number) or value is ABSENT or anatomy.is_atom(value):
                 raise Unreplayable(f"it changes {path}", line)
             stores.append((guard, self._place(value, f"it sets {path} to", line)))
         place = self._place(result, "it returns", snapshot.line)
@@ -94,8 +93,8 @@ class Description:
 
     def _place(self, value: Any, doing: str, line: Line) -> int:
         """Where among the outputs the value is made."""
-        if id(value) in self._places:
-            return self._places[id(value)][0]
+        if id(value) in self.places:
+            return self.places[id(value)][0]
         output: OutputRecipe | None = None
         if parts := self._unfinished.get(id(value)):  # it holds itself, so it is made empty and filled later
             output = parts.empty and OutputRecipe(From.JOINED, lambda _, empty=parts.empty: empty(), ())
@@ -103,13 +102,13 @@ class Description:
             self._unfinished[id(value)] = parts
             children = [self._place(part, doing, line) for part in parts.children]
             output = OutputRecipe(From.JOINED, parts.join, children)
-            if id(value) in self._places:
-                children.append(self._places[id(value)][0])
+            if id(value) in self.places:
+                children.append(self.places[id(value)][0])
                 output = output._replace(which=lambda made, join=parts.join: join(made[:-1], made[-1]))
         if output is None:
             raise Unreplayable(f"{doing} something that a replay cannot make: {type(value).__name__}", line)
         self._outputs.append(output)
-        self._places[id(value)] = len(self._outputs) - 1, value
+        self.places[id(value)] = len(self._outputs) - 1, value
         return len(self._outputs) - 1
 
     def _describe(self, value: Any) -> OutputRecipe | None:
@@ -123,10 +122,20 @@ class Description:
             return self._describe_array(value)
         if anatomy.is_atom(value) or purity.is_pure(value) or anatomy.native_base(cls) is np.generic:
             return OutputRecipe(From.CONSTANT, value)
-        if cls is np.ndarray and value.base is None and not value.dtype.hasobject:
+        if cls is np.ndarray and self._is_separate(value):
             original = value.copy("K")
             return OutputRecipe(From.JOINED, lambda _: original.copy("K"), ())
         return None
+
+    def _is_separate(self, host: Any) -> bool:
+        """Whether a copy of a new NumPy array is as good, because nothing else shows its memory."""
+        owner = host if host.base is None else host.base
+        if type(owner) is not np.ndarray or owner.base is not None or host.dtype.hasobject:
+            return False
+        others = [*self._snapshot.values, *[x for _, x in self.places.values()]]
+        return host.flags.writeable and not any(
+            isinstance(x, np.ndarray) and np.may_share_memory(host, x) for x in others
+        )
 
     def _describe_array(self, x: Array) -> OutputRecipe | None:
         view = as_view(x._value)

@@ -61,7 +61,9 @@ class _WatchedNames:
 class Reach:
     """Its methods raise `Unreplayable` when they come upon state that no guard can see."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, hosts: Iterable[Any]) -> None:
+        """`hosts` are NumPy arguments, whose contents are left out unless they have a second name."""
+        self._hosts = {id(host) for host in hosts if type(host) in (np.ndarray, np.memmap)}
         self.codes: dict[int, CodeType] = {}  #: of the functions that have been reached, by id
         self.cells = _WatchedNames()
         self.entered = _WatchedNames()  #: the ids of the code that has begun to run
@@ -145,6 +147,8 @@ class Reach:
                 snapshot.pin(snapshot.part(number, signature_of))
                 snapshot.arrays.append(number)
                 self._attributes.listen(partial(self._read_base, number), ["base"])
+        elif id(value) in self._hosts and snapshot.identify(number) == number:
+            return
         elif anatomy.is_atom(value):
             snapshot.pin(number)
         elif purity.is_pure(value):

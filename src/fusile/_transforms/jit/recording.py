@@ -58,12 +58,13 @@ class Recording:
         self._placement = placement
         self._supplies = supplies
         self._results = results
-        self._outputs = outputs
+        self.outputs = outputs
         self._assumes_success = assumes_success
         self._graphs = graphs_for(launches)
 
     @uninterrupted
-    def replay(self, values: list[Any]) -> Any:
+    def replay(self, values: list[Any], originals: list[Any]) -> Any:
+        """`originals` are the values with the caller's own in place of uploads."""
         inputs, placement, launches = self._inputs, self._placement, self._launches
         memories, offsets = locate(values, inputs) or self._evaluated(values)
         moved = placement.moved(memories, offsets)
@@ -71,7 +72,7 @@ class Recording:
             return MISFIT
         if autodiff.tapes and autodiff.is_tracked(*self._arrays(values)):  # by another thread
             return MISFIT
-        mirrored = [base_of(values[inputs[n]]._value) for n in placement.written] if mirrors.live else ()
+        mirrored = [base_of(x._value) for x in self.written(values)] if mirrors.live else ()
         if mirrored and mirrors.followers(mirrored) & {base_of(x._value) for x in self._arrays(values)}:
             return FAILED
 
@@ -101,11 +102,14 @@ class Recording:
         if self._assumes_success and has_failed(self):
             return FAILED
         results = [own(stored(memories[slot], dtype, shape)) for slot, dtype, shape in self._results]
-        return self._outputs.build(values, results)
+        return self.outputs.build(originals, results)
 
     def has_effects(self) -> bool:
         """Whether its launches change an array or a generator, which cannot be taken back."""
         return bool(self._placement.written or self._supplies)
+
+    def written(self, values: list[Any]) -> list[Array]:
+        return [values[self._inputs[number]] for number in self._placement.written]
 
     def slices(self, values: list[Any]) -> list[Array]:
         """The inputs that a recording made for small copies of them would serve at any offset."""

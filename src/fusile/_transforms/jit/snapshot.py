@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+from fusile._frames import Line
 from fusile._native import fetch, is_same
 from fusile._transforms.jit.anatomy import Slot
-from fusile._transforms.jit.guards import NO_GUARD, Comparison, Fetch, Guard, Guards, Line, Origin
+from fusile._transforms.jit.guards import NO_GUARD, Comparison, Fetch, Guard, Guards, Origin
 
 #: Checking this many takes about a millisecond.
 MOST_GUARDS = 50_000
@@ -99,6 +100,12 @@ class Snapshot:
         values = self.values
         now = [fetch(guard.fetch, values[guard.parent], guard.operand) for guard in self.guards]
         return {n: now[n] for n in range(1, len(values)) if not is_same(now[n], values[n])}
+
+    def can_put(self, number: int) -> bool:
+        guard = self.guards[number]
+        return (guard.fetch is Fetch.ITEM and guard.parent not in self.class_dicts) or type(
+            guard.operand
+        ) is Slot
 
 
 def put(guard: Guard, holder: Any, value: Any) -> None:

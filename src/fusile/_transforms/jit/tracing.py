@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from typing import Any, TypeAlias
 
 from fusile import _dtypes as dt
 from fusile._core import mirrors
-from fusile._core.array import owner_of
+from fusile._core.array import Array, owner_of
 from fusile._core.taping import refuse_tracked
-from fusile._frames import users_frame
+from fusile._frames import Line, users_line
 from fusile._fusion import writes
 from fusile._fusion.evaluation import deferring_exposed, evaluate
 from fusile._fusion.graph import Node, as_view, base_of, lock, stored
@@ -19,7 +19,6 @@ from fusile._runtime import Memory, recorder
 from fusile._runtime.interrupts import uninterrupted
 from fusile._transforms.jit.boundary import GraphBoundary
 from fusile._transforms.jit.following import Follower
-from fusile._transforms.jit.guards import Line
 from fusile._transforms.jit.launch_list import LaunchList
 from fusile._transforms.jit.outputs import Description
 from fusile._transforms.jit.placement import Placement
@@ -30,41 +29,64 @@ from fusile._transforms.jit.steps import Placeholder, RecordedStep, StepRecorder
 _MIRROR = "a picked row, a complex part or a view as another dtype"
 
 
+#: The function, its arguments, its keyword arguments, settings to guard, and the places of uploaded
+#: arguments.
+Roots: TypeAlias = tuple[Any, ...]
+
+
 class Trace:
     """One call whose Python has run, on the user's own objects, and whose launches have not.
 
-    It has a `recording`, or the `refusal` that says why not, or neither if the function raised.
+    It has a `recording`, or the `refusal` that says why not, or the `error` that the function raised.
     """
 
-    def __init__(self, roots: tuple[Any, ...], call: Callable[..., Any]) -> None:
-        """The roots are the function, its arguments, its keyword arguments, and settings to guard.
+    def __init__(self, roots: Roots, call: Callable[..., Any], given: Sequence[Any] = ()) -> None:
+        """`given` are the NumPy arrays among the arguments, or their uploads.
 
         Signal handlers are held back until it is run or undone, unless `call` lets them into the function.
         """
         self.recording: Recording | None = None
         self.refusal: Unreplayable | None = None
+        self.given_out: Container[int] = ()  #: the ids of what it has returned or stored
+        self.viewed: Container[Node] = ()
         self.changes: dict[int, Any] = {}
         self._call = call
         self._result: Any = None
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None
         self._notes = notes = StepRecorder()
         self.snapshot = snapshot = Snapshot(roots, _definition(roots[0]))
 
-        follower, description = Follower(snapshot), None
+        self._hosts = {id(x): (x, x.copy()) for x in given if type(x) is not Array}
+        uploads = {id(x): base_of(x._value) for x in given if type(x) is Array}
+
+        follower, description = Follower(snapshot, given), None
         evaluate([base_of(snapshot.values[n]._value) for n in snapshot.arrays])  # together, as in a replay
-        with recorder.recording(notes), GraphBoundary(notes) as self._boundary, deferring_exposed():
+        self._boundary = GraphBoundary(notes, uploads.values())
+        with recorder.recording(notes), self._boundary, deferring_exposed():
             try:
                 description = self._run(follower, *roots[:3])
             except Unreplayable as refusal:
                 self.refusal = Unreplayable(refusal.reason, refusal.line, may_pass=refusal.may_pass)
             except BaseException as error:  # what it has done so far stands, even after Ctrl-C
-                self._error = error
+                self.error = error
             finally:
+                self.lines, is_followed = follower.users_lines, follower.refusal is None
                 follower.close()
             results = [_memory(node) for node in description.results] if description else []
             notes.steps[:0] = _copies_of_uploads(notes, results)
+        #: The ids of the given arrays that it has written to.
+        self.written = {key for key, (x, before) in self._hosts.items() if x.tobytes() != before.tobytes()}
+        self.written |= {key for key, node in uploads.items() if node in self._boundary.written}
         if description:
+            self.given_out, self.viewed = set(description.places), description.viewed
             self._assemble(description, results)
+        elif self.error:
+            self.changes = snapshot.changes()
+        self.can_undo = bool(description) or (
+            is_followed
+            and bool(self.lines)
+            and all(snapshot.can_put(n) and snapshot.values[n] is not ABSENT for n in self.changes)
+        )
 
     def _run(
         self, follower: Follower, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -155,12 +177,12 @@ class Trace:
             for node in made:
                 node.recorded = False
             evaluate([node for node in made if node.held and _reads_exposed(node)])
-        if self._error is None:
+        if self.error is None:
             return self._result
         try:
-            raise self._error
+            raise self.error
         finally:
-            self._error = self._notes.refused_read = None  # or its arrays would wait for the collector
+            self.error = self._notes.refused_read = None  # or its arrays would wait for the collector
 
     def has_failed(self) -> bool:
         """After `run`, whether the function must run plain instead. Its stores are then taken back."""
@@ -170,9 +192,11 @@ class Trace:
         return failed
 
     def undo(self) -> None:
-        """For a trace that has a recording: takes back what the function has stored."""
+        """Takes back what the function has stored, and what it has written to NumPy arguments."""
         snapshot = self.snapshot
-        for number in self.changes:
+        for host, before in map(self._hosts.__getitem__, self.written & self._hosts.keys()):
+            host[...] = before
+        for number in filter(snapshot.can_put, self.changes):
             guard = snapshot.guards[number]
             put(guard, snapshot.values[guard.parent], snapshot.values[number])
 
@@ -183,8 +207,7 @@ def _definition(function: Any) -> Line:
     for each in (function, type(function).__call__):
         if code := getattr(each, "__code__", None):
             return Line(code.co_filename, code.co_firstlineno)
-    frame, _ = users_frame()
-    return Line(frame.f_code.co_filename, frame.f_lineno)
+    return users_line()
 
 
 def _reads_exposed(node: Node) -> bool:
