@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeAlias
 from fusile import _dtypes as dt
 from fusile._compiler.builder import Builder
 from fusile._compiler.ir import FaultSite
+from fusile._compiler.op import own_op
 from fusile._compiler.ops.integers import unsigned
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
@@ -95,16 +96,10 @@ class Advance:
 advance = cache(Advance)
 
 
-@dataclass(frozen=True)
-class Gather:
-    """(table, start, rest): an element. A bad index has marked the result, so any element will do for it."""
-
-    name = "gather"
-    cost = 16
-
-    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
-        table, start, rest = operands
-        return table[builder.select(start >= 0, start + rest, 0).astype(builder.index)]
+@own_op("gather", cost=16)
+def gathering(b: Builder, table: Pointer, start: Scalar, rest: Scalar) -> Scalar:
+    """A bad index has marked the result, so any element will do for it."""
+    return table[b.select(start >= 0, start + rest, 0).astype(b.index)]
 
 
 _ATOMICS = {
@@ -122,41 +117,31 @@ def has_atomic(op: str, dtype: DType, limits: Limits) -> bool:
     return known and 4 <= dt.real_part(dtype).itemsize <= limits.atomic_bytes
 
 
-@dataclass(frozen=True)
-class Scatter:
-    """(table, start, rest, value): stores the value, or combines it atomically by an op that `has_atomic`."""
-
-    op: str | None
-    name = "scatter"
-    cost = 16
-
-    def emit(self, builder: Builder, operands: Sequence[Any]) -> None:
-        table, start, rest, value = operands
-        with builder.when(start >= 0):
-            position = (start + rest).astype(builder.index)
-            if self.op is None:
-                table[position] = value
-            elif table.dtype in dt.COMPLEX:
-                parts = Pointer(builder, dt.real_part(table.dtype), table.buffer)
-                parts.atomic("add", 2 * position, value.real)
-                parts.atomic("add", 2 * position + 1, value.imag)
-            else:
-                table.atomic(_ATOMICS[self.op], position, value)
+@own_op("scatter", cost=16)
+def scattering(
+    b: Builder, table: Pointer, start: Scalar, rest: Scalar, value: Scalar, *, op: str | None
+) -> None:
+    """Stores the value, or combines it atomically by an op that `has_atomic`."""
+    with b.when(start >= 0):
+        position = (start + rest).astype(b.index)
+        if op is None:
+            table[position] = value
+        elif table.dtype in dt.COMPLEX:
+            parts = Pointer(b, dt.real_part(table.dtype), table.buffer)
+            parts.atomic("add", 2 * position, value.real)
+            parts.atomic("add", 2 * position + 1, value.imag)
+        else:
+            table.atomic(_ATOMICS[op], position, value)
 
 
-@dataclass(frozen=True)
-class Fold:
-    """(table, start, rest, values, first, stop, step): folds some values into an element, by any op."""
-
-    op: str
-    name = "scatter"
-    cost = 64
-
-    def emit(self, builder: Builder, operands: Sequence[Any]) -> None:
-        table, start, rest, values, *bounds = operands
-        with builder.when(start >= 0):
-            position = (start + rest).astype(builder.index)
-            element = builder.variable(table[position])
-            with builder.range(*bounds) as i:
-                element.set(builder.apply(self.op, element, values[i]))
-            table[position] = element
+@own_op("scatter", cost=64)
+def folding(
+    b: Builder, table: Pointer, start: Scalar, rest: Scalar, values: Pointer, *run: Any, op: str
+) -> None:
+    """Folds a run of the values into an element, by any op. The run is a start, a stop and a step."""
+    with b.when(start >= 0):
+        position = (start + rest).astype(b.index)
+        element = b.variable(table[position])
+        with b.range(*run) as i:
+            element.set(b.apply(op, element, values[i]))
+        table[position] = element

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._compiler.builder import Builder
+from fusile._compiler.op import own_op
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
-
-
-def bits_type(dtype: DType) -> DType:
-    return dt.WORDS[dtype.itemsize]
 
 
 def key_type(dtype: DType) -> DType:
@@ -43,35 +38,28 @@ def precedes(b: Builder, x: Scalar, y: Scalar) -> Scalar:
     return (x < y) | (b.isnan(y) & ~b.isnan(x)) if dt.kind(x.dtype) == "f" else x < y
 
 
-@dataclass(frozen=True)
-class Search:
-    """(table, start, stride, length, steps, value): where `value` belongs in a sorted line that is not empty.
+@own_op("searchsorted", cost=128)
+def searching(b: Builder, *operands: Any, right: bool, unrolled: int) -> Scalar:
+    """Where `value` belongs in a sorted line that is not empty.
 
-    Every search takes the same `steps`, the bit length of `length`, so lanes stay together.
+    Every search takes the same `steps`, the bit length of `length`, so lanes stay together. `unrolled` is a
+    number of steps that is enough, to be written out, or 0 for a loop.
     """
+    table, start, stride, length, steps, value = operands
+    passed = b.variable(0, length.dtype)
 
-    right: bool
-    unrolled: int = 0  #: a number of steps that is enough, to be written out, or 0 for a loop
-    name = "searchsorted"
-    cost = 128
+    def advance(jump: Scalar | int) -> None:
+        reach = passed + jump
+        element = table[(start + (b.minimum(reach, length) - 1) * stride).astype(b.index)].astype(value.dtype)
+        goes_on = ~precedes(b, value, element) if right else precedes(b, element, value)
+        passed.set(b.select(goes_on & (reach <= length), reach, passed))
 
-    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
-        b, (table, start, stride, length, steps, value) = builder, operands
-        passed = b.variable(0, length.dtype)
-
-        def advance(jump: Scalar | int) -> None:
-            reach = passed + jump
-            element = table[(start + (b.minimum(reach, length) - 1) * stride).astype(b.index)]
-            element = element.astype(value.dtype)
-            goes_on = ~precedes(b, value, element) if self.right else precedes(b, element, value)
-            passed.set(b.select(goes_on & (reach <= length), reach, passed))
-
-        if self.unrolled:
-            for step in reversed(range(self.unrolled)):
-                advance(1 << step)
-        else:
-            jump = b.variable(b.constant(1, length.dtype) << (steps - 1))
-            with b.range(0, steps):
-                advance(jump)
-                jump.set(jump >> 1)
-        return passed.astype(dt.int64)
+    if unrolled:
+        for step in reversed(range(unrolled)):
+            advance(1 << step)
+    else:
+        jump = b.variable(b.constant(1, length.dtype) << (steps - 1))
+        with b.range(0, steps):
+            advance(jump)
+            jump.set(jump >> 1)
+    return passed.astype(dt.int64)

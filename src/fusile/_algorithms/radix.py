@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fusile import _dtypes as dt
 from fusile._algorithms.groups import GROUP, cooperates, index_type, launch, position_type, scan_group
-from fusile._algorithms.ordering import bits_type, sort_key
+from fusile._algorithms.ordering import sort_key
 from fusile._algorithms.scan import scan
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
@@ -80,7 +80,7 @@ class _Tile:
     def __init__(self, name: str, variant: _Variant) -> None:
         self.variant = variant
         self.builder = b = Builder(name, index=variant.index_type, group=(variant.group, 1, 1))
-        self.source = b.buffer(bits_type(variant.dtype), "source")
+        self.source = b.buffer(dt.WORDS[variant.dtype.itemsize], "source")
         self.counts = b.buffer(variant.position, "counts")
         length, self._tiles = b.parameter(b.index, "length"), b.parameter(b.index, "tiles")
         self.shift, self._descending = b.parameter(dt.uint32, "shift"), b.parameter(dt.bool_, "descending")

@@ -8,13 +8,13 @@ pair travels as a complex number, since every schedule can reduce those.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._compiler.builder import Builder
+from fusile._compiler.op import own_op
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import pending
@@ -31,28 +31,23 @@ def product(x: Value, axes: Shape, length: int, dtype: DType, shape: Shape) -> N
     engine = x.engine
     is_wide = dtype is dt.float64 or (length > _SHORT and engine.limits.float64)
     pair = dt.complex128 if is_wide else dt.complex64
-    factors = pending(engine, _Split(dt.real_part(pair)), (x,), pair, x.shape)
+    factors = pending(engine, _split(dtype=dt.real_part(pair)), (x,), pair, x.shape)
     whole = pending(engine, Reduction(_PRODUCT, axes, pair, length), (factors,), pair, shape)
-    return pending(engine, _Join(dtype), (whole,), dtype, shape)
+    return pending(engine, _join(dtype=dtype), (whole,), dtype, shape)
 
 
-@dataclass(frozen=True)
-class _Split:
-    dtype: DType
-    name = "frexp"
-    cost = 10
-
-    def emit(self, b: Builder, operands: Sequence[Any]) -> Scalar:
-        x, info = b.astype(operands[0], self.dtype), np.finfo(self.dtype)
-        word = dt.int32 if self.dtype is dt.float32 else dt.int64
-        all_ones, of_a_half = 2 * info.maxexp - 1, info.maxexp - 2  # values of the exponent's field
-        is_subnormal = abs(x) < float(info.smallest_normal)
-        bits = b.primitive("bitcast", b.select(is_subnormal, x * 2.0**64, x), dtype=word)
-        field = (bits >> info.nmant) & all_ones
-        fraction = b.primitive("bitcast", bits ^ ((field ^ of_a_half) << info.nmant), dtype=self.dtype)
-        exponent = (field - of_a_half).astype(dt.int32).astype(self.dtype)
-        is_special = (field == 0) | (field == all_ones)
-        return b.complex(b.select(is_special, x, fraction), b.select(is_subnormal, exponent - 64, exponent))
+@own_op("frexp", cost=10)
+def _split(b: Builder, factor: Any, *, dtype: DType) -> Scalar:
+    x, info = b.astype(factor, dtype), np.finfo(dtype)
+    word = dt.int32 if dtype is dt.float32 else dt.int64
+    all_ones, of_a_half = 2 * info.maxexp - 1, info.maxexp - 2  # values of the exponent's field
+    is_subnormal = abs(x) < float(info.smallest_normal)
+    bits = b.primitive("bitcast", b.select(is_subnormal, x * 2.0**64, x), dtype=word)
+    field = (bits >> info.nmant) & all_ones
+    fraction = b.primitive("bitcast", bits ^ ((field ^ of_a_half) << info.nmant), dtype=dtype)
+    exponent = (field - of_a_half).astype(dt.int32).astype(dtype)
+    is_special = (field == 0) | (field == all_ones)
+    return b.complex(b.select(is_special, x, fraction), b.select(is_subnormal, exponent - 64, exponent))
 
 
 class _Product(Reducer):
@@ -67,13 +62,7 @@ class _Product(Reducer):
 _PRODUCT = _Product("prod", "multiply", 1)
 
 
-@dataclass(frozen=True)
-class _Join:
-    dtype: DType
-    name = "ldexp"
-    cost = 20
-
-    def emit(self, b: Builder, operands: Sequence[Any]) -> Scalar:
-        (pair,) = operands
-        exponent = b.minimum(b.maximum(pair.imag, -4096), 4096).astype(dt.int32)
-        return b.ldexp(pair.real, exponent).astype(self.dtype)
+@own_op("ldexp", cost=20)
+def _join(b: Builder, pair: Scalar, *, dtype: DType) -> Scalar:
+    exponent = b.minimum(b.maximum(pair.imag, -4096), 4096).astype(dt.int32)
+    return b.ldexp(pair.real, exponent).astype(dtype)

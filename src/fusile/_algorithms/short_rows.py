@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fusile import _dtypes as dt
 from fusile._algorithms.groups import GROUP, cooperates, index_type, launch
-from fusile._algorithms.ordering import bits_type, key_type, sort_key
+from fusile._algorithms.ordering import key_type, sort_key
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
@@ -49,7 +49,10 @@ class _Tile:
     def __init__(self, variant: _Variant) -> None:
         self.builder = b = Builder("sort_rows", index=variant.index_type, group=(variant.group, 1, 1))
         self._dtype = variant.dtype
-        self.out, self._source = b.buffer(dt.int32, "out"), b.buffer(bits_type(variant.dtype), "source")
+        self.out, self._source = (
+            b.buffer(dt.int32, "out"),
+            b.buffer(dt.WORDS[variant.dtype.itemsize], "source"),
+        )
         rows, self.length, self.levels = (b.parameter(b.index, name) for name in ("rows", "length", "levels"))
         self._descending = b.parameter(dt.bool_, "descending")
         self.keys = b.shared(key_type(variant.dtype), _TILE, "keys")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import cmath
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fusile import _dtypes as dt
@@ -62,6 +63,21 @@ class Typed:
 
     def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
         return builder.emit(self, operands)
+
+
+class OwnOp:
+    """The op of one primitive, which is in no table and has no slopes."""
+
+    def __init__(self, name: str, cost: int, code: Callable[..., Scalar | None]) -> None:
+        self.name, self.cost, self._code = name, cost, code
+
+    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar | None:
+        return self._code(builder, *operands)
+
+
+def own_op(name: str, cost: int) -> Callable[[Callable[..., Scalar | None]], Callable[..., OwnOp]]:
+    """Decorates `code(builder, *operands, **options)`. Called with options, it gives the one op for them."""
+    return lambda code: cache(lambda **options: OwnOp(name, cost, partial(code, **options)))
 
 
 class Slope:

@@ -5,15 +5,13 @@ A storage has one dtype, so where NumPy gives a view these give a copy that mirr
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._compiler.builder import Builder
-from fusile._compiler.op import Op
+from fusile._compiler.op import Op, own_op
 from fusile._compiler.scalar import Scalar
 from fusile._core import mirrors, taping
 from fusile._core.array import Array, Mode, own
@@ -42,25 +40,14 @@ def assign_part(op: Op, z: Array, value: Any) -> None:
         z[...] = elementwise.apply(ops.complex_from, *((new, z.imag) if op is ops.real else (z.real, new)))
 
 
-@dataclass(frozen=True, eq=False)
-class _Bitcast:
-    dtype: DType
-    name = "view"
-    cost = 1
-
-    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
-        (x,) = operands
-        bits = builder.to_half_bits(x.operand, x.dtype) if x.dtype in dt.HALVES else x.operand
-        carrier = dt.uint16 if self.dtype in dt.HALVES else self.dtype
-        if bits.dtype is not carrier:
-            between_integers = bits.dtype.kind != "f" and carrier.kind != "f"
-            bits = builder.compute("convert" if between_integers else "bitcast", carrier, bits)
-        return Scalar(
-            builder, self.dtype, bits if carrier is self.dtype else builder.from_half_bits(bits, self.dtype)
-        )
-
-
-_bitcast = cache(_Bitcast)
+@own_op("view", cost=1)
+def _bitcast(b: Builder, x: Scalar, *, dtype: DType) -> Scalar:
+    bits = b.to_half_bits(x.operand, x.dtype) if x.dtype in dt.HALVES else x.operand
+    carrier = dt.uint16 if dtype in dt.HALVES else dtype
+    if bits.dtype is not carrier:
+        between_integers = bits.dtype.kind != "f" and carrier.kind != "f"
+        bits = b.compute("convert" if between_integers else "bitcast", carrier, bits)
+    return Scalar(b, dtype, bits if carrier is dtype else b.from_half_bits(bits, dtype))
 
 
 def view(x: Array, dtype: DType) -> Array:
@@ -84,5 +71,5 @@ def _reinterpreted(dtype: DType, x: Array) -> Array:
         result = x.astype(dtype)
     else:
         taping.refuse_tracked(x, "view")
-        result = own(pending(x._value.engine, _bitcast(dtype), (x._value,), dtype, x.shape))
+        result = own(pending(x._value.engine, _bitcast(dtype=dtype), (x._value,), dtype, x.shape))
     return result

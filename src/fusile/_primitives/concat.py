@@ -9,12 +9,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._compiler.builder import Builder
+from fusile._compiler.op import own_op
 from fusile._compiler.scalar import Scalar
 from fusile._core import filling, views
 from fusile._core.array import Array, own
@@ -31,10 +31,8 @@ from fusile._primitives.write import finished
 #: Every element of a choice computes all the parts, so they must be few.
 MOST_CHOICES = 4
 
-
 #: Runs of up to this many elements are still in the nearest cache when their neighbours read them again.
 NEAR_RUN = 1024
-
 
 #: Writing runs this short takes longer than storing costly parts and choosing among them afterwards.
 SHORT_RUN = 8
@@ -90,20 +88,12 @@ def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, axis: int, dtype: 
 _concat = Primitive("concat", _infer, _lower, _pullback)
 
 
-@dataclass(frozen=True)
-class _Choice:
-    """The first operand says which of the others to take."""
-
-    dtype: DType
-    name = "join"
-    cost = 2
-
-    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
-        which, *parts = operands
-        chosen, *others = (builder.astype(part, self.dtype) for part in parts)
-        for number, part in enumerate(others, start=1):
-            chosen = builder.select(which == number, part, chosen)
-        return chosen
+@own_op("join", cost=2)
+def _choice(b: Builder, which: Scalar, *parts: Any, dtype: DType) -> Scalar:
+    chosen, *others = (b.astype(part, dtype) for part in parts)
+    for number, part in enumerate(others, start=1):
+        chosen = b.select(which == number, part, chosen)
+    return chosen
 
 
 def _interleave(parts: Sequence[Array], axis: int) -> bool:
@@ -137,5 +127,5 @@ def _chosen(parts: Sequence[Array], axis: int, dtype: DType, shape: Shape) -> No
     engine, before, run = parts[0]._value.engine, shape[:axis], parts[0].shape[axis:]
     which = pending(engine, Special.IOTA, (), dt.int32, (len(parts), *[1] * len(run)))
     spread = [views.expanded(part, [axis])._value for part in parts]
-    choice = pending(engine, _Choice(dtype), (which, *spread), dtype, (*before, len(parts), *run))
+    choice = pending(engine, _choice(dtype=dtype), (which, *spread), dtype, (*before, len(parts), *run))
     return pending(engine, cast(dtype), (View(choice, shape, c_strides(shape), 0),), dtype, shape)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 from fusile import _dtypes as dt
-from fusile._algorithms.addressing import NOWHERE, Fold, Gather, Scatter, has_atomic
+from fusile._algorithms.addressing import NOWHERE, folding, gathering, has_atomic, scattering
 from fusile._algorithms.groups import position_type
 from fusile._compiler import ops
 from fusile._compiler.op import OPS, Type
@@ -34,8 +34,6 @@ from fusile._runtime.interrupts import uninterrupted
 
 #: Repeats are settled in a table of all the places, unless that is this many times larger than the picks.
 _SPARSE = 32
-
-
 _SMALL_TABLE = 1 << 16
 
 
@@ -109,7 +107,7 @@ def _lower_gather(result: Result, x: Array, *positions: Array, picks: Selection)
         (view,) = locate([x._value])
         start, rest = addresses(view, selection)
         args = Table(view.base), selection.spread(start)._value, rest
-        return own(pending(view.engine, Gather(), args, x.dtype, selection.shape), True)
+        return own(pending(view.engine, gathering(), args, x.dtype, selection.shape), True)
 
 
 def _lower_assign(result: Result, target: Array, values: Array, *indices: Array, picks: Selection) -> None:
@@ -138,7 +136,7 @@ def _scatter(
         value = taping.detached(values)  # a reader of the target, if it is a view of it
         writes.writable(view.base)
         args = Table(view.base), selection.spread(start)._value, rest, value._value
-        writes.apply_effect(view.base, Scatter(op), args, selection.shape)
+        writes.apply_effect(view.base, scattering(op=op), args, selection.shape)
 
 
 def _fold(op: str, target: Array, selection: Selection, values: Array) -> None:
@@ -162,7 +160,7 @@ def _fold(op: str, target: Array, selection: Selection, values: Array) -> None:
         bounds = first._value, (stops * width).reshape(column)._value, Constant(width, dt.int64)
         table = Table(as_view(ordered._value).base)
         args = Table(view.base), heads.reshape(column)._value, rest, table, *bounds
-        writes.apply_effect(view.base, Fold(op), args, first.shape)
+        writes.apply_effect(view.base, folding(op=op), args, first.shape)
 
 
 def _sorted_picks(places: Array) -> tuple[Array, Array]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from fusile._algorithms.groups import position_type
 from fusile._compiler.builder import Builder
+from fusile._compiler.op import own_op
 from fusile._compiler.scalar import Scalar
 from fusile._core import taping
 from fusile._core.array import Array, own
@@ -24,18 +24,12 @@ def roll(x: Array, shifts: dict[int, int]) -> Array:
     return bind(_roll, x, shifts=shifts)
 
 
-@dataclass(frozen=True)
-class _Rolled:
-    """(table, position, offset), then for each rolled axis (index, shift, the step back to its other end)."""
-
-    name = "roll"
-    cost = 4
-
-    def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
-        table, position, offset, *axes = operands
-        for index, shift, wrap in zip(axes[::3], axes[1::3], axes[2::3], strict=True):
-            offset = offset + builder.select(index < shift, wrap, 0)
-        return table[(position + offset).astype(builder.index)]
+@own_op("roll", cost=4)
+def _rolled(b: Builder, table: Any, position: Scalar, offset: Scalar, *axes: Scalar) -> Scalar:
+    """Each rolled axis has an index, a shift, and the step back to its other end."""
+    for index, shift, wrap in zip(axes[::3], axes[1::3], axes[2::3], strict=True):
+        offset = offset + b.select(index < shift, wrap, 0)
+    return table[(position + offset).astype(b.index)]
 
 
 def _lower(result: Result, x: Array, shifts: dict[int, int]) -> Array:
@@ -54,7 +48,7 @@ def _lower(result: Result, x: Array, shifts: dict[int, int]) -> Array:
             offset -= shift % extent * units[axis]
         position = pending(engine, Special.IOTA, (), dtype, shape)
         args = Table(view.base), position, Constant(offset, dtype), *axes
-        return own(pending(engine, _Rolled(), args, x.dtype, shape))
+        return own(pending(engine, _rolled(), args, x.dtype, shape))
 
 
 def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, shifts: dict[int, int]) -> list[Array]:

@@ -6,7 +6,7 @@ import math
 
 from fusile import _dtypes as dt
 from fusile._algorithms.groups import position_type
-from fusile._algorithms.ordering import Search
+from fusile._algorithms.ordering import searching
 from fusile._compiler import ops
 from fusile._core import filling, views
 from fusile._core.array import Array, own
@@ -39,7 +39,7 @@ def _lower(result: Result, line: Array, values: Array, right: bool) -> Array:
         args = Table(view.base), *numbers, as_dtype(values, common)._value
         # A CPU waits for each step's load in turn, unless it can vectorize the searches.
         unrolls = not view.engine.limits.simt and values.size >= LARGE and steps <= 28
-        op = Search(right, round_up(steps, 4) if unrolls else 0)
+        op = searching(right=right, unrolled=round_up(steps, 4) if unrolls else 0)
         return own(pending(view.engine, op, args, dt.int64, values.shape), True)
 
 

@@ -5,16 +5,12 @@ Sizes and strides travel as arguments. They choose only among a few tilings, lay
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from fusile import _dtypes as dt
 from fusile._algorithms.groups import launch
 from fusile._algorithms.tiled_matmul import loops, simt
 from fusile._algorithms.tiled_matmul.simt import RUN, Tiling
 from fusile._integers import ceil_div
-
-if TYPE_CHECKING:
-    from fusile._runtime import Engine, Gemm, Limits, Matrix, Memory
+from fusile._runtime import Engine, Gemm, Limits, Matrix, Memory
 
 #: Largest first. The last two are for devices that can't hold the others.
 TILINGS = (

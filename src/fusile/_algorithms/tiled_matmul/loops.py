@@ -7,7 +7,7 @@ The innermost loop runs along a row of both, so it vectorizes.
 from __future__ import annotations
 
 from fusile import _dtypes as dt
-from fusile._algorithms.tiled_matmul.operands import Strided, multiply_add, take, tiles
+from fusile._algorithms.tiled_matmul.operands import Strided, take, tiles
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._dtypes import DType
@@ -47,7 +47,7 @@ def build(variant: tuple[DType, tuple[bool, ...]]) -> ir.Kernel:
             with b.range(0, columns, independent=True) as j:
                 total = totals[i * COLUMNS + j]
                 for step, factor in zip(steps, factors, strict=True):
-                    total = multiply_add(factor, panel[step * COLUMNS + j], total)
+                    total = b.multiply_add(factor, panel[step * COLUMNS + j], total)
                 totals[i * COLUMNS + j] = total
     with b.range(0, rows) as i, b.range(0, columns, independent=True) as j:
         out.data[out.at(batch, top + i, first + j)] = totals[i * COLUMNS + j]

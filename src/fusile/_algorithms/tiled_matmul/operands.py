@@ -1,8 +1,7 @@
-"""What both kinds of matmul kernel share: their parameters, and how they accumulate."""
+"""What both kinds of matmul kernel share: their parameters, and arithmetic on positions."""
 
 from __future__ import annotations
 
-from fusile import _dtypes as dt
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
@@ -30,11 +29,3 @@ def tiles(extent: Scalar, size: int) -> Scalar:
 def take(number: Scalar, count: Scalar) -> tuple[Scalar, Scalar]:
     """`divmod`, for a positive count."""
     return number.builder.primitive("div", number, count), number.builder.primitive("rem", number, count)
-
-
-def multiply_add(x: Scalar, y: Scalar, total: Scalar) -> Scalar:
-    b = x.builder
-    if x.dtype in dt.COMPLEX:
-        real = multiply_add(x.real, y.real, multiply_add(-x.imag, y.imag, total.real))
-        return b.complex(real, multiply_add(x.real, y.imag, multiply_add(x.imag, y.real, total.imag)))
-    return b.primitive("fma", x, y, total) if x.dtype.kind == "f" else x * y + total

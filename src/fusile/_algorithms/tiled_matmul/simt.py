@@ -11,7 +11,7 @@ from itertools import product
 from typing import NamedTuple
 
 from fusile import _dtypes as dt
-from fusile._algorithms.tiled_matmul.operands import Strided, multiply_add, take, tiles
+from fusile._algorithms.tiled_matmul.operands import Strided, take, tiles
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar, Variable
@@ -100,7 +100,7 @@ def build(variant: Variant) -> ir.Kernel:
             xs, ys = slabs[0].read(stage, step, row), slabs[1].read(stage, step, column)
             for i, j in square:
                 total = totals[i, j]
-                total.set(total | xs[i] & ys[j] if dtype is dt.bool_ else multiply_add(xs[i], ys[j], total))
+                total.set(total | xs[i] & ys[j] if dtype is dt.bool_ else b.multiply_add(xs[i], ys[j], total))
 
     for i, j in product(range(tiling.share), range(0, tiling.share, RUN)):
         y, x = top + row + _spread(i, tiling.side), first_column + column + _spread(j, tiling.side)
