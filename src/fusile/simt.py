@@ -6,27 +6,8 @@ ordinary Python is an error. Axes are numbered 0 to 2, and axis 0 varies fastest
 
 from __future__ import annotations
 
-from typing import Any
-
-__all__ = [
-    "atomic_add",
-    "atomic_and",
-    "atomic_cas",
-    "atomic_exchange",
-    "atomic_max",
-    "atomic_min",
-    "atomic_or",
-    "atomic_sub",
-    "atomic_xor",
-    "barrier",
-    "fma",
-    "global_id",
-    "group_id",
-    "group_size",
-    "local",
-    "local_id",
-    "shared",
-]
+import inspect
+from typing import TYPE_CHECKING, Any
 
 
 def _outside(name: str) -> RuntimeError:
@@ -120,5 +101,8 @@ def atomic_cas(array: Any, index: int | tuple[int, ...], expected: Any, value: A
     raise _outside("atomic_cas")
 
 
-def __dir__() -> list[str]:
-    return __all__
+if not TYPE_CHECKING:
+    __all__ = sorted(name for name, x in globals().items() if name[0] != "_" and inspect.isfunction(x))
+
+    def __dir__():
+        return __all__

@@ -110,7 +110,7 @@ def is_same_kind(source: DType, target: DType) -> builtins.bool:
 
 
 def check_cast(name: str, source: DType | type, target: DType, casting: str) -> None:
-    """Raises unless the rule can_cast the cast. A Python number may become any dtype of its kind or above."""
+    """Raises unless the rule allows the cast. A Python number may become any dtype of its kind or above."""
     if isinstance(source, type):
         source = ops.result_type(source, target)
     if not can_cast(source, target, casting):

@@ -13,6 +13,8 @@ from fusile._core.arguments import Axes, DeviceLike
 from fusile._core.array import Array
 from fusile._numpy import creation
 
+__all__ = ["fftfreq", "fftshift", "ifftshift", "rfftfreq"]
+
 
 def fftfreq(n: int, d: Any = 1.0, device: DeviceLike = None, *, dtype: Any = None) -> Array:
     """The frequency of each result of `fft` for `n` samples `d` apart: zero, the positive, the negative."""

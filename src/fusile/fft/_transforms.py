@@ -14,6 +14,11 @@ from fusile._core.elementwise import as_dtype
 from fusile._numpy import assignment, creation
 from fusile._primitives import fourier
 
+__all__ = [
+    "fft", "fft2", "fftn", "hfft", "ifft", "ifft2", "ifftn", "ihfft", "irfft", "irfft2", "irfftn", "rfft",
+    "rfft2", "rfftn",
+]  # fmt: skip
+
 Integers: TypeAlias = Sequence[int] | None
 AxisLength: TypeAlias = tuple[int, int]  #: an axis, and the length of the transform along it
 

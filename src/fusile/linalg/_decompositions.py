@@ -14,6 +14,11 @@ from fusile._primitives.linalg.cholesky import cholesky as _cholesky
 from fusile._primitives.linalg.notation import adjoint, from_lower
 from fusile.linalg._matrices import matrices, squares
 
+__all__ = [
+    "EigResult", "EighResult", "QRResult", "SVDResult", "cholesky", "eig", "eigh", "eigvals", "eigvalsh",
+    "qr", "svd", "svdvals",
+]  # fmt: skip
+
 
 class EigResult(NamedTuple):
     eigenvalues: Array

@@ -23,6 +23,8 @@ from fusile.linalg._decompositions import svd
 from fusile.linalg._matrices import matrices, squares
 from fusile.linalg._systems import as_tolerance, default_tolerance, inv, slogdet
 
+__all__ = ["cond", "matrix_norm", "matrix_rank", "norm", "vector_norm"]
+
 
 def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
     """`sum(abs(x) ** ord) ** (1 / ord)` over `axis`, with the limits of that for `ord` 0, inf and -inf."""

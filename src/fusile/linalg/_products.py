@@ -1,4 +1,4 @@
-"""Products. Unlike their namesakes at the top level, these work on the last axes."""
+"""Products. Those that differ from their namesakes at the top level work on the last axes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 from numpy.linalg import LinAlgError
 
 import fusile as fs
+from fusile import matmul, matrix_transpose, tensordot, vecdot
 from fusile._core.array import Array
 from fusile._core.views import as_scalar
 from fusile._numpy import assignment, creation
@@ -17,25 +18,10 @@ from fusile._primitives.linalg.notation import identity
 from fusile.linalg._matrices import check_square
 from fusile.linalg._systems import inv
 
-
-def matmul(x1: Any, x2: Any, /) -> Array:
-    """The same as `x1 @ x2`."""
-    return fs.matmul(x1, x2)
-
-
-def matrix_transpose(x: Any, /) -> Array:
-    """The same as `x.mT`."""
-    return fs.matrix_transpose(x)
-
-
-def tensordot(x1: Any, x2: Any, /, *, axes: Any = 2) -> Array:
-    """See `fusile.tensordot`."""
-    return fs.tensordot(x1, x2, axes=axes)
-
-
-def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
-    """See `fusile.vecdot`."""
-    return fs.vecdot(x1, x2, axis=axis)
+__all__ = [
+    "cross", "diagonal", "matmul", "matrix_power", "matrix_transpose", "multi_dot", "outer", "tensordot",
+    "trace", "vecdot",
+]  # fmt: skip
 
 
 def diagonal(x: Any, /, *, offset: int = 0) -> Array:

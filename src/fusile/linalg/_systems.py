@@ -22,6 +22,8 @@ from fusile._primitives.linalg import lu, svd
 from fusile._primitives.linalg.notation import adjoint, from_lower
 from fusile.linalg._matrices import check_square, inexact, matrices, squares
 
+__all__ = ["SlogdetResult", "det", "inv", "lstsq", "pinv", "slogdet", "solve", "tensorinv", "tensorsolve"]
+
 _UNSET: Any = object()
 
 

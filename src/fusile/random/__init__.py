@@ -6,59 +6,14 @@
 
 import typing as _typing
 
-from numpy.random import SeedSequence
+from numpy.random import SeedSequence as SeedSequence
 
-from fusile import _missing, _stored_names
-from fusile.random._generator import Generator, RandomState, default_rng
+from fusile._missing import explain as _explain
+from fusile._stored_names import publish as _publish
+from fusile.random._generator import *  # noqa: F403
+from fusile.random._generator import RandomState as _RandomState
 
-__all__ = [
-    "Generator",
-    "RandomState",
-    "SeedSequence",
-    "beta",
-    "binomial",
-    "bytes",
-    "chisquare",
-    "choice",
-    "default_rng",
-    "dirichlet",
-    "exponential",
-    "f",
-    "gamma",
-    "geometric",
-    "get_state",
-    "gumbel",
-    "laplace",
-    "logistic",
-    "lognormal",
-    "multinomial",
-    "multivariate_normal",
-    "negative_binomial",
-    "normal",
-    "pareto",
-    "permutation",
-    "poisson",
-    "power",
-    "rand",
-    "randint",
-    "randn",
-    "random",
-    "random_sample",
-    "rayleigh",
-    "seed",
-    "set_state",
-    "shuffle",
-    "standard_cauchy",
-    "standard_exponential",
-    "standard_gamma",
-    "standard_normal",
-    "standard_t",
-    "triangular",
-    "uniform",
-    "weibull",
-]
-
-_default = RandomState()
+_default = _RandomState()
 
 beta = _default.beta
 binomial = _default.binomial
@@ -101,9 +56,9 @@ triangular = _default.triangular
 uniform = _default.uniform
 weibull = _default.weibull
 
-_stored_names.publish(__name__, globals(), __all__)
-
 if not _typing.TYPE_CHECKING:
+    __all__ = sorted(name for name in globals() if not name.startswith("_"))
+    _publish(__name__, globals(), __all__)
 
     def __getattr__(name):
-        raise AttributeError(_missing.explain(name, "random"))
+        raise AttributeError(_explain(name, "random"))

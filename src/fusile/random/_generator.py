@@ -19,6 +19,8 @@ from fusile._primitives import gather_scatter
 from fusile.random._distributions import Distributions
 from fusile.random._draws import Draws, GeneratorState, Size, unless, within
 
+__all__ = ["Generator", "RandomState", "default_rng"]
+
 #: A sample without replacement sorts the whole population, unless that is this many times larger.
 _SPARSE = 64
 
