@@ -63,13 +63,9 @@ def info() -> int:
     return status
 
 
-def main() -> int:
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m fusile")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="list the devices, and run a small kernel on each")
     parser.parse_args()
-    return info()
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(info())

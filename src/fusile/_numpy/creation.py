@@ -238,7 +238,7 @@ def full(
     """An array with every element `fill_value`."""
     if isinstance(fill_value, NUMBERS):
         natural = np.asarray(fill_value).dtype if dtype is None else dtype
-        return _in_order("full", _filled("full", shape, fill_value, natural, device), order)
+        return _filled("full", shape, fill_value, natural, order, device)
     value = asarray(fill_value, dtype, device=device)
     _, extents, dtype = checked_request("full", shape, value.dtype, value.device)
     if not arguments.broadcasts_to(value.shape, extents):
@@ -246,21 +246,20 @@ def full(
     return _in_order("full", converted(value, dtype, extents), order)
 
 
-def _filled(name: str, shape: ShapeLike, number: Any, dtype: Any, device: DeviceLike) -> Array:
-    engine, extents, dtype = checked_request(name, shape, dtype, device)
-    return filling.full(engine, extents, dtype, number)
+def _filled(name: str, shape: ShapeLike, number: Any, dtype: Any, order: Any, device: DeviceLike) -> Array:
+    return _in_order(name, filling.full(*checked_request(name, shape, dtype, device), number), order)
 
 
 def zeros(
     shape: ShapeLike, dtype: Any = None, order: str | None = "C", *, device: DeviceLike = None
 ) -> Array:
     """An array of zeros."""
-    return _in_order("zeros", _filled("zeros", shape, 0, dtype, device), order)
+    return _filled("zeros", shape, 0, dtype, order, device)
 
 
 def ones(shape: ShapeLike, dtype: Any = None, order: str | None = "C", *, device: DeviceLike = None) -> Array:
     """An array of ones."""
-    return _in_order("ones", _filled("ones", shape, 1, dtype, device), order)
+    return _filled("ones", shape, 1, dtype, order, device)
 
 
 def _like(x: Any, dtype: Any, shape: ShapeLike | None, device: DeviceLike) -> dict[str, Any]:
@@ -311,5 +310,4 @@ def ones_like(
 
 def iota(shape: ShapeLike, dtype: Any, device: DeviceLike) -> Array:
     """An array in which each element is its own position in C order."""
-    engine, extents, dtype = checked_request("arange", shape, dtype, device)
-    return filling.iota(engine, extents, dtype)
+    return filling.iota(*checked_request("arange", shape, dtype, device))

@@ -24,17 +24,13 @@ from fusile._primitives.write import finished
 __all__ = ["apply_along_axis", "choose", "compress", "delete", "extract", "insert", "place", "trim_zeros"]
 
 
-def _out_of_bounds(name: str, index: Any, axis: int, extent: int) -> IndexError:
-    return IndexError(f"{name}: {out_of_bounds(index, axis, extent)}")
-
-
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Array:
     """A copy without the positions `obj` along `axis`: an index, a slice, several indices or a mask."""
     x, axis = with_axis("delete", arr, axis)
     extent = x.shape[axis]
     if isinstance(obj, int | np.integer):
         if not -extent <= obj < extent:
-            raise _out_of_bounds("delete", obj, axis, extent)
+            raise IndexError(f"delete: {out_of_bounds(int(obj), axis, extent)}")
         obj = slice(obj % extent, obj % extent + 1)
     if not isinstance(obj, slice):
         obj = creation.operand("delete", obj, x._value.engine)
@@ -62,7 +58,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
     if index.dtype == dt.bool_:
         index = flatnonzero(index)
     if ((index < -extent) | (index > extent)).any():
-        raise _out_of_bounds("insert", obj, axis, extent)
+        raise IndexError(f"insert: {out_of_bounds(obj, axis, extent)}")
     if not index.size:
         return x.copy()
     if index.size > 1:

@@ -45,7 +45,7 @@ def stack(arrays: Iterable[Any], /, axis: int = 0, out: Array | None = None, *, 
     """Arrays of one shape, joined along a new axis."""
     parts = _parts("stack", arrays)
     joined = primitive.stack(parts, arguments.as_axis("stack", axis, parts[0].ndim + 1), _dtype(parts, dtype))
-    return assignment.store_result("concat", out, joined)
+    return assignment.store_result("stack", out, joined)
 
 
 def _dtype(parts: list[Array], asked: Any) -> DType | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from fusile._algorithms.groups import position_type
 from fusile._algorithms.philox import Sample
@@ -19,13 +20,7 @@ def draw(sample: Sample, words: Sequence[Operand], like: Result, *parameters: Ar
     return bind(_draw, *parameters, sample=sample, words=words, like=like)
 
 
-def _infer(*parameters: Array, sample: Sample, words: Sequence[Operand], like: Result) -> Result:
-    return like
-
-
-def _lower(
-    result: Result, *parameters: Array, sample: Sample, words: Sequence[Operand], like: Result
-) -> Array:
+def _lower(result: Result, *parameters: Array, sample: Sample, words: Any, like: Result) -> Array:
     shape, dtype, engine = result
     assert engine is not None
     position = pending(engine, Special.IOTA, (), position_type(math.prod(shape)), shape)
@@ -33,4 +28,4 @@ def _lower(
     return own(pending(engine, sample, operands, dtype, shape), True)
 
 
-_draw = Primitive("random draw", _infer, _lower)
+_draw = Primitive("random draw", lambda *parameters, like, **others: like, _lower)

@@ -24,7 +24,6 @@ from fusile.random._draws import (
     Draws,
     GeneratorState,
     Size,
-    draws,
     floating,
     not_negative,
     number,
@@ -47,7 +46,13 @@ class Distributions:
     _state: GeneratorState
 
     def _draws(self, name: str, size: Size, *parameters: Any) -> Draws:
-        return draws(name, self._state, size, *parameters)
+        """They have the shape `size` or else the parameters', and their device if they have one."""
+        shape = arguments.broadcast(name, *[getattr(x, "shape", ()) for x in parameters])
+        if size is not None:
+            given, shape = shape, arguments.as_shape(name, size)
+            if given and not arguments.broadcasts_to(given, shape):
+                raise ValueError(f"{name}: parameters of shape {given} do not broadcast to the size {shape}")
+        return Draws(name, self._state, creation.engine_among(parameters) or arguments.engine_of(None), shape)
 
     def _standard(
         self, name: str, sampler: Any, size: Size, dtype: Any, out: Array | None, *given: Any

@@ -142,18 +142,6 @@ class Draws(NamedTuple):
         return random_bits.draw(Sample(sampler, dtype), words, like, *given)
 
 
-def draws(name: str, state: GeneratorState, size: Size, *parameters: Any) -> Draws:
-    """They have the shape `size` or else the parameters', and the parameters' device if those have one."""
-    shapes = [getattr(x, "shape", ()) for x in parameters]
-    shape = arguments.broadcast(name, *shapes)
-    if size is not None:
-        given, shape = shape, arguments.as_shape(name, size)
-        if given and not arguments.broadcasts_to(given, shape):
-            raise ValueError(f"{name}: parameters of shape {given} do not broadcast to the size {shape}")
-    engine = next((x._value.engine for x in parameters if type(x) is Array), None)
-    return Draws(name, state, engine or arguments.engine_of(None), shape)
-
-
 # Parameters
 
 

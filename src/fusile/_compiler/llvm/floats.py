@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 from fusile import _dtypes as dt
+from fusile._compiler.ops.floats import horner
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 
@@ -25,7 +26,7 @@ PI = Fraction("3.141592653589793238462643383279502884197169399375106")
 
 
 def bits_of(x: Scalar) -> Scalar:
-    return x.builder.primitive("bitcast", x, dtype=dt.uint32 if x.dtype is dt.float32 else dt.uint64)
+    return x.builder.primitive("bitcast", x, dtype=dt.WORDS[x.dtype.itemsize])
 
 
 def from_bits(bits: Scalar) -> Scalar:
@@ -64,18 +65,11 @@ def fma(x: Scalar, y: Scalar | float, z: Scalar | float) -> Scalar:
 def polynomial(x: Scalar, table: Mapping[DType, Sequence[float]]) -> Scalar:
     coefficients = table[x.dtype]
     if len(coefficients) <= 6:
-        return _horner(x, coefficients)
+        return horner(x, coefficients)
     # Two chains of half the length run side by side. They round worse, so the leading terms stay out of them.
     square = x * x
-    tail = fma(_horner(square, coefficients[3::2]), x, _horner(square, coefficients[2::2]))
+    tail = fma(horner(square, coefficients[3::2]), x, horner(square, coefficients[2::2]))
     return fma(fma(tail, x, coefficients[1]), x, coefficients[0])
-
-
-def _horner(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    total = x.builder.constant(coefficients[-1], x.dtype)
-    for coefficient in coefficients[-2::-1]:
-        total = fma(total, x, coefficient)
-    return total
 
 
 def odd_series(x: Scalar, table: Mapping[DType, Sequence[float]]) -> Scalar:

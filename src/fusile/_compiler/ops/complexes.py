@@ -40,21 +40,13 @@ def scaled(b: Builder, z: Scalar, factor: Scalar | float) -> Scalar:
     return b.complex(z.real * factor, z.imag * factor)
 
 
-def compare(primitive: str, swap: bool = False) -> Code:
+def compare(b: Builder, z: Scalar, w: Scalar, primitive: str) -> Scalar:
     """NumPy orders complex numbers by real part, then by imaginary part."""
-
-    def code(b: Builder, z: Scalar, w: Scalar) -> Scalar:
-        if swap:
-            z, w = w, z
-        by_imag = b.primitive(primitive, z.imag, w.imag)
-        if primitive == "ne":
-            return (z.real != w.real) | by_imag
-        tied = (z.real == w.real) & by_imag
-        if primitive == "eq":
-            return tied
-        return tied | ((z.real < w.real) & ~b.isnan(z.imag) & ~b.isnan(w.imag))
-
-    return code
+    by_imag = b.primitive(primitive, z.imag, w.imag)
+    if primitive == "ne":
+        return (z.real != w.real) | by_imag
+    tied = (z.real == w.real) & by_imag
+    return tied if primitive == "eq" else tied | ((z.real < w.real) & ~b.isnan(z.imag) & ~b.isnan(w.imag))
 
 
 def multiply(b: Builder, z: Scalar, w: Scalar) -> Scalar:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -105,14 +106,17 @@ def tanh_slope(b: Builder, x: Scalar, tanh: Scalar) -> Scalar:
     return _decay(b, x, 2) * (above * above)
 
 
+def horner(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    total = x.builder.constant(coefficients[-1], x.dtype)
+    for coefficient in coefficients[-2::-1]:
+        total = x.builder.primitive("fma", total, x, coefficient)
+    return total
+
+
 def normal_cdf(b: Builder, x: Scalar) -> Scalar:
     """One formula for the whole tail, so it costs about what `erf` does, and far less than `erfc`."""
     r = 1 / (abs(x) + 5)
-    t = b.multiply_add(r, 5, -0.5)
-    highest, *others = reversed(coefficients.NORMAL[x.dtype])
-    rest = b.constant(highest, x.dtype)
-    for coefficient in others:
-        rest = b.multiply_add(rest, t, coefficient)
+    rest = horner(b.multiply_add(r, 5, -0.5), coefficients.NORMAL[x.dtype])
     tail = b.exp(-0.5 * x * x) * (rest * r)
     return b.select(x < 0, tail, 1 - tail)
 

@@ -25,20 +25,15 @@ def _is_power_of_two(n: int | None) -> bool:
     return n is not None and n > 0 and n.bit_count() == 1
 
 
-def compare(primitive: str, swap: bool = False) -> Code:
-    def code(b: Builder, x: Scalar, y: Scalar) -> Scalar:
-        if swap:
-            x, y = y, x
-        if x.dtype is y.dtype:
-            if x.dtype is dt.bool_:
-                x, y = x.astype(dt.uint8), y.astype(dt.uint8)
-            return b.primitive(primitive, x, y)
-        signed_first = x.dtype is dt.int64
-        if_negative = primitive == "ne" or (primitive != "eq" and signed_first)
-        as_unsigned = b.primitive(primitive, unsigned(x), unsigned(y))
-        return b.select((x if signed_first else y) < 0, if_negative, as_unsigned)
-
-    return code
+def compare(b: Builder, x: Scalar, y: Scalar, primitive: str) -> Scalar:
+    if x.dtype is y.dtype:
+        if x.dtype is dt.bool_:
+            x, y = x.astype(dt.uint8), y.astype(dt.uint8)
+        return b.primitive(primitive, x, y)
+    signed_first = x.dtype is dt.int64
+    if_negative = primitive == "ne" or (primitive != "eq" and signed_first)
+    as_unsigned = b.primitive(primitive, unsigned(x), unsigned(y))
+    return b.select((x if signed_first else y) < 0, if_negative, as_unsigned)
 
 
 def absolute(b: Builder, x: Scalar) -> Scalar:

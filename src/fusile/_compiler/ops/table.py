@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,23 +19,18 @@ from fusile._compiler.ops import complexes, floats, integers, portable, promotio
 
 _LN2, _LN10 = math.log(2), math.log(10)
 _Formula = Callable[..., Any] | None
+_Codes = Mapping[str, Code]
 
 
 def _op(
-    name: str,
-    reference: Any,
-    code: Mapping[str, Code],
-    *formulas: _Formula,
-    typing: Typing | None = None,
-    arity: int = 0,
-    **options: Any,
+    name: str, reference: Any, code: _Codes, *formulas: _Formula, typing: Typing | None = None, **options: Any
 ) -> Op:
-    typing = typing or promotion.like(reference)
-    return Op(name, arity or reference.nin, typing, reference, code, formulas, **options)
+    """It has an operand for each formula or, where there are none, for each that the reference takes."""
+    arity = len(formulas) or reference.nin
+    return Op(name, arity, typing or promotion.like(reference), reference, code, formulas, **options)
 
 
-def _internal(name: str, reference: Any, code: Mapping[str, Code], *formulas: _Formula, cost: int = 1) -> Op:
-    return Op(name, len(formulas), promotion.common, reference, code, formulas, cost=cost, public=False)
+_internal = partial(_op, typing=promotion.common, public=False)
 
 
 def _call(name: str) -> Code:
@@ -133,8 +129,8 @@ lcm = _op("lcm", np.lcm, {"iu": integers.lcm}, cost=200)
 
 # Complex numbers
 
-real = _op("real", np.real, {"biufc": lambda b, z: z.real}, _one, typing=promotion.part, arity=1)
-imag = _op("imag", np.imag, {"biufc": lambda b, z: z.imag}, lambda: -1j, typing=promotion.part, arity=1)
+real = _op("real", np.real, {"biufc": lambda b, z: z.real}, _one, typing=promotion.part)
+imag = _op("imag", np.imag, {"biufc": lambda b, z: z.imag}, lambda: -1j, typing=promotion.part)
 conj = _op(
     "conj",
     np.conjugate,
@@ -142,22 +138,23 @@ conj = _op(
     lambda xp, g: xp.conj(g),
 )
 
-complex_from = _op(
+complex_from = _internal(
     "complex_from",
     np.vectorize(complex),
     {"f": lambda b, x, y: b.complex(x, y)},
     _one,
     lambda: 1j,
     typing=promotion.assembly,
-    arity=2,
-    public=False,
 )
 
 # Comparing and choosing
 
 
 def _comparison(name: str, primitive: str, swap: bool = False) -> Op:
-    code = {"biuf": integers.compare(primitive, swap), "c": complexes.compare(primitive, swap)}
+    def ordered(compare: Code) -> Code:
+        return lambda b, x, y: compare(b, *((y, x) if swap else (x, y)), primitive)
+
+    code = {"biuf": ordered(integers.compare), "c": ordered(complexes.compare)}
     return _op(name, getattr(np, name), code, typing=promotion.comparison, simplifies=(int,))
 
 
@@ -194,7 +191,6 @@ where = _op(
     lambda xp, g, x: xp.where(x, g, 0),
     lambda xp, g, x: xp.where(x, 0, g),
     typing=promotion.choice,
-    arity=3,
     widens=False,
 )
 heaviside = _op(
@@ -246,9 +242,7 @@ floor = _op("floor", np.floor, {"biu": _same, "f": _call("floor")})
 ceil = _op("ceil", np.ceil, {"biu": _same, "f": _call("ceil")})
 trunc = _op("trunc", np.trunc, {"biu": _same, "f": _call("trunc")})
 rint = _op("rint", np.rint, {"f": _call("rint"), "c": complexes.by_parts("rint")})
-round = _op(
-    "round", np.round, {"iu": _same, "fc": lambda b, x: b.rint(x)}, typing=promotion.rounding, arity=1
-)
+round = _op("round", np.round, {"iu": _same, "fc": lambda b, x: b.rint(x)}, None, typing=promotion.rounding)
 
 # Elementary functions
 
@@ -321,8 +315,7 @@ rad2deg = _op("rad2deg", np.rad2deg, {"f": lambda b, x: x * (180 / math.pi)}, la
 
 def _special(name: str, c_name: str, formula: _Formula, **options: Any) -> Op:
     reference = np.vectorize(getattr(math, name), otypes=[float])
-    typing = promotion.like(np.cbrt)
-    return _op(name, reference, {"f": _call(c_name)}, formula, typing=typing, arity=1, **options)
+    return _op(name, reference, {"f": _call(c_name)}, formula, typing=promotion.like(np.cbrt), **options)
 
 
 erf = _special("erf", "erf", lambda xp, x: 2 / math.sqrt(math.pi) * xp.exp(-x * x), cost=25)
@@ -368,15 +361,13 @@ portable_log = _internal("portable_log", lambda x: np.log(x), {"f": portable.log
 # Functions whose formulas would overflow or cancel in their tails, and more so once differentiated. The slope
 # of each is a product of such ops, so derivatives of every order keep their tails too.
 
-sigmoid = _op(
+sigmoid = _internal(
     "sigmoid",
     lambda x: 1 / (1 + np.exp(-x)),
     {"fc": floats.sigmoid},
     lambda xp, x: xp.sigmoid_slope(x),
     typing=promotion.like(np.exp),
-    arity=1,
     cost=20,
-    public=False,
 )
 sigmoid_slope = _internal(
     "sigmoid_slope",
@@ -393,15 +384,13 @@ one_minus_square = _internal(
     "one_minus_square", lambda x: (1 - x) * (1 + x), {"fc": lambda b, x: (1 - x) * (1 + x)}, lambda x: -2 * x
 )
 #: The chance that a standard normal number is below `x`.
-normal_cdf = _op(
+normal_cdf = _internal(
     "normal_cdf",
     lambda x: erfc.reference(-x * math.sqrt(0.5)) / 2,
     {"f": floats.normal_cdf},
     slopes.normal_density,
     typing=promotion.like(np.cbrt),
-    arity=1,
     cost=25,
-    public=False,
 )
 #: `x * y`, for a gate `y` that rises from 0 to 1 with `x`, at least as fast as the sigmoid.
 gated = _internal(
@@ -420,16 +409,14 @@ lead = _internal(
     lambda: -1,
 )
 #: `x / hypot(x, y)`, and 0 at the origin like the slope of `abs`.
-leg_ratio = _op(
+leg_ratio = _internal(
     "leg_ratio",
     lambda x, y: np.sin(np.arctan2(x, np.abs(y))),
     {"f": floats.leg_ratio},
     lambda xp, x, y: xp.leg_ratio(y, x) * slopes.turn(xp, x, y),
     lambda xp, x, y, out: -out * slopes.turn(xp, x, y),
     typing=promotion.like(np.hypot),
-    arity=2,
     cost=35,
-    public=False,
 )
 
 
@@ -439,11 +426,6 @@ def _safe_scale(size: Any, floor: Any) -> Any:
 
 
 #: A power of two, mostly 1, that brings the greater of two sizes to where squares can be summed.
-safe_scale = _op(
-    "safe_scale",
-    _safe_scale,
-    {"f": floats.safe_scale},
-    typing=promotion.like(np.hypot),
-    arity=2,
-    public=False,
+safe_scale = _internal(
+    "safe_scale", _safe_scale, {"f": floats.safe_scale}, None, None, typing=promotion.like(np.hypot)
 )
