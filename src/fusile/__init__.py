@@ -35,7 +35,6 @@ from fusile._numpy import operators as _operators  # noqa: F401
 from fusile._numpy.calculus import *
 from fusile._numpy.contractions import *
 from fusile._numpy.creation import *
-from fusile._numpy.curves import *
 from fusile._numpy.dtypes import *
 from fusile._numpy.editing import *
 from fusile._numpy.einsum import *
@@ -53,7 +52,6 @@ from fusile._numpy.nans import *
 from fusile._numpy.padding import *
 from fusile._numpy.pointwise import *
 from fusile._numpy.polynomials import *
-from fusile._numpy.positions import *
 from fusile._numpy.products import *
 from fusile._numpy.quantiles import *
 from fusile._numpy.ranges import *
@@ -63,10 +61,8 @@ from fusile._numpy.scans import *
 from fusile._numpy.searching import *
 from fusile._numpy.sets import *
 from fusile._numpy.settings import *
-from fusile._numpy.signals import *
 from fusile._numpy.sorting import *
 from fusile._numpy.spellings import *
-from fusile._numpy.splitting import *
 from fusile._numpy.statistics import *
 from fusile._numpy.taking import *
 from fusile._numpy.ufuncs import *

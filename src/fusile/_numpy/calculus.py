@@ -1,24 +1,33 @@
-"""Differences, integrals and convolutions of samples. Each is a formula in shifted views, so it fuses."""
+"""Differences, integrals, convolutions, tapers and interpolation of samples. They are formulas, and fuse."""
 
 from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._core import arguments
 from fusile._core.arguments import Axes
 from fusile._core.array import Array
-from fusile._numpy import creation
+from fusile._numpy import creation, ranges
 from fusile._numpy.contractions import summed_product
-from fusile._numpy.dtypes import inexact_type
+from fusile._numpy.dtypes import inexact_type, result_type
 from fusile._numpy.joining import concat
 from fusile._numpy.padding import pad
+from fusile._numpy.pointwise import choose_by, clip, select
+from fusile._numpy.searching import searchsorted
+from fusile._numpy.ufuncs import abs, cos, isnan
 from fusile._numpy.views import along, broadcast_to, moveaxis, with_rank
 from fusile._numpy.windows import sliding_window_view
 
-__all__ = ["convolve", "correlate", "diff", "ediff1d", "gradient", "trapezoid"]
+__all__ = [
+    "bartlett", "blackman", "convolve", "correlate", "diff", "ediff1d", "gradient", "hamming", "hanning",
+    "interp", "kaiser", "trapezoid", "unwrap",
+]  # fmt: skip
 
 _LATER, _EARLIER = slice(1, None), slice(-1)
 
@@ -134,3 +143,77 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Array:
     a, v = _signals("correlate", a, v)
     v = v.conj()
     return _slid("correlate", a, v, mode) if len(a) >= len(v) else _slid("correlate", v, a, mode)[::-1].copy()
+
+
+def _taper(length: int, formula: Callable[[Array], Array]) -> Array:
+    """`formula` at evenly spaced points from -1 to 1."""
+    last = float(length) - 1
+    if last <= 0:
+        return creation.ones(int(last == 0))
+    return formula(ranges.arange(-last, last + 1, 2) / last)
+
+
+def hanning(M: int) -> Array:
+    """The Hann window of `M` points."""
+    return _taper(M, lambda t: 0.5 + 0.5 * cos(math.pi * t))
+
+
+def hamming(M: int) -> Array:
+    """The Hamming window of `M` points."""
+    return _taper(M, lambda t: 0.54 + 0.46 * cos(math.pi * t))
+
+
+def blackman(M: int) -> Array:
+    """The Blackman window of `M` points."""
+    return _taper(M, lambda t: 0.42 + 0.5 * cos(math.pi * t) + 0.08 * cos(2 * math.pi * t))
+
+
+def bartlett(M: int) -> Array:
+    """The triangular window of `M` points."""
+    return _taper(M, lambda t: 1 - abs(t))
+
+
+def kaiser(M: int, beta: float) -> Array:
+    """The Kaiser window of `M` points, which narrows as `beta` grows. It is computed on the host."""
+    return creation.asarray(np.kaiser(float(M), float(beta)))
+
+
+def unwrap(p: Any, discont: float | None = None, axis: int = -1, *, period: float = math.tau) -> Array:
+    """`p` with each jump of `discont` or more, by default half a period, shortened by whole periods."""
+    x = moveaxis(creation.operand("unwrap", p), axis, -1)
+    half = period / 2 if dt.kind(result_type(x, period)) == "f" else period // 2
+    jumps = diff(x)
+    shortest = (jumps + half) % period - half
+    shortest = choose_by((shortest == -half) & (jumps > 0), half, shortest)
+    corrections = choose_by(abs(jumps) < (period / 2 if discont is None else discont), 0, shortest - jumps)
+    parts = [x[..., :1], x[..., 1:] + corrections.cumsum(-1, shortest.dtype)]
+    return concat([moveaxis(part, -1, axis) for part in parts], axis)
+
+
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Array:
+    """The polyline through (`xp`, `fp`) at `x`. `xp` increases, and beyond it lie `left` and `right`."""
+    x, xp, fp = creation.operands("interp", x, xp, fp)
+    if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
+        raise ValueError(
+            f"interp: xp and fp must be vectors of one length, not shapes {xp.shape} and {fp.shape}"
+        )
+    if result_type(x, xp) in dt.COMPLEX:
+        raise TypeError("interp: x and xp must be real")
+    x, xp, fp = x.astype(dt.float64), xp.astype(dt.float64), fp.astype(result_type(fp, dt.float64))
+    if period is not None:
+        if period == 0:
+            raise ValueError("interp: the period is 0")
+        period, left, right = abs(creation.asarray(period, device=x.device)), None, None
+        x, order = x % period, (xp % period).argsort()
+        xp, fp = (xp % period)[order], fp[order]
+        xp, fp = concat([xp[-1:] - period, xp, xp[:1] + period]), pad(fp, 1, "wrap")
+
+    after = clip(searchsorted(xp, x, side="right"), min(1, len(xp) - 1), len(xp) - 1)
+    x0, x1, f0, f1 = xp[after - 1], xp[after], fp[after - 1], fp[after]
+    slope = (f1 - f0) / (x1 - x0)
+    line = slope * (x - x0) + f0
+    # Next to an infinite sample that can be NaN, where the other end of the segment still gives an answer.
+    rescued = choose_by((x == x0) | ((f0 == f1) & ~isnan(x)), f0, slope * (x - x1) + f1)
+    line = choose_by(isnan(line), rescued, line)
+    ends = [fp[0] if left is None else left, fp[-1] if right is None else right, fp[-1]]
+    return select([x < xp[0], x > xp[-1], x == xp[-1]], ends, line)[()]

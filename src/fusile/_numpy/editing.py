@@ -13,9 +13,9 @@ from fusile._algorithms.addressing import out_of_bounds
 from fusile._core.array import Array
 from fusile._core.views import as_scalar
 from fusile._numpy import assignment, creation, elementwise, ranges
+from fusile._numpy.grids import confined
 from fusile._numpy.joining import concat
 from fusile._numpy.pointwise import choose_by, select
-from fusile._numpy.positions import confined
 from fusile._numpy.searching import flatnonzero, searchsorted
 from fusile._numpy.sorting import sort
 from fusile._numpy.views import along, broadcast_to, moveaxis, with_axis, with_rank

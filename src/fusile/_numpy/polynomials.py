@@ -4,28 +4,34 @@ from __future__ import annotations
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.exceptions import RankWarning
 
 from fusile import _dtypes as dt
 from fusile._core import transfer
 from fusile._core.array import Array
 from fusile._numpy import creation, ranges
 from fusile._numpy.calculus import convolve
-from fusile._numpy.dtypes import inexact_type
+from fusile._numpy.contractions import vecdot
+from fusile._numpy.dtypes import finfo, inexact_type
 from fusile._numpy.editing import trim_zeros
 from fusile._numpy.inspection import isscalar
 from fusile._numpy.joining import concat, stack
 from fusile._numpy.padding import pad
-from fusile._numpy.pointwise import array_equal, isclose
+from fusile._numpy.pointwise import array_equal, choose_by, isclose
 from fusile._numpy.searching import flatnonzero
 from fusile._numpy.sorting import sort
+from fusile._numpy.ufuncs import abs, sqrt
 from fusile._numpy.views import with_rank
+from fusile._primitives import checks
 
 __all__ = [
-    "poly", "poly1d", "polyadd", "polyder", "polydiv", "polyint", "polymul", "polysub", "polyval", "roots",
+    "poly", "poly1d", "polyadd", "polyder", "polydiv", "polyfit", "polyint", "polymul", "polysub", "polyval",
+    "roots", "vander",
 ]  # fmt: skip
 
 _ARRAYS = (Array, np.ndarray, np.generic)
@@ -160,6 +166,70 @@ def poly(seq_of_zeros: Any) -> Array:
     if zeros.dtype in dt.COMPLEX and array_equal(sort(zeros), sort(zeros.conj())):
         return product.real.copy()
     return product if len(zeros) else product[0]
+
+
+def vander(x: Any, N: int | None = None, increasing: bool = False) -> Array:
+    """The matrix whose columns are the first `N` powers of the vector `x`, by default the highest first."""
+    x = creation.operand("vander", x)
+    if x.ndim != 1:
+        raise ValueError(f"vander: needs a vector, got shape {x.shape}")
+    exponents = creation.iota(len(x) if N is None else N, dt.int64, x.device)
+    return x[:, None] ** (exponents if increasing else exponents[::-1])
+
+
+def polyfit(
+    x: Any,
+    y: Any,
+    deg: int,
+    rcond: float | None = None,
+    full: bool = False,
+    w: Any = None,
+    cov: bool | str = False,
+) -> Any:
+    """The polynomial of degree `deg` that fits the points, or each column of `y`, in least squares.
+
+    `w` multiplies the residuals. Singular values below `rcond` times the largest count as zero, which gives
+    a `RankWarning`. With `full`, the result is followed instead by the squared residuals, the rank, the
+    singular values and `rcond`. With `cov` it is followed by its covariance, which is scaled by the
+    residuals' variance unless `cov` is "unscaled". Like `linalg`, on which it is built, it waits.
+    """
+    (x, y), terms = creation.operands("polyfit", x, y), int(deg) + 1
+    if deg < 0:
+        raise ValueError(f"polyfit: the degree, {deg}, is negative")
+    if x.ndim != 1 or y.ndim not in (1, 2) or len(x) != len(y) or not x.size:
+        raise TypeError(f"polyfit: needs shapes (n,) and (n,) or (n, k), got {x.shape} and {y.shape}")
+    rcond = len(x) * finfo(inexact_type(x)).eps if rcond is None else rcond
+    powers, sides = vander(x + 0.0, terms), y if y.ndim == 2 else y[:, None]
+    if w is not None:
+        w = creation.operand("polyfit", w, x._value.engine)
+        if w.shape != x.shape:
+            raise TypeError(f"polyfit: weights of shape {w.shape} do not fit {len(x)} points")
+        powers, sides = powers * w[:, None], sides * w[:, None]
+
+    # Columns of one length make the rank independent of the unit of `x`.
+    lengths = sqrt(vecdot(powers, powers, axis=0).real)
+    lengths = choose_by(lengths == 0, 1, lengths)
+    linalg = x.__array_namespace__().linalg  # it is built on this package
+    q, r = linalg.qr(powers / lengths)
+    scaled, _, rank, singular_values = linalg.lstsq(r, q.conj().T @ sides, rcond)
+    solution = scaled / lengths[:, None]
+    fit = solution.reshape(terms, *y.shape[1:])
+    squares = (abs(sides - powers @ solution) ** 2).sum(0)
+    is_determined = checks.has_full_rank("polyfit", rank, terms)
+    if full:
+        return fit, squares if len(x) > terms and is_determined else squares[:0], rank, singular_values, rcond
+
+    if not is_determined:
+        message = f"polyfit: the points barely determine a degree of {deg}. Lower it, or center x."
+        warnings.warn(message, RankWarning, stacklevel=2)
+    if not cov:
+        return fit
+    if cov != "unscaled" and len(x) <= terms:
+        raise ValueError(f"polyfit: scaling the covariance takes more than {terms} points, not {len(x)}")
+    factor = linalg.inv(r) / lengths[:, None]
+    variance = 1.0 if cov == "unscaled" else squares / (len(x) - terms)
+    covariance = (factor @ factor.conj().T)[..., None] * variance
+    return fit, covariance if y.ndim == 2 else covariance[..., 0]
 
 
 def _reflected(of_elements: Callable[..., Any], of_polynomials: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Powers and roots, without branches. Whole powers and their roots come out exactly."""
+"""Powers, roots and remainders. Whole powers and their roots come out exactly, as every remainder does."""
 
 from __future__ import annotations
 
@@ -31,6 +31,13 @@ Pair: TypeAlias = tuple[Scalar, Scalar]
 
 #: 3 atanh(s) = 3 s + s^3 + s^5 P(s^2).
 _ATANH_TAIL = {dt.float64: [3 / n for n in range(5, 29, 2)]}
+
+
+#: Up to here a whole quotient times a float32, or times half of a float64, is exact.
+_LARGEST_QUOTIENT = 2.0**25
+
+#: Beyond this, rounding the divisor or multiplying it may overflow.
+_LARGEST_DIVISOR = 2.0**990
 
 
 def _exact_sum(large: Scalar | float, small: Scalar) -> Pair:
@@ -110,3 +117,19 @@ def hypot(x: Scalar, y: Scalar) -> Scalar:
     scale, back = (where(is_large, by, where(is_small, 1 / by, one)) for by in (1 / step, step))
     a, b = x * scale, y * scale
     return where((abs(x) == math.inf) | (abs(y) == math.inf), math.inf, sqrt(fma(a, a, b * b)) * back)
+
+
+def fmod(x: Scalar, y: Scalar) -> Scalar:
+    """Huge quotients and special operands take a branch, which nothing else here does."""
+    b, size, divisor = x.builder, abs(x).astype(dt.float64), abs(y).astype(dt.float64)
+    quotient = b.call("trunc", size / divisor)
+    if x.dtype is dt.float32:
+        rest = size - quotient * divisor
+    else:
+        high = rounded(divisor, HALF_BITS)
+        rest = size - quotient * high - quotient * (divisor - high)
+        rest = where(rest < 0, rest + divisor, rest)  # the division rounded up to a whole number
+    result = b.variable(copysign(rest.astype(x.dtype), x))
+    with b.when(~((quotient < _LARGEST_QUOTIENT) & (divisor < _LARGEST_DIVISOR))):
+        result.set(b.call("fmod", x, y))
+    return result

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from fusile import _dtypes as dt
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
-from fusile._compiler.llvm import exponential, halves, powers, remainder, trigonometric
+from fusile._compiler.llvm import exponential, halves, powers, trigonometric
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 
@@ -17,7 +17,7 @@ _MATH: list[Callable[..., Scalar]] = [
     *(exponential.log, exponential.log2, exponential.log10, exponential.log1p),
     *(exponential.sinh, exponential.cosh, exponential.tanh),
     *(exponential.asinh, exponential.acosh, exponential.atanh),
-    *(powers.pow, powers.cbrt, powers.hypot, remainder.fmod),
+    *(powers.pow, powers.cbrt, powers.hypot, powers.fmod),
     *(trigonometric.sin, trigonometric.cos),
     *(trigonometric.asin, trigonometric.acos, trigonometric.atan, trigonometric.atan2),
 ]
