@@ -235,8 +235,9 @@ class Path(Reference):
         if isinstance(target, np.generic):
             if target.dtype not in dt.ALL:
                 return self
-            dtype = dt.canonical(target.dtype)
-            return self.call.number(f"{self.fetch()}.item()", target.item(), dtype, dtype, self.name)
+            dtype, value = dt.canonical(target.dtype), target.item()
+            number = f"{type(value).__name__}({self.fetch()})"  # ten times as quick as `item`
+            return self.call.number(number, value, dtype, dtype, self.name)
         of = next((of for of in WEAK if isinstance(target, of)), None)
         if of is None:
             return self
