@@ -306,6 +306,9 @@ def signature_of(x: Array, /) -> tuple[Any, ...]:
 def locate(values: list[Any], numbers: list[int], /) -> tuple[list[Memory], list[int]] | None:
     """The memories and offsets of the arrays at those places in `values`, or None if one is pending."""
 
+def addresses_of(memories: list[Memory], /) -> bytes: ...
+def pick(values: list[_T], places: list[int], /) -> list[_T]: ...
+def array_on(memory: Memory, dtype: DType, shape: Shape, mode: Mode, /) -> Array: ...
 def watch(
     watched: Mapping[int, object],
     notice: Callable[[FrameType], None],

@@ -11,7 +11,8 @@
     /* trees */                                                                                              \
     X(join_module) X(objects_among) X(put_together) X(referents) X(split_module) X(take_apart)               \
     /* jit */                                                                                                \
-    X(attributes_of) X(check) X(fetch) X(is_same) X(keys_of) X(locate) X(signature_of) X(watch)
+    X(addresses_of) X(array_on) X(attributes_of) X(check) X(fetch) X(is_same) X(keys_of) X(locate) X(pick)   \
+    X(signature_of) X(watch)
 
 #define DECLARE(name) FUNCTION(name);
 FUNCTIONS(DECLARE)

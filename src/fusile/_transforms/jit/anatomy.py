@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from operator import attrgetter, itemgetter, methodcaller
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from fusile._transforms.jit import purity
 
 _T = TypeVar("_T")
 
-Getter: TypeAlias = Callable[[Any], Any]
+Getter: TypeAlias = Any  #: a function of an object, or the descriptor of one of its slots
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Device}
 _ATOMS |= {types.CodeType, types.GenericAlias, types.UnionType, type(vars(abc.ABC)["_abc_impl"])}
@@ -48,7 +48,7 @@ def _items(cls: type[Iterable[Any]]) -> Getter:
 
 
 def _fields(cls: type, *names: str) -> list[Getter]:
-    return [vars(cls)[name].__get__ for name in names]
+    return [vars(cls)[name] for name in names]
 
 
 def _current(variable: ContextVar[Any]) -> Any:
@@ -157,22 +157,10 @@ def thread_attributes(local: threading.local) -> Any:
     return threading.local.__getattribute__(local, "__dict__")
 
 
-class Slot(NamedTuple):
-    """A place for one value: an attribute in `__slots__`, or the contents of a closure's cell."""
-
-    descriptor: Any
-
-    def __call__(self, holder: Any) -> Any:
-        try:
-            return self.descriptor.__get__(holder)
-        except (AttributeError, ValueError):
-            return ABSENT
-
-
-CELL = Slot(vars(types.CellType)["cell_contents"])
+CELL = vars(types.CellType)["cell_contents"]
 
 
 @_cached
-def slots_of(cls: type) -> dict[str, Slot]:
+def slots_of(cls: type) -> dict[str, Any]:
     members = [item for base in cls.__mro__[::-1] if "__slots__" in vars(base) for item in vars(base).items()]
-    return {name: Slot(member) for name, member in members if type(member) is types.MemberDescriptorType}
+    return {name: member for name, member in members if type(member) is types.MemberDescriptorType}

@@ -12,9 +12,9 @@ from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from fusile import _trees
-from fusile._native import ABSENT, attributes_of
+from fusile._native import ABSENT, attributes_of, fetch
 from fusile._transforms.jit import anatomy, purity
-from fusile._transforms.jit.anatomy import Slot
+from fusile._transforms.jit.guards import Fetch
 
 _FUNCTION_LABELS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
 
@@ -88,17 +88,18 @@ def _join_partial(parts: list[Any]) -> Any:
     return made
 
 
-def _split_object(value: Any, base: Any, slots: Sequence[Slot]) -> Parts:
+def _split_object(value: Any, base: Any, slots: Sequence[Any]) -> Parts:
     attributes = attributes_of(value) if type(value).__dictoffset__ else {}
-    names, filled = tuple(attributes), [slot for slot in slots if slot(value) is not ABSENT]
+    filled = {slot: x for slot in slots if (x := fetch(Fetch.SLOT, value, slot)) is not ABSENT}
+    names, slots = tuple(attributes), tuple(filled)
     empty = partial(base.__new__, type(value))
 
     def join(parts: list[Any], made: Any = None) -> Any:
         made = empty() if made is None else made
         if names:
             attributes_of(made).update(zip(names, parts, strict=False))
-        for place, slot in enumerate(filled, len(names)):
-            slot.descriptor.__set__(made, parts[place])
+        for place, slot in enumerate(slots, len(names)):
+            slot.__set__(made, parts[place])
         return made
 
-    return Parts([*attributes.values(), *[slot(value) for slot in filled]], join, empty)
+    return Parts([*attributes.values(), *filled.values()], join, empty)

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile._native import Memory, size_class
+from fusile._native import Memory, addresses_of, pick, size_class
 from fusile._runtime import profiling
 from fusile._runtime.faults import RECORD_WORDS, GraphFaults
 from fusile._runtime.lanes import Lane
@@ -69,9 +69,9 @@ class _LaneGraphs:
     """One lane's graphs, by their addresses."""
 
     def __init__(self, slots: int) -> None:
-        self.ready: dict[tuple[int, ...], Graph] = {}
-        self.building: dict[tuple[int, ...], tuple[Graph, Job[None]]] = {}
-        self.sightings: Counter[tuple[int, ...]] = Counter()
+        self.ready: dict[bytes, Graph] = {}
+        self.building: dict[bytes, tuple[Graph, Job[None]]] = {}
+        self.sightings: Counter[bytes] = Counter()
         self.addresses: list[set[int]] = [set() for _ in range(slots)]
         self.captures = 0
 
@@ -95,46 +95,40 @@ class Graphs:
         #: The results that would get the same blocks at their own steps, since no temporary could take them.
         self._deferrable = [slot for slot in results if size_class(launches.sizes[slot]) not in shared]
         self._address_numbers = _AddressNumbers()
-        self._allocations = self._group_results()
         self._plan = plan
         self._by_lane: dict[Lane, _LaneGraphs] = {}
 
-    def _group_results(self) -> list[list[int]]:
-        """By the pool's size classes. Staged ones come last, and so get the blocks that are new."""
-        groups: dict[int, list[int]] = {}
-        for slot in sorted(self._results, key=self._staged.__contains__):
-            groups.setdefault(size_class(self._launches.sizes[slot]), []).append(slot)
-        return list(groups.values())
+    def _allocate(self, memories: list[Any]) -> tuple[bytes, Memory]:
+        """Fills in the results. Gives the addresses that a graph would have built in, and its workspace."""
+        allocate, sizes = self._engine.allocate, self._launches.sizes
+        for slot in self._results:
+            memories[slot] = allocate(sizes[slot])
+        workspace = allocate(self._plan.nbytes)
+        return addresses_of([*pick(memories, self._direct), workspace]), workspace
 
     def run(self, memories: list[Any]) -> bool:
         """Launches a graph if one fits. Either way the results may have been allocated."""
         if profiling.active or self._has_failed:
             return False
-        engine, plan = self._engine, self._plan
-        allocate, sizes = engine.allocate, self._launches.sizes
-        for slots in self._allocations:
-            if len(slots) > 1:
-                # The same blocks return to the pool, but in any order. It hands out the last freed first.
-                blocks = [allocate(sizes[slot]) for slot in slots]
-                blocks.sort(key=lambda block: self._address_numbers[block.address])
-                while blocks:
-                    blocks.pop()
-            for slot in slots:
-                memories[slot] = allocate(sizes[slot])
-        workspace = allocate(plan.nbytes)
-
-        stream = current_stream()
+        engine, plan, stream = self._engine, self._plan, current_stream()
         lane = stream._lanes[engine]
         cache = self._by_lane.get(lane) or self._by_lane.setdefault(lane, _LaneGraphs(len(self._direct)))
-        key = (*[memories[slot].address for slot in self._direct], workspace.address)
-        graph = cache.ready.get(key) or self._miss(lane, cache, key, memories)
+        key, workspace = self._allocate(memories)
+        if (graph := cache.ready.get(key)) is None:
+            del workspace
+            # The same blocks return to the pool, but in any order. It hands out the last freed first.
+            for slot in sorted(
+                self._results, key=lambda slot: -self._address_numbers[memories[slot].address]
+            ):
+                memories[slot] = None
+            key, workspace = self._allocate(memories)
+            graph = cache.ready.get(key) or self._miss(lane, cache, key, memories)
         if graph is None:
             for slot in self._deferrable:
                 memories[slot] = None
             return False
 
-        reads = [memories[slot] for slot in self._reads]
-        writes = [workspace, *[memories[slot] for slot in self._writes]]
+        reads, writes = pick(memories, self._reads), [workspace, *pick(memories, self._writes)]
         if not self._staged and not plan.fault_sites:
             engine.submit(stream, None, graph.launch, reads, writes)
             return True
@@ -180,9 +174,7 @@ class Graphs:
 
     # When there is no graph for these addresses
 
-    def _miss(
-        self, lane: Lane, cache: _LaneGraphs, key: tuple[int, ...], memories: list[Any]
-    ) -> Graph | None:
+    def _miss(self, lane: Lane, cache: _LaneGraphs, key: bytes, memories: list[Any]) -> Graph | None:
         try:
             self._collect(cache)
             if key in cache.ready or key in cache.building or self._stage_moving_slots(cache, key):
@@ -209,11 +201,13 @@ class Graphs:
             if len(cache.ready) > MOST_GRAPHS:
                 del cache.ready[next(iter(cache.ready))]
 
-    def _stage_moving_slots(self, cache: _LaneGraphs, key: tuple[int, ...]) -> bool:
+    def _stage_moving_slots(self, cache: _LaneGraphs, key: bytes) -> bool:
         """Returns whether the plan has changed, which makes every graph useless."""
         launches = self._launches
         moving = []
-        for slot, known, address in zip(self._direct, cache.addresses, key, strict=False):
+        for slot, known, address in zip(
+            self._direct, cache.addresses, memoryview(key).cast("P"), strict=False
+        ):
             if len(known) < MOST_ADDRESSES:
                 known.add(address)
             elif address not in known:
@@ -231,13 +225,13 @@ class Graphs:
         self._staged = staged
         self._direct = [slot for slot in self._direct if slot not in moving]
         self._plan = GraphPlan(launches, set(staged))
-        self._allocations = self._group_results()
+        self._results.sort(key=staged.__contains__)  # those come last, and so get the blocks that are new
         self._by_lane.clear()
         cache.ready.clear()
         return True
 
-    def _capture(self, lane: Lane, cache: _LaneGraphs, key: tuple[int, ...], memories: list[Any]) -> None:
-        engine, plan, workspace = self._engine, self._plan, key[-1]
+    def _capture(self, lane: Lane, cache: _LaneGraphs, key: bytes, memories: list[Any]) -> None:
+        engine, plan, workspace = self._engine, self._plan, memoryview(key).cast("P")[-1]
         addresses = [memory and memory.address for memory in memories]
         for slot, (host, offset) in plan.places.items():
             addresses[slot] = (workspace if host is None else addresses[host]) + offset

@@ -20,6 +20,7 @@ class Fetch(enum.IntEnum):
     CONSTANT = 0  #: the operand
     ITEM = 1  #: `parent[operand]` of a dict, a list or a tuple, or ABSENT
     CALL = 2  #: `operand(parent)`
+    SLOT = 3  #: what the descriptor `operand` finds in the parent, or ABSENT
 
 
 class Comparison(enum.IntEnum):

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fusile._native import Memory
+from fusile._native import Memory, pick
 from fusile._runtime.engine import Engine
 from fusile._runtime.protocol import Routine
 from fusile._runtime.recorder import KernelCall
@@ -86,11 +86,9 @@ class LaunchList:
                     memories[slot] = engine.allocate(sizes[slot])
             if type(work) is KernelCall:
                 program, grid, group, scalars, overwritten = work
-                engine.launch(
-                    program, grid, group, [memories[slot] for slot in operands], scalars, overwritten
-                )
+                engine.launch(program, grid, group, pick(memories, operands), scalars, overwritten)
             elif type(work) is Routine:
-                engine.call(work, *[[memories[slot] for slot in each] for each in (operands, reads, writes)])
+                engine.call(work, pick(memories, operands), pick(memories, reads), pick(memories, writes))
             for slot in last_uses:
                 memories[slot] = None
 

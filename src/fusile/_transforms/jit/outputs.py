@@ -1,130 +1,113 @@
-"""How to make again what a function leaves behind: its result, and the values that it stores."""
+"""How to make again what a function leaves behind: its result, and the values that it stores.
+
+Each of these has a place in one list. It begins with the values that the guards have fetched.
+"""
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from fusile._core.array import Array, Mode, window
 from fusile._frames import Line
 from fusile._fusion.graph import Node, View, as_view, base_of
-from fusile._fusion.layout import Layout
-from fusile._native import ABSENT
+from fusile._fusion.layout import Shape
+from fusile._native import ABSENT, array_on, pick
 from fusile._transforms.jit import anatomy, copying, purity
 from fusile._transforms.jit.guards import Guard
 from fusile._transforms.jit.placement import offset_of
 from fusile._transforms.jit.snapshot import Snapshot, Unreplayable, put
 
 
-class From(enum.Enum):
-    RESULT = enum.auto()  #: an array that the launches compute, or a view of one
-    INPUT_VIEW = enum.auto()  #: a new view of an array that was there before
-    REACHED = enum.auto()  #: an object that was there before, by the number of its guard
-    CONSTANT = enum.auto()
-    JOINED = enum.auto()  #: a new object, made of earlier outputs
-
-
-class OutputRecipe(NamedTuple):
-    source: From
-    which: Any
-    detail: Any = None
-
-
-_RESULT, _REACHED, _CONSTANT, _JOINED = From.RESULT, From.REACHED, From.CONSTANT, From.JOINED
-
-
 class Outputs:
-    def __init__(self, outputs: list[OutputRecipe], result: int, stores: list[tuple[Guard, int]]) -> None:
-        self._outputs = outputs
-        self._result = result
-        self.stores = stores
+    def __init__(self) -> None:
+        self.rest: list[Any] = []  #: of the list: constants, and None for what a run makes
+        self.arrays: list[
+            tuple[int, Any, Shape, Mode]
+        ] = []  #: the place, dtype, shape and mode of each result
+        self.steps: list[tuple[int, Callable[[Any], Any], list[int]]] = []  #: a place is made from others
+        self.stores: list[tuple[Guard, int]] = []
+        self.result = 0
 
-    def build(self, reached: Sequence[Any], results: Sequence[Array]) -> Any:
-        """Makes the stores, and gives the function's result."""
-        made: list[Any] = []
-        for source, which, detail in self._outputs:
-            if source is _RESULT:
-                value = results[which]
-                if type(detail) is Mode:
-                    value._mode = detail
-                else:
-                    value = window(value, *detail)
-            elif source is _JOINED:
-                value = which([made[part] for part in detail])
-            elif source is _CONSTANT:
-                value = which
-            elif source is _REACHED:
-                value = reached[which]
-            else:
-                shape, strides, distance, mode = detail
-                value = window(reached[which], shape, strides, offset_of(reached[which]) + distance, mode)
-            made.append(value)
+    def build(self, reached: list[Any], results: list[Any]) -> Any:
+        """Makes the stores, and gives the function's result. `results` is the memory of the new arrays."""
+        made = reached
+        made += self.rest
+        for (place, dtype, shape, mode), memory in zip(self.arrays, results):  # noqa: B905  (that is slower)
+            made[place] = array_on(memory, dtype, shape, mode)
+        for place, make, parts in self.steps:
+            made[place] = make(pick(made, parts))
         for guard, place in self.stores:
-            put(guard, reached[guard.parent], made[place])
-        return made[self._result]
+            put(guard, made[guard.parent], made[place])
+        return made[self.result]
 
 
 class Description:
     """Takes apart what one call has left. Raises `Unreplayable` for anything that cannot be made again."""
 
     def __init__(self, snapshot: Snapshot, result: Any, changes: dict[int, Any]) -> None:
-        self.results: dict[Node, int] = {}  #: the nodes that are new at every run
+        self.outputs = outputs = Outputs()
+        self.results: dict[Node, int] = {}  #: the nodes that are new at every run, with their places
         self.viewed: list[Node] = []  #: those from outside that new views show
-        self.arrays: list[Array] = []
+        self.values: dict[int, Any] = {}  #: all that it has come upon, by id
+        self._places: dict[int, int] = {}
         self._snapshot = snapshot
         self._inputs = {base_of(snapshot.values[number]._value): number for number in snapshot.arrays}
-        self._outputs: list[OutputRecipe] = []
-        #: By id. Holding the object keeps the id its own.
-        self.places: dict[int, tuple[int, Any]] = {}
         self._unfinished: dict[int, copying.Parts] = {}
 
-        stores = []
         for number, value in changes.items():
-            guard, (path, line) = snapshot.guards[number], snapshot.origins[number]
+            path, line = snapshot.origins[number]
             # A new number fails its own guard at the next call, so that replaying it would gain nothing.
             if not snapshot.can_put(number) or value is ABSENT or anatomy.is_atom(value):
                 raise Unreplayable(f"it changes {path}", line)
-            stores.append((guard, self._place(value, f"it sets {path} to", line)))
-        place = self._place(result, "it returns", snapshot.line)
-        self.outputs = Outputs(self._outputs, place, stores)
+            outputs.stores.append((snapshot.guards[number], self._place(value, f"it sets {path} to", line)))
+        outputs.result = self._place(result, "it returns", snapshot.line)
+        modes = {x._value: x._mode for x in self.values.values() if type(x) is Array}
+        for node, place in self.results.items():
+            outputs.arrays.append((place, node.dtype, node.shape, modes.get(node, Mode.WRITABLE)))
 
     def _place(self, value: Any, doing: str, line: Line) -> int:
-        """Where among the outputs the value is made."""
-        if id(value) in self.places:
-            return self.places[id(value)][0]
-        output: OutputRecipe | None = None
-        if parts := self._unfinished.get(id(value)):  # it holds itself, so it is made empty and filled later
-            output = parts.empty and OutputRecipe(From.JOINED, lambda _, empty=parts.empty: empty(), ())
-        elif not (output := self._describe(value)) and (parts := copying.split(value)):
-            self._unfinished[id(value)] = parts
+        key = id(value)
+        if key in self._places:
+            return self._places[key]
+        place = None
+        if parts := self._unfinished.get(key):  # it holds itself, so it is made empty and filled later
+            place = parts.empty and self._step(lambda _, empty=parts.empty: empty())  # type: ignore[misc]
+        elif (place := self._describe(value)) is None and (parts := copying.split(value)):
+            self._unfinished[key], join = parts, parts.join
             children = [self._place(part, doing, line) for part in parts.children]
-            output = OutputRecipe(From.JOINED, parts.join, children)
-            if id(value) in self.places:
-                children.append(self.places[id(value)][0])
-                output = output._replace(which=lambda made, join=parts.join: join(made[:-1], made[-1]))
-        if output is None:
+            if key in self._places:
+                place = self._step(lambda made: join(made[1:], made[0]), self._places[key], *children)
+            else:
+                place = self._step(join, *children)
+        if place is None:
             raise Unreplayable(f"{doing} something that a replay cannot make: {type(value).__name__}", line)
-        self._outputs.append(output)
-        self.places[id(value)] = len(self._outputs) - 1, value
-        return len(self._outputs) - 1
+        self._places[key], self.values[key] = place, value
+        return place
 
-    def _describe(self, value: Any) -> OutputRecipe | None:
-        """For a value that need not be taken apart."""
+    def _new_place(self, constant: Any = None) -> int:
+        self.outputs.rest.append(constant)
+        return len(self._snapshot.values) + len(self.outputs.rest) - 1
+
+    def _step(self, make: Callable[[Any], Any], *parts: int) -> int:
+        self.outputs.steps.append((place := self._new_place(), make, list(parts)))
+        return place
+
+    def _describe(self, value: Any) -> int | None:
+        """The place of a value that need not be taken apart."""
         cls = type(value)
-        if cls is Array:
-            self.arrays.append(value)
         if id(value) in self._snapshot.numbers:
-            return OutputRecipe(From.REACHED, self._snapshot.numbers[id(value)])
+            return self._snapshot.numbers[id(value)]
         if cls is Array:
             return self._describe_array(value)
         if anatomy.is_atom(value) or purity.is_pure(value) or anatomy.native_base(cls) is np.generic:
-            return OutputRecipe(From.CONSTANT, value)
+            return self._new_place(value)
         if cls is np.ndarray and self._is_separate(value):
             original = value.copy("K")
-            return OutputRecipe(From.JOINED, lambda _: original.copy("K"), ())
+            return self._step(lambda _: original.copy("K"))
         return None
 
     def _is_separate(self, host: Any) -> bool:
@@ -132,24 +115,26 @@ class Description:
         owner = host if host.base is None else host.base
         if type(owner) is not np.ndarray or owner.base is not None or host.dtype.hasobject:
             return False
-        others = [*self._snapshot.values, *[x for _, x in self.places.values()]]
-        return host.flags.writeable and not any(
-            isinstance(x, np.ndarray) and np.may_share_memory(host, x) for x in others
-        )
+        others = [
+            x for x in (*self._snapshot.values, *self.values.values()) if issubclass(type(x), np.ndarray)
+        ]
+        return host.flags.writeable and not any(np.may_share_memory(host, x) for x in others)
 
-    def _describe_array(self, x: Array) -> OutputRecipe | None:
+    def _describe_array(self, x: Array) -> int | None:
         view = as_view(x._value)
-        node = view.base
-        layout: Layout = view.shape, view.strides, view.offset
+        node, distance = view.base, view.offset
         if node.recorded:
-            number = self.results.setdefault(node, len(self.results))
-            return OutputRecipe(
-                From.RESULT, number, (*layout, x._mode) if type(x._value) is View else x._mode
-            )
-        if node not in self._inputs:
+            source = self.results.get(node) or self.results.setdefault(node, self._new_place())
+            if type(x._value) is not View:
+                return source
+        elif node in self._inputs:
+            self.viewed.append(node)
+            source = self._inputs[node]
+            distance -= offset_of(self._snapshot.values[source])
+        else:
             return None
-        self.viewed.append(node)
-        distance = view.offset - offset_of(self._snapshot.values[self._inputs[node]])
-        return OutputRecipe(
-            From.INPUT_VIEW, self._inputs[node], (view.shape, view.strides, distance, x._mode)
-        )
+        return self._step(partial(_view, view.shape, view.strides, distance, x._mode), source)
+
+
+def _view(shape: Shape, strides: Shape, distance: int, mode: Mode, sources: list[Array]) -> Array:
+    return window(sources[0], shape, strides, offset_of(sources[0]) + distance, mode)

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fusile._core import mirrors
 from fusile._core import taping as autodiff
-from fusile._core.array import Array, own
-from fusile._dtypes import DType
+from fusile._core.array import Array
 from fusile._fusion import writes
 from fusile._fusion.evaluation import evaluate
-from fusile._fusion.graph import View, as_view, base_of, lock, stored
-from fusile._fusion.layout import Shape
-from fusile._native import locate
+from fusile._fusion.graph import View, as_view, base_of, lock
+from fusile._native import locate, pick
 from fusile._primitives.write import refresh_mirrors
 from fusile._runtime import Memory, wait
 from fusile._runtime.faults import pass_marks
@@ -32,14 +30,6 @@ MISFIT: Any = object()
 FAILED: Any = object()
 
 
-class ResultSlot(NamedTuple):
-    """A node that every run makes anew."""
-
-    slot: int
-    dtype: DType
-    shape: Shape
-
-
 class Recording:
     """Its methods take the values that its guards have fetched, of which the launches use the `inputs`."""
 
@@ -49,7 +39,6 @@ class Recording:
         inputs: list[int],
         placement: Placement,
         supplies: list[Supply],
-        results: list[ResultSlot],
         outputs: Outputs,
         assumes_success: bool,
     ) -> None:
@@ -57,7 +46,6 @@ class Recording:
         self._inputs = inputs
         self._placement = placement
         self._supplies = supplies
-        self._results = results
         self.outputs = outputs
         self._assumes_success = assumes_success
         self._graphs = graphs_for(launches)
@@ -70,10 +58,10 @@ class Recording:
         moved = placement.moved(memories, offsets)
         if moved is None or (moved and not all(placement.can_copy(n, values[inputs[n]]) for n in moved)):
             return MISFIT
-        if autodiff.tapes and autodiff.is_tracked(*self._arrays(values)):  # by another thread
+        if autodiff.tapes and autodiff.is_tracked(*pick(values, self._inputs)):  # by another thread
             return MISFIT
         mirrored = [base_of(x._value) for x in self.written(values)] if mirrors.live else ()
-        if mirrored and mirrors.followers(mirrored) & {base_of(x._value) for x in self._arrays(values)}:
+        if mirrored and mirrors.followers(mirrored) & {base_of(x._value) for x in pick(values, self._inputs)}:
             return FAILED
 
         with lock:
@@ -101,25 +89,21 @@ class Recording:
             refresh_mirrors(node)
         if self._assumes_success and has_failed(self):
             return FAILED
-        results = [own(stored(memories[slot], dtype, shape)) for slot, dtype, shape in self._results]
-        return self.outputs.build(originals, results)
+        return self.outputs.build(originals, pick(memories, launches.results))
 
     def has_effects(self) -> bool:
         """Whether its launches change an array or a generator, which cannot be taken back."""
         return bool(self._placement.written or self._supplies)
 
     def written(self, values: list[Any]) -> list[Array]:
-        return [values[self._inputs[number]] for number in self._placement.written]
+        return pick(values, pick(self._inputs, self._placement.written))
 
     def slices(self, values: list[Any]) -> list[Array]:
         """The inputs that a recording made for small copies of them would serve at any offset."""
-        return self._placement.slices(self._arrays(values), self._evaluated(values)[0])
-
-    def _arrays(self, values: list[Any]) -> list[Array]:
-        return [values[number] for number in self._inputs]
+        return self._placement.slices(pick(values, self._inputs), self._evaluated(values)[0])
 
     def _evaluated(self, values: list[Any]) -> tuple[list[Memory], list[int]]:
-        evaluate([base_of(x._value) for x in self._arrays(values)])
+        evaluate([base_of(x._value) for x in pick(values, self._inputs)])
         found = locate(values, self._inputs)
         assert found is not None
         return found

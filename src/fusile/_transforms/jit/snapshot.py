@@ -11,7 +11,6 @@ from typing import Any
 
 from fusile._frames import Line
 from fusile._native import fetch, is_same
-from fusile._transforms.jit.anatomy import Slot
 from fusile._transforms.jit.guards import NO_GUARD, Comparison, Fetch, Guard, Guards, Origin
 
 #: Checking this many takes about a millisecond.
@@ -44,9 +43,8 @@ class Snapshot:
         return self._add((parent, Fetch.ITEM, key), Guard(Fetch.ITEM, parent, key), path)
 
     def part(self, parent: int, getter: Any, path: str | None = None) -> int:
-        return self._add(
-            (parent, Fetch.CALL, getter), Guard(Fetch.CALL, parent, getter), path or self.path(parent)
-        )
+        how = Fetch.CALL if callable(getter) else Fetch.SLOT
+        return self._add((parent, how, getter), Guard(how, parent, getter), path or self.path(parent))
 
     def constant(self, value: Any, path: str) -> int:
         return self._add(id(value), Guard(Fetch.CONSTANT, 0, value), path)
@@ -103,15 +101,13 @@ class Snapshot:
 
     def can_put(self, number: int) -> bool:
         guard = self.guards[number]
-        return (guard.fetch is Fetch.ITEM and guard.parent not in self.class_dicts) or type(
-            guard.operand
-        ) is Slot
+        return guard.fetch in (Fetch.ITEM, Fetch.SLOT) and guard.parent not in self.class_dicts
 
 
 def put(guard: Guard, holder: Any, value: Any) -> None:
-    """Stores a value where the guard fetches it from, which is an item or a `Slot`."""
-    if type(guard.operand) is Slot:
-        guard.operand.descriptor.__set__(holder, value)
+    """Stores a value where the guard fetches it from, which is an item or a slot."""
+    if guard.fetch is Fetch.SLOT:
+        guard.operand.__set__(holder, value)
     elif issubclass(type(holder), list):
         list.__setitem__(holder, guard.operand, value)
     else:

@@ -22,7 +22,7 @@ from fusile._transforms.jit.following import Follower
 from fusile._transforms.jit.launch_list import LaunchList
 from fusile._transforms.jit.outputs import Description
 from fusile._transforms.jit.placement import Placement
-from fusile._transforms.jit.recording import Recording, ResultSlot, fill, has_failed
+from fusile._transforms.jit.recording import Recording, fill, has_failed
 from fusile._transforms.jit.snapshot import Snapshot, Unreplayable, put
 from fusile._transforms.jit.steps import Placeholder, RecordedStep, StepRecorder, is_placeholder
 
@@ -78,7 +78,7 @@ class Trace:
         self.written = {key for key, (x, before) in self._hosts.items() if x.tobytes() != before.tobytes()}
         self.written |= {key for key, node in uploads.items() if node in self._boundary.written}
         if description:
-            self.given_out, self.viewed = set(description.places), description.viewed
+            self.given_out, self.viewed = set(description.values), description.viewed
             self._assemble(description, results)
         elif self.error:
             self.changes = snapshot.changes()
@@ -104,8 +104,8 @@ class Trace:
         if follower.refusal:
             raise follower.refusal
         description = Description(snapshot, self._result, self.changes)
-        for x in description.arrays:  # it captured an array that another thread is differentiating
-            refuse_tracked(x, "fs.jit")
+        for x in [x for x in description.values.values() if type(x) is Array]:
+            refuse_tracked(x, "fs.jit")  # it captured an array that another thread is differentiating
             if id(owner_of(x)) in mirrors.live and base_of(x._value).recorded:
                 raise Unreplayable(f"it gives out {_MIRROR} that follows its array. Copy that", snapshot.line)
         evaluate([*description.results, *description.viewed])
@@ -141,12 +141,8 @@ class Trace:
 
         supplies = list(self._boundary.supplies.values())
         launches = LaunchList(steps, [*firsts, *[supply.memory for supply in supplies]], results)
-        made = [
-            ResultSlot(slot, n.dtype, n.shape)
-            for slot, n in zip(launches.results, description.results, strict=True)
-        ]
         self.recording = Recording(
-            launches, inputs, placement, supplies, made, description.outputs, self._notes.assumes_success
+            launches, inputs, placement, supplies, description.outputs, self._notes.assumes_success
         )
 
     def makes_state(self) -> bool:
