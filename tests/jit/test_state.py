@@ -199,6 +199,46 @@ def class_attributes_that_are_inherited_and_shadowed(wrap):
 
 
 @replayed
+def the_bases_and_the_name_of_a_class(wrap):
+    first, second = (type("Base", (), {"k": k}) for k in (1, 2))
+    thing = type("A", (first,), {})()
+    changes = [*setting(type(thing), "__bases__", (second,)), *setting(type(thing), "__name__", "Longer")]
+    yield from between(wrap(lambda x: x * thing.k + len(type(thing).__name__)), *changes)
+
+
+@plain("__class__ = ")
+def an_object_that_changes_its_class(wrap):
+    @wrap
+    def finish():
+        job.__class__ = done
+
+    running, done = type("Running", (), {}), type("Done", (), {})
+    for _ in range(3):
+        job = running()
+        finish()
+        yield type(job) is done
+
+
+@replayed
+def the_layout_of_a_numpy_argument(wrap):
+    f = wrap(lambda x: x.__iadd__(1))
+    for is_writable in (True, True, False):
+        host = np.zeros(2, np.float32)
+        host.flags.writeable = is_writable
+        with contextlib.nullcontext() if is_writable else pytest.raises(ValueError, match="read-only"):
+            f(host)
+        yield host
+
+
+@plain("reshape(-1)")
+def a_write_to_a_reshaped_numpy_argument(wrap):
+    f = wrap(lambda x: x.reshape(-1).fill(7))
+    for host in [*np.zeros((2, 3, 2), np.float32), *np.zeros((2, 3, 4), np.float32)[..., :2]]:
+        f(host)
+        yield host
+
+
+@replayed
 def slots_and_properties(wrap):
     class Spring:
         __slots__ = ("_k", "rest")
@@ -979,6 +1019,7 @@ WITH_NUMPY = {
     "prints and writes": (prints_and_writes, False),
     "writes and reads by another name": (lambda x, held: x.__iadd__(1) + held.batch, False),
     "writes by another name": (lambda x, held: (held.batch.fill(2), x + 0), False),
+    "changes its shape": (lambda x, held: setattr(x, "shape", (*x.shape, 1)), False),
     "branches on it": (lambda x, held: x / 2 if x.max() > 2 else x + 0, False),
     "asks for its type": (lambda x, held: x / 2 if isinstance(x, np.ndarray) else x + 0, False),
     "asks for its type on a line before": (scales_numpy, False),
@@ -997,7 +1038,7 @@ def test_a_numpy_argument_stays_the_callers_own(device, function, is_replayed):
 
     jitted = fs.jit(function)
     assert_equal(list(run(jitted)), list(run(function)))
-    assert is_replayed in (None, bool(jitted._variants.replays))
+    assert is_replayed in (None, jitted._variants.replays > 1)
 
 
 @pytest.mark.filterwarnings("ignore:fs.jit runs")

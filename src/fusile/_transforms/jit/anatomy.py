@@ -62,8 +62,8 @@ def _referents(value: Any) -> tuple[Any, ...]:
     return tuple(gc.get_referents(value))
 
 
-def _layout(host: Any) -> tuple[Any, ...]:
-    return host.dtype.str, host.dtype.type, host.shape, host.strides, host.flags.writeable
+def host_layout(host: Any) -> tuple[Any, ...]:
+    return type(host), host.dtype.str, host.dtype.type, host.shape, host.strides, host.flags.writeable
 
 
 #: For each native type that guards can see through, what holds its state. That is besides its attributes, and
@@ -75,8 +75,8 @@ PARTS: dict[type, Sequence[Getter]] = {
     str: [str.__repr__],
     bytearray: [bytearray.hex],
     array.array: [array.array.tobytes, *_fields(array.array, "typecode")],
-    np.ndarray: [_layout, np.ndarray.tobytes],
-    np.generic: [_layout, methodcaller("tobytes")],
+    np.ndarray: [host_layout, np.ndarray.tobytes],
+    np.generic: [host_layout, methodcaller("tobytes")],
     set: [_items(set)],
     frozenset: [_items(frozenset)],
     deque: [_items(deque), *_fields(deque, "maxlen")],

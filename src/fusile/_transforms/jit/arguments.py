@@ -18,7 +18,7 @@ from fusile._core.array import Array
 from fusile._fusion.graph import base_of
 from fusile._native import attributes_of
 from fusile._numpy import creation
-from fusile._transforms.jit import copying
+from fusile._transforms.jit import anatomy, copying
 from fusile._transforms.jit.recording import FAILED, MISFIT, Recording
 from fusile._transforms.jit.tracing import Roots, Trace
 
@@ -34,7 +34,7 @@ class Replaced:
         """`pairs` are Fusile's arrays with their replacements, and `replace` is for other leaves."""
         self._seen: dict[int, tuple[Any, Any]] = {id(old): (old, new) for old, new in pairs}
         self._replace = replace
-        self._places: list[tuple[int, ...]] = []  #: of the leaves that `replace` has changed
+        self._places: list[Any] = []  #: of the leaves that `replace` has changed, with what a copy leaves out
         args, kwargs = self._mapped(roots[1:3], ())
         self.roots = roots[0], args, kwargs, *roots[3:-1], roots[-1] + tuple(self._places)
         self.pairs = [(old, new) for old, new in self._seen.values() if new is not old]
@@ -46,7 +46,7 @@ class Replaced:
         seen[id(value)] = value, value  # for a tree that holds itself
         if not _trees.kind_of(type(value)):
             if self._replace and (new := self._replace(value)) is not value:
-                self._places.append(place)
+                self._places.append((place, isinstance(value, np.ndarray) and anatomy.host_layout(value)))
         elif parts := copying.split(value):
             children = [
                 x if type(x) in _PASSED and id(x) not in seen else self._mapped(x, (*place, position))
@@ -97,6 +97,8 @@ class Uploaded(Replaced):
 
     def difference(self, own: Trace | None, copied: Trace) -> str | None:
         """Why the trace with the uploads cannot stand for the one with the caller's own arguments."""
+        if copied.error:
+            return "it needs a NumPy argument on the host"
         if any(base_of(upload._value) in copied.viewed for _, upload in self.hosts):
             return "it keeps or returns a view of a NumPy argument"
         if own is None or own.error:

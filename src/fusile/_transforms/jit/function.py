@@ -205,13 +205,12 @@ class Variants:
         copied.undo()
         if own:
             own.undo()  # the function may have written to a NumPy argument by another name
+        if copied.error and (own is None or own.error):
+            return FAILED
         refusal = copied.refusal
-        if copied.error:
-            if own is None or own.error:
-                return FAILED
-            refusal = Unreplayable("it needs a NumPy argument on the host", copied.snapshot.line)
-        elif not refusal and (reason := uploaded.difference(own, copied)):
-            refusal = Unreplayable(f"{reason}. Use fs.asarray on that", copied.snapshot.line)
+        if not refusal and (reason := uploaded.difference(own, copied)):
+            # A write shows only if it changes a value, so the next call may compare better.
+            refusal = Unreplayable(f"{reason}. Use fs.asarray on that", copied.snapshot.line, may_pass=True)
         self._learn(copied, refusal, doubtful)
         return FAILED if refusal else MISFIT
 

@@ -42,7 +42,7 @@ class _WatchedNames:
 
     def __init__(self) -> None:
         self.names: dict[Any, None] = {}
-        self._listeners: dict[Any, list[Callable[[Any], None]]] = {}  #: under None, those for any name
+        self._listeners: dict[Any, list[Callable[[Any], object]]] = {}  #: under None, those for any name
 
     def add(self, name: Any) -> None:
         if name not in self.names:
@@ -50,7 +50,7 @@ class _WatchedNames:
             for listener in (*self._listeners.pop(name, ()), *self._listeners.get(None, ())):
                 listener(name)
 
-    def listen(self, listener: Callable[[Any], None], names: Iterable[Any] | None = None) -> None:
+    def listen(self, listener: Callable[[Any], object], names: Iterable[Any] | None = None) -> None:
         for name in (None, *self.names) if names is None else names:
             if name in self.names:
                 listener(name)
@@ -206,6 +206,7 @@ class Reach:
             self._open_dict(number)
         if cls is not base and base is not np.generic:
             self._open_class(number, cls)
+            self._attributes.listen(lambda _: snapshot.pin(snapshot.part(number, type)), ["__class__"])
         self._open_attributes(number)
 
     def _open_dict(self, number: int) -> None:
@@ -303,6 +304,9 @@ class Reach:
         if purity.is_ours(cls):
             self._attributes.listen(read, members)
             return read("__call__")
+        itself = snapshot.constant(cls, cls.__name__)
+        snapshot.pin(snapshot.part(itself, vars(type)["__bases__"]))
+        self._attributes.listen(partial(self._read_label, itself), ["__name__", "__qualname__"])
         self._offer(read, members)
         used_by_ours = set().union(*map(_names_in, ours))
         for name, member in members.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from fusile._runtime import Memory, wait
 from fusile._runtime.faults import pass_marks
 from fusile._runtime.interrupts import uninterrupted
 from fusile._transforms.jit.boundary import Supply
-from fusile._transforms.jit.graphs import graphs_for
+from fusile._transforms.jit.graphs import Graphs
 from fusile._transforms.jit.launch_list import LaunchList
 from fusile._transforms.jit.outputs import Outputs
 from fusile._transforms.jit.placement import Placement
@@ -30,38 +31,30 @@ MISFIT: Any = object()
 FAILED: Any = object()
 
 
+@dataclass(slots=True, eq=False)
 class Recording:
     """Its methods take the values that its guards have fetched, of which the launches use the `inputs`."""
 
-    def __init__(
-        self,
-        launches: LaunchList,
-        inputs: list[int],
-        placement: Placement,
-        supplies: list[Supply],
-        outputs: Outputs,
-        assumes_success: bool,
-    ) -> None:
-        self._launches = launches
-        self._inputs = inputs
-        self._placement = placement
-        self._supplies = supplies
-        self.outputs = outputs
-        self._assumes_success = assumes_success
-        self._graphs = graphs_for(launches)
+    launches: LaunchList
+    graphs: Graphs | None
+    inputs: list[int]
+    placement: Placement
+    supplies: list[Supply]
+    outputs: Outputs
+    assumes_success: bool
 
     @uninterrupted
     def replay(self, values: list[Any], originals: list[Any]) -> Any:
         """`originals` are the values with the caller's own in place of uploads."""
-        inputs, placement, launches = self._inputs, self._placement, self._launches
+        inputs, placement, launches = self.inputs, self.placement, self.launches
         memories, offsets = locate(values, inputs) or self._evaluated(values)
         moved = placement.moved(memories, offsets)
         if moved is None or (moved and not all(placement.can_copy(n, values[inputs[n]]) for n in moved)):
             return MISFIT
-        if autodiff.tapes and autodiff.is_tracked(*pick(values, self._inputs)):  # by another thread
+        if autodiff.tapes and autodiff.is_tracked(*pick(values, self.inputs)):  # by another thread
             return MISFIT
         mirrored = [base_of(x._value) for x in self.written(values)] if mirrors.live else ()
-        if mirrored and mirrors.followers(mirrored) & {base_of(x._value) for x in pick(values, self._inputs)}:
+        if mirrored and mirrors.followers(mirrored) & {base_of(x._value) for x in pick(values, self.inputs)}:
             return FAILED
 
         with lock:
@@ -75,10 +68,10 @@ class Recording:
             for number in moved:
                 copies[number] = placement.copy(number, values[inputs[number]])
                 memories[number] = writes.writable(copies[number].base)
-            memories[placement.distinct :] = fill(self._supplies) if self._supplies else ()
+            memories[placement.distinct :] = fill(self.supplies) if self.supplies else ()
 
             memories = launches.table(memories)
-            if self._graphs is None or not self._graphs.run(memories):
+            if self.graphs is None or not self.graphs.run(memories):
                 launches.run(memories)
             for memory, mark in marked:
                 pass_marks([memory], [memory], [mark])
@@ -87,24 +80,24 @@ class Recording:
                     writes.write(as_view(values[inputs[number]]._value), copy)
         for node in mirrored:
             refresh_mirrors(node)
-        if self._assumes_success and has_failed(self):
+        if self.assumes_success and has_failed(self):
             return FAILED
         return self.outputs.build(originals, pick(memories, launches.results))
 
     def has_effects(self) -> bool:
         """Whether its launches change an array or a generator, which cannot be taken back."""
-        return bool(self._placement.written or self._supplies)
+        return bool(self.placement.written or self.supplies)
 
     def written(self, values: list[Any]) -> list[Array]:
-        return pick(values, pick(self._inputs, self._placement.written))
+        return pick(values, pick(self.inputs, self.placement.written))
 
     def slices(self, values: list[Any]) -> list[Array]:
         """The inputs that a recording made for small copies of them would serve at any offset."""
-        return self._placement.slices(pick(values, self._inputs), self._evaluated(values)[0])
+        return self.placement.slices(pick(values, self.inputs), self._evaluated(values)[0])
 
     def _evaluated(self, values: list[Any]) -> tuple[list[Memory], list[int]]:
-        evaluate([base_of(x._value) for x in pick(values, self._inputs)])
-        found = locate(values, self._inputs)
+        evaluate([base_of(x._value) for x in pick(values, self.inputs)])
+        found = locate(values, self.inputs)
         assert found is not None
         return found
 

@@ -19,6 +19,7 @@ from fusile._runtime import Memory, recorder
 from fusile._runtime.interrupts import uninterrupted
 from fusile._transforms.jit.boundary import GraphBoundary
 from fusile._transforms.jit.following import Follower
+from fusile._transforms.jit.graphs import graphs_for
 from fusile._transforms.jit.launch_list import LaunchList
 from fusile._transforms.jit.outputs import Description
 from fusile._transforms.jit.placement import Placement
@@ -28,9 +29,7 @@ from fusile._transforms.jit.steps import Placeholder, RecordedStep, StepRecorder
 
 _MIRROR = "a picked row, a complex part or a view as another dtype"
 
-
-#: The function, its arguments, its keyword arguments, settings to guard, and the places of uploaded
-#: arguments.
+#: The function, its arguments and keyword arguments, settings to guard, and the places of uploads.
 Roots: TypeAlias = tuple[Any, ...]
 
 
@@ -82,6 +81,7 @@ class Trace:
             self._assemble(description, results)
         elif self.error:
             self.changes = snapshot.changes()
+        #: With no line seen, as at a debugger's prompt, nothing is known of what it did.
         self.can_undo = bool(description) or (
             is_followed
             and bool(self.lines)
@@ -103,6 +103,8 @@ class Trace:
             raise Unreplayable("a debugger keeps it from being followed", snapshot.line, may_pass=True)
         if follower.refusal:
             raise follower.refusal
+        if any((x.shape, x.dtype) != (before.shape, before.dtype) for x, before in self._hosts.values()):
+            raise Unreplayable("it changes the shape or the dtype of a NumPy argument", snapshot.line)
         description = Description(snapshot, self._result, self.changes)
         for x in [x for x in description.values.values() if type(x) is Array]:
             refuse_tracked(x, "fs.jit")  # it captured an array that another thread is differentiating
@@ -141,8 +143,9 @@ class Trace:
 
         supplies = list(self._boundary.supplies.values())
         launches = LaunchList(steps, [*firsts, *[supply.memory for supply in supplies]], results)
+        graphs = graphs_for(launches)
         self.recording = Recording(
-            launches, inputs, placement, supplies, description.outputs, self._notes.assumes_success
+            launches, graphs, inputs, placement, supplies, description.outputs, self._notes.assumes_success
         )
 
     def makes_state(self) -> bool:
@@ -190,6 +193,8 @@ class Trace:
     def undo(self) -> None:
         """Takes back what the function has stored, and what it has written to NumPy arguments."""
         snapshot = self.snapshot
+        if self.error:
+            self.error.__traceback__ = None  # or its arrays would wait for the collector
         for host, before in map(self._hosts.__getitem__, self.written & self._hosts.keys()):
             host[...] = before
         for number in filter(snapshot.can_put, self.changes):
