@@ -41,7 +41,7 @@ def test_a_gradient_with_library_products_runs_as_a_graph_with_two_branches(grap
     gradient = fs.jit(fs.grad(loss))
     graph_counter.warm(lambda: gradient(params, x, y))
     ((_, recording, _),) = gradient._variants.known
-    assert {turn.branch for turn in recording._graphs._plan.turns} == {0, 1}
+    assert {turn.branch for turn in recording.graphs._plan.turns} == {0, 1}
 
     before = graph_counter.launches
     for _ in range(20):
@@ -91,7 +91,7 @@ def test_small_arrays_at_ever_new_addresses_are_copied_and_large_ones_are_not(gr
     assert_array_equal(results, (counts + 1) / 16 + 1.875)
     assert_array_equal(cache, np.full(cache.shape, (counts / 16 + 1.875).sum()))
     ((_, recording, _),) = step._variants.known
-    assert 0 not in recording._graphs._staged
+    assert 0 not in recording.graphs._staged
 
 
 def test_temporaries_share_a_workspace_that_goes_back_to_the_pool(graph_counter):

@@ -230,6 +230,12 @@ def the_layout_of_a_numpy_argument(wrap):
         yield host
 
 
+@plain("x.strides")
+def the_strides_of_a_numpy_argument(wrap):
+    f = wrap(lambda x: x + x.strides[0])
+    yield from (f(np.zeros(4, np.float32)[::step]) for step in (1, 2, 2))
+
+
 @plain("reshape(-1)")
 def a_write_to_a_reshaped_numpy_argument(wrap):
     f = wrap(lambda x: x.reshape(-1).fill(7))
@@ -1003,9 +1009,9 @@ def writes_through_a_copy(x, held):
     fs.flip(x)[0] = 7
 
 
-#: What a function may do with a NumPy argument, and whether that is replayed.
+#: What a function may do with a NumPy argument, and whether that is replayed. None is either.
 WITH_NUMPY = {
-    "stores it": (lambda x, held: setattr(held, "last", x), True),
+    "stores it": (lambda x, held: setattr(held, "last", x), None),
     "stores an upload": (lambda x, held: setattr(held, "last", fs.asarray(x)), True),
     "stores two uploads": (lambda x, held: (fs.asarray(x).__iadd__(1), fs.asarray(x)), True),
     "returns it": (lambda x, held: {"x": x}, True),

@@ -148,7 +148,8 @@ class Reach:
                 snapshot.arrays.append(number)
                 self._attributes.listen(partial(self._read_base, number), ["base"])
         elif id(value) in self._hosts and snapshot.identify(number) == number:
-            return
+            if not value.flags.c_contiguous:  # its upload has other strides
+                self._attributes.listen(lambda _: self._refuse(number), ["strides"])
         elif anatomy.is_atom(value):
             snapshot.pin(number)
         elif purity.is_pure(value):
