@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import fusile as fs
 import fusile.nn  # ahead of its own module, or a thread that imports it takes their locks in the other order
 from fusile import Array, _stored_names, _trees, tree
+from fusile._core.recipes import repeatable
 from fusile.nn._magnitudes import scaled_norm
 from fusile.nn._operands import as_array, converted, is_floating, smallest_normal, wide_dtype, widened
 
@@ -38,6 +39,7 @@ _Tree = TypeVar("_Tree")
 #: Takes the number of steps done so far, as a floating 0-d array, and gives the learning rate.
 _Schedule: TypeAlias = Callable[[Any], Array]
 _Slots: TypeAlias = dict[str, Array]
+_Settings: TypeAlias = tuple[Any, ...]
 
 
 class State(NamedTuple):
@@ -56,10 +58,16 @@ class _Optimizer(abc.ABC):
         """What is kept for each parameter. It starts as zeros."""
 
     @abc.abstractmethod
-    def _moved(self, p: Array, g: Array, slots: _Slots, *scalars: Array) -> tuple[Array, _Slots]:
+    def _settings(self) -> _Settings:
+        """The numbers that the two rules below take. To be repeatable, those depend on nothing else."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def _moved(settings: _Settings, p: Array, g: Array, slots: list[Array], *scalars: Array) -> list[Array]:
         """A parameter and its slots after one step, all in at least float32."""
 
-    def _scalars(self, rate: Array, step: Array) -> tuple[Array, ...]:
+    @staticmethod
+    def _scalars(settings: _Settings, rate: Array, step: Array) -> tuple[Array, ...]:
         """What `_moved` needs that is the same for all parameters. The first step is number 1."""
         return (rate,)
 
@@ -99,59 +107,48 @@ class _Optimizer(abc.ABC):
         _trees.refuse_hidden(f"{type(self).__name__}.update", walked, _trees.Use.GRADIENT)
         leaves = walked.named()
         gradients, slots = _trees.named(grads), dict(state.slots)
+        names, settings = self._slot_names(), self._settings()
         scalars: dict[Any, tuple[Array, ...]] = {}
         moved: dict[int, Array] = {}
+        made = [_storable(state.step + 1)]
         for name, p in _parameters(walked, leaves).items():
-            g = self._gradient(name, p, gradients, slots)
-            if g is None:
+            if name not in gradients:
+                raise self._misfit(
+                    f"the gradients have no {name!r}. Take them with respect to this model, or if it is no "
+                    "parameter, name it in its Module's buffers."
+                )
+            if (g := gradients[name]) is None:
                 continue
-            dtype = wide_dtype(p.dtype)
-            if (kind := (p.device, dtype)) not in scalars:
-                scalars[kind] = self._shared(state.step.to_device(p.device), dtype)
-            is_half = dtype is not p.dtype
-            wide = _resumed(p, slots[name].get("master")) if is_half else p
-            wide, kept = self._moved(wide, converted(g, dtype), slots[name], *scalars[kind])
-            if wide.dtype is not p.dtype:
-                kept["master"] = wide
-            slots[name] = kept if p.ndim else {slot: _storable(value) for slot, value in kept.items()}
-            moved[id(leaves[name])] = _storable(converted(wide, p.dtype))
+            kind = p._value.engine, p.dtype
+            if kind not in scalars:
+                scalars[kind] = self._shared(settings, state.step.to_device(p.device), wide_dtype(p.dtype))
+            kept = slots.get(name)
+            old = None if kept is None else list(map(kept.get, names))
+            try:
+                new = _stepped(self._moved, settings, p, g, old, kept and kept.get("master"), scalars[kind])
+            except _Misfit as misfit:
+                raise self._misfit(str(misfit).format(name=repr(name))) from None
+            moved[id(leaves[name])], slots[name] = (
+                new[0],
+                dict(zip((*names, "master"), new[1:], strict=False)),
+            )
+            made += new
         if not moved:
             raise self._misfit(
                 "there is nothing to train: no parameter has a gradient. "
                 "Is the whole model frozen, or are all gradients None?"
             )
 
-        updated = [moved.get(id(leaf), leaf) for leaf in walked.leaves]
-        step = _storable(state.step + 1)
-        # Together, so that parameters share kernels and no graph reaches into the next step.
-        fs.eval([leaf for leaf in updated if type(leaf) is Array], step, slots)
-        return walked.structure.build(updated), State(step, slots)
+        fs.eval(*made)  # together, so that parameters share kernels and no graph reaches into the next step
+        return walked.structure.build([moved.get(id(leaf), leaf) for leaf in walked.leaves]), State(
+            made[0], slots
+        )
 
-    def _shared(self, done: Array, dtype: Any) -> tuple[Array, ...]:
-        step = done.astype(dtype)
-        rate = fs.asarray(self.lr(step) if callable(self.lr) else self.lr, dtype, device=step.device)
-        scalars = self._scalars(rate, step + 1)
-        fs.eval(scalars)  # or each element of each parameter would compute them
+    def _shared(self, settings: _Settings, done: Array, dtype: Any) -> tuple[Array, ...]:
+        rate = self.lr(done.astype(dtype)) if callable(self.lr) else self.lr
+        scalars = _scalars_at(self._scalars, settings, fs.asarray(rate, dtype, device=done.device), done)
+        fs.eval(*scalars)  # or each element of each parameter would compute them
         return scalars
-
-    def _gradient(
-        self, name: str, p: Array, gradients: dict[str, Any], slots: dict[str, _Slots]
-    ) -> Array | None:
-        if name not in gradients:
-            raise self._misfit(f"the gradients have no {name!r}. Take them with respect to this model.")
-        if (g := gradients[name]) is None:
-            return None
-        g, shape = as_array(g, p), p.shape
-        if g.shape != shape:
-            raise self._misfit(f"{name!r} has shape {shape}, but its gradient has {g.shape}")
-        kept = slots.get(name)
-        if kept is None or any(slot not in kept or kept[slot].shape != shape for slot in self._slot_names()):
-            raise self._misfit(
-                f"the state has nothing for {name!r} of shape {shape}. "
-                "Call init again after changing the optimizer or the model, or unfreezing a layer. "
-                "If it is no parameter, name it in its Module's buffers."
-            )
-        return g.conj() if g.dtype.kind == "c" else g  # the loss rises fastest along the conjugate
 
     def _misfit(self, complaint: str) -> ValueError:
         return ValueError(f"{type(self).__name__}.update: {complaint}")
@@ -169,6 +166,36 @@ class _Optimizer(abc.ABC):
             )
         if isinstance(value, numbers.Real) and not 0 <= float(value) < below:
             raise ValueError(f"{type(self).__name__}: {name} must be in [0, {below}), not {value}")
+
+
+class _Misfit(Exception):
+    """Its message has a place for the parameter's name."""
+
+
+@repeatable
+def _scalars_at(rule: Any, settings: _Settings, rate: Array, done: Array) -> tuple[Array, ...]:
+    return rule(settings, rate, done.astype(rate.dtype) + 1)
+
+
+@repeatable
+def _stepped(
+    rule: Any, settings: _Settings, p: Array, g: Any, slots: Any, master: Any, scalars: tuple[Array, ...]
+) -> list[Array]:
+    """A parameter, its slots, and in half precision its master copy, after one step."""
+    g = as_array(g, p)
+    if g.shape != p.shape:
+        raise _Misfit(f"{{name}} has shape {p.shape}, but its gradient has {g.shape}")
+    if slots is None or any(slot is None or slot.shape != p.shape for slot in slots):
+        raise _Misfit(
+            f"the state has nothing for {{name}} of shape {p.shape}. "
+            "Call init again after changing the optimizer or the model, or unfreezing a layer. "
+            "If it is no parameter, name it in its Module's buffers."
+        )
+    dtype = wide_dtype(p.dtype)
+    g = converted(g.conj(), dtype)  # the loss rises fastest along the conjugate
+    wide, *slots = rule(settings, p if dtype is p.dtype else _resumed(p, master), g, slots, *scalars)
+    masters = [] if wide.dtype is p.dtype else [wide]
+    return [_storable(x) for x in (converted(wide, p.dtype), *slots, *masters)]
 
 
 def _is_schedule(value: Any) -> bool:
@@ -215,15 +242,18 @@ class SGD(_Optimizer):
     def _slot_names(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
-    def _moved(self, p: Array, g: Array, slots: _Slots, *scalars: Array) -> tuple[Array, _Slots]:
-        (rate,) = scalars
-        momentum = float(self.momentum)
-        if self.weight_decay:
-            g = g + float(self.weight_decay) * p
+    def _settings(self) -> _Settings:
+        return float(self.momentum), bool(self.nesterov), float(self.weight_decay)
+
+    @staticmethod
+    def _moved(settings: _Settings, p: Array, g: Array, slots: list[Array], *scalars: Array) -> list[Array]:
+        (momentum, nesterov, weight_decay), (rate,) = settings, scalars
+        if weight_decay:
+            g = g + weight_decay * p
         if not momentum:
-            return p - rate * g, {}
-        velocity = momentum * slots["velocity"] + g
-        return p - rate * (g + momentum * velocity if self.nesterov else velocity), {"velocity": velocity}
+            return [p - rate * g]
+        velocity = momentum * slots[0] + g
+        return [p - rate * (g + momentum * velocity if nesterov else velocity), velocity]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -242,21 +272,25 @@ class Adam(_Optimizer):
     def _slot_names(self) -> tuple[str, ...]:
         return "mean", "square"
 
-    def _scalars(self, rate: Array, step: Array) -> tuple[Array, ...]:
+    def _settings(self) -> _Settings:
+        return *map(float, self.betas), float(self.eps)
+
+    @staticmethod
+    def _scalars(settings: _Settings, rate: Array, step: Array) -> tuple[Array, ...]:
         # This is 1 - beta**step, which as written would lose four of float32's seven digits.
-        first, second = (-fs.expm1(step * (math.log(beta) if beta else -math.inf)) for beta in self.betas)
+        first, second = (-fs.expm1(step * (math.log(beta) if beta else -math.inf)) for beta in settings[:2])
         return rate, rate / first, 1 / fs.sqrt(second)
 
-    def _moved(self, p: Array, g: Array, slots: _Slots, *scalars: Array) -> tuple[Array, _Slots]:
-        _, unbiased_rate, unbias = scalars
-        beta1, beta2 = map(float, self.betas)
-        mean = beta1 * slots["mean"] + (1 - beta1) * g
-        size, old = (abs(g), slots["square"].real) if g.dtype.kind == "c" else (g, slots["square"])
+    @staticmethod
+    def _moved(settings: _Settings, p: Array, g: Array, slots: list[Array], *scalars: Array) -> list[Array]:
+        (beta1, beta2, eps), (mean, square), (_, unbiased_rate, unbias) = settings, slots, scalars
+        mean = beta1 * mean + (1 - beta1) * g
+        size, old = (abs(g), square.real) if g.dtype.kind == "c" else (g, square)
         # A kernel would take these roots in float64, which some devices lack.
         weights = beta2, 1 - beta2, beta2**0.5, (1 - beta2) ** 0.5
         root, square = _running_square(old, size, weights, smallest_normal(old.dtype))
-        p = p - unbiased_rate * (mean / (root * unbias + float(self.eps)))
-        return p, {"mean": mean, "square": square if size is g else square.astype(g.dtype)}
+        p = p - unbiased_rate * (mean / (root * unbias + eps))
+        return [p, mean, square if size is g else square.astype(g.dtype)]
 
 
 @fs.elementwise
@@ -281,9 +315,12 @@ class AdamW(Adam):
         super().__post_init__()
         self._require("weight_decay", self.weight_decay)
 
-    def _moved(self, p: Array, g: Array, slots: _Slots, *scalars: Array) -> tuple[Array, _Slots]:
-        rate = scalars[0]
-        return super()._moved(p - rate * float(self.weight_decay) * p, g, slots, *scalars)
+    def _settings(self) -> _Settings:
+        return *super()._settings(), float(self.weight_decay)
+
+    @staticmethod
+    def _moved(settings: _Settings, p: Array, g: Array, slots: list[Array], *scalars: Array) -> list[Array]:
+        return Adam._moved(settings[:-1], p - scalars[0] * settings[-1] * p, g, slots, *scalars)
 
 
 # Schedules

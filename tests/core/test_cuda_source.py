@@ -12,9 +12,11 @@ from negations import PATTERNS
 import fusile as fs
 from fusile._dtypes import ALL
 from fusile._fusion import plan
+from fusile._fusion.flat import parse
 from fusile._fusion.graph import base_of
 from fusile._native import flatten
 from fusile._runtime import Limits
+from fusile._sizes import Cases
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import awkward
@@ -58,7 +60,7 @@ class Collector:
 def kernels_for(result):
     collector = Collector()
     flat = flatten([base_of(x._value) for x in fs.tree.leaves(result)])
-    plan._make_plan((collector, *flat.key[1:]), None)
+    plan._plan(collector, *parse(flat.key, Cases().begin(flat.key)))
     return collector.kernels
 
 

@@ -14,6 +14,7 @@ import fusile as fs
 from fusile import _native
 from fusile._core.native_state import NativeState
 from fusile._fusion import graph, partition, plan
+from fusile._runtime import Engine, submitting
 
 
 def gelu(xp, x):
@@ -161,14 +162,17 @@ def test_an_array_is_assigned_to_a_rearrangement_of_itself(device, program):
 
 
 def test_a_value_survives_an_interrupt_just_after_it_is_written(device, monkeypatch):
-    def interrupted(*args):
-        run(*args)
+    def interrupt():
         raise KeyboardInterrupt
 
+    def launch(*args):
+        launch_slowly(*args)
+        submitting.outside(interrupt)  # as when Ctrl-C ends a wait for room in the backlog
+
     host, x = pair(40)
-    run, doubled = plan.run, x * 2
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(plan, "run", interrupted)
+    launch_slowly, doubled = Engine.launch_slowly, x * 2
+    with monkeypatch.context() as patch, fs.profile(), pytest.raises(KeyboardInterrupt):
+        patch.setattr(Engine, "launch_slowly", launch)
         x[...] = doubled
     assert_same(x, host * 2)
     assert_same(doubled, host * 2)
@@ -369,8 +373,8 @@ def test_half_arithmetic_rounds_after_every_op(device, dtype):
 
 
 def test_a_loop_over_the_rows_of_a_pending_copy_reuses_its_plans(device, monkeypatch):
-    made, make = [], plan._make_plan
-    monkeypatch.setattr(plan, "_make_plan", lambda *args: made.append(args) or make(*args))
+    made, make = [], plan._plan
+    monkeypatch.setattr(plan, "_plan", lambda *args: made.append(args) or make(*args))
     host, x = pair((16, 200))
     assert_same(np.stack([fs.to_numpy(row * 2) for row in x.T.copy()]), host.T * 2)
     assert_close(fs.grad(lambda x: sum((row * row).sum() for row in x.T))(x), 2 * host)

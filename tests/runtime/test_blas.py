@@ -78,7 +78,7 @@ def test_the_cpus_blas_starts_no_threads_and_leaves_numpys_and_scipys_alone():
 
         threadpoolctl.threadpool_limits(3)
         before, theirs = surroundings(), blas_threads()
-        blas.native_entry()
+        blas._code()
         assert surroundings() == before
         assert not hasattr(ctypes.CDLL(None), "scipy_cblas_sgemm64_")
 

@@ -98,7 +98,9 @@ def test_no_state_is_left_behind(device, name):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("write", [lambda x: x.__iadd__(1), lambda x: bump(x, size=4)], ids=["op", "kernel"])
+@pytest.mark.parametrize(
+    "write", [lambda x: fs.add(x, 1, out=x), lambda x: bump(x, size=4)], ids=["op", "kernel"]
+)
 def test_a_write_happens_whole_or_not_at_all(device, write):
     def attempt(point):
         x = fs.asarray(np.zeros(4, np.float32))

@@ -32,7 +32,7 @@ def product(x: Value, axes: Shape, length: int, dtype: DType, shape: Shape) -> N
     is_wide = dtype is dt.float64 or (length > _SHORT and engine.limits.float64)
     pair = dt.complex128 if is_wide else dt.complex64
     factors = pending(engine, _split(dtype=dt.real_part(pair)), (x,), pair, x.shape)
-    whole = pending(engine, Reduction(_PRODUCT, axes, pair, length), (factors,), pair, shape)
+    whole = pending(engine, Reduction(_PRODUCT, axes, pair), (factors,), pair, shape)
     return pending(engine, _join(dtype=dtype), (whole,), dtype, shape)
 
 

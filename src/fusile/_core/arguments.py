@@ -16,12 +16,13 @@ from fusile._backends.device_table import Device
 from fusile._core.array import Array
 from fusile._fusion.layout import Shape
 from fusile._runtime import Engine
+from fusile._sizes import Size
 
 Axes: TypeAlias = int | Sequence[int] | None
 DeviceLike: TypeAlias = Device | str | None
 ShapeLike: TypeAlias = int | Sequence[int]
 
-_OPERANDS = (Array, int, float, complex, np.generic, np.ndarray, list, tuple, range)
+_OPERANDS = (Array, int, float, complex, np.generic, np.ndarray, list, tuple, range, Size)
 
 MOST_AXES = 64
 MOST_ELEMENTS = 1 << 62
@@ -36,12 +37,16 @@ def is_operand(value: Any) -> bool:
     return isinstance(value, _OPERANDS)
 
 
+def _integer(value: Any) -> Any:
+    return value if type(value) is Size else operator.index(value)
+
+
 def integers(name: str, values: Any) -> Shape:
     """One integer or several, as a tuple."""
     try:
-        if isinstance(values, (tuple, list, range)) or getattr(values, "ndim", 0) > 0:
-            return tuple(map(operator.index, values))
-        return (operator.index(values),)
+        if not (isinstance(values, (tuple, list, range)) or getattr(values, "ndim", 0) > 0):
+            return (_integer(values),)
+        return tuple(map(_integer, values))
     except TypeError:
         raise TypeError(f"{name}: expected an integer or a sequence of integers, got {values!r}") from None
 

@@ -9,16 +9,18 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._compiler import ops
-from fusile._compiler.op import Op, Type
+from fusile._compiler.op import Op, Type, Typed
 from fusile._core import arguments, taping
 from fusile._core.array import SCALARS, Array, Mode, own
 from fusile._core.filling import constant
+from fusile._core.shortcuts import shortcut
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import pending
 from fusile._fusion.layout import Shape
 from fusile._fusion.operations import cast
-from fusile._native import Apply, record_slopes
+from fusile._native import record_slopes
 from fusile._runtime import Engine
+from fusile._sizes import Size, pinned
 
 _tapes = taping.tapes
 
@@ -27,7 +29,7 @@ def apply_slowly(op: Op, *given: Any) -> Array:
     engine, shape = common_place(op.name, given)
     operands: Sequence[Any] = given
     if op.simplifies:
-        op, operands = ops.simplify(op, operands)
+        op, operands = ops.simplify(op, pinned(given))
     typed = op.resolve(tuple([type_of(x) for x in operands]))
     args = [
         x._value if type(x) is Array else constant(x, d) for x, d in zip(operands, typed.inputs, strict=True)
@@ -38,8 +40,16 @@ def apply_slowly(op: Op, *given: Any) -> Array:
     return result
 
 
+def typed_for(op: Op, *given: Any) -> Typed | None:
+    """What the C extension applies to all the operands, or to the first alone. None if it is neither."""
+    if len(given) != op.arity:
+        return None
+    simpler, operands = ops.simplify(op, given)
+    return simpler.resolve(tuple(map(type_of, operands))) if simpler is op or len(operands) == 1 else None
+
+
 #: `apply(op, *operands)`: an op of the table on arrays, Python numbers and NumPy scalars.
-apply = Apply(None, apply_slowly)
+apply = shortcut("apply_named")(apply_slowly)
 
 
 def common_place(name: str, operands: Sequence[Any]) -> tuple[Engine, Shape]:
@@ -62,7 +72,7 @@ def type_of(x: Any) -> Type:
     """The type of a prepared operand, for promotion."""
     if type(x) is Array:
         return float if x._mode is Mode.WEAK else x._value.dtype
-    return dt.canonical(x.dtype) if isinstance(x, np.generic) else type(x)
+    return dt.canonical(x.dtype) if isinstance(x, np.generic) else int if type(x) is Size else type(x)
 
 
 def abs_squared(x: Array) -> Array:

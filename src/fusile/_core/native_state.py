@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from fusile import _dtypes as dt
-from fusile import _native, tree
-from fusile._core import filling, slopes, taping, views
+from fusile import _native, _sizes, tree
+from fusile._core import elementwise, filling, mirrors, recipes, slopes, taping, views
 from fusile._core.array import Array, Mode
-from fusile._fusion import boundary, evaluation, graph, operations, plan
+from fusile._fusion import boundary, evaluation, graph, operations, plan, writes
 from fusile._fusion.operations import Special
-from fusile._runtime import streams
+from fusile._runtime import engine, recorder, streams, transfers
 
 
 class NativeState:
@@ -16,23 +16,34 @@ class NativeState:
 
     # Streams
     thread_streams, task_streams = streams.thread_streams, streams.task_streams
-    new_task_stack = streams.new_task_stack
+    new_task_stack, task_number = streams.new_task_stack, streams.task_number
+
+    # What the caller has switched on
+    jit_state, forbidden, tf32 = recorder.local, transfers.forbidden, engine.tf32_is_allowed
 
     # The graph
     STORED, CONSTANT, VIEW, TABLE = Special.STORED, Special.CONSTANT, Special.VIEW, Special.TABLE
-    Cast, Reduction = operations.Cast, operations.Reduction
+    WRITE, Cast, Reduction = Special.WRITE, operations.Cast, operations.Reduction
     Procedure, Sibling = operations.Procedure, operations.Sibling
-    float32, float64, complex128 = dt.float32, dt.float64, dt.complex128
+    bool_, int32, int64, float32, float64 = dt.bool_, dt.int32, dt.int64, dt.float32, dt.float64
+    complex64, complex128 = dt.complex64, dt.complex128
     cast, convert, constant = operations.cast, dt.convert, filling.constant
 
     # Evaluating it
-    lock, plans, run, most_roots = graph.lock, plan.plans, plan.run, evaluation.MOST_ROOTS
+    lock, plans, make_plan, most_roots = graph.lock, plan.plans, plan.make_plan, evaluation.MOST_ROOTS
     check_dtype, cut, run_early = evaluation.check_dtype, evaluation.cut, evaluation.run_early
+    through_copies = evaluation.through_copies
+    prepare_write, save_carefully = writes.prepare_write, writes.save_carefully
     boundaries, note_birth, touch = boundary.active, boundary.note_birth, boundary.touch
 
     # Arrays
     Array, WRITABLE, SCALAR, WEAK = Array, Mode.WRITABLE, Mode.SCALAR, Mode.WEAK
     leaves, position = tree.leaves, views.checked_position
+    mirrors, typed_for = mirrors.live, elementwise.typed_for
+
+    # Classes of sizes
+    Key, Register, Size = _sizes.Key, _sizes.Register, _sizes.Size
+    learn, constant_types = recipes.learn, recipes.constant_types
 
     # Gradients
     tapes, differentiable, pass_through = taping.tapes, taping.DIFFERENTIABLE, taping.pass_through

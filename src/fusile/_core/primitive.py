@@ -8,21 +8,21 @@ Operands are arrays on one device. All else travels as keywords, which each of t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from fusile._core import filling, taping
-from fusile._core.array import Array, Mode, owner_of
+from fusile._core.array import Array, owner_of
+from fusile._core.recipes import constant_types, repeatable_lowering
+from fusile._core.stand_ins import Stage
 from fusile._core.taping import edge_to, save, tapes
 from fusile._dtypes import DType
-from fusile._fusion.graph import Node, View, as_view, lock
+from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Layout, Shape
-from fusile._native import follow_recipe
 from fusile._runtime import Engine
-
-MOST_RECIPES = 1024
+from fusile._sizes import pinned
 
 _shape = attrgetter("shape")
 
@@ -31,18 +31,6 @@ class Result(NamedTuple):
     shape: Shape
     dtype: DType
     engine: Engine | None = None  #: if it is not the first operand's
-
-
-class Recipe(NamedTuple):
-    """What `bind` remembers of a lowering, so that the next call like it builds the same nodes in C.
-
-    It is a chain: one node on all the operands, and then nodes that each read the one before.
-    `_native/graph/recipes.c` reads the fields by position.
-    """
-
-    windows: list[tuple[Shape, Shape]]  #: the shape and strides with which each operand's memory is read
-    nodes: list[tuple[Any, DType, Shape]]
-    is_scalar: bool
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -72,15 +60,17 @@ class Primitive:
     #: pullback gets the cotangent of that operand's whole owner, and turns it into that of the old contents.
     writes: bool = False
 
-    #: Lets `bind` repeat a lowering from memory, if it depends on no more than the params, the dtypes and
-    #: this. With "layouts" it reads the operands where `evaluation.origin` finds them, and launches them
-    #: first.
+    #: What the lowering depends on, besides the params and the dtypes. With "shapes" it becomes part of the
+    #: recipe of any function that binds it. With "layouts" it reads its operands where `evaluation.origin`
+    #: finds them, and has recipes of its own. With neither, its Python runs at every call.
     depends_on: Literal["shapes", "layouts"] | None = None
-    recipes: dict[Hashable, Recipe] = field(default_factory=dict, init=False, repr=False)
 
     #: `batch(axes, *operands, **params)` applies it to a batch along those axes, and gives the results with
     #: their batch axes. No transform asks for it yet.
     batch: Callable[..., Any] | None = None
+
+
+constant_types.add(Primitive)
 
 
 class Saved:
@@ -122,15 +112,14 @@ def bind(primitive: Primitive, *operands: Array, **params: Any) -> Any:
         else:
             saved = Saved(primitive, operands, params)  # before a write can change the operands
 
-    if primitive.depends_on is None:
-        out = _lower(primitive, operands, params)
+    if primitive.depends_on == "shapes" or not operands:
+        out = _lower(primitive, params, operands)
+    elif type(stage := operands[0]._value.engine) is Stage:
+        out = _lower_later(stage, primitive, params, operands)
+    elif primitive.depends_on == "layouts":
+        out = _lower_by_recipe(primitive, tuple(params.items()), *operands)
     else:
-        with lock:  # no write may come between finding the operands' memory and becoming its reader
-            out = follow_recipe(primitive.recipes, primitive.depends_on == "layouts", operands, params)
-            if type(out) is not Array:
-                lesson, out = out, _lower(primitive, operands, params)
-                if lesson is not None:
-                    _remember(primitive.recipes, lesson[0], lesson[1], out)
+        out = _lower(primitive, params, operands)
 
     if saved is None:
         return out
@@ -145,7 +134,7 @@ def bind(primitive: Primitive, *operands: Array, **params: Any) -> Any:
     return out
 
 
-def _lower(primitive: Primitive, operands: Sequence[Array], params: dict[str, Any]) -> Any:
+def _lower(primitive: Primitive, params: dict[str, Any], operands: Sequence[Array]) -> Any:
     result = primitive.infer(*operands, **params)
     if isinstance(result, Result):
         if 0 in result.shape:
@@ -162,26 +151,28 @@ def _empty(result: Result, operands: Sequence[Array]) -> Array:
     return filling.full(result.engine or operands[0]._value.engine, result.shape, result.dtype, 0)
 
 
-def _remember(recipes: dict[Hashable, Recipe], key: Hashable, sources: Sequence[Any], result: Array) -> None:
-    """A source is an operand's value, or the node and the offset at which that lies."""
-    node: Any = result._value
-    nodes: list[tuple[Any, DType, Shape]] = []
-    while type(node) is Node and node.args:
-        nodes.insert(0, (node.op, node.dtype, node.shape))
-        args: Any = node.args
-        if len(args) == len(sources) and all(map(_reads, args, sources)):
-            if len(recipes) >= MOST_RECIPES:
-                recipes.clear()
-            windows = [(arg.shape, arg.strides) for arg in args if arg not in sources]
-            recipes[key] = Recipe(windows, nodes, result._mode is Mode.SCALAR)
-            return
-        node = args[0] if len(args) == 1 else None
+def _lower_plainly(primitive: Primitive, params: tuple[tuple[str, Any], ...], *operands: Array) -> Any:
+    return _lower(primitive, dict(params), operands)
 
 
-def _reads(arg: Any, source: Any) -> bool:
-    if type(source) is tuple:
-        return type(arg) is View and (arg.base, arg.offset) == source[:2]
-    return arg is source
+_lower_by_recipe = repeatable_lowering(_lower_plainly)
+
+
+def _lower_later(
+    stage: Stage, primitive: Primitive, params: dict[str, Any], operands: Sequence[Array]
+) -> Any:
+    """In a rehearsal. No result may be 0-d, since only the lowering knows if that stands for a scalar."""
+    result = primitive.infer(*operands, **params)
+    results = [result] if isinstance(result, Result) else result
+    if (
+        primitive.writes
+        or not results
+        or any(not each.shape or each.engine not in (None, stage) for each in results)
+    ):
+        stage.refuse()
+    function = _lower_by_recipe if primitive.depends_on else _lower_plainly
+    arrays = stage.call_later(function, (primitive, pinned(tuple(params.items()))), operands, results)
+    return arrays[0] if isinstance(result, Result) else arrays
 
 
 def _refuse_gradient(primitive: Primitive, result: Result | list[Result]) -> None:

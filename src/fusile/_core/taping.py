@@ -46,10 +46,26 @@ class Need(enum.Enum):
     MEMORY = enum.auto()  #: it reads it from memory, and so launches its kernel
 
 
-class Tape:
-    __slots__ = ("records", "thread")
+class Pulled(NamedTuple):
+    """A part of the cotangent of a recipe's operand."""
 
-    def __init__(self) -> None:
+    variable: Variable
+    place: Layout | None
+    g: Array
+    is_waiting: bool = False  #: it is a pending reduction, which should go along with the next launch
+    is_costly: bool = False  #: it keeps much memory alive meanwhile
+
+
+class Tape:
+    """One that is walked just once, and not under another, can take a whole recipe as one record.
+
+    It then has `derive(tape, records, result, g, operands)`, which rehearses the pass through the recipe.
+    """
+
+    __slots__ = ("derive", "records", "thread")
+
+    def __init__(self, derive: Callable[..., list[Pulled]] | None = None) -> None:
+        self.derive = derive
         self.thread = threading.get_ident()
         self.records: list[Record] = []
 

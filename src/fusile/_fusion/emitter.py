@@ -58,10 +58,9 @@ ORIGIN = Coordinate(0)
 
 
 class Patch(NamedTuple):
-    """An argument that is only known at the launch: one of its values, plus `base`."""
+    """An argument that is one of the launch's values."""
 
     value: int
-    base: int | float
 
 
 class Template(NamedTuple):
@@ -159,10 +158,8 @@ class Emitter:
         return self._arguments[name]
 
     def _constant(self, number: int, dtype: DType) -> Scalar:
-        base = -0.0 if dt.kind(dtype) in "fc" else 0  # adding -0.0 changes no float, not even a zero
-
         def recipe(part: int, geometry: Geometry) -> Patch:
-            return Patch(geometry.nest.constants[number] + part, base)
+            return Patch(geometry.nest.constants[number] + part)
 
         parts = range(2 if dtype in dt.COMPLEX else 1)
         return self._argument(f"scalar{number}", dtype, *[partial(recipe, part) for part in parts])
@@ -225,15 +222,10 @@ class Emitter:
 
     def address(self, access: int, point: Point) -> Scalar:
         """Axes that the point leaves out are at their origin."""
-
-        def offset(geometry: Geometry) -> int | Patch:
-            known = geometry.nest.accesses[access]
-            return known.offset if known.shift is None else Patch(known.shift, known.offset)
-
         b, pattern = self.builder, self.spec.patterns[access]
         parts = [self._along(pattern.like, a, point[a]) for a in self._moving[access] if a < len(point)]
         if pattern.has_offset:
-            parts.append(self._argument(f"offset{access}", b.index, offset))
+            parts.append(self._argument(f"offset{access}", b.index, lambda g: g.nest.accesses[access].offset))
         return b.astype(_total(parts), b.index)
 
     def _place(self, access: int, point: Point, windows: dict[int, Window]) -> tuple[Pointer, Scalar]:

@@ -48,6 +48,8 @@ class _Local(threading.local):
 
 
 _local = _Local()
+#: While a lowering is rehearsed, where each of its stand-ins lies.
+origins: dict[Value, Value] = {}
 _author = attrgetter("author")
 
 
@@ -131,7 +133,7 @@ def origin(value: Value) -> tuple[Node, Layout]:
     """The parts of what `through_copies` gives."""
     if boundary.active:
         boundary.touch([value])
-    shape = value.shape
+    value, shape = origins.get(value, value), value.shape
     if type(value) is View:
         base, strides, offset = value.base, value.strides, value.offset
     else:

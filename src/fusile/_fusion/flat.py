@@ -1,16 +1,15 @@
 """Reads a flattened graph's key back, when there is no plan for it yet.
 
-`flatten`, in `_native/graph/flat.c`, numbers what the roots reach breadth first. A key is the engine, a
-string of machine words, and each item's op. An item's words are the id of its dtype, its rank and shape, a
-view's strides and offset, and the count and numbers of its operands. The numbers of the items to store come
-last. Memory, constants and the high bits of offsets into memory are left out: they are the arguments of a
-plan.
+`flatten`, in `_native/graph/flat.c`, numbers what the roots reach breadth first. A key's structure is a
+string of machine words: the address of the engine, whether the first root is run for its effect, and then for
+each item the addresses of its op and dtype, its rank, and the count and numbers of its operands. After a 0
+come the numbers of the items to store. The key's numbers are each item's shape, and a view's strides and
+offset. Memory and constants are left out: they are the arguments of a plan.
 """
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -19,6 +18,7 @@ from fusile import _dtypes as dt
 from fusile._dtypes import DType
 from fusile._fusion.layout import Shape, c_strides
 from fusile._fusion.operations import Special
+from fusile._sizes import Arithmetic, Key
 
 _CONSTANT, _VIEW, _TABLE = Special.CONSTANT, Special.VIEW, Special.TABLE
 _DTYPES = {id(dtype): dtype for dtype in dt.ALL}
@@ -35,8 +35,7 @@ class Entry:
     strides: Shape
     offset: int
     args: list[Entry] = field(default_factory=list)
-    #: Where among the launch's values a constant, or the rest of an offset, is found.
-    value: int | None = None
+    value: int | None = None  #: where among the launch's values a constant is found
     rank: int = -1  #: above that of every operand
 
     @property
@@ -44,28 +43,34 @@ class Entry:
         """The node that holds this operand's elements."""
         return self.args[0] if self.op in (_VIEW, _TABLE) else self
 
+    @property
+    def length(self) -> int:
+        """How many elements go into each result of a reduction."""
+        return math.prod([self.args[0].shape[axis] for axis in self.op.axes])
 
-def parse(numbers: bytes, ops: Sequence[Any]) -> tuple[list[Entry], set[Entry]]:
-    """The items of a key, and those of them to store."""
-    words = (word for (word,) in struct.iter_unpack("n", numbers))
+
+def parse(key: Key, arithmetic: Arithmetic) -> tuple[list[Entry], set[Entry], bool]:
+    """The items of a key, those of them to store, and whether the first is run for its effect."""
+    words = iter(memoryview(key.structure).cast("q"))
+    (_, is_effect), ops = islice(words, 2), key.named[1:]
     entries: list[Entry] = []
     operands: list[list[int]] = []
-    for op in ops:
-        dtype, shape = _DTYPES[next(words)], tuple(islice(words, next(words)))
-        strides, offset = (
-            (tuple(islice(words, len(shape))), next(words)) if op is _VIEW else (c_strides(shape), 0)
-        )
-        entries.append(Entry(len(entries), op, dtype, shape, strides, offset))
-        operands.append(list(islice(words, next(words))))
-
     values = 0
+    for op in ops:
+        _, dtype, rank, count = islice(words, 4)
+        operands.append(list(islice(words, count)))
+        shape = tuple([arithmetic.input() for _ in range(rank)])
+        strides, offset = c_strides(shape), 0
+        if op is _VIEW:
+            strides = tuple([arithmetic.input() for _ in range(rank)])
+            offset = arithmetic.input(varies=ops[operands[-1][0]] is Special.STORED)
+        entries.append(entry := Entry(len(entries), op, _DTYPES[dtype], shape, strides, offset))
+        if op is _CONSTANT:
+            entry.value, values = values, values + 1 + (entry.dtype in dt.COMPLEX)
     for entry, args in zip(entries, operands, strict=True):
         entry.args = [entries[number] for number in args]
-        if entry.op is _CONSTANT or (entry.op is _VIEW and entry.source.op is Special.STORED):
-            entry.value = values
-            values += 2 if entry.op is _CONSTANT and entry.dtype in dt.COMPLEX else 1
     _rank(entries)
-    return entries, {entries[number] for number in words}
+    return entries, {entries[number] for number in islice(words, 1, None)}, bool(is_effect)
 
 
 def _rank(entries: list[Entry]) -> None:

@@ -14,9 +14,9 @@ from __future__ import annotations
 from typing import TypeAlias
 
 from fusile._dtypes import DType
-from fusile._fusion.layout import Shape, c_strides
+from fusile._fusion.layout import Shape
 from fusile._fusion.operations import Special
-from fusile._native import Constant, Node, Table, View
+from fusile._native import Constant, Node, Table, View, as_view
 from fusile._runtime import Memory, submitting
 
 __all__ = ["Constant", "Node", "Operand", "Table", "Value", "View", "as_view", "base_of", "lock", "stored"]
@@ -32,10 +32,6 @@ def stored(memory: Memory, dtype: DType, shape: Shape) -> Node:
     node = Node(memory.engine, Special.STORED, (), dtype, shape)
     node.settle(memory)
     return node
-
-
-def as_view(value: Value) -> View:
-    return value if type(value) is View else View(value, value.shape, c_strides(value.shape), 0)
 
 
 def base_of(value: Value) -> Node:

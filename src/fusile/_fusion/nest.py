@@ -45,7 +45,7 @@ class Access(NamedTuple):
     dtype: DType
     strides: tuple[int, ...]
     offset: int = 0
-    shift: int | None = None  #: which of the launch's values is added to the offset
+    view: int | None = None  #: the number of a view on memory, whose offset is an argument even if it is 0
 
 
 @dataclass(frozen=True)

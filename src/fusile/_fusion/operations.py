@@ -18,6 +18,7 @@ from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType, Number
 from fusile._fusion.layout import Layout
 from fusile._runtime import Memory
+from fusile._runtime.protocol import NativeCall
 
 #: Reductions of up to this many elements are unrolled into their consumer, like an elementwise op.
 FOLD_LIMIT = 16
@@ -74,10 +75,14 @@ class Procedure(NamedTuple):
 
     `launch(engine, *operands, *params)` gets an `OperandWindow` for each operand, and gives the memory of
     each result. Its node is the first result. As part of a plan's key, it must be hashable.
+
+    `natively(engine, *layouts, *params)` may describe the same work as one call on the result's memory and
+    the operands', which then needs no Python.
     """
 
     launch: Callable[..., Sequence[Memory]]
     params: tuple[Hashable, ...]
+    natively: Callable[..., NativeCall | None] | None = None
 
 
 class Sibling(NamedTuple):
@@ -102,7 +107,7 @@ class Special(enum.Enum):
     IOTA = enum.auto()  #: each element is its own position in C order
     WRITE = enum.auto()  #: puts its second operand into its first, a view
 
-    __hash__ = object.__hash__  # the default is Python code, and keys are hashed on every launch
+    __hash__ = object.__hash__  # the default is Python code
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +152,6 @@ class Reduction(NamedTuple):
     reducer: Reducer
     axes: tuple[int, ...]
     accumulator: DType
-    length: int  #: how many elements go into each result
 
 
 def _extreme(dtype: DType, which: str) -> Number:

@@ -242,7 +242,7 @@ class _Partitioner:
             if isinstance(entry.op, Special | Procedure | Sibling):
                 costs[entry] = below + (entry.op is Special.STORED)
             elif isinstance(entry.op, Reduction):
-                costs[entry] = (below + 1) * entry.op.length
+                costs[entry] = (below + 1) * entry.length
             else:
                 costs[entry] = below + entry.op.cost
 

@@ -1,77 +1,64 @@
 """A plan: the launches that evaluate one flattened graph, ready to be replayed on other memory.
 
-There are two caches. Plans are keyed by exact shapes, so the warm path does no arithmetic on strides.
-Kernels are keyed by their spec, so a new shape costs a new plan but seldom a new kernel.
+There are two caches. A plan is found by its graph and a class of sizes, for which `_sizes` repeats the
+arithmetic that made it. A kernel is found by its spec, which many plans share.
 """
 
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
 from fusile._fusion.emitter import Patch, Template
 from fusile._fusion.flat import Entry, parse
+from fusile._fusion.layout import Layout
 from fusile._fusion.nest import TermKind
 from fusile._fusion.operations import OperandWindow, Procedure, Sibling, Special, check_of
 from fusile._fusion.partition import Results, partition
 from fusile._fusion.schedules import Schedule, schedule
 from fusile._fusion.spec import Spec
 from fusile._fusion.tracer import GraphFacts
-from fusile._native import Flat
-from fusile._runtime import Engine, Program
+from fusile._native import Code
+from fusile._runtime import Engine, Memory, Program
+from fusile._runtime.protocol import Extents
+from fusile._sizes import Case, Cases, Key, Register, pinned, with_registers
 
-MOST_PLANS = 4096
-
-
-class Writing(NamedTuple):
-    """The plan's first root changes memory. The tuples name items of the graph, as `GraphFacts` describes."""
-
-    whole: bool = False
-    aligned: tuple[int, ...] = ()
-    apart: tuple[int, ...] = ()
+#: A CPU core gets through this many instructions, a vector at a time, in some tens of microseconds.
+BRIEF_COST = 1 << 20
 
 
 class KernelStep(NamedTuple):
-    """`_native/graph/replay.c` reads the fields by position, as it does those of `Step` and `Plan`."""
+    """`_native/graph/replay.c` reads these four classes by position. A size may be a register."""
 
-    program: Program
-    grid: tuple[int, int, int]
-    group: tuple[int, int, int]
-    slots: list[int]
-    pack: Callable[..., bytes]
-    scalars: list[int | float]
-    patches: list[tuple[int, int]]  #: a scalar, and the value of the launch that is added to it
+    code: Code
+    extents: tuple[Extents, Extents]  #: the grid and the group
+    slots: tuple[int, ...]
+    scalars: bytes
+    #: Each is a place in `scalars`, the code of a `struct` letter, and a register or one of the launch's
+    #: values.
+    sizes: list[tuple[int, int, Register]]
+    constants: list[tuple[int, int, int]]
     overwritten: int
-    allocate: list[tuple[int, int]]  #: slot and bytes
+    allocate: tuple[tuple[int, int], ...]  #: slot and bytes
+    is_brief: bool
 
 
-class ProcedureStep:
-    def __init__(self, engine: Engine, results: Sequence[Entry]) -> None:
-        first = results[0]
-        self._engine, self._procedure = engine, first.op
-        self._operands = [
-            (arg.source.number, (arg.shape, arg.strides, arg.offset), arg.value) for arg in first.args
-        ]
-        self._results = [(entry.number, 0 if entry is first else entry.op.number) for entry in results]
-        self.slots = [arg.source.number for arg in first.args] + [entry.number for entry in results]
-
-    def __call__(self, memories: list[Any], values: list[Any]) -> None:
-        places = []
-        for slot, layout, value in self._operands:
-            if value is not None and values[value]:
-                layout = layout[0], layout[1], layout[2] + values[value]
-            places.append(OperandWindow(memories[slot], layout))
-        launch, params = self._procedure
-        found = launch(self._engine, *places, *params)
-        for slot, number in self._results:
-            memories[slot] = found[number]
+class ProcedureStep(NamedTuple):
+    call: Callable[[list[Memory], tuple[Layout, ...]], list[Memory]]
+    operands: tuple[int, ...]  #: slots
+    layouts: tuple[Layout, ...]
+    outputs: tuple[int, ...]  #: slots
 
 
 class Step(NamedTuple):
-    work: KernelStep | ProcedureStep
+    """If it has both a kernel and a procedure, the procedure runs only where the warm launch declines."""
+
+    kernel: KernelStep | None
+    procedure: ProcedureStep | None
     results: list[int]  #: items that keep their memory, and let go of their operands, once it is launched
     release: list[int]  #: slots that no later step uses
 
@@ -82,34 +69,25 @@ class Plan(NamedTuple):
     passing: list[int]  #: items that are no results. They are let go of first, so that steps can free memory
 
 
-plans: dict[Hashable, Plan] = {}
+plans = Cases()
 _kernels: dict[Hashable, tuple[Program, Template]] = {}
 
 
-def run(flat: Flat, writing: Writing | None = None) -> None:
-    """Launches what gives the graph's roots their values. The graph lock is held."""
-    key = flat.key if writing is None else (flat.key, writing)
-    plan = plans.get(key)
-    if plan is None:
-        if len(plans) >= MOST_PLANS:
-            del plans[next(iter(plans))]
-        plan = plans[key] = _make_plan(flat.key, writing)
-    flat.replay(plan)
+def make_plan(key: Key) -> Case:
+    """Called with the graph lock held, for a key that fits no plan."""
+    arithmetic = plans.begin(key)
+    return plans.add(key, arithmetic, _plan(key.named[0], *parse(key, arithmetic)))
 
 
-def _make_plan(key: Sequence[Any], writing: Writing | None) -> Plan:
-    engine, numbers, *ops = key
-    entries, wanted = parse(numbers, ops)
+def _plan(engine: Engine, entries: list[Entry], wanted: set[Entry], is_effect: bool) -> Plan:
     root = entries[0]
-    effect = root if writing and root.op is not Special.WRITE else None
-    _, aligned, apart = writing or Writing()
-    facts = GraphFacts(set(), {}, effect, set(aligned), set(apart))
+    facts = GraphFacts(set(), {}, root if is_effect and root.op is not Special.WRITE else None)
     units, results = partition(entries, wanted, facts, engine.limits)
-    if writing:
+    if is_effect:
         results.discard(root)
 
     unallocated = {
-        entry.number: math.prod(entry.shape) * entry.dtype.itemsize
+        entry.number: _nbytes(entry)
         for entry in entries
         if not (entry.op is Special.STORED or isinstance(entry.op, Procedure | Sibling))
     }
@@ -117,52 +95,106 @@ def _make_plan(key: Sequence[Any], writing: Writing | None) -> Plan:
     steps = []
     for work, members in units:
         if isinstance(work, Results):
-            steps.append(Step(ProcedureStep(engine, members), [], []))
+            steps.append(_procedure_step(engine, members))
         else:
             launches, scratch = schedule(work, engine.limits, slots)
             unallocated |= scratch
             slots += len(scratch)
-            target = root.args[0].source.number if writing and writing.whole and root in members else None
+            target = _replaced_by(root) if root in members else None
             for launch in launches:
                 replaces = target is not None and launch is launches[-1] and not work.reads(target)
-                steps.append(
-                    Step(_kernel_step(engine, launch, unallocated, target if replaces else None), [], [])
-                )
+                kernel = _kernel_step(engine, launch, unallocated, target if replaces else None)
+                steps.append(Step(kernel, None, [], []))
         steps[-1].results.extend(member.number for member in members if member in results)
 
-    last_uses = {slot: step for step in steps for slot in (*step.work.slots, *step.results)}
+    last_uses = {slot: step for step in steps for slot in (*_slots_of(step), *step.results)}
     for slot, step in last_uses.items():
         step.release.append(slot)
     return Plan(steps, slots, [e.number for e in entries if e not in results and len(steps) > 1])
+
+
+def _nbytes(entry: Entry) -> int:
+    return math.prod(entry.shape) * entry.dtype.itemsize
+
+
+def _replaced_by(root: Entry) -> int | None:
+    """The slot that a write covers whole."""
+    target = root.args[0].source if root.op is Special.WRITE else None
+    return target.number if target and math.prod(root.shape) == math.prod(target.shape) else None
+
+
+def _slots_of(step: Step) -> tuple[int, ...]:
+    return step.procedure.operands if step.procedure else step.kernel.slots if step.kernel else ()
+
+
+def _procedure_step(engine: Engine, results: Sequence[Entry]) -> Step:
+    first, procedure = results[0], results[0].op
+    operands = tuple([arg.source.number for arg in first.args])
+    layouts = tuple([(arg.shape, arg.strides, arg.offset) for arg in first.args])
+    kernel = None
+    if native := procedure.natively and procedure.natively(engine, *layouts, *procedure.params):
+        kernel = KernelStep(
+            native.code,
+            with_registers((native.grid, (1, 1, 1))),
+            (first.number, *operands),
+            *_packed("q" * len(native.numbers), native.numbers),
+            overwritten=1,
+            allocate=((first.number, with_registers(_nbytes(first))),),
+            is_brief=native.is_brief,
+        )
+    call = partial(_call, engine, procedure, [0 if entry is first else entry.op.number for entry in results])
+    outputs = tuple([entry.number for entry in results])
+    return Step(kernel, ProcedureStep(call, operands, with_registers(layouts), outputs), [], [])
+
+
+def _call(
+    engine: Engine, procedure: Procedure, places: list[int], memories: list[Memory], layouts: Sequence[Layout]
+) -> list[Memory]:
+    made = procedure.launch(engine, *map(OperandWindow, memories, layouts), *procedure.params)
+    return [made[place] for place in places]
 
 
 def _kernel_step(
     engine: Engine, launch: Schedule, unallocated: dict[int, int], replaced: int | None
 ) -> KernelStep:
     """It allocates the slots that it is the first to use. It overwrites those whole, and `replaced` too."""
-    key = (engine, launch.build, launch.options, launch.spec)
+    spec, options = launch.spec, pinned(launch.options)
+    spec = spec._replace(patterns=pinned(spec.patterns), folds=pinned(spec.folds))
+    key = (engine, launch.build, options, spec)
     if key not in _kernels:
-        template = launch.build(launch.spec, launch.options)
+        template = launch.build(spec, options)
         program = engine.program(template.kernel)
-        if len(launch.spec.outputs) > 1:
-            _separate_faults(program, launch.spec, template.buffers)
+        if len(spec.outputs) > 1:
+            _separate_faults(program, spec, template.buffers)
         _kernels[key] = program, template
     program, (kernel, buffers, recipes) = _kernels[key]
-    arguments = [recipe(launch.geometry) for recipe in recipes]
     assert kernel.group is not None
-    slots = [launch.geometry.slots[buffer] for buffer in buffers]
-    overwritten = sum(1 << i for i, slot in enumerate(slots) if slot in unallocated or slot == replaced)
+    nest, slots = launch.geometry.nest, tuple([launch.geometry.slots[buffer] for buffer in buffers])
     return KernelStep(
         program,
-        launch.grid,
-        kernel.group,
+        with_registers((launch.grid, kernel.group)),
         slots,
-        pack=kernel.packer().pack,
-        scalars=[argument.base if isinstance(argument, Patch) else argument for argument in arguments],
-        patches=[(i, argument.value) for i, argument in enumerate(arguments) if isinstance(argument, Patch)],
-        overwritten=overwritten,
-        allocate=[(slot, unallocated.pop(slot)) for slot in slots if slot in unallocated],
+        *_packed(kernel.packer().format[1:], [recipe(launch.geometry) for recipe in recipes]),
+        overwritten=sum(1 << i for i, slot in enumerate(slots) if slot in unallocated or slot == replaced),
+        allocate=with_registers(
+            tuple([(slot, unallocated.pop(slot)) for slot in slots if slot in unallocated])
+        ),
+        is_brief=not engine.limits.simt and nest.size([*nest.kept, *nest.reduced]) * nest.cost <= BRIEF_COST,
     )
+
+
+def _packed(letters: str, arguments: Sequence[Any]) -> tuple[bytes, list[Any], list[Any]]:
+    """The `scalars`, `sizes` and `constants` of a step."""
+    known, sizes, constants, end = [], [], [], 0
+    for letter, argument in zip(letters, with_registers(tuple(arguments)), strict=True):
+        width = struct.calcsize(letter)
+        end += -end % width + width
+        if type(argument) is Patch:
+            constants.append((end - width, ord(letter), argument.value))
+        elif type(argument) is Register:
+            sizes.append((end - width, ord(letter), argument))
+        known.append(0 if type(argument) in (Patch, Register) else argument)
+    return struct.pack(letters, *known), sizes, constants
 
 
 def _separate_faults(program: Program, spec: Spec, buffers: list[int]) -> None:

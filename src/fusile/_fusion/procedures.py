@@ -10,6 +10,7 @@ from fusile._fusion.graph import Node, Value, lock
 from fusile._fusion.layout import Shape, is_contiguous
 from fusile._fusion.operations import OperandWindow, Procedure, Sibling, cast
 from fusile._runtime import Engine, Memory
+from fusile._runtime.protocol import NativeCall
 
 
 def procedure(
@@ -18,6 +19,7 @@ def procedure(
     results: Sequence[tuple[Shape, DType, *tuple[object, ...]]],
     *params: Hashable,
     dense: bool = True,
+    natively: Callable[..., NativeCall | None] | None = None,
 ) -> list[Node]:
     """The pending results of `launch(engine, *places, *params)`, which gives their memory.
 
@@ -27,7 +29,10 @@ def procedure(
     """
     engine, (shape, dtype, *_), *others = operands[0].engine, *results
     with lock:  # no write may come between looking through a copy and becoming the reader of its source
-        op, args = Procedure(launch, params), tuple(map(dense_node, operands) if dense else operands)
+        op, args = (
+            Procedure(launch, params, natively),
+            tuple(map(dense_node, operands) if dense else operands),
+        )
         # `pending` may run the graph, and by then it must have all the results.
         nodes = [(Node if others else pending)(engine, op, args, dtype, shape)]
         for number, (shape, dtype, *_) in enumerate(others, start=1):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from fusile._compiler.pointer import ACCESS_BYTES
@@ -69,9 +70,15 @@ def alignment(nest: Nest, access: Access, axes: Axes, axis: int) -> int:
     strides = [strides_along(nest, access, dims) for dims in [*axes, *([dim] for dim in nest.folds)]]
     if strides[axis].pop() != 1:
         return 1
-    return math.gcd(
-        ACCESS_BYTES // access.dtype.itemsize, access.offset, *(s for row in strides for s in row)
-    )
+    return _common_power(ACCESS_BYTES // access.dtype.itemsize, access.offset, *chain(*strides))
+
+
+def _common_power(power: int, *numbers: int) -> int:
+    """The greatest power of two, up to that one, that divides the numbers. `math.gcd` would pin them."""
+    for number in numbers:
+        while number % power:
+            power //= 2
+    return power
 
 
 def is_aligned(nest: Nest, access: Access, axes: Axes, axis: int, width: int) -> bool:
@@ -95,14 +102,14 @@ def separate(
     """
     every_axis = [*axes, *([dim] for dim in nest.folds)]
     # Small matrices and `unrolled` rows have strides as fixed as their extents, worth folding into addresses.
-    fixed = range(-1 if reverses else 0, FOLD_LIMIT + 1 if nest.folds or unrolled else 2)
+    least, most = -1 if reverses else 0, FOLD_LIMIT if nest.folds or unrolled else 1
     slots: dict[int, int] = {}
     patterns, all_strides = [], []
     for access in nest.accesses:
         strides = [strides_along(nest, access, dims) for dims in every_axis]
         all_strides.append(strides)
         vectors = [
-            (math.gcd(nest.extents[dim], alignment(nest, access, axes, axis)), axis)
+            (_common_power(alignment(nest, access, axes, axis), nest.extents[dim]), axis)
             for axis, dim in enumerate(nest.folds, start=len(axes))
         ]
         if width > 1 and is_aligned(nest, access, axes, packed_axis, width):
@@ -111,9 +118,11 @@ def separate(
         pattern = Pattern(
             buffer=None if access.slot is None else slots.setdefault(access.slot, len(slots)),
             dtype=access.dtype,
-            strides=tuple(tuple(stride if stride in fixed else None for stride in row) for row in strides),
+            strides=tuple(
+                tuple(stride if least <= stride <= most else None for stride in row) for row in strides
+            ),
             like=all_strides.index(strides),
-            has_offset=access.offset != 0 or access.shift is not None,
+            has_offset=access.view is not None or access.offset != 0,
             vector_axis=vector_axis,
             vector_width=vector_width,
         )

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from fusile import _dtypes as dt
 from fusile._dtypes import DType
 from fusile._fusion.flat import Entry
-from fusile._fusion.layout import Misfit, Shape, broadcast_strides, c_strides, compose
+from fusile._fusion.layout import Misfit, Shape, broadcast_strides, c_strides, compose, span
 from fusile._fusion.nest import Access, Nest, Output, Term, TermKind
 from fusile._fusion.operations import FOLD_LIMIT, Reduction, Special, cast
 
@@ -50,8 +50,6 @@ class GraphFacts:
     stored: Set[Entry]  #: pending nodes that get memory of their own
     costs: dict[Entry, int]  #: instructions to compute one element from what is in memory
     effect: Entry | None  #: the root that is run for its effect
-    aligned: Set[int]  #: operands whose offset has the same high bits as the written view's
-    apart: Set[int]  #: views of the written node that lie clear of the written one
 
 
 class Traced(NamedTuple):
@@ -75,7 +73,7 @@ def trace(members: Sequence[Entry], columnar: Set[Entry], facts: GraphFacts) -> 
 
 
 def is_fold(entry: Entry) -> bool:
-    return isinstance(entry.op, Reduction) and entry.op.length <= FOLD_LIMIT
+    return isinstance(entry.op, Reduction) and entry.length <= FOLD_LIMIT
 
 
 def _domain(members: Sequence[Entry]) -> list[tuple[int, bool]]:
@@ -197,7 +195,7 @@ class _Tracer:
             work += self._size({*(self.kept if per_row else range(self.rank)), *moving})
         if is_fold(entry):
             unrolled = max(self._size(range(self.rank, len(walk.steps))) for walk in walks)
-            return work >= 2 * size or unrolled * entry.op.length > 4 * FOLD_LIMIT
+            return work >= 2 * size or unrolled * entry.length > 4 * FOLD_LIMIT
         if len(walks) > 2 and cost > 1 and work >= 2 * size:
             return True  # stencils of stencils would otherwise grow without bound
         least = COSTLY // 2 if work >= 64 * size else COSTLY  # storing so few elements is nearly free
@@ -292,9 +290,13 @@ class _Tracer:
 
     def _races_with_the_write(self, arg: Entry, walk: AxisWalk) -> bool:
         """One item may read what another writes, unless each reads just the element that it writes."""
-        if not self.written or arg.source is not self.written[0].source or arg.number in self.facts.apart:
+        if not self.written or arg.source is not self.written[0].source or not self.rank:
             return False
-        return arg.op is Special.TABLE or arg.number not in self.facts.aligned or walk != self.written[1]
+        target, written = self.written
+        if arg.op is Special.TABLE:
+            return True
+        (low, high), (first, last) = (span(x.shape, x.strides, x.offset) for x in (arg, target))
+        return walk != written and low <= last and first <= high
 
     def _destination(self, member: Entry, walk: AxisWalk) -> int | None:
         if member is self.facts.effect:
@@ -304,7 +306,8 @@ class _Tracer:
         return self._access(member, walk)
 
     def _access(self, arg: Entry, walk: AxisWalk) -> int:
-        access = Access(arg.source.number, arg.dtype, walk.steps, walk.start, arg.value)
+        view = arg.number if arg.op is Special.VIEW and arg.source.op is Special.STORED else None
+        access = Access(arg.source.number, arg.dtype, walk.steps, walk.start, view)
         return self.accesses.setdefault(access, len(self.accesses))
 
     def _index(self, walk: AxisWalk) -> int:

@@ -135,7 +135,9 @@ def _pullback(
     return totals
 
 
-_apply = Primitive("elementwise function", _infer, _lower, _pullback, saves=("operands",))
+_apply = Primitive(
+    "elementwise function", _infer, _lower, _pullback, saves=("operands",), depends_on="shapes"
+)
 
 
 class _Variant(NamedTuple):

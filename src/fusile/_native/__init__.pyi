@@ -8,11 +8,10 @@ from fusile._core.array import Array, Mode
 from fusile._core.taping import Edge, Need, Pullback, Record, Tape
 from fusile._dtypes import DType, Number
 from fusile._fusion.layout import Shape
-from fusile._fusion.plan import Plan
 from fusile._runtime import Engine, engine, faults, lanes, protocol
-from fusile._runtime.faults import Mark
 from fusile._runtime.protocol import Bytes, Extents
 from fusile._runtime.streams import Stream
+from fusile._sizes import Key
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -51,11 +50,19 @@ def product_entry(library: str, /) -> int:
 def size_class(nbytes: int, /) -> int:
     """The size of the reusable block that holds `nbytes`."""
 
+class Mark:
+    open: Final[int]  # how many calls of `settle` are still to come: one, or one for each mark that it joins
+    fault: Final[faults.Fault | None]
+    def settle(self, fault: faults.Fault | None, /) -> None: ...
+
+def joined_mark(marks: list[Mark | None], /) -> Mark | None:
+    """The mark of a result whose inputs have these marks."""
+
 @final
 class Memory:
     """Bytes on a device. They go back to the pool with the last reference."""
 
-    mark: faults.Mark | None
+    mark: Mark | None
     shared: bool
     engine: Final[engine.Engine]
     nbytes: Final[int]
@@ -80,6 +87,7 @@ class Lane:
     def note_following(self, other: Self, ticket: int, /) -> None: ...
 
 class Core:
+    log: list[Any]  # only a stand-in has one, to which its nodes are added
     diverted: bool
     peak: int
     threshold: int
@@ -146,7 +154,15 @@ class CudaContext:
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
 
+@final
+class Cublas:
+    entry: Final[int]
+    def __init__(self, library: str, handle: int, /) -> None: ...
+
 class CudaQueue(Queue):
+    workspace: int  # cuBLAS's, or 0
+    workspace_bytes: int
+    def multiply(self, cublas: Cublas, arguments: bytes, /) -> None: ...
     def __init__(self, context: CudaContext, stream: int, /) -> None: ...
     def record_event(self, event: int, /) -> None: ...
     def poll_event(self, event: int, seconds: float, /) -> bool: ...
@@ -158,8 +174,6 @@ class OpenClQueue(Queue):
     def transfer(self, buffer: int, offset: int, host: Bytes, to_host: bool, /) -> None: ...
     def poll_event(self, event: int, seconds: float, /) -> bool: ...
     def watch_event(self, event: int, mailbox: Mailbox, token: int, /) -> None: ...
-
-ALIGNMENT_BITS: int
 
 _Operands = tuple[Node | View | Table | Constant, ...]
 
@@ -208,14 +222,13 @@ class Table:
 class Constant:
     base: None
     dtype: DType
+    real: Any
     def __init__(self, value: Number, dtype: DType, /) -> None: ...
 
 @final
 class Flat:
-    key: tuple[Any, ...]
+    key: Key
     items: list[Node | View | Table | Constant]
-    launched: bool  # every step of a plan has been
-    def replay(self, plan: Plan, /) -> None: ...
 
 @final
 class Variable:
@@ -235,13 +248,20 @@ class Handle:
     dtype: Final[DType]
     ndim: Final[int]
 
-def Apply(op: Any, otherwise: Callable[..., Array], reflected: bool = False, /) -> Callable[..., Array]: ...
+@final
+class Shortcut:
+    def __init__(self, way: str, detail: object, otherwise: Callable[..., Any], /) -> None: ...
+    def __call__(self, *args: Any, **keywords: Any) -> Any: ...
+
 def connect(state: type, /) -> None: ...
 def pending(engine: Engine, op: Any, args: _Operands, dtype: DType, shape: Shape, /) -> Node: ...
 def written_nodes() -> list[Node]: ...
-def follow_recipe(
-    recipes: dict[Any, Any], locates: bool, operands: Any, params: dict[str, Any], /
-) -> Any: ...
+def as_view(value: Node | View, /) -> View: ...
+def write(target: View, value: Node | View | Constant, /) -> None: ...
+def run_effect(target: Node, op: Any, args: _Operands, shape: Shape, /) -> None: ...
+def save_readers(node: Node, /) -> None:
+    """Evaluates the nearest readers that somebody holds; those in between go when they do."""
+
 def is_copy(node: Node, /) -> bool: ...
 def flatten(roots: list[Node], /) -> Flat | None: ...
 def evaluate(nodes: list[Node], /) -> None: ...
@@ -271,7 +291,13 @@ def save(x: Any, /) -> Any:
     """The present value of an operand or a result, for a pullback. Save a result after `record`."""
 
 def pull_back(
-    tape: Tape, records: list[Record], cotangents: Any, sums: dict[Any, Array], costly: list[Variable], /
+    tape: Tape,
+    records: list[Record],
+    cotangents: Any,
+    sums: dict[Any, Array],
+    waiting: list[Variable],
+    costly: list[Variable],
+    /,
 ) -> None: ...
 def take_apart(
     tree: Any, kinds: Any, leaves: list[Any], modules: list[Any] | None, leaf: Any, opens_modules: bool, /

@@ -12,15 +12,17 @@
 #define SETTINGS(X)                                                                                          \
     X(thread_streams) X(task_streams) X(new_task_stack) X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast)       \
     X(Reduction) X(Procedure) X(Sibling) X(float32) X(float64) X(complex128) X(cast) X(convert) X(constant)  \
-    X(lock) X(plans) X(run) X(most_roots) X(check_dtype) X(cut) X(run_early) X(boundaries) X(note_birth)     \
-    X(touch) X(Array) X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(position) X(tapes) X(differentiable)         \
-    X(pass_through) X(pulls_of) X(pull_with_arrays)
+    X(bool_) X(int32) X(int64) X(complex64) X(WRITE) X(Key) X(Register) X(Size) X(task_number) X(jit_state)  \
+    X(forbidden) X(tf32) X(lock) X(plans) X(make_plan) X(most_roots) X(check_dtype) X(cut) X(run_early)      \
+    X(through_copies) X(prepare_write) X(save_carefully) X(boundaries) X(note_birth) X(touch) X(Array)       \
+    X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(position) X(mirrors) X(typed_for) X(learn) X(constant_types)   \
+    X(tapes) X(differentiable) X(pass_through) X(pulls_of) X(pull_with_arrays)
 
 /* Names of attributes and modules, interned. */
 #define NAMES(X)                                                                                             \
-    X(_frozen) X(training)                                                                                   \
-    X(_asyncio) X(_checks) X(_lanes) X(f_trace_lines) X(float64) X(inputs) X(itemsize) X(launch_slowly)      \
-    X(limits) X(mark) X(nbytes) X(output) X(receive) X(records) X(resolved) X(simplifies) X(stack) X(take_for)
+    X(_asyncio) X(_checks) X(_frozen) X(_lanes) X(_op)          X(derive) X(evaluate) X(f_trace_lines)       \
+    X(float64) X(inputs) X(itemsize) X(launch_slowly) X(limits) X(mark) X(nbytes) X(output) X(receive)       \
+    X(records) X(refuse) X(runs_plain) X(simplifies) X(stack) X(take_for) X(training)
 
 #define FIELD(name) PyObject *name;
 extern struct Settings { SETTINGS(FIELD) } settings;

@@ -4,10 +4,11 @@
 #define FUNCTIONS(X)                                                                                         \
     /* runtime */                                                                                            \
     X(any_overlap) X(divert) X(import_tensor) X(product_entry) X(running_loop) X(size_class) X(stream_stack) \
-    X(wait_if_idle)                                                                                          \
+    X(joined_mark) X(wait_if_idle)                                                                           \
     /* graph */                                                                                              \
-    X(detached) X(edge_to) X(evaluate) X(flatten) X(follow_recipe) X(indexed) X(is_copy) X(nodes_of) X(own)  \
-    X(pending) X(pull_back) X(record) X(record_slopes) X(save) X(window) X(written_nodes)                    \
+    X(as_view) X(detached) X(edge_to) X(evaluate) X(flatten) X(indexed) X(is_copy) X(nodes_of) X(own)        \
+    X(pending) X(pull_back) X(record) X(record_slopes) X(run_effect) X(save) X(save_readers) X(window)       \
+    X(write) X(written_nodes)                                                                                \
     /* trees */                                                                                              \
     X(join_module) X(objects_among) X(put_together) X(referents) X(split_module) X(take_apart)               \
     /* jit */                                                                                                \
@@ -40,7 +41,8 @@ static PyMethodDef functions[] = {
 static PyTypeObject *const types[] = {
     &QueueType, &CpuQueueType, &CudaContextType, &CudaQueueType, &OpenClQueueType, &MailboxType, &CodeType,
     &CoreType, &LaneType, &LockType, &MemoryType, &UninterruptedType, &NodeType, &ViewType, &TableType,
-    &ConstantType, &FlatType, &HandleType, &ApplyType, &VariableType, &SlopesType,
+    &ConstantType, &FlatType, &HandleType, &ShortcutType, &VariableType, &SlopesType, &RepeatedType,
+    &MarkType, &CublasType,
 };
 
 PyMODINIT_FUNC PyInit__native(void) {
@@ -51,7 +53,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     absent = PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type);
     OWNED PyObject *module = absent ? PyModule_Create(&definition) : NULL;
     bool failed = !module || PyModule_AddObjectRef(module, "ABSENT", absent) || PyModule_AddIntMacro(module, MAX_LANES) ||
-                  PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES) || PyModule_AddIntMacro(module, ALIGNMENT_BITS);
+                  PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES);
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);
     return failed ? NULL : Py_NewRef(module);
 }

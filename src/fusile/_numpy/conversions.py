@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,13 @@ import numpy as np
 from fusile import _dtypes as dt
 from fusile._core import taping, transfer
 from fusile._core.array import Array, attach
+from fusile._core.shortcuts import F, shortcut
 from fusile._numpy import joining, views
+
+
+def _read_in_place(conversion: Any, *dtypes: dt.DType) -> Callable[[F], F]:
+    dtypes = dtypes or (dt.bool_, dt.int32, dt.int64, dt.float32, dt.float64)
+    return shortcut("read", (conversion, {dtype: dtype.itemsize for dtype in dtypes}))
 
 
 @attach
@@ -20,6 +27,7 @@ class Conversions:
             raise ValueError(f"an array on {self.device} cannot become a NumPy array without a copy")
         return np.asarray(transfer.read(self, "numpy.asarray"), dtype)
 
+    @_read_in_place(None)
     def item(self: Any, *index: Any) -> Any:
         """One element as a Python number. With no index, the array must have just one."""
         if not index:
@@ -37,6 +45,7 @@ class Conversions:
         """The elements' bytes in C order."""
         return transfer.read(self, "tobytes()").tobytes()
 
+    @_read_in_place(bool)
     def __bool__(self: Any) -> bool:
         if self.size != 1:
             raise ValueError(
@@ -44,17 +53,20 @@ class Conversions:
             )
         return bool(transfer.peek(self, "bool()"))
 
+    @_read_in_place(int)
     def __int__(self: Any) -> int:
         return int(transfer.peek(self._only("int"), "int()").item())
 
     __trunc__ = __int__
 
+    @_read_in_place(float)
     def __float__(self: Any) -> float:
         return float(transfer.read(self._only("float"), "float()").item())
 
     def __complex__(self: Any) -> complex:
         return complex(transfer.read(self._only("complex"), "complex()").item())
 
+    @_read_in_place(None, dt.int32, dt.int64)
     def __index__(self: Any) -> int:
         if self.shape or dt.kind(self.dtype) not in "iu":
             raise TypeError(f"only a 0-d integer array is an index, not {self.dtype} of shape {self.shape}")

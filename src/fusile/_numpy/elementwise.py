@@ -14,15 +14,17 @@ from fusile._core import arguments, host_data
 from fusile._core.arguments import DeviceLike
 from fusile._core.array import Array
 from fusile._core.elementwise import apply_slowly, common_place, converted
+from fusile._core.recipes import repeatable
+from fusile._core.shortcuts import shortcut
 from fusile._fusion.layout import Shape
-from fusile._native import Apply
 from fusile._numpy import creation
 from fusile._primitives.move import move
 from fusile._runtime import Engine
+from fusile._sizes import Size
 
 __all__ = ["astype", "copy"]
 
-PLAIN = frozenset([Array, float, int, complex])
+PLAIN = frozenset([Array, float, int, complex, Size])
 
 
 def _apply(op: Op, *given: Any) -> Array:
@@ -30,7 +32,7 @@ def _apply(op: Op, *given: Any) -> Array:
 
 
 #: `apply(op, *operands)`: an op of the table on arrays, numbers and whatever `asarray` takes.
-apply = Apply(None, _apply)
+apply = shortcut("apply_named")(_apply)
 
 
 def prepare(name: str, operands: Sequence[Any]) -> tuple[Engine, Shape, tuple[Any, ...]]:
@@ -47,7 +49,7 @@ def _adopted(name: str, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def _adopt(name: str, x: Any, engine: Engine | None) -> Any:
-    if isinstance(x, Array | np.generic):
+    if isinstance(x, Array | np.generic | Size):
         return x
     if isinstance(x, bool) or (isinstance(x, np.ndarray) and not x.shape):
         return host_data.as_numpy(name, x)[()]
@@ -60,6 +62,7 @@ def _adopt(name: str, x: Any, engine: Engine | None) -> Any:
     return creation.implicit(name, x, engine)
 
 
+@repeatable
 def copy(a: Any) -> Array:
     """A copy in C order. It is made only when one of the two is written, or is asked for."""
     x = creation.operand("copy", a)

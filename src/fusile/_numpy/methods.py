@@ -11,6 +11,8 @@ from fusile._backends.device_table import Device
 from fusile._compiler import ops
 from fusile._core import arguments
 from fusile._core.array import Array, attach
+from fusile._core.recipes import repeatable
+from fusile._core.shortcuts import shortcut
 from fusile._numpy import (
     assignment,
     contractions,
@@ -37,11 +39,13 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 @attach
 class Methods:
     @property
+    @repeatable
     def T(self: Any) -> Array:
         """A view with the axes reversed."""
         return views.transpose(self)
 
     @property
+    @repeatable
     def mT(self: Any) -> Array:
         """A view with the last two axes swapped."""
         return views.matrix_transpose(self)
@@ -93,10 +97,12 @@ class Methods:
             raise ValueError("to_device: stream= is not supported. Use `with fs.Stream():` around the call.")
         return move(self, arguments.engine_of(device))
 
+    @shortcut("reshape", True)
     def reshape(self: Any, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
         """The same elements in another shape: a view where strides allow."""
         return views.reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
+    @repeatable
     def transpose(self: Any, *axes: Any) -> Array:
         """A view with the axes permuted, by default reversed."""
         return views.transpose(self, axes[0] if len(axes) == 1 else axes or None)

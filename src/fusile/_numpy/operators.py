@@ -13,8 +13,9 @@ from fusile._compiler import ops
 from fusile._compiler.op import Op
 from fusile._core import arguments
 from fusile._core.array import SCALARS, Array, Mode, attach
+from fusile._core.recipes import repeatable
+from fusile._core.shortcuts import shortcut
 from fusile._fusion.graph import lock
-from fusile._native import Apply
 from fusile._numpy import assignment, creation, elementwise, indexing, products, reductions
 
 _Binary: TypeAlias = Callable[[Array, Any], Array]
@@ -58,24 +59,25 @@ def _repeats(items: Any, count: Any) -> bool:
 
 
 def _unary(op: Op) -> Callable[[Array], Array]:
-    return Apply(op, lambda self: _as_operator(op, self))
+    return shortcut("apply", op)(lambda self: _as_operator(op, self))
 
 
 def _binary(op: Op) -> _Binary:
-    return Apply(op, lambda self, other: _operate(op, self, other))
+    return shortcut("apply", op)(lambda self, other: _operate(op, self, other))
 
 
 def _equality(op: Op) -> _Binary:
-    return Apply(op, lambda self, other: _compare(op, self, other))
+    return shortcut("apply", op)(lambda self, other: _compare(op, self, other))
 
 
 def _three_forms(op: Op) -> tuple[_Binary, _Binary, _Binary]:
     """The methods for `x + y`, `y + x` and `x += y`."""
-    reflected = Apply(op, lambda self, other: _operate(op, other, self), True)
+    reflected = shortcut("apply_reflected", op)(lambda self, other: _operate(op, other, self))
     return _binary(op), reflected, _in_place(op)
 
 
 def _in_place(op: Op) -> _Binary:
+    @shortcut("apply_in_place", op)
     def method(self: Array, other: Any) -> Array:
         if self._mode in SCALARS:
             return _operate(op, self, other)
@@ -100,7 +102,7 @@ class Operators:
     def __contains__(self: Any, value: Any) -> bool:
         return bool(reductions.any(self == value))
 
-    __getitem__, __setitem__ = indexing.get, indexing.put
+    __getitem__, __setitem__ = shortcut("get_item")(indexing.get), shortcut("set_item")(indexing.put)
 
     __add__, __radd__, __iadd__ = _three_forms(ops.add)
     __sub__, __rsub__, __isub__ = _three_forms(ops.subtract)
@@ -127,6 +129,7 @@ class Operators:
     def __rdivmod__(self: Any, other: Any) -> tuple[Array, Array]:
         return other // self, other % self
 
+    @repeatable
     def __matmul__(self: Any, other: Any) -> Array:
         return products.matmul(self, other) if arguments.is_operand(other) else NotImplemented
 

@@ -15,6 +15,7 @@ from fusile._compiler import ops
 from fusile._core import arguments
 from fusile._core.array import Array
 from fusile._core.elementwise import type_of
+from fusile._core.shortcuts import shortcut
 from fusile._numpy import assignment, creation, elementwise, views
 from fusile._numpy.dtypes import check_cast, finfo, inexact_type, result_type
 from fusile._numpy.ufuncs import (
@@ -46,6 +47,7 @@ __all__ = [
 _OutPair: TypeAlias = tuple[Array | None, Array | None]
 
 
+@shortcut("apply", ops.where)
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
     """`x` where `condition` holds and `y` elsewhere. Given the condition alone, its `nonzero`."""
     if x is None and y is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fusile._core import arguments
 from fusile._core.array import Array, Mode
+from fusile._core.recipes import repeatable
 from fusile._fusion.graph import lock
 from fusile._fusion.layout import Shape
 from fusile._numpy import assignment, creation, views
@@ -14,6 +15,7 @@ from fusile._primitives.product import product
 __all__ = ["batched_mul", "matmul", "matvec"]
 
 
+@repeatable
 def matmul(x1: Any, x2: Any, /, out: Array | None = None) -> Array:
     """The matrix product. Leading axes broadcast. A vector is a row on the left, a column on the right."""
     if out is not None:
@@ -32,6 +34,7 @@ def matmul(x1: Any, x2: Any, /, out: Array | None = None) -> Array:
     return result
 
 
+@repeatable
 def matvec(x1: Any, x2: Any, /) -> Array:
     """Matrices (..., m, k) times vectors (..., k), which gives (..., m). Leading axes broadcast."""
     a, v = creation.operands("matvec", x1, x2)

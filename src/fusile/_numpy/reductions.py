@@ -14,6 +14,7 @@ from fusile._core import arguments, taping
 from fusile._core.arguments import Axes
 from fusile._core.array import Array
 from fusile._core.elementwise import abs_squared, as_dtype, converted
+from fusile._core.recipes import repeatable
 from fusile._core.views import as_scalar
 from fusile._dtypes import DType
 from fusile._fusion import operations
@@ -29,6 +30,7 @@ __all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std"
 TOTAL_TYPES = {"b": dt.int64, "i": dt.int64, "u": dt.uint64}
 
 
+@repeatable
 def sum(
     x: Any,
     /,
@@ -44,6 +46,7 @@ def sum(
     return assignment.store_result("sum", out, result)
 
 
+@repeatable
 def prod(
     x: Any,
     /,
@@ -59,6 +62,7 @@ def prod(
     return assignment.store_result("prod", out, result)
 
 
+@repeatable
 def min(
     x: Any,
     /,
@@ -72,6 +76,7 @@ def min(
     return assignment.store_result("min", out, _extreme(operations.MIN, x, axis, keepdims, initial, where))
 
 
+@repeatable
 def max(
     x: Any,
     /,
@@ -85,6 +90,7 @@ def max(
     return assignment.store_result("max", out, _extreme(operations.MAX, x, axis, keepdims, initial, where))
 
 
+@repeatable
 def any(
     x: Any, /, axis: Axes = None, out: Array | None = None, keepdims: bool = False, *, where: Any = True
 ) -> Array:
@@ -93,6 +99,7 @@ def any(
     return assignment.store_result("any", out, reduce(operations.ANY, x, axis, keepdims, dt.bool_))
 
 
+@repeatable
 def all(
     x: Any, /, axis: Axes = None, out: Array | None = None, keepdims: bool = False, *, where: Any = True
 ) -> Array:
@@ -101,16 +108,19 @@ def all(
     return assignment.store_result("all", out, reduce(operations.ALL, x, axis, keepdims, dt.bool_))
 
 
+@repeatable
 def argmin(x: Any, /, axis: int | None = None, out: Array | None = None, *, keepdims: bool = False) -> Array:
     """The index of the first least element along `axis`, or in the flattened array."""
     return assignment.store_result("argmin", out, reduce(operations.ARGMIN, x, axis, keepdims))
 
 
+@repeatable
 def argmax(x: Any, /, axis: int | None = None, out: Array | None = None, *, keepdims: bool = False) -> Array:
     """The index of the first greatest element along `axis`, or in the flattened array."""
     return assignment.store_result("argmax", out, reduce(operations.ARGMAX, x, axis, keepdims))
 
 
+@repeatable
 def mean(
     x: Any,
     /,
@@ -129,6 +139,7 @@ def mean(
     return assignment.store_result("mean", out, as_dtype(result, dtype))
 
 
+@repeatable
 def var(
     x: Any,
     /,
@@ -146,6 +157,7 @@ def var(
     return assignment.store_result("var", out, as_dtype(variance, dtype))
 
 
+@repeatable
 def std(
     x: Any,
     /,

@@ -12,6 +12,7 @@ from fusile._compiler.op import Op
 from fusile._core.arguments import Axes
 from fusile._core.array import Array
 from fusile._core.elementwise import type_of
+from fusile._core.shortcuts import shortcut
 from fusile._dtypes import DType
 from fusile._fusion.graph import lock
 from fusile._numpy import assignment, creation, elementwise, folding, scans
@@ -50,6 +51,7 @@ class Ufunc:
         self.__doc__ = _DOC.format(name=op.name, signature=self.__signature__, summary=summary)
         UFUNCS[op.name] = self
 
+    @shortcut("apply_own")
     def __call__(
         self,
         x1: Any,

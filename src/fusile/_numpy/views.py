@@ -10,6 +10,8 @@ from typing import Any
 from fusile._core import arguments
 from fusile._core.arguments import Axes, ShapeLike
 from fusile._core.array import Array, window
+from fusile._core.recipes import repeatable
+from fusile._core.shortcuts import shortcut
 from fusile._core.views import (
     as_mutable,
     expanded,
@@ -42,6 +44,7 @@ __all__ = [
 ]
 
 
+@shortcut("reshape", False)
 def reshape(x: Any, /, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Array:
     """The same elements in another shape: a view where strides allow. One extent may be -1."""
     x = as_mutable(creation.operand("reshape", x))
@@ -72,12 +75,14 @@ def _resolved(shape: Shape, old: Shape) -> Shape:
     return shape
 
 
+@repeatable
 def ravel(a: Any, order: str = "C") -> Array:
     """The elements along one axis: a view if they are contiguous."""
     x = creation.operand("ravel", a)
     return reshape(in_c_order(x.T if arguments.is_fortran("ravel", order) else x), x.size)
 
 
+@repeatable
 def transpose(a: Any, axes: Axes = None) -> Array:
     """A view with the axes permuted, by default reversed."""
     x = creation.operand("transpose", a)
@@ -92,6 +97,7 @@ def permute_dims(x: Any, /, axes: Axes = None) -> Array:
     return transpose(x, axes)
 
 
+@repeatable
 def swapaxes(a: Any, axis1: int, axis2: int) -> Array:
     """A view with two axes swapped."""
     x = creation.operand("swapaxes", a)
@@ -101,6 +107,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Array:
     return permuted(x, order)
 
 
+@repeatable
 def matrix_transpose(x: Any, /) -> Array:
     """A view with the last two axes swapped."""
     x = creation.operand("matrix_transpose", x)
@@ -116,6 +123,7 @@ def _transposed(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
     return (*batch, n, m), (*steps, across, down)
 
 
+@repeatable
 def moveaxis(x: Any, /, source: int | Sequence[int], destination: int | Sequence[int]) -> Array:
     """A view with the `source` axes at the `destination` places, and the others in their order."""
     x = creation.operand("moveaxis", x)
@@ -125,6 +133,7 @@ def moveaxis(x: Any, /, source: int | Sequence[int], destination: int | Sequence
     return moved(x, sources, places)
 
 
+@repeatable
 def squeeze(x: Any, /, axis: Axes = None) -> Array:
     """A view without the given axes of length 1, by default all of them."""
     x = creation.operand("squeeze", x)
@@ -135,6 +144,7 @@ def squeeze(x: Any, /, axis: Axes = None) -> Array:
     return permuted(x, [a for a in range(x.ndim) if a not in gone])
 
 
+@repeatable
 def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> Array:
     """A view with new axes of length 1 at the given places."""
     x = as_mutable(creation.operand("expand_dims", x))
@@ -142,6 +152,7 @@ def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> Array:
     return expanded(x, arguments.as_axes("expand_dims", axis, ndim))
 
 
+@repeatable
 def flip(x: Any, /, axis: Axes = None) -> Array:
     """A view with the given axes reversed, by default all."""
     x = creation.operand("flip", x)

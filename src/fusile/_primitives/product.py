@@ -15,13 +15,13 @@ from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import evaluate, locate, origin, pending, through_copies
-from fusile._fusion.graph import Node, Value, View, as_view, base_of
+from fusile._fusion.graph import Node, Value, View, as_view
 from fusile._fusion.layout import Layout, Shape, broadcast_strides, c_strides
-from fusile._fusion.operations import DOT, FOLD_LIMIT, OperandWindow, Procedure, Reduction, cast
+from fusile._fusion.operations import DOT, FOLD_LIMIT, OperandWindow, Reduction, cast
 from fusile._fusion.procedures import procedure
 from fusile._runtime import Engine, Gemm, Matrix, Memory
 from fusile._runtime.engine import tf32_is_allowed
-from fusile._runtime.protocol import Routine
+from fusile._runtime.protocol import NativeCall, Routine
 
 #: Below this many multiplications, saving a launch by fusing beats anything that BLAS does better.
 TINY = 1 << 22
@@ -30,28 +30,31 @@ TINY = 1 << 22
 LARGE = 1 << 28
 
 
-def product(a: Array, b: Array) -> Array:
-    """(..., m, k) times (..., k, n), where the leading axes broadcast."""
-    tf32 = tf32_is_allowed.get()
+def product(a: Array, b: Array, launched: bool = False) -> Array:
+    """(..., m, k) times (..., k, n), where the leading axes broadcast. A large one may be `launched` now."""
+    params = {"tf32": tf32_is_allowed.get(), "launched": launched}
     if a.ndim > 2 and b.ndim == 2:
         # One tall product is faster than a batch, and its gradient needs no batch of weights.
         tall = (math.prod(a.shape[:-1]), a.shape[-1])
         rows = a.reshape(tall) if taping.is_tracked(b) else views.reshaped_view(a, tall)
         if rows is not None:
-            return bind(_product, rows, b, tf32=tf32).reshape(*a.shape[:-1], b.shape[-1])
-    return bind(_product, a, b, tf32=tf32)
+            return bind(_product, rows, b, **params).reshape(*a.shape[:-1], b.shape[-1])
+    return bind(_product, a, b, **params)
 
 
-def _infer(a: Array, b: Array, tf32: bool) -> Result:
-    left, right = a.shape, b.shape
+def _infer(a: Array, b: Array, **params: bool) -> Result:
+    dtype = a.dtype if a.dtype is b.dtype else ops.result_type(a.dtype, b.dtype)
+    return Result(_shape_of(a.shape, b.shape), dtype)
+
+
+def _shape_of(left: Shape, right: Shape) -> Shape:
     batch = left[:-2]
     if batch != right[:-2]:
         batch = arguments.broadcast("matmul, in the batch axes", batch, right[:-2])
-    dtype = a.dtype if a.dtype is b.dtype else ops.result_type(a.dtype, b.dtype)
-    return Result((*batch, left[-2], right[-1]), dtype)
+    return (*batch, left[-2], right[-1])
 
 
-def _lower(result: Result, left: Array, right: Array, tf32: bool) -> Array:
+def _lower(result: Result, left: Array, right: Array, tf32: bool, launched: bool) -> Array:
     (shape, dtype, _), a, b = result, left._value, right._value
     (m, k), n = a.shape[-2:], shape[-1]
     if k == 0:
@@ -59,16 +62,16 @@ def _lower(result: Result, left: Array, right: Array, tf32: bool) -> Array:
     small = k <= FOLD_LIMIT and (min(m, n) <= FOLD_LIMIT or math.prod(shape) * k <= TINY)
     if small or min(m, n) == 1 or m * n <= FOLD_LIMIT:
         return own(_as_reduction(a, b, shape, dtype))
-    a, b = _converted(a, dtype), _converted(b, dtype)
-    return own(_as_gemm(a, b, shape, tf32))
+    node = _as_gemm(_converted(a, dtype), _converted(b, dtype), shape, tf32)
+    if launched:
+        evaluate([node])
+    return own(node)
 
 
-def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, tf32: bool) -> list[Array | None]:
+def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, **params: bool) -> list[Array | None]:
+    """Left pending, a weight's gradient would keep its layer's input and cotangent to the end of the pass."""
     a, b = saved.operands
-    pulled = [product(g, b.mT) if wanted[0] else None, product(a.mT, g) if wanted[1] else None]
-    # Left pending, a weight's gradient would keep its layer's input and cotangent to the end of the pass.
-    evaluate([node for x in pulled if x is not None and type((node := base_of(x._value)).op) is Procedure])
-    return pulled
+    return [product(g, b.mT, True) if wanted[0] else None, product(a.mT, g, True) if wanted[1] else None]
 
 
 _product = Primitive(
@@ -84,24 +87,29 @@ def _as_reduction(a: Value, b: Value, shape: Shape, dtype: DType) -> Node:
     columns = View(right.base, (*b.shape[:-2], 1, shape[-1], k), (*leading, 0, across, down), right.offset)
     # Not through `pending`, which would store all the products of memory that foreign code can write.
     products = Node(a.engine, ops.multiply.resolve((wide, wide)), (rows, columns), wide, (*shape, k))
-    return pending(a.engine, Reduction(DOT, (len(shape),), wide, k), (products,), dtype, shape)
+    return pending(a.engine, Reduction(DOT, (len(shape),), wide), (products,), dtype, shape)
 
 
 def _as_gemm(a: Value, b: Value, shape: Shape, tf32: bool) -> Node:
     (first, left), (second, right) = origin(a), origin(b)
     operands = View(first, *left), View(second, *right)
-    if _calls(a.dtype, shape, left, right) is None:
+    if _calls(a.dtype, left, right) is None:
         operands = _rearranged(a, b, shape)
     # With its operands launched, a graph ends at each product. Then a model's layers all use the same plans.
     evaluate([view.base for view in operands])
-    return procedure(_multiply, operands, [(shape, a.dtype)], a.dtype, shape, tf32, dense=False)[0]
+    return procedure(_multiply, operands, [(shape, a.dtype)], a.dtype, tf32, dense=False, natively=_natively)[
+        0
+    ]
 
 
-def _multiply(
-    engine: Engine, a: OperandWindow, b: OperandWindow, dtype: DType, shape: Shape, tf32: bool
-) -> list[Memory]:
-    out, whole = engine.allocate(math.prod(shape) * dtype.itemsize), True
-    for gemm, routine in _routines(engine, dtype, shape, a.layout, b.layout, tf32):
+def _natively(engine: Engine, left: Layout, right: Layout, dtype: DType, tf32: bool) -> NativeCall | None:
+    (_, routine), *others = _routines(engine, dtype, left, right, tf32)
+    return None if routine is None or others else routine.native
+
+
+def _multiply(engine: Engine, a: OperandWindow, b: OperandWindow, dtype: DType, tf32: bool) -> list[Memory]:
+    out, whole = engine.allocate(math.prod(_shape_of(a.layout[0], b.layout[0])) * dtype.itemsize), True
+    for gemm, routine in _routines(engine, dtype, a.layout, b.layout, tf32):
         if routine is None:
             tiled_matmul.multiply(engine, gemm, out, a.memory, b.memory, whole)
         else:
@@ -113,25 +121,26 @@ def _multiply(
 
 @lru_cache(maxsize=1024)
 def _routines(
-    engine: Engine, dtype: DType, shape: Shape, left: Layout, right: Layout, tf32: bool
+    engine: Engine, dtype: DType, left: Layout, right: Layout, tf32: bool
 ) -> list[tuple[Gemm, Routine | None]]:
-    calls = [gemm._replace(tf32=tf32) for gemm in _calls(dtype, shape, left, right) or ()]
+    calls = [gemm._replace(tf32=tf32) for gemm in _calls(dtype, left, right) or ()]
     return [(gemm, engine.backend.routine(gemm)) for gemm in calls]
 
 
 def _rearranged(a: Value, b: Value, shape: Shape) -> tuple[View, View]:
     """Copies what BLAS cannot read, and then, if it must, what is not one even batch."""
     left, right = _readable(a), _readable(b)
-    if _calls(a.dtype, shape, _layout(left), _layout(right)) is None:
+    if _calls(a.dtype, _layout(left), _layout(right)) is None:
         return _evenly_batched(left, shape[:-2]), _evenly_batched(right, shape[:-2])
     return left, right
 
 
 @lru_cache(maxsize=1024)
-def _calls(dtype: DType, shape: Shape, left: Layout, right: Layout) -> list[Gemm] | None:
+def _calls(dtype: DType, left: Layout, right: Layout) -> list[Gemm] | None:
     """The products that make up the result. None if an operand needs copying, or they are many and small."""
     if not (_suits_blas(left) and _suits_blas(right)):
         return None
+    shape = _shape_of(left[0], right[0])
     (m, n), k = shape[-2:], left[0][-1]
     layouts = [left, right, (shape, c_strides(shape), 0)]
     *looped, (count, steps) = _batch_axes(shape[:-2], layouts)

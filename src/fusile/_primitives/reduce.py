@@ -14,6 +14,7 @@ from fusile._core import filling, views
 from fusile._core.array import Array, own
 from fusile._core.elementwise import apply, as_dtype, converted
 from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._core.recipes import repeatable
 from fusile._dtypes import DType
 from fusile._fusion import operations
 from fusile._fusion.evaluation import pending
@@ -26,6 +27,7 @@ from fusile._primitives.concat import concat
 _BLOCK = 8
 
 
+@repeatable
 def reduce(reducer: Reducer, x: Array, axes: Shape, keepdims: bool, dtype: DType | None = None) -> Array:
     """The reduction of `x`, converted to `dtype` first. The axes rise."""
     dtype = x.dtype if dtype is None else dtype
@@ -55,7 +57,7 @@ def _lower(reducer: Reducer, result: Result, x: Array, axes: Shape, keepdims: bo
     elif reducer is operations.PROD and length > operations.FOLD_LIMIT and dt.kind(dtype) == "f":
         node = scaled_product.product(value, axes, length, dtype, shape)
     else:
-        reduction = Reduction(reducer, axes, dt.widened(dtype), length)
+        reduction = Reduction(reducer, axes, dt.widened(dtype))
         node = pending(value.engine, reduction, (value,), result.dtype, shape)
     return own(node, True)
 

@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 
 from fusile import _native
 from fusile._errors import DeviceError
-from fusile._native import Memory
+from fusile._native import Mark, Memory
 from fusile._runtime import profiling, recorder, sharing, transfers
 from fusile._runtime.backlog import Backlog, Gate
-from fusile._runtime.faults import Check, FaultBuffer, Mark, narrower_marks, pass_marks
+from fusile._runtime.faults import Check, FaultBuffer, narrower_marks, pass_marks
 from fusile._runtime.interrupts import Lock, scoped
 from fusile._runtime.lanes import Lane
 from fusile._runtime.memory import Allocator, Staging
@@ -156,7 +156,7 @@ class Engine(_native.Core):
         """
         if notes := recorder.local.recorder:
             return notes.note(self, routine, operands, reads, writes)
-        name, function, variant, brief, blocks, enqueues = routine
+        name, function, variant, brief, blocks, enqueues, _ = routine
         handles = [memory.handle for memory in operands]
         gate = None
         if blocks and not brief:

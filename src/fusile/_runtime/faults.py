@@ -2,7 +2,7 @@
 
 An operation that can fail late has a `Check`. Its outputs, and whatever is computed from them, carry a `Mark`
 that settles when the checks behind it have. Marks point only forward, at what depends on them, and only
-until they settle, so a loop of any length keeps no history.
+until they settle, so a loop of any length keeps no history. They are in `_native/runtime/marks.c`.
 """
 
 from __future__ import annotations
@@ -10,13 +10,14 @@ from __future__ import annotations
 import copy
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fusile._errors import KernelError
+from fusile._native import Mark, joined_mark
 from fusile._runtime.interrupts import Lock, uninterrupted
 
 if TYPE_CHECKING:
@@ -71,43 +72,6 @@ def report_unobserved() -> None:
             Fault(fault.observe())
 
 
-class Mark:
-    __slots__ = ("_dependents", "fault", "open")
-
-    def __init__(self, sources: int) -> None:
-        self.open = sources  #: how many calls of `settle` are still to come
-        self.fault: Fault | None = None
-        self._dependents: list[Mark] = []
-
-    def settle(self, fault: Fault | None = None) -> None:
-        with _lock:
-            news = [(self, fault)]
-            while news:
-                mark, fault = news.pop()
-                mark.fault = mark.fault or fault
-                mark.open -= 1
-                if not mark.open:
-                    news += [(dependent, mark.fault) for dependent in mark._dependents]
-                    mark._dependents.clear()
-
-
-def _join(marks: Iterable[Mark | None]) -> Mark | None:
-    """The mark of a result whose inputs have these marks."""
-    with _lock:
-        parents: dict[Mark, None] = {}
-        for mark in marks:
-            if mark is not None and mark.fault:
-                return mark
-            if mark is not None and mark.open:
-                parents[mark] = None
-        if len(parents) < 2:
-            return next(iter(parents), None)
-        joined = Mark(len(parents))
-        for parent in parents:
-            parent._dependents.append(joined)
-        return joined
-
-
 def pass_marks(reads: list[Memory], writes: list[Memory], own: list[Mark | None]) -> Mark | None:
     """Marks what an operation writes, given what it reads and what may go wrong in it."""
     marks: list[Mark | None] = []
@@ -117,7 +81,7 @@ def pass_marks(reads: list[Memory], writes: list[Memory], own: list[Mark | None]
                 marks.append(mark)
             else:
                 memory.mark = None
-    mark = _join(marks + own) if marks or any(own) else None
+    mark = joined_mark(marks + own) if marks or any(own) else None
     for memory in writes:
         memory.mark = mark
     return mark
@@ -135,7 +99,7 @@ def narrower_marks(
     for index, own in sources.items() if users_of else ():
         marks = [mark for mark, bits in users_of.items() if bits & own]
         if len(marks) < len(users_of):
-            narrower.append((memories[index], _join([*marks, sent])))
+            narrower.append((memories[index], joined_mark([*marks, sent])))
     return narrower
 
 
@@ -149,7 +113,6 @@ class Check(Mark):
     __slots__ = ("_checks", "failure")
 
     def __init__(self, pending: PendingChecks) -> None:
-        super().__init__(1)
         self.failure: Fault | None = None  #: what the stream raises, even if the outputs are sound
         self._checks = weakref.ref(pending)  # so that faults are reported as soon as their stream goes
         with _lock:

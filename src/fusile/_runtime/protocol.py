@@ -20,7 +20,7 @@ from fusile._dtypes import DType
 
 if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
-    from fusile._native import Mailbox
+    from fusile._native import Code, Mailbox
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Extents: TypeAlias = tuple[int, int, int]
@@ -82,6 +82,12 @@ class Gemm(NamedTuple):
     out: Matrix
     tf32: bool = False  #: float32 operands may be rounded to 10 bits
 
+    @property
+    def matrices(self) -> tuple[int, ...]:
+        """The fields of `a`, `b` and `out`, as a BLAS wants them."""
+        m, n, k = self.m, self.n, self.k
+        return *self.a.for_blas(m, k), *self.b.for_blas(k, n), *self.out.for_blas(m, n)
+
 
 class Transform(NamedTuple):
     """A batch of dense, unscaled Fourier transforms. The operands are the source and the target.
@@ -123,6 +129,15 @@ class HostFunction(NamedTuple):
 RoutineSpec: TypeAlias = Gemm | Transform | Lapack | HostFunction
 
 
+class NativeCall(NamedTuple):
+    """A routine in a form that the warm path launches like a kernel."""
+
+    code: Code
+    grid: Extents
+    numbers: tuple[int, ...]  #: its scalars, of 64 bits each
+    is_brief: bool = False
+
+
 class Routine(NamedTuple):
     """A call to a library. `run(queue, *handles)` takes the operands in the order that its spec gives.
 
@@ -136,6 +151,7 @@ class Routine(NamedTuple):
     brief: bool = False  #: it is not worth another thread
     blocks: bool = False  #: no graph can hold it. Unless brief, it may wait, so the backlog's thread calls it
     enqueues: bool = False  #: it only uses the queue's methods, and so needs no thread of its own
+    native: NativeCall | None = None
 
 
 class DeviceInfo(NamedTuple):

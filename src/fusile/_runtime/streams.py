@@ -15,8 +15,8 @@ import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fusile._native import Memory, stream_stack
-from fusile._runtime.faults import Check, Mark, PendingChecks, before_raising
+from fusile._native import Mark, Memory, stream_stack
+from fusile._runtime.faults import Check, PendingChecks, before_raising
 from fusile._runtime.interrupts import scoped, uninterrupted
 from fusile._runtime.lanes import Fence, InputThrottle, Lane, borrow_lane
 from fusile._runtime.waiting import Waitable

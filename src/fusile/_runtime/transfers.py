@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fusile._native import Memory
+from fusile._native import Mark, Memory
 from fusile._runtime import profiling, recorder
 from fusile._runtime.backlog import Gate
-from fusile._runtime.faults import Mark
 from fusile._runtime.interrupts import scoped, uninterrupted
 from fusile._runtime.memory import PinnedLoan
 from fusile._runtime.protocol import Bytes, Queue
@@ -31,26 +30,26 @@ if TYPE_CHECKING:
 INLINE_BYTES = 512 << 10
 
 _copiers = Workers("copy", 6)
-_forbidden = ContextVar("fusile.forbid_transfers", default=False)
+forbidden = ContextVar("fusile.forbid_transfers", default=False)
 
 
 @scoped
 def forbid_transfers() -> Iterator[None]:
     """Makes implicit copies between the host and a device errors, such as `float(x)` or a NumPy operand."""
-    token = _forbidden.set(True)
+    token = forbidden.set(True)
     try:
         yield
     finally:
-        _forbidden.reset(token)
+        forbidden.reset(token)
 
 
 def may_read_back() -> bool:
     """Whether an implicit copy to the host would be allowed here."""
-    return not _forbidden.get() and not recorder.is_inside_jit()
+    return not forbidden.get() and not recorder.is_inside_jit()
 
 
 def implicit_transfer(what: str) -> None:
-    if _forbidden.get():
+    if forbidden.get():
         raise RuntimeError(
             f"{what} copies between the host and a device, inside fs.forbid_transfers().\n"
             "If the copy is meant, spell it fs.to_numpy(x) or fs.asarray(host)."

@@ -10,6 +10,7 @@ from typing import Any, Concatenate, ParamSpec
 import fusile as fs
 from fusile import Array
 from fusile._compiler import ops
+from fusile._core.recipes import repeatable
 from fusile._numpy.ufunc import Ufunc
 from fusile.nn._operands import as_floating, converted, widened
 
@@ -30,9 +31,10 @@ def _in_float32(f: Callable[Concatenate[Array, _P], Array]) -> Callable[Concaten
         return converted(f(widened(x), *args, **kwargs), x.dtype)
 
     vars(rounded_once)["_scalar_function"] = f  # what a kernel inlines in its place
-    return rounded_once
+    return repeatable(rounded_once)
 
 
+@repeatable
 def relu(x: Any, /) -> Array:
     """max(x, 0), with slope 0 at 0."""
     return fs.where(x <= 0, 0, x)
@@ -96,6 +98,7 @@ def log_softmax(x: Array, /, axis: int = -1) -> Array:
     return shifted - unless_undefined(top, 1 + others, fs.log1p(others))
 
 
+@repeatable
 def softmax(x: Any, /, axis: int = -1, where: Any = None) -> Array:
     """exp(x), scaled to sum to 1 along `axis`. Places that the boolean `where` rules out get exactly 0."""
     x = as_floating(x)

@@ -10,14 +10,16 @@ import numpy as np
 
 import fusile as fs
 from fusile import Array
-from fusile._core import arguments
+from fusile._core import arguments, filling
 from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._core.recipes import repeatable
 from fusile.nn._activations import softmax_as
 from fusile.nn._layers import Dense
 from fusile.nn._module import Module
 from fusile.nn._operands import as_array, check_sizes, generator, layer_input, widened
 
 
+@repeatable
 def attention(q: Any, k: Any, v: Any, mask: Any = None, *, causal: bool = False) -> Array:
     """softmax(q @ k.mT / sqrt(d)) @ v, for q (..., queries, d), k (..., keys, d) and v (..., keys, e).
 
@@ -38,8 +40,8 @@ def attention(q: Any, k: Any, v: Any, mask: Any = None, *, causal: bool = False)
     allowed = None if mask is None else _checked(as_array(mask, q), scores.shape)
     if causal:
         queries, keys = scores.shape[-2:]
-        places = fs.arange(longest := max(queries, keys), dtype=fs.int32, device=q.device)
-        earlier = places[longest - keys :] <= places[longest - queries :, None]
+        rows, columns = (filling.iota(q._value.engine, (count,), fs.int32) for count in (queries, keys))
+        earlier = columns <= (rows if keys == queries else rows + (keys - queries))[:, None]
         allowed = earlier if allowed is None else allowed & earlier
     return softmax_as(dtype, scores, -1, allowed) @ v
 
@@ -63,7 +65,9 @@ def _pull_scores(g: Array, wanted: Sequence[bool], saved: Saved) -> list[Array |
     return [g @ k if wanted[0] else None, g.mT @ q if wanted[1] else None]
 
 
-_wide_scores = Primitive("attention scores", _infer_scores, _lower_scores, _pull_scores, saves=("other",))
+_wide_scores = Primitive(
+    "attention scores", _infer_scores, _lower_scores, _pull_scores, saves=("other",), depends_on="shapes"
+)
 
 
 def _checked(mask: Array, shape: tuple[int, ...]) -> Array:
@@ -120,8 +124,12 @@ class MultiHeadAttention(Module):
         `mask` broadcasts to (..., heads, queries, keys): to hide padding, pass `is_real[:, None, None, :]`.
         """
         weight = self.query.weight
-        x = layer_input(self, x, weight, (..., "queries", len(weight)))
-        context = x if context is None else layer_input(self, context, weight, (..., "keys", len(weight)))
+        x = layer_input(type(self).__name__, x, weight, (..., "queries", len(weight)))
+        context = (
+            x
+            if context is None
+            else layer_input(type(self).__name__, context, weight, (..., "keys", len(weight)))
+        )
         q, k, v = map(self._split, (self.query(x), self.key(context), self.value(context)))
         if 2 < np.ndim(mask) < max(q.ndim, k.ndim) and math.prod(np.shape(mask)[:-2]) > 1:
             raise ValueError(

@@ -70,7 +70,7 @@ class Conv(Module):
         n_out, per_group, *size = self.weight.shape
         rank, depth = len(size), per_group * math.prod(size)
         expected = ("batch", per_group * self.groups, *["extent"] * rank)
-        x = layer_input(self, x, self.weight, expected, partial(_square_hint, tuple(size)))
+        x = layer_input(type(self).__name__, x, self.weight, expected, partial(_square_hint, tuple(size)))
         windows = _windows(self, x, size, self.stride, self.padding, self.dilation, 0)
         batch, _, *positions = windows.shape[:-rank]
 

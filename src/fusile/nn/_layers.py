@@ -10,6 +10,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import Array
+from fusile._core.recipes import repeatable
 from fusile.nn._module import Module
 from fusile.nn._operands import (
     as_array,
@@ -48,10 +49,14 @@ class Dense(Module):
         self.activation = activation
 
     def __call__(self, x: Any) -> Array:
-        y = layer_input(self, x, self.weight, (..., self.weight.shape[0])) @ self.weight
-        if self.bias is not None:
-            y = y + self.bias
+        y = _affine(type(self).__name__, x, self.weight, self.bias)
         return y if self.activation is None else self.activation(y)
+
+
+@repeatable
+def _affine(layer: str, x: Any, weight: Array, bias: Array | None) -> Array:
+    y = layer_input(layer, x, weight, (..., weight.shape[0])) @ weight
+    return y if bias is None else y + bias
 
 
 class Chain(Module):

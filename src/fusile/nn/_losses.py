@@ -6,7 +6,9 @@ from typing import Any, Literal, TypeAlias
 
 import fusile as fs
 from fusile import Array
+from fusile._core import filling
 from fusile._core.elementwise import abs_squared
+from fusile._core.recipes import repeatable
 from fusile.nn._activations import lead, log_softmax, softplus, unless_undefined, weighted
 from fusile.nn._magnitudes import mean, mean_square
 from fusile.nn._operands import as_array, as_floating, is_floating, widened
@@ -14,6 +16,7 @@ from fusile.nn._operands import as_array, as_floating, is_floating, widened
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
+@repeatable
 def cross_entropy(logits: Any, labels: Any, reduction: Reduction = "mean") -> Array:
     """-log softmax(logits)[label], for logits of shape (..., classes) and integer labels of shape (...).
 
@@ -25,7 +28,7 @@ def cross_entropy(logits: Any, labels: Any, reduction: Reduction = "mean") -> Ar
         logits = widened(logits)
         losses = weighted(labels.astype(logits.dtype, copy=False), -log_softmax(logits)).sum(-1)
     elif labels.dtype.kind in "iu" and logits.ndim and labels.shape == logits.shape[:-1]:
-        losses = _surprisal(logits, _checked(labels, logits.shape[-1]))
+        losses = _surprisal(logits, _checked(labels, int(logits.shape[-1])))
     else:
         raise ValueError(
             f"cross_entropy: logits of shape {logits.shape} need integer labels of shape {logits.shape[:-1]} "
@@ -34,6 +37,7 @@ def cross_entropy(logits: Any, labels: Any, reduction: Reduction = "mean") -> Ar
     return _reduced("cross_entropy", losses, reduction)
 
 
+@repeatable
 def binary_cross_entropy(logits: Any, targets: Any, reduction: Reduction = "mean") -> Array:
     """The cross-entropy of sigmoid(logits) against targets between 0 and 1."""
     x, y = _paired("binary_cross_entropy", logits, targets)
@@ -42,6 +46,7 @@ def binary_cross_entropy(logits: Any, targets: Any, reduction: Reduction = "mean
     return _reduced("binary_cross_entropy", losses, reduction)
 
 
+@repeatable
 def mse_loss(predictions: Any, targets: Any, reduction: Reduction = "mean") -> Array:
     """The squared error."""
     x, y = _paired("mse_loss", predictions, targets)
@@ -50,12 +55,14 @@ def mse_loss(predictions: Any, targets: Any, reduction: Reduction = "mean") -> A
     return _reduced("mse_loss", abs_squared(x - y), reduction)
 
 
+@repeatable
 def l1_loss(predictions: Any, targets: Any, reduction: Reduction = "mean") -> Array:
     """The absolute error."""
     x, y = _paired("l1_loss", predictions, targets)
     return _reduced("l1_loss", abs(x - y), reduction)
 
 
+@repeatable
 def huber_loss(predictions: Any, targets: Any, reduction: Reduction = "mean", *, delta: float = 1.0) -> Array:
     """Half the squared error up to `delta`, and linear beyond."""
     x, y = _paired("huber_loss", predictions, targets)
@@ -95,9 +102,9 @@ def _surprisal_forward(logits: Array, labels: Array) -> tuple[Array, tuple[Array
     x = widened(logits)
     top = fs.stop_gradient(x).max(-1, keepdims=True)
     # The label's own weight is kept apart: near 1, it would swallow the others, which are the whole loss.
-    others = fs.where(_one_hot(logits, labels), 0, fs.exp(lead(x, top))).sum(-1, keepdims=True)
-    chosen = widened(fs.take_along_axis(logits, labels[..., None], -1))
-    fs.eval(chosen)  # or a loss that is read late would keep the logits alive
+    is_label = _one_hot(logits, labels)
+    others = fs.where(is_label, 0, fs.exp(lead(x, top))).sum(-1, keepdims=True)
+    chosen = fs.where(is_label, x, 0).sum(-1, keepdims=True)
     own = lead(chosen, top)
     others = unless_undefined(top, others + fs.exp(own), others)
     losses = fs.log1p(others + fs.expm1(own)) - own
@@ -111,7 +118,7 @@ def _surprisal_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, None
 
 
 def _one_hot(logits: Array, labels: Array) -> Array:
-    return labels[..., None] == fs.arange(logits.shape[-1], dtype=fs.int32, device=logits.device)
+    return labels[..., None] == filling.iota(logits._value.engine, logits.shape[-1:], fs.int32)
 
 
 @fs.custom_vjp

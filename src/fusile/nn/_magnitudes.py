@@ -24,7 +24,7 @@ def mean(x: Array, axes: _Axes | None = None, keepdims: bool = False) -> Array:
     """The mean, in at least float32. Its sum is no larger than the greatest element."""
     count = x.size if axes is None else math.prod([x.shape[axis] for axis in axes])
     shrink = 1 / power_above(max(count, 1))
-    return (widened(x) * shrink).sum(axes, keepdims=keepdims) / (count * shrink)
+    return (widened(x) * shrink).sum(axes, keepdims=keepdims) / count * (1 / shrink)
 
 
 def mean_square(x: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import Array
+from fusile._core.recipes import repeatable
 from fusile.nn._activations import weighted
 from fusile.nn._magnitudes import mean, scale_for_squares
 from fusile.nn._module import Module
@@ -30,11 +31,16 @@ class LayerNorm(Module):
         self.eps = float(eps)
 
     def __call__(self, x: Any) -> Array:
-        x = widened(layer_input(self, x, self.weight, (..., len(self.weight))))
-        scale = scale_for_squares(x, (-1,), self.eps)
-        deviation = x * scale - mean(x, (-1,), keepdims=True) * scale
-        y = _to_unit_size(deviation, scale, self.eps) * self.weight
-        return converted(y if self.bias is None else y + self.bias, self.weight.dtype)
+        return _layer_norm(type(self).__name__, x, self.weight, self.bias, self.eps)
+
+
+@repeatable
+def _layer_norm(layer: str, x: Any, weight: Array, bias: Array | None, eps: float) -> Array:
+    x = widened(layer_input(layer, x, weight, (..., weight.shape[0])))
+    scale = scale_for_squares(x, (-1,), eps)
+    deviation = x * scale - mean(x, (-1,), keepdims=True) * scale
+    y = _to_unit_size(deviation, scale, eps) * weight
+    return converted(y if bias is None else y + bias, weight.dtype)
 
 
 class RMSNorm(Module):
@@ -49,9 +55,14 @@ class RMSNorm(Module):
         self.eps = float(eps)
 
     def __call__(self, x: Any) -> Array:
-        x = widened(layer_input(self, x, self.weight, (..., len(self.weight))))
-        scale = scale_for_squares(x, (-1,), self.eps)
-        return converted(_to_unit_size(x * scale, scale, self.eps) * self.weight, self.weight.dtype)
+        return _rms_norm(type(self).__name__, x, self.weight, self.eps)
+
+
+@repeatable
+def _rms_norm(layer: str, x: Any, weight: Array, eps: float) -> Array:
+    x = widened(layer_input(layer, x, weight, (..., weight.shape[0])))
+    scale = scale_for_squares(x, (-1,), eps)
+    return converted(_to_unit_size(x * scale, scale, eps) * weight, weight.dtype)
 
 
 def _to_unit_size(x: Array, scale: Array, eps: float) -> Array:
@@ -91,7 +102,7 @@ class BatchNorm(Module):
 
     def __call__(self, x: Any) -> Array:
         positions = ["extent"] * (np.ndim(x) - 2)
-        x = widened(layer_input(self, x, self.weight, ("batch", len(self.weight), *positions)))
+        x = widened(layer_input(type(self).__name__, x, self.weight, ("batch", len(self.weight), *positions)))
         along_channels = (-1, *[1] * len(positions))
         if self.training and not self._frozen:
             deviation, spread = self._statistics(x)

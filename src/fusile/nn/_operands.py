@@ -53,7 +53,7 @@ def smallest_normal(dtype: np.dtype[Any]) -> float:
 
 
 def layer_input(
-    layer: object, x: Any, weight: Array, expected: tuple[Any, ...], hint: Callable[[Any], str] | None = None
+    layer: str, x: Any, weight: Array, expected: tuple[Any, ...], hint: Callable[[Any], str] | None = None
 ) -> Array:
     """`x` in the dtype of the layer's weight, once its shape is checked.
 
@@ -62,7 +62,7 @@ def layer_input(
     """
     if isinstance(x, tuple) and any(isinstance(part, Array) for part in x):
         raise TypeError(
-            f"{type(layer).__name__}: expected an array, got a tuple of {len(x)}. Pick one, such as the "
+            f"{layer}: expected an array, got a tuple of {len(x)}. Pick one, such as the "
             "outputs from an LSTM's (outputs, state)."
         )
     if isinstance(x, np.ndarray) and x.dtype == np.float64:  # fewer bytes travel, and the device may lack it
@@ -71,7 +71,7 @@ def layer_input(
     if not _fits(x.shape, expected):
         pattern = ", ".join("..." if extent is ... else str(extent) for extent in expected)
         raise ValueError(
-            f"{type(layer).__name__}: expected an input of shape ({pattern}) for a weight of shape "
+            f"{layer}: expected an input of shape ({pattern}) for a weight of shape "
             f"{weight.shape}, got {x.shape}{hint(x.shape) if hint else ''}"
         )
     return x if x.dtype == weight.dtype or x.dtype.kind == "c" else x.astype(weight.dtype)

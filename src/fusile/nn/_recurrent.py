@@ -42,7 +42,7 @@ class LSTM(Module):
         A state is a pair (h, c) of shape (..., n_hidden), and starts as zeros. The cell `c` is a running
         sum, so it stays in at least float32.
         """
-        x = layer_input(self, x, self.input_weight, (..., "time", len(self.input_weight)))
+        x = layer_input(type(self).__name__, x, self.input_weight, (..., "time", len(self.input_weight)))
         h, c = self._start(x, state)
         driven = x @ self.input_weight + self.bias  # for all steps at once
         outputs = fs.zeros((*x.shape[:-1], h.shape[-1]), x.dtype, device=x.device)

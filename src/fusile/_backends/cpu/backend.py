@@ -72,7 +72,7 @@ class CpuBackend:
             return Routine(spec.name, partial(_call_on_arrays, spec), brief=spec.work <= BRIEF_PRODUCT)
         if not isinstance(spec, Gemm) or spec.dtype not in (dt.float32, dt.float64, *dt.COMPLEX):
             return None
-        return Routine("gemm", partial(blas.multiply, spec, self.limits.cores), enqueues=True)
+        return blas.routine(spec, self.limits.cores)
 
     def new_queue(self) -> CpuQueue:
         return CpuQueue(self.limits.cores)

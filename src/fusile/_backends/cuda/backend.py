@@ -18,8 +18,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from fusile import _native
-from fusile._backends.cuda import graphs
-from fusile._backends.cuda.blas import DATA_TYPES, Blas, kernel_class
+from fusile._backends.cuda import blas, graphs
 from fusile._backends.cuda.driver import call, error
 from fusile._backends.cuda.fourier import Fourier
 from fusile._backends.cuda.scratch import Scratch
@@ -84,6 +83,7 @@ class CudaBackend:
         self._architecture = 10 * major + minor
         self._toolchain: CudaToolchain | None = None
         self._loading = threading.Lock()
+        self._blas = blas.Blas()
 
         # Unlike cuMemFree, a pool frees without waiting for the device. Its stream never has any work.
         with self.context:
@@ -126,7 +126,7 @@ class CudaBackend:
             "target": f"sm_{self._architecture}",
             "cuda-bindings": cuda.bindings.__version__,
             "NVRTC": self.toolchain().version,
-            "cuBLAS": self.blas.version,
+            "cuBLAS": blas.version(),
         }
 
     def toolchain(self) -> CudaToolchain:
@@ -134,10 +134,6 @@ class CudaBackend:
             if self._toolchain is None:
                 self._toolchain = CudaToolchain(self._architecture, self.context)
             return self._toolchain
-
-    @cached_property
-    def blas(self) -> Blas:
-        return Blas()
 
     @cached_property
     def fourier(self) -> Fourier:
@@ -157,11 +153,7 @@ class CudaBackend:
             return Routine(
                 f"linalg.{spec.name}", partial(_factorize, spec), spec, is_brief(spec), blocks=True
             )
-        if not isinstance(spec, Gemm) or spec.dtype not in DATA_TYPES:
-            return None
-        return Routine(
-            "gemm", lambda queue, *handles: queue.gemm(spec, *handles), kernel_class(spec), enqueues=True
-        )
+        return self._blas.routine(spec) if isinstance(spec, Gemm) and spec.dtype in blas.DATA_TYPES else None
 
     def new_queue(self) -> CudaQueue:
         with self.context:
@@ -302,25 +294,22 @@ class CudaQueue(_native.CudaQueue):
         with self.context:
             function()
 
-    def gemm(self, spec: Gemm, out: int, a: int, b: int) -> None:
-        with self.context:
-            self._backend.blas.gemm(self.stream, self._workspace, spec, out, a, b)
-
     @cached_property
     def solver(self) -> Solver:
         return Solver(self.stream, self._backend.scratch)
 
-    @cached_property
-    def _workspace(self) -> tuple[int, int]:
+    def reserve_workspace(self) -> None:
         """cuBLAS's scratch memory. One for each stream lets products overlap, and repeat bit for bit."""
-        nbytes = 32 << 20 if self._backend.limits.memory_bytes > 64 << 30 else 4 << 20
-        return self._backend.allocate(nbytes)[1], nbytes
+        if not self.workspace:
+            self.workspace_bytes = 32 << 20 if self._backend.limits.memory_bytes > 64 << 30 else 4 << 20
+            self.workspace = self._backend.allocate(self.workspace_bytes)[1]
 
     @cached_property
     def branches(self) -> list[CudaQueue]:
         """Two streams to capture this queue's graphs on. Only the second needs a workspace of its own."""
         main, side = self._backend.new_queue(), self._backend.new_queue()
-        main._workspace = self._workspace
+        self.reserve_workspace()
+        main.workspace, main.workspace_bytes = self.workspace, self.workspace_bytes
         return [main, side]
 
     def record(self) -> _CudaEvent:
@@ -365,4 +354,4 @@ class CudaQueue(_native.CudaQueue):
                 self._watched.popleft()
 
     def error(self, call: str, status: int) -> Exception:
-        return error(call, status)
+        return blas.error(status) if call.startswith("cublas") else error(call, status)

@@ -31,10 +31,12 @@ def error(call: str, status: int) -> Exception:
 
 
 @contextmanager
-def loading(library: str) -> Iterator[None]:
-    """Opens one of NVIDIA's libraries, such as "cuBLAS", for a block that imports and tries its bindings."""
+def loading(library: str) -> Iterator[str]:
+    """Opens one of NVIDIA's libraries, such as "cuBLAS", for a block that imports and tries its bindings.
+
+    It gives the library's path.
+    """
     try:
-        load_nvidia_dynamic_lib(library.lower())
-        yield
+        yield str(load_nvidia_dynamic_lib(library.lower()).abs_path)
     except (ImportError, RuntimeError, OSError) as error:
         raise DeviceError(f"{library} or its bindings were not found ({error}). {INSTALL}") from None

@@ -39,6 +39,7 @@ from fusile._compiler.frontend.values import (
 )
 from fusile._compiler.op import OPS, Op
 from fusile._errors import CompileError
+from fusile._native import Shortcut
 
 Handler: TypeAlias = Callable[..., Value]
 
@@ -68,6 +69,8 @@ def lookup(cx: Translator, callee: Value) -> Handler | Reference:
         )
     if isinstance(target, FunctionType):
         return callee
+    if type(target) is Shortcut:
+        return lookup(cx, callee.attribute("__wrapped__"))
     if isinstance(inspect.getattr_static(type(target), "__call__", None), FunctionType):
         return callee.attribute("__call__")
     raise CompileError(

@@ -1,13 +1,26 @@
 /* The loop of the backward pass. The sums that it adds to are `autodiff/backward.py`'s `Cotangents`. */
 #include "warm.h"
 
-/* The fields of `taping.Record` and `taping.Edge`. */
+/* The fields of `taping.Record`, `taping.Edge` and `recipes.Contribution`. */
 enum { OUTPUTS, INPUTS, PULLBACK, NEED, RECORD_FIELDS };
-enum { VARIABLE, PLACE };
+enum { VARIABLE, PLACE, IS_WAITING, IS_COSTLY };
 
-typedef struct {
-    PyObject *tape, *cotangents, *sums, *costly;
-} Pass;
+struct Pass {
+    PyObject *tape, *cotangents, *sums, *waiting, *costly;
+};
+
+int append_origin(PyObject *nodes, PyObject *value) {
+    OWNED PyObject *found = origin(value);
+    return found ? PyList_Append(nodes, (PyObject *)source_of(found)) : -1;
+}
+
+int append_waiting(Pass *pass, PyObject *nodes) {
+    EACH(i, pass->waiting) {
+        PyObject *sum = PyDict_GetItem(pass->sums, AT(pass->waiting, i));
+        if (sum && append_origin(nodes, ((Handle *)sum)->value) < 0) return -1;
+    }
+    return PyList_SetSlice(pass->waiting, 0, PY_SSIZE_T_MAX, NULL) | PyList_SetSlice(pass->costly, 0, PY_SSIZE_T_MAX, NULL);
+}
 
 static PyObject *take(Pass *pass, PyObject *record) {
     PyObject *outputs = AT(record, OUTPUTS), *need = AT(record, NEED);
@@ -26,8 +39,7 @@ static bool is_first_and_whole(Pass *pass, PyObject *edge, PyObject *pulled) {
     if (!is_array(pulled) || AT(edge, PLACE) != Py_None) return false;
     Variable *variable = (Variable *)AT(edge, VARIABLE);
     Operand *value = (Operand *)((Handle *)pulled)->value;
-    return value->dtype == variable->dtype && PyObject_RichCompareBool(value->shape, variable->shape, Py_EQ) == 1 &&
-           !PyDict_GetItem(pass->sums, (PyObject *)variable);
+    return value->dtype == variable->dtype && is_same_shape(value->shape, variable->shape) && !PyDict_GetItem(pass->sums, (PyObject *)variable);
 }
 
 static int give(Pass *pass, PyObject *edge, PyObject *pulled, PyObject *g, PyObject *need) {
@@ -37,12 +49,26 @@ static int give(Pass *pass, PyObject *edge, PyObject *pulled, PyObject *g, PyObj
     return status_of(PyObject_CallMethodObjArgs(pass->cotangents, names.receive, edge, pulled, g, need, NULL));
 }
 
+static int pull_through_recipe(Pass *pass, PyObject *record, PyObject *g) {
+    PyObject *edges = AT(record, INPUTS), *contributions;
+    OWNED PyObject *pulled = pull_repeated(AT(record, PULLBACK), g, pass, &contributions);
+    if (!pulled) return -1;
+    EACH(i, pulled) if (give(pass, AT(edges, i), AT(pulled, i), g, Py_None) < 0) return -1;
+    EACH(i, pulled) {
+        PyObject *variable = AT(AT(edges, i), VARIABLE);
+        if (AT(AT(contributions, i), IS_WAITING) == Py_True && PyList_Append(pass->waiting, variable) < 0) return -1;
+        if (AT(AT(contributions, i), IS_COSTLY) == Py_True && PyList_Append(pass->costly, variable) < 0) return -1;
+    }
+    return 0;
+}
+
 static int pull_through(Pass *pass, PyObject *record) {
     if (!PyTuple_Check(record) || PyTuple_GET_SIZE(record) != RECORD_FIELDS || !PyList_Check(AT(record, INPUTS)))
         return PyErr_Format(PyExc_TypeError, "expected a record, got %R", record), -1;
     PyObject *edges = AT(record, INPUTS);
     OWNED PyObject *g = take(pass, record);
     if (!g || g == Py_None) return g ? 0 : -1;
+    if (Py_IS_TYPE(AT(record, PULLBACK), &RepeatedType)) return pull_through_recipe(pass, record, g);
 
     OWNED PyObject *wanted = wanted_by(pass->tape, edges);
     OWNED PyObject *given = wanted ? PyObject_CallFunctionObjArgs(AT(record, PULLBACK), g, wanted, NULL) : NULL;
@@ -56,8 +82,8 @@ static int pull_through(Pass *pass, PyObject *record) {
 }
 
 FUNCTION(pull_back) {
-    if (!TAKES(ANYTHING, &PyList_Type, ANYTHING, &PyDict_Type, &PyList_Type)) return NULL;
-    Pass pass = {args[0], args[2], args[3], args[4]};
+    if (!TAKES(ANYTHING, &PyList_Type, ANYTHING, &PyDict_Type, &PyList_Type, &PyList_Type)) return NULL;
+    Pass pass = {args[0], args[2], args[3], args[4], args[5]};
     for (Py_ssize_t left; (left = PyList_GET_SIZE(args[1]));) {
         OWNED PyObject *record = Py_NewRef(AT(args[1], left - 1));
         if (PyList_SetSlice(args[1], left - 1, left, NULL) < 0 || pull_through(&pass, record) < 0) return NULL;

@@ -8,6 +8,8 @@
 /* This many bytes weigh as much as one item. */
 #define WEIGHT_BYTES (1 << 19)
 
+#define MOST_OPS 8192
+
 static Link *written;
 
 static void forget_operands(Node *node) {
@@ -17,20 +19,15 @@ static void forget_operands(Node *node) {
     node->link_count = 0;
 }
 
-static bool are_operands(PyObject *args) {
-    if (!has_type(args, &PyTuple_Type)) return false;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args); i++) {
-        PyObject *arg = PyTuple_GET_ITEM(args, i);
-        PyTypeObject *type = Py_TYPE(arg);
-        if (type != &ViewType && type != &ConstantType && type != &TableType && !has_type(arg, &NodeType))
-            return false;
-    }
-    return true;
+bool is_operand(PyObject *object) {
+    PyTypeObject *type = Py_TYPE(object);
+    return type == &ViewType || type == &ConstantType || type == &TableType || has_type(object, &NodeType);
 }
 
 /* Unless it `reads`, the node is unknown to its operands, so that no write will run it. */
-static int define(Node *node, PyObject *op, PyObject *args, bool reads) {
-    if (!are_operands(args)) return -1;
+int define(Node *node, PyObject *op, PyObject *args, bool reads) {
+    if (!has_type(args, &PyTuple_Type)) return -1;
+    EACH(i, args) if (!is_operand(PyTuple_GET_ITEM(args, i))) return -1;
     Py_ssize_t count = PyTuple_GET_SIZE(args);
     Link *links = count > INLINE_LINKS ? PyMem_New(Link, (size_t)count) : node->inline_links;
     if (!links) return PyErr_NoMemory(), -1;
@@ -54,16 +51,26 @@ static int define(Node *node, PyObject *op, PyObject *args, bool reads) {
 }
 
 int settle(Node *node, PyObject *memory) {
-    OWNED PyObject *size = PyObject_GetAttr(memory, names.nbytes); /* in a recording, it is no `Memory` */
-    if (!size) return -1;
+    bool is_real = Py_IS_TYPE(memory, &MemoryType); /* in a recording, it is not */
+    OWNED PyObject *size = is_real ? NULL : PyObject_GetAttr(memory, names.nbytes);
+    if (!is_real && !size) return -1;
     forget_orphan(node);
-    node->nbytes = PyLong_AsSsize_t(size);
+    node->nbytes = is_real ? ((Memory *)memory)->nbytes : PyLong_AsSsize_t(size);
     Py_SETREF(node->memory, Py_NewRef(memory));
     OWNED PyObject *nothing = PyTuple_New(0);
     int status = define(node, settings.STORED, nothing, false);
     node->weight = 1 + node->nbytes / WEIGHT_BYTES;
     note_orphan(node);
     return status;
+}
+
+/* Keys hold the addresses of ops, so equal ones must be one object. */
+PyObject *interned(PyObject *op) {
+    static PyObject *ops;
+    if (Py_TYPE(op)->tp_hash == PyBaseObject_Type.tp_hash) return Py_NewRef(op);
+    if (!ops || PyDict_GET_SIZE(ops) >= MOST_OPS) Py_XSETREF(ops, PyDict_New());
+    OWNED PyObject *table = Py_XNewRef(ops);
+    return table ? Py_XNewRef(PyDict_SetDefault(table, op, op)) : NULL;
 }
 
 Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape) {
@@ -75,8 +82,9 @@ Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, 
     node->shape = Py_NewRef(shape);
     node->memory = Py_NewRef(Py_None);
     node->links = node->inline_links;
-    bool records = PyDict_GET_SIZE(settings.boundaries);
-    int status = records ? status_of(PyObject_CallFunctionObjArgs(settings.note_birth, node, args, NULL)) : 0;
+    int status = log_of(engine)   ? PyList_Append(log_of(engine), (PyObject *)node)
+                 : is_recording() ? status_of(PyObject_CallFunctionObjArgs(settings.note_birth, node, args, NULL))
+                                  : 0;
     if (status < 0 || define(node, op, args, true) < 0) Py_CLEAR(node);
     return node;
 }
@@ -114,25 +122,31 @@ static int check_dtype(PyObject *engine, PyObject *dtype) {
     return able == Py_True ? 0 : status_of(PyObject_CallFunctionObjArgs(settings.check_dtype, engine, dtype, NULL));
 }
 
-PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape) {
-    Node *node = check_dtype(engine, dtype) < 0 ? NULL : new_node(engine, op, args, dtype, shape);
-    if (!node) return NULL;
+int bound(Node *node) {
+    bool exposed = false, too_large = node->weight > HEAVY && is_too_large(node, &exposed);
+    if ((too_large || exposed) && status_of(PyObject_CallFunction(settings.cut, "Oii", node, too_large, exposed)) < 0) return -1;
+    return is_recording() ? 0 : bound_orphans();
+}
+
+PyObject *finished(PyObject *made) {
+    Node *node = (Node *)made;
     int status = 0;
-    if (is_empty(shape)) {
-        OWNED PyObject *memory = PyObject_CallMethod(engine, "allocate", "i", 0);
+    if (node && is_empty(node->shape)) {
+        OWNED PyObject *memory = PyObject_CallMethod(node->engine, "allocate", "i", 0);
         status = memory ? settle(node, memory) : -1;
-    } else if (node->weight > HEAVY) {
-        bool exposed = false, too_large = is_too_large(node, &exposed);
-        if (too_large || exposed)
-            status = status_of(PyObject_CallFunction(settings.cut, "Oii", node, too_large, exposed));
+    } else if (node && !log_of(node->engine)) {
+        status = bound(node);
     }
-    if (status == 0 && !PyDict_GET_SIZE(settings.boundaries)) status = bound_orphans();
-    if (status < 0) Py_CLEAR(node);
-    return (PyObject *)node;
+    return status < 0 ? Py_DECREF(made), NULL : made;
+}
+
+PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape) {
+    return check_dtype(engine, dtype) < 0 ? NULL : finished((PyObject *)new_node(engine, op, args, dtype, shape));
 }
 
 FUNCTION(pending) {
-    return TAKES(ANYTHING, ANYTHING, ANYTHING, ANYTHING, ANYTHING) ? new_pending(args[0], args[1], args[2], args[3], args[4]) : NULL;
+    OWNED PyObject *op = TAKES(&CoreType, ANYTHING, ANYTHING, ANYTHING, ANYTHING) ? interned(args[1]) : NULL;
+    return op ? new_pending(args[0], op, args[2], args[3], args[4]) : NULL;
 }
 
 bool is_copy(const Node *node) {
@@ -146,6 +160,21 @@ FUNCTION(is_copy) { return TAKES(&NodeType) ? PyBool_FromLong(is_copy((Node *)ar
 bool is_empty(PyObject *shape) {
     EACH(axis, shape) if (PyObject_Not(AT(shape, axis)) == 1) return true;
     return false;
+}
+
+bool is_same_shape(PyObject *a, PyObject *b) { return PyObject_RichCompareBool(a, b, Py_EQ) == 1; }
+
+Py_ssize_t element_count(PyObject *shape) {
+    Py_ssize_t count = 1;
+    EACH(axis, shape) count *= PyNumber_AsSsize_t(AT(shape, axis), NULL);
+    return count;
+}
+
+PyObject *copying(PyObject *dtype) {
+    static PyObject *last_dtype, *last; /* both live for ever */
+    PyObject *op = dtype == last_dtype ? Py_NewRef(last) : PyObject_CallOneArg(settings.cast, dtype);
+    if (op) last_dtype = dtype, last = op;
+    return op;
 }
 
 bool is_contiguous(const View *view) {
@@ -167,8 +196,8 @@ static void node_dealloc(Node *self) {
 }
 
 static PyObject *node_call(PyObject *type, PyObject *const *args, size_t count, PyObject *keywords) {
-    if (!TAKES(ANYTHING, ANYTHING, ANYTHING, ANYTHING, ANYTHING)) return NULL;
-    return (PyObject *)new_node(args[0], args[1], args[2], args[3], args[4]);
+    OWNED PyObject *op = TAKES(ANYTHING, ANYTHING, ANYTHING, ANYTHING, ANYTHING) ? interned(args[1]) : NULL;
+    return op ? (PyObject *)new_node(args[0], op, args[2], args[3], args[4]) : NULL;
 }
 
 static PyObject *node_define(Node *self, PyObject *const *args, Py_ssize_t count) {
@@ -185,15 +214,17 @@ static PyObject *node_disown(Node *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-static PyObject *node_note_write(Node *self, PyObject *unused) {
-    OWNED PyObject *mark = is_pending(self) ? Py_NewRef(Py_None) : PyObject_GetAttr(self->memory, names.mark);
-    if (!mark) return NULL;
-    bool is_first = !self->as_written.previous;
-    if (is_first) attach(&self->as_written, &written, self);
+int note_write(Node *node) {
+    OWNED PyObject *mark = is_pending(node) ? Py_NewRef(Py_None) : PyObject_GetAttr(node->memory, names.mark);
+    if (!mark) return -1;
+    bool is_first = !node->as_written.previous;
+    if (is_first) attach(&node->as_written, &written, node);
     /* With no mark left, whatever spoiled it at first has been overwritten. */
-    if (is_first || mark == Py_None) Py_XSETREF(self->first_mark, Py_NewRef(mark));
-    Py_RETURN_NONE;
+    if (is_first || mark == Py_None) Py_XSETREF(node->first_mark, Py_NewRef(mark));
+    return 0;
 }
+
+static PyObject *node_note_write(Node *self, PyObject *unused) { return note_write(self) < 0 ? NULL : Py_NewRef(Py_None); }
 
 static PyObject *node_forget_writes(Node *self, PyObject *unused) {
     if (self->as_written.previous) detach(&self->as_written);
@@ -258,7 +289,7 @@ PyObject *new_view(Node *base, PyObject *shape, PyObject *strides, PyObject *off
     View *self = (View *)new_operand(&ViewType, base, base->dtype, shape);
     if (!self) return NULL;
     self->strides = Py_NewRef(strides);
-    if (!(self->offset = PyNumber_Index(offset))) Py_CLEAR(self);
+    if (!(self->offset = is_size(offset) ? Py_NewRef(offset) : PyNumber_Index(offset))) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -296,11 +327,17 @@ PyTypeObject TableType = {
 
 /* Packing an argument rounds it to float32, so a number in range needs no converting here. */
 static PyObject *converted(PyObject *value, PyObject *dtype) {
+    if (is_size(value)) return Py_NewRef(value); /* its recipe converts it */
     if (dtype == settings.float32 || dtype == settings.float64) {
         if (PyFloat_CheckExact(value) && fabs(PyFloat_AS_DOUBLE(value)) < 1e38) return Py_NewRef(value);
         int overflow = 1;
         long whole = PyLong_CheckExact(value) ? PyLong_AsLongAndOverflow(value, &overflow) : 0;
         if (!overflow && whole > -(1 << 24) && whole < 1 << 24) return PyFloat_FromDouble((double)whole);
+    }
+    if (dtype == settings.int64 && PyLong_CheckExact(value)) {
+        int overflow;
+        PyLong_AsLongLongAndOverflow(value, &overflow);
+        if (!overflow) return Py_NewRef(value);
     }
     return PyObject_CallFunctionObjArgs(settings.convert, value, dtype, NULL);
 }

@@ -1,86 +1,186 @@
-/* Indexing with integers, slices, None and an ellipsis. */
+/* Views by integers, slices, None and an ellipsis, and by a new shape. An extent or a stride may be a `Size`. */
 #include "warm.h"
 
+#define MOST_AXES 64
+
 typedef struct {
-    PyObject *shape, *strides;
-    Py_ssize_t rank, offset;
+    PyObject *shape, *strides, *offset;
+    Py_ssize_t rank;
 } Layout;
 
-static Py_ssize_t number_at(PyObject *tuple, Py_ssize_t i) { return PyNumber_AsSsize_t(PyTuple_GET_ITEM(tuple, i), NULL); }
-
-static Py_ssize_t stride_of(Operand *value, Py_ssize_t axis) {
-    if (Py_IS_TYPE(value, &ViewType)) return number_at(((View *)value)->strides, axis);
-    Py_ssize_t stride = 1;
-    while (++axis < PyTuple_GET_SIZE(value->shape)) {
-        Py_ssize_t extent = number_at(value->shape, axis);
-        stride *= extent ? extent : 1;
+PyObject *dense_strides(PyObject *shape) {
+    PyObject *strides = PyTuple_New(PyTuple_GET_SIZE(shape));
+    for (Py_ssize_t axis = PyTuple_GET_SIZE(shape), last = axis - 1; strides && axis--;) {
+        PyObject *inner = axis < last ? AT(strides, axis + 1) : NULL;
+        PyObject *stride = !inner                              ? PyLong_FromLong(1)
+                           : PyObject_Not(AT(shape, axis + 1)) ? Py_NewRef(inner)
+                                                               : PyNumber_Multiply(inner, AT(shape, axis + 1));
+        PyTuple_SET_ITEM(strides, axis, stride);
+        if (!stride) Py_CLEAR(strides);
     }
-    return stride;
+    return strides;
 }
 
-static int add_axis(Layout *to, Py_ssize_t extent, Py_ssize_t stride) {
-    PyTuple_SET_ITEM(to->shape, to->rank, PyLong_FromSsize_t(extent));
-    PyTuple_SET_ITEM(to->strides, to->rank, PyLong_FromSsize_t(stride));
-    to->rank++;
-    return PyErr_Occurred() ? -1 : 0;
+PyObject *as_view(PyObject *value) {
+    if (Py_IS_TYPE(value, &ViewType)) return Py_NewRef(value);
+    OWNED PyObject *strides = dense_strides(((Node *)value)->shape), *zero = PyLong_FromLong(0);
+    return strides ? new_view((Node *)value, ((Node *)value)->shape, strides, zero) : NULL;
 }
 
-static int slice_axis(Layout *to, PyObject *slice, Py_ssize_t extent, Py_ssize_t stride) {
+FUNCTION(as_view) { return TAKES(ANYTHING) && (Py_IS_TYPE(args[0], &ViewType) || has_type(args[0], &NodeType)) ? as_view(args[0]) : NULL; }
+
+/* Steals both, which may be NULL after an error. */
+static int add_axis(Layout *to, PyObject *extent, PyObject *stride) {
+    PyTuple_SET_ITEM(to->shape, to->rank, extent);
+    PyTuple_SET_ITEM(to->strides, to->rank++, stride);
+    return extent && stride ? 0 : -1;
+}
+
+static PyObject *times(PyObject *stride, Py_ssize_t count) {
+    if (PyLong_CheckExact(stride)) return PyLong_FromSsize_t(PyLong_AsSsize_t(stride) * count);
+    OWNED PyObject *factor = PyLong_FromSsize_t(count);
+    return factor ? PyNumber_Multiply(stride, factor) : NULL;
+}
+
+static int advance(Layout *to, PyObject *stride, Py_ssize_t count) {
+    if (!count) return 0;
+    OWNED PyObject *distance = times(stride, count);
+    Py_SETREF(to->offset, distance ? PyNumber_Add(to->offset, distance) : NULL);
+    return to->offset ? 0 : -1;
+}
+
+static int slice_axis(Layout *to, PySliceObject *slice, PyObject *extent, PyObject *stride) {
+    if (slice->start == Py_None && slice->stop == Py_None && slice->step == Py_None)
+        return add_axis(to, Py_NewRef(extent), Py_NewRef(stride));
     Py_ssize_t start, stop, step;
-    if (PySlice_Unpack(slice, &start, &stop, &step) < 0) return -1;
-    Py_ssize_t count = PySlice_AdjustIndices(extent, &start, &stop, step);
-    if (count) to->offset += start * stride;
-    return add_axis(to, count, count > 1 ? stride * step : stride);
+    if (PySlice_Unpack((PyObject *)slice, &start, &stop, &step) < 0) return -1;
+    Py_ssize_t count = PySlice_AdjustIndices(PyNumber_AsSsize_t(extent, NULL), &start, &stop, step);
+    if (count && advance(to, stride, start) < 0) return -1;
+    return add_axis(to, PyLong_FromSsize_t(count), count > 1 && step != 1 ? times(stride, step) : Py_NewRef(stride));
 }
 
-static int drop_axis(Layout *to, PyObject *index, Py_ssize_t axis, Py_ssize_t extent, Py_ssize_t stride) {
+static int drop_axis(Layout *to, PyObject *index, Py_ssize_t axis, Py_ssize_t extent, PyObject *stride) {
     Py_ssize_t position = PyLong_CheckExact(index) ? PyNumber_AsSsize_t(index, NULL) : extent;
     if (position < -extent || position >= extent) {
         OWNED PyObject *checked = PyObject_CallFunction(settings.position, "Onn", index, axis, extent);
         if (!checked) return -1;
         position = PyLong_AsSsize_t(checked);
     }
-    to->offset += (position < 0 ? position + extent : position) * stride;
-    return 0;
+    return advance(to, stride, position < 0 ? position + extent : position);
 }
 
 /* The ellipsis, or else the end of the index, stands for `unnamed` whole axes. */
-static int lay_out(Layout *to, Operand *from, PyObject *parts, Py_ssize_t unnamed) {
-    Py_ssize_t axis = 0, count = PyTuple_GET_SIZE(parts);
+static int lay_out(Layout *to, PyObject *shape, PyObject *strides, PyObject *const *parts, Py_ssize_t count, Py_ssize_t unnamed) {
     int status = 0;
-    for (Py_ssize_t i = 0; status == 0 && i <= count; i++) {
-        PyObject *part = i < count ? PyTuple_GET_ITEM(parts, i) : Py_Ellipsis;
+    for (Py_ssize_t i = 0, axis = 0; status == 0 && i <= count; i++) {
+        PyObject *part = i < count ? parts[i] : Py_Ellipsis;
         if (part == Py_None) {
-            status = add_axis(to, 1, 0);
+            status = add_axis(to, PyLong_FromLong(1), PyLong_FromLong(0));
         } else if (part == Py_Ellipsis) {
-            for (; status == 0 && unnamed; unnamed--, axis++)
-                status = add_axis(to, number_at(from->shape, axis), stride_of(from, axis));
+            for (; unnamed; unnamed--, axis++) add_axis(to, Py_NewRef(AT(shape, axis)), Py_NewRef(AT(strides, axis)));
         } else {
-            Py_ssize_t extent = number_at(from->shape, axis), stride = stride_of(from, axis);
-            status = PySlice_Check(part) ? slice_axis(to, part, extent, stride) : drop_axis(to, part, axis, extent, stride);
+            PyObject *extent = AT(shape, axis), *stride = AT(strides, axis);
+            status = PySlice_Check(part) ? slice_axis(to, (PySliceObject *)part, extent, stride)
+                                         : drop_axis(to, part, axis, PyNumber_AsSsize_t(extent, NULL), stride);
             axis++;
         }
     }
     return status;
 }
 
+static PyObject *selected(PyObject *value, PyObject *const *parts, Py_ssize_t count) {
+    PyObject *whole = ((Operand *)value)->shape;
+    Py_ssize_t ellipses = 0, named = 0, made = 0;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        ellipses += parts[i] == Py_Ellipsis;
+        named += parts[i] != Py_Ellipsis && parts[i] != Py_None;
+        made += parts[i] == Py_None || PySlice_Check(parts[i]);
+    }
+    Py_ssize_t unnamed = PyTuple_GET_SIZE(whole) - named;
+    if (ellipses > 1) return PyErr_Format(PyExc_IndexError, "an index can have only one ellipsis (...)");
+    if (unnamed < 0) return PyErr_Format(PyExc_IndexError, "too many indices for shape %R: %zd were given", whole, named);
+
+    View *view = Py_IS_TYPE(value, &ViewType) ? (View *)value : NULL;
+    OWNED PyObject *steps = view ? Py_NewRef(view->strides) : dense_strides(whole);
+    OWNED PyObject *shape = PyTuple_New(made + unnamed), *strides = PyTuple_New(made + unnamed);
+    Layout to = {shape, strides, view ? Py_NewRef(view->offset) : PyLong_FromLong(0)};
+    int status = steps && shape && strides ? lay_out(&to, whole, steps, parts, count, unnamed) : -1;
+    OWNED PyObject *offset = to.offset;
+    return status < 0 ? NULL : new_view(source_of(value), shape, strides, offset);
+}
+
 FUNCTION(indexed) {
     if (!TAKES(ARRAY_TYPE, &PyTuple_Type)) return NULL;
-    Operand *value = (Operand *)((Handle *)args[0])->value;
-    Py_ssize_t ellipses = 0, named = 0, made = 0;
-    EACH(i, args[1]) {
-        PyObject *part = AT(args[1], i);
-        ellipses += part == Py_Ellipsis;
-        named += part != Py_Ellipsis && part != Py_None;
-        made += part == Py_None || PySlice_Check(part);
-    }
-    Py_ssize_t unnamed = PyTuple_GET_SIZE(value->shape) - named;
-    if (ellipses > 1) return PyErr_Format(PyExc_IndexError, "an index can have only one ellipsis (...)");
-    if (unnamed < 0) return PyErr_Format(PyExc_IndexError, "too many indices for shape %R: %zd were given", value->shape, named);
+    Handle *x = (Handle *)args[0];
+    return shown_by(x, selected(x->value, PySequence_Fast_ITEMS(args[1]), PyTuple_GET_SIZE(args[1])), NULL);
+}
 
-    OWNED PyObject *shape = PyTuple_New(made + unnamed), *strides = PyTuple_New(made + unnamed);
-    Layout to = {shape, strides, .offset = Py_IS_TYPE(value, &ViewType) ? PyLong_AsSsize_t(((View *)value)->offset) : 0};
-    if (!shape || !strides || lay_out(&to, value, args[1], unnamed) < 0) return NULL;
-    OWNED PyObject *offset = PyLong_FromSsize_t(to.offset);
-    return offset ? py_window(module, (PyObject *[]){args[0], shape, strides, offset}, 4) : NULL;
+/* The view that `args[0][args[1]]` is, if no part of the index is an array. */
+static PyObject *basic_view(PyObject *const *args, bool *has_ellipsis) {
+    bool is_tuple = PyTuple_CheckExact(args[1]);
+    PyObject *const *parts = is_tuple ? PySequence_Fast_ITEMS(args[1]) : args + 1;
+    Py_ssize_t count = is_tuple ? PyTuple_GET_SIZE(args[1]) : 1;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *part = parts[i];
+        if (!PyLong_CheckExact(part) && !PySlice_Check(part) && part != Py_None && part != Py_Ellipsis) return NULL;
+        *has_ellipsis |= part == Py_Ellipsis;
+    }
+    return selected(((Handle *)args[0])->value, parts, count);
+}
+
+static bool stands_for_scalar(Handle *x) { return x->mode == settings.SCALAR || x->mode == settings.WEAK; }
+
+WAY(get_item) {
+    Handle *x = (Handle *)args[0];
+    bool has_ellipsis = false;
+    OWNED PyObject *view = count == 2 && is_array(args[0]) && !stands_for_scalar(x) ? basic_view(args, &has_ellipsis) : NULL;
+    if (!view) return NULL;
+    if (has_ellipsis || PyTuple_GET_SIZE(((View *)view)->shape)) return shown_by(x, Py_NewRef(view), NULL);
+    return may_be_tracked(x) ? NULL : own(copy_of(view), true); /* a snapshot, so that `a[0], a[1] = a[1], a[0]` swaps */
+}
+
+bool is_plain_write(Handle *target, PyObject *value) {
+    if (target->mode != settings.WRITABLE || may_be_tracked(target) || PyDict_GET_SIZE(settings.mirrors)) return false;
+    if (!is_array(value)) return PyFloat_CheckExact(value) || PyLong_CheckExact(value);
+    Handle *x = (Handle *)value;
+    PyObject *dtype = ((Operand *)x->value)->dtype;
+    bool may_warn = (dtype == settings.complex64 || dtype == settings.complex128) && dtype != ((Operand *)target->value)->dtype;
+    return !may_warn && !may_be_tracked(x) && source_of(x->value)->engine == source_of(target->value)->engine;
+}
+
+static bool is_same_window(View *a, PyObject *value) {
+    View *b = (View *)value;
+    return Py_IS_TYPE(value, &ViewType) && a->base == b->base && PyObject_RichCompareBool(a->offset, b->offset, Py_EQ) == 1 &&
+           is_same_shape(a->shape, b->shape) && is_same_shape(a->strides, b->strides);
+}
+
+WAY(set_item) {
+    bool has_ellipsis = false;
+    OWNED PyObject *view = count == 3 && is_array(args[0]) && is_plain_write((Handle *)args[0], args[2]) ? basic_view(args, &has_ellipsis) : NULL;
+    View *target = (View *)view;
+    OWNED PyObject *value = !view ? NULL : is_array(args[2]) ? Py_NewRef(((Handle *)args[2])->value) : new_constant(args[2], target->dtype);
+    if (!value || !broadcasts_to(((Operand *)value)->shape, target->shape)) return NULL;
+    return is_same_window(target, value) || write_window(target, value) == 0 ? Py_NewRef(Py_None) : NULL; /* as after `a[i] += b` */
+}
+
+/* Of an array in C order. The detail says whether the extents may be separate arguments. */
+WAY(reshape) {
+    Handle *x = (Handle *)args[0];
+    if (count < 2 || (count > 2 && detail != Py_True) || !is_array(args[0]) || stands_for_scalar(x)) return NULL;
+    View *view = Py_IS_TYPE(x->value, &ViewType) ? (View *)x->value : NULL;
+    if (log_of(source_of(x->value)->engine) || (view && !is_contiguous(view))) return NULL;
+    bool is_tuple = count == 2 && PyTuple_CheckExact(args[1]);
+    PyObject *const *extents = is_tuple ? PySequence_Fast_ITEMS(args[1]) : args + 1;
+    Py_ssize_t rank = is_tuple ? PyTuple_GET_SIZE(args[1]) : count - 1, left = element_count(((Operand *)x->value)->shape), open = -1;
+    for (Py_ssize_t axis = 0; axis < rank; axis++) {
+        Py_ssize_t extent = PyLong_CheckExact(extents[axis]) ? PyNumber_AsSsize_t(extents[axis], NULL) : 0;
+        if (extent == -1 && open < 0) open = axis;
+        else if (extent < 1 || left % extent) return NULL;
+        else left /= extent;
+    }
+    OWNED PyObject *shape = left && (left == 1 || open >= 0) && rank <= MOST_AXES ? PyTuple_New(rank) : NULL;
+    if (!shape) return NULL;
+    EACH(axis, shape) PyTuple_SET_ITEM(shape, axis, axis == open ? PyLong_FromSsize_t(left) : Py_NewRef(extents[axis]));
+    OWNED PyObject *strides = PyErr_Occurred() ? NULL : dense_strides(shape), *zero = PyLong_FromLong(0);
+    return strides ? shown_by(x, new_view(source_of(x->value), shape, strides, view ? view->offset : zero), NULL) : NULL;
 }

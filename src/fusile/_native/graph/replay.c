@@ -1,105 +1,188 @@
 /* Evaluating nodes: finds the plan for their graph, and replays it. */
 #include "warm.h"
 
-/* The fields of `plan.Plan`, `plan.Step` and `plan.KernelStep`. */
+/* The fields of `Plan`, `Step`, `KernelStep` and `ProcedureStep` in `plan.py`. */
 enum { STEPS, SLOT_COUNT, PASSING };
-enum { WORK, RESULTS, RELEASE };
-enum { PROGRAM, GRID, GROUP, SLOTS, PACK, SCALARS, PATCHES, OVERWRITTEN, ALLOCATE };
+enum { KERNEL, PROCEDURE, RESULTS, RELEASE };
+enum { CODE, EXTENTS, SLOTS, SCALARS, SIZES, CONSTANTS, OVERWRITTEN, ALLOCATE, BRIEF };
+enum { CALL, OPERANDS, LAYOUTS, OUTPUTS };
 
 unsigned epoch = 1;
 
-static PyObject *packed_scalars(Flat *flat, PyObject *step) {
-    PyObject *patches = AT(step, PATCHES);
-    OWNED PyObject *scalars = PyList_AsTuple(AT(step, SCALARS));
-    if (!scalars) return NULL;
-    EACH(i, patches) {
-        PyObject **scalar = &PyTuple_GET_ITEM(scalars, INDEX_AT(AT(patches, i), 0));
-        Py_SETREF(*scalar, PyNumber_Add(*scalar, AT(flat->values, INDEX_AT(AT(patches, i), 1))));
-        if (!*scalar) return NULL;
-    }
-    return PyObject_Call(AT(step, PACK), scalars, NULL);
+/* One replay of a plan. */
+typedef struct {
+    Flat *flat;
+    PyObject *registers, *memories;
+    Lane *lane;
+} Run;
+
+static Py_ssize_t size_in(Run *run, PyObject *number) {
+    Integer value = value_in(run->registers, number);
+    return (Py_ssize_t)Py_MIN(value, PY_SSIZE_T_MAX); /* which then fails as too large */
 }
 
-static int launch_kernel(Flat *flat, PyObject *step, PyObject *memories) {
+/* `kind` is a letter of the `struct` module. */
+static void pack_scalar(char *at, long kind, Integer whole, double real) {
+    float narrow = (float)real;
+    uint32_t word = (uint32_t)whole;
+    uint64_t wide = (uint64_t)whole;
+    if (kind == 'f' || kind == 'i' || kind == 'I') memcpy(at, kind == 'f' ? (void *)&narrow : &word, 4);
+    else memcpy(at, kind == 'd' ? (void *)&real : &wide, 8);
+}
+
+/* Each patch is a place among the bytes, a kind, and a register or the number of one of the graph's constants. */
+static int pack_scalars(Run *run, PyObject *step, char *bytes) {
+    EACH(i, AT(step, SIZES)) {
+        PyObject *patch = AT(AT(step, SIZES), i);
+        pack_scalar(bytes + INDEX_AT(patch, 0), INDEX_AT(patch, 1), value_in(run->registers, AT(patch, 2)), 0);
+    }
+    EACH(i, AT(step, CONSTANTS)) {
+        PyObject *patch = AT(AT(step, CONSTANTS), i), *value = AT(run->flat->values, INDEX_AT(patch, 2));
+        long kind = INDEX_AT(patch, 1);
+        if (kind == 'f' || kind == 'd') pack_scalar(bytes + INDEX_AT(patch, 0), kind, 0, PyFloat_AsDouble(value));
+        else pack_scalar(bytes + INDEX_AT(patch, 0), kind, PyLong_AsUnsignedLongLongMask(value), 0);
+    }
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static PyObject *memories_at(Run *run, PyObject *slots) {
+    PyObject *found = PyList_New(PyTuple_GET_SIZE(slots));
+    if (found) EACH(i, slots) PyList_SET_ITEM(found, i, Py_NewRef(AT(run->memories, INDEX_AT(slots, i))));
+    return found;
+}
+
+static int launch_in_python(Run *run, PyObject *step, const KernelCall *call) {
+    OWNED PyObject *extents = filled_in(run->registers, AT(step, EXTENTS));
+    OWNED PyObject *used = extents ? memories_at(run, AT(step, SLOTS)) : NULL;
+    OWNED PyObject *scalars = used ? PyBytes_FromStringAndSize(call->scalars, (Py_ssize_t)call->scalar_bytes) : NULL;
+    if (!scalars) return -1;
+    return status_of(PyObject_CallMethodObjArgs(run->flat->engine, names.launch_slowly, AT(step, CODE), AT(extents, 0),
+                                                AT(extents, 1), used, scalars, AT(step, OVERWRITTEN), NULL));
+}
+
+/* Returns 1 if it has launched. Where the warm launch declines, only a kernel that is `alone` goes to Python. */
+static int launch_kernel(Run *run, PyObject *step, bool alone) {
     PyObject *allocate = AT(step, ALLOCATE), *slots = AT(step, SLOTS);
+    if (!alone && !may_launch_warm(run->lane, (Code *)AT(step, CODE))) return 0;
     EACH(i, allocate) {
-        PyObject *memory = core_allocate((Core *)flat->engine, AT(AT(allocate, i), 1));
-        if (!memory || PyList_SetItem(memories, INDEX_AT(AT(allocate, i), 0), memory) < 0) return -1;
+        PyObject *memory = allocate_on(run->lane, (size_t)size_in(run, AT(AT(allocate, i), 1)), NULL);
+        if (!memory || PyList_SetItem(run->memories, INDEX_AT(AT(allocate, i), 0), memory) < 0) return -1;
     }
-    OWNED PyObject *used = PyList_New(PyList_GET_SIZE(slots));
-    if (!used) return -1;
-    EACH(i, slots) PyList_SET_ITEM(used, i, Py_NewRef(AT(memories, INDEX_AT(slots, i))));
-    OWNED PyObject *scalars = packed_scalars(flat, step);
-    PyObject *args[] = {AT(step, PROGRAM), AT(step, GRID), AT(step, GROUP), used, scalars, AT(step, OVERWRITTEN)};
-    return scalars ? status_of(core_launch((Core *)flat->engine, args, Py_ARRAY_LENGTH(args))) : -1;
+    size_t scalar_bytes = (size_t)PyBytes_GET_SIZE(AT(step, SCALARS)), count = (size_t)PyTuple_GET_SIZE(slots);
+    char scalars[scalar_bytes + 1];
+    memcpy(scalars, PyBytes_AS_STRING(AT(step, SCALARS)), scalar_bytes);
+    if (pack_scalars(run, step, scalars) < 0) return -1;
+
+    KernelCall call = {.brief = AT(step, BRIEF) == Py_True, .buffer_count = count, .scalars = scalars, .scalar_bytes = scalar_bytes};
+    bool fits = true;
+    for (int i = 0; i < 6; i++) {
+        Py_ssize_t extent = size_in(run, AT(AT(AT(step, EXTENTS), i / 3), i % 3));
+        fits &= (call.shape[i] = (uint32_t)extent) == extent;
+    }
+    PyObject *used[count + 1];
+    EACH(i, slots) used[i] = AT(run->memories, INDEX_AT(slots, i));
+    uint64_t overwritten = PyLong_AsUnsignedLongLongMask(AT(step, OVERWRITTEN));
+    int launched = fits ? launch_warm(run->lane, (Code *)AT(step, CODE), &call, used, overwritten) : 0;
+    return launched || !alone ? launched : launch_in_python(run, step, &call) < 0 ? -1 : 1;
 }
 
-static int run_step(Flat *flat, PyObject *step, PyObject *memories) {
-    PyObject *work = AT(step, WORK), *results = AT(step, RESULTS), *release = AT(step, RELEASE);
-    int status = PyTuple_Check(work) ? launch_kernel(flat, work, memories)
-                                     : status_of(PyObject_CallFunctionObjArgs(work, memories, flat->values, NULL));
-    for (Py_ssize_t i = 0; status == 0 && i < PyList_GET_SIZE(results); i++) {
-        Py_ssize_t number = INDEX_AT(results, i);
-        status = settle((Node *)AT(flat->items, number), AT(memories, number));
-        PyList_SetItem(flat->items, number, Py_NewRef(Py_None));
+static int call_procedure(Run *run, PyObject *step) {
+    PyObject *outputs = AT(step, OUTPUTS);
+    EACH(i, outputs) PyList_SetItem(run->memories, INDEX_AT(outputs, i), Py_NewRef(Py_None));
+    OWNED PyObject *operands = memories_at(run, AT(step, OPERANDS));
+    OWNED PyObject *layouts = operands ? filled_in(run->registers, AT(step, LAYOUTS)) : NULL;
+    OWNED PyObject *made = layouts ? PyObject_CallFunctionObjArgs(AT(step, CALL), operands, layouts, NULL) : NULL;
+    if (!made) return -1;
+    EACH(i, outputs) PyList_SetItem(run->memories, INDEX_AT(outputs, i), Py_NewRef(AT(made, i)));
+    return 0;
+}
+
+static int run_step(Run *run, PyObject *step) {
+    PyObject *kernel = AT(step, KERNEL), *procedure = AT(step, PROCEDURE), *items = run->flat->items;
+    int status = kernel == Py_None ? 0 : launch_kernel(run, kernel, procedure == Py_None);
+    if (status == 0) status = call_procedure(run, procedure);
+    EACH(i, AT(step, RESULTS)) {
+        Py_ssize_t number = INDEX_AT(AT(step, RESULTS), i);
+        if (status >= 0) status = settle((Node *)AT(items, number), AT(run->memories, number));
+        PyList_SetItem(items, number, Py_NewRef(Py_None));
     }
-    EACH(i, release) PyList_SetItem(memories, INDEX_AT(release, i), Py_NewRef(Py_None));
-    return status;
+    EACH(i, AT(step, RELEASE)) PyList_SetItem(run->memories, INDEX_AT(AT(step, RELEASE), i), Py_NewRef(Py_None));
+    return status < 0 ? -1 : 0;
 }
 
 /* It uses the graph up: each array that only the graph holds is freed after the last step that reads it. */
-PyObject *replay(Flat *flat, PyObject *plan) {
-    if (!has_type(plan, &PyTuple_Type)) return NULL;
+static int replay(Flat *flat, PyObject *plan, PyObject *registers) {
     PyObject *steps = AT(plan, STEPS), *passing = AT(plan, PASSING), *items = flat->items;
     Py_ssize_t slots = INDEX_AT(plan, SLOT_COUNT);
-    OWNED PyObject *memories = PyList_New(slots);
-    if (!memories) return NULL;
+    Lane *lane = current_lane((Core *)flat->engine);
+    OWNED PyObject *memories = lane ? PyList_New(slots) : NULL;
+    if (!memories) return -1;
     for (Py_ssize_t i = 0; i < slots; i++) {
         Node *node = i < PyList_GET_SIZE(items) && Py_IS_TYPE(AT(items, i), &NodeType) ? (Node *)AT(items, i) : NULL;
         PyList_SET_ITEM(memories, i, Py_NewRef(node ? node->memory : Py_None));
         if (node) node->seen = epoch;
     }
     EACH(i, passing) PyList_SetItem(items, INDEX_AT(passing, i), Py_NewRef(Py_None));
+    Run run = {flat, registers, memories, lane};
     int status = 0;
-    EACH(i, steps) if (status == 0) status = run_step(flat, AT(steps, i), memories);
-    flat->launched = status == 0;
+    EACH(i, steps) if (status == 0) status = run_step(&run, AT(steps, i));
     if (status < 0) epoch++; /* or a node that is too large to store would be stored from now on */
-    return status < 0 ? NULL : Py_NewRef(Py_None);
-}
-
-/* While `fs.jit` records it has a trace hook, under which planning would take three times as long. */
-static int make_plan_and_run(Flat *flat) {
-    PyThreadState *recording = PyDict_GET_SIZE(settings.boundaries) ? PyThreadState_Get() : NULL;
-    if (recording) PyThreadState_EnterTracing(recording); /* which turns hooks off */
-    int status = status_of(PyObject_CallOneArg(settings.run, (PyObject *)flat));
-    if (recording) PyThreadState_LeaveTracing(recording);
     return status;
 }
 
-static int run(Flat *flat) {
-    /* A finalizer may evict the plan while it is being replayed. */
-    OWNED PyObject *plan = Py_XNewRef(PyDict_GetItemWithError(settings.plans, flat->key));
-    if (!plan) return PyErr_Occurred() ? -1 : make_plan_and_run(flat);
-    return status_of(replay(flat, plan));
+int run_graph(Flat *flat) {
+    Found found;
+    int status = find_case(settings.plans, &found);
+    if (status == 0) {
+        OWNED PyObject *missing = key_of(flat);
+        OWNED PyObject *made = missing ? call_unwatched(settings.make_plan, &missing, 1) : NULL;
+        status = made ? open_case(made, missing, &found) : -1;
+    }
+    if (status < 0) return -1;
+    OWNED PyObject *plan = found.result, *registers = found.registers;
+    return replay(flat, plan, registers);
 }
 
 static int run_all(PyObject *nodes) {
-    if (PyDict_GET_SIZE(settings.boundaries) && status_of(PyObject_CallOneArg(settings.touch, nodes)) < 0) return -1;
+    if (is_recording() && status_of(PyObject_CallOneArg(settings.touch, nodes)) < 0) return -1;
     for (;;) {
-        OWNED PyObject *flat = flatten(nodes);
+        OWNED PyObject *flat = flatten(PySequence_Fast_ITEMS(nodes), PyList_GET_SIZE(nodes), false);
         if (flat == Py_None) return 0;
-        if (!flat || run((Flat *)flat) < 0) return -1;
+        if (!flat || run_graph((Flat *)flat) < 0) return -1;
     }
 }
 
-FUNCTION(evaluate) {
-    Lock *lock = (Lock *)settings.lock;
-    if (!TAKES(ANYTHING) || status_of(lock_enter(lock, NULL)) < 0) return NULL;
-    if (run_all(args[0]) == 0) return lock_exit(lock, NULL, 0);
+int evaluate(PyObject *nodes) {
+    if (PyList_GET_SIZE(nodes) && Py_IS_TYPE(AT(nodes, 0), &NodeType) && log_of(((Node *)AT(nodes, 0))->engine))
+        return status_of(PyObject_CallMethodOneArg(((Node *)AT(nodes, 0))->engine, names.evaluate, nodes));
+    return lock_graph() < 0 ? -1 : unlock_graph(run_all(nodes));
+}
 
+int evaluate_one(Node *node) {
+    if (!is_pending(node) && !is_recording()) return 0;
+    OWNED PyObject *nodes = Py_BuildValue("[O]", node);
+    return nodes ? evaluate(nodes) : -1;
+}
+
+FUNCTION(evaluate) { return TAKES(&PyList_Type) && evaluate(args[0]) == 0 ? Py_NewRef(Py_None) : NULL; }
+
+int lock_graph(void) { return status_of(lock_enter((Lock *)settings.lock, NULL)); }
+
+int unlock_graph(int status) {
+    if (status >= 0) return status_of(lock_exit((Lock *)settings.lock, NULL, 0));
     OWNED PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     /* If Ctrl-C ends a wait that was put off, it takes precedence. */
-    if (status_of(lock_exit(lock, &type, 1)) == 0) PyErr_Restore(Py_NewRef(type), Py_XNewRef(error), Py_XNewRef(traceback));
-    return NULL;
+    if (status_of(lock_exit((Lock *)settings.lock, &type, 1)) == 0)
+        PyErr_Restore(Py_NewRef(type), Py_XNewRef(error), Py_XNewRef(traceback));
+    return -1;
+}
+
+/* While `fs.jit` records it has a trace hook, under which planning would take three times as long. */
+PyObject *call_unwatched(PyObject *function, PyObject *const *args, size_t count) {
+    PyThreadState *recording = is_recording() ? PyThreadState_Get() : NULL;
+    if (recording) PyThreadState_EnterTracing(recording); /* which turns hooks off */
+    PyObject *result = PyObject_Vectorcall(function, args, count, NULL);
+    if (recording) PyThreadState_LeaveTracing(recording);
+    return result;
 }

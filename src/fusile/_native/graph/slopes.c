@@ -19,7 +19,9 @@ static PyObject *as_operand(PyObject *x, PyObject *dtype) {
 
 static PyObject *pulled(PyObject *pull, Handle *g, PyObject *saved) {
     if (AT(pull, OPERATION) == Py_None) return Py_NewRef(g);
-    if (PyList_GET_SIZE(settings.tapes))
+    bool is_differentiated = is_tracked((PyObject *)g);
+    EACH(i, saved) is_differentiated |= is_tracked(AT(saved, i));
+    if (is_differentiated)
         return PyObject_CallFunctionObjArgs(settings.pull_with_arrays, pull, g, saved, NULL);
 
     PyObject *needs = AT(pull, NEEDS);

@@ -61,6 +61,20 @@ static PyObject *edge_to(PyObject *x, PyObject *found) {
     return Py_BuildValue("O(OOO)", variable, view->shape, view->strides, view->offset);
 }
 
+PyObject *only_tape(Handle *x) {
+    if (!may_be_tracked(x)) return Py_None;
+    PyObject *tapes = ((Variable *)owner_of(x)->variable)->tapes, *found = Py_None;
+    EACH(i, tapes) {
+        if (!holds(settings.tapes, AT(tapes, i))) continue;
+        if (found != Py_None) return NULL;
+        found = AT(tapes, i);
+    }
+    OWNED PyObject *derive = found == Py_None ? NULL : PyObject_GetAttr(found, names.derive);
+    return found == Py_None || (derive && derive != Py_None) ? found : NULL;
+}
+
+bool is_tracked(PyObject *x) { return is_array(x) && only_tape((Handle *)x) != Py_None; }
+
 FUNCTION(edge_to) { return TAKES(ANYTHING) ? edge_to(args[0], NULL) : NULL; }
 
 /* Gives an output its variable, which is None unless it is floating. */
@@ -84,7 +98,7 @@ static PyObject *track_all(PyObject *outputs, PyObject *tapes) {
     return variables;
 }
 
-static int append_record(PyObject *found, PyObject *outputs, PyObject *edges, PyObject *pullback, PyObject *need) {
+int append_record(PyObject *found, PyObject *outputs, PyObject *edges, PyObject *pullback, PyObject *need) {
     OWNED PyObject *tapes = PyList_AsTuple(found), *variables = tapes ? track_all(outputs, tapes) : NULL;
     OWNED PyObject *entry = variables ? PyTuple_Pack(4, variables, edges, pullback, need) : NULL;
     int status = entry ? 0 : -1;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "../runtime/core.h"
+#include "cases.h"
 
 #include <math.h>
 
@@ -56,7 +57,6 @@ struct Node {
     Py_ssize_t weight; /* the items below it, counting shared ones many times, and the bytes that they hold */
     Py_ssize_t nbytes; /* once it is stored */
     unsigned seen;     /* the epoch in which a kernel last computed it without storing it */
-    char slicings;     /* how many graphs have read it from an offset, while it was pending */
     char exposed;      /* foreign code can write its memory */
     char recorded;     /* it was made within a recording that has not run yet */
 };
@@ -89,11 +89,10 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     PyObject *engine, *key, *items, *values;
-    char launched; /* every step of a plan has been */
 } Flat;
 
-extern PyTypeObject NodeType, ViewType, TableType, ConstantType, FlatType, HandleType, ApplyType, VariableType,
-    SlopesType;
+extern PyTypeObject NodeType, ViewType, TableType, ConstantType, FlatType, HandleType, ShortcutType, VariableType,
+    SlopesType, RepeatedType;
 
 /* It moves on when a plan fails, which forgets what that plan was to compute. */
 extern unsigned epoch;
@@ -105,38 +104,99 @@ extern unsigned epoch;
 #define MOST_ORPHAN_BYTES (64 << 20)
 #define ORPHAN_RATIO 3
 
-/* The low bits of a view's offset decide alignment and stay in a key. The rest is an argument. */
-#define ALIGNMENT_BITS 15
-
 #define ARRAY_TYPE ((PyTypeObject *)settings.Array)
 
 static inline bool is_array(PyObject *object) { return Py_IS_TYPE(object, ARRAY_TYPE); }
 
 static inline bool is_pending(const Node *node) { return node->memory == Py_None; }
 
+/* Whether some thread is recording a function for `fs.jit`. */
+static inline bool is_recording(void) { return PyDict_GET_SIZE(settings.boundaries); }
+
+/* The list that the nodes of a stand-in engine are added to. NULL for a device. */
+static inline PyObject *log_of(PyObject *engine) { return ((Core *)engine)->log; }
+
 /* The node that holds an operand's elements. A constant has none. */
 static inline Node *source_of(PyObject *operand) {
     return Py_IS_TYPE(operand, &NodeType) ? (Node *)operand : ((Operand *)operand)->base;
 }
 
+static inline Handle *owner_of(Handle *x) { return x->base ? x->base : x; }
+
+/* False is sure. */
+static inline bool may_be_tracked(Handle *x) {
+    PyObject *variable = owner_of(x)->variable;
+    return PyList_GET_SIZE(settings.tapes) && variable && Py_IS_TYPE(variable, &VariableType);
+}
+
+/* Does the work of a `Shortcut`. It gives NULL with no error set where Python should take over. */
+typedef PyObject *Way(PyObject *detail, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
+#define WAY(name) PyObject *way_##name(PyObject *detail, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+
+/* ---- Nodes and views ---- */
+
 Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape);
+int bound(Node *node);              /* runs its graph if that has grown too large */
+PyObject *finished(PyObject *node); /* steals a new node, which may be NULL, and bounds it */
 PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape);
 PyObject *new_view(Node *base, PyObject *shape, PyObject *strides, PyObject *offset);
 PyObject *new_constant(PyObject *value, PyObject *dtype);
-PyObject *own(PyObject *node, bool scalar);
-PyObject *detached(Handle *x);
-PyObject *save(PyObject *x);
-PyObject *flatten(PyObject *nodes);
-PyObject *replay(Flat *flat, PyObject *plan);
-PyObject *record(PyObject *outputs, PyObject *inputs, PyObject *pullback, PyObject *need);
-PyObject *wanted_by(PyObject *tape, PyObject *edges);
-int record_slopes(PyObject *typed, PyObject *result, PyObject *const *operands, Py_ssize_t count);
+PyObject *interned(PyObject *op);
+PyObject *copying(PyObject *dtype);
+PyObject *copy_of(PyObject *value);
+PyObject *unbounded_copy_of(PyObject *value);
+PyObject *as_view(PyObject *value);
+PyObject *origin(PyObject *value); /* the same elements, in the node that pending copies take them from */
+int append_origin(PyObject *nodes, PyObject *value);
+int define(Node *node, PyObject *op, PyObject *args, bool reads);
 int settle(Node *node, PyObject *memory);
+int note_write(Node *node);
 void note_orphan(Node *node); /* if it is one */
 void forget_orphan(Node *node);
 int bound_orphans(void);
+bool is_operand(PyObject *object); /* raises if not */
 bool is_copy(const Node *node);
-bool is_empty(PyObject *shape);
 bool is_contiguous(const View *view);
-FUNCTION(evaluate);
-FUNCTION(window);
+
+/* ---- Shapes ---- */
+
+PyObject *dense_strides(PyObject *shape);
+Py_ssize_t element_count(PyObject *shape);
+bool is_empty(PyObject *shape);
+bool is_same_shape(PyObject *a, PyObject *b);
+bool broadcasts_to(PyObject *shape, PyObject *target);
+
+/* ---- Arrays. These steal the node or the view, which may be NULL after an error. ---- */
+
+PyObject *new_array(PyObject *value, Handle *base, PyObject *mode);
+PyObject *own(PyObject *node, bool scalar);
+PyObject *shown_by(Handle *x, PyObject *view, PyObject *mode); /* with NULL, in the mode that views of `x` have */
+
+/* ---- Launching ---- */
+
+/* The graph of the first pending nodes that share a device, or None if no node is pending. It begins the key. */
+PyObject *flatten(PyObject *const *nodes, Py_ssize_t count, bool is_effect);
+PyObject *key_of(Flat *flat);
+int run_graph(Flat *flat); /* straight after `flatten`, with the lock held */
+int evaluate(PyObject *nodes);
+int evaluate_one(Node *node);
+bool is_plain_write(Handle *target, PyObject *value); /* it needs no check but of shapes, and no record */
+int write_window(View *target, PyObject *value);
+int lock_graph(void);
+int unlock_graph(int status); /* which it passes on */
+PyObject *call_unwatched(PyObject *function, PyObject *const *args, size_t count);
+
+/* ---- Gradients ---- */
+
+typedef struct Pass Pass;
+
+PyObject *detached(Handle *x);
+PyObject *save(PyObject *x);
+bool is_tracked(PyObject *x);
+PyObject *only_tape(Handle *x); /* borrowed. None if there is none; NULL if there are several, or it takes no recipes */
+PyObject *record(PyObject *outputs, PyObject *inputs, PyObject *pullback, PyObject *need);
+int append_record(PyObject *tapes, PyObject *outputs, PyObject *edges, PyObject *pullback, PyObject *need);
+int record_slopes(PyObject *typed, PyObject *result, PyObject *const *operands, Py_ssize_t count);
+PyObject *wanted_by(PyObject *tape, PyObject *edges);
+PyObject *pull_repeated(PyObject *pullback, PyObject *g, Pass *pass, PyObject **contributions);
+int append_waiting(Pass *pass, PyObject *nodes); /* the sums that go along with the next launch */

@@ -4,8 +4,6 @@
  * engine's `launch_slowly`, which can do everything that this path does. */
 #include "core.h"
 
-#define MAX_WARM_BUFFERS 64
-
 /* ---- Ordering ---- */
 
 static bool must_wait(const Lane *lane, const Lane *other, uint64_t ticket) {
@@ -112,15 +110,7 @@ PyTypeObject LaneType = {
     },
 };
 
-/* ---- Code: what the warm path knows of a program ---- */
-
-typedef struct {
-    PyObject_HEAD
-    unsigned long long entry;   /* 0 while launches must go through Python */
-    unsigned long long written; /* a bit for each buffer */
-    Py_ssize_t brief_bytes;     /* a launch on less memory than this is brief */
-    uint64_t ignored[MAX_WARM_BUFFERS]; /* for each written buffer, those whose marks it does not take */
-} Code;
+/* ---- Code ---- */
 
 static PyObject *code_ignore(Code *self, PyObject *args) {
     unsigned int index;
@@ -154,63 +144,81 @@ FUNCTION(divert) {
     Py_RETURN_NONE;
 }
 
-/* Returns 1 if it launched, 0 if Python must, and -1 on an error. */
-static int launch_warm(Core *core, PyObject *const *args) {
-    Code *code = (Code *)args[0];
-    PyObject *memories = args[3];
-    if (!PyObject_TypeCheck(code, &CodeType) || !code->entry || !PyList_Check(memories)) return 0;
-    uint64_t overwritten = PyLong_AsUnsignedLongLongMask(args[5]);
-    Lane *lane = PyErr_Occurred() ? NULL : current_lane(core);
-    if (!lane) return -1;
-
-    /* No Python runs from here until the uses are noted, so no other thread can come between. */
-    Py_ssize_t count = PyList_GET_SIZE(memories);
-    if (diversions || core->diverted || lane->issued >= lane->limit || count > MAX_WARM_BUFFERS) return 0;
-    Memory *operands[MAX_WARM_BUFFERS];
-    void *buffers[MAX_WARM_BUFFERS];
-    PyObject *mark = Py_None;
-    uint64_t marked = 0;
-    Py_ssize_t nbytes = 0;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        Memory *memory = operands[i] = memory_at(core, memories, i);
-        if (!memory) return -1;
-        if (memory->shared || hazards(core, lane, memory->block, code->written >> i & 1)) return 0;
-        if (memory->mark != Py_None && memory->mark != mark) {
-            /* Clearing a mark or joining two is Python's business. Passing one on is not. */
-            if (mark != Py_None || overwritten >> i & 1) return 0;
-            mark = memory->mark;
+/* Gives each written buffer the joined marks of the `marked` ones that it is computed from. */
+static int pass_marks(Code *code, Memory *const *operands, size_t count, uint64_t marked) {
+    PyObject *marks[MAX_WARM_BUFFERS], *joined = Py_None;
+    uint64_t joined_from = 0;
+    for (size_t i = 0; i < count; i++) {
+        marks[i] = Py_NewRef(operands[i]->mark);
+        if (!is_live(marks[i])) Py_SETREF(operands[i]->mark, Py_NewRef(Py_None));
+    }
+    for (size_t i = 0; joined && i < count; i++) {
+        if (!(code->written >> i & 1)) continue;
+        uint64_t sources = marked & ~code->ignored[i];
+        if (sources == joined_from) {
+            Py_INCREF(joined);
+        } else {
+            PyObject *chosen[MAX_WARM_BUFFERS];
+            Py_ssize_t found = 0;
+            for (uint64_t rest = joined_from = sources; rest; rest &= rest - 1) chosen[found++] = marks[__builtin_ctzll(rest)];
+            joined = joined_mark(chosen, found);
         }
-        marked |= (uint64_t)(memory->mark != Py_None) << i;
-        buffers[i] = memory->block->address;
-        nbytes += memory->nbytes;
+        if (joined) Py_SETREF(operands[i]->mark, joined);
     }
-
-    KernelCall launch = {.function = (void *)(uintptr_t)code->entry, .brief = nbytes < code->brief_bytes,
-                     .buffers = buffers, .buffer_count = (size_t)count};
-    if (describe_launch(&launch, args[1], args[2], args[4]) < 0) return -1;
-    if (lane->queue->launch(lane->queue, &launch) < 0) return -1;
-
-    lane->issued++;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        bool writes = code->written >> i & 1;
-        note_use(lane, operands[i]->block, writes);
-        if (writes) Py_SETREF(operands[i]->mark, Py_NewRef(marked & ~code->ignored[i] ? mark : Py_None));
-    }
-    return 1;
+    for (size_t i = 0; i < count; i++) Py_DECREF(marks[i]); /* last, since dropping a fault reports it */
+    return joined ? 0 : -1;
 }
 
-PyObject *core_launch(Core *self, PyObject *const *args, Py_ssize_t count) {
-    if (count != 6) return PyErr_Format(PyExc_TypeError, "launch takes 6 arguments, not %zd", count);
-    int launched = launch_warm(self, args);
+/* No Python runs from the first check until the uses are noted, so no other thread can come between. */
+int launch_warm(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten) {
+    size_t count = call->buffer_count;
+    if (!may_launch_warm(lane, code) || count > MAX_WARM_BUFFERS) return 0;
+    Memory *const *operands = (Memory *const *)memories;
+    void *buffers[MAX_WARM_BUFFERS];
+    uint64_t marked = 0;
+    for (size_t i = 0; i < count; i++) {
+        Memory *memory = operands[i];
+        if (!Py_IS_TYPE(memory, &MemoryType) || memory->core != lane->core || memory->shared) return 0;
+        if (hazards(lane->core, lane, memory->block, code->written >> i & 1)) return 0;
+        marked |= (uint64_t)(memory->mark != Py_None) << i;
+        buffers[i] = memory->block->address;
+    }
+    call->function = (void *)(uintptr_t)code->entry;
+    call->brief &= code->brief_bytes > 0;
+    call->buffers = buffers;
+    int status = lane->queue->launch(lane->queue, call);
+    if (status) return status < 0 ? -1 : 0;
+
+    lane->issued++;
+    for (size_t i = 0; i < count; i++) note_use(lane, operands[i]->block, code->written >> i & 1);
+    return marked && pass_marks(code, operands, count, marked & ~overwritten) < 0 ? -1 : 1;
+}
+
+static PyObject *core_launch(Core *self, PyObject *const *args, Py_ssize_t count) {
+    if (!TAKES(&CodeType, ANYTHING, ANYTHING, &PyList_Type, ANYTHING, &PyLong_Type)) return NULL;
+    Code *code = (Code *)args[0];
+    PyObject **memories = PySequence_Fast_ITEMS(args[3]);
+    KernelCall call = {.buffer_count = (size_t)PyList_GET_SIZE(args[3])};
+    Py_ssize_t nbytes = 0;
+    EACH(i, args[3]) nbytes += Py_IS_TYPE(memories[i], &MemoryType) ? ((Memory *)memories[i])->nbytes : 0;
+    call.brief = nbytes < code->brief_bytes;
+    Lane *lane = describe_launch(&call, args[1], args[2], args[4]) < 0 ? NULL : current_lane(self);
+    int launched = lane ? launch_warm(lane, code, &call, memories, PyLong_AsUnsignedLongLongMask(args[5])) : -1;
     if (launched) return launched < 0 ? NULL : Py_NewRef(Py_None);
-    PyObject *call[] = {(PyObject *)self, args[0], args[1], args[2], args[3], args[4], args[5]};
-    return PyObject_VectorcallMethod(names.launch_slowly, call, 7, NULL);
+    PyObject *forwarded[] = {(PyObject *)self, args[0], args[1], args[2], args[3], args[4], args[5]};
+    return PyObject_VectorcallMethod(names.launch_slowly, forwarded, 7, NULL);
+}
+
+static void core_dealloc(Core *self) {
+    Py_XDECREF(self->log);
+    Py_TYPE(self)->tp_free(self);
 }
 
 PyTypeObject CoreType = {
     TYPE_HEAD(Core),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = PyType_GenericNew,
+    .tp_dealloc = (destructor)core_dealloc,
     .tp_methods = (PyMethodDef[]){
         {"launch", (PyCFunction)(void (*)(void))core_launch, METH_FASTCALL, NULL},
         {"allocate", (PyCFunction)core_allocate, METH_O, NULL},
@@ -220,6 +228,7 @@ PyTypeObject CoreType = {
         {0},
     },
     .tp_members = (PyMemberDef[]){
+        {"log", T_OBJECT_EX, offsetof(Core, log), 0, NULL},
         {"diverted", T_BOOL, offsetof(Core, diverted), 0, NULL},
         {"used", T_PYSSIZET, offsetof(Core, used), READONLY, NULL},
         {"cached", T_PYSSIZET, offsetof(Core, cached), READONLY, NULL},

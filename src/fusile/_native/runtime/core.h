@@ -8,6 +8,7 @@
 #include "native.h"
 
 #define MAX_LANES 64 /* a set of lanes is one word */
+#define MAX_WARM_BUFFERS 64 /* so is a set of buffers */
 #define MAX_ARGUMENT_BYTES 32764
 #define SIZE_CLASSES 448
 
@@ -45,8 +46,27 @@ typedef struct {
     char shared;    /* another library can use it too */
 } Memory;
 
+typedef struct {
+    PyObject_HEAD
+    PyObject *fault, *dependents;
+    Py_ssize_t open; /* how many calls of `settle` are still to come */
+} Mark;
+
+/* Whether a mark, which may be None, has a fault or may yet get one. */
+static inline bool is_live(PyObject *mark) { return mark != Py_None && (((Mark *)mark)->open || ((Mark *)mark)->fault != Py_None); }
+
+/* What the warm path knows of a program. */
+typedef struct {
+    PyObject_HEAD
+    unsigned long long entry;   /* 0 while launches must go through Python */
+    unsigned long long written; /* a bit for each buffer */
+    Py_ssize_t brief_bytes;     /* a launch on less memory than this is brief; 0 if it may loop for any time */
+    uint64_t ignored[MAX_WARM_BUFFERS]; /* for each written buffer, those whose marks it does not take */
+} Code;
+
 struct Core {
     PyObject_HEAD
+    PyObject *log; /* NULL, unless it only stands in for a device while a recipe is learned */
     Lane *lanes[MAX_LANES];
     int lane_count;
     char diverted; /* launches must go through Python */
@@ -64,7 +84,20 @@ Lane *current_lane(Core *core);
 /* The lanes with a use of `block` that a new access must wait for. With no lane: any unfinished use. */
 uint64_t hazards(const Core *core, const Lane *lane, Block *block, bool writes);
 
-PyObject *core_launch(Core *self, PyObject *const *args, Py_ssize_t count);
+static inline bool may_launch_warm(const Lane *lane, const Code *code) {
+    return code->entry && !diversions && !lane->core->diverted && lane->issued < lane->limit;
+}
+
+/* Completes the call from the code and the memories. Returns 1 if it launched, 0 if Python must, and -1 on an error. */
+int launch_warm(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten);
+
+/* The mark of a result whose inputs have these marks, any of which may be None. It runs no Python. */
+PyObject *joined_mark(PyObject *const *marks, Py_ssize_t count);
+
+/* Whether the host can read the memory now, and a wait would have nothing to raise or release. */
+int is_readable(PyObject *memory);
+
+PyObject *allocate_on(Lane *lane, size_t nbytes, PyObject *asked); /* which may be NULL, unless `nbytes` is clipped */
 PyObject *core_allocate(Core *self, PyObject *nbytes);
 PyObject *core_reuse(Core *self, PyObject *args);
 PyObject *core_wrap(Core *self, PyObject *args);

@@ -173,11 +173,13 @@ static int push(CpuQueue *queue, Command *command) {
     return 0;
 }
 
+static bool has_run_all(Queue *base) { return ((CpuQueue *)base)->finished == ((CpuQueue *)base)->pushed; }
+
 static int cpu_launch(Queue *base, const KernelCall *launch) {
     CpuQueue *queue = (CpuQueue *)base;
     Entry entry = (Entry)launch->function;
     uint64_t groups = (uint64_t)launch->shape[0] * launch->shape[1] * launch->shape[2];
-    if (launch->brief && groups == 1 && queue->finished == queue->pushed) {
+    if (launch->brief && groups == 1 && has_run_all(base)) {
         /* Waking a worker would take longer than the kernel. */
         _Alignas(16) char arguments[argument_bytes(launch) + 1];
         pack_arguments(launch, arguments);
@@ -316,6 +318,7 @@ static int queue_init(CpuQueue *self, PyObject *args, PyObject *Py_UNUSED(keywor
         pthread_atfork(lock_pool, unlock_pool, reset_pool);
     }
     self->base.launch = cpu_launch;
+    self->base.has_run_all = has_run_all;
     Py_INCREF(self);
     return 0;
 }

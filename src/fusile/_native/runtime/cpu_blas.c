@@ -22,10 +22,6 @@ static const char *const calls[] = {"scipy_cblas_sgemm64_", "scipy_cblas_dgemm64
                                     "scipy_cblas_zgemm64_", "scipy_openblas_set_num_threads64_", NULL};
 
 typedef struct {
-    int64_t offset, leading, batch_stride, transposed;
-} Matrix;
-
-typedef struct {
     char *out_data, *a_data, *b_data;
     int64_t kind; /* NumPy's letter for the dtype */
     int64_t item_size, m, n, k, tile_rows, tile_columns;

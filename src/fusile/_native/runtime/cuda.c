@@ -2,7 +2,7 @@
  *
  * Completion is reported by a thread that sleeps on the stream's events, one after another. A host
  * function would be simpler, but it never runs once the context has faulted. Queues are never freed. */
-#include "native.h"
+#include "cublas.h"
 
 #include <errno.h>
 
@@ -126,6 +126,7 @@ typedef struct {
     Queue base;
     CudaContext *context;
     void *stream;
+    Workspace workspace; /* cuBLAS's, once there is one */
     pthread_mutex_t mutex;
     pthread_cond_t wanted;
     Notice *head, *tail;
@@ -133,18 +134,45 @@ typedef struct {
     atomic_long watched; /* how many of the latest notices still use their event */
 } CudaQueue;
 
+static int multiply(CudaQueue *queue, Cublas *cublas, const void *arguments) {
+    Before before = enter(queue->context);
+    int status = multiply_on(cublas, queue->stream, queue->workspace, arguments);
+    leave(before);
+    return status;
+}
+
+static int launch_product(CudaQueue *queue, Cublas *cublas, const void *arguments) {
+    if (cublas->is_busy || !queue->workspace.address) return 1;
+    int status = multiply(queue, cublas, arguments);
+    return status ? raise_status(&queue->base, "cublasGemmEx", status) : 0;
+}
+
+/* It lets go of the GIL, since cuBLAS may have code to load. The runtime makes one such call at a time. */
+static PyObject *queue_multiply(CudaQueue *self, PyObject *const *args, Py_ssize_t count) {
+    if (!TAKES(&CublasType, &PyBytes_Type)) return NULL;
+    Cublas *cublas = (Cublas *)args[0];
+    int status;
+    cublas->is_busy = true;
+    Py_BEGIN_ALLOW_THREADS
+    status = multiply(self, cublas, PyBytes_AS_STRING(args[1]));
+    Py_END_ALLOW_THREADS
+    cublas->is_busy = false;
+    return none_or_error(&self->base, "cublasGemmEx", status);
+}
+
 static int cuda_launch(Queue *base, const KernelCall *launch) {
     CudaQueue *queue = (CudaQueue *)base;
     size_t size = argument_bytes(launch);
     _Alignas(16) char arguments[size + 1];
     pack_arguments(launch, arguments);
+    uintptr_t tagged = (uintptr_t)launch->function;
+    if (tagged & IS_PRODUCT) return launch_product(queue, (Cublas *)(tagged & ~IS_PRODUCT), arguments);
     /* CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE, CU_LAUNCH_PARAM_END */
     void *extra[] = {(void *)1, arguments, (void *)2, &size, NULL};
     /* An early start saves a microsecond between two kernels. No kernel asks for its successor before it ends,
      * since groups that only wait would take multiprocessors from other streams. CUDA gives an early kernel no view
      * of its predecessor's writes until `griddepcontrol.wait`, so only kernels that begin with that are tagged. */
     static const Attribute early = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
-    uintptr_t tagged = (uintptr_t)launch->function;
     Configuration configuration = {
         .stream = queue->stream, .attributes = &early, .attribute_count = tagged & STARTS_EARLY};
     memcpy(configuration.shape, launch->shape, sizeof configuration.shape);
@@ -243,9 +271,15 @@ PyTypeObject CudaQueueType = {
     .tp_new = PyType_GenericNew,
     .tp_init = (initproc)queue_init,
     .tp_methods = (PyMethodDef[]){
+        {"multiply", (PyCFunction)(void (*)(void))queue_multiply, METH_FASTCALL, NULL},
         {"record_event", (PyCFunction)queue_record_event, METH_O, NULL},
         {"poll_event", (PyCFunction)queue_poll_event, METH_VARARGS, NULL},
         {"watch_event", (PyCFunction)queue_watch_event, METH_VARARGS, NULL},
+        {0},
+    },
+    .tp_members = (PyMemberDef[]){
+        {"workspace", T_ULONGLONG, offsetof(CudaQueue, workspace.address), 0, NULL},
+        {"workspace_bytes", T_ULONGLONG, offsetof(CudaQueue, workspace.nbytes), 0, NULL},
         {0},
     },
 };

@@ -21,11 +21,12 @@ typedef struct {
     size_t scalar_bytes;
 } KernelCall;
 
-/* The base of each back end's queue. Both functions keep the GIL. */
+/* The base of each back end's queue. The functions keep the GIL. */
 typedef struct Queue {
     PyObject_HEAD
-    int (*launch)(struct Queue *, const KernelCall *); /* 0, or -1 with an exception set */
-    int (*synchronize_idle)(struct Queue *);       /* the driver's status; NULL if there is no driver */
+    int (*launch)(struct Queue *, const KernelCall *); /* 0; 1 if a library is not ready; or -1 on an error */
+    int (*synchronize_idle)(struct Queue *);           /* the driver's status; NULL if there is no driver */
+    bool (*has_run_all)(struct Queue *);               /* NULL unless its memory is the host's */
 } Queue;
 
 /* Fills in the shape and the scalars. */
@@ -37,6 +38,11 @@ void pack_arguments(const KernelCall *launch, char *block);
 static inline size_t argument_bytes(const KernelCall *launch) {
     return launch->buffer_count * sizeof(void *) + launch->scalar_bytes;
 }
+
+/* `protocol.Matrix`, among the arguments of a product. */
+typedef struct {
+    int64_t offset, leading, batch_stride, transposed;
+} Matrix;
 
 /* Raises what the queue's `error` method makes of a driver's status. Returns -1. */
 int raise_status(Queue *queue, const char *call, int status);
@@ -88,4 +94,4 @@ int poll_status(int (*query)(void *), void *subject, int pending, double seconds
 int load_symbols(const char *library, const char *const *names, void **functions);
 
 extern PyTypeObject QueueType, CpuQueueType, CudaContextType, CudaQueueType, OpenClQueueType, MailboxType;
-extern PyTypeObject CodeType, CoreType, LaneType, LockType, MemoryType, UninterruptedType;
+extern PyTypeObject CodeType, CoreType, CublasType, LaneType, LockType, MarkType, MemoryType, UninterruptedType;

@@ -85,14 +85,17 @@ static PyObject *reuse(Core *core, const Lane *lane, size_t nbytes) {
     return new_memory(core, block, nbytes);
 }
 
-PyObject *core_allocate(Core *self, PyObject *number) {
-    size_t nbytes;
-    if (read_size(number, &nbytes) < 0) return NULL;
-    Lane *lane = current_lane(self);
-    PyObject *memory = !lane ? NULL : diversions ? Py_NewRef(Py_None) : reuse(self, lane, nbytes);
+PyObject *allocate_on(Lane *lane, size_t nbytes, PyObject *asked) {
+    PyObject *memory = diversions ? Py_NewRef(Py_None) : reuse(lane->core, lane, nbytes);
     if (memory != Py_None) return memory;
     Py_DECREF(memory);
-    return PyObject_CallMethod((PyObject *)self, "allocate_slowly", "OO", number, lane);
+    return PyObject_CallMethod((PyObject *)lane->core, "allocate_slowly", "NO", asked ? Py_NewRef(asked) : PyLong_FromSize_t(nbytes), lane);
+}
+
+PyObject *core_allocate(Core *self, PyObject *number) {
+    size_t nbytes;
+    Lane *lane = read_size(number, &nbytes) < 0 ? NULL : current_lane(self);
+    return lane ? allocate_on(lane, nbytes, number) : NULL;
 }
 
 PyObject *core_reuse(Core *self, PyObject *args) {

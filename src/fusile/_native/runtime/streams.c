@@ -50,12 +50,29 @@ Lane *current_lane(Core *core) {
     return (Lane *)lane;
 }
 
+static bool has_chores(const Core *core) { return core->diverted || core->cached > core->threshold || core->oldest[0]; }
+
+/* A lane's limit is 0 while Python is putting an operation on it. */
+static bool has_run_all(const Lane *lane) {
+    return lane->limit && lane->queue->has_run_all && lane->queue->has_run_all(lane->queue);
+}
+
 static bool synchronize_if_idle(Lane *lane) {
-    Core *core = lane->core;
     Queue *queue = lane->queue;
-    if (lane->finished < lane->issued || core->diverted) return false;
-    if (core->cached > core->threshold || core->oldest[0]) return false;
+    if (lane->finished < lane->issued || has_chores(lane->core)) return false;
     return !queue->synchronize_idle || !queue->synchronize_idle(queue);
+}
+
+int is_readable(PyObject *given) {
+    Memory *memory = (Memory *)given;
+    if (diversions || !Py_IS_TYPE(memory, &MemoryType)) return 0;
+    Lane *lane = current_lane(memory->core);
+    OWNED PyObject *stream = lane ? current_stream() : NULL;
+    OWNED PyObject *checks = stream ? PyObject_GetAttr(stream, names._checks) : NULL;
+    if (!checks) return -1;
+    if (is_live(memory->mark) || memory->shared || PyDict_Size(checks) || has_chores(memory->core) || !has_run_all(lane)) return 0;
+    fflush(stdout); /* what kernels printed */
+    return !memory->block->writer || has_run_all(memory->block->writer);
 }
 
 FUNCTION(wait_if_idle) {

@@ -15,12 +15,12 @@ from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._core.array import Array, window
 from fusile._core.elementwise import as_dtype
-from fusile._core.taping import Edge, Need, Record, Sparse, Tape, Variable
+from fusile._core.taping import Edge, Need, Pulled, Record, Sparse, Tape, Variable
 from fusile._core.views import permuted
 from fusile._fusion.evaluation import locate
 from fusile._fusion.graph import base_of
 from fusile._fusion.layout import Layout, Shape, is_contiguous, span
-from fusile._fusion.operations import SUM, Procedure
+from fusile._fusion.operations import SUM, Procedure, Special
 from fusile._native import pull_back
 from fusile._numpy import creation, elementwise, reductions, views
 from fusile._primitives.reduce import reduce
@@ -49,17 +49,20 @@ class Cotangents:
         The loop is in `_native/graph/backward.c`. Only for plain cases does it do without `take_for` and
         `receive`.
         """
-        pull_back(tape, records, self, self._sums, self._costly)
+        pull_back(tape, records, self, self._sums, self._shrinking, self._costly)
 
     def take_for(self, outputs: Variable | list[Variable | None], need: Need | None) -> Any:
         """What a record's pullback is called with, or None if that would all be zero."""
         if isinstance(outputs, Variable):
             g = self.take(outputs, need is Need.OWNERSHIP)
-            if self._shrinking and need is Need.MEMORY and g is not None:
+            if need is Need.MEMORY and g is not None and self._may_shrink():
                 self._shrink(g)
             return _widened(g) if need is Need.OWNERSHIP and g is not None else g  # it is a running sum too
         parts = [self.take(output) for output in outputs]
         return parts if any(part is not None for part in parts) else None
+
+    def _may_shrink(self) -> bool:
+        return bool(self._shrinking)
 
     def receive(self, edge: Edge, pulled: Array | Sparse, g: Any, need: Need | None) -> None:
         """Adds what a pullback has made of `g`."""
@@ -68,7 +71,7 @@ class Cotangents:
         self.add(edge, pulled, need is Need.OWNERSHIP and pulled is g)
         if self._costly and pulled is not g:
             node = base_of(pulled._value)
-            if node.memory is not None or type(node.op) is Procedure:
+            if node.op is Special.STORED or type(node.op) is Procedure:
                 self._shrink()  # nothing fuses across this pullback, so waiting would gain nothing
 
     def take(self, variable: Variable | None, writable: bool = False) -> Array | None:
@@ -135,19 +138,55 @@ class Cotangents:
             for i, part in enumerate(views.moveaxis(g, axis, 0)):
                 self._add_window(variable, (*rest, offset + i * strides[axis]), part)
         else:
-            # In place, so that a loop over the rows of an array costs each row once.
-            total = self.take(variable, writable=True)
-            if total is None:
-                total = creation.zeros(variable.shape, variable.dtype, device=g.device)
-                self._windows[variable] = [place]
-            elif total.dtype in dt.HALVES:
-                earlier = self._windows.setdefault(variable, [])
-                if not 0 < len(earlier) < FEW_WINDOWS or any(_overlap(place, each) for each in earlier):
-                    total = _widened(total)
-                earlier.append(place)
-            part = window(total, shape, strides, offset)
-            part += g
-            self.add((variable, None), finished(total), owned=True)
+            self._add_part(variable, place, g)
+
+    def _add_part(self, variable: Variable, place: Layout, g: Array) -> None:
+        """In place, so that a loop over the rows of an array costs each row once."""
+        total = self.take(variable, writable=True)
+        if total is None:
+            total = creation.zeros(variable.shape, variable.dtype, device=g.device)
+            self._windows[variable] = [place]
+        elif total.dtype in dt.HALVES:
+            earlier = self._windows.setdefault(variable, [])
+            if not 0 < len(earlier) < FEW_WINDOWS or any(_overlap(place, each) for each in earlier):
+                total = _widened(total)
+            earlier.append(place)
+        part = window(total, *place)
+        part += g
+        self.add((variable, None), finished(total), owned=True)
+
+
+class _Rehearsed(Cotangents):
+    """The pass through a recipe. What is added in place to an operand's sum is left to the real pass."""
+
+    def __init__(self, operands: list[Variable | None]) -> None:
+        super().__init__()
+        self._operands = operands
+        self._parts: list[Pulled] = []
+
+    def pulled(self) -> list[Pulled]:
+        sums = [
+            (variable, g) for variable, g in self._sums.items() if variable and variable in self._operands
+        ]
+        return [Pulled(v, None, g, v in self._shrinking, v in self._costly) for v, g in sums] + self._parts
+
+    def _may_shrink(self) -> bool:
+        return True  # the real pass may have sums that are waiting
+
+    def _add_part(self, variable: Variable, place: Layout, g: Array) -> None:
+        if variable in self._operands:
+            self._parts.append(Pulled(variable, place, g))
+        else:
+            super()._add_part(variable, place, g)
+
+
+def derive(
+    tape: Tape, records: list[Record], result: Variable, g: Array, operands: list[Variable | None]
+) -> list[Pulled]:
+    cotangents = _Rehearsed(operands)
+    cotangents.add((result, None), g)
+    cotangents.pull_back(tape, records)
+    return cotangents.pulled()
 
 
 @lru_cache(maxsize=1024)

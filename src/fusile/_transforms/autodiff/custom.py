@@ -163,7 +163,7 @@ def _pullback(
     return grads
 
 
-_custom = Primitive("custom_vjp", _infer, _lower, _pullback)
+_custom = Primitive("custom_vjp", _infer, _lower, _pullback, depends_on="shapes")
 
 
 def _once_each(inputs: list[Any], arguments: list[Any]) -> list[Any]:

@@ -18,7 +18,7 @@ from fusile._fusion.graph import Constant, as_view
 from fusile._fusion.layout import is_contiguous
 from fusile._fusion.operations import cast
 from fusile._numpy import creation
-from fusile._transforms.autodiff.backward import Cotangents
+from fusile._transforms.autodiff.backward import Cotangents, derive
 
 _ARRAYS = (Array, np.ndarray)
 _FLOATS = (float, complex, np.inexact)
@@ -195,7 +195,7 @@ class _Forward:
     """One run of a function, with the records that it leaves."""
 
     def __init__(self, name: str, f: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool) -> None:
-        self.tape = Tape()
+        self.tape = Tape(derive if name == "grad" and not taping.is_under_grad() else None)
         self.inputs: list[Array | None] = []
         self.aux: Any
         self._structures: list[_trees.Structure] = []

@@ -25,6 +25,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from fusile._native import Shortcut
 from fusile._stored_names import importable_name
 
 #: The exceptions among the functions and classes of the modules below, and among Fusile's.
@@ -89,7 +90,7 @@ _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.C
 
 def is_pure(value: Any) -> bool:
     cls = type(value)
-    if id(value) in _PURE:
+    if id(value) in _PURE or cls is Shortcut:
         return True
     if cls is np.ufunc:
         return value.types != ["O" * value.nin + "->" + "O" * value.nout]  # that one calls Python

@@ -1,0 +1,140 @@
+/* Elementwise ops on operands that need no preparing. */
+#include "warm.h"
+
+#define MOST_OPERANDS 3
+#define REMEMBERED 1024
+
+/* What `elementwise.typed_for` has said of an op and its operands' types. The words are compared whole. */
+typedef struct {
+    struct Call {
+        PyObject *op, *types[MOST_OPERANDS];
+        double number; /* an operand that may simplify the op */
+    } call;
+    PyObject *typed, *inputs, *output; /* `typed` is None if Python must apply it */
+} Resolved;
+
+static bool is_number(PyObject *x) { return PyFloat_CheckExact(x) || PyLong_CheckExact(x); }
+
+static Resolved *remembered(const struct Call *call, PyObject *const *operands, Py_ssize_t count) {
+    static Resolved table[REMEMBERED];
+    uint64_t words[sizeof *call / 8], hash = 0;
+    memcpy(words, call, sizeof words);
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(words); i++) hash = (hash ^ hash >> 32 ^ words[i]) * UINT64_C(0x9E3779B97F4A7C15);
+    Resolved *entry = &table[(hash >> 40) % REMEMBERED];
+    if (!memcmp(&entry->call, call, sizeof *call)) return entry;
+
+    PyObject *args[1 + MOST_OPERANDS] = {call->op};
+    memcpy(args + 1, operands, (size_t)count * sizeof *args);
+    OWNED PyObject *typed = call_unwatched(settings.typed_for, args, 1 + (size_t)count);
+    OWNED PyObject *inputs = typed && typed != Py_None ? PyObject_GetAttr(typed, names.inputs) : NULL;
+    OWNED PyObject *output = inputs ? PyObject_GetAttr(typed, names.output) : NULL;
+    if (PyErr_Occurred()) return NULL;
+    *entry = (Resolved){*call, typed, inputs, output}; /* ops, their typed forms and dtypes all live for ever */
+    return entry;
+}
+
+static Resolved *resolved(PyObject *op, PyObject *const *operands, Py_ssize_t count) {
+    struct Call call = {op};
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *x = operands[i];
+        call.types[i] = is_array(x) ? ((Operand *)((Handle *)x)->value)->dtype : (PyObject *)Py_TYPE(x);
+        if (is_array(x)) continue;
+        OWNED PyObject *simplifies = PyObject_GetAttr(op, names.simplifies);
+        if (!simplifies) return NULL;
+        EACH(k, simplifies) {
+            if (AT(simplifies, k) != call.types[i]) continue;
+            int overflow = 0;
+            call.number = PyFloat_CheckExact(x) ? PyFloat_AS_DOUBLE(x) : (double)PyLong_AsLongLongAndOverflow(x, &overflow);
+            if (overflow || !(fabs(call.number) < 1e15)) return NULL;
+        }
+    }
+    return remembered(&call, operands, count);
+}
+
+/* The shape that two broadcast to. NULL, with no error set, if they do not or are very large, or hold a `Size`. */
+static PyObject *broadcast(PyObject *a, PyObject *b) {
+    Py_ssize_t rank_a = PyTuple_GET_SIZE(a), rank_b = PyTuple_GET_SIZE(b), rank = Py_MAX(rank_a, rank_b);
+    if (a == b || !rank_b) return Py_NewRef(a);
+    PyObject *extents[rank];
+    bool a_covers = rank_a == rank, b_covers = rank_b == rank;
+    double size = 1;
+    for (Py_ssize_t back = 1; back <= rank; back++) {
+        PyObject *x = back <= rank_a ? AT(a, rank_a - back) : NULL, *y = back <= rank_b ? AT(b, rank_b - back) : NULL;
+        if ((x && !PyLong_CheckExact(x)) || (y && !PyLong_CheckExact(y))) return NULL;
+        Py_ssize_t m = x ? PyLong_AsSsize_t(x) : 1, n = y ? PyLong_AsSsize_t(y) : 1;
+        if (m != n && m != 1 && n != 1) return NULL;
+        a_covers &= m == n || n == 1;
+        b_covers &= m == n || m == 1;
+        extents[rank - back] = m == 1 && y ? y : x;
+        size *= (double)Py_MAX(m, n);
+    }
+    if (a_covers || b_covers) return Py_NewRef(a_covers ? a : b);
+    PyObject *shape = size < 1e15 ? PyTuple_New(rank) : NULL;
+    if (shape) EACH(i, shape) PyTuple_SET_ITEM(shape, i, Py_NewRef(extents[i]));
+    return shape;
+}
+
+bool broadcasts_to(PyObject *shape, PyObject *target) {
+    OWNED PyObject *both = broadcast(target, shape);
+    return both == target;
+}
+
+WAY(apply) {
+    PyObject *engine = NULL;
+    OWNED PyObject *shape = NULL;
+    bool tracked = false;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (is_number(args[i])) continue;
+        if (!is_array(args[i]) || ((Handle *)args[i])->mode == settings.WEAK) return NULL;
+        Handle *x = (Handle *)args[i];
+        PyObject *place = source_of(x->value)->engine, *own_shape = ((Operand *)x->value)->shape;
+        Py_XSETREF(shape, shape ? broadcast(shape, own_shape) : Py_NewRef(own_shape));
+        if ((engine && engine != place) || !shape) return NULL;
+        engine = place;
+        tracked |= may_be_tracked(x);
+    }
+    /* Of three 0-d operands, `where` makes an array and not a scalar. */
+    if (!shape || count > MOST_OPERANDS || (count == 3 && PyTuple_GET_SIZE(shape) == 0)) return NULL;
+    Resolved *entry = resolved(detail, args, count);
+    if (!entry || entry->typed == Py_None) return NULL;
+
+    Resolved found = *entry;
+    OWNED PyObject *operands = PyTuple_New(PyTuple_GET_SIZE(found.inputs)); /* a simplified op takes the first alone */
+    if (!operands) return NULL;
+    EACH(i, operands) {
+        PyObject *x = args[i];
+        PyTuple_SET_ITEM(operands, i, is_array(x) ? Py_NewRef(((Handle *)x)->value) : new_constant(x, AT(found.inputs, i)));
+        if (!PyTuple_GET_ITEM(operands, i)) return NULL;
+    }
+    PyObject *result = own(new_pending(engine, found.typed, operands, found.output, shape), true);
+    if (result && tracked && record_slopes(found.typed, result, args, PyTuple_GET_SIZE(operands)) < 0) Py_CLEAR(result);
+    return result;
+}
+
+WAY(apply_named) { return way_apply(args[0], args + 1, count - 1, NULL); }
+
+WAY(apply_own) {
+    OWNED PyObject *op = PyObject_GetAttr(args[0], names._op);
+    return op ? way_apply(op, args + 1, count - 1, NULL) : NULL;
+}
+
+WAY(apply_reflected) { return count == 2 ? way_apply(detail, (PyObject *[]){args[1], args[0]}, 2, NULL) : NULL; }
+
+/* Another thread's write between the reading and the writing would be lost, so the lock is held over both. */
+WAY(apply_in_place) {
+    Handle *target = (Handle *)args[0];
+    if (count != 2 || !is_array(args[0])) return NULL;
+    if (target->mode == settings.SCALAR) return way_apply(detail, args, count, NULL);
+    bool is_wider = is_array(args[1]) && !broadcasts_to(((Operand *)((Handle *)args[1])->value)->shape, ((Operand *)target->value)->shape);
+    if (is_wider || !is_plain_write(target, args[1]) || lock_graph() < 0) return NULL;
+    OWNED PyObject *result = way_apply(detail, args, count, NULL);
+    Node *value = result ? (Node *)((Handle *)result)->value : NULL;
+    int status = PyErr_Occurred() ? -1 : 0;
+    bool fits = value && value->dtype == ((Operand *)target->value)->dtype;
+    if (fits) {
+        value->owner = NULL;
+        OWNED PyObject *window = as_view(target->value);
+        status = window ? write_window((View *)window, (PyObject *)value) : -1;
+    }
+    return unlock_graph(status) == 0 && fits ? Py_NewRef(target) : NULL;
+}
