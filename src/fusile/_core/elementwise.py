@@ -44,7 +44,7 @@ def typed_for(op: Op, *given: Any) -> Typed | None:
     """What the C extension applies to all the operands, or to the first alone. None if it is neither."""
     if len(given) != op.arity:
         return None
-    simpler, operands = ops.simplify(op, given)
+    simpler, operands = ops.simplify(op, [np.bool_(x) if type(x) is bool else x for x in given])
     return simpler.resolve(tuple(map(type_of, operands))) if simpler is op or len(operands) == 1 else None
 
 

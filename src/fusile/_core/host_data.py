@@ -26,8 +26,11 @@ _SKIP_GAPS = frozenset([
 
 def as_numpy(name: str, obj: Any, dtype: DType | None = None) -> Host:
     """`numpy.asarray` for an argument of the function `name`, or a `TypeError` where that would lose data."""
+    plain = obj if type(obj) in _PLAIN else _checked(name, obj, dtype)
+    if dtype is None:
+        return np.asarray(plain)
     with np.errstate(all="ignore"):
-        return np.asarray(obj if type(obj) in _PLAIN else _checked(name, obj, dtype), dtype)
+        return np.asarray(plain, dtype)
 
 
 def refuse_mask(name: str, obj: Any) -> None:
@@ -62,11 +65,10 @@ def _table(name: str, columns: list[tuple[Any, Any]], dtype: DType | None) -> Ho
     parts = [as_numpy(name, column, dtype) for _, column in columns]
     table = np.stack(parts, 1)
     for (label, _), part, stored in zip(columns, parts, table.T, strict=True):
-        if (
-            part.dtype.kind in "iu"
-            and stored.dtype.kind in "fc"
-            and np.any(stored.real.astype(part.dtype) != part)
-        ):
+        with np.errstate(all="ignore"):
+            is_mixed = part.dtype.kind in "iu" and stored.dtype.kind in "fc"
+            is_rounded = is_mixed and np.any(stored.real.astype(part.dtype) != part)
+        if is_rounded:
             raise TypeError(
                 f"{name}: the columns have the common dtype {table.dtype}, which would round the integers "
                 f"of {label!r}. Pass that column separately, or ask fs.asarray for a dtype."

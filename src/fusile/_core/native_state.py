@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusile import _dtypes as dt
 from fusile import _native, _sizes, tree
-from fusile._core import elementwise, filling, mirrors, recipes, slopes, taping, views
+from fusile._core import arguments, elementwise, filling, mirrors, recipes, scalars, slopes, taping, views
 from fusile._core.array import Array, Mode
 from fusile._fusion import boundary, evaluation, graph, operations, plan, writes
 from fusile._fusion.operations import Special
@@ -25,7 +25,7 @@ class NativeState:
     STORED, CONSTANT, VIEW, TABLE = Special.STORED, Special.CONSTANT, Special.VIEW, Special.TABLE
     WRITE, Cast, Reduction = Special.WRITE, operations.Cast, operations.Reduction
     Procedure, Sibling = operations.Procedure, operations.Sibling
-    bool_, int32, int64, float32, float64 = dt.bool_, dt.int32, dt.int64, dt.float32, dt.float64
+    float32, float64 = dt.float32, dt.float64
     complex64, complex128 = dt.complex64, dt.complex128
     cast, convert, constant = operations.cast, dt.convert, filling.constant
 
@@ -40,6 +40,10 @@ class NativeState:
     Array, WRITABLE, SCALAR, WEAK = Array, Mode.WRITABLE, Mode.SCALAR, Mode.WEAK
     leaves, position = tree.leaves, views.checked_position
     mirrors, typed_for = mirrors.live, elementwise.typed_for
+
+    # Single elements
+    element_dtypes, element_types, scalar_entry = scalars.DTYPES, scalars.TYPES, scalars.entry
+    default_engine = arguments.engine_of
 
     # Classes of sizes
     Key, Register, Size = _sizes.Key, _sizes.Register, _sizes.Size

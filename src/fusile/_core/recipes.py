@@ -12,6 +12,7 @@ change. Where it writes, reads a value or raises, or an argument is of another k
 from __future__ import annotations
 
 import types
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,6 +37,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 #: They are told apart by identity, so they never change.
 constant_types = {str, types.FunctionType, Shortcut, Reducer, *map(type, dt.ALL)}
 
+#: After this many recipes for arguments that differ only in numbers, other numbers get none.
+MOST_VARIANTS = 512
+
 
 class Repeated(NamedTuple):
     """`_native/graph/recipes.c` reads the fields of these four classes by position."""
@@ -43,6 +47,7 @@ class Repeated(NamedTuple):
     function: Callable[..., Any]
     cases: Cases
     locates: bool
+    variants: Counter[tuple[int, ...]]
 
 
 class Contribution(NamedTuple):
@@ -68,12 +73,12 @@ class Recipe(NamedTuple):
 
 
 def repeatable(function: F) -> F:
-    return shortcut("repeat", Repeated(function, Cases(), False))(function)
+    return shortcut("repeat", Repeated(function, Cases(), False, Counter()))(function)
 
 
 def repeatable_lowering(function: F) -> F:
     """For a function that leaves no record, and reads its arrays where `evaluation.origin` finds them."""
-    return shortcut("repeat", Repeated(function, Cases(), True))(function)
+    return shortcut("repeat", Repeated(function, Cases(), True, Counter()))(function)
 
 
 def learn(
@@ -89,6 +94,12 @@ def learn(
     arrays = [x for x in leaves if type(x) is Array]
     engine, arithmetic = arrays[0]._value.engine, repeated.cases.begin(key)
     key = key._replace(named=[engine, keywords, *(x for x in leaves if type(x) is not Array)])
+    if repeated.cases.is_crowded(key):  # the function must be pinning its sizes, so it simply runs
+        for _ in memoryview(key.numbers).cast("q"):
+            arithmetic.input(varies=True)
+        return repeated.cases.add(key, arithmetic, None)
+    if key.digest not in repeated.cases and _keeps_changing(repeated, leaves):
+        return Case(*arithmetic.close(), None)
     stage, operands, sources = Stage(engine, arithmetic), [], []
     for number, x in enumerate(arrays):
         operands.append(stage.stand_in(x))
@@ -108,6 +119,15 @@ def learn(
             evaluation.origins.pop(x._value, None)
         stage.log.clear()  # its nodes hold the stage
     return repeated.cases.add(key, arithmetic, recipe)
+
+
+def _keeps_changing(repeated: Repeated, leaves: list[Any]) -> bool:
+    """Counts a new structure, and tells whether many have differed from it in little but their numbers."""
+    rest = tuple([id(x.dtype) if type(x) is Array else type(x) in (int, float) or id(x) for x in leaves])
+    if True not in rest:
+        return False
+    repeated.variants[rest] += 1
+    return repeated.variants[rest] > MOST_VARIANTS
 
 
 def _rehearsed(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fusile._core import mirrors
 from fusile._core.array import Array, Mode, owner_of
 from fusile._core.stand_ins import Call, Launch, Unrepeatable
-from fusile._fusion.graph import Constant, Node, Value, View, base_of
+from fusile._fusion.graph import Constant, Node, Table, Value, View, base_of
 from fusile._fusion.operations import Special, check_of
 from fusile._sizes import Size, pinned, with_registers
 
@@ -17,7 +17,7 @@ Log = Sequence[Node | Call | Launch]
 
 
 class Kind(enum.IntEnum):
-    FILL, NUMBER, VIEW, NODE, CALL, LAUNCH = range(6)
+    FILL, NUMBER, VIEW, TABLE, NODE, CALL, LAUNCH = range(7)
 
 
 class Output(NamedTuple):
@@ -105,6 +105,8 @@ class Writer:
             return self._places[name]
         if type(value) is View:
             self._add(Kind.VIEW, [value], *self._all([value.base, value.shape, value.strides, value.offset]))
+        elif type(value) is Table:
+            self._add(Kind.TABLE, [value], *self._all([value.base]))
         elif type(value) is Constant and type(value.real) is Size:
             self._add(Kind.NUMBER, [value], with_registers(value.real), value.dtype)
         elif type(value) is Constant or "r" not in name:
@@ -141,4 +143,4 @@ class Writer:
 
 def _name(value: Any) -> Any:
     """Operands are named by themselves, and numbers by their spelling, in which a register begins with r."""
-    return value if isinstance(value, Node | View | Constant) else repr(with_registers(value))
+    return value if isinstance(value, Node | View | Table | Constant) else repr(with_registers(value))

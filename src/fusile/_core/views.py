@@ -11,7 +11,6 @@ from fusile._core.array import SCALARS, Array, Mode, window
 from fusile._core.elementwise import converted
 from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Misfit, Shape, broadcast_strides, c_strides, compose, is_contiguous
-from fusile._native import indexed
 
 
 def reshaped_view(x: Array, shape: Shape) -> Array | None:
@@ -64,7 +63,14 @@ def moved(x: Array, sources: Sequence[int], places: Sequence[int]) -> Array:
 
 
 def flipped(x: Array, axes: Sequence[int]) -> Array:
-    return indexed(as_mutable(x), tuple([slice(None, None, -1 if a in axes else 1) for a in range(x.ndim)]))
+    x = as_mutable(x)
+    view = as_view(x._value)
+    strides, offset = list(view.strides), view.offset
+    for axis in axes:
+        if view.shape[axis] > 1:
+            offset += (view.shape[axis] - 1) * strides[axis]
+            strides[axis] = -strides[axis]
+    return window(x, view.shape, tuple(strides), offset)
 
 
 def expanded(x: Array, places: Sequence[int]) -> Array:

@@ -276,6 +276,12 @@ def window(x: Array, shape: Shape, strides: Shape, offset: int, mode: Mode | Non
 def indexed(x: Array, parts: tuple[Any, ...], /) -> Array:
     """The view that integers, slices, None and `...` select."""
 
+def bytes_at_hand(x: Array, /) -> bytes | None:
+    """Launches `x`, and gives its elements if the host can then read them in C order with no wait."""
+
+def checked_at_hand(positions: Array, extent: int, /) -> Array | None:
+    """A copy of the positions, if the host can see with no launch or wait that all are within the extent."""
+
 def edge_to(x: Any, /) -> Edge | None:
     """None unless `x` is an array that an open tape tracks."""
 

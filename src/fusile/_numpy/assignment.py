@@ -12,7 +12,7 @@ import numpy as np
 from fusile._core import arguments, mirrors
 from fusile._core.array import Array, check_writable
 from fusile._core.elementwise import as_dtype
-from fusile._core.filling import constant
+from fusile._core.filling import constant, full
 from fusile._dtypes import DType
 from fusile._fusion.graph import Node, lock
 from fusile._fusion.layout import Shape
@@ -50,7 +50,7 @@ def fitted(value: Any, shape: Shape, target: Array, dtype: DType | None = None) 
     """A value for elements of `target`, as an array that broadcasts to `shape`, by default in their dtype."""
     dtype = target.dtype if dtype is None else dtype
     if isinstance(value, creation.NUMBERS):
-        return creation.full((), value, dtype, device=target.device)
+        return full(target._value.engine, (), dtype, value)
     return as_dtype(_broadcastable(value, shape, target, dtype), dtype)
 
 

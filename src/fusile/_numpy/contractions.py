@@ -8,6 +8,7 @@ from typing import Any
 from fusile import _dtypes as dt
 from fusile._core import arguments
 from fusile._core.array import Array
+from fusile._core.recipes import repeatable
 from fusile._numpy import assignment, creation
 from fusile._numpy.dtypes import result_type
 from fusile._numpy.joining import stack
@@ -33,6 +34,7 @@ def _contracted(name: str, a: Array, b: Array, of_a: Any, of_b: Any) -> Array:
     return product.reshape(rows + columns)
 
 
+@repeatable
 def tensordot(a: Any, b: Any, /, axes: Any = 2) -> Array:
     """The sum of products over the last `axes` axes of `a` and the first of `b`, or over listed axes."""
     a, b = creation.operands("tensordot", a, b)
@@ -40,6 +42,7 @@ def tensordot(a: Any, b: Any, /, axes: Any = 2) -> Array:
     return _contracted("tensordot", a, b, of_a, of_b)
 
 
+@repeatable
 def dot(a: Any, b: Any, out: Array | None = None) -> Array:
     """The sum of products over the last axis of `a` and the second to last of `b`, or its only one."""
     a, b = creation.operands("dot", a, b)
@@ -52,6 +55,7 @@ def dot(a: Any, b: Any, out: Array | None = None) -> Array:
     return assignment.store_result("dot", out, product)
 
 
+@repeatable
 def inner(a: Any, b: Any, /) -> Array:
     """The sum of products over the last axes, with no conjugation."""
     a, b = creation.operands("inner", a, b)
@@ -66,6 +70,7 @@ def summed_product(a: Array, b: Array, axes: Any) -> Array:
     return (products.any(axes) if dtype is dt.bool_ else products.sum(axes, wide)).astype(dtype, copy=False)
 
 
+@repeatable
 def vdot(a: Any, b: Any, /) -> Array:
     """The dot product of the flattened arrays, with `a` conjugated."""
     a, b = creation.operands("vdot", a, b)
@@ -74,6 +79,7 @@ def vdot(a: Any, b: Any, /) -> Array:
     return summed_product(a.conj(), b.reshape(a.shape), None)
 
 
+@repeatable
 def vecdot(x1: Any, x2: Any, /, out: Array | None = None, *, axis: int = -1) -> Array:
     """Dot products along `axis`, with `x1` conjugated. The other axes broadcast."""
     a, b = (moveaxis(x, axis, -1) for x in creation.operands("vecdot", x1, x2))
@@ -92,6 +98,7 @@ def vecmat(x1: Any, x2: Any, /) -> Array:
     return (v.conj()[..., None, :] @ a)[..., 0, :]
 
 
+@repeatable
 def outer(a: Any, b: Any, out: Array | None = None) -> Array:
     """The matrix of products of the flattened arrays."""
     a, b = creation.operands("outer", a, b)
@@ -107,6 +114,7 @@ def kron(a: Any, b: Any) -> Array:
     return (coarse * fine).reshape([m * n for m, n in zip(a.shape, b.shape, strict=True)])
 
 
+@repeatable
 def cross(
     a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
 ) -> Array:

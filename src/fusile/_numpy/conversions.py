@@ -15,9 +15,8 @@ from fusile._core.shortcuts import F, shortcut
 from fusile._numpy import joining, views
 
 
-def _read_in_place(conversion: Any, *dtypes: dt.DType) -> Callable[[F], F]:
-    dtypes = dtypes or (dt.bool_, dt.int32, dt.int64, dt.float32, dt.float64)
-    return shortcut("read", (conversion, {dtype: dtype.itemsize for dtype in dtypes}))
+def _read_in_place(conversion: Any, integers_only: bool = False) -> Callable[[F], F]:
+    return shortcut("read", (conversion, integers_only))
 
 
 @attach
@@ -66,7 +65,7 @@ class Conversions:
     def __complex__(self: Any) -> complex:
         return complex(transfer.read(self._only("complex"), "complex()").item())
 
-    @_read_in_place(None, dt.int32, dt.int64)
+    @_read_in_place(None, integers_only=True)
     def __index__(self: Any) -> int:
         if self.shape or dt.kind(self.dtype) not in "iu":
             raise TypeError(f"only a 0-d integer array is an index, not {self.dtype} of shape {self.shape}")

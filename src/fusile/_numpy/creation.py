@@ -13,6 +13,7 @@ from fusile._core import arguments, filling, host_data, transfer
 from fusile._core.arguments import DeviceLike, ShapeLike
 from fusile._core.array import Array
 from fusile._core.elementwise import as_dtype, converted
+from fusile._core.recipes import repeatable
 from fusile._core.views import as_mutable, in_c_order
 from fusile._dtypes import DType
 from fusile._errors import OutOfMemoryError
@@ -171,11 +172,17 @@ def on_a_device(obj: Any, engine: Engine | None, dtype: DType | None = None) -> 
         if inside is None:
             return None
         engine = engine or inside._value.engine
-        return stack([asarray(item, dtype, device=engine.device) for item in obj], 0)
-    if isinstance(obj, np.ndarray | np.generic | int | float | complex):
+        return stack([_item(item, dtype, engine) for item in obj], 0)
+    if isinstance(obj, (np.ndarray, *NUMBERS)):
         return None
     found = dlpack.import_from_gpu(obj)
     return cuda_interface.import_array(obj) if found is None else found
+
+
+def _item(item: Any, dtype: DType | None, engine: Engine) -> Array:
+    if dtype is None and type(item) is Array and item._value.engine is engine:
+        return item
+    return asarray(item, dtype, device=engine.device)
 
 
 def holds_arrays(obj: Any) -> bool:
@@ -278,6 +285,8 @@ def empty_like(
     x: Any, /, dtype: Any = None, *, shape: ShapeLike | None = None, device: DeviceLike = None
 ) -> Array:
     """`empty` with the shape, dtype and device of `x`."""
+    if type(x) is Array and dtype is None and shape is None and device is None and x._base is None:
+        return filling.empty(x._value.engine, x.shape, x.dtype)
     return empty(**_like(x, dtype, shape, device))
 
 
@@ -294,6 +303,7 @@ def full_like(
     return full(fill_value=fill_value, **_like(x, dtype, shape, device))
 
 
+@repeatable
 def zeros_like(
     x: Any, /, dtype: Any = None, *, shape: ShapeLike | None = None, device: DeviceLike = None
 ) -> Array:
@@ -301,6 +311,7 @@ def zeros_like(
     return zeros(**_like(x, dtype, shape, device))
 
 
+@repeatable
 def ones_like(
     x: Any, /, dtype: Any = None, *, shape: ShapeLike | None = None, device: DeviceLike = None
 ) -> Array:

@@ -22,7 +22,7 @@ from fusile._core.elementwise import type_of
 from fusile._core.views import as_mutable, as_scalar, reshaped_view
 from fusile._fusion.graph import lock
 from fusile._fusion.layout import Shape
-from fusile._native import indexed
+from fusile._native import bytes_at_hand, checked_at_hand, indexed
 from fusile._numpy import assignment, creation, elementwise
 from fusile._primitives import gather_scatter, selection
 from fusile._primitives.compact import true_positions
@@ -35,6 +35,7 @@ Positions: TypeAlias = Array | host_data.Host
 _BASIC = frozenset([int, slice, NoneType, EllipsisType])
 
 #: Up to this many indices on the host are searched for repeats, which a write must otherwise settle.
+#: As many that are at hand on the device are treated alike, which saves their kernel a record of faults.
 _FEW = 4096
 
 
@@ -58,7 +59,7 @@ class _Parsed(NamedTuple):
 
 def get(x: Array, index: Any) -> Array:
     parts = tuple(index) if isinstance(index, tuple) else (index,)
-    if not _BASIC.issuperset(map(type, parts)) and any(map(_is_array, parts)):
+    if any(map(_is_array, parts)):
         return _get_selected(x, parts)
     result = indexed(as_mutable(x), parts)
     if result.shape or any(part is Ellipsis for part in parts):
@@ -68,7 +69,7 @@ def get(x: Array, index: Any) -> Array:
 
 def put(x: Array, index: Any, value: Any) -> None:
     parts = tuple(index) if isinstance(index, tuple) else (index,)
-    if not _BASIC.issuperset(map(type, parts)) and any(map(_is_array, parts)):
+    if any(map(_is_array, parts)):
         _put_selected(x, parts, value)
     else:
         assignment.assign(indexed(x, parts), value)
@@ -76,7 +77,9 @@ def put(x: Array, index: Any, value: Any) -> None:
 
 def _is_array(part: Any) -> bool:
     """Whether a part of an index calls for advanced indexing."""
-    if isinstance(part, (Array, np.ndarray, np.bool_, bool)):
+    if type(part) in _BASIC:
+        return False
+    if isinstance(part, (Array, list, np.ndarray, np.bool_, bool)):
         return True
     return hasattr(part, "__len__") and not isinstance(part, str | bytes | dict | set)
 
@@ -87,15 +90,16 @@ def _get_selected(x: Array, index: tuple[Any, ...]) -> Array:
     is_view = len(parsed.parts) < parsed.view.ndim and all(map(_stands_for_an_integer, parsed.parts))
     if is_view and may_read_back():
         return indexed(x, index)
-    source, picks = _resolve(parsed)
+    source, indices = _indices(parsed)
     if is_view:
+        picks = selection.select(source.shape, indices, parsed.at)
         return mirrors.mirror(
             source,
             lambda rows: gather_scatter.gather(rows, picks),
             Mode.PICKED,
             lambda rows, value: assignment.assign_selected(rows, picks, value),
         )
-    result = gather_scatter.gather(source, picks)
+    result = gather_scatter.gather_by(source, indices, parsed.at)
     if not result.shape and any(part is Ellipsis for part in index):
         result._mode = Mode.WRITABLE
     return result
@@ -110,14 +114,14 @@ def _put_selected(x: Array, index: tuple[Any, ...], value: Any) -> None:
             value = creation.operand("assignment", value, view._value.engine, view.dtype)
         # A value that is the same for every pick needs no count of them.
         after = view.shape[first.axis + max(first.array.ndim, 1) :]
-        if at == first.axis and math.prod(np.shape(value)[: -len(after) or None]) == 1:
+        if at == first.axis and math.prod(getattr(value, "shape", ())[: -len(after) or None]) == 1:
             mask = creation.operand("indexing", first.array, view._value.engine)
             values = assignment.fitted(value, (1, *after), view)
-            mask = mask.reshape(mask.shape + (1,) * len(after))
+            mask = mask[(..., *[None] * len(after))] if after else mask
             with lock:  # the other elements are written back, and must not undo another thread's write
-                assignment.store_result("assignment", view, elementwise.apply(ops.where, mask, values, view))
+                view[...] = elementwise.apply(ops.where, mask, values, view)
             return
-    assignment.assign_selected(*_resolve(parsed), value)
+    assignment.assign_selected(*_resolve(parsed, True), value)
 
 
 def scatter(op: str, target: Array, index: Any, value: Any) -> None:
@@ -140,10 +144,12 @@ def _stands_for_an_integer(part: _Part) -> bool:
 
 def _parse(x: Array, index: tuple[Any, ...]) -> _Parsed:
     arrays = {place: _as_array(x, part) for place, part in enumerate(index) if _is_array(part)}
-    if len(index) == 1 and x.shape:  # the usual case needs no view
+    if len(arrays) == 1 and 0 in arrays and len(index) <= x.ndim:  # the usual cases are quickly told
         only = _Part(arrays[0], 0, 0)
-        if not only.is_mask or only.array.shape == x.shape:
+        if len(index) == 1 and (not only.is_mask or only.array.shape == x.shape):
             return _Parsed(x, [only], 0)
+        if not only.is_mask:
+            return _Parsed(indexed(x, (slice(None), *index[1:])), [only], 0)
     widths = [
         arrays[place].ndim
         if place in arrays and arrays[place].dtype.kind == "b"
@@ -193,21 +199,34 @@ def _as_array(x: Array, part: Any) -> Any:
     return array
 
 
-def _resolve(parsed: _Parsed) -> tuple[Array, selection.Selection]:
+def _resolve(parsed: _Parsed, seeks_repeats: bool = False) -> tuple[Array, selection.Selection]:
+    view, indices = _indices(parsed, seeks_repeats)
+    return view, selection.select(view.shape, indices, parsed.at)
+
+
+def _indices(parsed: _Parsed, seeks_repeats: bool = False) -> tuple[Array, list[Index]]:
     view, indices, merged_away = parsed.view, [], 0
     for part in parsed.parts:
         axis = part.axis - merged_away
         if not part.is_mask:
-            indices.append(checked(view, axis, part.array, "raise", part.shown))
+            indices.append(checked(view, axis, part.array, "raise", part.shown, seeks_repeats))
             continue
         extents = part.array.shape or (1,)
         flat = _true_positions(part.array, view)
+        if len(extents) == 1:
+            indices.append(Index(axis, flat, distinct=True))
+            continue
         merged = (*view.shape[:axis], math.prod(extents), *view.shape[axis + len(extents) :])
-        if len(extents) > 1 and (as_one_axis := reshaped_view(view, merged)) is not None:
+        if (as_one_axis := _merged(view, merged)) is not None:
             view, merged_away, extents = as_one_axis, merged_away + len(extents) - 1, (math.prod(extents),)
         coordinates = enumerate(unravelled(flat, extents), start=axis)
         indices += [Index(each, along, distinct=True) for each, along in coordinates]
-    return view, selection.select(view.shape, indices, parsed.at)
+    return view, indices
+
+
+def _merged(x: Array, shape: Shape) -> Array | None:
+    """As `reshaped_view`, which is slower for an array that is no view."""
+    return x.reshape(shape) if x._base is None else reshaped_view(x, shape)
 
 
 def _true_positions(mask: Any, like: Array) -> Array:
@@ -236,16 +255,29 @@ def as_positions(name: str, given: Any, engine: Engine) -> Positions:
     return host if host.size or isinstance(given, np.ndarray) else host.astype(np.int64)
 
 
-def checked(x: Array, axis: int, positions: Positions, bounds: Bounds, shown: int) -> Index:
+def checked(
+    x: Array, axis: int, positions: Positions, bounds: Bounds, shown: int, seeks_repeats: bool = False
+) -> Index:
     """Integers that a user gave for an axis of `x`. Errors call it the axis `shown`."""
-    extent = x.shape[axis]
+    extent, is_few = x.shape[axis], positions.size <= _FEW
     if isinstance(positions, Array):
-        return Index(axis, positions, bounds, site=addressing.calling_site(shown) if bounds == "raise" else 0)
+        if bounds != "raise":
+            return Index(axis, positions, bounds)
+        if not is_few or (good := checked_at_hand(positions, extent)) is None:
+            return Index(axis, positions, bounds, site=addressing.calling_site(shown))
+        found = bytes_at_hand(good) if seeks_repeats else None
+        return Index(
+            axis, good, distinct=bool(found and _are_distinct(np.frombuffer(found, good.dtype), extent))
+        )
     distinct = False
     if bounds == "raise" and positions.size:
         for extreme in int(positions.max()), int(positions.min()):
             if not -extent <= extreme < extent:
                 raise IndexError(addressing.out_of_bounds(extreme, shown, extent))
         positions, bounds = positions.astype(position_type(extent), copy=False), "trust"
-        distinct = positions.size <= _FEW and len(set((positions % extent).flat)) == positions.size
+        distinct = seeks_repeats and is_few and _are_distinct(positions, extent)
     return Index(axis, creation.implicit("indexing", positions, x._value.engine), bounds, distinct)
+
+
+def _are_distinct(positions: host_data.Host, extent: int) -> bool:
+    return len(set((positions.astype(np.int64).ravel() % extent).tolist())) == positions.size

@@ -9,6 +9,7 @@ from fusile import _dtypes as dt
 from fusile._core import arguments
 from fusile._core.arguments import DeviceLike
 from fusile._core.array import Array, Mode, window
+from fusile._core.recipes import repeatable
 from fusile._fusion.graph import as_view
 from fusile._numpy import assignment, creation, ranges, views
 from fusile._numpy.pointwise import choose_by
@@ -38,12 +39,14 @@ def _lower(name: str, x: Array, k: int) -> Array:
     return tri(x.shape[-2:][0], x.shape[-1], k, bool, device=x.device)
 
 
+@repeatable
 def tril(x: Any, /, k: int = 0) -> Array:
     """A copy with zeros above the `k`-th diagonal of the last two axes."""
     x = creation.operand("tril", x)
     return choose_by(_lower("tril", x, k), x, False)
 
 
+@repeatable
 def triu(x: Any, /, k: int = 0) -> Array:
     """A copy with zeros below the `k`-th diagonal of the last two axes."""
     x = creation.operand("triu", x)

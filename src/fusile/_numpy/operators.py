@@ -97,7 +97,7 @@ class Operators:
     def __iter__(self: Any) -> Iterator[Array]:
         if not self.shape:
             raise TypeError("iteration over a 0-d array")
-        return (self[i] for i in range(self.shape[0]))
+        return map(self.__getitem__, range(self.shape[0]))
 
     def __contains__(self: Any, value: Any) -> bool:
         return bool(reductions.any(self == value))

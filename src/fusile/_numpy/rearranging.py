@@ -6,9 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fusile._core import arguments
 from fusile._core.arguments import Axes, ShapeLike
 from fusile._core.array import Array
+from fusile._core.recipes import repeatable
 from fusile._core.views import in_c_order
 from fusile._numpy import creation, views
 from fusile._numpy.views import flip, with_rank
@@ -92,9 +95,16 @@ def asfortranarray(a: Any, dtype: Any = None) -> Array:
 
 def roll(x: Any, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
     """The elements moved `shift` places along `axis`. Those that leave at one end come in at the other."""
+    step: Any = shift
+    if type(step) is not int and isinstance(step, Array | np.integer) and not step.ndim:
+        (step,) = arguments.integers("roll", step)
+    return (_near_roll if type(step) is int and abs(step) <= primitive.NEAR else _roll)(x, step, axis)
+
+
+def _roll(x: Any, shift: int | Sequence[int], axis: Axes) -> Array:
     x = creation.operand("roll", x)
     if axis is None:
-        return roll(x.ravel(), shift, 0).reshape(x.shape)
+        return _roll(x.ravel(), shift, 0).reshape(x.shape)
     shifts, axes = arguments.integers("roll", shift), arguments.integers("roll", axis)
     (count,) = arguments.broadcast("roll, in shift and axis", (len(shifts),), (len(axes),))
     totals: dict[int, int] = {}
@@ -102,3 +112,6 @@ def roll(x: Any, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
         each = arguments.as_axis("roll", axes[i % len(axes)], x.ndim)
         totals[each] = totals.get(each, 0) + shifts[i % len(shifts)]
     return primitive.roll(x, totals) if x.size and totals else x.copy()
+
+
+_near_roll = repeatable(_roll)

@@ -43,7 +43,7 @@ def put(a: Array, ind: Any, v: Any, mode: str = "raise") -> None:
         values = take(values, creation.iota(positions.size, dt.int64, a.device), mode="wrap")
     flat = reshaped_view(a, (a.size,))
     target = a.flatten() if flat is None else flat
-    index = indexing.checked(target, 0, positions, bounds, 0)
+    index = indexing.checked(target, 0, positions, bounds, 0, seeks_repeats=True)
     assignment.assign_selected(target, selection.select(target.shape, [index], 0), values)
     if flat is None:
         a[...] = target.reshape(a.shape)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from fusile import _dtypes as dt
 from fusile._algorithms import compaction
 from fusile._algorithms.groups import position_type
@@ -12,7 +14,12 @@ from fusile._core.primitive import Primitive, Result, bind
 from fusile._fusion.evaluation import evaluate
 from fusile._fusion.graph import lock, stored
 from fusile._fusion.procedures import dense_node
+from fusile._native import bytes_at_hand
 from fusile._runtime import Memory, implicit_transfer
+
+#: The host searches a mask of up to this many elements, if it has them at hand, sooner than it could launch
+#: and wait.
+_FEW = 1 << 17
 
 
 def true_positions(x: Array, what: str) -> Array:
@@ -21,6 +28,9 @@ def true_positions(x: Array, what: str) -> Array:
         return filling.empty(x._value.engine, (0,), position_type(0))
     implicit_transfer(what)
     mask = converted(x, dt.bool_)  # a copy keeps what was counted from other threads' writes
+    if mask.size <= _FEW and (flags := bytes_at_hand(mask)) is not None:
+        positions = np.frombuffer(flags, dt.bool_).nonzero()[0].astype(dt.int32)
+        return own(stored(mask._value.engine.upload(positions), dt.int32, positions.shape))
     with lock:
         ends = compaction.count_tiles(_launched(mask), mask.size)
     return bind(_compact, mask, ends=ends, count=compaction.total(ends, mask.size))

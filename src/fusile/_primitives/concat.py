@@ -16,8 +16,9 @@ from fusile._compiler import ops
 from fusile._compiler.builder import Builder
 from fusile._compiler.op import own_op
 from fusile._compiler.scalar import Scalar
-from fusile._core import filling, views
+from fusile._core import filling, taping, views
 from fusile._core.array import Array, own
+from fusile._core.elementwise import converted
 from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._dtypes import DType
 from fusile._fusion import writes
@@ -50,7 +51,19 @@ def stack(parts: Sequence[Array], axis: int, dtype: DType | None = None) -> Arra
             raise ValueError(
                 f"stack: array {number} has shape {part.shape}, but array 0 has {parts[0].shape}"
             )
+    if axis == 0 and dtype is None and _are_elements(parts):
+        joined = filling.empty(parts[0]._value.engine, (len(parts),), parts[0].dtype)
+        for number, part in enumerate(parts):
+            joined[number] = part
+        return finished(joined)
     return concat([views.expanded(views.as_mutable(part), [axis]) for part in parts], axis, dtype)
+
+
+def _are_elements(parts: Sequence[Array]) -> bool:
+    """Whether they are 0-d and alike, on a device where writing one may take no launch."""
+    first = parts[0]
+    is_plain = not first.shape and not first._value.engine.limits.simt and not taping.tapes
+    return is_plain and all(part.dtype is first.dtype for part in parts)
 
 
 def _infer(*parts: Array, axis: int, dtype: DType) -> Result:
@@ -71,6 +84,8 @@ def _places(shapes: Sequence[Shape], axis: int) -> list[tuple[slice, ...]]:
 
 
 def _lower(result: Result, *parts: Array, axis: int, dtype: DType) -> Array:
+    if len(parts) == 1:
+        return converted(taping.untracked(parts[0]), dtype)
     if _interleave(parts, axis):
         return own(_chosen(parts, axis, dtype, result.shape))
     joined = filling.empty(parts[0]._value.engine, result.shape, dtype)

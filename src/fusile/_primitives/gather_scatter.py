@@ -11,9 +11,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 from fusile import _dtypes as dt
-from fusile._algorithms.addressing import NOWHERE, folding, gathering, has_atomic, scattering
+from fusile._algorithms.addressing import NOWHERE, Bounds, folding, gathering, has_atomic, scattering
 from fusile._algorithms.groups import position_type
 from fusile._compiler import ops
 from fusile._compiler.op import OPS, Type
@@ -21,6 +22,7 @@ from fusile._core import filling, taping, transfer, views
 from fusile._core.array import Array, own, window
 from fusile._core.elementwise import apply, as_dtype
 from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._core.recipes import repeatable
 from fusile._dtypes import DType
 from fusile._fusion import writes
 from fusile._fusion.evaluation import locate, pending
@@ -36,15 +38,29 @@ from fusile._runtime.interrupts import uninterrupted
 _SPARSE = 32
 _SMALL_TABLE = 1 << 16
 
+#: The fields of each `Index` but its positions. They hold no sizes, so one recipe serves many.
+Rules: TypeAlias = tuple[tuple[int, Bounds, bool, int], ...]
+
 
 def gather(x: Array, selection: Selection) -> Array:
     """The selected elements, as a new array."""
-    return bind(_gather, x, *selection.positions, picks=selection.pattern())
+    return gather_by(x, selection.indices, selection.at)
+
+
+def gather_by(x: Array, indices: Sequence[Index], at: int) -> Array:
+    """`gather` of what `select` makes of these."""
+    rules = tuple([(axis, bounds, distinct, site) for axis, _, bounds, distinct, site in indices])
+    return _gathered(x, rules, at, [index.positions for index in indices])
+
+
+@repeatable
+def _gathered(x: Array, rules: Rules, at: int, positions: list[Array]) -> Array:
+    return bind(_gather, x, *positions, rules=rules, at=at)
 
 
 def take(x: Array, positions: Array, axis: int = 0) -> Array:
     """The slices at positions that are known to be in range."""
-    return gather(x, select(x.shape, [Index(axis, positions)], axis))
+    return gather_by(x, [Index(axis, positions)], axis)
 
 
 @uninterrupted
@@ -101,8 +117,16 @@ def _infer(x: Array, *others: Array, picks: Selection, op: str | None = None) ->
     return Result(picks.shape, x.dtype)
 
 
-def _lower_gather(result: Result, x: Array, *positions: Array, picks: Selection) -> Array:
-    selection = picks.over(positions)
+def _selection(shape: Shape, positions: Sequence[Array], rules: Rules, at: int) -> Selection:
+    return select(shape, [Index(rule[0], x, *rule[1:]) for rule, x in zip(rules, positions, strict=True)], at)
+
+
+def _infer_gather(x: Array, *positions: Array, rules: Rules, at: int) -> Result:
+    return Result(_selection(x.shape, positions, rules, at).shape, x.dtype)
+
+
+def _lower_gather(result: Result, x: Array, *positions: Array, rules: Rules, at: int) -> Array:
+    selection = _selection(x.shape, positions, rules, at)
     with lock:  # no write may come between finding the memory and becoming its reader
         (view,) = locate([x._value])
         start, rest = addresses(view, selection)
@@ -192,8 +216,10 @@ def _last_picks(shape: Shape, selection: Selection) -> Array:
 # Derivatives
 
 
-def _pull_gather(g: Array, wanted: Sequence[bool], saved: Saved, picks: Selection) -> list[taping.Sparse]:
-    selection = picks.over(saved.operands[1:])
+def _pull_gather(
+    g: Array, wanted: Sequence[bool], saved: Saved, rules: Rules, at: int
+) -> list[taping.Sparse]:
+    selection = _selection(saved.shapes[0], saved.operands[1:], rules, at)
     dense = partial(summed, saved.shapes[0], selection, g)
     return [taping.Sparse(dense, partial(_add, selection=selection, values=g))]
 
@@ -263,7 +289,9 @@ def _product_of_other_picks(shape: Shape, selection: Selection, values: Array) -
     return take(others, sort.order(order)).reshape(selection.shape)
 
 
-_gather = Primitive("gather", _infer, _lower_gather, _pull_gather, saves=("indices",))
+_gather = Primitive(
+    "gather", _infer_gather, _lower_gather, _pull_gather, saves=("indices",), depends_on="layouts"
+)
 _assign = Primitive("scatter", _infer, _lower_assign, _pull_assign, saves=("indices",), writes=True)
 _update = Primitive("ufunc.at", _infer, _lower_update, writes=True)
 _sum = replace(_update, pullback=_pull_sum, saves=("indices",))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 from fusile._algorithms.groups import position_type
 from fusile._compiler.builder import Builder
@@ -18,10 +19,16 @@ from fusile._fusion.graph import Constant, Operand, Table, as_view, lock
 from fusile._fusion.layout import c_strides, is_contiguous
 from fusile._fusion.operations import Special
 
+#: Shifts up to this far are a stencil's, and get a recipe each. Others may differ at every call.
+NEAR = 4
+
+Shifts: TypeAlias = tuple[tuple[int, int], ...]
+
 
 def roll(x: Array, shifts: dict[int, int]) -> Array:
     """The shifts are by axis."""
-    return bind(_roll, x, shifts=shifts)
+    is_near = all(abs(shift) <= NEAR for shift in shifts.values())
+    return bind(_near_roll if is_near else _roll, x, shifts=tuple(shifts.items()))
 
 
 @own_op("roll", cost=4)
@@ -32,7 +39,7 @@ def _rolled(b: Builder, table: Any, position: Scalar, offset: Scalar, *axes: Sca
     return table[(position + offset).astype(b.index)]
 
 
-def _lower(result: Result, x: Array, shifts: dict[int, int]) -> Array:
+def _lower(result: Result, x: Array, shifts: Shifts) -> Array:
     engine, shape, units = x._value.engine, x.shape, c_strides(x.shape)
     with lock:  # no write may come between finding the memory and becoming its reader
         (view,) = locate([x._value])
@@ -41,7 +48,7 @@ def _lower(result: Result, x: Array, shifts: dict[int, int]) -> Array:
             evaluate([view.base])
         dtype, offset = position_type(math.prod(view.base.shape)), view.offset
         axes: list[Operand] = []
-        for axis, shift in shifts.items():
+        for axis, shift in shifts:
             extent = shape[axis]
             index = pending(engine, Special.IOTA, (), dtype, (extent,) + (1,) * (len(shape) - 1 - axis))
             axes += [index, Constant(shift % extent, dtype), Constant(extent * units[axis], dtype)]
@@ -51,8 +58,9 @@ def _lower(result: Result, x: Array, shifts: dict[int, int]) -> Array:
         return own(pending(engine, _rolled(), args, x.dtype, shape))
 
 
-def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, shifts: dict[int, int]) -> list[Array]:
-    return [roll(g, {axis: -shift for axis, shift in shifts.items()})]
+def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, shifts: Shifts) -> list[Array]:
+    return [roll(g, {axis: -shift for axis, shift in shifts})]
 
 
 _roll = Primitive("roll", like_operand, _lower, _pullback)
+_near_roll = replace(_roll, depends_on="layouts")

@@ -48,6 +48,11 @@ class Cases(dict[int, Family]):
         family.cases[:] = [case, *family.cases[: MOST_CASES - 1]]
         return case
 
+    def is_crowded(self, key: Key) -> bool:
+        """Whether one more case of this structure would push another out."""
+        family = self._family(key)
+        return family is not None and len(family.cases) >= MOST_CASES
+
     def _family(self, key: Key) -> Family | None:
         family = self.get(key.digest)
         return family if family is not None and family.structure == key.structure else None

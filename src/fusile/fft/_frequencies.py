@@ -11,6 +11,7 @@ from fusile import _dtypes as dt
 from fusile._core import arguments
 from fusile._core.arguments import Axes, DeviceLike
 from fusile._core.array import Array
+from fusile._core.recipes import repeatable
 from fusile._numpy import creation
 
 __all__ = ["fftfreq", "fftshift", "ifftshift", "rfftfreq"]
@@ -29,11 +30,13 @@ def rfftfreq(n: int, d: Any = 1.0, device: DeviceLike = None, *, dtype: Any = No
     return _per_length("rfftfreq", fs.arange(n // 2 + 1, device=device), n * d, dtype)
 
 
+@repeatable
 def fftshift(x: Any, axes: Axes = None) -> Array:
     """Moves the zero frequency to the middle of `axes`, by default all."""
     return _shifted("fftshift", x, axes, 1)
 
 
+@repeatable
 def ifftshift(x: Any, axes: Axes = None) -> Array:
     """Undoes `fftshift`."""
     return _shifted("ifftshift", x, axes, -1)

@@ -11,6 +11,7 @@ from fusile._compiler import ops
 from fusile._core import arguments, views
 from fusile._core.array import Array
 from fusile._core.elementwise import as_dtype
+from fusile._core.recipes import repeatable
 from fusile._numpy import assignment, creation
 from fusile._primitives import fourier
 
@@ -23,6 +24,7 @@ Integers: TypeAlias = Sequence[int] | None
 AxisLength: TypeAlias = tuple[int, int]  #: an axis, and the length of the transform along it
 
 
+@repeatable
 def fft(
     a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None
 ) -> Array:
@@ -30,6 +32,7 @@ def fft(
     return _transform("fft", a, _length("fft", n), [axis], norm, out)
 
 
+@repeatable
 def ifft(
     a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None
 ) -> Array:
@@ -37,6 +40,7 @@ def ifft(
     return _transform("ifft", a, _length("ifft", n), [axis], norm, out, inverse=True)
 
 
+@repeatable
 def rfft(
     a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None
 ) -> Array:
@@ -44,6 +48,7 @@ def rfft(
     return _transform("rfft", a, _length("rfft", n), [axis], norm, out, real="input")
 
 
+@repeatable
 def irfft(
     a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array | None = None
 ) -> Array:
@@ -65,6 +70,7 @@ def ihfft(
     return _transform("ihfft", a, _length("ihfft", n), [axis], norm, out, inverse=True, real="input")
 
 
+@repeatable
 def fftn(
     a: Any, s: Integers = None, axes: Integers = None, norm: str | None = None, out: Array | None = None
 ) -> Array:
@@ -72,6 +78,7 @@ def fftn(
     return _transform("fftn", a, s, axes, norm, out)
 
 
+@repeatable
 def ifftn(
     a: Any, s: Integers = None, axes: Integers = None, norm: str | None = None, out: Array | None = None
 ) -> Array:
@@ -79,6 +86,7 @@ def ifftn(
     return _transform("ifftn", a, s, axes, norm, out, inverse=True)
 
 
+@repeatable
 def rfftn(
     a: Any, s: Integers = None, axes: Integers = None, norm: str | None = None, out: Array | None = None
 ) -> Array:
@@ -86,6 +94,7 @@ def rfftn(
     return _transform("rfftn", a, s, axes, norm, out, real="input")
 
 
+@repeatable
 def irfftn(
     a: Any, s: Integers = None, axes: Integers = None, norm: str | None = None, out: Array | None = None
 ) -> Array:
@@ -93,6 +102,7 @@ def irfftn(
     return _transform("irfftn", a, s, axes, norm, out, inverse=True, real="output")
 
 
+@repeatable
 def fft2(
     a: Any, s: Integers = None, axes: Integers = (-2, -1), norm: str | None = None, out: Array | None = None
 ) -> Array:
@@ -100,6 +110,7 @@ def fft2(
     return _transform("fft2", a, s, axes, norm, out)
 
 
+@repeatable
 def ifft2(
     a: Any, s: Integers = None, axes: Integers = (-2, -1), norm: str | None = None, out: Array | None = None
 ) -> Array:
@@ -107,6 +118,7 @@ def ifft2(
     return _transform("ifft2", a, s, axes, norm, out, inverse=True)
 
 
+@repeatable
 def rfft2(
     a: Any, s: Integers = None, axes: Integers = (-2, -1), norm: str | None = None, out: Array | None = None
 ) -> Array:
@@ -114,6 +126,7 @@ def rfft2(
     return _transform("rfft2", a, s, axes, norm, out, real="input")
 
 
+@repeatable
 def irfft2(
     a: Any, s: Integers = None, axes: Integers = (-2, -1), norm: str | None = None, out: Array | None = None
 ) -> Array:

@@ -14,6 +14,7 @@ from fusile._core import arguments
 from fusile._core.arguments import Axes
 from fusile._core.array import Array
 from fusile._core.elementwise import abs_squared
+from fusile._core.recipes import repeatable
 from fusile._core.views import as_scalar
 from fusile._fusion.layout import Shape
 from fusile._numpy import creation
@@ -26,6 +27,7 @@ from fusile.linalg._systems import as_tolerance, default_tolerance, inv, slogdet
 __all__ = ["cond", "matrix_norm", "matrix_rank", "norm", "vector_norm"]
 
 
+@repeatable
 def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
     """`sum(abs(x) ** ord) ** (1 / ord)` over `axis`, with the limits of that for `ord` 0, inf and -inf."""
     x, dtype = _widened("vector_norm", x)
@@ -40,6 +42,10 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") 
 
 def norm(x: Any, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Array:
     """`vector_norm` over one axis or `matrix_norm` over two. By default, the 2-norm of all elements."""
+    return (_euclidean_norm if ord is None else _norm)(x, ord, axis, keepdims)
+
+
+def _norm(x: Any, ord: float | str | None, axis: Axes, keepdims: bool) -> Array:
     x, dtype = _widened("norm", x)
     axes = arguments.as_axes("norm", axis, x.ndim)
     if len(axes) == 1 or (axis is None and ord is None):
@@ -50,6 +56,9 @@ def norm(x: Any, ord: float | str | None = None, axis: Axes = None, keepdims: bo
     else:
         raise ValueError(f"norm: needs one axis or two, got axes {axes} of shape {x.shape}")
     return result.astype(dtype, copy=False)
+
+
+_euclidean_norm = repeatable(_norm)  # others may take singular values, which wait for success
 
 
 def _widened(name: str, x: Any) -> tuple[Array, dt.DType]:

@@ -1,8 +1,8 @@
 /* Elementwise ops on operands that need no preparing. */
 #include "warm.h"
 
-#define MOST_OPERANDS 3
-#define REMEMBERED 1024
+#define REMEMBERED 2048
+#define SET_SIZE 4
 
 /* What `elementwise.typed_for` has said of an op and its operands' types. The words are compared whole. */
 typedef struct {
@@ -11,17 +11,29 @@ typedef struct {
         double number; /* an operand that may simplify the op */
     } call;
     PyObject *typed, *inputs, *output; /* `typed` is None if Python must apply it */
+    ScalarKernel kernel;
 } Resolved;
 
 static bool is_number(PyObject *x) { return PyFloat_CheckExact(x) || PyLong_CheckExact(x); }
+
+static bool is_weak(PyObject *x) { return is_array(x) ? ((Handle *)x)->mode == settings.WEAK : is_number(x); }
+
+/* A small integer may simplify an op by its value, and any other only by the dtypes that hold it. */
+static double class_of(long long number) {
+    unsigned long long size = (unsigned long long)(number < 0 ? ~number : number);
+    return size < 8 ? (double)number : copysign(80 - __builtin_clzll(size), (double)number);
+}
 
 static Resolved *remembered(const struct Call *call, PyObject *const *operands, Py_ssize_t count) {
     static Resolved table[REMEMBERED];
     uint64_t words[sizeof *call / 8], hash = 0;
     memcpy(words, call, sizeof words);
     for (size_t i = 0; i < Py_ARRAY_LENGTH(words); i++) hash = (hash ^ hash >> 32 ^ words[i]) * UINT64_C(0x9E3779B97F4A7C15);
-    Resolved *entry = &table[(hash >> 40) % REMEMBERED];
-    if (!memcmp(&entry->call, call, sizeof *call)) return entry;
+    static unsigned misses; /* which take the places of a set in turn */
+    Resolved *set = &table[((hash >> 32) * (REMEMBERED / SET_SIZE) >> 32) * SET_SIZE]; /* only the top bits depend on all */
+    for (Resolved *entry = set; entry < set + SET_SIZE; entry++) {
+        if (!memcmp(&entry->call, call, sizeof *call)) return entry;
+    }
 
     PyObject *args[1 + MOST_OPERANDS] = {call->op};
     memcpy(args + 1, operands, (size_t)count * sizeof *args);
@@ -29,6 +41,9 @@ static Resolved *remembered(const struct Call *call, PyObject *const *operands, 
     OWNED PyObject *inputs = typed && typed != Py_None ? PyObject_GetAttr(typed, names.inputs) : NULL;
     OWNED PyObject *output = inputs ? PyObject_GetAttr(typed, names.output) : NULL;
     if (PyErr_Occurred()) return NULL;
+    Resolved *entry = set;
+    while (entry < set + SET_SIZE && entry->typed) entry++;
+    if (entry == set + SET_SIZE) entry = set + misses++ % SET_SIZE;
     *entry = (Resolved){*call, typed, inputs, output}; /* ops, their typed forms and dtypes all live for ever */
     return entry;
 }
@@ -37,15 +52,15 @@ static Resolved *resolved(PyObject *op, PyObject *const *operands, Py_ssize_t co
     struct Call call = {op};
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *x = operands[i];
-        call.types[i] = is_array(x) ? ((Operand *)((Handle *)x)->value)->dtype : (PyObject *)Py_TYPE(x);
-        if (is_array(x)) continue;
+        call.types[i] = !is_array(x) ? (PyObject *)Py_TYPE(x) : is_weak(x) ? settings.WEAK : ((Operand *)((Handle *)x)->value)->dtype;
+        if (!is_number(x)) continue;
         OWNED PyObject *simplifies = PyObject_GetAttr(op, names.simplifies);
         if (!simplifies) return NULL;
         EACH(k, simplifies) {
             if (AT(simplifies, k) != call.types[i]) continue;
             int overflow = 0;
-            call.number = PyFloat_CheckExact(x) ? PyFloat_AS_DOUBLE(x) : (double)PyLong_AsLongLongAndOverflow(x, &overflow);
-            if (overflow || !(fabs(call.number) < 1e15)) return NULL;
+            call.number = PyFloat_CheckExact(x) ? PyFloat_AS_DOUBLE(x) : class_of(PyLong_AsLongLongAndOverflow(x, &overflow));
+            if (overflow || isnan(call.number)) return NULL;
         }
     }
     return remembered(&call, operands, count);
@@ -79,13 +94,31 @@ bool broadcasts_to(PyObject *shape, PyObject *target) {
     return both == target;
 }
 
-WAY(apply) {
+static PyObject *default_engine(void) {
+    OWNED PyObject *engine = PyObject_CallOneArg(settings.default_engine, Py_None);
+    return engine; /* a device keeps it for ever */
+}
+
+/* An untracked 0-d array that is filled with a number travels as that number does, and is never stored. */
+static PyObject *as_operand(PyObject *x, PyObject *dtype, bool tracked) {
+    if (!is_array(x)) return is_number(x) ? new_constant(x, dtype) : constant_from_scalar(x, dtype);
+    Operand *value = (Operand *)((Handle *)x)->value;
+    PyObject *constant = tracked || PyTuple_GET_SIZE(value->shape) || value->dtype != dtype ? NULL : filling_of((PyObject *)value);
+    return Py_NewRef(constant ? constant : (PyObject *)value);
+}
+
+/* Python's operators make a weak float of weak operands. NumPy's functions do not. */
+static PyObject *applied(PyObject *op, PyObject *const *args, Py_ssize_t count, bool is_operator) {
     PyObject *engine = NULL;
     OWNED PyObject *shape = NULL;
-    bool tracked = false;
+    bool tracked = false, has_scalars = false, stays_weak = is_operator;
     for (Py_ssize_t i = 0; i < count; i++) {
+        stays_weak &= is_weak(args[i]);
         if (is_number(args[i])) continue;
-        if (!is_array(args[i]) || ((Handle *)args[i])->mode == settings.WEAK) return NULL;
+        if (!is_array(args[i])) {
+            if (!(has_scalars = dtype_of_scalar(args[i]))) return NULL;
+            continue;
+        }
         Handle *x = (Handle *)args[i];
         PyObject *place = source_of(x->value)->engine, *own_shape = ((Operand *)x->value)->shape;
         Py_XSETREF(shape, shape ? broadcast(shape, own_shape) : Py_NewRef(own_shape));
@@ -93,29 +126,39 @@ WAY(apply) {
         engine = place;
         tracked |= may_be_tracked(x);
     }
-    /* Of three 0-d operands, `where` makes an array and not a scalar. */
-    if (!shape || count > MOST_OPERANDS || (count == 3 && PyTuple_GET_SIZE(shape) == 0)) return NULL;
-    Resolved *entry = resolved(detail, args, count);
+    if (!count || count > MOST_OPERANDS || (tracked && has_scalars)) return NULL;
+    if (!engine && !((engine = default_engine()) && (shape = PyTuple_New(0)))) return NULL;
+    bool is_scalar = PyTuple_GET_SIZE(shape) == 0;
+    if (is_scalar && count == 3) return NULL; /* `where` makes an array and not a scalar */
+    Resolved *entry = resolved(op, args, count);
     if (!entry || entry->typed == Py_None) return NULL;
 
-    Resolved found = *entry;
+    Resolved found = *entry; /* any Python may put another op in its place */
     OWNED PyObject *operands = PyTuple_New(PyTuple_GET_SIZE(found.inputs)); /* a simplified op takes the first alone */
     if (!operands) return NULL;
     EACH(i, operands) {
-        PyObject *x = args[i];
-        PyTuple_SET_ITEM(operands, i, is_array(x) ? Py_NewRef(((Handle *)x)->value) : new_constant(x, AT(found.inputs, i)));
+        PyTuple_SET_ITEM(operands, i, as_operand(args[i], AT(found.inputs, i), tracked));
         if (!PyTuple_GET_ITEM(operands, i)) return NULL;
     }
-    PyObject *result = own(new_pending(engine, found.typed, operands, found.output, shape), true);
+    PyObject *node = NULL;
+    if (is_scalar && !tracked) {
+        node = computed_at_hand(engine, found.typed, operands, found.output, &found.kernel);
+        if (!memcmp(&entry->call, &found.call, sizeof found.call)) entry->kernel = found.kernel;
+        if (!node && PyErr_Occurred()) return NULL;
+    }
+    if (!node) node = new_pending(engine, found.typed, operands, found.output, shape);
+    PyObject *result = stays_weak && found.output == settings.float64 ? new_array(node, NULL, settings.WEAK) : own(node, true);
     if (result && tracked && record_slopes(found.typed, result, args, PyTuple_GET_SIZE(operands)) < 0) Py_CLEAR(result);
     return result;
 }
 
-WAY(apply_named) { return way_apply(args[0], args + 1, count - 1, NULL); }
+WAY(apply) { return applied(detail, args, count, true); }
+
+WAY(apply_named) { return applied(args[0], args + 1, count - 1, false); }
 
 WAY(apply_own) {
     OWNED PyObject *op = PyObject_GetAttr(args[0], names._op);
-    return op ? way_apply(op, args + 1, count - 1, NULL) : NULL;
+    return op ? applied(op, args + 1, count - 1, false) : NULL;
 }
 
 WAY(apply_reflected) { return count == 2 ? way_apply(detail, (PyObject *[]){args[1], args[0]}, 2, NULL) : NULL; }
@@ -124,7 +167,7 @@ WAY(apply_reflected) { return count == 2 ? way_apply(detail, (PyObject *[]){args
 WAY(apply_in_place) {
     Handle *target = (Handle *)args[0];
     if (count != 2 || !is_array(args[0])) return NULL;
-    if (target->mode == settings.SCALAR) return way_apply(detail, args, count, NULL);
+    if (target->mode == settings.SCALAR || target->mode == settings.WEAK) return way_apply(detail, args, count, NULL);
     bool is_wider = is_array(args[1]) && !broadcasts_to(((Operand *)((Handle *)args[1])->value)->shape, ((Operand *)target->value)->shape);
     if (is_wider || !is_plain_write(target, args[1]) || lock_graph() < 0) return NULL;
     OWNED PyObject *result = way_apply(detail, args, count, NULL);

@@ -314,7 +314,7 @@ PyTypeObject ViewType = {
 static PyObject *table_call(PyObject *type, PyObject *const *args, size_t count, PyObject *keywords) {
     if (!TAKES(&NodeType)) return NULL;
     Node *base = (Node *)args[0];
-    if (is_pending(base)) return PyErr_Format(PyExc_ValueError, "a table's node must be stored");
+    if (is_pending(base) && !log_of(base->engine)) return PyErr_Format(PyExc_ValueError, "a table's node must be stored");
     return (PyObject *)new_operand(&TableType, base, base->dtype, NULL);
 }
 
@@ -334,11 +334,7 @@ static PyObject *converted(PyObject *value, PyObject *dtype) {
         long whole = PyLong_CheckExact(value) ? PyLong_AsLongAndOverflow(value, &overflow) : 0;
         if (!overflow && whole > -(1 << 24) && whole < 1 << 24) return PyFloat_FromDouble((double)whole);
     }
-    if (dtype == settings.int64 && PyLong_CheckExact(value)) {
-        int overflow;
-        PyLong_AsLongLongAndOverflow(value, &overflow);
-        if (!overflow) return Py_NewRef(value);
-    }
+    if (holds_integer(dtype, value)) return Py_NewRef(value);
     return PyObject_CallFunctionObjArgs(settings.convert, value, dtype, NULL);
 }
 

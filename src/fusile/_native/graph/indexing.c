@@ -115,17 +115,32 @@ FUNCTION(indexed) {
     return shown_by(x, selected(x->value, PySequence_Fast_ITEMS(args[1]), PyTuple_GET_SIZE(args[1])), NULL);
 }
 
-/* The view that `args[0][args[1]]` is, if no part of the index is an array. */
+/* A NumPy integer, or an array that stands for one and is at hand. */
+static PyObject *as_integer(PyObject *part, PyObject *engine) {
+    if (!is_array(part)) return is_numpy_integer(part) ? PyNumber_Index(part) : NULL;
+    Handle *x = (Handle *)part;
+    return x->mode == settings.SCALAR && source_of(x->value)->engine == engine && may_read_back() ? integer_at_hand(x->value) : NULL;
+}
+
+/* The view that `args[0][args[1]]` is, if each part of the index is basic or stands for an integer. */
 static PyObject *basic_view(PyObject *const *args, bool *has_ellipsis) {
     bool is_tuple = PyTuple_CheckExact(args[1]);
     PyObject *const *parts = is_tuple ? PySequence_Fast_ITEMS(args[1]) : args + 1;
+    PyObject *value = ((Handle *)args[0])->value;
     Py_ssize_t count = is_tuple ? PyTuple_GET_SIZE(args[1]) : 1;
+    OWNED PyObject *replaced = NULL;
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *part = parts[i];
-        if (!PyLong_CheckExact(part) && !PySlice_Check(part) && part != Py_None && part != Py_Ellipsis) return NULL;
         *has_ellipsis |= part == Py_Ellipsis;
+        if (PyLong_CheckExact(part) || PySlice_Check(part) || part == Py_None || part == Py_Ellipsis) continue;
+        OWNED PyObject *integer = as_integer(part, source_of(value)->engine);
+        if (integer && !replaced) replaced = is_tuple ? PySequence_List(args[1]) : PyList_New(1);
+        if (!integer || !replaced) return NULL;
+        PyList_SetItem(replaced, i, Py_NewRef(integer));
     }
-    return selected(((Handle *)args[0])->value, parts, count);
+    PyObject *view = selected(value, replaced ? PySequence_Fast_ITEMS(replaced) : parts, count);
+    if (!view && replaced && PyErr_ExceptionMatches(PyExc_IndexError)) PyErr_Clear(); /* Python knows when to raise it */
+    return view;
 }
 
 static bool stands_for_scalar(Handle *x) { return x->mode == settings.SCALAR || x->mode == settings.WEAK; }
@@ -136,12 +151,14 @@ WAY(get_item) {
     OWNED PyObject *view = count == 2 && is_array(args[0]) && !stands_for_scalar(x) ? basic_view(args, &has_ellipsis) : NULL;
     if (!view) return NULL;
     if (has_ellipsis || PyTuple_GET_SIZE(((View *)view)->shape)) return shown_by(x, Py_NewRef(view), NULL);
-    return may_be_tracked(x) ? NULL : own(copy_of(view), true); /* a snapshot, so that `a[0], a[1] = a[1], a[0]` swaps */
+    if (may_be_tracked(x)) return NULL;
+    PyObject *snapshot = snapshot_at_hand(view); /* so that `a[0], a[1] = a[1], a[0]` swaps */
+    return own(snapshot || PyErr_Occurred() ? snapshot : copy_of(view), true);
 }
 
 bool is_plain_write(Handle *target, PyObject *value) {
     if (target->mode != settings.WRITABLE || may_be_tracked(target) || PyDict_GET_SIZE(settings.mirrors)) return false;
-    if (!is_array(value)) return PyFloat_CheckExact(value) || PyLong_CheckExact(value);
+    if (!is_array(value)) return PyFloat_CheckExact(value) || PyLong_CheckExact(value) || dtype_of_scalar(value);
     Handle *x = (Handle *)value;
     PyObject *dtype = ((Operand *)x->value)->dtype;
     bool may_warn = (dtype == settings.complex64 || dtype == settings.complex128) && dtype != ((Operand *)target->value)->dtype;
@@ -154,13 +171,21 @@ static bool is_same_window(View *a, PyObject *value) {
            is_same_shape(a->shape, b->shape) && is_same_shape(a->strides, b->strides);
 }
 
+static PyObject *as_value(PyObject *x, PyObject *dtype) {
+    if (is_array(x)) return Py_NewRef(((Handle *)x)->value);
+    PyObject *own_dtype = dtype_of_scalar(x);
+    if (own_dtype == dtype) return constant_from_scalar(x, dtype);
+    return own_dtype ? PyObject_CallFunctionObjArgs(settings.constant, x, dtype, NULL) : new_constant(x, dtype);
+}
+
 WAY(set_item) {
     bool has_ellipsis = false;
     OWNED PyObject *view = count == 3 && is_array(args[0]) && is_plain_write((Handle *)args[0], args[2]) ? basic_view(args, &has_ellipsis) : NULL;
     View *target = (View *)view;
-    OWNED PyObject *value = !view ? NULL : is_array(args[2]) ? Py_NewRef(((Handle *)args[2])->value) : new_constant(args[2], target->dtype);
+    OWNED PyObject *value = view ? as_value(args[2], target->dtype) : NULL;
     if (!value || !broadcasts_to(((Operand *)value)->shape, target->shape)) return NULL;
-    return is_same_window(target, value) || write_window(target, value) == 0 ? Py_NewRef(Py_None) : NULL; /* as after `a[i] += b` */
+    int status = is_same_window(target, value) ? 1 : store_at_hand(target, value); /* the same, as after `a[i] += b` */
+    return status > 0 || (status == 0 && write_window(target, value) == 0) ? Py_NewRef(Py_None) : NULL;
 }
 
 /* Of an array in C order. The detail says whether the extents may be separate arguments. */

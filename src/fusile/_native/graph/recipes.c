@@ -10,6 +10,7 @@ enum { BACKWARD_SCRIPT, RESULT, EDGES, RESIDUALS };
 
 /* `recipes.Kind`. An instruction is its kind, the slot that it fills, and then what these name. */
 enum { FILL /* pattern */, NUMBER /* register, dtype */, VIEW /* slots of base, shape, strides, offset */,
+       TABLE /* slot of base */,
        NODE /* op, dtype, slot of shape, slots of operands, whether it can fault */,
        CALL /* dead slots, held slots, slots of operands, function, first arguments */,
        LAUNCH /* dead slots, held slots, slots of nodes, whether to look through copies */ };
@@ -146,6 +147,8 @@ static int obey(Following *following, PyObject *instruction) {
         made = make_node(following, field);
     } else if (kind == VIEW) {
         made = new_view((Node *)SLOT(field[0]), SLOT(field[1]), SLOT(field[2]), SLOT(field[3]));
+    } else if (kind == TABLE) {
+        made = PyObject_CallOneArg((PyObject *)&TableType, SLOT(field[0]));
     } else if (kind == FILL || kind == NUMBER) {
         made = filled_in(following->registers, field[0]);
         if (made && kind == NUMBER) Py_SETREF(made, new_constant(made, field[1]));

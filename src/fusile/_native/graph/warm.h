@@ -172,6 +172,26 @@ PyObject *new_array(PyObject *value, Handle *base, PyObject *mode);
 PyObject *own(PyObject *node, bool scalar);
 PyObject *shown_by(Handle *x, PyObject *view, PyObject *mode); /* with NULL, in the mode that views of `x` have */
 
+/* ---- Single elements. What is not at hand gives NULL with no error set. ---- */
+
+#define MOST_OPERANDS 3
+
+typedef struct {
+    Entry entry;
+    unsigned uses; /* while there is no entry */
+} ScalarKernel;
+
+bool holds_integer(PyObject *dtype, PyObject *number);
+PyObject *dtype_of_scalar(PyObject *x); /* borrowed. NULL unless it is a bool, or a NumPy scalar of an everyday dtype */
+bool is_numpy_integer(PyObject *x);
+PyObject *constant_from_scalar(PyObject *x, PyObject *dtype); /* a dtype that its own promotes to */
+PyObject *filling_of(PyObject *value);                        /* borrowed: the constant that all its elements are, or NULL */
+PyObject *snapshot_at_hand(PyObject *value);
+PyObject *integer_at_hand(PyObject *value);
+PyObject *computed_at_hand(PyObject *engine, PyObject *typed, PyObject *operands, PyObject *output, ScalarKernel *kernel);
+int store_at_hand(View *target, PyObject *value); /* 1 if it has, 0 if a launch must, and -1 on an error */
+bool may_read_back(void);
+
 /* ---- Launching ---- */
 
 /* The graph of the first pending nodes that share a device, or None if no node is pending. It begins the key. */

@@ -97,6 +97,11 @@ PyObject *joined_mark(PyObject *const *marks, Py_ssize_t count);
 /* Whether the host can read the memory now, and a wait would have nothing to raise or release. */
 int is_readable(PyObject *memory);
 
+/* Whether the host could read, or else write, the memory now. Unlike `is_readable`, it does not stand for a wait. */
+bool is_at_rest(PyObject *memory, bool writes);
+
+int has_nothing_to_raise(Core *core); /* if the current stream were waited for */
+
 PyObject *allocate_on(Lane *lane, size_t nbytes, PyObject *asked); /* which may be NULL, unless `nbytes` is clipped */
 PyObject *core_allocate(Core *self, PyObject *nbytes);
 PyObject *core_reuse(Core *self, PyObject *args);

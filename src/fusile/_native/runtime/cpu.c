@@ -12,7 +12,6 @@
 #define SPIN_SECONDS 50e-6     /* about what it costs to sleep and be woken */
 #define COPY_CHUNK (256 << 10)
 
-typedef void (*Entry)(const void *arguments, const uint32_t shape[6], uint64_t first, uint64_t last);
 typedef struct CpuQueue CpuQueue;
 
 typedef struct Command {

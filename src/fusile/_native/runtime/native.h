@@ -21,6 +21,9 @@ typedef struct {
     size_t scalar_bytes;
 } KernelCall;
 
+/* A kernel that the host runs, for the groups from `first` up to `last`. */
+typedef void (*Entry)(const void *arguments, const uint32_t shape[6], uint64_t first, uint64_t last);
+
 /* The base of each back end's queue. The functions keep the GIL. */
 typedef struct Queue {
     PyObject_HEAD

@@ -63,16 +63,29 @@ static bool synchronize_if_idle(Lane *lane) {
     return !queue->synchronize_idle || !queue->synchronize_idle(queue);
 }
 
+bool is_at_rest(PyObject *given, bool writes) {
+    Memory *memory = (Memory *)given;
+    if (!Py_IS_TYPE(memory, &MemoryType) || is_live(memory->mark) || memory->shared) return false;
+    for (uint64_t rest = hazards(memory->core, NULL, memory->block, writes); rest; rest &= rest - 1) {
+        if (memory->core->diverted || !has_run_all(memory->core->lanes[__builtin_ctzll(rest)])) return false;
+    }
+    return true;
+}
+
+int has_nothing_to_raise(Core *core) {
+    OWNED PyObject *stream = current_stream();
+    OWNED PyObject *checks = stream ? PyObject_GetAttr(stream, names._checks) : NULL;
+    return checks ? !PyDict_Size(checks) && !core->diverted : -1;
+}
+
 int is_readable(PyObject *given) {
     Memory *memory = (Memory *)given;
     if (diversions || !Py_IS_TYPE(memory, &MemoryType)) return 0;
     Lane *lane = current_lane(memory->core);
-    OWNED PyObject *stream = lane ? current_stream() : NULL;
-    OWNED PyObject *checks = stream ? PyObject_GetAttr(stream, names._checks) : NULL;
-    if (!checks) return -1;
-    if (is_live(memory->mark) || memory->shared || PyDict_Size(checks) || has_chores(memory->core) || !has_run_all(lane)) return 0;
+    int status = lane ? has_nothing_to_raise(memory->core) : -1;
+    if (status <= 0 || has_chores(memory->core) || !has_run_all(lane)) return Py_MIN(status, 0);
     fflush(stdout); /* what kernels printed */
-    return !memory->block->writer || has_run_all(memory->block->writer);
+    return is_at_rest(given, false);
 }
 
 FUNCTION(wait_if_idle) {

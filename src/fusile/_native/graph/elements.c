@@ -1,0 +1,235 @@
+/* Single elements that the host has at hand. `_core/scalars.py` says what they are for. */
+#include "warm.h"
+
+/* In the order of `scalars.DTYPES`. */
+#define ELEMENTS(X)                                                                                          \
+    X(FLOAT64, double) X(FLOAT32, float) X(BOOL, uint8_t) X(INT64, int64_t) X(INT32, int32_t) X(INT16, int16_t) \
+    X(INT8, int8_t) X(UINT8, uint8_t) X(UINT16, uint16_t) X(UINT32, uint32_t) X(UINT64, uint64_t)
+
+#define NAME(kind, type) kind,
+typedef enum { NO_KIND = -1, ELEMENTS(NAME) } Kind;
+
+#define SIZE(kind, type) sizeof(type),
+static const size_t sizes[] = {ELEMENTS(SIZE)};
+
+#define MEMBER(kind, type) type as_##kind;
+typedef union {
+    ELEMENTS(MEMBER)
+    _Alignas(64) char aligned; /* as a kernel's buffers are */
+} Cell;
+
+/* An op gets a kernel of its own once it has been applied to 0-d operands this many times. */
+#define OFTEN 24
+
+static Kind place_in(PyObject *tuple, PyObject *object) {
+    for (Kind kind = 0; kind <= UINT64; kind++) {
+        if (PyTuple_GET_ITEM(tuple, kind) == object) return kind;
+    }
+    return NO_KIND;
+}
+
+static Kind kind_of(PyObject *operand) { return place_in(settings.element_dtypes, ((Operand *)operand)->dtype); }
+
+static Integer integer_at(const void *address, Kind kind) {
+#define LOAD(each, type) if (kind == each) return (Integer) * (const type *)address;
+    ELEMENTS(LOAD)
+    return 0;
+}
+
+static PyObject *number_in(const Cell *cell, Kind kind) {
+    if (kind <= FLOAT32) return PyFloat_FromDouble(kind == FLOAT64 ? cell->as_FLOAT64 : cell->as_FLOAT32);
+    if (kind == BOOL) return PyBool_FromLong(cell->as_BOOL);
+    return kind == UINT64 ? PyLong_FromUnsignedLongLong(cell->as_UINT64) : PyLong_FromLongLong((int64_t)integer_at(cell, kind));
+}
+
+static void put_in(Cell *cell, Kind kind, PyObject *number) {
+#define STORE(each, type) \
+    if (kind == each) cell->as_##each = each <= FLOAT32 ? (type)PyFloat_AsDouble(number) : (type)PyLong_AsUnsignedLongLongMask(number);
+    ELEMENTS(STORE)
+}
+
+bool holds_integer(PyObject *dtype, PyObject *number) {
+    Kind kind = place_in(settings.element_dtypes, dtype);
+    if (kind <= BOOL) return kind == BOOL && PyBool_Check(number);
+    int overflow = 1;
+    long long whole = PyLong_CheckExact(number) ? PyLong_AsLongLongAndOverflow(number, &overflow) : 0;
+    Cell cell;
+    if (!overflow) put_in(&cell, kind, number);
+    return !overflow && integer_at(&cell, kind) == whole;
+}
+
+PyObject *dtype_of_scalar(PyObject *x) {
+    Kind kind = PyBool_Check(x) ? BOOL : place_in(settings.element_types, (PyObject *)Py_TYPE(x));
+    return kind == NO_KIND ? NULL : PyTuple_GET_ITEM(settings.element_dtypes, kind);
+}
+
+bool is_numpy_integer(PyObject *x) { return place_in(settings.element_types, (PyObject *)Py_TYPE(x)) > BOOL; }
+
+PyObject *constant_from_scalar(PyObject *x, PyObject *dtype) {
+    Kind kind = place_in(settings.element_dtypes, dtype_of_scalar(x));
+    OWNED PyObject *number = kind <= FLOAT32 ? PyNumber_Float(x) : kind == BOOL ? PyBool_FromLong(PyObject_IsTrue(x)) : PyNumber_Index(x);
+    return number ? new_constant(number, dtype) : NULL;
+}
+
+/* ---- Finding elements ---- */
+
+PyObject *filling_of(PyObject *value) {
+    Node *node = source_of(value);
+    if ((PyObject *)Py_TYPE(node->op) != settings.Cast || is_recording() || log_of(node->engine)) return NULL;
+    PyObject *arg = PyTuple_GET_ITEM(node->args, 0);
+    return Py_IS_TYPE(arg, &ConstantType) && ((Operand *)arg)->dtype == node->dtype ? arg : NULL;
+}
+
+/* Whether the host may do this engine's work itself: they share their memory, and nobody is counting launches. */
+static bool is_host(PyObject *engine) {
+    Core *core = (Core *)engine;
+    return core->lane_count && core->lanes[0]->queue->has_run_all && !diversions && !is_recording();
+}
+
+/* Where a stored value begins, if the host can use it now. It is good until any Python runs. */
+static char *address_of(PyObject *value, Kind kind, bool writes) {
+    Node *node = source_of(value);
+    if (node->exposed || !is_at_rest(node->memory, writes)) return NULL;
+    Py_ssize_t offset = Py_IS_TYPE(value, &ViewType) ? PyLong_AsSsize_t(((View *)value)->offset) : 0;
+    return (char *)((Memory *)node->memory)->block->address + (size_t)offset * sizes[kind];
+}
+
+static bool load_in_place(PyObject *operand, Kind kind, Cell *cell) {
+    PyObject *constant = Py_IS_TYPE(operand, &ConstantType) ? operand : filling_of(operand);
+    char *address = constant ? NULL : address_of(operand, kind, false);
+    if (constant) put_in(cell, kind, ((Constant *)constant)->real);
+    if (address) memcpy(cell, address, sizes[kind]);
+    return constant || address;
+}
+
+/* Returns 1 if the 0-d operand is at hand, 0 if not, and -1 on an error. */
+static int load(PyObject *operand, Kind kind, Cell *cell) {
+    if (kind == NO_KIND) return 0;
+    if (load_in_place(operand, kind, cell)) return 1;
+    if (!is_copy(source_of(operand))) return 0;
+    if (lock_graph() < 0) return -1; /* nobody may write to the source of the copy meanwhile */
+    OWNED PyObject *source = origin(operand);
+    bool found = source && load_in_place(source, kind, cell);
+    return unlock_graph(source ? 0 : -1) < 0 ? -1 : found;
+}
+
+/* A node that is filled with the element. A float32 NaN gets none, since a Python float may change its bits. */
+static PyObject *node_with(PyObject *engine, const Cell *cell, Kind kind) {
+    if (kind == FLOAT32 && isnan(cell->as_FLOAT32)) return NULL;
+    PyObject *dtype = PyTuple_GET_ITEM(settings.element_dtypes, kind);
+    OWNED PyObject *number = number_in(cell, kind), *constant = number ? new_constant(number, dtype) : NULL;
+    OWNED PyObject *args = constant ? PyTuple_Pack(1, constant) : NULL, *copy = args ? copying(dtype) : NULL;
+    return copy ? (PyObject *)new_node(engine, copy, args, dtype, ((Operand *)constant)->shape) : NULL;
+}
+
+PyObject *snapshot_at_hand(PyObject *value) {
+    Cell cell;
+    Kind kind = kind_of(value);
+    PyObject *engine = source_of(value)->engine;
+    return is_host(engine) && load(value, kind, &cell) > 0 ? node_with(engine, &cell, kind) : NULL;
+}
+
+PyObject *integer_at_hand(PyObject *value) {
+    Cell cell;
+    Kind kind = kind_of(value);
+    return kind > BOOL && is_host(source_of(value)->engine) && load(value, kind, &cell) > 0 ? number_in(&cell, kind) : NULL;
+}
+
+/* ---- Writing and computing ---- */
+
+int store_at_hand(View *target, PyObject *value) {
+    Cell cell;
+    Node *base = target->base;
+    Kind kind = kind_of(value);
+    if (PyTuple_GET_SIZE(target->shape) || ((Operand *)value)->dtype != target->dtype || !is_host(base->engine)) return 0;
+    if (lock_graph() < 0) return -1; /* another thread may be between reading the array and writing it back */
+    int status = base->readers ? 0 : load(value, kind, &cell);
+    char *address = status > 0 && !base->readers ? address_of((PyObject *)target, kind, true) : NULL;
+    if (address) memcpy(address, &cell, sizes[kind]);
+    return unlock_graph(address ? note_write(base) : status) < 0 ? -1 : address != NULL;
+}
+
+PyObject *computed_at_hand(PyObject *engine, PyObject *typed, PyObject *operands, PyObject *output, ScalarKernel *kernel) {
+    Cell cells[1 + MOST_OPERANDS];
+    void *buffers[1 + MOST_OPERANDS] = {cells};
+    Kind kind = place_in(settings.element_dtypes, output);
+    if (kind == NO_KIND || !is_host(engine) || (!kernel->entry && ++kernel->uses < OFTEN)) return NULL;
+    EACH(i, operands) {
+        if (load(AT(operands, i), kind_of(AT(operands, i)), buffers[1 + i] = &cells[1 + i]) <= 0) return NULL;
+    }
+    if (!kernel->entry) {
+        kernel->uses = 0;
+        OWNED PyObject *address = PyObject_CallFunctionObjArgs(settings.scalar_entry, engine, typed, operands, NULL);
+        if (!address || !(kernel->entry = (Entry)PyLong_AsVoidPtr(address))) return NULL;
+    }
+    kernel->entry(buffers, (uint32_t[]){1, 1, 1, 1, 1, 1}, 0, 1);
+    return node_with(engine, cells, kind);
+}
+
+/* ---- Reading ---- */
+
+bool may_read_back(void) {
+    OWNED PyObject *is_refused = NULL, *is_plain = PyObject_GetAttr(settings.jit_state, names.runs_plain);
+    return is_plain == Py_False && PyContextVar_Get(settings.forbidden, NULL, &is_refused) == 0 && is_refused == Py_False;
+}
+
+/* Where the value lies once it has been launched, if a wait for it would have nothing to do. */
+static PyObject *launched(PyObject *value) {
+    OWNED PyObject *source = origin(value);
+    if (!source || evaluate_one(source_of(source)) < 0) return NULL;
+    return is_readable(source_of(source)->memory) > 0 ? Py_NewRef(source) : NULL;
+}
+
+static int read_element(PyObject *value, Kind kind, Cell *cell) {
+    if (filling_of(value)) return load_in_place(value, kind, cell) ? has_nothing_to_raise((Core *)source_of(value)->engine) : 0;
+    if (lock_graph() < 0) return -1;
+    OWNED PyObject *source = launched(value);
+    bool found = source && load_in_place(source, kind, cell);
+    return unlock_graph(PyErr_Occurred() ? -1 : 0) < 0 ? -1 : found;
+}
+
+/* A 0-d array as a Python number. The detail is a conversion or None, and whether it must be an integer. */
+WAY(read) {
+    Handle *x = (Handle *)args[0];
+    if (count != 1 || !is_array(args[0]) || may_be_tracked(x) || PyTuple_GET_SIZE(((Operand *)x->value)->shape)) return NULL;
+    Cell cell;
+    Kind kind = kind_of(x->value);
+    if (kind < (AT(detail, 1) == Py_True ? INT64 : 0) || !is_host(source_of(x->value)->engine) || !may_read_back()) return NULL;
+    OWNED PyObject *number = read_element(x->value, kind, &cell) > 0 ? number_in(&cell, kind) : NULL;
+    return !number || AT(detail, 0) == Py_None ? Py_XNewRef(number) : PyObject_CallOneArg(AT(detail, 0), number);
+}
+
+static bool is_dense(PyObject *value) { return !Py_IS_TYPE(value, &ViewType) || is_contiguous((View *)value); }
+
+FUNCTION(bytes_at_hand) {
+    if (!TAKES(ARRAY_TYPE)) return NULL;
+    PyObject *value = ((Handle *)args[0])->value;
+    Kind kind = kind_of(value);
+    if (kind == NO_KIND || !is_host(source_of(value)->engine) || !may_read_back()) Py_RETURN_NONE;
+    if (lock_graph() < 0) return NULL;
+    OWNED PyObject *source = origin(value);
+    char *address = source && is_dense(source) && evaluate_one(source_of(source)) == 0 ? address_of(source, kind, false) : NULL;
+    Py_ssize_t nbytes = element_count(((Operand *)value)->shape) * (Py_ssize_t)sizes[kind];
+    OWNED PyObject *bytes = address ? PyBytes_FromStringAndSize(address, nbytes) : Py_NewRef(Py_None);
+    return unlock_graph(PyErr_Occurred() ? -1 : 0) < 0 ? NULL : Py_NewRef(bytes);
+}
+
+static bool lie_within(PyObject *source, Kind kind, Py_ssize_t extent) {
+    char *address = is_dense(source) ? address_of(source, kind, false) : NULL;
+    for (Py_ssize_t left = element_count(((Operand *)source)->shape); address && left--; address += sizes[kind]) {
+        Integer position = integer_at(address, kind);
+        if (position < -extent || position >= extent) return false;
+    }
+    return address != NULL;
+}
+
+FUNCTION(checked_at_hand) {
+    if (!TAKES(ARRAY_TYPE, ANYTHING)) return NULL;
+    Handle *x = (Handle *)args[0];
+    Kind kind = kind_of(x->value);
+    if (kind <= BOOL || !is_host(source_of(x->value)->engine) || !PyLong_CheckExact(args[1])) Py_RETURN_NONE;
+    if (lock_graph() < 0) return NULL;
+    OWNED PyObject *source = origin(x->value);
+    OWNED PyObject *copy = source && lie_within(source, kind, PyLong_AsSsize_t(args[1])) ? detached(x) : Py_NewRef(Py_None);
+    return unlock_graph(PyErr_Occurred() ? -1 : 0) < 0 ? NULL : Py_NewRef(copy);
+}
