@@ -310,6 +310,17 @@ def test_lstm():
     check(run, formula, nn.LSTM(3, 5, rng=0), normal(2, 4, 3), (normal(2, 5), normal(2, 5, seed=1)))
 
 
+def test_an_lstm_takes_no_steps_and_differentiates_its_last_state_alone():
+    layer, x = nn.LSTM(3, 5, rng=0), fs.asarray(normal(4, 3))
+    outputs, state = layer(x[:0], (normal(5), normal(5, seed=1)))
+    assert outputs.shape == (0, 5)
+    assert_array_equal(fs.to_numpy(state), [normal(5), normal(5, seed=1)])
+    of_state = fs.grad(lambda x: layer(x)[1][0].sum())(x)
+    assert_allclose(
+        fs.to_numpy(of_state), fs.to_numpy(fs.grad(lambda x: layer(x)[0][-1].sum())(x)), atol=1e-6
+    )
+
+
 def test_multi_head_attention_with_both_masks():
     is_real = np.array([[1, 1, 1, 1, 1], [1, 1, 0, 1, 0]], bool)[:, None, None, :]
 
@@ -376,7 +387,32 @@ def test_a_query_that_sees_nothing_gives_zeros_and_no_nan():
         (lambda: nn.LSTM(3, 5)(normal(2, 4, 3), (normal(5), normal(5))), r"LSTM: .*\(2, 5\), got \(5,\)"),
         (lambda: nn.MultiHeadAttention(8, 2)(normal(3, 4)), r"MultiHeadAttention: .*8\).*\(3, 4\)"),
         (lambda: nn.MultiHeadAttention(8, 2)(normal(3, 8), mask=np.ones(4, bool)), r"\(4,\) .*\(2, 3, 3\)"),
-        (lambda: nn.attention(*normal(3, 2, 2), normal(2, 2)), "mask must be boolean"),
+        (lambda: nn.attention(*normal(3, 2, 2), np.ones((2, 2), int)), "mask must be boolean.* not int64"),
+        (
+            lambda: nn.attention(normal(1, 6, 2, 4), *normal(2, 1, 4, 2, 4)),
+            r"attention: the 4 heads .* divide the 6 .*\(1, 6, 2, 4\), \(1, 4, 2, 4\)",
+        ),
+        (
+            lambda: nn.attention(normal(2, 4, 2, 4), *normal(2, 3, 2, 2, 4)),
+            r"attention: the axes before the heads .*\(2, 4, 2, 4\), \(3, 2, 2, 4\)",
+        ),
+        (
+            lambda: nn.attention(normal(4, 2, 4), *normal(2, 2, 3, 4), normal(2, 2, 3)),
+            r"attention: a mask of shape \(2, 2, 3\) does not broadcast .*\(4, 2, 3\)",
+        ),
+        (lambda: nn.attention(*normal(3, 2, 2), dropout=1), r"attention: dropout must be in \[0, 1\), not 1"),
+        (lambda: nn.MultiHeadAttention(8, 3), "MultiHeadAttention: heads=3 must divide size=8"),
+        (lambda: nn.MultiHeadAttention(8, 4, key_heads=3), "MultiHeadAttention: key_heads=3 .* heads=4"),
+        (
+            lambda: nn.AvgPool((3, 3))(normal(1, 2, 8, 2)),
+            r"AvgPool: .*\(3, 3\) does not fit .*\(1, 2, 8, 2\)",
+        ),
+        (lambda: nn.ConvTranspose(2, 4, 3)(normal(1, 4, 8)), r"ConvTranspose: .*2, extent\).*\(1, 4, 8\)"),
+        (
+            lambda: nn.ConvTranspose(2, 4, 3, padding=2)(normal(1, 2, 2)),
+            r"ConvTranspose: .*\(1, 2, 2\) leaves no output .*\(3,\)",
+        ),
+        (lambda: nn.ConvTranspose(2, 4, 3, output_padding=1), "ConvTranspose: output_padding .* stride"),
         (lambda: nn.Embedding(4, 2)(normal(3)), "Embedding: expected integers"),
         (lambda: nn.Dense(0, 3), "n_in must be at least 1"),
         (lambda: nn.Dense(2, 3, dtype=fs.int32), "must be floating"),

@@ -8,7 +8,7 @@ from fusile._stored_names import publish as _publish
 from fusile.nn._activations import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus
 from fusile.nn._attention import MultiHeadAttention, attention
 from fusile.nn._checkpoint import load, save
-from fusile.nn._convolution import AvgPool, Conv, MaxPool
+from fusile.nn._convolution import AvgPool, Conv, ConvTranspose, MaxPool
 from fusile.nn._layers import Chain, Dense, Dropout, Embedding, Flatten
 from fusile.nn._losses import binary_cross_entropy, cross_entropy, huber_loss, l1_loss, mse_loss
 from fusile.nn._module import Module, freeze, inference_mode
@@ -21,6 +21,7 @@ __all__ = [
     "BatchNorm",
     "Chain",
     "Conv",
+    "ConvTranspose",
     "Dense",
     "Dropout",
     "Embedding",

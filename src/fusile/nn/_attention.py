@@ -1,10 +1,12 @@
-"""Attention. A mask is boolean, and True where a query may look at a key."""
+"""Attention. A boolean mask is True where a query may look, and a floating one is added to the scores."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import combinations, zip_longest
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,37 +15,99 @@ from fusile import Array
 from fusile._core import arguments, filling
 from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._core.recipes import repeatable
+from fusile._fusion.layout import Shape
 from fusile.nn._activations import softmax_as
-from fusile.nn._layers import Dense
+from fusile.nn._layers import Dense, Dropout, checked_rate, dropped
 from fusile.nn._module import Module
-from fusile.nn._operands import as_array, check_sizes, generator, layer_input, widened
+from fusile.nn._operands import (
+    as_array,
+    check_sizes,
+    converted,
+    generator,
+    is_floating,
+    layer_input,
+    wide_dtype,
+    widened,
+)
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    rng: Any = None,
+) -> Array:
+    """softmax(scale * q @ k.mT) @ v, for q (..., heads, queries, d), k (..., keys, d) and v (..., keys, e).
+
+    `scale` is by default 1 / sqrt(d). `k` and `v` may have fewer heads than `q`: each then serves as many
+    neighbouring ones. `mask` broadcasts to (..., heads, queries, keys). It is True where a query may look, or
+    floating and added to the scores. One with fewer axes is refused if its first could be the batch. With
+    `causal` no query sees a later key, and the last query stands at the last key. A query that may see
+    nothing gives zeros. `dropout` is the chance that a weight is zeroed, by a draw from `rng`.
+    """
+    scale = None if scale is None else float(scale)
+    if not dropout:
+        return _attention(q, k, v, mask, causal, scale)
+    rate = checked_rate("attention: dropout", dropout)
+    return _mixed(dropped(_weights(q, k, v, mask, causal, scale), rate, rng), v)
 
 
 @repeatable
-def attention(q: Any, k: Any, v: Any, mask: Any = None, *, causal: bool = False) -> Array:
-    """softmax(q @ k.mT / sqrt(d)) @ v, for q (..., queries, d), k (..., keys, d) and v (..., keys, e).
-
-    `mask` broadcasts to (..., queries, keys). One with fewer axes is refused if its first could be the batch.
-    With `causal` no query sees a later key, and the last query stands at the last key. A query that may see
-    nothing gives zeros.
-    """
+def _attention(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Array:
     q = as_array(q)
-    k, v = as_array(k, q), as_array(v, q)
-    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-        raise ValueError(
-            "attention: needs q (..., queries, d), k (..., keys, d) and v (..., keys, e), "
-            f"got {q.shape}, {k.shape} and {v.shape}"
-        )
-    q = q * (1 / math.sqrt(q.shape[-1]))
+    v = as_array(v, q)
+    return _mixed(_weights(q, k, v, mask, causal, scale), v)
+
+
+@repeatable
+def _weights(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Array:
+    """Of shape (..., heads, queries, keys)."""
+    q = as_array(q)
+    k = as_array(k, q)
+    _check_shapes(q.shape, k.shape, v.shape if isinstance(v, Array) else np.shape(v))
+    scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
+    shrinks = abs(scale) <= 1  # otherwise the scaled queries might overflow
+    q = q * (scale if shrinks else 1.0)
     dtype = q.dtype if q.dtype == k.dtype else fs.result_type(q, k)
-    scores = bind(_wide_scores, q, k) if dtype == fs.float16 else q @ k.mT
+    scores = _by_head(partial(bind, _wide_scores) if dtype == fs.float16 else _plain_scores, q, k)
+    scores = scores if shrinks else widened(scores) * scale
+
     allowed = None if mask is None else _checked(as_array(mask, q), scores.shape)
+    if allowed is not None and allowed.dtype != fs.bool:
+        bias = converted(allowed, wide_dtype(dtype))
+        scores, allowed = scores + bias, bias != -math.inf
+    queries, keys = scores.shape[-2:]
     if causal:
-        queries, keys = scores.shape[-2:]
         rows, columns = (filling.iota(q._value.engine, (count,), fs.int32) for count in (queries, keys))
         earlier = columns <= (rows if keys == queries else rows + (keys - queries))[:, None]
         allowed = earlier if allowed is None else allowed & earlier
-    return softmax_as(dtype, scores, -1, allowed) @ v
+    return softmax_as(dtype, scores, -1, allowed) if keys else converted(scores, dtype)
+
+
+@repeatable
+def _mixed(weights: Array, v: Any) -> Array:
+    return _by_head(fs.matmul, weights, as_array(v, weights))
+
+
+def _by_head(product: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+    """`product(x, y)`, in which a head of `y` may serve a group of those of `x` without being repeated."""
+    if min(x.ndim, y.ndim) < 3 or not 0 < y.shape[-3] < x.shape[-3]:
+        return product(x, y)
+    (*batch, heads, rows, width), groups = x.shape, y.shape[-3]
+    if rows == 1:  # products with one row are reductions, which fuse and broadcast
+        z = product(x.reshape(*batch, groups, heads // groups, 1, width), y[..., None, :, :])
+        return z.reshape(*z.shape[:-4], heads, 1, z.shape[-1])
+    z = product(x.reshape(*batch, groups, heads // groups * rows, width), y)
+    return z.reshape(*z.shape[:-3], heads, rows, z.shape[-1])
+
+
+def _plain_scores(q: Array, k: Array) -> Array:
+    return q @ k.mT
 
 
 def _infer_scores(q: Array, k: Array) -> Result:
@@ -70,9 +134,29 @@ _wide_scores = Primitive(
 )
 
 
+def _check_shapes(q: Shape, k: Shape, v: Shape) -> None:
+    def refuse(problem: str) -> NoReturn:
+        raise ValueError(f"attention: {problem}, got {q}, {k} and {v}")
+
+    if min(len(q), len(k), len(v)) < 2 or q[-1] != k[-1] or k[-2] != v[-2]:
+        refuse("needs q (..., queries, d), k (..., keys, d) and v (..., keys, e)")
+    heads, *shared = (shape[-3] if len(shape) > 2 else 1 for shape in (q, k, v))
+    heads = shared[0] if heads == 1 else heads
+    for count in shared:
+        divides = count in (1, heads) or (0 < count < heads and heads % count == 0)
+        if not divides and heads != 1:
+            refuse(f"the {count} heads of the keys or values must divide the {heads} of the queries")
+    for extents in zip_longest(*[shape[-4::-1] for shape in (q, k, v)], fillvalue=1):
+        if any(a != b and 1 not in (a, b) for a, b in combinations(extents, 2)):
+            refuse("the axes before the heads must broadcast")
+
+
 def _checked(mask: Array, shape: tuple[int, ...]) -> Array:
-    if mask.dtype != fs.bool:
-        raise TypeError(f"attention: the mask must be boolean, True where a query may look, not {mask.dtype}")
+    if mask.dtype != fs.bool and (not is_floating(mask) or mask.dtype.kind == "c"):
+        raise TypeError(
+            "attention: the mask must be boolean, True where a query may look, or floating, to be added to "
+            f"the scores, not {mask.dtype}"
+        )
     pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
     if mask.ndim > len(shape) or any(given not in (1, needed) for given, needed in pairs):
         raise ValueError(
@@ -102,45 +186,89 @@ def _spelled_out(rank: int) -> str:
 class MultiHeadAttention(Module):
     """Attention in `heads` equal parts of the features, between dense projections.
 
-    Input (..., queries, size), output of the same shape. Parameters: those of the `Dense(size, size)` layers
-    `query`, `key`, `value` and `output`.
+    With fewer `key_heads`, neighbouring heads share keys and values. In training, `dropout` is the chance
+    that a weight of the attention is zeroed.
+
+    Input (..., queries, size), output of the same shape. Parameters: those of the `Dense` layers `query`,
+    `key`, `value` and `output`.
     """
 
+    dropout: Dropout | None = None
+
     def __init__(
-        self, size: int, heads: int, *, bias: bool = True, dtype: Any = np.float32, rng: Any = None
+        self,
+        size: int,
+        heads: int,
+        *,
+        key_heads: int | None = None,
+        dropout: float = 0.0,
+        bias: bool = True,
+        dtype: Any = np.float32,
+        rng: Any = None,
     ) -> None:
-        check_sizes(self, size=size, heads=heads)
+        layer, key_heads = type(self).__name__, heads if key_heads is None else key_heads
+        check_sizes(self, size=size, heads=heads, key_heads=key_heads)
         if size % heads:
-            raise ValueError(f"MultiHeadAttention: heads={heads} must divide size={size}")
-        rng = generator(rng)
+            raise ValueError(f"{layer}: heads={heads} must divide size={size}")
+        if heads % key_heads:
+            raise ValueError(f"{layer}: key_heads={key_heads} must divide heads={heads}")
+        draws, shared = generator(rng), size // heads * key_heads
         self.query, self.key, self.value, self.output = (
-            Dense(size, size, bias=bias, dtype=dtype, rng=rng) for _ in range(4)
+            Dense(size, width, bias=bias, dtype=dtype, rng=draws) for width in (size, shared, shared, size)
         )
         self.heads = heads
+        if checked_rate(f"{layer}: dropout", dropout):
+            self.dropout = Dropout(dropout, rng=None if draws is fs.random else draws)
 
     def __call__(self, x: Any, context: Any = None, *, mask: Any = None, causal: bool = False) -> Array:
         """`x` (..., queries, size) attends to `context` (..., keys, size), by default to itself.
 
         `mask` broadcasts to (..., heads, queries, keys): to hide padding, pass `is_real[:, None, None, :]`.
         """
-        weight = self.query.weight
-        x = layer_input(type(self).__name__, x, weight, (..., "queries", len(weight)))
-        context = (
-            x
-            if context is None
-            else layer_input(type(self).__name__, context, weight, (..., "keys", len(weight)))
-        )
-        q, k, v = map(self._split, (self.query(x), self.key(context), self.value(context)))
-        if 2 < np.ndim(mask) < max(q.ndim, k.ndim) and math.prod(np.shape(mask)[:-2]) > 1:
-            raise ValueError(
-                f"MultiHeadAttention: a mask of shape {np.shape(mask)} could be for each head or for each "
-                "member of the batch. Give it all of (..., heads, queries, keys), as in mask[:, None]."
-            )
-        if np.ndim(mask) == 2 == max(x.ndim, context.ndim):  # `attention` would take the heads for a batch
-            mask = as_array(mask, x)[None]
-        y = attention(q, k, v, mask, causal=causal).swapaxes(-2, -3)
-        return self.output(y.reshape(*y.shape[:-2], len(weight)))
+        layer, weight = type(self).__name__, self.query.weight
+        x = _sequence(layer, x, weight, "queries")
+        context = x if context is None else _sequence(layer, context, weight, "keys")
+        q, k, v = self.query(x), self.key(context), self.value(context)
+        if self.dropout is None:
+            return self.output(_attention_in_heads(layer, q, k, v, mask, causal, self.heads))
+        weights = self.dropout(_weights_in_heads(layer, q, k, v, mask, causal, self.heads))
+        return self.output(_joined(weights, v, q.shape[-1] // self.heads))
 
-    def _split(self, x: Array) -> Array:
-        """(..., length, size) as (..., heads, length, size / heads)."""
-        return x.reshape(*x.shape[:-1], self.heads, x.shape[-1] // self.heads).swapaxes(-2, -3)
+
+@repeatable
+def _sequence(layer: str, x: Any, weight: Array, steps: str) -> Array:
+    return layer_input(layer, x, weight, (..., steps, weight.shape[0]))
+
+
+@repeatable
+def _attention_in_heads(
+    layer: str, q: Array, k: Array, v: Array, mask: Any, causal: bool, heads: int
+) -> Array:
+    return _joined(_weights_in_heads(layer, q, k, v, mask, causal, heads), v, q.shape[-1] // heads)
+
+
+@repeatable
+def _weights_in_heads(layer: str, q: Array, k: Array, v: Array, mask: Any, causal: bool, heads: int) -> Array:
+    if mask is not None:
+        mask, rank = as_array(mask, q), max(q.ndim, k.ndim)
+        if 2 < mask.ndim <= rank and math.prod(mask.shape[:-2]) > 1:
+            raise ValueError(
+                f"{layer}: a mask of shape {mask.shape} could be for each head or for each member of the "
+                "batch. Give it all of (..., heads, queries, keys), as in mask[:, None]."
+            )
+        if mask.ndim == 2 == rank:  # `attention` would take the heads for a batch
+            mask = mask[None]
+    width = q.shape[-1] // heads
+    return _weights(_split(q, width), _split(k, width), _split(v, width), mask, causal, None)
+
+
+@repeatable
+def _joined(weights: Array, v: Array, width: int) -> Array:
+    """The mixed values, with the heads side by side."""
+    y = _mixed(weights, _split(v, width)).swapaxes(-2, -3)
+    return y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1])
+
+
+def _split(x: Array, width: int) -> Array:
+    """(..., length, size) as (..., heads, length, width)."""
+    return x.reshape(*x.shape[:-1], int(x.shape[-1] // width), width).swapaxes(-2, -3)

@@ -13,13 +13,22 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-import fusile as fs
 from fusile import Array
-from fusile.lib.stride_tricks import sliding_window_view
+from fusile._core.recipes import repeatable
+from fusile._sizes import pinned
 from fusile.nn._layers import Activation
 from fusile.nn._magnitudes import mean
 from fusile.nn._module import Module
-from fusile.nn._operands import as_floating, check_activation, check_sizes, filled, layer_input, uniform
+from fusile.nn._operands import (
+    as_floating,
+    check_activation,
+    check_sizes,
+    converted,
+    filled,
+    layer_input,
+    uniform,
+)
+from fusile.nn._windows import Sliding, overlap_add, windows
 
 _Extents: TypeAlias = int | Sequence[int]
 _Shape: TypeAlias = tuple[int, ...]
@@ -51,12 +60,8 @@ class Conv(Module):
         rng: Any = None,
     ) -> None:
         check_activation(self, activation)
-        check_sizes(self, n_in=n_in, n_out=n_out, groups=groups)
-        if n_in % groups or n_out % groups:
-            raise ValueError(f"Conv: groups={groups} must divide both n_in={n_in} and n_out={n_out}")
-        size = _per_axis(self, "size", size)
-        fan = (n_in + n_out) // groups * math.prod(size)
-        self.weight = uniform(rng, (n_out, n_in // groups, *size), math.sqrt(6 / fan), dtype)
+        size, bound = _checked_filters(self, n_in, n_out, size, groups)
+        self.weight = uniform(rng, (n_out, n_in // groups, *size), bound, dtype)
         self.bias = filled(n_out, 0, dtype) if bias else None
         self.activation = activation
         self.stride = _per_axis(self, "stride", stride, len(size))
@@ -67,20 +72,133 @@ class Conv(Module):
         self.groups = groups
 
     def __call__(self, x: Any) -> Array:
-        n_out, per_group, *size = self.weight.shape
-        rank, depth = len(size), per_group * math.prod(size)
-        expected = ("batch", per_group * self.groups, *["extent"] * rank)
-        x = layer_input(type(self).__name__, x, self.weight, expected, partial(_square_hint, tuple(size)))
-        windows = _windows(self, x, size, self.stride, self.padding, self.dilation, 0)
-        batch, _, *positions = windows.shape[:-rank]
-
-        # One product for each group: filters (outputs, depth) by columns (depth, batch * positions).
-        columns = windows.transpose(1, *range(-rank, 0), 0, *range(2, 2 + rank))
-        columns = columns.reshape(self.groups, depth, batch * math.prod(positions))
-        y = self.weight.reshape(self.groups, -1, depth) @ columns
-        y = y.reshape(n_out, batch, *positions).swapaxes(0, 1)
-        y = y.copy() if self.bias is None else y + self.bias.reshape(-1, *[1] * rank)
+        settings = self.stride, self.padding, self.dilation, self.groups
+        y = _convolved(type(self).__name__, x, self.weight, self.bias, *settings)
         return y if self.activation is None else self.activation(y)
+
+
+@repeatable
+def _convolved(
+    layer: str,
+    x: Any,
+    weight: Array,
+    bias: Array | None,
+    stride: _Shape,
+    padding: _Shape | str,
+    dilation: _Shape,
+    groups: int,
+) -> Array:
+    (n_out, per_group), size = weight.shape[:2], pinned(weight.shape[2:])
+    rank, depth = len(size), per_group * math.prod(size)
+    x = _images(layer, x, weight, per_group * groups)
+    patches = _windows(layer, x, size, stride, padding, dilation, 0)
+    batch, _, *positions = patches.shape[:-rank]
+
+    # One product for each group: filters (outputs, depth) by columns (depth, batch * positions).
+    columns = patches.transpose(1, *range(-rank, 0), 0, *range(2, 2 + rank))
+    columns = columns.reshape(groups, depth, batch * math.prod(positions))
+    y = weight.reshape(groups, n_out // groups, depth) @ columns
+    return _biased(y.reshape(n_out, batch, *positions).swapaxes(0, 1), bias)
+
+
+class ConvTranspose(Module):
+    """The transpose of `Conv`: each input element adds its multiple of the filters to the output.
+
+    `padding` is cut from both sides of the output, and `output_padding` is added at its end. Along each axis
+    the extent is (positions - 1) * stride + dilation * (size - 1) + 1 - 2 * padding + output_padding.
+
+    Input (batch, n_in, *positions), output (batch, n_out, *extents). Parameters: `weight`
+    (n_in, n_out / groups, *size) and `bias` (n_out,).
+    """
+
+    def __init__(
+        self,
+        n_in: int,
+        n_out: int,
+        size: _Extents,
+        activation: Activation = None,
+        *,
+        stride: _Extents = 1,
+        padding: _Extents = 0,
+        output_padding: _Extents = 0,
+        dilation: _Extents = 1,
+        groups: int = 1,
+        bias: bool = True,
+        dtype: Any = np.float32,
+        rng: Any = None,
+    ) -> None:
+        check_activation(self, activation)
+        size, bound = _checked_filters(self, n_in, n_out, size, groups)
+        self.weight = uniform(rng, (n_in, n_out // groups, *size), bound, dtype)
+        self.bias = filled(n_out, 0, dtype) if bias else None
+        self.activation = activation
+        self.stride = _per_axis(self, "stride", stride, len(size))
+        self.padding = _per_axis(self, "padding", padding, len(size), least=0)
+        self.output_padding = _per_axis(self, "output_padding", output_padding, len(size), least=0)
+        self.dilation = _per_axis(self, "dilation", dilation, len(size))
+        self.groups = groups
+        if any(map(operator.ge, self.output_padding, self.stride)):
+            raise ValueError(
+                f"{type(self).__name__}: output_padding {self.output_padding} must be less than "
+                f"stride {self.stride}"
+            )
+
+    def __call__(self, x: Any) -> Array:
+        settings = self.stride, self.padding, self.output_padding, self.dilation, self.groups
+        y = _spread(type(self).__name__, x, self.weight, self.bias, *settings)
+        return y if self.activation is None else self.activation(y)
+
+
+@repeatable
+def _spread(
+    layer: str,
+    x: Any,
+    weight: Array,
+    bias: Array | None,
+    stride: _Shape,
+    padding: _Shape,
+    spare: _Shape,
+    dilation: _Shape,
+    groups: int,
+) -> Array:
+    (n_in, per_group), size = weight.shape[:2], pinned(weight.shape[2:])
+    x, sliding = _images(layer, x, weight, n_in), Sliding(size, stride, dilation, padding, padding)
+    (batch, _, *positions), rank = x.shape, len(size)
+    if any(n < 1 for n in (*positions, *sliding.extents(x.shape[2:], spare))):
+        raise ValueError(
+            f"{layer}: an input of shape {x.shape} leaves no output with a window that spans "
+            f"{sliding.spans}, stride {stride} and padding {padding}"
+        )
+    filters = weight.reshape(groups, n_in // groups, per_group * math.prod(size))
+    columns = filters.mT @ x.swapaxes(0, 1).reshape(groups, n_in // groups, batch * math.prod(positions))
+    columns = columns.reshape(groups * per_group, *size, batch, *positions)
+    patches = columns.transpose(1 + rank, 0, *range(-rank, 0), *range(1, 1 + rank))
+    return _biased(overlap_add(patches, sliding, spare), bias)
+
+
+def _checked_filters(
+    layer: Module, n_in: int, n_out: int, size: _Extents, groups: int
+) -> tuple[_Shape, float]:
+    """Their size along each axis, and the bound of their first weights."""
+    check_sizes(layer, n_in=n_in, n_out=n_out, groups=groups)
+    if n_in % groups or n_out % groups:
+        raise ValueError(
+            f"{type(layer).__name__}: groups={groups} must divide both n_in={n_in} and n_out={n_out}"
+        )
+    size = _per_axis(layer, "size", size)
+    return size, math.sqrt(6 / ((n_in + n_out) // groups * math.prod(size)))
+
+
+def _images(layer: str, x: Any, weight: Array, channels: int) -> Array:
+    size = weight.shape[2:]
+    return layer_input(
+        layer, x, weight, ("batch", channels, *["extent"] * len(size)), partial(_square_hint, size)
+    )
+
+
+def _biased(y: Array, bias: Array | None) -> Array:
+    """A new array in C order."""
+    return y.copy() if bias is None else y + bias.reshape(*bias.shape, *[1] * (y.ndim - 2))
 
 
 class _Pool(Module):
@@ -93,17 +211,6 @@ class _Pool(Module):
                 f"{type(self).__name__}: padding {self.padding} must be less than size {self.size}"
             )
 
-    def _windows(self, x: Any, fill: float) -> tuple[Array, _Shape]:
-        """The windows, and the axes within one."""
-        x, rank = as_floating(x), len(self.size)
-        if x.ndim != 2 + rank:
-            raise ValueError(
-                f"{type(self).__name__}: expected an input of shape (batch, channels{', extent' * rank}) "
-                f"for a window of size {self.size}, got {x.shape}{_square_hint(self.size, x.shape)}"
-            )
-        windows = _windows(self, x, self.size, self.stride, self.padding, (1,) * rank, fill)
-        return windows, tuple(range(-rank, 0))
-
 
 class MaxPool(_Pool):
     """The greatest element of each window. By default windows do not overlap. Padding never wins.
@@ -112,8 +219,7 @@ class MaxPool(_Pool):
     """
 
     def __call__(self, x: Any) -> Array:
-        windows, within = self._windows(x, -math.inf)
-        return windows.max(within)
+        return _greatest(type(self).__name__, x, self.size, self.stride, self.padding)
 
 
 class AvgPool(_Pool):
@@ -123,34 +229,50 @@ class AvgPool(_Pool):
     """
 
     def __call__(self, x: Any) -> Array:
-        windows, within = self._windows(x, 0)
-        return mean(windows, within).astype(windows.dtype, copy=False)
+        return _average(type(self).__name__, x, self.size, self.stride, self.padding)
+
+
+@repeatable
+def _greatest(layer: str, x: Any, size: _Shape, stride: _Shape, padding: _Shape) -> Array:
+    pools, within = _pools(layer, x, size, stride, padding, -math.inf)
+    return pools.max(within)
+
+
+@repeatable
+def _average(layer: str, x: Any, size: _Shape, stride: _Shape, padding: _Shape) -> Array:
+    pools, within = _pools(layer, x, size, stride, padding, 0)
+    return converted(mean(pools, within), pools.dtype)
+
+
+def _pools(
+    layer: str, x: Any, size: _Shape, stride: _Shape, padding: _Shape, fill: float
+) -> tuple[Array, _Shape]:
+    """The windows, and the axes within one."""
+    x, rank = as_floating(x), len(size)
+    if x.ndim != 2 + rank:
+        raise ValueError(
+            f"{layer}: expected an input of shape (batch, channels{', extent' * rank}) "
+            f"for a window of size {size}, got {x.shape}{_square_hint(size, x.shape)}"
+        )
+    return _windows(layer, x, size, stride, padding, (1,) * rank, fill), tuple(range(-rank, 0))
 
 
 def _windows(
-    layer: Module,
-    x: Array,
-    size: Sequence[int],
-    stride: _Shape,
-    padding: _Shape | str,
-    dilation: _Shape,
-    fill: float,
+    layer: str, x: Array, size: _Shape, stride: _Shape, padding: _Shape | str, dilation: _Shape, fill: float
 ) -> Array:
-    """A view of shape (batch, channels, *positions, *size)."""
-    spans = tuple((n - 1) * step + 1 for n, step in zip(size, dilation, strict=True))
+    """Of shape (batch, channels, *positions, *size)."""
     if isinstance(padding, str):
-        margins = [((span - 1) // 2, span // 2) for span in spans]
+        margins = [(n - 1) * gap for n, gap in zip(size, dilation, strict=True)]
+        before, after = tuple([n // 2 for n in margins]), tuple([n - n // 2 for n in margins])
     else:
-        margins = [(n, n) for n in padding]
-    if any(n + sum(margin) < span for n, margin, span in zip(x.shape[2:], margins, spans, strict=True)):
+        before = after = padding
+    sliding = Sliding(size, tuple(stride), tuple(dilation), tuple(before), tuple(after))
+    if any(n < 0 for n in sliding.travel(x.shape)):
         raise ValueError(
-            f"{type(layer).__name__}: a window that spans {spans} does not fit an input of shape {x.shape} "
+            f"{layer}: a window that spans {sliding.spans} does not fit an input of shape {x.shape} "
             f"with padding {padding}"
         )
-    if any(map(any, margins)):
-        x = fs.pad(x, [(0, 0), (0, 0), *margins], constant_values=fill)
-    every = sliding_window_view(x, spans, axis=tuple(range(2, x.ndim)))
-    return every[..., *(slice(None, None, step) for step in (*stride, *dilation))]
+    return windows(x, sliding, fill)
 
 
 def _square_hint(size: _Shape, shape: _Shape) -> str:

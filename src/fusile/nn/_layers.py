@@ -14,10 +14,10 @@ from fusile._core.recipes import repeatable
 from fusile.nn._module import Module
 from fusile.nn._operands import (
     as_array,
+    chances,
     check_activation,
     check_sizes,
     filled,
-    generator,
     layer_input,
     normal,
     uniform,
@@ -103,8 +103,15 @@ class Flatten(Module):
     """
 
     def __call__(self, x: Any) -> Array:
-        x = as_array(x)
-        return x.reshape(len(x), math.prod(x.shape[1:]))
+        return _flattened(x)
+
+
+@repeatable
+def _flattened(x: Any) -> Array:
+    x = as_array(x)
+    if not x.ndim:
+        raise TypeError("Flatten: expected an input of shape (batch, ...), got ()")
+    return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
 
 class Embedding(Module):
@@ -131,15 +138,19 @@ class Dropout(Module):
     """
 
     def __init__(self, rate: float, *, rng: Any = None) -> None:
-        if not 0 <= rate < 1:
-            raise ValueError(f"Dropout: rate must be in [0, 1), not {rate}")
-        self.rate = float(rate)
+        self.rate = checked_rate("Dropout: rate", rate)
         self.rng = None if rng is None else fs.random.default_rng(rng)
 
     def __call__(self, x: Any) -> Array:
         x = as_array(x)
-        if not self.training or not self.rate:
-            return x
-        with fs.default_device(x.device):
-            kept = generator(self.rng).random(x.shape, dtype=fs.float32) >= self.rate
-        return fs.where(kept, x * (1 / (1 - self.rate)), 0)
+        return dropped(x, self.rate, self.rng) if self.training and self.rate else x
+
+
+def checked_rate(subject: str, rate: float) -> float:
+    if not 0 <= rate < 1:
+        raise ValueError(f"{subject} must be in [0, 1), not {rate}")
+    return float(rate)
+
+
+def dropped(x: Array, rate: float, rng: Any) -> Array:
+    return fs.where(chances(rng, x) >= rate, x * (1 / (1 - rate)), 0)

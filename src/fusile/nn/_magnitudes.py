@@ -13,7 +13,7 @@ from fusile import Array
 from fusile._compiler import ops
 from fusile._compiler.ops.floats import safe_sizes
 from fusile._core.elementwise import abs_squared
-from fusile._integers import power_above
+from fusile._integers import ceil_div, power_above
 from fusile._numpy.elementwise import apply
 from fusile.nn._operands import wide_dtype, widened
 
@@ -29,8 +29,8 @@ def mean(x: Array, axes: _Axes | None = None, keepdims: bool = False) -> Array:
 
 def mean_square(x: Array) -> Array:
     """The mean of `abs(x) ** 2`, which may fit although a square does not."""
-    shrink = 1 / power_above(math.isqrt(x.size) + 1)
-    return abs_squared(x * shrink).sum() / (x.size * shrink * shrink)
+    root = 1 << ceil_div(x.size.bit_length(), 2)  # its square is above the count
+    return abs_squared(x * (1 / root)).sum() / x.size * float(root * root)
 
 
 def scale_for_squares(x: Array, axes: _Axes, eps: float) -> Array:

@@ -101,31 +101,58 @@ class BatchNorm(Module):
         self.eps, self.momentum = float(eps), float(momentum)
 
     def __call__(self, x: Any) -> Array:
-        positions = ["extent"] * (np.ndim(x) - 2)
-        x = widened(layer_input(type(self).__name__, x, self.weight, ("batch", len(self.weight), *positions)))
-        along_channels = (-1, *[1] * len(positions))
-        if self.training and not self._frozen:
-            deviation, spread = self._statistics(x)
-        else:
-            deviation = x - self.running_mean.reshape(along_channels)
-            spread = fs.sqrt(self.running_var + self.eps)
-        gain, bias = (self.weight / spread).reshape(along_channels), self.bias.reshape(along_channels)
-        return converted(deviation * gain + bias, self.weight.dtype)
+        layer, running = type(self).__name__, (self.running_mean, self.running_var)
+        if not self.training or self._frozen:
+            return _by_running(layer, x, self.weight, self.bias, running, self.eps)
+        y, centre, variance = _by_batch(layer, x, self.weight, self.bias, self.eps, self.momentum)
+        self.running_mean[...] = _decayed_sum(self.running_mean, centre, self.momentum)
+        self.running_var[...] = _decayed_sum(self.running_var, variance, self.momentum)
+        return y
 
-    def _statistics(self, x: Array) -> tuple[Array, Array]:
-        """x - mean, and sqrt(variance + eps) for each channel, both times one factor."""
-        axes = (0, *range(2, x.ndim))
-        count = math.prod(x.shape[axis] for axis in axes)
-        if count < 2:
-            raise ValueError(
-                f"BatchNorm: an input of shape {x.shape} has too few values in a channel for a variance. "
-                "Use a larger batch, or nn.inference_mode(model)."
-            )
-        scale, centre = scale_for_squares(x, axes, self.eps), mean(x, axes, keepdims=True)
-        deviation = x * scale - centre * scale
-        scale, variance = scale.ravel(), (deviation**2).mean(axes)
-        unbiased = fs.stop_gradient(variance) * (count / (count - 1))
-        new, old = self.momentum, 1 - self.momentum
-        self.running_mean[...] = new * fs.stop_gradient(centre).ravel() + weighted(old, self.running_mean)
-        self.running_var[...] = new * unbiased / scale / scale + weighted(old, self.running_var)
-        return deviation, _padded_root(variance, scale, self.eps)
+
+@repeatable
+def _by_running(
+    layer: str, x: Any, weight: Array, bias: Array, running: tuple[Array, Array], eps: float
+) -> Array:
+    x, (centre, variance) = _channels_input(layer, x, weight), running
+    return _rescaled(x - _along_channels(centre, x), fs.sqrt(variance + eps), weight, bias)
+
+
+@repeatable
+def _by_batch(
+    layer: str, x: Any, weight: Array, bias: Array, eps: float, momentum: float
+) -> tuple[Array, Array, Array]:
+    """The result, and `momentum` times the batch's mean and its unbiased variance."""
+    x = _channels_input(layer, x, weight)
+    axes = (0, *range(2, x.ndim))
+    count = math.prod(x.shape[axis] for axis in axes)
+    if count < 2:
+        raise ValueError(
+            f"{layer}: an input of shape {x.shape} has too few values in a channel for a variance. "
+            "Use a larger batch, or nn.inference_mode(model)."
+        )
+    scale, centre = scale_for_squares(x, axes, eps), mean(x, axes, keepdims=True)
+    deviation = x * scale - centre * scale
+    scale, squares = scale.ravel(), (deviation**2).sum(axes)
+    y = _rescaled(deviation, _padded_root(squares / count, scale, eps), weight, bias)
+    unbiased = fs.stop_gradient(squares) / (count - 1)
+    return y, momentum * fs.stop_gradient(centre).ravel(), momentum * unbiased / scale / scale
+
+
+@repeatable
+def _decayed_sum(running: Array, share: Array, momentum: float) -> Array:
+    return share + weighted(1 - momentum, running)
+
+
+def _channels_input(layer: str, x: Any, weight: Array) -> Array:
+    rank = x.ndim if isinstance(x, Array) else np.ndim(x)
+    return widened(layer_input(layer, x, weight, ("batch", weight.shape[0], *["extent"] * (rank - 2))))
+
+
+def _rescaled(deviation: Array, spread: Array, weight: Array, bias: Array) -> Array:
+    gain, bias = _along_channels(weight / spread, deviation), _along_channels(bias, deviation)
+    return converted(deviation * gain + bias, weight.dtype)
+
+
+def _along_channels(values: Array, x: Array) -> Array:
+    return values.reshape(values.size, *[1] * (x.ndim - 2))

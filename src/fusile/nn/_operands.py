@@ -105,6 +105,12 @@ def generator(rng: Any) -> Any:
     return fs.random if rng is None or rng is fs.random else fs.random.default_rng(rng)
 
 
+def chances(rng: Any, x: Array) -> Array:
+    """A float32 in [0, 1) for each element of `x`."""
+    with fs.default_device(x.device):
+        return generator(rng).random(x.shape, dtype=fs.float32)
+
+
 def uniform(rng: Any, shape: tuple[int, ...], bound: float, dtype: Any) -> Array:
     """Weights between -bound and bound."""
     return _parameter((2 * generator(rng).random(shape, dtype=fs.float32) - 1) * bound, dtype)

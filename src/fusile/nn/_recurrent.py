@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import fusile as fs
 from fusile import Array
+from fusile._core import filling, taping
+from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._core.recipes import repeatable
+from fusile._primitives.concat import concat
 from fusile.nn._activations import sigmoid
 from fusile.nn._module import Module
 from fusile.nn._operands import (
     as_array,
     check_sizes,
+    converted,
     generator,
     layer_input,
     uniform,
@@ -43,16 +49,14 @@ class LSTM(Module):
         sum, so it stays in at least float32.
         """
         x = layer_input(type(self).__name__, x, self.input_weight, (..., "time", len(self.input_weight)))
-        h, c = self._start(x, state)
-        driven = x @ self.input_weight + self.bias  # for all steps at once
-        outputs = fs.zeros((*x.shape[:-1], h.shape[-1]), x.dtype, device=x.device)
-        for t in range(x.shape[-2]):
-            i, f, g, o = fs.split(widened(driven[..., t, :] + h @ self.hidden_weight), 4, axis=-1)
-            c = sigmoid(f) * c + sigmoid(i) * fs.tanh(g)
-            h = (sigmoid(o) * fs.tanh(c)).astype(x.dtype, copy=False)
-            fs.eval(h, c)  # in one kernel, and so that every step has the same one
-            outputs[..., t, :] = h
-        return outputs, (h, c)
+        h, c = (part[..., None, :] for part in self._start(x, state))  # each step has a time axis of 1
+        outputs = []
+        for drive in bind(_steps, x @ self.input_weight + self.bias):  # one product for all steps
+            gates = _gates(drive, h, self.hidden_weight)
+            c = _next_cell(gates, c)
+            h = _next_output(gates, c)
+            outputs.append(h)
+        return concat(outputs or [h[..., :0, :]], x.ndim - 2), (h[..., 0, :], c[..., 0, :])
 
     def _start(self, x: Array, state: tuple[Any, Any] | None) -> tuple[Array, Array]:
         shape = (*x.shape[:-2], len(self.hidden_weight))
@@ -64,3 +68,67 @@ class LSTM(Module):
                 f"got {h.shape} and {c.shape}"
             )
         return h.astype(x.dtype, copy=False), c.astype(wide_dtype(x.dtype), copy=False)
+
+
+# A step is three functions, since a recipe has a gradient for only one result.
+
+
+@repeatable
+def _gates(drive: Array, h: Array, weight: Array) -> Array:
+    return drive + h @ weight
+
+
+@repeatable
+def _next_cell(gates: Array, c: Array) -> Array:
+    i, f, g, _, c = bind(_parts, widened(gates), c)
+    return sigmoid(f) * c + sigmoid(i) * fs.tanh(g)
+
+
+@repeatable
+def _next_output(gates: Array, c: Array) -> Array:
+    *_, o, cell = bind(_parts, widened(gates), c)
+    h = converted(sigmoid(o) * fs.tanh(cell), gates.dtype)
+    fs.eval(h, c)  # in one kernel, and so that every step has the same one
+    return h
+
+
+# Slices would do in place of these two primitives, but the backward pass would add the cotangent of each to
+# the whole in a launch of its own.
+
+
+def _infer_steps(x: Array) -> list[Result]:
+    return [Result((*x.shape[:-2], 1, x.shape[-1]), x.dtype)] * x.shape[-2]
+
+
+def _lower_steps(results: list[Result], x: Array) -> list[Array]:
+    x = taping.untracked(x)
+    return [x[..., t : t + 1, :].copy() for t in range(len(results))]
+
+
+def _pull_steps(gs: list[Array | None], wanted: Sequence[bool], saved: Saved) -> list[Array]:
+    zeros = fs.zeros_like(next(g for g in gs if g is not None))
+    return [concat([zeros if g is None else g for g in gs], zeros.ndim - 2)]
+
+
+def _infer_parts(gates: Array, c: Array) -> list[Result]:
+    return [Result(c.shape, gates.dtype)] * 4 + [Result(c.shape, c.dtype)]
+
+
+def _lower_parts(results: list[Result], gates: Array, c: Array) -> list[Array]:
+    """The four gates, and the cell."""
+    rows = taping.untracked(gates).reshape(*c.shape[:-1], 4, c.shape[-1])
+    return [*(rows[..., number, :].copy() for number in range(4)), taping.untracked(c).copy()]
+
+
+def _pull_parts(gs: list[Array | None], wanted: Sequence[bool], saved: Saved) -> list[Array | None]:
+    fs.eval(gs)  # as in the forward pass; left pending, the cell's would grow from step to step
+    total: Any = None
+    for number, g in enumerate(gs[:4]):
+        if g is not None:
+            is_mine = filling.iota(g._value.engine, (4, 1), fs.int32) == number
+            total = fs.where(is_mine, g[..., None, :], 0 if total is None else total)
+    return [None if total is None else total.reshape(saved.shapes[0]), gs[4]]
+
+
+_steps = Primitive("steps", _infer_steps, _lower_steps, _pull_steps)
+_parts = Primitive("gates and cell", _infer_parts, _lower_parts, _pull_parts, depends_on="shapes")
