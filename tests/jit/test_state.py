@@ -1029,6 +1029,17 @@ WITH_NUMPY = {
     "branches on it": (lambda x, held: x / 2 if x.max() > 2 else x + 0, False),
     "asks for its type": (lambda x, held: x / 2 if isinstance(x, np.ndarray) else x + 0, False),
     "asks for its type on a line before": (scales_numpy, False),
+    "asks if it is ours": (lambda x, held: x + 0 if isinstance(x, fs.Array) else x / 2, False),
+    "adds the answer": (lambda x, held: x + isinstance(x, (int, fs.Array)), False),
+    "asks with a union": (lambda x, held: x + isinstance(x, int | fs.Array), False),
+    "asks about its sum": (lambda x, held: x + isinstance(x.sum(), np.floating), False),
+    "asks with type": (lambda x, held: x * (type(x) is type(held.last) or 2), False),
+    "maps type": (lambda x, held: x * len(set(map(type, (x, held.last)))), False),
+    "asks for its class": (lambda x, held: x * len(x.__class__.__name__), False),
+    "asks for an attribute": (lambda x, held: x * (hasattr(x, "__array_interface__") and 2), False),
+    "asks for a computed one": (lambda x, held: x + hasattr(x, "__array_" + "struct__"[:8].lower()), False),
+    "gets an attribute": (lambda x, held: x + (getattr(x, "__array_struct__", None) is None), False),
+    "asks about others": (lambda x, held: x + isinstance(held, Thing) + hasattr(held, "last"), True),
 }
 
 

@@ -24,6 +24,8 @@ from fusile._transforms.jit.tracing import Roots, Trace
 
 _PASSED = frozenset([Array, bool, int, float, str, type(None)])
 
+_ABOUT_THE_CLASS = frozenset(["__class__", "__module__", "__doc__", "__dir__", "__instancecheck__"])
+
 
 class Replaced:
     """The call with other arrays in its arguments. Only the containers above a new one are copies."""
@@ -101,15 +103,44 @@ class Uploaded(Replaced):
             return "it needs a NumPy argument on the host"
         if any(base_of(upload._value) in copied.viewed for _, upload in self.hosts):
             return "it keeps or returns a view of a NumPy argument"
+        has_branched = own is not None and not own.error and own.lines != copied.lines
+        if has_branched or any(_may_tell_apart(copied, *pair) for pair in self.pairs if type(pair[1]) is Array):
+            return "it may tell a NumPy argument from Fusile's arrays"
         if own is None or own.error:
             return None
-        reached = set(map(id, own.snapshot.values))
-        if own.lines != copied.lines or {id(isinstance), id(np.ndarray)} <= reached:
-            return "it tells a NumPy argument from Fusile's arrays"
         for host, upload in self.hosts:
             done = id(host) in own.given_out, id(host) in own.written
             if done != (id(upload) in copied.given_out, id(upload) in copied.written):
                 return "it keeps, returns or writes to what it makes of a NumPy argument"
+        return None
+
+
+def _may_tell_apart(trace: Trace, theirs: Any, ours: Array) -> bool:
+    """Whether the function had the means to ask a question that the two arrays answer differently.
+
+    Nothing shows what it asked about, or what it did with the answer within a line.
+    """
+    values, names = trace.snapshot.values, trace.attributes
+    reached = set(map(id, values))
+    if id(type) in reached or id(dir) in reached or not _ABOUT_THE_CLASS.isdisjoint(names):
+        return True
+    if "device" in names and getattr(theirs, "device", None) != ours.device:
+        return True
+    if id(hasattr) in reached or id(getattr) in reached:
+        asked = {*dir(theirs), *dir(ours)} if trace.computes_names else names
+        if any(hasattr(type(theirs), name) != hasattr(Array, name) for name in asked):
+            return True
+    if id(isinstance) not in reached:
+        return False
+    samples = [theirs, np.zeros((), ours.dtype)[()]]  # its elements and its sum are NumPy's scalars
+    classes = [value for value in values if issubclass(type(value), type)]
+    return any(_is_instance(x, cls) != _is_instance(ours, cls) for cls in classes for x in samples)
+
+
+def _is_instance(x: Any, cls: type) -> bool | None:
+    try:
+        return isinstance(x, cls)
+    except TypeError:  # a protocol, say, which the function cannot have asked about either
         return None
 
 

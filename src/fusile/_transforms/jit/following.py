@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -64,6 +64,10 @@ class Follower:
                 namespace = function.__globals__
                 for code in [] if purity.is_library(namespace) else mentions.with_nested(function.__code__):
                     self._explore(partial(self._read_lines, code, namespace, mentions.by_line(code)))
+
+    def attributes(self) -> tuple[Collection[str], bool]:
+        """Those that the lines have named, and whether they may have computed other names."""
+        return self._reach.attributes()
 
     def close(self) -> None:
         self.refusal = None

@@ -101,6 +101,9 @@ class Reach:
             if not {number, self._snapshot.guards[number].parent} & self._unnamed:
                 yield self._snapshot.values[number]
 
+    def attributes(self) -> tuple[Collection[str], bool]:
+        return self._attributes.names, self._when_reflecting is None
+
     def close(self) -> None:
         """The listeners refer back to this object, and would keep the user's alive until a collection."""
         self._attributes = self.cells = self.entered = _WatchedNames()

@@ -70,6 +70,7 @@ class Trace:
                 self.error = error
             finally:
                 self.lines, is_followed = follower.users_lines, follower.refusal is None
+                self.attributes, self.computes_names = follower.attributes()
                 follower.close()
             results = [_memory(node) for node in description.results] if description else []
             notes.steps[:0] = _copies_of_uploads(notes, results)
