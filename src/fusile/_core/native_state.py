@@ -32,6 +32,7 @@ class NativeState:
     # Evaluating it
     lock, plans, make_plan, most_roots = graph.lock, plan.plans, plan.make_plan, evaluation.MOST_ROOTS
     check_dtype, cut, run_early = evaluation.check_dtype, evaluation.cut, evaluation.run_early
+    run_oldest = evaluation.run_oldest
     through_copies = evaluation.through_copies
     prepare_write, save_carefully = writes.prepare_write, writes.save_carefully
     boundaries, note_birth, touch = boundary.active, boundary.note_birth, boundary.touch

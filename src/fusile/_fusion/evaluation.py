@@ -2,7 +2,7 @@
 
 `pending(engine, op, args, dtype, shape)` adds a node, whose operands broadcast to its shape unless the op is
 a reduction. It keeps graphs bounded in items and in the memory that they keep alive: see
-`_native/graph/graph.c` and `_native/graph/orphans.c`.
+`_native/graph/cuts.c` and `_native/graph/orphans.c`.
 
 `evaluate(nodes)` launches the pending ones on the current stream. Afterwards each has its memory.
 """
@@ -21,7 +21,7 @@ from fusile._errors import CompileError, DeviceError, OutOfMemoryError
 from fusile._fusion import boundary
 from fusile._fusion.graph import Node, Operand, Value, View, as_view, lock
 from fusile._fusion.layout import Layout, Misfit, Shape, broadcast_strides, c_strides, compose
-from fusile._native import evaluate, flatten, is_copy, pending
+from fusile._native import evaluate, flatten, is_copy, oldest_part, pending
 from fusile._runtime import Engine, sharing
 from fusile._runtime.interrupts import scoped
 from fusile._runtime.streams import on_behalf_of_others, task_number
@@ -61,8 +61,14 @@ def check_dtype(engine: Engine, dtype: DType) -> None:
         )
 
 
+def run_oldest(node: Node) -> None:
+    """Called for a new node whose graph has too many items."""
+    with lock:
+        evaluate(oldest_part(node))
+
+
 def cut(node: Node, too_large: int, exposed: int) -> None:
-    """Called for a new node whose graph is too large, or reads memory that foreign code can write."""
+    """Called for a new node whose graph keeps too much alive, or reads memory that foreign code can write."""
     if _local.defers_exposed and not too_large:
         return
     with lock:

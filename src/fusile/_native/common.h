@@ -17,7 +17,7 @@
     X(forbidden) X(tf32) X(lock) X(plans) X(make_plan) X(most_roots) X(check_dtype) X(cut) X(run_early)      \
     X(through_copies) X(prepare_write) X(save_carefully) X(boundaries) X(note_birth) X(touch) X(Array)       \
     X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(position) X(mirrors) X(typed_for) X(learn) X(constant_types)   \
-    X(tapes) X(differentiable) X(pass_through) X(pulls_of) X(pull_with_arrays)
+    X(tapes) X(differentiable) X(pass_through) X(pulls_of) X(pull_with_arrays) X(run_oldest)
 
 /* Names of attributes and modules, interned. */
 #define NAMES(X)                                                                                             \

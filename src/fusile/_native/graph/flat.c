@@ -53,12 +53,13 @@ static void describe(Flat *flat, PyObject *item) {
     }
 }
 
-/* Whether a node that was computed before, or is a reduction, may be wanted again outside this graph. */
+/* Whether a node that was computed before, or is a reduction, may be wanted again outside this graph.
+ * One that is computed for the third time lives on in its newer readers, as the start of a running sum does. */
 static bool is_worth_storing(Node *node) {
-    if (!is_pending(node) || (node->seen != epoch && (PyObject *)Py_TYPE(node->op) != settings.Reduction) || is_copy(node))
-        return false;
-    bool wanted = node->owner != NULL;
-    for (Link *link = node->readers; link && !wanted; link = link->next) wanted = link->reader->visit != visit;
+    if (!is_pending(node) || (node->seen != epoch && !is_reduction(node->op)) || is_copy(node)) return false;
+    bool wanted = node->owner != NULL, is_old = node->seen == epoch && node->seen_again;
+    for (Link *link = node->readers; link && !wanted; link = link->next)
+        wanted = link->reader->visit != visit || (is_old && !link->reader->seen_again);
     return wanted;
 }
 

@@ -1,16 +1,10 @@
 /* Nodes, views, tables and constants. `graph.py` says what they mean. */
 #include "warm.h"
 
-/* A graph runs once it has more items than this, or once the arrays that it alone keeps alive
- * pass MOST_ORPHAN_BYTES and ORPHAN_RATIO times the largest of them. */
-#define MOST_ITEMS 160
-
-/* This many bytes weigh as much as one item. */
-#define WEIGHT_BYTES (1 << 19)
-
 #define MOST_OPS 8192
 
 static Link *written;
+static uint64_t births;
 
 static void forget_operands(Node *node) {
     for (Link *link = node->links; link < node->links + node->link_count; link++) detach(link);
@@ -34,7 +28,7 @@ int define(Node *node, PyObject *op, PyObject *args, bool reads) {
 
     forget_operands(node);
     node->links = links;
-    node->weight = 1;
+    node->weight = is_reduction(op) ? 2 * FOLD_LIMIT : 1;
     node->author = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
         Node *source = source_of(PyTuple_GET_ITEM(args, i));
@@ -77,6 +71,7 @@ Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, 
     if (!has_type(engine, &CoreType) || !has_type(shape, &PyTuple_Type)) return NULL;
     Node *node = (Node *)PyType_GenericAlloc(&NodeType, 0);
     if (!node) return NULL;
+    node->birth = ++births;
     node->engine = Py_NewRef(engine);
     node->dtype = Py_NewRef(dtype);
     node->shape = Py_NewRef(shape);
@@ -89,43 +84,12 @@ Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, 
     return node;
 }
 
-/* Counts the graph exactly, and corrects the node's weight if the graph may go on growing. */
-static bool is_too_large(Node *root, bool *exposed) {
-    static uint64_t visit = UINT64_MAX / 2; /* apart from the visits of `flatten` */
-    Node *found[MOST_ITEMS + 1] = {root};
-    Py_ssize_t nodes = 1, items = 1, bytes = 0, orphaned = 0, largest = 0;
-    root->visit = ++visit;
-    for (Py_ssize_t next = 0; next < nodes; next++) {
-        Node *node = found[next];
-        *exposed |= node->exposed;
-        bytes += node->nbytes;
-        orphaned += node->owner ? 0 : node->nbytes;
-        largest = Py_MAX(largest, node->owner ? 0 : node->nbytes);
-        for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(node->args); i++) {
-            PyObject *arg = PyTuple_GET_ITEM(node->args, i);
-            Node *source = source_of(arg);
-            bool fresh = source && source->visit != visit;
-            items += ((PyObject *)source != arg) + fresh;
-            if (items > MOST_ITEMS) return true;
-            if (fresh) (found[nodes++] = source)->visit = visit;
-        }
-    }
-    root->weight = *exposed ? HEAVY : items + bytes / WEIGHT_BYTES;
-    return orphaned > Py_MAX(MOST_ORPHAN_BYTES, ORPHAN_RATIO * largest);
-}
-
 static int check_dtype(PyObject *engine, PyObject *dtype) {
     if (dtype != settings.float64 && dtype != settings.complex128) return 0;
     OWNED PyObject *limits = PyObject_GetAttr(engine, names.limits);
     OWNED PyObject *able = limits ? PyObject_GetAttr(limits, names.float64) : NULL;
     if (!able) return -1;
     return able == Py_True ? 0 : status_of(PyObject_CallFunctionObjArgs(settings.check_dtype, engine, dtype, NULL));
-}
-
-int bound(Node *node) {
-    bool exposed = false, too_large = node->weight > HEAVY && is_too_large(node, &exposed);
-    if ((too_large || exposed) && status_of(PyObject_CallFunction(settings.cut, "Oii", node, too_large, exposed)) < 0) return -1;
-    return is_recording() ? 0 : bound_orphans();
 }
 
 PyObject *finished(PyObject *made) {

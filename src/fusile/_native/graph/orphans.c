@@ -1,6 +1,6 @@
 /* Orphans are stored nodes that only pending expressions keep alive, such as the batch behind an unread loss.
  *
- * `graph.c` bounds them for each graph. This bounds them for all graphs together: whenever they have grown,
+ * `cuts.c` bounds them for each graph. This bounds them for all graphs together: whenever they have grown,
  * the arrays run that are much smaller than the orphans behind them. Any other would free little by running,
  * and lose its chance to fuse. A value that is saved for a gradient is of that kind. */
 #include "warm.h"

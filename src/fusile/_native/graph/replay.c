@@ -120,7 +120,7 @@ static int replay(Flat *flat, PyObject *plan, PyObject *registers) {
     for (Py_ssize_t i = 0; i < slots; i++) {
         Node *node = i < PyList_GET_SIZE(items) && Py_IS_TYPE(AT(items, i), &NodeType) ? (Node *)AT(items, i) : NULL;
         PyList_SET_ITEM(memories, i, Py_NewRef(node ? node->memory : Py_None));
-        if (node) node->seen = epoch;
+        if (node) node->seen_again = node->seen == epoch, node->seen = epoch;
     }
     EACH(i, passing) PyList_SetItem(items, INDEX_AT(passing, i), Py_NewRef(Py_None));
     Run run = {flat, registers, memories, lane};

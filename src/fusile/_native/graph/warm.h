@@ -53,10 +53,12 @@ struct Node {
     PyObject *first_mark;       /* that of its memory before those writes */
     double credit;              /* see `orphans.c` */
     Py_ssize_t author;          /* the task whose checks it would run: 0 if it has none, -1 for several tasks */
+    uint64_t birth;             /* a later node has a higher one */
     Py_ssize_t link_count;
     Py_ssize_t weight; /* the items below it, counting shared ones many times, and the bytes that they hold */
     Py_ssize_t nbytes; /* once it is stored */
     unsigned seen;     /* the epoch in which a kernel last computed it without storing it */
+    char seen_again;   /* that was not the first time */
     char exposed;      /* foreign code can write its memory */
     char recorded;     /* it was made within a recording that has not run yet */
 };
@@ -100,6 +102,12 @@ extern unsigned epoch;
 /* A weight above this prompts an exact count of the graph. */
 #define HEAVY 320
 
+/* This many bytes weigh as much as one item. */
+#define WEIGHT_BYTES (1 << 19)
+
+/* As in `operations.py`. */
+#define FOLD_LIMIT 16
+
 /* Pending work runs early to free orphans only past this many bytes, and this many times what it will take. */
 #define MOST_ORPHAN_BYTES (64 << 20)
 #define ORPHAN_RATIO 3
@@ -109,6 +117,8 @@ extern unsigned epoch;
 static inline bool is_array(PyObject *object) { return Py_IS_TYPE(object, ARRAY_TYPE); }
 
 static inline bool is_pending(const Node *node) { return node->memory == Py_None; }
+
+static inline bool is_reduction(PyObject *op) { return (PyObject *)Py_TYPE(op) == settings.Reduction; }
 
 /* Whether some thread is recording a function for `fs.jit`. */
 static inline bool is_recording(void) { return PyDict_GET_SIZE(settings.boundaries); }

@@ -104,7 +104,9 @@ class Uploaded(Replaced):
         if any(base_of(upload._value) in copied.viewed for _, upload in self.hosts):
             return "it keeps or returns a view of a NumPy argument"
         has_branched = own is not None and not own.error and own.lines != copied.lines
-        if has_branched or any(_may_tell_apart(copied, *pair) for pair in self.pairs if type(pair[1]) is Array):
+        if has_branched or any(
+            _may_tell_apart(copied, *pair) for pair in self.pairs if type(pair[1]) is Array
+        ):
             return "it may tell a NumPy argument from Fusile's arrays"
         if own is None or own.error:
             return None
