@@ -52,7 +52,7 @@ def identity() -> str:
 
 def translate(kernel: ir.Kernel) -> str:
     converts_half = _HOST.triple.startswith(("aarch64", "arm64")) or "+f16c" in _HOST.features
-    return llvm.translate(kernel, converts_half=converts_half)
+    return llvm.translate(kernel, converts_half=converts_half, masks_lanes="+avx512bw" in _HOST.features)
 
 
 def compile(source: str) -> bytes:

@@ -18,6 +18,7 @@ class EnclosingModule(Protocol):
     """What a function needs from the module around it."""
 
     declarations: dict[str, None]
+    masks_lanes: bool
 
     def node(self, *items: str, distinct: bool = False) -> str: ...
     def string(self, data: bytes) -> str: ...
@@ -208,4 +209,6 @@ class Function(Instructions):
         hints.append(hint("parallel_accesses", self._independent[-1]))
         if loop.unroll:
             hints.append(hint("interleave.count", f"i32 {loop.unroll}"))
+        if loop.unroll == 1 and self.module.masks_lanes:  # it spares two more copies of the body, for the end
+            hints.append(hint("vectorize.predicate.enable", "i1 true"))
         return [*hints, hint("unroll.disable")]  # or a short loop is unrolled before the vectorizer sees it

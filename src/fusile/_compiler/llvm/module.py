@@ -44,17 +44,18 @@ done:
 }}"""
 
 
-def translate(kernel: ir.Kernel, *, converts_half: bool) -> str:
-    """The module's text. `converts_half` says whether the CPU has instructions for float16 conversions."""
-    module = _ModuleWriter(converts_half)
+def translate(kernel: ir.Kernel, *, converts_half: bool, masks_lanes: bool = False) -> str:
+    """The module's text, for a CPU that may convert float16 itself, and may leave out lanes at no cost."""
+    module = _ModuleWriter(converts_half, masks_lanes)
     functions = module.kernel(serialize(kernel))
     nodes = [f"!{number} = {node}" for number, node in enumerate(module.nodes)]
     return "\n\n".join([*functions, *module.declarations, "\n".join(nodes)]) + "\n"
 
 
 class _ModuleWriter:
-    def __init__(self, converts_half: bool) -> None:
+    def __init__(self, converts_half: bool, masks_lanes: bool = False) -> None:
         self.converts_half = converts_half
+        self.masks_lanes = masks_lanes
         self.declarations: dict[str, None] = {}
         self.nodes: list[str] = []
         self._shared_nodes: dict[tuple[str, ...], str] = {}

@@ -25,6 +25,9 @@ TILE_ROWS, TILE_COLUMNS = 64, 256
 #: Below this many elements, compiling a loop that is unrolled takes longer than it will ever save.
 LARGE = 1 << 18
 
+#: Up to this many elements, a body of more than so many instructions is compiled once, in half the time.
+TINY, LONG_BODY = 1 << 12, 48
+
 
 class LoopOptions(NamedTuple):
     independent: bool
@@ -69,7 +72,8 @@ def schedule(nest: Nest, limits: Limits) -> Schedule:
     small = bool(nest.folds and middle) and nest.size(inner) <= FOLD_LIMIT
     # A math function is one long chain of dependent instructions, yet LLVM interleaves only short loops.
     chained = is_large and shares[INNER] >= 256 and 16 < nest.cost <= 256
-    options = LoopOptions(not nest.has_effects, nest.size(inner) if small else 0, turned, 4 if chained else 0)
+    chains = 4 if chained else int(nest.cost > LONG_BODY and nest.size(nest.kept) <= TINY)
+    options = LoopOptions(not nest.has_effects, nest.size(inner) if small else 0, turned, chains)
     sizes = {f"share{axis}": size for axis, size in enumerate(shares)}
     return Schedule(_build, options, *separate(nest, axes, sizes, reverses=is_large), (x, y, z))
 
