@@ -8,18 +8,22 @@ from fusile import nn
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 
 
-def locate(name):
+def locate(name, files=FILES):
     """The model's folder: `name` itself if it is one, else the download of that name."""
     if Path(name).is_dir():
         return Path(name)
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(name, allow_patterns=FILES))
+    return Path(snapshot_download(name, allow_patterns=files))
+
+
+def config(folder):
+    return json.loads((folder / "config.json").read_bytes())
 
 
 def read(folder):
     """The configuration, and the weights by name, on the default device."""
-    return json.loads((folder / "config.json").read_text()), nn.load(folder / "model.safetensors")
+    return config(folder), nn.load(folder / "model.safetensors")
 
 
 def tokenizer(folder):

@@ -337,6 +337,48 @@ def test_multi_head_attention_with_both_masks():
     check(lambda m, x, context: m(x, context, mask=is_real, causal=True), formula, layer, *inputs)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_positions_multiply_pairs_as_complex_numbers(interleaved):
+    first, second = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(4), slice(4, None))
+    positions = np.array([[0, 1, 2], [7, 8, 100]])[:, None]
+
+    def formula(x, positions):
+        z = (x[..., first] + 1j * x[..., second]) * np.exp(
+            1j * positions[..., None] * 500 ** -(np.arange(4) / 4)
+        )
+        y = np.empty_like(x)
+        y[..., first], y[..., second] = z.real, z.imag
+        return y
+
+    def turned(x, positions):
+        angles = nn.rotary_angles(positions, 8, 500)
+        return nn.rotary(x, fs.cos(angles), fs.sin(angles), interleaved=interleaved)
+
+    check(turned, formula, normal(2, 5, 3, 8), positions)
+    assert turned(np.float16(normal(2, 5, 3, 8)), positions).dtype == fs.float16
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, [2, 8, 0, 4, 1, 4]),
+        ({"temperature": 0.5}, [4, 64, 0, 16, 1, 16]),
+        ({"top_k": 2}, [0, 8, 0, 4, 0, 0]),
+        ({"top_p": 0.8, "top_k": 100}, [0, 8, 0, 4, 0, 4]),
+        ({"top_k": 3, "top_p": 0.7}, [0, 8, 0, 4, 0, 0]),  # of the three, two have 0.75
+        ({"temperature": 0}, [0, 1, 0, 0, 0, 0]),
+        ({"temperature": 1e-38, "top_p": 0.99}, [0, 1, 0, 0, 0, 0]),
+    ],
+)
+def test_samples_of_half_precision_logits_have_the_right_shares(options, weights):
+    row = np.float16(math.log(2) * np.array([1, 3, -np.inf, 2, 0, 2]) + 12)  # their exponentials overflow
+    drawn = fs.to_numpy(nn.sample(np.tile(row, (2, 4000, 1)), rng=0, **options))
+    assert drawn.shape == (2, 4000)
+    shares, expected = np.bincount(drawn.ravel(), minlength=6) / drawn.size, np.divide(weights, sum(weights))
+    assert_allclose(shares, expected, atol=0.02)
+    assert_array_equal(shares == 0, expected == 0)
+
+
 def test_a_mask_whose_first_axis_could_be_the_batch_is_refused():
     layer, x, mask = nn.MultiHeadAttention(6, 3, rng=0), normal(3, 3, 6), np.tri(3, dtype=bool)
     with pytest.raises(
@@ -413,6 +455,10 @@ def test_a_query_that_sees_nothing_gives_zeros_and_no_nan():
             r"ConvTranspose: .*\(1, 2, 2\) leaves no output .*\(3,\)",
         ),
         (lambda: nn.ConvTranspose(2, 4, 3, output_padding=1), "ConvTranspose: output_padding .* stride"),
+        (lambda: nn.rotary(normal(3, 8), *normal(2, 3, 8)), r"rotary: .*\(3, 8\), \(3, 8\) and \(3, 8\)"),
+        (lambda: nn.rotary_angles([0], 7), "rotary_angles: needs an even width.* 7"),
+        (lambda: nn.sample(normal(3), top_p=0), "sample: .*top_p=0"),
+        (lambda: nn.sample(normal(3, 0)), r"sample: .*\(3, 0\)"),
         (lambda: nn.Embedding(4, 2)(normal(3)), "Embedding: expected integers"),
         (lambda: nn.Dense(0, 3), "n_in must be at least 1"),
         (lambda: nn.Dense(2, 3, dtype=fs.int32), "must be floating"),

@@ -1,11 +1,15 @@
-"""GPT-2 and MiniLM against `transformers`: small random models of their kinds, and the published ones."""
+"""The examples against `transformers`: small random models of their kinds, and the published ones."""
 
 import asyncio
+import json
+import re
 
 import gpt2
 import numpy as np
 import pretrained
 import pytest
+import resnet
+import smollm
 from numpy.testing import assert_allclose
 
 import fusile as fs
@@ -14,6 +18,7 @@ from fusile import nn
 REASON = "the reference is missing: pip install 'fusile[reference]'"
 transformers = pytest.importorskip("transformers", reason=REASON)
 torch = pytest.importorskip("torch", reason=REASON)
+safetensors_torch = pytest.importorskip("safetensors.torch")
 
 TEXTS = ["the cat sat on the mat and looked at the dog", "a dog", "the mat and a cat"]
 
@@ -53,6 +58,101 @@ def minilm_folder(request, tmp_path_factory):
     sizes = {"vocab_size": 97, "hidden_size": 48, "intermediate_size": 80, "max_position_embeddings": 40}
     config = transformers.BertConfig(**sizes, num_hidden_layers=2, num_attention_heads=2)
     return random_model(tmp_path_factory.mktemp("minilm"), transformers.BertModel, config)
+
+
+@either("HuggingFaceTB/SmolLM2-135M-Instruct")
+def smollm_folder(request, tmp_path_factory):
+    if request.param != "random":
+        return pretrained.locate(request.param)
+    sizes = {"vocab_size": 97, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, **heads, tie_word_embeddings=True, eos_token_id=96)
+    return random_model(tmp_path_factory.mktemp("smollm"), transformers.LlamaForCausalLM, config)
+
+
+@either("timm/resnet18.a1_in1k")
+def resnet_folder(request, tmp_path_factory):
+    if request.param != "random":
+        return pretrained.locate(request.param)
+    folder, reference = tmp_path_factory.mktemp("resnet"), resnet_reference(7, 4)
+    for name, value in reference.state_dict().items():
+        if "normalization" in name and value.ndim:
+            value += 0.2 * torch.rand_like(value)
+    weights = {in_timm(name): value for name, value in reference.state_dict().items()}
+    safetensors_torch.save_file(weights, folder / "model.safetensors")
+    settings = {"input_size": [3, 32, 32], "crop_pct": 0.95, "mean": [0.5] * 3, "std": [0.25] * 3}
+    config = {"num_classes": 7, "num_features": 32, "pretrained_cfg": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def resnet_reference(classes, width):
+    """The network of timm, which cannot be imported without torchvision."""
+    torch.manual_seed(0)
+    sizes = {"embedding_size": width, "hidden_sizes": [width << n for n in range(4)], "depths": [2] * 4}
+    config = transformers.ResNetConfig(**sizes, layer_type="basic", num_labels=classes)
+    return transformers.ResNetForImageClassification(config).eval()
+
+
+def in_timm(name):
+    for pattern, replacement in {
+        r"resnet.embedder.embedder": "layer.0",
+        r"resnet.encoder.stages.(\d).layers": lambda found: f"layer{int(found[1]) + 1}",
+        r"layer\.(\d).convolution": lambda found: f"conv{int(found[1]) + 1}",
+        r"layer\.(\d).normalization": lambda found: f"bn{int(found[1]) + 1}",
+        r"shortcut.convolution": "downsample.0",
+        r"shortcut.normalization": "downsample.1",
+        r"classifier.1": "fc",
+    }.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def test_resnet_has_the_same_logits_for_a_photograph(device, resnet_folder, tmp_path, capsys):
+    datasets = pytest.importorskip("sklearn.datasets", reason="the photograph comes from scikit-learn")
+    path, config = datasets.load_sample_images().filenames[0], pretrained.config(resnet_folder)
+    reference = resnet_reference(config["num_classes"], config["num_features"] // 8)
+    weights = safetensors_torch.load_file(resnet_folder / "model.safetensors")
+    reference.load_state_dict({name: weights[in_timm(name)] for name in reference.state_dict()})
+    images = resnet.prepared(path, config["pretrained_cfg"])[None]
+    with torch.no_grad():
+        logits = reference(torch.tensor(images)).logits
+    assert_allclose(fs.to_numpy(resnet.load(resnet_folder)(images)), logits, rtol=1e-4, atol=1e-3)
+
+    (tmp_path / "config.json").write_text(json.dumps({"id2label": {n: f"class {n}" for n in range(1000)}}))
+    resnet.main([str(path), "--model", str(resnet_folder), "--labels", str(tmp_path)])
+    assert capsys.readouterr().out.startswith(f"{path}: class {int(logits.argmax())} ")
+
+
+@pytest.mark.filterwarnings("error:fs.jit")
+def test_smollm_has_the_same_logits_and_greedy_tokens_for_a_ragged_batch(device, smollm_folder):
+    reference = transformers.LlamaForCausalLM.from_pretrained(smollm_folder, dtype=torch.float32)
+    prompts = [pretrained.tokenizer(smollm_folder).encode(text).ids for text in TEXTS[:2]]
+    model = smollm.load(smollm_folder)
+    with torch.no_grad():
+        logits = reference(torch.tensor(prompts[:1])).logits
+        assert_allclose(fs.to_numpy(model(fs.asarray(prompts[:1]))), logits, rtol=0, atol=1e-3)
+        for prompt, answer in zip(prompts, smollm.generate(model, prompts, 6, temperature=0), strict=True):
+            logits = reference(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+            assert len(answer) == 6 and answer == logits.argmax(-1).tolist()
+
+
+@pytest.mark.filterwarnings("error:fs.jit")
+def test_smollm_samples_likely_tokens_in_half_precision(device, smollm_folder, capsys):
+    reference = transformers.LlamaForCausalLM.from_pretrained(smollm_folder, dtype=torch.float32)
+    tokenizer, end = pretrained.tokenizer(smollm_folder), pretrained.config(smollm_folder)["eos_token_id"]
+    prompt = tokenizer.encode(smollm.CHAT.format("a dog")).ids
+    model = smollm.load(smollm_folder, fs.bfloat16)
+    answers = smollm.generate(model, [prompt] * 2, 8, end, temperature=2, top_k=4, top_p=0.9, rng=0)
+    assert answers[0] != answers[1]
+    for answer in answers:
+        with torch.no_grad():
+            logits = reference(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+        assert (logits[range(len(answer)), answer] > logits.topk(4).values[:, -1] - 0.5).all()
+
+    options = ["--tokens=8", "--temperature=2", "--top-k=4", "--seed=0", f"--model={smollm_folder}"]
+    smollm.main(["a dog", "a dog", *options])
+    assert capsys.readouterr().out == "".join(f"> a dog\n{tokenizer.decode(each)}\n\n" for each in answers)
 
 
 def test_gpt2_has_the_same_logits_and_greedy_tokens(device, gpt2_folder, capsys):

@@ -14,6 +14,8 @@ from fusile.nn._losses import binary_cross_entropy, cross_entropy, huber_loss, l
 from fusile.nn._module import Module, freeze, inference_mode
 from fusile.nn._normalization import BatchNorm, LayerNorm, RMSNorm
 from fusile.nn._recurrent import LSTM
+from fusile.nn._rotary import rotary, rotary_angles
+from fusile.nn._sampling import sample
 
 __all__ = [
     "LSTM",
@@ -45,6 +47,9 @@ __all__ = [
     "log_softmax",
     "mse_loss",
     "relu",
+    "rotary",
+    "rotary_angles",
+    "sample",
     "save",
     "sigmoid",
     "silu",

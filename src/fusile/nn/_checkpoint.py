@@ -15,9 +15,9 @@ import json
 import os
 import warnings
 from collections import deque
-from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from types import FunctionType, SimpleNamespace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import safetensors
@@ -27,9 +27,11 @@ import fusile as fs
 from fusile import Array, _trees
 from fusile._core.host_data import refuse_mask
 from fusile._files import replacing
+from fusile.nn import _pytorch
 from fusile.nn import _stored_generators as generators
+from fusile.nn._layers import Dense
 from fusile.nn._module import Module
-from fusile.nn._operands import is_array, is_floating
+from fusile.nn._operands import is_array, is_floating, leaves_weights_pending
 
 _FORMAT = "1"
 
@@ -79,20 +81,49 @@ def save(path: _Path, tree: Any) -> None:
         file.write(safetensors.numpy.save(hosts, metadata))
 
 
-def load(path: _Path, like: Any = None) -> Any:
+def load(
+    path: _Path,
+    like: Any = None,
+    *,
+    layout: Literal["fusile", "pytorch"] | None = None,
+    rename: Callable[[str], str | None] | None = None,
+) -> Any:
     """A safetensors file as a dict by name, with arrays on the default device, or as a new tree like `like`.
 
     The file must then hold just the names and shapes of `like`, whose devices and floating dtypes the new
-    tree takes. What is tied in either of them is tied in the result. `like` itself is never changed.
+    tree takes. What is tied in either of them is tied in the result. `like` itself is never changed. It may
+    be a class or a function that makes the tree, whose layers then compute no first weights.
+
+    With `layout="pytorch"` the file is a state dict of PyTorch's layers. `rename` is given each of the file's
+    names, and gives the one to use, or None to leave the entry out.
     """
     path = os.fspath(path)
-    found, is_early = _read(path)
+    if layout not in (None, "fusile", "pytorch"):
+        raise ValueError(f'load: layout is "fusile" or "pytorch", not {layout!r}')
+    if like is None and layout == "pytorch":
+        raise ValueError('load: layout="pytorch" needs a model to fill. Pass it as `like`.')
+    found, metadata = _read(path)
+    found = found if rename is None else _renamed(path, found, rename)
     if like is None:
         return fs.to_device(found, fs.device(None))
 
-    walked = _trees.walk(like)
+    walked = _trees.walk(_built(like))
     places = _places("load", walked)
     wanted = {name: at.leaf for name, at in places.items() if _is_storable(at.leaf) and not at.is_setting}
+    is_early = "fusile.format" in metadata and "fusile.generators" not in metadata  # from version 0.1.0
+    aliases: dict[str, str] = {}
+    extra: list[str] = []
+    if layout == "pytorch":
+        found, aliases, extra = _pytorch.translated(found, walked.tree)
+    elif (
+        layout is None
+        and metadata.get("format") == "pt"
+        and any(isinstance(m, Dense) for m in walked.modules)
+    ):
+        raise ValueError(
+            f"{path} is from PyTorch, whose Linear weights are the transposes of Dense's. "
+            'Pass layout="pytorch" to convert them, or layout="fusile" to take them as they are.'
+        )
     # Whether a layer has a generator of its own is no difference between two models.
     modules = tuple({at.module for at in places.values() if at.module is not None})
     for name in [name for name in found if generators.family(found[name]) and name.startswith(modules)]:
@@ -109,8 +140,9 @@ def load(path: _Path, like: Any = None) -> Any:
     groups = _tied_groups(wanted, found)
     absent = [names for names in groups if not any(name in found for name in names)]
     missing = [names[0] for names in absent if not all(may_lack(places[name]) for name in names)]
-    extra = [name for name in found if name not in wanted]
+    extra += [name for name in found if name not in wanted]
     if missing or extra:
+        missing = list(dict.fromkeys(aliases.get(name, name) for name in missing))
         problems = [f"it lacks {_listed(missing)}"] * bool(missing)
         problems += [f"the tree has no place for {_listed(extra)}"] * bool(extra)
         raise ValueError(f"{path} does not match the tree: {', and '.join(problems)}")
@@ -125,6 +157,25 @@ def load(path: _Path, like: Any = None) -> Any:
         if any(name in found for name in names):
             leaves |= dict.fromkeys(names, _restored(path, names, found, wanted))
     return walked.structure.build(leaves.values())
+
+
+def _built(like: Any) -> Any:
+    maker = like.func if isinstance(like, functools.partial) else like
+    if not isinstance(maker, type) and not isinstance(like, FunctionType):
+        return like
+    token = leaves_weights_pending.set(True)
+    try:
+        return like()
+    finally:
+        leaves_weights_pending.reset(token)
+
+
+def _renamed(path: str, found: dict[str, Any], rename: Callable[[str], str | None]) -> dict[str, Any]:
+    old_names: dict[str, str] = {}
+    for old in found:
+        if (new := rename(old)) is not None and old_names.setdefault(new, old) != old:
+            raise ValueError(f"{path}: {old_names[new]!r} and {old!r} are both renamed to {new!r}")
+    return {new: found[old] for new, old in old_names.items()}
 
 
 class _NamedLeaf(NamedTuple):
@@ -191,8 +242,8 @@ def _refuse_loss(path: _Path, name: str, leaf: Any) -> None:
         )
 
 
-def _read(path: str) -> tuple[dict[str, Any], bool]:
-    """All that the file holds, on the host, and whether version 0.1.0 wrote it. Ties are kept."""
+def _read(path: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """All that the file holds, on the host, and its metadata. Ties are kept."""
     with open(path, "rb"):  # for Python's own errors, which name the path
         pass
     try:
@@ -210,7 +261,7 @@ def _read(path: str) -> tuple[dict[str, Any], bool]:
         tied, values, states = map(json.loads, entries)
         found |= {name: generators.decoded(state) for name, state in states.items()}
         found |= {name: found[first] for name, first in tied.items()} | values
-        return found, "fusile.format" in metadata and "fusile.generators" not in metadata
+        return found, metadata
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"{path} has damaged metadata: {error!r}") from None
 

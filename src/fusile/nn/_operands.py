@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, lru_cache
 from typing import Any
 
@@ -13,6 +14,9 @@ import fusile as fs
 from fusile import Array
 
 _ARRAYS = (Array, np.ndarray)
+
+#: Set while `load` makes a model. The first weights that it replaces are then never computed.
+leaves_weights_pending = ContextVar("leaves_weights_pending", default=False)
 
 
 def is_array(leaf: Any) -> bool:
@@ -128,5 +132,6 @@ def _parameter(values: Array, dtype: Any) -> Array:
     parameter = values.astype(dtype)
     if not is_floating(parameter):
         raise TypeError(f"a layer's dtype must be floating, not {parameter.dtype}")
-    fs.eval(parameter)  # left pending, it would give the first step kernels of its own
+    if not leaves_weights_pending.get():
+        fs.eval(parameter)  # left pending, it would give the first step kernels of its own
     return parameter
