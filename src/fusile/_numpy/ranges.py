@@ -85,7 +85,8 @@ def linspace(
     dtype = wide if dtype is None else dt.canonical(dtype)
     if dt.kind(dtype) in "iu":
         values = elementwise.apply(ops.floor, values)
-    values = converted(views.moveaxis(values, 0, axis), dtype)
+    moved = views.moveaxis(values, 0, axis)
+    values = converted(moved, dtype) if shape else as_dtype(values, dtype)  # a copy would never be stored
     return (values, step) if retstep else values
 
 

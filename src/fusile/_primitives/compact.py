@@ -7,7 +7,7 @@ import numpy as np
 from fusile import _dtypes as dt
 from fusile._algorithms import compaction
 from fusile._algorithms.groups import position_type
-from fusile._core import filling
+from fusile._core import filling, transfer
 from fusile._core.array import Array, own
 from fusile._core.elementwise import converted
 from fusile._core.primitive import Primitive, Result, bind
@@ -17,8 +17,7 @@ from fusile._fusion.procedures import dense_node
 from fusile._native import bytes_at_hand
 from fusile._runtime import Memory, implicit_transfer
 
-#: The host searches a mask of up to this many elements, if it has them at hand, sooner than it could launch
-#: and wait.
+#: In its own memory, the host searches this many elements sooner than it could launch the kernels and wait.
 _FEW = 1 << 17
 
 
@@ -27,10 +26,13 @@ def true_positions(x: Array, what: str) -> Array:
     if not x.size:
         return filling.empty(x._value.engine, (0,), position_type(0))
     implicit_transfer(what)
+    engine = x._value.engine
+    if engine.backend.host_memory and x.size <= _FEW:
+        flags = bytes_at_hand(x)
+        host = transfer.peek(x, what) if flags is None else np.frombuffer(flags, x.dtype)
+        positions = host.ravel().nonzero()[0].astype(dt.int32)
+        return own(stored(engine.upload(positions), dt.int32, positions.shape))
     mask = converted(x, dt.bool_)  # a copy keeps what was counted from other threads' writes
-    if mask.size <= _FEW and (flags := bytes_at_hand(mask)) is not None:
-        positions = np.frombuffer(flags, dt.bool_).nonzero()[0].astype(dt.int32)
-        return own(stored(mask._value.engine.upload(positions), dt.int32, positions.shape))
     with lock:
         ends = compaction.count_tiles(_launched(mask), mask.size)
     return bind(_compact, mask, ends=ends, count=compaction.total(ends, mask.size))

@@ -21,6 +21,9 @@ typedef union {
 /* An op gets a kernel of its own once it has been applied to 0-d operands this many times. */
 #define OFTEN 24
 
+/* Copying a vector of up to this many elements, such as the edge of a grid, takes less time than a launch. */
+#define SHORT_RUN 512
+
 static Kind place_in(PyObject *tuple, PyObject *object) {
     for (Kind kind = 0; kind <= UINT64; kind++) {
         if (PyTuple_GET_ITEM(tuple, kind) == object) return kind;
@@ -137,16 +140,58 @@ PyObject *integer_at_hand(PyObject *value) {
 
 /* ---- Writing and computing ---- */
 
-int store_at_hand(View *target, PyObject *value) {
+/* The bytes from one element to the next, in a vector or in what broadcasts to one. */
+static Py_ssize_t step_of(PyObject *value, Kind kind) {
+    if (element_count(((Operand *)value)->shape) == 1) return 0;
+    return (Py_IS_TYPE(value, &ViewType) ? INDEX_AT(((View *)value)->strides, 0) : 1) * (Py_ssize_t)sizes[kind];
+}
+
+static void copy_run(char *to, Py_ssize_t to_step, const char *from, Py_ssize_t from_step, Py_ssize_t count, Kind kind) {
+#define COPY(each, type) \
+    if (kind == each) for (Py_ssize_t i = 0; i < count; i++) memcpy(to + i * to_step, from + i * from_step, sizeof(type));
+    ELEMENTS(COPY)
+}
+
+static bool store_locked(View *target, PyObject *value, Kind kind, Py_ssize_t count) {
+    OWNED PyObject *source = Py_IS_TYPE(value, &ConstantType) ? Py_NewRef(value) : origin(value);
+    PyObject *constant = !source || Py_IS_TYPE(source, &ConstantType) ? source : filling_of(source);
+    char *to = source && !target->base->readers ? address_of((PyObject *)target, kind, true) : NULL;
+    char *from = to && !constant ? address_of(source, kind, false) : NULL;
+    if (!to || !(constant || from)) return false;
+
     Cell cell;
+    uint64_t run[SHORT_RUN]; /* the two windows may overlap */
+    if (constant) put_in(&cell, kind, ((Constant *)constant)->real);
+    else copy_run((char *)run, sizeof *run, from, step_of(source, kind), count, kind);
+    copy_run(to, step_of((PyObject *)target, kind), constant ? (char *)&cell : (char *)run, constant ? 0 : sizeof *run, count, kind);
+    return true;
+}
+
+int store_at_hand(View *target, PyObject *value) {
     Node *base = target->base;
     Kind kind = kind_of(value);
-    if (PyTuple_GET_SIZE(target->shape) || ((Operand *)value)->dtype != target->dtype || !is_host(base->engine)) return 0;
+    if (PyTuple_GET_SIZE(target->shape) > 1 || ((Operand *)value)->dtype != target->dtype || kind == NO_KIND) return 0;
+    Py_ssize_t count = is_host(base->engine) && !base->readers ? element_count(target->shape) : 0;
+    if (count < 1 || count > SHORT_RUN) return 0;
     if (lock_graph() < 0) return -1; /* another thread may be between reading the array and writing it back */
-    int status = base->readers ? 0 : load(value, kind, &cell);
-    char *address = status > 0 && !base->readers ? address_of((PyObject *)target, kind, true) : NULL;
-    if (address) memcpy(address, &cell, sizes[kind]);
-    return unlock_graph(address ? note_write(base) : status) < 0 ? -1 : address != NULL;
+    bool has_stored = store_locked(target, value, kind, count);
+    return unlock_graph(has_stored ? note_write(base) : PyErr_Occurred() ? -1 : 0) < 0 ? -1 : has_stored;
+}
+
+/* A number that a kernel has computed in passing is a loop's state. Left pending, no later one would be at hand. */
+static int store_if_seen(PyObject *operand) {
+    Node *node = (Node *)operand;
+    return Py_IS_TYPE(operand, &NodeType) && node->seen == epoch && !node->author && !filling_of(operand) ? evaluate_one(node) : 0;
+}
+
+/* For an op whose operands wait behind a compilation. Fused, it would make its reader a new kernel, and so cause the next. */
+static PyObject *launched_alone(PyObject *engine, PyObject *typed, PyObject *operands, PyObject *output) {
+    EACH(i, operands) {
+        Node *source = source_of(AT(operands, i));
+        if (source && is_pending(source) && !filling_of(AT(operands, i))) return NULL;
+    }
+    OWNED PyObject *node = new_pending(engine, typed, operands, output, ((Operand *)AT(operands, 0))->shape);
+    return node && evaluate_one((Node *)node) == 0 ? Py_NewRef(node) : NULL;
 }
 
 PyObject *computed_at_hand(PyObject *engine, PyObject *typed, PyObject *operands, PyObject *output, ScalarKernel *kernel) {
@@ -154,8 +199,10 @@ PyObject *computed_at_hand(PyObject *engine, PyObject *typed, PyObject *operands
     void *buffers[1 + MOST_OPERANDS] = {cells};
     Kind kind = place_in(settings.element_dtypes, output);
     if (kind == NO_KIND || !is_host(engine) || (!kernel->entry && ++kernel->uses < OFTEN)) return NULL;
+    EACH(i, operands) if (store_if_seen(AT(operands, i)) < 0) return NULL;
     EACH(i, operands) {
-        if (load(AT(operands, i), kind_of(AT(operands, i)), buffers[1 + i] = &cells[1 + i]) <= 0) return NULL;
+        int status = load(AT(operands, i), kind_of(AT(operands, i)), buffers[1 + i] = &cells[1 + i]);
+        if (status <= 0) return status == 0 && ((Core *)engine)->diverted ? launched_alone(engine, typed, operands, output) : NULL;
     }
     if (!kernel->entry) {
         kernel->uses = 0;
