@@ -248,3 +248,30 @@ def test_an_integer_scalar_repeats_a_list():
     labels = fs.arange(3)
     assert [7] * (labels.max() + 1) == [7, 7, 7] and labels[2] * (7,) == (7, 7)
     assert ([7] * fs.asarray(2)).tolist() == [14] and ([7] * labels).tolist() == [0, 7, 14]
+
+
+def test_assigning_a_shape_keeps_views_and_earlier_results(device):
+    x = fs.arange(6)
+    tail, doubled = x[2:], x * 2
+    x.shape, tail.shape = (2, -1), (2, 2)
+    tail[0, 0] = 9
+    assert (x.tolist(), tail.tolist()) == ([[0, 1, 9], [3, 4, 5]], [[9, 3], [4, 5]])
+    assert (doubled.tolist(), x.base, tail.base is x) == ([0, 2, 4, 6, 8, 10], None, True)
+    with pytest.raises(AttributeError, match="strides"):
+        x.T.shape = 6
+    with pytest.raises(ValueError, match="reshape"):
+        x.shape = 5
+    for transform in (fs.grad, fs.jit):
+        with pytest.raises(AttributeError, match="cannot follow"):
+            transform(lambda y: setattr(y, "shape", (1, 2)))(fs.ones(2))
+
+
+def test_the_array_type_makes_an_empty_array(device):
+    x = fs.ndarray((2, 3), dtype=fs.int8)
+    assert (type(x), x.shape, x.dtype, x.device) == (fs.Array, (2, 3), fs.int8, device)
+
+
+def test_objects_are_broadcast_on_the_host(device):
+    x, labels, nothing = fs.broadcast_arrays(fs.ones((2, 1)), ["a", "b"], None)
+    assert (type(x), x.shape) == (fs.Array, (2, 2))
+    assert (labels.tolist(), nothing.tolist()) == ([["a", "b"]] * 2, [[None, None]] * 2)

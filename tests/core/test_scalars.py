@@ -92,6 +92,28 @@ def test_a_single_draw_stays_weak_under_operators_only(device):
     assert (x * fs.sqrt(single)).dtype == (x * (single * np.float64(2))).dtype == fs.float64
 
 
+@pytest.mark.parametrize("dtype", ["f8", "i2", "?"])
+def test_short_vectors_are_copied_as_numpy_does(device, dtype):
+    def shuffled(a):
+        before = a.copy()
+        a[0, 1:], a[:, 0] = a[0, :-1], a[::-1, 0]
+        a[:, 2], a[1], a[::2, 1] = a[3], a[2, :1], True
+        a[2] = before[:, 3]
+        a[3, ::-1] = a[3]
+        return a, before
+
+    host = np.random.default_rng(2).integers(0, 3, (4, 4)).astype(dtype)
+    np.testing.assert_array_equal(fs.to_numpy(shuffled(fs.asarray(host))), shuffled(host), strict=True)
+
+
+def test_a_scalar_is_a_key(device):
+    x = fs.asarray([1.0, 2.5, 2.5])
+    assert ({x.argmax(): "best"}[1], {2.5: "top"}[x.max()], len(set(x))) == ("best", "top", 2)
+    for array in (x, fs.asarray(1)):
+        with pytest.raises(TypeError, match="unhashable"):
+            hash(array)
+
+
 def test_a_write_to_an_element_follows_its_readers_and_writers(on_cpu):
     a = fs.asarray(np.zeros(1 << 20))
     for step in range(1, 20):

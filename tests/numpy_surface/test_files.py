@@ -122,8 +122,22 @@ def test_unpacked_columns_have_their_own_dtypes(device, load):
     lines = [f"{2**62 + 1} 0.25 a", "3 2.0 b"]
     ids, values, labels = load(lines, dtype="i8,f4,U1", unpack=True)
     assert (ids.tolist(), values.dtype, labels.tolist()) == ([2**62 + 1, 3], fs.float32, ["a", "b"])
-    with pytest.raises(TypeError, match="unpack=True"):
-        load(lines, dtype="i8,f4,U1")
+    records = load(lines, dtype="i8,f4,U1")
+    assert (type(records), records.tolist()) == (np.ndarray, [(2**62 + 1, 0.25, "a"), (3, 2.0, "b")])
+
+
+def test_load_takes_numpys_options(device, tmp_path):
+    np.savez(tmp_path / "run.npz", u=np.arange(2.0), settings={"steps": 3})
+    found = fs.load(tmp_path / "run.npz", "r", allow_pickle=True)
+    assert (type(found["u"]), found["u"].tolist(), found["settings"].item()) == (
+        fs.Array,
+        [0, 1],
+        {"steps": 3},
+    )
+    with pytest.raises(ValueError, match="allow_pickle"):
+        fs.load(tmp_path / "run.npz")
+    with pytest.raises(ValueError, match="would not reach the file"):
+        fs.load(tmp_path / "run.npz", mmap_mode="r+")
 
 
 @pytest.mark.parametrize("options", [{}, {"unpack": True, "dtype": "i8,f8"}])

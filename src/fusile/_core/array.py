@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 import math
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from fusile._backends.device_table import Device
 from fusile._fusion.graph import as_view
@@ -64,11 +64,6 @@ class Array(_Base):
     __module__ = "fusile"
     __slots__ = ()
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Array:
-        raise TypeError(
-            "fs.Array is not called directly. Use fs.asarray(data), fs.zeros(shape) and their kin."
-        )
-
     # Attributes
 
     @property
@@ -110,7 +105,7 @@ class Array(_Base):
 def attach(methods: type[T]) -> type[T]:
     """A decorator that gives `Array` what a class defines."""
     for name, member in vars(methods).items():
-        if callable(member) or isinstance(member, property) or name == "__hash__":
+        if callable(member) or isinstance(member, property):
             if getattr(member, "__qualname__", "").startswith(f"{methods.__name__}."):
                 member.__module__, member.__qualname__ = "fusile", f"Array.{member.__name__}"
             setattr(Array, name, member)

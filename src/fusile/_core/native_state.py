@@ -39,7 +39,7 @@ class NativeState:
 
     # Arrays
     Array, WRITABLE, SCALAR, WEAK = Array, Mode.WRITABLE, Mode.SCALAR, Mode.WEAK
-    leaves, position = tree.leaves, views.checked_position
+    leaves, position, prepare_shape = tree.leaves, views.checked_position, views.prepare_shape
     mirrors, typed_for = mirrors.live, elementwise.typed_for
 
     # Single elements

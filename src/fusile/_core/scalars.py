@@ -1,9 +1,10 @@
 """Loops over single elements, on a device whose memory is the host's.
 
 An element is *at hand* if it is a constant, or lies in memory that no unfinished launch writes and no fault
-has marked. `_native/graph/elements.c` then reads and writes it directly, so `a[i]` gives a constant, and a short vector is copied with no launch. An op
-whose operands are all at hand gives a constant too, once it has been used often enough to deserve a kernel of
-its own. That kernel is built from the op table like any other, and is called as a plain function.
+has marked. `_native/graph/elements.c` then reads and writes it directly, so `a[i]` gives a constant, and a
+short vector is copied with no launch. An op whose operands are all at hand gives a constant too, once it has
+been used often enough to deserve a kernel of its own. That kernel is built from the op table like any other,
+and is called as a plain function.
 
 Whatever is not at hand stays pending and is launched as usual, with the same result. So does everything while
 `fs.profile` or `fs.jit` is watching.

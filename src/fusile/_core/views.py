@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusile._algorithms.addressing import out_of_bounds
-from fusile._core.array import SCALARS, Array, Mode, window
+from fusile._core import mirrors, taping
+from fusile._core.array import SCALARS, Array, Mode, owner_of, window
 from fusile._core.elementwise import converted
-from fusile._fusion.graph import as_view
+from fusile._fusion import writes
+from fusile._fusion.graph import View, as_view
 from fusile._fusion.layout import Misfit, Shape, broadcast_strides, c_strides, compose, is_contiguous
+from fusile._runtime import recorder
 
 
 def reshaped_view(x: Array, shape: Shape) -> Array | None:
@@ -21,6 +24,21 @@ def reshaped_view(x: Array, shape: Shape) -> Array | None:
         return window(x, shape, compose(shape, dense, 0, view.shape, view.strides)[0], view.offset)
     except Misfit:
         return None
+
+
+def prepare_shape(x: Array, shape: Any) -> View:
+    """Called for `x.shape = shape`. A node's shape means nothing to its views, so they stay as they are."""
+    if x._mode in SCALARS or id(x) in mirrors.live:
+        raise AttributeError("shape: this array is a copy that keeps its shape. Use x = x.reshape(shape).")
+    if taping.is_tracked(x) or recorder.is_inside_jit():
+        raise AttributeError("shape: fs.grad and fs.jit cannot follow this change. Use x = x.reshape(shape).")
+    reshaped = x.reshape(shape)
+    if owner_of(reshaped) is not owner_of(x):
+        raise AttributeError(f"shape: strides {x.strides} allow no shape {shape}. Use x = x.reshape(shape).")
+    view = as_view(reshaped._value)
+    if x._base is None:
+        writes.writable(view.base)
+    return view
 
 
 def as_mutable(x: Array) -> Array:

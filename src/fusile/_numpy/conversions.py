@@ -10,7 +10,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._core import taping, transfer
-from fusile._core.array import Array, attach
+from fusile._core.array import SCALARS, Array, attach
 from fusile._core.shortcuts import F, shortcut
 from fusile._numpy import joining, views
 
@@ -70,6 +70,12 @@ class Conversions:
         if self.shape or dt.kind(self.dtype) not in "iu":
             raise TypeError(f"only a 0-d integer array is an index, not {self.dtype} of shape {self.shape}")
         return operator.index(transfer.peek(self, "an index").item())
+
+    def __hash__(self: Any) -> int:
+        """That of the number, where NumPy would give a scalar."""
+        if self._mode not in SCALARS:
+            raise TypeError("unhashable type: 'fusile.Array'")
+        return hash(transfer.peek(self, "hash()").item())
 
     def __round__(self: Any, ndigits: int | None = None) -> Any:
         x = self._only("round")

@@ -121,6 +121,14 @@ def operand(name: str, x: Any, engine: Engine | None = None, dtype: DType | None
     return found
 
 
+def operand_or_objects(name: str, x: Any, engine: Engine | None) -> Array | host_data.Host:
+    """`operand`, or a NumPy array of items that no device can hold."""
+    found = x if type(x) is Array else on_a_device(x, engine)
+    if found is None and (host := host_data.as_numpy(name, x)).dtype.kind in "OSUMm":
+        return host
+    return operand(name, x if found is None else found, engine)
+
+
 def operands(name: str, *values: Any) -> list[Array]:
     """Several arguments as arrays on one device, which those that are arrays already decide."""
     engine = engine_among(values)

@@ -69,21 +69,28 @@ def _writing(file: Any, suffix: str) -> AbstractContextManager[Any]:
     return replacing(os.fspath(file).removesuffix(suffix) + suffix)
 
 
-def load(file: Any, *, device: DeviceLike = None) -> Any:
+def load(
+    file: Any, mmap_mode: str | None = None, allow_pickle: bool = False, *, device: DeviceLike = None
+) -> Any:
     """The array in a .npy file, or a dictionary of those in a .npz file.
 
-    Strings, dates and records cannot live on a device, so they come as NumPy arrays.
+    Strings, dates and records cannot live on a device, so they come as NumPy arrays. So do objects, which
+    need `allow_pickle`. The file is read at once, so `mmap_mode` must be one that leaves it as it is.
     """
+    if mmap_mode not in (None, "r", "c"):
+        raise ValueError(f"load: with mmap_mode={mmap_mode!r}, writes would not reach the file. Use fs.save.")
     with nullcontext(file) if hasattr(file, "read") else open(file, "rb") as stream:
         is_bfloat16 = _holds_bfloat16(stream)
-        found = np.load(stream)
+        found = np.load(stream, allow_pickle=allow_pickle)
         if isinstance(found, np.ndarray):
             return _placed(found.view(dt.bfloat16) if is_bfloat16 else found, device)
+        if not hasattr(found, "zip"):  # a plain pickle
+            return found
         with found:
             archive = _Archive()
             for member in found.zip.namelist():
                 with found.zip.open(member) as part:
-                    archive[member.removesuffix(".npy")] = load(part, device=device)
+                    archive[member.removesuffix(".npy")] = load(part, None, allow_pickle, device=device)
             return archive
 
 
@@ -165,7 +172,7 @@ def loadtxt(
 ) -> Any:
     """The numbers in a text file. The further arguments are those of `numpy.loadtxt`.
 
-    Columns of several dtypes need `unpack=True`, and come as a list. A column of text is a NumPy array.
+    Records and text stay in NumPy arrays. With `unpack=True`, columns of several dtypes come as a list.
     """
     return _read_text(np.loadtxt, **locals())
 
@@ -211,11 +218,6 @@ def _read_text(read: Callable[..., Any], fname: Any, device: DeviceLike, **optio
         options["encoding"] = "utf-8-sig"
     found = read(fname, **options)
     parts = found if isinstance(found, list) else [found]
-    if any(part.dtype.names for part in parts):
-        raise TypeError(
-            f"{read.__name__}: a Fusile array cannot hold the records {parts[0].dtype}. "
-            "Pass unpack=True for an array of each column."
-        )
     if any(np.ma.is_masked(part) for part in parts):
         raise TypeError(
             f"{read.__name__}: values are missing, and a Fusile array has no mask. "

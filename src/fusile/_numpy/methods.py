@@ -16,6 +16,7 @@ from fusile._core.shortcuts import shortcut
 from fusile._numpy import (
     assignment,
     contractions,
+    creation,
     editing,
     elementwise,
     flattening,
@@ -38,6 +39,10 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 @attach
 class Methods:
+    def __new__(cls, shape: Any, dtype: Any = None, *, order: str | None = None) -> Any:
+        """As `fs.empty`. To make an array of data, use `fs.asarray`."""
+        return creation.empty(shape, dtype, order)
+
     @property
     @repeatable
     def T(self: Any) -> Array:

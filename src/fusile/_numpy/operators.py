@@ -121,7 +121,6 @@ class Operators:
     __eq__, __ne__ = _equality(ops.equal), _equality(ops.not_equal)  # type: ignore[assignment]
     __neg__, __pos__ = _unary(ops.negative), _unary(ops.positive)
     __abs__, __invert__ = _unary(ops.abs), _unary(ops.bitwise_invert)
-    __hash__ = None  # type: ignore[assignment]
 
     def __divmod__(self: Any, other: Any) -> tuple[Array, Array]:
         return self // other, self % other

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from fusile._core import arguments
 from fusile._core.arguments import Axes, ShapeLike
 from fusile._core.array import Array, window
@@ -174,11 +176,15 @@ def broadcast_shapes(*shapes: ShapeLike) -> Shape:
     )
 
 
-def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:
-    """The arrays, broadcast to one shape."""
-    found = creation.operands("broadcast_arrays", *arrays)
+def broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
+    """The arrays, broadcast to one shape. Text and other objects stay on the host, in NumPy arrays."""
+    engine = creation.engine_among(arrays)
+    found = [creation.operand_or_objects("broadcast_arrays", x, engine) for x in arrays]
     shape = arguments.broadcast("broadcast_arrays", *[x.shape for x in found])
-    return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in found)
+    return tuple(
+        x if x.shape == shape else broadcast_to(x, shape) if type(x) is Array else np.broadcast_to(x, shape)
+        for x in found
+    )
 
 
 def cycled(x: Array, shape: Shape) -> Array:

@@ -166,7 +166,7 @@ def number(value: Any, dtype: DType = dt.float64) -> Any:
 def unless(wrong: Any, message: str, value: Any, error: type[Exception] = ValueError) -> Any:
     """`value`, or an error if any of `wrong` holds. A device reports that when the result is read."""
     if type(wrong) is not Array:
-        if np.any(wrong):
+        if wrong is not False and np.any(wrong):
             raise error(message)
         return value
     x = creation.operand("random", value, wrong._value.engine)

@@ -83,6 +83,15 @@ static void handle_dealloc(Handle *self) {
 }
 
 static PyObject *handle_shape(Handle *self, void *unused) { return Py_NewRef(((Operand *)self->value)->shape); }
+/* Python checks the shape, sees that nothing expects the old one, and gives a view in the new one. */
+static int handle_set_shape(Handle *self, PyObject *shape, void *unused) {
+    if (lock_graph() < 0) return -1;
+    OWNED PyObject *view = PyObject_CallFunctionObjArgs(settings.prepare_shape, self, shape ? shape : Py_None, NULL);
+    if (view && self->base) Py_SETREF(self->value, Py_NewRef(view));
+    else if (view) Py_SETREF(((Node *)self->value)->shape, Py_NewRef(((View *)view)->shape));
+    return unlock_graph(view ? 0 : -1);
+}
+
 static PyObject *handle_dtype(Handle *self, void *unused) { return Py_NewRef(((Operand *)self->value)->dtype); }
 static PyObject *handle_ndim(Handle *self, void *unused) {
     return PyLong_FromSsize_t(PyTuple_GET_SIZE(((Operand *)self->value)->shape));
@@ -101,7 +110,7 @@ PyTypeObject HandleType = {
         {0},
     },
     .tp_getset = (PyGetSetDef[]){
-        {"shape", (getter)handle_shape, NULL, "The extent of each axis."},
+        {"shape", (getter)handle_shape, (setter)handle_set_shape, "The extent of each axis."},
         {"dtype", (getter)handle_dtype, NULL, "The type of the elements, a `numpy.dtype`."},
         {"ndim", (getter)handle_ndim, NULL, "The number of axes."},
         {0},

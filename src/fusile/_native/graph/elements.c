@@ -135,7 +135,12 @@ PyObject *snapshot_at_hand(PyObject *value) {
 PyObject *integer_at_hand(PyObject *value) {
     Cell cell;
     Kind kind = kind_of(value);
-    return kind > BOOL && is_host(source_of(value)->engine) && load(value, kind, &cell) > 0 ? number_in(&cell, kind) : NULL;
+    Node *node = source_of(value);
+    if (kind <= BOOL || !is_host(node->engine)) return NULL;
+    int status = load(value, kind, &cell);
+    /* A launch for the number costs much less than one that must check it, and has often ended on returning. */
+    if (status == 0 && is_pending(node) && !node->author) status = evaluate_one(node) < 0 ? -1 : load(value, kind, &cell);
+    return status > 0 ? number_in(&cell, kind) : NULL;
 }
 
 /* ---- Writing and computing ---- */
