@@ -9,7 +9,7 @@ native = Extension(
     sources=sorted(glob("src/fusile/_native/**/*.c", recursive=True)),
     depends=sorted(glob("src/fusile/_native/**/*.h", recursive=True)),
     libraries=["dl"],
-    extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-fvisibility=hidden", "-pthread"],
+    extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-fvisibility=hidden", "-fno-plt", "-pthread"],
     extra_link_args=["-pthread"],
 )
 

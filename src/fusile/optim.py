@@ -106,7 +106,9 @@ class _Optimizer(abc.ABC):
         walked = _trees.walk(model)
         _trees.refuse_hidden(f"{type(self).__name__}.update", walked, _trees.Use.GRADIENT)
         leaves = walked.named()
-        gradients, slots = _trees.named(grads), dict(state.slots)
+        given, slots = _trees.walk(grads), dict(state.slots)
+        is_alike = given.structure == walked.structure
+        gradients = dict(zip(leaves, given.leaves, strict=True)) if is_alike else given.named()
         names, settings = self._slot_names(), self._settings()
         scalars: dict[Any, tuple[Array, ...]] = {}
         moved: dict[int, Array] = {}

@@ -16,7 +16,7 @@ from fusile._fusion.evaluation import check_dtype, evaluate, locate, pending, th
 from fusile._fusion.graph import Constant, View, as_view, lock, stored
 from fusile._fusion.layout import Shape, is_contiguous
 from fusile._fusion.operations import cast
-from fusile._native import nodes_of, wait_if_idle
+from fusile._native import launch, wait_if_idle
 from fusile._runtime import Engine, Memory
 from fusile._runtime.transfers import Download
 
@@ -29,7 +29,7 @@ MOST_BYTES_UNDER_WAY = 16 << 20
 
 def eval(*trees: Any) -> None:
     """Launches the pending work of every array in the trees, and returns without waiting for it."""
-    evaluate(nodes_of(trees))
+    launch(*trees)
 
 
 def synchronize(*trees: Any) -> None:
@@ -39,9 +39,7 @@ def synchronize(*trees: Any) -> None:
 
 
 def launched(trees: tuple[Any, ...]) -> list[Memory]:
-    nodes = nodes_of(trees)
-    evaluate(nodes)
-    return [node.memory for node in nodes if node.memory is not None]
+    return [node.memory for node in launch(*trees) if node.memory is not None]
 
 
 # To the host

@@ -27,8 +27,8 @@ from fusile._runtime import Engine, Memory, Program
 from fusile._runtime.protocol import Extents
 from fusile._sizes import Case, Cases, Key, Register, pinned, with_registers
 
-#: A CPU core gets through this many instructions, a vector at a time, in some tens of microseconds.
-BRIEF_COST = 1 << 20
+#: The instructions of a launch that takes no longer than handing it over: to another thread, or to a GPU.
+BRIEF_COST = {False: 1 << 22, True: 1 << 24}
 
 
 class KernelStep(NamedTuple):
@@ -179,7 +179,7 @@ def _kernel_step(
         allocate=with_registers(
             tuple([(slot, unallocated.pop(slot)) for slot in slots if slot in unallocated])
         ),
-        is_brief=not engine.limits.simt and nest.size([*nest.kept, *nest.reduced]) * nest.cost <= BRIEF_COST,
+        is_brief=nest.size([*nest.kept, *nest.reduced]) * nest.cost <= BRIEF_COST[engine.limits.simt],
     )
 
 

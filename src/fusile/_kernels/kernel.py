@@ -169,7 +169,7 @@ def _infer(*arrays: Array, call: _Call) -> list[Result]:
 def _lower(results: list[Result], *arrays: Array, call: _Call) -> None:
     """It runs at its line, after whatever expects the old contents of the arrays that it writes."""
     variant, items, scalars = call
-    nodes = nodes_of(arrays)
+    nodes = nodes_of(*arrays)
     engine = nodes[0].engine if nodes else arguments.engine_of(None)
     for node in nodes:
         if node.engine is not engine:

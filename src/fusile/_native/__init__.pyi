@@ -160,6 +160,8 @@ class Cublas:
     def __init__(self, library: str, handle: int, /) -> None: ...
 
 class CudaQueue(Queue):
+    stream: Final[int]  # a CUstream, for libraries. Asking for it sends what the queue holds back
+    graphs_sent: Final[int]
     workspace: int  # cuBLAS's, or 0
     workspace_bytes: int
     def multiply(self, cublas: Cublas, arguments: bytes, /) -> None: ...
@@ -266,8 +268,11 @@ def save_readers(node: Node, /) -> None:
 def is_copy(node: Node, /) -> bool: ...
 def flatten(roots: list[Node], /) -> Flat | None: ...
 def evaluate(nodes: list[Node], /) -> None: ...
-def nodes_of(trees: tuple[Any, ...], /) -> list[Node]:
+def nodes_of(*trees: Any) -> list[Node]:
     """The node behind each array of the trees."""
+
+def launch(*trees: Any) -> list[Node]:
+    """Evaluates those nodes, and sends what the stream holds back. Gives them."""
 
 def own(node: Node, scalar: bool = False, /) -> Array: ...
 def detached(x: Array, /) -> Array:

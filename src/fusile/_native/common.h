@@ -21,7 +21,7 @@
 
 /* Names of attributes and modules, interned. */
 #define NAMES(X)                                                                                             \
-    X(_asyncio) X(_checks) X(_frozen) X(_lanes) X(_op)          X(derive) X(evaluate) X(f_trace_lines)       \
+    X(_asyncio) X(_checks) X(_frozen) X(_lanes) X(_op) X(pace)  X(derive) X(evaluate) X(f_trace_lines)       \
     X(float64) X(inputs) X(itemsize) X(launch_slowly) X(limits) X(mark) X(nbytes) X(output) X(receive)       \
     X(records) X(refuse) X(runs_plain) X(simplifies) X(stack) X(take_for) X(training)
 
@@ -83,7 +83,18 @@ static inline int status_of(PyObject *result) {
     return result ? 0 : -1;
 }
 
+/* `PyLong_AsSsize_t` of an `int`. As a call, it took a tenth of the warm path's time. */
+static inline Py_ssize_t index_of(PyObject *integer) {
+    PyLongObject *number = (PyLongObject *)integer;
+#if PY_VERSION_HEX >= 0x030C0000
+    if (PyLong_Check(integer) && PyUnstable_Long_IsCompact(number)) return PyUnstable_Long_CompactValue(number);
+#else
+    if (PyLong_Check(integer) && (size_t)(Py_SIZE(number) + 1) < 3) return Py_SIZE(number) * (Py_ssize_t)number->ob_digit[0];
+#endif
+    return PyLong_AsSsize_t(integer);
+}
+
 /* For a list or a tuple. */
 #define AT(sequence, i) PySequence_Fast_GET_ITEM(sequence, i)
-#define INDEX_AT(sequence, i) PyLong_AsSsize_t(AT(sequence, i))
+#define INDEX_AT(sequence, i) index_of(AT(sequence, i))
 #define EACH(i, sequence) for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence); i++)

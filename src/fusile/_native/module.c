@@ -4,7 +4,7 @@
 #define FUNCTIONS(X)                                                                                         \
     /* runtime */                                                                                            \
     X(any_overlap) X(divert) X(import_tensor) X(product_entry) X(running_loop) X(size_class) X(stream_stack) \
-    X(joined_mark) X(wait_if_idle)                                                                           \
+    X(joined_mark) X(wait_if_idle) X(launch)                                                                 \
     /* graph */                                                                                              \
     X(as_view) X(detached) X(edge_to) X(evaluate) X(flatten) X(indexed) X(is_copy) X(nodes_of) X(own)        \
     X(pending) X(pull_back) X(record) X(record_slopes) X(run_effect) X(save) X(save_readers) X(window)       \

@@ -125,6 +125,12 @@ class Lane(_native.Lane):
         self.last_fence, self.fault_buffer, self.kept = fence, None, []
         self.reopen()
 
+    def pace(self) -> None:
+        """The warm path calls it when a fence is due. If the queue is full, its launch is deferred."""
+        with self.engine.lock:
+            if 0 < self.limit <= self.issued and self.engine.backlog.admits(self, None):
+                self._place_fence()
+
     def reopen(self) -> None:
         """Lets the warm path run up to where the next fence is due."""
         self.limit = self.last_fence.ticket + FENCE_INTERVAL - 1

@@ -235,10 +235,10 @@ class CudaBackend:
 
     def copy(self, queue: CudaQueue, target: int, source: int, nbytes: int) -> None:
         with self.context:
-            call(driver.cuMemcpyDtoDAsync, target, source, nbytes, queue._handle)
+            call(driver.cuMemcpyDtoDAsync, target, source, nbytes, queue.stream)
 
     def clear(self, queue: CudaQueue, address: int, nbytes: int) -> None:
-        call(driver.cuMemsetD8Async, address, 0, nbytes, queue._handle)
+        call(driver.cuMemsetD8Async, address, 0, nbytes, queue.stream)
 
     def seconds_between(self, start: _CudaEvent, end: _CudaEvent) -> float:
         with self.context:
@@ -275,8 +275,6 @@ class CudaQueue(_native.CudaQueue):
     def __init__(self, backend: CudaBackend, handle: Any) -> None:
         super().__init__(backend.context, int(handle))
         self.context = backend.context
-        self.stream = int(handle)  #: a CUstream, for libraries
-        self._handle = handle
         self._backend = backend
         self._spares: dict[int, list[int]] = {TIMED: [], UNTIMED: []}
         self._watched: deque[_CudaEvent] = deque()
@@ -284,11 +282,11 @@ class CudaQueue(_native.CudaQueue):
 
     def upload(self, handle: int, host: Bytes) -> None:
         with self.context:
-            call(driver.cuMemcpyHtoDAsync, handle, host, host.nbytes, self._handle)
+            call(driver.cuMemcpyHtoDAsync, handle, host, host.nbytes, self.stream)
 
     def download(self, handle: int, offset: int, host: Bytes) -> None:
         with self.context:
-            call(driver.cuMemcpyDtoHAsync, host, handle + offset, host.nbytes, self._handle)
+            call(driver.cuMemcpyDtoHAsync, host, handle + offset, host.nbytes, self.stream)
 
     def call(self, function: Callable[[], None], brief: bool) -> None:
         with self.context:
@@ -340,7 +338,7 @@ class CudaQueue(_native.CudaQueue):
 
     def follow(self, other: CudaQueue, event: _CudaEvent) -> None:
         with self.context:
-            call(driver.cuStreamWaitEvent, self._handle, event.handle, 0)
+            call(driver.cuStreamWaitEvent, self.stream, event.handle, 0)
 
     def poll(self, event: _CudaEvent, seconds: float) -> bool:
         return self.poll_event(event.handle, seconds)

@@ -38,7 +38,7 @@ class CudaGraph:
 
     def launch(self, queue: CudaQueue) -> None:
         with self._context:
-            call(driver.cuGraphLaunch, self._executable, queue._handle)
+            call(driver.cuGraphLaunch, self._executable, queue.stream)
 
 
 def _destroy(context: CudaContext, executable: Any) -> None:
@@ -54,7 +54,7 @@ def capture(
     turns: Sequence[Turn],
     actions: Sequence[Callable[[CudaQueue], None]],
 ) -> CudaGraph:
-    streams = [branch._handle for branch in branches]
+    streams = [branch.stream for branch in branches]
     is_forked = any(turn.branch for turn in turns)
     awaited = {turn.after for turn in turns}
     events: dict[int | str, Any] = {}

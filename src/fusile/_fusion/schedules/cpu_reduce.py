@@ -43,6 +43,9 @@ LONGEST_PART = 1 << 18
 #: Walks through memory that go on side by side, in a large nest of few instructions.
 DEPTH = 4
 
+#: From this length, rows that are reduced side by side wait for their totals unless the walks are deep.
+TALL = 64
+
 #: An op of this many instructions is worth keeping in memory from one pass over a row to the next.
 COSTLY = 8
 
@@ -54,6 +57,11 @@ class Along(NamedTuple):
     depth: int
     room: int  #: for a row of costly values, or 0
     rows: int  #: that are walked side by side
+
+
+class Across(NamedTuple):
+    depth: int
+    exact: int  #: the number of rows, if they are so few that their totals stay in registers, or 0
 
 
 def _tasks(nest: Nest) -> int:
@@ -93,8 +101,12 @@ def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Schedule:
     exact = fast if along and slow == 1 and fast <= FOLD_LIMIT and count == 1 else 0
     spec, geometry = separate(nest, axes, sizes, unrolled=exact > 0, reverses=is_large)
     if not along:
+        is_tall = slow >= TALL
+        across = Across(
+            DEPTH if nest.cost <= 16 and is_tall else depth, fast if is_tall and fast <= FOLD_LIMIT else 0
+        )
         return Schedule(
-            _build_across, depth, spec, geometry, (ceil_div(fast, TILE), ceil_div(rows, row_share), count)
+            _build_across, across, spec, geometry, (ceil_div(fast, TILE), ceil_div(rows, row_share), count)
         )
     room = max(power_above(fast), 1 << 14) if nest.revisits and slow == 1 and fast <= LONGEST_PART else 0
     most_totals = 64 if abreast > 1 and slow_share * fast_share <= 1 << 16 else 256
@@ -252,14 +264,15 @@ def _build_along(spec: Spec, options: Along) -> Template:
     return emitter.finish()
 
 
-def _build_across(spec: Spec, depth: int) -> Template:
+def _build_across(spec: Spec, options: Across) -> Template:
+    depth, exact = options
     emitter = Emitter(spec, 1, dt.int64, rows=[ROWS, FAST])
     b = emitter.builder
     passes, row_outputs = emitter.passes([SLOW])
-    totals = _Totals(emitter, passes, TILE)
+    totals = _Totals(emitter, passes, exact or TILE)
     number = b.position("group_id", 2)
     part = Coordinate(number)
-    start, stop = share(emitter, FAST, 0)
+    start, stop = (0, exact) if exact else share(emitter, FAST, 0)
     count = stop - start
     with b.range(*share(emitter, ROWS, 1)) as flat:
         row = Coordinate(flat)

@@ -63,10 +63,19 @@ static int append_nodes(PyObject *nodes, PyObject *tree) {
 }
 
 FUNCTION(nodes_of) {
-    if (!TAKES(&PyTuple_Type)) return NULL;
     PyObject *nodes = PyList_New(0);
-    EACH(i, args[0]) if (nodes && append_nodes(nodes, AT(args[0], i)) < 0) Py_CLEAR(nodes);
+    for (Py_ssize_t i = 0; nodes && i < count; i++) if (append_nodes(nodes, args[i]) < 0) Py_CLEAR(nodes);
     return nodes;
+}
+
+FUNCTION(launch) {
+    OWNED PyObject *nodes = py_nodes_of(module, args, count);
+    if (!nodes || evaluate(nodes) < 0) return NULL;
+    EACH(i, nodes) {
+        PyObject *engine = ((Node *)AT(nodes, i))->engine;
+        if ((!i || engine != ((Node *)AT(nodes, i - 1))->engine) && flush_stream((Core *)engine) < 0) return NULL;
+    }
+    return Py_NewRef(nodes);
 }
 
 static void handle_dealloc(Handle *self) {

@@ -23,7 +23,7 @@ static inline void put_word(Py_ssize_t word) { put(&key.structure, word); }
 static inline void put_address(const void *address) { put_word((Py_ssize_t)address); }
 
 static inline void put_number(PyObject *integer) {
-    Py_ssize_t number = PyLong_CheckExact(integer) ? PyLong_AsSsize_t(integer) : PyNumber_AsSsize_t(integer, NULL);
+    Py_ssize_t number = PyLong_CheckExact(integer) ? index_of(integer) : PyNumber_AsSsize_t(integer, NULL);
     key.failed |= number == -1 && PyErr_Occurred();
     put(&key.numbers, number);
 }
@@ -52,9 +52,8 @@ typedef __int128 Integer __attribute__((aligned(1)));
 
 /* The value of an `int` or of a `Register`. */
 static inline Integer value_in(PyObject *registers, PyObject *number) {
-    int overflow;
-    long plain = PyLong_AsLongAndOverflow(number, &overflow);
-    if (overflow) return (Integer)1 << 64; /* the size of an array that cannot be allocated */
+    Py_ssize_t plain = index_of(number);
+    if (plain == -1 && PyErr_Occurred()) return PyErr_Clear(), (Integer)1 << 64; /* too large to allocate */
     return (PyObject *)Py_TYPE(number) == settings.Register ? ((Integer *)PyBytes_AS_STRING(registers))[plain] : plain;
 }
 

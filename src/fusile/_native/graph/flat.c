@@ -68,7 +68,7 @@ static void walk(Flat *flat, PyObject *const *nodes, Py_ssize_t count, bool is_e
     begin_key();
     put_address(flat->engine);
     put_word(is_effect);
-    Py_ssize_t most = PyLong_AsSsize_t(settings.most_roots);
+    Py_ssize_t most = index_of(settings.most_roots);
     for (Py_ssize_t i = 0; i < count && PyList_GET_SIZE(flat->items) < most; i++) {
         Node *node = (Node *)nodes[i];
         if (is_pending(node) && node->engine == flat->engine) put_item(flat, nodes[i]);

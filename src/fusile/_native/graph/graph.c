@@ -49,7 +49,7 @@ int settle(Node *node, PyObject *memory) {
     OWNED PyObject *size = is_real ? NULL : PyObject_GetAttr(memory, names.nbytes);
     if (!is_real && !size) return -1;
     forget_orphan(node);
-    node->nbytes = is_real ? ((Memory *)memory)->nbytes : PyLong_AsSsize_t(size);
+    node->nbytes = is_real ? ((Memory *)memory)->nbytes : index_of(size);
     Py_SETREF(node->memory, Py_NewRef(memory));
     OWNED PyObject *nothing = PyTuple_New(0);
     int status = define(node, settings.STORED, nothing, false);

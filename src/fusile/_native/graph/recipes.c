@@ -75,7 +75,7 @@ typedef struct {
     Pass *pass;                           /* if it is a pullback's */
 } Following;
 
-#define SLOT(number) PyList_GET_ITEM(following->slots, PyLong_AsSsize_t(number))
+#define SLOT(number) PyList_GET_ITEM(following->slots, index_of(number))
 
 static PyObject *gathered(Following *following, PyObject *numbers) {
     PyObject *values = PyTuple_New(PyTuple_GET_SIZE(numbers));

@@ -63,7 +63,8 @@ static int launch_in_python(Run *run, PyObject *step, const KernelCall *call) {
 /* Returns 1 if it has launched. Where the warm launch declines, only a kernel that is `alone` goes to Python. */
 static int launch_kernel(Run *run, PyObject *step, bool alone) {
     PyObject *allocate = AT(step, ALLOCATE), *slots = AT(step, SLOTS);
-    if (!alone && !may_launch_warm(run->lane, (Code *)AT(step, CODE))) return 0;
+    int is_clear = alone ? 1 : make_way(run->lane, (Code *)AT(step, CODE));
+    if (is_clear <= 0) return is_clear;
     EACH(i, allocate) {
         PyObject *memory = allocate_on(run->lane, (size_t)size_in(run, AT(AT(allocate, i), 1)), NULL);
         if (!memory || PyList_SetItem(run->memories, INDEX_AT(AT(allocate, i), 0), memory) < 0) return -1;

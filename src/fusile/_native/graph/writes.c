@@ -64,7 +64,7 @@ static PyObject *fresh_window(View *target) {
     Node *base = target->base;
     OWNED PyObject *itemsize = PyObject_GetAttr(base->dtype, names.itemsize);
     Lane *lane = itemsize ? current_lane((Core *)base->engine) : NULL;
-    OWNED PyObject *memory = lane ? allocate_on(lane, (size_t)(element_count(base->shape) * PyLong_AsSsize_t(itemsize)), NULL) : NULL;
+    OWNED PyObject *memory = lane ? allocate_on(lane, (size_t)(element_count(base->shape) * index_of(itemsize)), NULL) : NULL;
     OWNED PyObject *nothing = PyTuple_New(0);
     OWNED PyObject *fresh = memory ? (PyObject *)new_node(base->engine, settings.STORED, nothing, base->dtype, base->shape) : NULL;
     base->seen = 0;

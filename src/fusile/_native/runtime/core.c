@@ -63,6 +63,7 @@ static int lane_init(Lane *self, PyObject *args, PyObject *Py_UNUSED(keywords)) 
 static PyObject *lane_claim(Lane *self, PyObject *args) {
     PyObject *lists[2]; /* read, written */
     if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &lists[0], &PyList_Type, &lists[1])) return NULL;
+    if (flush_queue(self->queue) < 0) return NULL;
     for (int writes = 0; writes < 2; writes++) {
         EACH(i, lists[writes]) {
             Memory *memory = memory_at(self->core, lists[writes], i);
@@ -169,10 +170,24 @@ static int pass_marks(Code *code, Memory *const *operands, size_t count, uint64_
     return joined ? 0 : -1;
 }
 
+/* A fence would break a run of launches, so it waits for the end of that. */
+static bool is_open(Lane *lane) {
+    Queue *queue = lane->queue;
+    return lane->issued < lane->limit || (lane->limit && queue->is_within_run && queue->is_within_run(queue));
+}
+
+int make_way(Lane *lane, const Code *code) {
+    if (!code->entry || diversions || lane->core->diverted) return 0;
+    if (is_open(lane)) return 1;
+    if (status_of(PyObject_CallMethodNoArgs((PyObject *)lane, names.pace)) < 0) return -1;
+    return !diversions && !lane->core->diverted && is_open(lane);
+}
+
 /* No Python runs from the first check until the uses are noted, so no other thread can come between. */
 int launch_warm(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten) {
     size_t count = call->buffer_count;
-    if (!may_launch_warm(lane, code) || count > MAX_WARM_BUFFERS) return 0;
+    int status = count > MAX_WARM_BUFFERS ? 0 : make_way(lane, code);
+    if (status <= 0) return status;
     Memory *const *operands = (Memory *const *)memories;
     void *buffers[MAX_WARM_BUFFERS];
     uint64_t marked = 0;
@@ -186,8 +201,8 @@ int launch_warm(Lane *lane, Code *code, KernelCall *call, PyObject *const *memor
     call->function = (void *)(uintptr_t)code->entry;
     call->brief &= code->brief_bytes > 0;
     call->buffers = buffers;
-    int status = lane->queue->launch(lane->queue, call);
-    if (status) return status < 0 ? -1 : 0;
+    call->may_wait = true;
+    if ((status = lane->queue->launch(lane->queue, call))) return status < 0 ? -1 : 0;
 
     lane->issued++;
     for (size_t i = 0; i < count; i++) note_use(lane, operands[i]->block, code->written >> i & 1);

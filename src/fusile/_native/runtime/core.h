@@ -21,7 +21,7 @@ typedef struct {
     int index;
     unsigned long long issued;   /* the last ticket handed out */
     unsigned long long finished; /* the last ticket known to have run */
-    unsigned long long limit;    /* the warm path may hand out tickets up to this one */
+    unsigned long long limit;    /* a fence is due at this ticket; 0 keeps the warm path off the lane */
     uint64_t followed[MAX_LANES]; /* for each other lane, the last ticket that this one waits for */
 } Lane;
 
@@ -81,12 +81,14 @@ extern long diversions;
 /* The current stream's lane, borrowed: a core keeps its lanes for ever. */
 Lane *current_lane(Core *core);
 
+/* Sends what the current stream holds back. */
+int flush_stream(Core *core);
+
 /* The lanes with a use of `block` that a new access must wait for. With no lane: any unfinished use. */
 uint64_t hazards(const Core *core, const Lane *lane, Block *block, bool writes);
 
-static inline bool may_launch_warm(const Lane *lane, const Code *code) {
-    return code->entry && !diversions && !lane->core->diverted && lane->issued < lane->limit;
-}
+/* Returns 1 if a launch needs no decision of Python's, 0 if it does, and -1 on an error. It may place a fence. */
+int make_way(Lane *lane, const Code *code);
 
 /* Completes the call from the code and the memories. Returns 1 if it launched, 0 if Python must, and -1 on an error. */
 int launch_warm(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten);

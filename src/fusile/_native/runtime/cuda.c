@@ -3,6 +3,7 @@
  * Completion is reported by a thread that sleeps on the stream's events, one after another. A host
  * function would be simpler, but it never runs once the context has faulted. Queues are never freed. */
 #include "cublas.h"
+#include "runs.h"
 
 #include <errno.h>
 
@@ -27,6 +28,16 @@ typedef struct {
     unsigned attribute_count;
 } Configuration;
 
+/* CUDA_KERNEL_NODE_PARAMS_v2 */
+typedef struct {
+    void *function;
+    unsigned shape[6], shared_bytes;
+    void **parameters, **extra, *kernel, *context;
+} KernelNode;
+
+/* CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE, CU_LAUNCH_PARAM_END */
+#define EXTRA(launch) ((launch)->size ? (void *[]){(void *)1, (launch)->arguments, (void *)2, &(launch)->size, NULL} : NULL)
+
 static struct {
     int (*get_context)(void **context);
     int (*set_context)(void *context);
@@ -38,12 +49,20 @@ static struct {
     int (*record)(void *event, void *stream);
     int (*query)(void *event);
     int (*synchronize)(void *event);
+    int (*new_graph)(void **graph, unsigned flags);
+    int (*add_kernel)(void **node, void *graph, void *const *after, size_t count, const KernelNode *);
+    int (*instantiate)(void **executable, void *graph, unsigned long long flags);
+    int (*destroy_graph)(void *graph);
+    int (*launch_graph)(void *executable, void *stream);
+    int (*destroy_executable)(void *executable);
 } driver;
 
 static const char *const calls[] = {
     "cuCtxGetCurrent",     "cuCtxSetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2",
     "cuThreadExchangeStreamCaptureMode",      "cuLaunchKernelEx",    "cuStreamSynchronize",
-    "cuEventRecord",       "cuEventQuery",    "cuEventSynchronize",  NULL};
+    "cuEventRecord",       "cuEventQuery",    "cuEventSynchronize",  "cuGraphCreate",
+    "cuGraphAddKernelNode_v2",                "cuGraphInstantiateWithFlags",
+    "cuGraphDestroy",      "cuGraphLaunch",   "cuGraphExecDestroy",  NULL};
 
 /* ---- Contexts ----
  *
@@ -127,6 +146,7 @@ typedef struct {
     CudaContext *context;
     void *stream;
     Workspace workspace; /* cuBLAS's, once there is one */
+    Runs *runs;
     pthread_mutex_t mutex;
     pthread_cond_t wanted;
     Notice *head, *tail;
@@ -160,26 +180,84 @@ static PyObject *queue_multiply(CudaQueue *self, PyObject *const *args, Py_ssize
     return none_or_error(&self->base, "cublasGemmEx", status);
 }
 
-static int cuda_launch(Queue *base, const KernelCall *launch) {
+static int send_launch(Queue *base, Launch *launch) {
     CudaQueue *queue = (CudaQueue *)base;
-    size_t size = argument_bytes(launch);
-    _Alignas(16) char arguments[size + 1];
-    pack_arguments(launch, arguments);
-    uintptr_t tagged = (uintptr_t)launch->function;
-    if (tagged & IS_PRODUCT) return launch_product(queue, (Cublas *)(tagged & ~IS_PRODUCT), arguments);
-    /* CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE, CU_LAUNCH_PARAM_END */
-    void *extra[] = {(void *)1, arguments, (void *)2, &size, NULL};
     /* An early start saves a microsecond between two kernels. No kernel asks for its successor before it ends,
      * since groups that only wait would take multiprocessors from other streams. CUDA gives an early kernel no view
      * of its predecessor's writes until `griddepcontrol.wait`, so only kernels that begin with that are tagged. */
     static const Attribute early = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+    uintptr_t tagged = (uintptr_t)launch->function;
     Configuration configuration = {
         .stream = queue->stream, .attributes = &early, .attribute_count = tagged & STARTS_EARLY};
     memcpy(configuration.shape, launch->shape, sizeof configuration.shape);
     bool borrowed = borrow(queue->context);
-    int status = driver.launch(&configuration, (void *)(tagged & ~STARTS_EARLY), NULL, size ? extra : NULL);
+    int status = driver.launch(&configuration, (void *)(tagged & ~STARTS_EARLY), NULL, EXTRA(launch));
     give_back(borrowed);
+    return status;
+}
+
+/* Node by node, since capturing a stream would make another thread's wait for the whole device fail. */
+static int make_graph(Queue *base, Launch **launches, int count, void **executable) {
+    Before before = enter(((CudaQueue *)base)->context);
+    void *graph = NULL, *last = NULL;
+    int status = driver.new_graph(&graph, 0);
+    for (int i = 0; !status && i < count; i++) {
+        KernelNode node = {(void *)((uintptr_t)launches[i]->function & ~STARTS_EARLY), .extra = EXTRA(launches[i])};
+        memcpy(node.shape, launches[i]->shape, sizeof node.shape);
+        status = driver.add_kernel(&last, graph, (void *[]){last}, i > 0, &node);
+    }
+    if (!status) status = driver.instantiate(executable, graph, 0);
+    if (graph) driver.destroy_graph(graph);
+    leave(before);
+    return status;
+}
+
+static int launch_graph(Queue *base, void *executable) {
+    Before before = enter(((CudaQueue *)base)->context);
+    int status = driver.launch_graph(executable, ((CudaQueue *)base)->stream);
+    leave(before);
+    return status;
+}
+
+/* One that is still running is freed when it ends. */
+static void free_graph(Queue *base, void *executable) {
+    Before before = enter(((CudaQueue *)base)->context);
+    driver.destroy_executable(executable);
+    leave(before);
+}
+
+static const Sender sender = {send_launch, make_graph, launch_graph, free_graph};
+
+static int cuda_flush(Queue *base) {
+    int status = end_run(((CudaQueue *)base)->runs);
     return status ? raise_status(base, "cuLaunchKernelEx", status) : 0;
+}
+
+static bool cuda_is_within_run(Queue *base) { return is_within_run(((CudaQueue *)base)->runs); }
+
+static int cuda_launch(Queue *base, const KernelCall *call) {
+    CudaQueue *queue = (CudaQueue *)base;
+    _Alignas(16) char room[sizeof(Launch) + argument_bytes(call)];
+    Launch *launch = (Launch *)room;
+    *launch = (Launch){.function = call->function, .size = argument_bytes(call)};
+    memcpy(launch->shape, call->shape, sizeof launch->shape);
+    pack_arguments(call, launch->arguments);
+
+    uintptr_t tagged = (uintptr_t)call->function;
+    bool may_wait = call->may_wait && call->brief && !(tagged & IS_PRODUCT);
+    if (!may_wait && cuda_flush(base) < 0) return -1;
+    if (tagged & IS_PRODUCT) return launch_product(queue, (Cublas *)(tagged & ~IS_PRODUCT), launch->arguments);
+    int status = may_wait ? send_in_run(queue->runs, launch) : send_launch(base, launch);
+    return status ? raise_status(base, "cuLaunchKernelEx", status) : 0;
+}
+
+/* Whoever asks is about to put something on it. */
+static PyObject *queue_stream(CudaQueue *self, void *Py_UNUSED(closure)) {
+    return cuda_flush(&self->base) < 0 ? NULL : PyLong_FromVoidPtr(self->stream);
+}
+
+static PyObject *queue_graphs_sent(CudaQueue *self, void *Py_UNUSED(closure)) {
+    return PyLong_FromUnsignedLongLong(graphs_sent(self->runs));
 }
 
 static int cuda_synchronize_idle(Queue *base) {
@@ -192,7 +270,7 @@ static int cuda_synchronize_idle(Queue *base) {
 
 static PyObject *queue_record_event(CudaQueue *self, PyObject *number) {
     void *event = PyLong_AsVoidPtr(number);
-    if (PyErr_Occurred()) return NULL;
+    if (PyErr_Occurred() || cuda_flush(&self->base) < 0) return NULL;
     bool borrowed = borrow(self->context);
     int status = driver.record(event, self->stream);
     give_back(borrowed);
@@ -254,7 +332,10 @@ static int queue_init(CudaQueue *self, PyObject *args, PyObject *Py_UNUSED(keywo
     PyObject *context;
     unsigned long long stream;
     if (!PyArg_ParseTuple(args, "O!K", &CudaContextType, &context, &stream)) return -1;
+    if (!(self->runs = new_runs(&self->base, &sender))) return PyErr_NoMemory(), -1;
     self->base.launch = cuda_launch;
+    self->base.flush = cuda_flush;
+    self->base.is_within_run = cuda_is_within_run;
     self->base.synchronize_idle = cuda_synchronize_idle;
     self->context = (CudaContext *)Py_NewRef(context);
     self->stream = (void *)(uintptr_t)stream;
@@ -277,6 +358,7 @@ PyTypeObject CudaQueueType = {
         {"watch_event", (PyCFunction)queue_watch_event, METH_VARARGS, NULL},
         {0},
     },
+    .tp_getset = (PyGetSetDef[]){{"stream", (getter)queue_stream}, {"graphs_sent", (getter)queue_graphs_sent}, {0}},
     .tp_members = (PyMemberDef[]){
         {"workspace", T_ULONGLONG, offsetof(CudaQueue, workspace.address), 0, NULL},
         {"workspace_bytes", T_ULONGLONG, offsetof(CudaQueue, workspace.nbytes), 0, NULL},

@@ -13,7 +13,8 @@
 
 typedef struct {
     void *function;
-    bool brief;        /* known to end within microseconds if it is a single group */
+    bool brief;        /* it ends within microseconds; on the CPU, only if it is a single group */
+    bool may_wait;     /* it may be held back until the queue is flushed */
     uint32_t shape[6]; /* the grid in groups, then the group */
     void **buffers;
     size_t buffer_count;
@@ -29,8 +30,12 @@ typedef struct Queue {
     PyObject_HEAD
     int (*launch)(struct Queue *, const KernelCall *); /* 0; 1 if a library is not ready; or -1 on an error */
     int (*synchronize_idle)(struct Queue *);           /* the driver's status; NULL if there is no driver */
+    int (*flush)(struct Queue *);                      /* sends what it holds back; NULL if it never does */
+    bool (*is_within_run)(struct Queue *);             /* it holds launches back, or is about to learn to */
     bool (*has_run_all)(struct Queue *);               /* NULL unless its memory is the host's */
 } Queue;
+
+static inline int flush_queue(Queue *queue) { return queue->flush ? queue->flush(queue) : 0; }
 
 /* Fills in the shape and the scalars. */
 int describe_launch(KernelCall *launch, PyObject *grid, PyObject *group, PyObject *scalars);

@@ -5,6 +5,7 @@
 
 #define SMALLEST_BLOCK 512
 #define SEARCH_LENGTH 128
+#define SORTED_LENGTH 64
 
 /* Eight classes to each power of two, so at most an eighth of a block is wasted. */
 static int size_class(size_t nbytes, size_t *size) {
@@ -33,10 +34,15 @@ static void shelve(Core *core, Block *block) {
     size_t size;
     int class = size_class(block->size, &size);
     if (size != block->size) class = 0;
+    /* The lowest address is reused first. A loop then gets the same blocks each time round, and its launches recur. */
     block->newer = NULL;
     block->older = core->newest[class];
+    for (int seen = 0; class && block->older && block->older->address < block->address && seen < SORTED_LENGTH; seen++) {
+        block->newer = block->older;
+        block->older = block->older->older;
+    }
     *(block->older ? &block->older->newer : &core->oldest[class]) = block;
-    core->newest[class] = block;
+    *(block->newer ? &block->newer->older : &core->newest[class]) = block;
     core->cached += (Py_ssize_t)block->size;
 }
 

@@ -88,6 +88,12 @@ int is_readable(PyObject *given) {
     return is_at_rest(given, false);
 }
 
+int flush_stream(Core *core) {
+    if (!core->lane_count || !core->lanes[0]->queue->flush) return 0;
+    Lane *lane = current_lane(core);
+    return lane ? flush_queue(lane->queue) : -1;
+}
+
 FUNCTION(wait_if_idle) {
     OWNED PyObject *stream = current_stream();
     OWNED PyObject *checks = stream ? PyObject_GetAttr(stream, names._checks) : NULL;
