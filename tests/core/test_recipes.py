@@ -121,6 +121,33 @@ def test_a_function_that_writes_or_reads_a_value_runs_once_for_each_call(device)
     assert [bump(x).tolist() for _ in range(3)] == [[1, 1], [4, 4], [9, 9]]
 
 
+def test_a_repeated_scatter_keeps_the_order_of_reads_and_writes(device):
+    host = np.arange(24, dtype=np.float32).reshape(2, 4, 3)
+    z = fs.asarray(host + 0j)
+    x, real, place = fs.asarray(host), z.real, fs.asarray([2])
+    for step in range(3):
+        before, expected = x * 2, host * 2
+        x[..., place - step, :] = x[:, :1] + x[..., place, :]
+        host[..., [2 - step], :] = host[:, :1] + host[..., [2], :]
+        z[:, place] = z[:, :1]
+        np.testing.assert_array_equal(before, expected)
+        np.testing.assert_array_equal(x, host)
+    assert real[:, 2].tolist() == [[0, 1, 2], [12, 13, 14]]
+
+
+def test_each_line_of_a_repeated_gather_names_itself(device):
+    x, bad = fs.zeros(3), fs.asarray([7])
+    lines = []
+    for pick in 2 * [
+        lambda: x[bad],
+        lambda: x[bad],
+    ]:
+        with pytest.raises(IndexError) as caught:
+            pick().tolist()
+        lines.append(caught.value.lineno - pick.__code__.co_firstlineno)
+    assert lines == [0] * 4
+
+
 def test_an_operand_that_is_written_later_keeps_its_value_for_the_gradient(device):
     def loss(w):
         x = fs.asarray(np.float32([1, 2, 3]))

@@ -6,7 +6,8 @@ too. Under `fs.grad` the backward pass through it is rehearsed as well, and the 
 
 The function may depend on nothing but its arguments, may not warn, and gives an array or a flat sequence of
 them. Every value of an argument that is no array gets a recipe of its own, so such arguments should seldom
-change. Where it writes, reads a value or raises, or an argument is of another kind, it simply runs.
+change. Where it reads a value, raises or writes other than by index arrays, or an argument is of another
+kind, it simply runs.
 """
 
 from __future__ import annotations
@@ -33,8 +34,8 @@ from fusile._sizes import Case, Cases, Key, with_registers
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: What an argument may be, besides an array, None, a number, a class, and a tuple or list of any of these.
-#: They are told apart by identity, so they never change.
+#: What an argument may be, besides an array, None, `...`, `:`, a number, a class, and a tuple or list of any
+#: of these. They are told apart by identity, so they never change.
 constant_types = {str, types.FunctionType, Shortcut, Reducer, *map(type, dt.ALL)}
 
 #: After this many recipes for arguments that differ only in numbers, other numbers get none.
@@ -148,6 +149,8 @@ def _rehearsed(
     finally:
         taping.tapes.remove(tape)
         records, tape.records = tape.records, []
+    if variables != [owner_of(x)._variable for x in operands]:  # a write that the real tape must hear of
+        raise Unrepeatable
     arrays = [result] if type(result) is Array else result
     if type(arrays) not in (tuple, list) or any(
         getattr(x, "_value", stage).engine is not stage for x in arrays

@@ -39,7 +39,7 @@ def entry(engine: Engine, typed: Typed, operands: Sequence[Value | Constant]) ->
     if running_loop() is None or program.job.poll(0):
         with suppress(CompileError):  # a launch of the op will report it
             program.open()
-    return program.entry
+    return 0 if program.can_fault else program.entry
 
 
 @cache

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from fusile._core import mirrors
 from fusile._core.array import Array, Mode, owner_of
-from fusile._core.stand_ins import Call, Launch, Unrepeatable
+from fusile._core.stand_ins import Call, Effect, Launch, Unrepeatable
 from fusile._fusion.graph import Constant, Node, Table, Value, View, base_of
 from fusile._fusion.operations import Special, check_of
 from fusile._sizes import Size, pinned, with_registers
 
-Log = Sequence[Node | Call | Launch]
+Log = Sequence[Node | Call | Launch | Effect]
 
 
 class Kind(enum.IntEnum):
-    FILL, NUMBER, VIEW, TABLE, NODE, CALL, LAUNCH = range(7)
+    FILL, NUMBER, VIEW, TABLE, NODE, CALL, LAUNCH, EFFECT = range(8)
 
 
 class Output(NamedTuple):
@@ -41,6 +41,8 @@ def needed(log: Log, wanted: Iterable[Value]) -> dict[Node, None]:
     for entry in reversed(log):
         if isinstance(entry, Launch):
             operands: Sequence[Any] = entry.nodes
+        elif isinstance(entry, Effect):
+            operands = [x for x in entry.operands if type(x) is not tuple]
         elif isinstance(entry, Call):
             operands = entry.operands if any(node in found for node in entry.results) else ()
         else:
@@ -69,6 +71,8 @@ class Writer:
         for entry in log:
             if isinstance(entry, Launch):
                 self._add(Kind.LAUNCH, None, self._all(entry.nodes), self._looks_through_copies)
+            elif isinstance(entry, Effect):
+                self._add(Kind.EFFECT, None, self._all(entry.operands), entry.function, pinned(entry.first))
             elif isinstance(entry, Call):
                 if any(node in nodes for node in entry.results):
                     self._add(
@@ -129,7 +133,7 @@ class Writer:
         """What may launch is told which slots are done with, and which nodes are still to be used."""
         dropped: set[int] = set()
         for now, (kind, target, *fields) in enumerate(self._instructions):
-            if kind in (Kind.CALL, Kind.LAUNCH):
+            if kind in (Kind.CALL, Kind.LAUNCH, Kind.EFFECT):
                 dead = [
                     place for place, last in self._last_uses.items() if last < now and place not in dropped
                 ]

@@ -31,10 +31,18 @@ class Launch(NamedTuple):
     nodes: list[Node]
 
 
+class Effect(NamedTuple):
+    """`function(*first, *operands)`, which changes memory. The operands are the graph's, or shapes."""
+
+    function: Callable[..., Any]
+    first: tuple[Any, ...]
+    operands: tuple[Any, ...]
+
+
 class Stage(Engine):
     """Stands in for an engine. All that would touch a device raises, so a rehearsal can change nothing."""
 
-    log: list[Node | Call | Launch]
+    log: list[Node | Call | Launch | Effect]
 
     def __init__(self, engine: Engine, arithmetic: Arithmetic) -> None:
         self.log = []
@@ -53,6 +61,10 @@ class Stage(Engine):
 
     def evaluate(self, nodes: list[Node]) -> None:
         self.log.append(Launch(nodes.copy()))
+
+    def perform(self, function: Callable[..., Any], first: tuple[Any, ...], *operands: Any) -> None:
+        self.has_written = True
+        self.log.append(Effect(function, first, operands))
 
     def unknown(self, dtype: DType, shape: Shape) -> Node:
         """A node of which nothing else is known: it may turn out pending or stored."""

@@ -144,7 +144,8 @@ def origin(value: Value) -> tuple[Node, Layout]:
         base, strides, offset = value.base, value.strides, value.offset
     else:
         base, strides, offset = value, c_strides(shape), 0
-    while base.memory is None and is_copy(base):
+    # In a rehearsal, a write does not run the copies of what it changes, so none can be trusted after it.
+    while base.memory is None and is_copy(base) and not base.engine.has_written:
         source: Any = base.args[0]
         if type(source) is not Node or source.shape != base.shape:
             inner = as_view(source)

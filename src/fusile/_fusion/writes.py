@@ -42,8 +42,11 @@ def apply_effect(target: Node, operation: ElementOp, args: tuple[Operand, ...], 
 
     No other operand may be the target or a view of it. Expressions that read it, such as a copy, run first.
     """
-    if 0 in shape:
-        return
+    if 0 not in shape:
+        target.engine.perform(_apply_effect, (operation,), target, shape, *args)
+
+
+def _apply_effect(operation: ElementOp, target: Node, shape: Shape, *args: Operand) -> None:
     with lock:
         writable(target)
         if target.exposed:

@@ -74,6 +74,7 @@ class Code:
     entry: int
     written: int
     brief_bytes: int
+    can_fault: bool
     def ignore(self, index: int, buffers: int, /) -> None: ...
 
 class Lane:

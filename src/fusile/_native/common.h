@@ -23,7 +23,7 @@
 #define NAMES(X)                                                                                             \
     X(_asyncio) X(_checks) X(_frozen) X(_lanes) X(_op) X(pace)  X(derive) X(evaluate) X(f_trace_lines)       \
     X(float64) X(inputs) X(itemsize) X(launch_slowly) X(limits) X(mark) X(nbytes) X(output) X(receive)       \
-    X(records) X(refuse) X(runs_plain) X(simplifies) X(stack) X(take_for) X(training)
+    X(records) X(refuse) X(runs_plain) X(simplifies) X(stack) X(take_for) X(training) X(lock) X(take_record) X(return_record)
 
 #define FIELD(name) PyObject *name;
 extern struct Settings { SETTINGS(FIELD) } settings;

@@ -19,6 +19,7 @@ from fusile._compiler import ops
 from fusile._core import host_data, mirrors
 from fusile._core.array import Array, Mode, check_writable
 from fusile._core.elementwise import type_of
+from fusile._core.recipes import repeatable
 from fusile._core.views import as_mutable, as_scalar, reshaped_view
 from fusile._fusion.graph import lock
 from fusile._fusion.layout import Shape
@@ -37,6 +38,8 @@ _BASIC = frozenset([int, slice, NoneType, EllipsisType])
 #: Up to this many indices on the host are searched for repeats, which a write must otherwise settle.
 #: As many that are at hand on the device are treated alike, which saves their kernel a record of faults.
 _FEW = 4096
+
+_UNCHANGING = frozenset([Array, slice, NoneType, EllipsisType])
 
 
 class _Part(NamedTuple):
@@ -60,6 +63,8 @@ class _Parsed(NamedTuple):
 def get(x: Array, index: Any) -> Array:
     parts = tuple(index) if isinstance(index, tuple) else (index,)
     if any(map(_is_array, parts)):
+        if _may_repeat(x, parts):
+            return _get_by_recipe(x, parts, addressing.calling_site(0))
         return _get_selected(x, parts)
     result = indexed(as_mutable(x), parts)
     if result.shape or any(part is Ellipsis for part in parts):
@@ -69,10 +74,29 @@ def get(x: Array, index: Any) -> Array:
 
 def put(x: Array, index: Any, value: Any) -> None:
     parts = tuple(index) if isinstance(index, tuple) else (index,)
-    if any(map(_is_array, parts)):
-        _put_selected(x, parts, value)
-    else:
+    if not any(map(_is_array, parts)):
         assignment.assign(indexed(x, parts), value)
+    elif type(value) is Array and _may_repeat(x, parts):
+        _put_by_recipe(x, parts, value, addressing.calling_site(0))
+    else:
+        _put_selected(x, parts, value)
+
+
+def _may_repeat(x: Array, parts: tuple[Any, ...]) -> bool:
+    """No number in the index may change from call to call, and the host cannot look at the positions."""
+    return x._value.engine.limits.simt and _UNCHANGING.issuperset(map(type, parts))
+
+
+@repeatable
+def _get_by_recipe(x: Array, index: tuple[Any, ...], site: int) -> Array:
+    """A fault names the user's line, so each `site` has a recipe of its own."""
+    return _get_selected(x, index)
+
+
+@repeatable
+def _put_by_recipe(x: Array, index: tuple[Any, ...], value: Array, site: int) -> tuple[()]:
+    _put_selected(x, index, value)
+    return ()
 
 
 def _is_array(part: Any) -> bool:

@@ -25,7 +25,7 @@ from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._core.recipes import repeatable
 from fusile._dtypes import DType
 from fusile._fusion import writes
-from fusile._fusion.evaluation import locate, pending
+from fusile._fusion.evaluation import evaluate, locate, pending
 from fusile._fusion.graph import Constant, Table, as_view, base_of, lock
 from fusile._fusion.layout import Shape, c_strides
 from fusile._primitives import sort
@@ -158,7 +158,7 @@ def _scatter(
         if only is not None:
             start = apply(ops.where, only, start, NOWHERE)
         value = taping.detached(values)  # a reader of the target, if it is a view of it
-        writes.writable(view.base)
+        evaluate([view.base])
         args = Table(view.base), selection.spread(start)._value, rest, value._value
         writes.apply_effect(view.base, scattering(op=op), args, selection.shape)
 
@@ -292,7 +292,9 @@ def _product_of_other_picks(shape: Shape, selection: Selection, values: Array) -
 _gather = Primitive(
     "gather", _infer_gather, _lower_gather, _pull_gather, saves=("indices",), depends_on="layouts"
 )
-_assign = Primitive("scatter", _infer, _lower_assign, _pull_assign, saves=("indices",), writes=True)
+_assign = Primitive(
+    "scatter", _infer, _lower_assign, _pull_assign, saves=("indices",), writes=True, depends_on="shapes"
+)
 _update = Primitive("ufunc.at", _infer, _lower_update, writes=True)
 _sum = replace(_update, pullback=_pull_sum, saves=("indices",))
 _extreme = replace(_update, pullback=_pull_extreme, saves=("operands",))

@@ -25,13 +25,17 @@ def write(target: Array, value: Array | Constant) -> None:
 
 def refresh_mirrors(written: Node) -> None:
     """Every write ends with this."""
-    for copy, value in mirrors.outdated_by(written):
+    written.engine.perform(_refresh_mirrors, (), written)
+
+
+def _refresh_mirrors(written: Node) -> None:
+    for copy, value in mirrors.outdated_by(written) if mirrors.live else ():
         write(copy, value)
 
 
 def finished(result: Array) -> Array:
     """A function's result that was made by writing to it. A fault in it lasts, as in any other result."""
-    base_of(result._value).forget_writes()
+    result._value.engine.perform(Node.forget_writes, (), base_of(result._value))
     return result
 
 

@@ -52,6 +52,8 @@ def allow_tf32() -> Iterator[None]:
 class Engine(_native.Core):
     """`launch` and `allocate` are inherited. They call the `_slowly` methods when they need to."""
 
+    has_written = False  #: true only of a stand-in, which has noted a write and not made it
+
     def __init__(self, device: Device, backend: Backend) -> None:
         self.device = device
         self.backend = backend
@@ -74,6 +76,10 @@ class Engine(_native.Core):
 
     def __repr__(self) -> str:
         return f"<Engine {self.device}>"
+
+    def perform(self, function: Callable[..., None], first: tuple[Any, ...], *operands: Any) -> None:
+        """Calls a function that changes memory. A stand-in notes the call instead, for its recipe."""
+        function(*first, *operands)
 
     # Memory
 

@@ -11,7 +11,8 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from fusile import _native
-from fusile._runtime.faults import FaultBuffer, GraphFaults
+from fusile._native import stream_stack
+from fusile._runtime.faults import RECORD_WORDS, Check, FaultBuffer, GraphFaults
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import Queue
 from fusile._runtime.waiting import Waitable
@@ -19,6 +20,7 @@ from fusile._runtime.workers import Signal
 
 if TYPE_CHECKING:
     from fusile._runtime.engine import Engine
+    from fusile._runtime.programs import Program
 
 FENCE_INTERVAL = 64
 #: A stream's uploads may run ahead of its device by at most twice this many bytes.
@@ -156,16 +158,26 @@ class Lane(_native.Lane):
                 self.fences.popleft()
                 fence.kept.clear()
 
-    def current_fault_buffer(self) -> FaultBuffer:
-        engine = self.engine
-        if self.fault_buffer is None:
-            # There is a fence every FENCE_INTERVAL operations, and then a new buffer, so none can overflow.
-            spares = engine.spare_fault_buffers
-            fault_buffer = spares.pop() if spares else FaultBuffer(engine, FENCE_INTERVAL)
-            if not fault_buffer.is_zero:
-                engine.backlog.send(self, fault_buffer.zero)
-            self.fault_buffer = fault_buffer
-        return self.fault_buffer
+    def take_record(self, program: Program, check: Check | None = None) -> tuple[Check, int, int]:
+        """For the next launch, which can fault: its check, an address, and its first word there."""
+        fault_buffer = self.fault_buffer or self._new_fault_buffer()
+        check = check or Check(stream_stack()[-1]._checks)
+        fault_buffer.entries.append((check, program.kernel.faults))
+        return check, fault_buffer.address, RECORD_WORDS * (len(fault_buffer.entries) - 1)
+
+    def return_record(self) -> None:
+        """The launch was not made after all."""
+        assert self.fault_buffer is not None
+        self.fault_buffer.entries.pop()[0].settle()
+
+    def _new_fault_buffer(self) -> FaultBuffer:
+        """A fence comes within FENCE_INTERVAL launches that can fault, so none can overflow."""
+        spares = self.engine.spare_fault_buffers
+        fault_buffer = spares.pop() if spares else FaultBuffer(self.engine, FENCE_INTERVAL)
+        if not fault_buffer.is_zero:
+            self.engine.backlog.send(self, fault_buffer.zero)
+        self.fault_buffer = fault_buffer
+        return fault_buffer
 
 
 class InputThrottle:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from fusile import _native
 from fusile._runtime.backlog import Gate
-from fusile._runtime.faults import RECORD_WORDS, Check
+from fusile._runtime.faults import Check
 from fusile._runtime.protocol import Extents, Loaded, Queue
 from fusile._runtime.workers import Job, Workers
 
@@ -76,6 +76,7 @@ class Program(_native.Code, Gate):
         self.engine = engine
         self.kernel = kernel
         self.is_open = False
+        self.can_fault = bool(kernel.faults)
         self.address = 0
         self.build: SharedBuild | None = None
         self.is_first = False  #: no earlier program had the same source
@@ -103,8 +104,7 @@ class Program(_native.Code, Gate):
 
     def open(self) -> None:
         self.address = self.job.result().load().address
-        if not self.kernel.faults:
-            self.entry = self.address
+        self.entry = self.address
         self.is_open = True
 
     def _make(self) -> SharedBuild:
@@ -138,7 +138,6 @@ class LaunchAction:
         queue.launch(self.program.address, self.grid, self.group, self.addresses, self.scalars, brief)
 
     def add_fault_record(self, lane: Lane, check: Check) -> None:
-        fault_buffer = lane.current_fault_buffer()
-        self.addresses.append(fault_buffer.address)
-        self.scalars += struct.pack("I", RECORD_WORDS * len(fault_buffer.entries))
-        fault_buffer.entries.append((check, self.program.kernel.faults))
+        _, address, record = lane.take_record(self.program, check)
+        self.addresses.append(address)
+        self.scalars += struct.pack("I", record)

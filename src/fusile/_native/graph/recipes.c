@@ -13,7 +13,8 @@ enum { FILL /* pattern */, NUMBER /* register, dtype */, VIEW /* slots of base, 
        TABLE /* slot of base */,
        NODE /* op, dtype, slot of shape, slots of operands, whether it can fault */,
        CALL /* dead slots, held slots, slots of operands, function, first arguments */,
-       LAUNCH /* dead slots, held slots, slots of nodes, whether to look through copies */ };
+       LAUNCH /* dead slots, held slots, slots of nodes, whether to look through copies */,
+       EFFECT /* as CALL */ };
 
 #define MOST_ARRAYS 64
 
@@ -38,6 +39,8 @@ static bool put_argument(Operands *found, PyObject *x) {
         Py_ssize_t bits;
         memcpy(&bits, &((PyFloatObject *)x)->ob_fval, sizeof bits);
         put_word(bits);
+    } else if (PySlice_Check(x)) {
+        return ((PySliceObject *)x)->start == Py_None && ((PySliceObject *)x)->stop == Py_None && ((PySliceObject *)x)->step == Py_None;
     } else if (PyTuple_CheckExact(x) || PyList_CheckExact(x)) {
         put_word(PySequence_Fast_GET_SIZE(x));
         bool fits = PySequence_Fast_GET_SIZE(x) <= MOST_ARRAYS && key.structure.count < 16 * MOST_ARRAYS;
@@ -45,7 +48,7 @@ static bool put_argument(Operands *found, PyObject *x) {
         return fits;
     } else {
         put_address(x);
-        return x == Py_None || PyBool_Check(x) || PyType_Check(x) || PySet_Contains(settings.constant_types, (PyObject *)Py_TYPE(x)) > 0;
+        return x == Py_None || x == Py_Ellipsis || PyBool_Check(x) || PyType_Check(x) || PySet_Contains(settings.constant_types, (PyObject *)Py_TYPE(x)) > 0;
     }
     return true;
 }
@@ -121,6 +124,11 @@ static int call(Following *following, Py_ssize_t target, PyObject **field) {
     return 0;
 }
 
+static int perform(Following *following, PyObject **field) {
+    OWNED PyObject *operands = gathered(following, field[0]), *args = operands ? PySequence_Concat(field[2], operands) : NULL;
+    return args ? status_of(PyObject_Call(field[1], args, NULL)) : -1;
+}
+
 static int launch(Following *following, PyObject **field) {
     OWNED PyObject *nodes = PyList_New(0);
     if (!nodes) return -1;
@@ -135,7 +143,7 @@ static int launch(Following *following, PyObject **field) {
 static int reach_out(Following *following, long kind, Py_ssize_t target, PyObject **field) {
     EACH(i, field[0]) PyList_SetItem(following->slots, INDEX_AT(field[0], i), Py_NewRef(Py_None));
     EACH(i, field[1]) if (!((Node *)SLOT(AT(field[1], i)))->owner) ((Node *)SLOT(AT(field[1], i)))->owner = Py_None;
-    int status = kind == CALL ? call(following, target, field + 2) : launch(following, field + 2);
+    int status = kind == CALL ? call(following, target, field + 2) : (kind == LAUNCH ? launch : perform)(following, field + 2);
     EACH(i, field[1]) if (((Node *)SLOT(AT(field[1], i)))->owner == Py_None) ((Node *)SLOT(AT(field[1], i)))->owner = NULL;
     return status;
 }
@@ -148,7 +156,7 @@ static int obey(Following *following, PyObject *instruction) {
     } else if (kind == VIEW) {
         made = new_view((Node *)SLOT(field[0]), SLOT(field[1]), SLOT(field[2]), SLOT(field[3]));
     } else if (kind == TABLE) {
-        made = PyObject_CallOneArg((PyObject *)&TableType, SLOT(field[0]));
+        made = evaluate_one((Node *)SLOT(field[0])) < 0 ? NULL : PyObject_CallOneArg((PyObject *)&TableType, SLOT(field[0]));
     } else if (kind == FILL || kind == NUMBER) {
         made = filled_in(following->registers, field[0]);
         if (made && kind == NUMBER) Py_SETREF(made, new_constant(made, field[1]));

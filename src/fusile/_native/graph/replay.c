@@ -169,15 +169,7 @@ FUNCTION(evaluate) { return TAKES(&PyList_Type) && evaluate(args[0]) == 0 ? Py_N
 
 int lock_graph(void) { return status_of(lock_enter((Lock *)settings.lock, NULL)); }
 
-int unlock_graph(int status) {
-    if (status >= 0) return status_of(lock_exit((Lock *)settings.lock, NULL, 0));
-    OWNED PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    /* If Ctrl-C ends a wait that was put off, it takes precedence. */
-    if (status_of(lock_exit((Lock *)settings.lock, &type, 1)) == 0)
-        PyErr_Restore(Py_NewRef(type), Py_XNewRef(error), Py_XNewRef(traceback));
-    return -1;
-}
+int unlock_graph(int status) { return lock_leave((Lock *)settings.lock, status); }
 
 /* While `fs.jit` records it has a trace hook, under which planning would take three times as long. */
 PyObject *call_unwatched(PyObject *function, PyObject *const *args, size_t count) {

@@ -129,6 +129,7 @@ PyTypeObject CodeType = {
     .tp_members = (PyMemberDef[]){
         {"entry", T_ULONGLONG, offsetof(Code, entry), 0, NULL},
         {"written", T_ULONGLONG, offsetof(Code, written), 0, NULL},
+        {"can_fault", T_BOOL, offsetof(Code, can_fault), 0, NULL},
         {"brief_bytes", T_PYSSIZET, offsetof(Code, brief_bytes), 0, NULL},
         {0},
     },
@@ -145,10 +146,20 @@ FUNCTION(divert) {
     Py_RETURN_NONE;
 }
 
-/* Gives each written buffer the joined marks of the `marked` ones that it is computed from. */
-static int pass_marks(Code *code, Memory *const *operands, size_t count, uint64_t marked) {
+/* Where a launch reports a fault, and the check that will hear of it. */
+typedef struct {
+    PyObject *check;
+    unsigned long long address;
+    unsigned record;
+} Report;
+
+/* Gives each written buffer the joined marks of the `marked` ones that it is computed from. The launch's own
+ * check counts as that of one more buffer. */
+static int pass_marks(Code *code, Memory *const *operands, size_t count, uint64_t marked, PyObject *check) {
     PyObject *marks[MAX_WARM_BUFFERS], *joined = Py_None;
     uint64_t joined_from = 0;
+    marks[count] = check;
+    marked |= (uint64_t)(check != NULL) << count;
     for (size_t i = 0; i < count; i++) {
         marks[i] = Py_NewRef(operands[i]->mark);
         if (!is_live(marks[i])) Py_SETREF(operands[i]->mark, Py_NewRef(Py_None));
@@ -183,11 +194,10 @@ int make_way(Lane *lane, const Code *code) {
     return !diversions && !lane->core->diverted && is_open(lane);
 }
 
-/* No Python runs from the first check until the uses are noted, so no other thread can come between. */
-int launch_warm(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten) {
+/* No Python runs from the first test until the uses are noted, so no other thread can come between. */
+static int launch_now(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten, const Report *report) {
     size_t count = call->buffer_count;
-    int status = count > MAX_WARM_BUFFERS ? 0 : make_way(lane, code);
-    if (status <= 0) return status;
+    if (diversions || lane->core->diverted || (report && lane->issued >= lane->limit)) return 0;
     Memory *const *operands = (Memory *const *)memories;
     void *buffers[MAX_WARM_BUFFERS];
     uint64_t marked = 0;
@@ -198,15 +208,44 @@ int launch_warm(Lane *lane, Code *code, KernelCall *call, PyObject *const *memor
         marked |= (uint64_t)(memory->mark != Py_None) << i;
         buffers[i] = memory->block->address;
     }
-    call->function = (void *)(uintptr_t)code->entry;
-    call->brief &= code->brief_bytes > 0;
-    call->buffers = buffers;
-    call->may_wait = true;
-    if ((status = lane->queue->launch(lane->queue, call))) return status < 0 ? -1 : 0;
+    KernelCall whole = *call;
+    whole.function = (void *)(uintptr_t)code->entry;
+    whole.brief &= code->brief_bytes > 0;
+    whole.may_wait = !report;
+    whole.buffers = buffers;
+    char scalars[report ? call->scalar_bytes + sizeof report->record : 1];
+    if (report) {
+        buffers[whole.buffer_count++] = (void *)(uintptr_t)report->address;
+        whole.scalars = memcpy(scalars, call->scalars, call->scalar_bytes);
+        memcpy(scalars + call->scalar_bytes, &report->record, sizeof report->record);
+        whole.scalar_bytes = sizeof scalars;
+    }
+    int status = lane->queue->launch(lane->queue, &whole);
+    if (status) return status < 0 ? -1 : 0;
 
     lane->issued++;
     for (size_t i = 0; i < count; i++) note_use(lane, operands[i]->block, code->written >> i & 1);
-    return marked && pass_marks(code, operands, count, marked & ~overwritten) < 0 ? -1 : 1;
+    if (!marked && !report) return 1;
+    return pass_marks(code, operands, count, marked & ~overwritten, report ? report->check : NULL) < 0 ? -1 : 1;
+}
+
+/* The engine's lock is held, so that no fence comes between taking a record and the launch that may fill it. */
+static int launch_checked(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten) {
+    Report report;
+    OWNED PyObject *taken = PyObject_CallMethodOneArg((PyObject *)lane, names.take_record, (PyObject *)code);
+    if (!taken || !PyArg_ParseTuple(taken, "O!KI", &MarkType, &report.check, &report.address, &report.record)) return -1;
+    int status = launch_now(lane, code, call, memories, overwritten, &report);
+    return status ? status : status_of(PyObject_CallMethodNoArgs((PyObject *)lane, names.return_record));
+}
+
+int launch_warm(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten) {
+    int status = call->buffer_count >= MAX_WARM_BUFFERS ? 0 : make_way(lane, code);
+    if (status <= 0 || !code->can_fault) return status <= 0 ? status : launch_now(lane, code, call, memories, overwritten, NULL);
+    OWNED PyObject *lock = PyObject_GetAttr((PyObject *)lane->core, names.lock);
+    if (!lock || !has_type(lock, &LockType) || status_of(lock_enter((Lock *)lock, NULL)) < 0) return -1;
+    bool has_room = lane->issued < lane->limit && !lane->core->diverted;
+    status = has_room ? launch_checked(lane, code, call, memories, overwritten) : 0;
+    return lock_leave((Lock *)lock, status) < 0 ? -1 : status;
 }
 
 static PyObject *core_launch(Core *self, PyObject *const *args, Py_ssize_t count) {

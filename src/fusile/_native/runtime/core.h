@@ -61,6 +61,7 @@ typedef struct {
     unsigned long long entry;   /* 0 while launches must go through Python */
     unsigned long long written; /* a bit for each buffer */
     Py_ssize_t brief_bytes;     /* a launch on less memory than this is brief; 0 if it may loop for any time */
+    char can_fault;             /* it then takes one more buffer and one more scalar, which say where to report */
     uint64_t ignored[MAX_WARM_BUFFERS]; /* for each written buffer, those whose marks it does not take */
 } Code;
 

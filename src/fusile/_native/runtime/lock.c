@@ -29,7 +29,7 @@ PyObject *lock_enter(Lock *self, PyObject *Py_UNUSED(args)) {
     Py_RETURN_NONE;
 }
 
-PyObject *lock_exit(Lock *self, PyObject *const *args, Py_ssize_t count) {
+static PyObject *lock_exit(Lock *self, PyObject *const *args, Py_ssize_t count) {
     if (!is_mine(self)) return PyErr_Format(PyExc_RuntimeError, "this thread does not hold the lock");
     if (--self->depth) Py_RETURN_NONE;
     OWNED PyObject *postponed = self->postponed;
@@ -42,6 +42,15 @@ PyObject *lock_exit(Lock *self, PyObject *const *args, Py_ssize_t count) {
     if (!postponed || interrupted) Py_RETURN_NONE;
     EACH(i, postponed) if (status_of(PyObject_CallNoArgs(AT(postponed, i))) < 0) return NULL;
     Py_RETURN_NONE;
+}
+
+int lock_leave(Lock *self, int status) {
+    if (status >= 0) return status_of(lock_exit(self, NULL, 0));
+    OWNED PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    /* If Ctrl-C ends a wait that was put off, it takes precedence. */
+    if (status_of(lock_exit(self, &type, 1)) == 0) PyErr_Restore(Py_NewRef(type), Py_XNewRef(error), Py_XNewRef(traceback));
+    return -1;
 }
 
 static PyObject *lock_outside(Lock *self, PyObject *function) {

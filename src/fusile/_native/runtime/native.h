@@ -84,10 +84,9 @@ void release_signals(void);
 PyObject *interruptibly(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *uninterrupted(PyObject *module, PyObject *function);
 
-/* `Lock.__enter__` and `Lock.__exit__`. */
 typedef struct Lock Lock;
 PyObject *lock_enter(Lock *self, PyObject *unused);
-PyObject *lock_exit(Lock *self, PyObject *const *args, Py_ssize_t count);
+int lock_leave(Lock *self, int status); /* which is negative if an exception is set, and so is the result */
 
 /* ---- Threads and libraries ---- */
 
