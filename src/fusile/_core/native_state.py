@@ -6,7 +6,7 @@ from fusile import _dtypes as dt
 from fusile import _native, _sizes, tree
 from fusile._core import arguments, elementwise, filling, mirrors, recipes, scalars, slopes, taping, views
 from fusile._core.array import Array, Mode
-from fusile._fusion import boundary, evaluation, graph, operations, plan, writes
+from fusile._fusion import boundary, evaluation, graph, layout, operations, plan, writes
 from fusile._fusion.operations import Special
 from fusile._runtime import engine, recorder, streams, transfers
 
@@ -33,7 +33,7 @@ class NativeState:
     lock, plans, make_plan, most_roots = graph.lock, plan.plans, plan.make_plan, evaluation.MOST_ROOTS
     check_dtype, cut, run_early = evaluation.check_dtype, evaluation.cut, evaluation.run_early
     run_oldest = evaluation.run_oldest
-    through_copies = evaluation.through_copies
+    composed = layout.composed
     prepare_write, save_carefully = writes.prepare_write, writes.save_carefully
     boundaries, note_birth, touch = boundary.active, boundary.note_birth, boundary.touch
 

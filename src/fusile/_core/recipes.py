@@ -24,7 +24,6 @@ from fusile._core.scripts import Script, Writer, needed
 from fusile._core.shortcuts import shortcut
 from fusile._core.stand_ins import Stage, Unrepeatable
 from fusile._core.taping import Tape, Variable
-from fusile._fusion import evaluation
 from fusile._fusion.graph import Value, base_of
 from fusile._fusion.layout import Layout
 from fusile._fusion.operations import Reducer
@@ -110,15 +109,14 @@ def learn(
     kwargs = {name: args.pop() for name in reversed(keywords or ())}
     tracked = [tape is not None and taping.is_tracked(x) for x in arrays]
     try:
-        evaluation.origins.update(zip([x._value for x in operands], sources, strict=False))
+        stage.origins.update(zip([x._value for x in operands], sources, strict=False))
         with recorder.recording(None):
             recipe = _rehearsed(lambda: repeated.function(*args, **kwargs), operands, sources, tape, tracked)
     except Exception:  # the function raises it again, if it is the caller's
         recipe = None
     finally:
-        for x in operands:
-            evaluation.origins.pop(x._value, None)
-        stage.log.clear()  # its nodes hold the stage
+        stage.log.clear()  # its nodes hold the stage, as do the origins
+        stage.origins.clear()
     return repeated.cases.add(key, arithmetic, recipe)
 
 

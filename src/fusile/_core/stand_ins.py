@@ -10,6 +10,7 @@ from fusile._dtypes import DType
 from fusile._fusion.graph import Node, Value, View
 from fusile._fusion.layout import Shape
 from fusile._fusion.operations import Special
+from fusile._native import behind_copies
 from fusile._runtime import Engine
 from fusile._sizes import Arithmetic
 
@@ -49,7 +50,8 @@ class Stage(Engine):
         self.limits, self.backend = engine.limits, engine.backend
         self.device = object.__new__(type(engine.device))
         vars(self.device).update(vars(engine.device), _engine=self)
-        self._arithmetic = arithmetic
+        self.origins: dict[Value, Value] = {}  #: where the operands of a lowering lie
+        self._arithmetic, self._has_written = arithmetic, False
 
     def __repr__(self) -> str:
         return f"<Stage for {self.device}>"
@@ -62,8 +64,12 @@ class Stage(Engine):
     def evaluate(self, nodes: list[Node]) -> None:
         self.log.append(Launch(nodes.copy()))
 
+    def origin(self, value: Value) -> Value:
+        """A write that is only noted has not run the copies of what it changes, so none is trusted."""
+        return value if self._has_written else self.origins.get(value) or behind_copies(value)
+
     def perform(self, function: Callable[..., Any], first: tuple[Any, ...], *operands: Any) -> None:
-        self.has_written = True
+        self._has_written = True
         self.log.append(Effect(function, first, operands))
 
     def unknown(self, dtype: DType, shape: Shape) -> Node:

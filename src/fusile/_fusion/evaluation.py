@@ -18,10 +18,9 @@ from typing import Any
 from fusile import _dtypes as dt
 from fusile._dtypes import DType
 from fusile._errors import CompileError, DeviceError, OutOfMemoryError
-from fusile._fusion import boundary
-from fusile._fusion.graph import Node, Operand, Value, View, as_view, lock
-from fusile._fusion.layout import Layout, Misfit, Shape, broadcast_strides, c_strides, compose
-from fusile._native import evaluate, flatten, is_copy, oldest_part, pending
+from fusile._fusion.graph import Node, Operand, Value, View, lock
+from fusile._fusion.layout import Layout, Shape
+from fusile._native import evaluate, flatten, is_copy, oldest_part, pending, through_copies
 from fusile._runtime import Engine, sharing
 from fusile._runtime.interrupts import scoped
 from fusile._runtime.streams import on_behalf_of_others, task_number
@@ -48,8 +47,6 @@ class _Local(threading.local):
 
 
 _local = _Local()
-#: While a lowering is rehearsed, where each of its stand-ins lies.
-origins: dict[Value, Value] = {}
 _author = attrgetter("author")
 
 
@@ -129,31 +126,7 @@ def locate(values: Sequence[Value]) -> list[View]:
     return views
 
 
-def through_copies(value: Value) -> View:
-    """The same elements, in the node that pending copies take them from."""
-    base, layout = origin(value)
-    return View(base, *layout)
-
-
 def origin(value: Value) -> tuple[Node, Layout]:
     """The parts of what `through_copies` gives."""
-    if boundary.active:
-        boundary.touch([value])
-    value, shape = origins.get(value, value), value.shape
-    if type(value) is View:
-        base, strides, offset = value.base, value.strides, value.offset
-    else:
-        base, strides, offset = value, c_strides(shape), 0
-    # In a rehearsal, a write does not run the copies of what it changes, so none can be trusted after it.
-    while base.memory is None and is_copy(base) and not base.engine.has_written:
-        source: Any = base.args[0]
-        if type(source) is not Node or source.shape != base.shape:
-            inner = as_view(source)
-            spread = broadcast_strides(inner.shape, inner.strides, base.shape)
-            try:
-                strides, start = compose(shape, strides, offset, base.shape, spread)
-            except Misfit:
-                break
-            source, offset = inner.base, start + inner.offset
-        base = source
-    return base, (shape, strides, offset)
+    view = through_copies(value)
+    return view.base, (view.shape, view.strides, view.offset)

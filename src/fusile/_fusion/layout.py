@@ -68,6 +68,17 @@ def merge_axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, 
     return axes
 
 
+@lru_cache(maxsize=4096)
+def composed(
+    shape: Shape, strides: Shape, offset: int, copy: Shape, source: Shape, source_strides: Shape
+) -> tuple[Shape, int] | None:
+    """The strides and offset, within a source, of a window on its broadcast copy. None if there are none."""
+    try:
+        return compose(shape, strides, offset, copy, broadcast_strides(source, source_strides, copy))
+    except Misfit:
+        return None
+
+
 def compose(
     extents: Sequence[int], steps: Sequence[int], start: int, shape: Shape, strides: Shape
 ) -> tuple[Shape, int]:

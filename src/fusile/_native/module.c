@@ -9,7 +9,7 @@
     X(as_view) X(detached) X(edge_to) X(evaluate) X(flatten) X(indexed) X(is_copy) X(nodes_of) X(own)        \
     X(pending) X(pull_back) X(record) X(record_slopes) X(run_effect) X(save) X(save_readers) X(window)       \
     X(write) X(written_nodes)                                                                                \
-    X(bytes_at_hand) X(checked_at_hand) X(oldest_part)                                                       \
+    X(bytes_at_hand) X(checked_at_hand) X(oldest_part) X(behind_copies) X(through_copies)                    \
     /* trees */                                                                                              \
     X(join_module) X(objects_among) X(put_together) X(referents) X(split_module) X(take_apart)               \
     /* jit */                                                                                                \

@@ -52,8 +52,6 @@ def allow_tf32() -> Iterator[None]:
 class Engine(_native.Core):
     """`launch` and `allocate` are inherited. They call the `_slowly` methods when they need to."""
 
-    has_written = False  #: true only of a stand-in, which has noted a write and not made it
-
     def __init__(self, device: Device, backend: Backend) -> None:
         self.device = device
         self.backend = backend

@@ -1,21 +1,50 @@
 /* Finding a value's elements behind pending copies. */
 #include "warm.h"
 
-PyObject *origin(PyObject *value) {
-    Node *node = source_of(value);
-    if (is_recording()) return PyObject_CallOneArg(settings.through_copies, value);
-    if (!is_pending(node) || !is_copy(node)) return Py_NewRef(value);
+/* The elements that `value` shows of a pending copy, in that copy's operand. None if no strides describe them. */
+static PyObject *behind(PyObject *value) {
+    Node *copy = source_of(value);
+    PyObject *from = AT(copy->args, 0);
+    bool is_whole = is_same_shape(((Operand *)from)->shape, copy->shape);
+    if (is_whole && value == (PyObject *)copy) return Py_NewRef(from);
+    OWNED PyObject *outer = as_view(value);
+    View *view = (View *)outer;
+    if (!outer) return NULL;
+    if (is_whole && Py_IS_TYPE(from, &NodeType)) return new_view((Node *)from, view->shape, view->strides, view->offset);
 
-    View *view = Py_IS_TYPE(value, &ViewType) ? (View *)value : NULL;
-    Py_ssize_t offset = view ? PyLong_AsSsize_t(view->offset) : 0;
-    for (PyObject *from; is_pending(node) && is_copy(node); node = source_of(from)) {
-        from = AT(node->args, 0);
-        View *inner = Py_IS_TYPE(from, &ViewType) ? (View *)from : NULL;
-        if (!is_same_shape(((Operand *)from)->shape, node->shape) || (view && inner && !is_contiguous(inner)))
-            return PyObject_CallOneArg(settings.through_copies, value); /* it takes arithmetic on strides */
-        view = view ? view : inner;
-        offset += inner ? PyLong_AsSsize_t(inner->offset) : 0;
+    OWNED PyObject *source = as_view(from), *composed = NULL;
+    View *inner = (View *)source;
+    if (!source) return NULL;
+    if (!is_whole || log_of(copy->engine) || !is_contiguous(inner)) {
+        PyObject *layouts[] = {view->shape, view->strides, view->offset, copy->shape, inner->shape, inner->strides};
+        composed = PyObject_Vectorcall(settings.composed, layouts, Py_ARRAY_LENGTH(layouts), NULL);
+        if (!composed || composed == Py_None) return Py_XNewRef(composed);
     }
-    OWNED PyObject *kept = Py_NewRef(node), *strides = view ? Py_NewRef(view->strides) : NULL, *start = PyLong_FromSsize_t(offset);
-    return !view ? Py_NewRef(node) : start ? new_view(node, ((Operand *)value)->shape, strides, start) : NULL;
+    OWNED PyObject *offset = PyNumber_Add(composed ? AT(composed, 1) : view->offset, inner->offset);
+    return offset ? new_view(inner->base, view->shape, composed ? AT(composed, 0) : view->strides, offset) : NULL;
+}
+
+PyObject *origin(PyObject *value) {
+    PyObject *engine = source_of(value)->engine;
+    if (log_of(engine)) return PyObject_CallMethodOneArg(engine, names.origin, value);
+    if (is_recording()) {
+        OWNED PyObject *values = PyTuple_Pack(1, value);
+        if (!values || status_of(PyObject_CallOneArg(settings.touch, values)) < 0) return NULL;
+    }
+    return py_behind_copies(NULL, &value, 1);
+}
+
+FUNCTION(behind_copies) {
+    PyObject *value = Py_NewRef(args[0]);
+    while (value && is_pending(source_of(value)) && is_copy(source_of(value))) {
+        OWNED PyObject *kept = Py_NewRef(source_of(value)->args), *found = behind(value);
+        if (found == Py_None) break;
+        Py_SETREF(value, Py_XNewRef(found));
+    }
+    return value;
+}
+
+FUNCTION(through_copies) {
+    OWNED PyObject *view = py_as_view(module, args, count), *found = view ? origin(args[0]) : NULL;
+    return found ? as_view(found) : NULL;
 }

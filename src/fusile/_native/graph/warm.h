@@ -157,6 +157,8 @@ PyObject *copy_of(PyObject *value);
 PyObject *unbounded_copy_of(PyObject *value);
 PyObject *as_view(PyObject *value);
 PyObject *origin(PyObject *value); /* the same elements, in the node that pending copies take them from */
+FUNCTION(as_view);
+FUNCTION(behind_copies);
 int append_origin(PyObject *nodes, PyObject *value);
 int define(Node *node, PyObject *op, PyObject *args, bool reads);
 int settle(Node *node, PyObject *memory);
