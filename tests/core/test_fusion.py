@@ -379,3 +379,16 @@ def test_a_loop_over_the_rows_of_a_pending_copy_reuses_its_plans(device, monkeyp
     assert_same(np.stack([fs.to_numpy(row * 2) for row in x.T.copy()]), host.T * 2)
     assert_close(fs.grad(lambda x: sum((row * row).sum() for row in x.T))(x), 2 * host)
     assert len(made) < 100
+
+
+def test_a_write_from_another_column_is_one_launch(device):
+    host, x = pair((12, 10))
+    with fs.profile() as profile:
+        for a in (host, x):
+            a[:, -1] = a[:, -2] * 2
+            a[:, ::2] = a[:, 1::2] + 1
+    assert len(profile.launches) == 2
+    for a in (host, x):  # these share elements
+        a[1:, 0] = a[:-1, 0] * 2
+        a[:, 2::2] = a[:, :-2:2] + 1
+    assert_same(x, host)

@@ -56,6 +56,17 @@ def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
 
 
+def may_overlap(a: Layout, b: Layout) -> bool:
+    """False for windows that lie apart, or that take turns, as two columns of a matrix do."""
+    (low, high), (first, last) = span(*a), span(*b)
+    if high < first or last < low:
+        return False
+    pairs = [pair for shape, strides, _ in (a, b) for pair in zip(shape, strides, strict=True)]
+    steps = [abs(stride) for extent, stride in pairs if extent != 1 and stride]
+    least = min(steps, default=1)
+    return (a[2] - b[2]) % least == 0 or any(step % least for step in steps)
+
+
 def merge_axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
     """The fewest (extent, stride) pairs that visit the same positions in the same order."""
     axes: list[tuple[int, int]] = []

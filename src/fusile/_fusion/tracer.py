@@ -17,7 +17,7 @@ from typing import NamedTuple
 from fusile import _dtypes as dt
 from fusile._dtypes import DType
 from fusile._fusion.flat import Entry
-from fusile._fusion.layout import Misfit, Shape, broadcast_strides, c_strides, compose, span
+from fusile._fusion.layout import Misfit, Shape, broadcast_strides, c_strides, compose, may_overlap
 from fusile._fusion.nest import Access, Nest, Output, Term, TermKind
 from fusile._fusion.operations import FOLD_LIMIT, Reduction, Special, cast
 
@@ -295,8 +295,7 @@ class _Tracer:
         target, written = self.written
         if arg.op is Special.TABLE:
             return True
-        (low, high), (first, last) = (span(x.shape, x.strides, x.offset) for x in (arg, target))
-        return walk != written and low <= last and first <= high
+        return walk != written and may_overlap(*[(x.shape, x.strides, x.offset) for x in (arg, target)])
 
     def _destination(self, member: Entry, walk: AxisWalk) -> int | None:
         if member is self.facts.effect:
