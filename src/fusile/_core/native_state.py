@@ -44,7 +44,7 @@ class NativeState:
 
     # Single elements
     element_dtypes, element_types, scalar_entry = scalars.DTYPES, scalars.TYPES, scalars.entry
-    default_engine = arguments.engine_of
+    default_engine, catch_up = arguments.engine_of, scalars.catch_up
 
     # Classes of sizes
     Key, Register, Size = _sizes.Key, _sizes.Register, _sizes.Size

@@ -25,6 +25,8 @@ from fusile._fusion.graph import Constant, Value
 from fusile._native import running_loop
 from fusile._runtime import Engine
 from fusile._runtime.programs import Program
+from fusile._runtime.streams import current_stream
+from fusile._runtime.waiting import submitting
 
 #: Those whose elements can be at hand.
 DTYPES = (dt.float64, dt.float32, dt.bool_, *dt.SIGNED[::-1], *dt.UNSIGNED)
@@ -40,6 +42,12 @@ def entry(engine: Engine, typed: Typed, operands: Sequence[Value | Constant]) ->
         with suppress(CompileError):  # a launch of the op will report it
             program.open()
     return 0 if program.can_fault else program.entry
+
+
+def catch_up(engine: Engine) -> None:
+    """Waits for the current stream and raises none of its faults. An event loop does not wait."""
+    if running_loop() is None and engine.failure is None:
+        submitting.outside(current_stream()._lanes[engine].fence().block)
 
 
 @cache

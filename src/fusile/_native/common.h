@@ -13,7 +13,7 @@
     X(thread_streams) X(task_streams) X(new_task_stack) X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast)       \
     X(Reduction) X(Procedure) X(Sibling) X(float32) X(float64) X(complex128) X(cast) X(convert) X(constant)  \
     X(complex64) X(WRITE) X(Key) X(Register) X(Size) X(task_number) X(jit_state)                             \
-    X(element_dtypes) X(element_types) X(scalar_entry) X(default_engine) X(prepare_shape)                    \
+    X(element_dtypes) X(element_types) X(scalar_entry) X(default_engine) X(prepare_shape) X(catch_up)        \
     X(forbidden) X(tf32) X(lock) X(plans) X(make_plan) X(most_roots) X(check_dtype) X(cut) X(run_early)      \
     X(composed)       X(prepare_write) X(save_carefully) X(boundaries) X(note_birth) X(touch) X(Array)       \
     X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(position) X(mirrors) X(typed_for) X(learn) X(constant_types)   \

@@ -21,6 +21,9 @@ typedef union {
 /* An op gets a kernel of its own once it has been applied to 0-d operands this many times. */
 #define OFTEN 24
 
+/* An array of which this many elements have been picked is taken to be in a loop. */
+#define LOOP_PICKS 4
+
 /* Copying a vector of up to this many elements, such as the edge of a grid, takes less time than a launch. */
 #define SHORT_RUN 512
 
@@ -116,6 +119,15 @@ static int load(PyObject *operand, Kind kind, Cell *cell) {
     return unlock_graph(source ? 0 : -1) < 0 ? -1 : found;
 }
 
+/* It waits for an element that is held up by a compilation. Left pending, that would make its reader a new
+ * kernel, whose compilation would hold up the next element. */
+static int load_in_loop(PyObject *operand, Kind kind, Cell *cell) {
+    int status = load(operand, kind, cell);
+    Node *node = source_of(operand);
+    if (status || kind == NO_KIND || is_pending(node) || !((Core *)node->engine)->diverted) return status;
+    return status_of(PyObject_CallOneArg(settings.catch_up, node->engine)) < 0 ? -1 : load(operand, kind, cell);
+}
+
 /* A node that is filled with the element. A float32 NaN gets none, since a Python float may change its bits. */
 static PyObject *node_with(PyObject *engine, const Cell *cell, Kind kind) {
     if (kind == FLOAT32 && isnan(cell->as_FLOAT32)) return NULL;
@@ -128,8 +140,10 @@ static PyObject *node_with(PyObject *engine, const Cell *cell, Kind kind) {
 PyObject *snapshot_at_hand(PyObject *value) {
     Cell cell;
     Kind kind = kind_of(value);
-    PyObject *engine = source_of(value)->engine;
-    return is_host(engine) && load(value, kind, &cell) > 0 ? node_with(engine, &cell, kind) : NULL;
+    Node *node = source_of(value);
+    if (!is_host(node->engine)) return NULL;
+    node->picks = Py_MIN(node->picks + 1, LOOP_PICKS);
+    return (node->picks == LOOP_PICKS ? load_in_loop : load)(value, kind, &cell) > 0 ? node_with(node->engine, &cell, kind) : NULL;
 }
 
 PyObject *integer_at_hand(PyObject *value) {
@@ -189,16 +203,6 @@ static int store_if_seen(PyObject *operand) {
     return Py_IS_TYPE(operand, &NodeType) && node->seen == epoch && !node->author && !filling_of(operand) ? evaluate_one(node) : 0;
 }
 
-/* For an op whose operands wait behind a compilation. Fused, it would make its reader a new kernel, and so cause the next. */
-static PyObject *launched_alone(PyObject *engine, PyObject *typed, PyObject *operands, PyObject *output) {
-    EACH(i, operands) {
-        Node *source = source_of(AT(operands, i));
-        if (source && is_pending(source) && !filling_of(AT(operands, i))) return NULL;
-    }
-    OWNED PyObject *node = new_pending(engine, typed, operands, output, ((Operand *)AT(operands, 0))->shape);
-    return node && evaluate_one((Node *)node) == 0 ? Py_NewRef(node) : NULL;
-}
-
 PyObject *computed_at_hand(PyObject *engine, PyObject *typed, PyObject *operands, PyObject *output, ScalarKernel *kernel) {
     Cell cells[1 + MOST_OPERANDS];
     void *buffers[1 + MOST_OPERANDS] = {cells};
@@ -206,8 +210,7 @@ PyObject *computed_at_hand(PyObject *engine, PyObject *typed, PyObject *operands
     if (kind == NO_KIND || !is_host(engine) || (!kernel->entry && ++kernel->uses < OFTEN)) return NULL;
     EACH(i, operands) if (store_if_seen(AT(operands, i)) < 0) return NULL;
     EACH(i, operands) {
-        int status = load(AT(operands, i), kind_of(AT(operands, i)), buffers[1 + i] = &cells[1 + i]);
-        if (status <= 0) return status == 0 && ((Core *)engine)->diverted ? launched_alone(engine, typed, operands, output) : NULL;
+        if (load_in_loop(AT(operands, i), kind_of(AT(operands, i)), buffers[1 + i] = &cells[1 + i]) <= 0) return NULL;
     }
     if (!kernel->entry) {
         kernel->uses = 0;

@@ -59,6 +59,7 @@ struct Node {
     Py_ssize_t nbytes; /* once it is stored */
     unsigned seen;     /* the epoch in which a kernel last computed it without storing it */
     char seen_again;   /* that was not the first time */
+    char picks;        /* how many single elements have been read, up to a few */
     char exposed;      /* foreign code can write its memory */
     char recorded;     /* it was made within a recording that has not run yet */
 };
