@@ -41,6 +41,8 @@ SHORT_RUN = 8
 
 def concat(parts: Sequence[Array], axis: int, dtype: DType | None = None) -> Array:
     """The axis is not negative. The dtype is by default the parts' common one."""
+    if len(parts) == 1:
+        return converted(parts[0], parts[0].dtype if dtype is None else dtype)
     common = ops.result_type(*{part.dtype for part in parts})
     return bind(_concat, *parts, axis=axis, dtype=common if dtype is None else dtype)
 
@@ -84,8 +86,6 @@ def _places(shapes: Sequence[Shape], axis: int) -> list[tuple[slice, ...]]:
 
 
 def _lower(result: Result, *parts: Array, axis: int, dtype: DType) -> Array:
-    if len(parts) == 1:
-        return converted(taping.untracked(parts[0]), dtype)
     if _interleave(parts, axis):
         return own(_chosen(parts, axis, dtype, result.shape))
     joined = filling.empty(parts[0]._value.engine, result.shape, dtype)
