@@ -15,7 +15,7 @@ from fusile._fusion.evaluation import evaluate
 from fusile._fusion.graph import lock, stored
 from fusile._fusion.procedures import dense_node
 from fusile._native import bytes_at_hand
-from fusile._runtime import Memory, implicit_transfer
+from fusile._runtime import Memory, implicit_transfer, profiling
 
 #: In its own memory, the host searches this many elements sooner than it could launch the kernels and wait.
 _FEW = 1 << 17
@@ -27,7 +27,7 @@ def true_positions(x: Array, what: str) -> Array:
         return filling.empty(x._value.engine, (0,), position_type(0))
     implicit_transfer(what)
     engine = x._value.engine
-    if engine.backend.host_memory and x.size <= _FEW:
+    if engine.backend.host_memory and x.size <= _FEW and not profiling.active:
         flags = bytes_at_hand(x)
         host = transfer.peek(x, what) if flags is None else np.frombuffer(flags, x.dtype)
         positions = host.ravel().nonzero()[0].astype(dt.int32)
