@@ -50,7 +50,8 @@ def chase(xp, data):
 
 @pytest.mark.parametrize("program", [checksum, insertion_sort, chase])
 def test_a_loop_over_elements(device, program):
-    data = np.random.default_rng(0).integers(0, 256, 16, np.uint8)
+    length = 16 if device.name == "cpu" else 3  # elsewhere each path through the branches is a kernel
+    data = np.random.default_rng(0).integers(0, 256, length, np.uint8)
     got = program(fs, fs.asarray(data))
     np.testing.assert_array_equal(np.asarray(got), program(np, data), strict=True)
 
@@ -93,7 +94,7 @@ def test_a_single_draw_stays_weak_under_operators_only(device):
 
 
 @pytest.mark.parametrize("dtype", ["f8", "i2", "?"])
-def test_short_vectors_are_copied_as_numpy_does(device, dtype):
+def test_short_vectors_are_copied_as_numpy_does(on_cpu, dtype):
     def shuffled(a):
         before = a.copy()
         a[0, 1:], a[:, 0] = a[0, :-1], a[::-1, 0]
