@@ -78,3 +78,14 @@ def test_equal_kernels_give_equal_source_with_the_users_names(translate):
     (source,) = {translate(kernel) for kernel in [*kernels, kernels[0]]}
     assert "samples" in source
     assert "twice" in source
+
+
+@pytest.mark.parametrize(("checks", "copies"), [(3, 3), (c.MOST_INLINE_FAULTS + 1, 1)])
+def test_many_checks_share_the_code_that_records_a_fault(checks, copies):
+    b = Builder("checked")
+    x = b.buffer(dt.int32, "x")
+    for place in range(checks):
+        with b.when(x[place] < 0):
+            b.fault(IndexError, x[place], place)
+    ptx, _ = ptx_and_log(b.finish())
+    assert len(re.findall(r"atom\S*\.cas", ptx)) == copies

@@ -9,6 +9,7 @@ import textwrap
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from thinning import is_pocl
 
 import fusile as fs
 from fusile import simt
@@ -221,3 +222,17 @@ def test_other_tasks_do_not_see_a_fault(device):
 
     bad, good = asyncio.run(main())
     assert isinstance(bad, IndexError) and good == [1]
+
+
+def test_a_kernel_with_hundreds_of_checks_is_right_and_names_the_first_that_fails(device, tmp_path):
+    count = 20 if is_pocl(device) else 260  # past where the other compilers are spared work
+    head = ["import math, fusile as fs", "@fs.kernel", "def window(out, x, starts):"]
+    body = ["i = fs.simt.global_id()", "start, total = starts[i], 0.0"]
+    body += [f"total += x[start + {k}]" for k in range(count)] + ["out[i] = math.sin(total)"]
+    (path := tmp_path / "window.py").write_text("\n".join([*head, *[f"    {line}" for line in body]]))
+    window, out, x = runpy.run_path(str(path))["window"], fs.zeros(3), fs.arange(300)
+    window(out, x, fs.asarray([0, 7, -300]), size=3)
+    np.testing.assert_allclose(out, [math.sin(sum(range(k, k + count))) for k in (0, 7, 0)], atol=1e-6)
+    with pytest.raises(IndexError, match=r"(?s)index 300 is out of bounds .* work-item 1.*start \+ 10\]"):
+        window(out, x, fs.asarray([0, 290, 0]), size=3)
+        fs.synchronize(out)

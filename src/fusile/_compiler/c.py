@@ -17,6 +17,9 @@ from fusile._compiler import flow, ir, text
 from fusile._compiler.c_dialects import DIALECTS, Dialect
 from fusile._dtypes import DType
 
+#: With more checks than this, a copy of the code that records a fault at each doubles the time to compile.
+MOST_INLINE_FAULTS = 64
+
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
 _INFIX = {
     **_WRAPPING,
@@ -47,7 +50,7 @@ class _Printer:
         self.names = text.Names()
         self.lines: list[str] = []
         self.indent = "    "
-        self.declared = set(kernel.scalars)
+        self.declared = dict.fromkeys(kernel.scalars)
         self.loop: ir.Loop | ir.For | None = None  # the innermost
         self.labels: dict[flow.Scope, str] = {}
 
@@ -90,7 +93,7 @@ class _Printer:
     def target(self, register: ir.Register) -> str:
         if register in self.declared:
             return self.names[register]
-        self.declared.add(register)
+        self.declared[register] = None
         return f"{self.type(register.dtype)} {self.names[register]}"
 
     def assign(self, register: ir.Register, value: str) -> None:
@@ -98,11 +101,12 @@ class _Printer:
 
     def nested(self, opening: str, body: Sequence[ir.Statement]) -> None:
         self.line(opening)
-        indent, declared = self.indent, self.declared
-        self.indent, self.declared = indent + "    ", set(declared)
+        indent, declared = self.indent, len(self.declared)
+        self.indent = indent + "    "
         for statement in body:
             self.statement(statement)
-        self.indent, self.declared = indent, declared
+        self.indent = indent
+        flow.truncate(self.declared, declared)
 
     def statement(self, statement: ir.Statement) -> None:
         match statement:
@@ -142,11 +146,20 @@ class _Printer:
                 self.line("}")
             case ir.Leave(scope):
                 self.leave(scope)
+            case ir.FaultBlock() if len(self.kernel.faults) > MOST_INLINE_FAULTS:
+                self.fault(statement)
             case _:
                 self.scope(statement)
 
+    def fault(self, fault: ir.FaultBlock) -> None:
+        function = self.dialect.fault_recorder(len(fault.details))
+        if function is None:
+            return self.scope(fault)
+        place = [self.names[self.kernel.buffers[-1]], self.names[self.kernel.scalars[-1]]]
+        self.line(f"{function}({', '.join([*place, f'{fault.number}u', *map(self.value, fault.details)])});")
+
     def scope(self, scope: flow.Scope) -> None:
-        outer, declared = self.loop, set(self.declared)
+        outer, declared = self.loop, len(self.declared)
         opening = "{"
         if isinstance(scope, ir.Loop):
             opening = f"\n{self.indent}    ".join(["for (;;) {", *self.dialect.keep_loop * scope.may_not_end])
@@ -162,7 +175,8 @@ class _Printer:
             self.loop = scope
         self.nested(opening, scope.body)
         self.line("}")
-        self.loop, self.declared = outer, declared
+        self.loop = outer
+        flow.truncate(self.declared, declared)
         if scope in self.labels:
             self.line(f"{self.labels[scope]}:;")
 

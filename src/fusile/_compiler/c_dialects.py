@@ -239,6 +239,10 @@ class Dialect(ABC):
         """Whether the kernel may be launched while the one before it ends, and so must wait for it."""
         return False
 
+    def fault_recorder(self, details: int) -> str | None:
+        """A function that does what a `FaultBlock` does, given the table, the record and its numbers."""
+        return None
+
     @abstractmethod
     def signature(self, kernel: ir.Kernel, entry: str, buffers: list[str], names: Names) -> list[str]:
         """The lines that open the kernel and bring its scalars into scope."""
@@ -296,6 +300,18 @@ class Cuda(Dialect):
 
     def adapted(self, body: Sequence[ir.Statement]) -> Sequence[ir.Statement]:
         return super().adapted(c_halves.narrowed(body))
+
+    def fault_recorder(self, details: int) -> str:
+        word, places = self.type(dt.uint32), range(1, details + 1)
+        parameters = "".join(f", long long detail{place}" for place in places)
+        lines = [
+            f"static __device__ __noinline__ void record_fault{details}(",
+            f"        {word} *faults, {word} record, {word} number{parameters}) {{",
+            "    if (atomicCAS(faults + record, 0u, number) != 0u) return;",
+            *[f"    ((long long *)(faults + record))[{place}] = detail{place};" for place in places],
+        ]
+        self.preamble["\n".join([*lines, "}"])] = None
+        return f"record_fault{details}"
 
     def signature(self, kernel: ir.Kernel, entry: str, buffers: list[str], names: Names) -> list[str]:
         scalars = [f"{self.type(scalar.dtype)} {names[scalar]}" for scalar in kernel.scalars]

@@ -79,21 +79,32 @@ def exposed(body: Sequence[ir.Statement], known: Iterable[ir.Register] = ()) -> 
     Every other register can be declared where it is assigned, and carries nothing into `body`.
     """
     found: dict[ir.Register, None] = {}
+    assigned = dict.fromkeys(known)
 
-    def visit(statements: Sequence[ir.Statement], assigned: set[ir.Register]) -> None:
+    def visit(statements: Sequence[ir.Statement], *given: ir.Register) -> None:
+        before = len(assigned)
+        assigned.update(dict.fromkeys(given))
         for statement in statements:
             for operand in _operands(statement):
                 if type(operand) is ir.Register and operand not in assigned:
                     found[operand] = None
             if not isinstance(statement, ir.Compound):
-                assigned.update(writes(statement))
+                for register in writes(statement):
+                    assigned[register] = None
                 continue
-            visit(statement.body, assigned.union(writes(statement)))
+            visit(statement.body, *writes(statement))
             if isinstance(statement, ir.If):
-                visit(statement.otherwise, set(assigned))
+                visit(statement.otherwise)
+        truncate(assigned, before)
 
-    visit(body, set(known))
+    visit(body)
     return list(found)
+
+
+def truncate(registers: dict[ir.Register, None], length: int) -> None:
+    """Forgets those of a scope that has ended. A copy for each scope would take quadratic time."""
+    while len(registers) > length:
+        registers.popitem()
 
 
 def rewrite(

@@ -16,14 +16,20 @@ import llvmlite.binding as binding
 from fusile._compiler import ir, llvm
 from fusile._runtime.protocol import Loaded
 
+#: The time to optimize a kernel grows with the square of its checks, and is some seconds for this many.
+#: One with more is only tidied, which takes linear time.
+MOST_CHECKS = 256
+
 
 class Host:
     """LLVM, set up for one model of this machine's architecture."""
 
     def __init__(self, cpu: str, features: str) -> None:
         self.triple, self.cpu, self.features = binding.get_process_triple(), cpu, features
-        self.machine = binding.Target.from_triple(self.triple).create_target_machine(
-            cpu, features, opt=2, reloc="pic", codemodel="small"
+        target = binding.Target.from_triple(self.triple)
+        self.machine, self.hasty_machine = (
+            target.create_target_machine(cpu, features, opt=level, reloc="pic", codemodel="small")
+            for level in (2, 0)
         )
 
 
@@ -58,13 +64,13 @@ def translate(kernel: ir.Kernel) -> str:
 def compile(source: str) -> bytes:
     """An optimized object file for this CPU."""
     with _optimized(source) as module:
-        return _HOST.machine.emit_object(module)
+        return _machine_for(source).emit_object(module)
 
 
 def assembly(source: str) -> str:
     """What `compile` gives, as text."""
     with _optimized(source) as module:
-        return _HOST.machine.emit_assembly(module)
+        return _machine_for(source).emit_assembly(module)
 
 
 def load(binary: bytes, kernel: ir.Kernel) -> Loaded:
@@ -72,6 +78,10 @@ def load(binary: bytes, kernel: ir.Kernel) -> Loaded:
     name = f"{kernel.name!a} {next(_library_numbers)}"
     library = builder.export_symbol(llvm.ENTRY).link(_LINKER, name)
     return Loaded(library[llvm.ENTRY], library)
+
+
+def _machine_for(source: str) -> Any:
+    return _HOST.hasty_machine if llvm.count_checks(source) > MOST_CHECKS else _HOST.machine
 
 
 @contextmanager
@@ -84,9 +94,18 @@ def _optimized(source: str) -> Iterator[Any]:
         options = binding.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = True
         with binding.create_pass_builder(_HOST.machine, options) as passes:
-            _run(passes.getModulePassManager(), module, passes)
+            is_thorough = _machine_for(source) is _HOST.machine
+            _run(passes.getModulePassManager() if is_thorough else _tidying(), module, passes)
             _inline_vector_versions(module, passes)
         yield module
+
+
+def _tidying() -> Any:
+    pipeline = binding.create_new_module_pass_manager()
+    pipeline.add_always_inliner_pass()
+    pipeline.add_sroa_pass()
+    pipeline.add_simplify_cfg_pass()
+    return pipeline
 
 
 def _inline_vector_versions(module: Any, passes: Any) -> None:

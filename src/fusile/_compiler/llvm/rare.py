@@ -87,6 +87,11 @@ def fault_call(code: Instructions, address: str, number: int, details: Sequence[
     )
 
 
+def count_checks(source: str) -> int:
+    """About how many places of a module can record a fault."""
+    return source.count("call i64 @record_fault(")
+
+
 def _call(code: Instructions, name: str, kind: str, args: Sequence[str], effects: str) -> str:
     places = range(len(args))
     for n in _WIDTHS:
