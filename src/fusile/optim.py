@@ -88,7 +88,7 @@ class _Optimizer(abc.ABC):
             if p.dtype != wide_dtype(p.dtype):
                 slots[name]["master"] = widened(p)
         device = next(iter(parameters.values())).device
-        state = State(fs.zeros((), fs.int32, device=device), slots)
+        state = State(_storable(fs.zeros((), fs.int32, device=device)), slots)
         fs.eval(state)
         return state
 

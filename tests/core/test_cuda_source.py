@@ -57,8 +57,8 @@ class Collector:
         return Mock(kernel=kernel)
 
 
-def kernels_for(result):
-    collector = Collector()
+def kernels_for(result, collector=None):
+    collector = collector or Collector()
     flat = flatten([base_of(x._value) for x in fs.tree.leaves(result)])
     plan._plan(collector, *parse(flat.key, Cases().begin(flat.key)))
     return collector.kernels
@@ -140,3 +140,29 @@ def test_a_cluster_barrier_orders_all_that_came_before_it(toolchain):
     (kernel,) = kernels_of_case("softmax_50257")
     ptx = toolchain.assembly(toolchain.translate(kernel))
     assert set(re.findall(r"barrier\.cluster\.(\w+\.\w+)", ptx)) == {"arrive.release", "wait.acquire"}
+
+
+LENGTHS = {
+    "each": range(1, 101),
+    "geometric": [round(1.163**k) for k in range(100)],
+    "strided": range(1000, 4700, 37),
+}
+
+
+@pytest.mark.parametrize("lengths", LENGTHS.values(), ids=LENGTHS)
+@pytest.mark.parametrize("f", [fs.sum, lambda x: x @ x], ids=["sum", "dot"])
+@pytest.mark.parametrize("is_gpu", [True, False], ids=["H100", "cpu"])
+def test_a_hundred_lengths_need_few_kernels(f, lengths, is_gpu):
+    collector, x = Collector(), fs.empty(max(lengths), fs.float32, device="cpu")
+    collector.limits = H100 if is_gpu else x._value.engine.limits
+    for length in lengths:
+        kernels_for(f(x[:length]), collector)
+    assert 0 < len(collector.kernels) <= 16
+
+
+def test_a_softmax_over_a_growing_row_needs_few_kernels(toolchain):
+    collector = Collector()
+    for length in range(8, 4000, 41):
+        kernels_for(fs.nn.softmax(fs.empty((4, length), fs.float32, device="cpu")), collector)
+    assert len(collector.kernels) == 2
+    assert all(".local" not in toolchain.assembly(toolchain.translate(k)) for k in collector.kernels)

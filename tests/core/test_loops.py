@@ -5,7 +5,7 @@ import pytest
 from checks import assert_close, draw
 
 import fusile as fs
-from fusile._fusion import plan
+from fusile._fusion import partition, plan
 
 
 @pytest.fixture
@@ -78,3 +78,18 @@ def test_the_gradient_through_a_loop_needs_few_plans(device, planned, program, s
     above, below = (program(np, parameter + h * direction.astype(float), start, steps) for h in (1e-6, -1e-6))
     np.testing.assert_allclose(np.vdot(fs.to_numpy(gradient), direction), (above - below) / 2e-6, rtol=2e-3)
     assert len(planned) <= most
+
+
+@pytest.mark.parametrize("shape_of", [lambda leaf: (8, 8), lambda leaf: (leaf + 2, 3)], ids=["alike", "all"])
+def test_planning_an_update_takes_work_in_proportion_to_the_leaves(planned, monkeypatch, shape_of):
+    tried = []
+    for name in ("_related", "_alike"):
+        proposal = getattr(partition, name)
+        monkeypatch.setattr(partition, name, lambda a, b, f=proposal: tried.append(None) or f(a, b))
+    model = [fs.asarray(np.ones(shape_of(leaf), np.float32), device="cpu") for leaf in range(300)]
+    optimizer = fs.optim.Adam(0.25)
+    state = optimizer.init(model)
+    tried.clear()
+    model, state = optimizer.update(model, [leaf.copy() for leaf in model], state)
+    assert len(model) <= len(tried) <= (partition.NEIGHBOURS + 8) * len(model)
+    assert_close(model[-1], np.full(shape_of(299), 0.75, np.float32))

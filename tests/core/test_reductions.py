@@ -119,3 +119,14 @@ def test_a_product_overflows_only_if_its_result_does(device, dtype, big, pairs):
         expected = rows.prod(1)
     np.testing.assert_array_equal(fs.to_numpy(fs.asarray(rows).prod(1)), expected, strict=True)
     np.testing.assert_array_equal(fs.to_numpy(fs.asarray(rows.T.copy()).prod(0)), expected, strict=True)
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_a_kernel_for_few_rows_serves_its_shortest_and_its_longest(device, rows):
+    for length in (8, 13, 1024, 1025, 2048, 4096, 4097, 16384, 16385, 32768):
+        if rows * length <= 32768:
+            host, x = pair((rows, length + 1))
+            host, x = host[:, 1:], x[:, 1:]
+            assert_same(x.argmax(1), host.argmax(1))
+            if length <= 4096:
+                assert_same(x - x.max(1, keepdims=True), host - host.max(1, keepdims=True))

@@ -24,7 +24,7 @@ _CONSTANT, _VIEW, _TABLE = Special.CONSTANT, Special.VIEW, Special.TABLE
 _DTYPES = {id(dtype): dtype for dtype in dt.ALL}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Entry:
     """One item of a key. A view's `strides` and `offset` are its own; a node's are those of C order."""
 
@@ -37,11 +37,15 @@ class Entry:
     args: list[Entry] = field(default_factory=list)
     value: int | None = None  #: where among the launch's values a constant is found
     rank: int = -1  #: above that of every operand
+    size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.size = math.prod(self.shape)
 
     @property
     def source(self) -> Entry:
         """The node that holds this operand's elements."""
-        return self.args[0] if self.op in (_VIEW, _TABLE) else self
+        return self.args[0] if self.op is _VIEW or self.op is _TABLE else self
 
     @property
     def length(self) -> int:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from fusile._dtypes import DType
+from fusile._fusion.operations import Reducer
 
 
 class TermKind(enum.Enum):
@@ -161,6 +162,11 @@ class Nest:
         """The reductions down the columns, in a nest that also reduces along its rows."""
         return list(self.live_of(TermKind.CROSS).values())
 
+    @property
+    def reducers(self) -> list[Reducer]:
+        """Those along the rows."""
+        return [term.detail for term in self.live_of(TermKind.REDUCE).values()]
+
     @cached_property
     def revisits(self) -> bool:
         """Whether a row is walked again with the result of a reduction in hand."""
@@ -175,7 +181,7 @@ class Nest:
             return all(a.strides[outer] == a.strides[inner] * extents[inner] for a in self.accesses)
 
         def simplify(dims: Sequence[int]) -> list[int]:
-            if self.dominant is not None:
+            if len(dims) > 1 and self.dominant is not None:
                 strides = self.dominant.strides
                 dims = sorted(dims, key=lambda dim: -abs(strides[dim]) or -math.inf)
             merged: list[int] = []

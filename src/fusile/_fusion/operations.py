@@ -23,6 +23,9 @@ from fusile._runtime.protocol import NativeCall
 #: Reductions of up to this many elements are unrolled into their consumer, like an elementwise op.
 FOLD_LIMIT = 16
 
+#: So few rows take no longer than their launch does, so one kernel serves many lengths of them.
+FEW_ROWS = 16
+
 
 class ElementOp(Protocol):
     """Computes one element from one element of each operand. It must be hashable, as part of a key."""
@@ -146,6 +149,11 @@ ANY = Reducer("any", "logical_or", 0)
 ALL = Reducer("all", "logical_and", 1)
 ARGMIN = Reducer("argmin", "less", "highest", indexed=True)
 ARGMAX = Reducer("argmax", "greater", "lowest", indexed=True)
+
+
+def in_order_up_to(*reducers: Reducer) -> int:
+    """So many elements are unrolled even in few rows, to round and overflow as they do in NumPy's order."""
+    return FOLD_LIMIT if PROD in reducers else 7
 
 
 class Reduction(NamedTuple):

@@ -10,7 +10,8 @@ A procedure merges with nothing. It reads and writes memory, so its operands and
 
 from __future__ import annotations
 
-import math
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -32,6 +33,9 @@ MOST_UNRELATED_ACCESSES = 32
 MERGE_ATTEMPTS = 3
 MOST_MEMBERS = 32
 
+#: How far back a kernel looks for another of its shape.
+NEIGHBOURS = 64
+
 
 @dataclass(eq=False)
 class Group:
@@ -49,7 +53,7 @@ class Group:
         nest = self.traced.nest
         rows = nest.size(nest.kept)
         entries = (*self.members, *self.traced.reads, *self.traced.inlined)
-        return {entry for entry in entries if math.prod(entry.shape) >= rows}
+        return {entry for entry in entries if entry.size >= rows}
 
     @cached_property
     def checks(self) -> set[Hashable]:
@@ -82,8 +86,8 @@ def partition(
             results |= {entry, *(arg.source for arg in entry.args if arg.source.op is not Special.STORED)}
     partitioner = _Partitioner(entries, set(results), facts, limits)
     groups = partitioner.singles()
-    for proposal in (_related, _alike, partial(_crossing, limits)):
-        groups = partitioner.merged(groups, proposal)
+    for proposal in (_related, _alike, *[partial(_crossing, limits)] * limits.simt):
+        groups = partitioner.merged(groups, proposal) if len(groups) > 1 else groups
 
     needed = results.union(*(group.reads for group in groups))
     return [
@@ -122,10 +126,47 @@ def _crossing(limits: Limits, early: Group, late: Group) -> frozenset[Entry] | N
     for rows, columns in ((early, late), (late, early)):
         if not columns.columnar and schedules.may_cross(rows.traced.nest, columns.traced.nest, limits):
             width = rows.traced.nest.size(rows.traced.nest.reduced)
-            columnar = rows.columnar.union(m for m in columns.members if math.prod(m.shape) == width)
+            columnar = rows.columnar.union(m for m in columns.members if m.size == width)
             if columnar.isdisjoint(late.traced.reads):
                 return columnar
     return None
+
+
+class _Order:
+    """Groups in the order in which they run, with gaps, and which of them are worth trying to merge."""
+
+    def __init__(self, by_data: bool) -> None:
+        """Unless it goes `by_data` that they share, only neighbours are tried."""
+        self.groups: list[Group | Results | None] = []
+        self._by_data = by_data
+        self._places: list[int] = []  #: of the groups, in order
+        self._readers: dict[Entry, set[int]] = defaultdict(set)
+        self._touchers: dict[Entry, set[int]] = defaultdict(set)
+
+    def put(self, place: int, group: Group | Results | None) -> None:
+        if place == len(self.groups):
+            self.groups.append(None)
+            self._places.append(place)
+        elif group is None:
+            del self._places[bisect_left(self._places, place)]
+        for each, change in ((self.groups[place], set.discard), (group, set.add)):
+            if self._by_data and isinstance(each, Group):
+                for entry in each.reads:
+                    change(self._readers[entry], place)
+                for entry in each.touched:
+                    change(self._touchers[entry], place)
+        self.groups[place] = group
+
+    def candidates(self, place: int, late: Group) -> list[int]:
+        """Earlier places, the nearest first."""
+        if not self._by_data:
+            end = bisect_left(self._places, place)
+            return self._places[max(end - NEIGHBOURS, 0) : end][::-1]
+        found = set().union(
+            *[self._readers.get(entry, ()) for entry in late.touched],
+            *[self._touchers.get(entry, ()) for entry in (*late.reads, *late.traced.inlined)],
+        )
+        return sorted([number for number in found if number < place], reverse=True)
 
 
 class _Partitioner:
@@ -147,7 +188,8 @@ class _Partitioner:
                 procedures[entry.args[0]].members.append(entry)
         computed = [e for e in self.entries if not isinstance(e.op, Procedure | Sibling)]
         groups: dict[Entry, Group] = {}
-        self._count_costs()
+        for entry in self.entries:
+            self._count_cost(entry)
         while waiting := [e for e in computed if e in self.stored and e not in groups]:
             for entry in reversed(waiting):
                 try:
@@ -156,8 +198,9 @@ class _Partitioner:
                     assert cut.entry not in self.stored
                     added = {cut.entry, *self._row_folds(cut.entry)}
                     self.stored |= added
-                    self._count_costs()
-                    groups = {e: g for e, g in groups.items() if added.isdisjoint(g.traced.inlined)}
+                    for above in self._recount_costs(added):
+                        if above in groups and not added.isdisjoint(groups[above].traced.inlined):
+                            del groups[above]
         return [found for entry in self.entries if (found := groups.get(entry) or procedures.get(entry))]
 
     def _row_folds(self, entry: Entry) -> set[Entry]:
@@ -173,47 +216,46 @@ class _Partitioner:
                 below += [
                     a for a in node.args if a.shape == entry.shape and a not in self.stored and a not in below
                 ]
-        sizes = {math.prod(node.shape) for node in self.stored} if folds else ()
-        return {fold for fold in folds if math.prod(fold.args[0].shape) in sizes}
+        sizes = {node.size for node in self.stored} if folds else ()
+        return {fold for fold in folds if fold.args[0].size in sizes}
 
     def merged(self, groups: Iterable[Group | Results], proposal: Proposal) -> list[Group | Results]:
-        done: list[Group | Results] = []
-        for group in groups:
-            done.append(group)
-            place: int | None = len(done) - 1
-            while place is not None:
-                place = self._merge_back(done, place, proposal)
-        return done
+        order = _Order(by_data=proposal is not _alike)
+        for place, group in enumerate(groups):
+            order.put(place, group)
+            found: int | None = place
+            while found is not None:
+                found = self._merge_back(order, found, proposal)
+        return [group for group in order.groups if group]
 
-    def _merge_back(self, groups: list[Group | Results], place: int, proposal: Proposal) -> int | None:
+    def _merge_back(self, order: _Order, place: int, proposal: Proposal) -> int | None:
         """Merges the group at `place` with an earlier one, and says where the result went."""
-        late = groups[place]
+        late = order.groups[place]
         if not isinstance(late, Group):
             return None
         attempts = 0
-        can_rise = True
-        for number in reversed(range(place)):
+        for number in order.candidates(place, late):
+            early = order.groups[number]
+            if not isinstance(early, Group) or (columnar := proposal(early, late)) is None:
+                continue
+            if _fail_apart(early, late):
+                continue
             # The merged kernel takes the place of one of the two; the other must be free to move there.
-            early = groups[number]
-            if (
-                isinstance(early, Group)
-                and (columnar := proposal(early, late)) is not None
-                and not _fail_apart(early, late)
-            ):
-                can_sink = not any(_depends(other, early) for other in groups[number + 1 : place])
-                if can_rise or can_sink:
-                    try:
-                        both = self._group(early.members + late.members, columnar)
-                    except Cut:
-                        attempts += 1
-                        if attempts == MERGE_ATTEMPTS:
-                            break
-                    else:
-                        stays, goes = (place, number) if can_sink else (number, place)
-                        groups[stays] = both
-                        del groups[goes]
-                        return stays - (goes < stays)
-            can_rise = can_rise and not _depends(late, early)
+            between = [group for group in order.groups[number + 1 : place] if group]
+            can_sink = not any(_depends(other, early) for other in between)
+            if not can_sink and any(_depends(late, other) for other in between):
+                continue
+            try:
+                both = self._group(early.members + late.members, columnar)
+            except Cut:
+                attempts += 1
+                if attempts == MERGE_ATTEMPTS:
+                    break
+            else:
+                stays, goes = (place, number) if can_sink else (number, place)
+                order.put(goes, None)
+                order.put(stays, both)
+                return stays
         return None
 
     def _group(self, members: list[Entry], columnar: frozenset[Entry] = frozenset()) -> Group:
@@ -221,7 +263,10 @@ class _Partitioner:
             raise Cut(members[0])
         traced = trace(members, columnar, self.facts)
         if len(members) > 1:
-            if self._too_large(traced.nest) or not schedules.suits(traced.nest.simplified(), self.limits):
+            nest = traced.nest
+            if self._too_large(nest) or (
+                nest.reduced and not schedules.suits(nest.simplified(), self.limits)
+            ):
                 raise Cut(members[0])
         elif traced.inlined and self._too_large(traced.nest):
             raise Cut(traced.inlined[len(traced.inlined) // 2])
@@ -235,16 +280,35 @@ class _Partitioner:
         size = 8 * buffers + constants + index * (strides + 3 * len(nest.extents)) + 96
         return len(nest.terms) > MOST_TERMS or size > min(self.limits.argument_bytes, MOST_ARGUMENT_BYTES)
 
-    def _count_costs(self) -> None:
+    def _count_cost(self, entry: Entry) -> None:
         costs = self.facts.costs
+        below = sum([costs[arg.source] for arg in set(entry.args) if arg.source not in self.stored])
+        if isinstance(entry.op, Special | Procedure | Sibling):
+            costs[entry] = below + (entry.op is Special.STORED)
+        elif isinstance(entry.op, Reduction):
+            costs[entry] = (below + 1) * entry.length
+        else:
+            costs[entry] = below + entry.op.cost
+
+    def _recount_costs(self, added: set[Entry]) -> set[Entry]:
+        """Of all that could inline nodes which are to be stored instead. Gives those."""
+        found: set[Entry] = set()
+        waiting = list(added)
+        for entry in waiting:
+            fresh = [reader for reader in self._readers[entry] if reader not in found]
+            found.update(fresh)
+            waiting += [reader for reader in fresh if reader not in self.stored]
+        for entry in sorted(found, key=lambda entry: entry.rank):
+            self._count_cost(entry)
+        return found
+
+    @cached_property
+    def _readers(self) -> dict[Entry, set[Entry]]:
+        readers = defaultdict(set)
         for entry in self.entries:
-            below = sum(costs[arg.source] for arg in set(entry.args) if arg.source not in self.stored)
-            if isinstance(entry.op, Special | Procedure | Sibling):
-                costs[entry] = below + (entry.op is Special.STORED)
-            elif isinstance(entry.op, Reduction):
-                costs[entry] = (below + 1) * entry.length
-            else:
-                costs[entry] = below + entry.op.cost
+            for arg in entry.args:
+                readers[arg.source].add(entry)
+        return readers
 
 
 def _fail_apart(early: Group, late: Group) -> bool:

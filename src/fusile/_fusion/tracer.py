@@ -19,7 +19,7 @@ from fusile._dtypes import DType
 from fusile._fusion.flat import Entry
 from fusile._fusion.layout import Misfit, Shape, broadcast_strides, c_strides, compose, may_overlap
 from fusile._fusion.nest import Access, Nest, Output, Term, TermKind
-from fusile._fusion.operations import FOLD_LIMIT, Reduction, Special, cast
+from fusile._fusion.operations import FEW_ROWS, FOLD_LIMIT, Reduction, Special, cast, in_order_up_to
 
 #: Below this, every position and every loop bound fits an int32, with room for a group to overshoot.
 NARROW_LIMIT = (1 << 31) - (1 << 24)
@@ -41,6 +41,9 @@ class Cut(Exception):
 class AxisWalk(NamedTuple):
     steps: Shape  #: with no zeros at the end, since folds add dimensions as they are met
     start: int = 0
+
+
+_STILL = AxisWalk(())
 
 
 @dataclass
@@ -73,17 +76,19 @@ def trace(members: Sequence[Entry], columnar: Set[Entry], facts: GraphFacts) -> 
 
 
 def is_fold(entry: Entry) -> bool:
-    return isinstance(entry.op, Reduction) and entry.length <= FOLD_LIMIT
+    if not isinstance(entry.op, Reduction) or (length := entry.length) > FOLD_LIMIT:
+        return False
+    return length <= in_order_up_to(entry.op.reducer) or entry.size > FEW_ROWS
 
 
 def _domain(members: Sequence[Entry]) -> list[tuple[int, bool]]:
     """The extent of each loop, and whether it is reduced."""
-    sizes = {math.prod(member.shape) for member in members}
+    sizes = {member.size for member in members}
     reductions = [member for member in members if isinstance(member.op, Reduction)]
     long = [member for member in reductions if not is_fold(member)]
     if not long and len(sizes) == 1:
         return [(extent, False) for extent in members[0].shape if extent != 1]
-    anchors = long or [member for member in reductions if math.prod(member.args[0].shape) == max(sizes)]
+    anchors = long or [member for member in reductions if member.args[0].size == max(sizes)]
     if not anchors:
         raise Cut(members[0])
     shape, axes = anchors[0].args[0].shape, anchors[0].op.axes
@@ -126,9 +131,9 @@ class _Tracer:
         own = {member: self._own_walk(member) for member in self.members}
         self._send_walks(own)
         entries = list(self.requests)
-        touched = {*entries, *(arg.source for entry in entries for arg in entry.args)}
-        words = max(math.prod(entry.shape) * (2 if entry.dtype in dt.COMPLEX else 1) for entry in touched)
-        wide = max(words, self._size(range(self.rank))) > NARROW_LIMIT
+        touched = [*entries, *self.reads, *([self.written[0].source] if self.written else [])]
+        words = [2 * entry.size if entry.dtype in dt.COMPLEX else entry.size for entry in touched]
+        wide = any(count > NARROW_LIMIT for count in (*words, self._size(range(self.rank))))
         self.index_type = dt.int64 if wide else dt.int32
 
         made: dict[tuple[Entry, AxisWalk], int] = {}
@@ -142,7 +147,10 @@ class _Tracer:
         nest = Nest(
             terms=list(self.terms),
             outputs=outputs,
-            accesses=[a._replace(strides=a.strides + (0,) * (rank - len(a.strides))) for a in self.accesses],
+            accesses=[
+                Access(slot, dtype, strides + (0,) * (rank - len(strides)), offset, view)
+                for slot, dtype, strides, offset, view in self.accesses
+            ],
             constants=list(self.constants),
             extents=self.extents,
             kept=self.kept,
@@ -155,7 +163,7 @@ class _Tracer:
     # From consumers to producers
 
     def _own_walk(self, member: Entry) -> AxisWalk:
-        size = math.prod(member.shape)
+        size = member.size
         if member in self.columnar:
             if size == self._size(self.reduced):
                 return self._dense(self.reduced)
@@ -187,7 +195,9 @@ class _Tracer:
                     wanted.setdefault(source, {})[walk] = None
 
     def _better_stored(self, entry: Entry, walks: Sequence[AxisWalk]) -> bool:
-        size, cost = math.prod(entry.shape), self.facts.costs[entry]
+        if walks == [self.full] and not isinstance(entry.op, Reduction):
+            return False
+        size, cost = entry.size, self.facts.costs[entry]
         work = 0
         for walk in walks:
             moving = [dim for dim, step in enumerate(walk.steps) if step]
@@ -236,6 +246,8 @@ class _Tracer:
         """The walk over the source of `arg` that goes with a walk over `shape`, to which it broadcasts."""
         if arg.shape == shape and arg.op is not Special.VIEW:
             return walk
+        if not arg.shape:
+            return AxisWalk((), arg.offset) if arg.op is Special.VIEW else _STILL
         steps, start = self._through(entry, walk, shape, broadcast_strides(arg.shape, arg.strides, shape))
         return AxisWalk(steps, start + arg.offset)
 
@@ -252,10 +264,10 @@ class _Tracer:
     def _term(
         self, entry: Entry, walk: AxisWalk, request: _Request, made: dict[tuple[Entry, AxisWalk], int]
     ) -> int:
-        args = tuple(
+        args = tuple([
             made[arg.source, along] if arg.source in self.requests else self._leaf(arg, along)
             for arg, along in request.operands
-        )
+        ])  # fmt: skip
         if entry.op is Special.WRITE:
             return args[0]
         if entry.op is Special.IOTA:

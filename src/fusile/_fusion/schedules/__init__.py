@@ -8,13 +8,10 @@ from __future__ import annotations
 
 from fusile._fusion.nest import Nest
 from fusile._fusion.schedules import cpu_map, cpu_reduce, simt_crossing, simt_map, simt_reduce, simt_tiles
-from fusile._fusion.schedules.decision import Schedule
+from fusile._fusion.schedules.decision import SMALL, Schedule
 from fusile._runtime import Limits
 
 __all__ = ["Schedule", "may_cross", "schedule", "suits"]
-
-#: Up to this many elements, one more launch costs more than idle cores do.
-SMALL = 1 << 15
 
 #: From this many, scattered reads cost more than the further launch of a tiled reduction.
 TILED = 1 << 18

@@ -18,7 +18,7 @@ from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Coordinate, Emitter, Pass, Point, Template
 from fusile._fusion.nest import Nest, TermKind
-from fusile._fusion.operations import FOLD_LIMIT, Reducer
+from fusile._fusion.operations import FEW_ROWS, FOLD_LIMIT, Reducer, in_order_up_to
 from fusile._fusion.schedules.cpu_map import LARGE, part_of, share, task_elements
 from fusile._fusion.schedules.decision import Schedule
 from fusile._fusion.spec import Spec, separate
@@ -98,7 +98,8 @@ def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Schedule:
     row_share = round_up(max(task_elements(nest) // (slow_share * fast_share), 1), abreast)
     shares = {ROWS: row_share, SLOW: slow_share, FAST: fast_share}
     sizes = {f"share{axis}": size for axis, size in shares.items()} | {"slow_parts": slow_parts}
-    exact = fast if along and slow == 1 and fast <= FOLD_LIMIT and count == 1 else 0
+    longest = FOLD_LIMIT if rows > FEW_ROWS else in_order_up_to(*nest.reducers) if nest.revisits else 0
+    exact = fast if along and slow == 1 and fast <= longest and count == 1 else 0
     spec, geometry = separate(nest, axes, sizes, unrolled=exact > 0, reverses=is_large)
     if not along:
         is_tall = slow >= TALL

@@ -9,6 +9,9 @@ from fusile._fusion.emitter import Template
 from fusile._fusion.nest import Nest
 from fusile._fusion.spec import Geometry, Spec
 
+#: Up to this many elements, one more launch costs more than idle cores do.
+SMALL = 1 << 15
+
 
 class Schedule(NamedTuple):
     build: Callable[[Spec, Any], Template]

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Sequence
 from fusile._compiler.pointer import ACCESS_BYTES
 from fusile._dtypes import DType
 from fusile._fusion.nest import Nest
-from fusile._fusion.operations import FOLD_LIMIT
+from fusile._fusion.operations import FEW_ROWS, FOLD_LIMIT, in_order_up_to
 from fusile._fusion.schedules import staging
-from fusile._fusion.schedules.decision import Schedule
+from fusile._fusion.schedules.decision import SMALL, Schedule
 from fusile._fusion.schedules.simt_map import STAGED_GROUP, UNROLL_BUDGET, group_size, pack_width
 from fusile._fusion.schedules.simt_rows import REDUCED, ROWS, RowOptions, build, exchange_bytes
 from fusile._fusion.spec import separate
@@ -53,8 +53,13 @@ STAGED_ROW_BYTES = 256
 LINE_BYTES = 128
 SECTOR_BYTES = 32
 
+#: The lanes of a row and the elements of each, in the kernels that serve a few rows of any length up to that.
+GENERAL = ((256, 4), (512, 8), (1024, 16))
+
 
 def _options(nest: Nest, limits: Limits, may_unroll: bool) -> RowOptions:
+    if may_unroll and (general := _general(nest, limits)):
+        return general
     along = nest.reduces_innermost
     width = pack_width(nest, [nest.kept, nest.reduced], REDUCED if along else ROWS)
     usual = (_along if along else _across)(nest, limits, width)
@@ -92,6 +97,19 @@ def in_registers(
 
 def _share(nest: Nest) -> int:
     return min(max(SHARE_BYTES // nest.itemsize, 8), REGISTER_ELEMENTS)
+
+
+def _general(nest: Nest, limits: Limits) -> RowOptions | None:
+    """A small nest takes as long as its launch, so one kernel will do for many lengths, however aligned."""
+    rows, length = nest.size(nest.kept), nest.size(nest.reduced)
+    if rows > FEW_ROWS or rows * length > SMALL or length <= in_order_up_to(*nest.reducers):
+        return None
+    for wanted, share in GENERAL[: 2 if nest.revisits else None]:
+        lanes = group_size(limits, wanted) if limits.warp else group_size(limits)
+        options = RowOptions(True, lanes, 1, 1, wanted * share // lanes, 0, limits.warp)
+        if length <= wanted * share and fits_registers(nest, options):
+            return options
+    return None if nest.revisits else options._replace(items=0)
 
 
 def _staged(nest: Nest, limits: Limits, width: int) -> RowOptions | None:
