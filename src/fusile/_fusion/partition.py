@@ -86,8 +86,11 @@ def partition(
             results |= {entry, *(arg.source for arg in entry.args if arg.source.op is not Special.STORED)}
     partitioner = _Partitioner(entries, set(results), facts, limits)
     groups = partitioner.singles()
-    for proposal in (_related, _alike, *[partial(_crossing, limits)] * limits.simt):
-        groups = partitioner.merged(groups, proposal) if len(groups) > 1 else groups
+    if len(groups) > 1:
+        groups = partitioner.merged(groups, _related, by_data=True)
+        groups = partitioner.merged(groups, _alike, by_data=False)
+    if len(groups) > 1 and limits.simt:
+        groups = partitioner.merged(groups, partial(_crossing, limits), by_data=True)
 
     needed = results.union(*(group.reads for group in groups))
     return [
@@ -219,8 +222,10 @@ class _Partitioner:
         sizes = {node.size for node in self.stored} if folds else ()
         return {fold for fold in folds if fold.args[0].size in sizes}
 
-    def merged(self, groups: Iterable[Group | Results], proposal: Proposal) -> list[Group | Results]:
-        order = _Order(by_data=proposal is not _alike)
+    def merged(
+        self, groups: Iterable[Group | Results], proposal: Proposal, by_data: bool
+    ) -> list[Group | Results]:
+        order = _Order(by_data)
         for place, group in enumerate(groups):
             order.put(place, group)
             found: int | None = place
