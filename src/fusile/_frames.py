@@ -38,5 +38,5 @@ def users_line() -> Line:
     return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
-def warn_at_users_line(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=users_frame()[1])
+def warn_at_users_line(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    warnings.warn(message, category, stacklevel=users_frame()[1])

@@ -1,6 +1,8 @@
 """The warm path runs no Python, and a recipe does what its function would."""
 
 import gc
+import inspect
+import pickle
 import sys
 import weakref
 
@@ -166,3 +168,40 @@ def test_a_recipe_keeps_no_array_alive(device):
     del x
     gc.collect()
     assert node() is None
+
+
+def test_equal_strings_share_a_recipe():
+    calls = []
+    f = repeatable(lambda x, how: calls.append(0) or getattr(x, how)())
+    found = [float(f(fs.ones(4), "".join(letters))) for letters in 3 * ["sum", "max"]]
+    assert found == 3 * [4, 1] and len(calls) == 2
+
+
+def test_a_class_that_can_change_gets_no_recipe():
+    class Settings:
+        dtype = None
+
+    for Settings.dtype in (fs.float32, fs.int32):
+        assert fs.zeros_like(fs.ones(2), Settings).dtype == Settings.dtype
+
+
+def test_a_repeated_function_warns_at_every_call(device):
+    x, z, place = fs.zeros(3, fs.float32), fs.asarray(np.complex64([2 + 1j])), fs.asarray([1])
+    narrowed = repeatable(lambda z: z.astype(fs.float32))
+    for work in 2 * [lambda: x.__setitem__(place, z), lambda: narrowed(z)]:
+        with pytest.warns(np.exceptions.ComplexWarning) as caught:
+            work()
+        assert [each.filename for each in caught] == [__file__]
+    assert x.tolist() == [0, 2, 0]
+
+
+def test_a_function_with_a_way_in_c_is_inspected_and_pickled_like_any_other():
+    assert inspect.getfullargspec(fs.tril)[:4] == (["x", "k"], None, None, (0,))
+    methods = [method for method in vars(fs.Array).values() if type(method) is type(fs.tril)]
+    assert len(methods) > 40 and pickle.loads(pickle.dumps(methods)) == methods
+    assert pickle.loads(pickle.dumps(fs.arange(3).__getitem__))(2) == 2
+
+
+def test_a_huge_number_of_axes_does_not_overflow_the_stack():
+    with pytest.raises(ValueError):
+        fs.ones((2, 3))[(None,) * 2_000_000] + fs.ones(2)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fusile as fs
+from fusile._numpy import indexing
 
 
 class Foreign:
@@ -28,6 +29,12 @@ def test_a_shifted_assignment_reads_the_old_contents(aliases):
     a, b = aliases
     a[1:] = b[:-1]
     assert b.tolist() == [0, *range(4095)]
+
+
+def test_a_repeated_scatter_reads_the_old_contents(aliases):
+    a, b = aliases
+    indexing._put_by_recipe(a, (fs.arange(4096)[::-1],), b, 0)  # as `a[places] = b` does on a GPU
+    assert b.tolist() == list(range(4096))[::-1]
 
 
 def test_may_share_memory_compares_addresses(aliases):

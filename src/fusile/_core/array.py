@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from fusile._backends.device_table import Device
 from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Shape
-from fusile._native import Handle, own, window
+from fusile._native import Handle, Shortcut, own, window
 
 if TYPE_CHECKING:  # for type checkers and editors, which cannot follow `attach`
     from fusile._interop.protocols import Protocols
@@ -106,6 +106,8 @@ def attach(methods: type[T]) -> type[T]:
     """A decorator that gives `Array` what a class defines."""
     for name, member in vars(methods).items():
         if callable(member) or isinstance(member, property):
+            if type(member) is Shortcut and name.startswith("__"):  # an operator, made by another function
+                member.__name__, member.__qualname__ = name, f"{methods.__name__}.{name}"
             if getattr(member, "__qualname__", "").startswith(f"{methods.__name__}."):
                 member.__module__, member.__qualname__ = "fusile", f"Array.{member.__name__}"
             setattr(Array, name, member)

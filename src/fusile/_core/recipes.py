@@ -4,10 +4,10 @@ A `repeatable` function is rehearsed on stand-ins for its arrays, once for each 
 class of their sizes. What it did is its *recipe*, which the C extension follows for every call, the first one
 too. Under `fs.grad` the backward pass through it is rehearsed as well, and the whole call is one record.
 
-The function may depend on nothing but its arguments, may not warn, and gives an array or a flat sequence of
-them. Every value of an argument that is no array gets a recipe of its own, so such arguments should seldom
-change. Where it reads a value, raises or writes other than by index arrays, or an argument is of another
-kind, it simply runs.
+The function may depend on nothing but its arguments, may warn only through `Engine.perform`, and gives an
+array or a flat sequence of them. Every value of an argument that is no array gets a recipe of its own, so
+such arguments should seldom change. Where it reads a value, raises or writes other than by index arrays, or
+an argument is of another kind, it simply runs.
 """
 
 from __future__ import annotations
@@ -33,9 +33,9 @@ from fusile._sizes import Case, Cases, Key, with_registers
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: What an argument may be, besides an array, None, `...`, `:`, a number, a class, and a tuple or list of any
-#: of these. They are told apart by identity, so they never change.
-constant_types = {str, types.FunctionType, Shortcut, Reducer, *map(type, dt.ALL)}
+#: What an argument may be, besides an array, None, `...`, `:`, a number, a short string, a built-in class,
+#: and a tuple or list of any of these. They are told apart by identity, so they must never change.
+constant_types = {types.FunctionType, Shortcut, Reducer, *map(type, dt.ALL)}
 
 #: After this many recipes for arguments that differ only in numbers, other numbers get none.
 MOST_VARIANTS = 512
@@ -47,7 +47,7 @@ class Repeated(NamedTuple):
     function: Callable[..., Any]
     cases: Cases
     locates: bool
-    variants: Counter[tuple[int, ...]]
+    variants: Counter[tuple[int | str | None, ...]]
 
 
 class Contribution(NamedTuple):
@@ -122,11 +122,18 @@ def learn(
 
 def _keeps_changing(repeated: Repeated, leaves: list[Any]) -> bool:
     """Counts a new structure, and tells whether many have differed from it in little but their numbers."""
-    rest = tuple([id(x.dtype) if type(x) is Array else type(x) in (int, float) or id(x) for x in leaves])
-    if True not in rest:
+    rest = tuple(map(_apart_from_numbers, leaves))
+    if None not in rest:
         return False
     repeated.variants[rest] += 1
     return repeated.variants[rest] > MOST_VARIANTS
+
+
+def _apart_from_numbers(leaf: Any) -> int | str | None:
+    """What tells an argument from others. All numbers give None."""
+    if type(leaf) in (int, float):
+        return None
+    return leaf if type(leaf) is str else id(leaf.dtype if type(leaf) is Array else leaf)
 
 
 def _rehearsed(

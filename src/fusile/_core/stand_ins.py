@@ -33,7 +33,7 @@ class Launch(NamedTuple):
 
 
 class Effect(NamedTuple):
-    """`function(*first, *operands)`, which changes memory. The operands are the graph's, or shapes."""
+    """`function(*first, *operands)`, which changes memory or warns. It takes graph operands and shapes."""
 
     function: Callable[..., Any]
     first: tuple[Any, ...]

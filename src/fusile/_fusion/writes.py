@@ -50,6 +50,8 @@ def _apply_effect(operation: ElementOp, target: Node, shape: Shape, *args: Opera
     with lock:
         writable(target)
         if target.exposed:
+            # A recipe leaves readers of foreign memory pending, and that memory may be the target's too.
+            evaluate([base_of(arg) for arg in args if isinstance(arg, Node | View)])
             args = tuple(_apart(target, arg) for arg in args)
         run_effect(target, operation, args, shape)
 

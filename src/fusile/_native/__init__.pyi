@@ -253,6 +253,8 @@ class Handle:
 
 @final
 class Shortcut:
+    __name__: str
+    __qualname__: str
     def __init__(self, way: str, detail: object, otherwise: Callable[..., Any], /) -> None: ...
     def __call__(self, *args: Any, **keywords: Any) -> Any: ...
 

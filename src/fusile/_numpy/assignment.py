@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,6 +13,7 @@ from fusile._core.array import Array, check_writable
 from fusile._core.elementwise import as_dtype
 from fusile._core.filling import constant, full
 from fusile._dtypes import DType
+from fusile._frames import warn_at_users_line
 from fusile._fusion.graph import Node, lock
 from fusile._fusion.layout import Shape
 from fusile._numpy import creation
@@ -63,7 +63,7 @@ def _broadcastable(value: Any, shape: Shape, target: Array, dtype: DType) -> Arr
         raise ValueError(f"assignment: cannot broadcast a value of shape {value.shape} to shape {shape}")
     if value.dtype.kind == "c" and dtype.kind not in "bc":
         message = f"assigning {value.dtype} to {dtype} discards the imaginary part"
-        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=5)
+        value._value.engine.perform(warn_at_users_line, (message, np.exceptions.ComplexWarning))
     return value
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from fusile._core.array import Array
 from fusile._core.elementwise import apply_slowly, common_place, converted
 from fusile._core.recipes import repeatable
 from fusile._core.shortcuts import shortcut
+from fusile._frames import warn_at_users_line
 from fusile._fusion.layout import Shape
 from fusile._numpy import creation
 from fusile._primitives.move import move
@@ -74,7 +74,7 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: DeviceLike = Non
     x, dtype = creation.operand("astype", x), dt.canonical(dtype)
     if x.dtype in dt.COMPLEX and dtype not in dt.COMPLEX and dtype is not dt.bool_:
         message = f"astype: converting {x.dtype} to {dtype} discards the imaginary part"
-        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)
+        x._value.engine.perform(warn_at_users_line, (message, np.exceptions.ComplexWarning))
     if copy or dtype is not x.dtype:
         x = converted(x, dtype)
     return x if device is None else move(x, arguments.engine_of(device))

@@ -76,7 +76,7 @@ class Engine(_native.Core):
         return f"<Engine {self.device}>"
 
     def perform(self, function: Callable[..., None], first: tuple[Any, ...], *operands: Any) -> None:
-        """Calls a function that changes memory. A stand-in notes the call instead, for its recipe."""
+        """Calls a function that changes memory or warns. A stand-in notes the call instead, for a recipe."""
         function(*first, *operands)
 
     # Memory

@@ -70,7 +70,8 @@ static Resolved *resolved(PyObject *op, PyObject *const *operands, Py_ssize_t co
 static PyObject *broadcast(PyObject *a, PyObject *b) {
     Py_ssize_t rank_a = PyTuple_GET_SIZE(a), rank_b = PyTuple_GET_SIZE(b), rank = Py_MAX(rank_a, rank_b);
     if (a == b || !rank_b) return Py_NewRef(a);
-    PyObject *extents[rank];
+    if (rank > MOST_AXES) return NULL;
+    PyObject *extents[MOST_AXES];
     bool a_covers = rank_a == rank, b_covers = rank_b == rank;
     double size = 1;
     for (Py_ssize_t back = 1; back <= rank; back++) {

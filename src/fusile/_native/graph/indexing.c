@@ -1,8 +1,6 @@
 /* Views by integers, slices, None and an ellipsis, and by a new shape. An extent or a stride may be a `Size`. */
 #include "warm.h"
 
-#define MOST_AXES 64
-
 typedef struct {
     PyObject *shape, *strides, *offset;
     Py_ssize_t rank;
@@ -50,8 +48,7 @@ static int advance(Layout *to, PyObject *stride, Py_ssize_t count) {
 }
 
 static int slice_axis(Layout *to, PySliceObject *slice, PyObject *extent, PyObject *stride) {
-    if (slice->start == Py_None && slice->stop == Py_None && slice->step == Py_None)
-        return add_axis(to, Py_NewRef(extent), Py_NewRef(stride));
+    if (is_whole_slice(slice)) return add_axis(to, Py_NewRef(extent), Py_NewRef(stride));
     Py_ssize_t start, stop, step;
     if (PySlice_Unpack((PyObject *)slice, &start, &stop, &step) < 0) return -1;
     Py_ssize_t count = PySlice_AdjustIndices(PyNumber_AsSsize_t(extent, NULL), &start, &stop, step);

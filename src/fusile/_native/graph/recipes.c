@@ -17,6 +17,8 @@ enum { FILL /* pattern */, NUMBER /* register, dtype */, VIEW /* slots of base, 
        EFFECT /* as CALL */ };
 
 #define MOST_ARRAYS 64
+#define LONGEST_STRING 64
+#define MOST_WORDS 1024 /* of a key, which ends the walk through a list that holds itself */
 
 /* ---- Describing a call ---- */
 
@@ -25,7 +27,14 @@ typedef struct {
     Py_ssize_t count;
 } Operands;
 
-/* The rest of the key, and the arrays among the argument. False for an argument that no recipe can stand for. */
+/* Whether an object never changes, so that its address says all about it. */
+static bool is_constant(PyObject *x) {
+    if (x == Py_None || x == Py_Ellipsis || PyBool_Check(x)) return true;
+    if (PyType_Check(x)) return PyType_HasFeature((PyTypeObject *)x, Py_TPFLAGS_IMMUTABLETYPE);
+    return PySet_Contains(settings.constant_types, (PyObject *)Py_TYPE(x)) > 0;
+}
+
+/* Adds an argument to the key, and its arrays to `found`. False for one that no recipe can stand for. */
 static bool put_argument(Operands *found, PyObject *x) {
     put_address(Py_TYPE(x));
     if (is_array(x)) {
@@ -39,16 +48,21 @@ static bool put_argument(Operands *found, PyObject *x) {
         Py_ssize_t bits;
         memcpy(&bits, &((PyFloatObject *)x)->ob_fval, sizeof bits);
         put_word(bits);
+    } else if (PyUnicode_CheckExact(x)) {
+        Py_ssize_t length = PyUnicode_GET_LENGTH(x);
+        if (length > LONGEST_STRING) return false;
+        put_word(length);
+        for (Py_ssize_t i = 0; i < length; i++) put_word(PyUnicode_READ_CHAR(x, i));
     } else if (PySlice_Check(x)) {
-        return ((PySliceObject *)x)->start == Py_None && ((PySliceObject *)x)->stop == Py_None && ((PySliceObject *)x)->step == Py_None;
+        return is_whole_slice((PySliceObject *)x);
     } else if (PyTuple_CheckExact(x) || PyList_CheckExact(x)) {
         put_word(PySequence_Fast_GET_SIZE(x));
-        bool fits = PySequence_Fast_GET_SIZE(x) <= MOST_ARRAYS && key.structure.count < 16 * MOST_ARRAYS;
+        bool fits = PySequence_Fast_GET_SIZE(x) <= MOST_ARRAYS && key.structure.count < MOST_WORDS;
         EACH(i, x) fits = fits && put_argument(found, AT(x, i));
         return fits;
     } else {
         put_address(x);
-        return x == Py_None || x == Py_Ellipsis || PyBool_Check(x) || PyType_Check(x) || PySet_Contains(settings.constant_types, (PyObject *)Py_TYPE(x)) > 0;
+        return is_constant(x);
     }
     return true;
 }

@@ -51,6 +51,10 @@ static PyObject *shortcut_bind(PyObject *self, PyObject *instance, PyObject *typ
 /* It is pickled and copied by name, as a function is. */
 static PyObject *shortcut_reduce(PyObject *self, PyObject *unused) { return PyObject_GetAttrString(self, "__qualname__"); }
 
+/* With these, `inspect` takes it for a function. */
+#define FORWARDED(name) {#name, (getter)shortcut_forward, NULL, NULL, #name}
+static PyObject *shortcut_forward(Shortcut *self, void *name) { return PyObject_GetAttrString(self->otherwise, name); }
+
 static PyObject *shortcut_repr(Shortcut *self) { return PyObject_Repr(self->otherwise); }
 
 PyTypeObject ShortcutType = {
@@ -65,5 +69,8 @@ PyTypeObject ShortcutType = {
     .tp_dictoffset = offsetof(Shortcut, attributes),
     .tp_weaklistoffset = offsetof(Shortcut, weak_references),
     .tp_methods = (PyMethodDef[]){{"__reduce__", shortcut_reduce, METH_NOARGS}, {0}},
-    .tp_getset = (PyGetSetDef[]){{"__dict__", PyObject_GenericGetDict}, {0}},
+    .tp_getset = (PyGetSetDef[]){
+        {"__dict__", PyObject_GenericGetDict}, FORWARDED(__code__), FORWARDED(__defaults__), FORWARDED(__kwdefaults__),
+        {0},
+    },
 };

@@ -173,6 +173,12 @@ bool is_contiguous(const View *view);
 
 /* ---- Shapes ---- */
 
+#define MOST_AXES 64
+
+static inline bool is_whole_slice(const PySliceObject *slice) {
+    return slice->start == Py_None && slice->stop == Py_None && slice->step == Py_None;
+}
+
 PyObject *dense_strides(PyObject *shape);
 Py_ssize_t element_count(PyObject *shape);
 bool is_empty(PyObject *shape);

@@ -3,6 +3,7 @@
  * A launch that needs no decision goes straight to the driver. Any other is handed, untouched, to the
  * engine's `launch_slowly`, which can do everything that this path does. */
 #include "core.h"
+#include "runs.h"
 
 /* ---- Ordering ---- */
 
@@ -181,10 +182,12 @@ static int pass_marks(Code *code, Memory *const *operands, size_t count, uint64_
     return joined ? 0 : -1;
 }
 
-/* A fence would break a run of launches, so it waits for the end of that. */
+/* A fence would break a run of launches, so it waits for the end of that, but not for one run after another. */
 static bool is_open(Lane *lane) {
+    if (lane->issued < lane->limit) return true;
     Queue *queue = lane->queue;
-    return lane->issued < lane->limit || (lane->limit && queue->is_within_run && queue->is_within_run(queue));
+    bool may_put_off = lane->limit && lane->issued < lane->limit + LONGEST_RUN;
+    return may_put_off && queue->is_within_run && queue->is_within_run(queue);
 }
 
 int make_way(Lane *lane, const Code *code) {

@@ -94,15 +94,20 @@ static void keep(Runs *runs, Run *run, Run **place) {
     }
 }
 
+static int send_held(Runs *runs, Run *run) {
+    int status = 0;
+    for (int i = 0; !status && i < runs->held; i++) status = runs->sender->launch(runs->queue, run->launches[i]);
+    return status;
+}
+
 int end_run(Runs *runs) {
     Run *growing = &runs->growing, *run = runs->followed;
     if (growing->count >= SHORTEST_RUN && may_take_time()) keep(runs, growing, &runs->known[growing->launches[0]->digest % KNOWN]);
     cut(growing, 0);
     if (!run) return 0;
 
-    int status = 0;
     runs->followed = NULL;
-    for (int i = 0; !status && i < runs->held; i++) status = runs->sender->launch(runs->queue, run->launches[i]);
+    int status = send_held(runs, run);
     run->points = Py_MAX(run->points - POINTS_FOR_A_BREAK, -1);
     if (run->points < 0 && may_take_time()) {
         Run shorter = *run, **place = &runs->known[run->launches[0]->digest % KNOWN];
@@ -117,9 +122,11 @@ static int hold_back(Runs *runs) {
     Run *run = runs->followed;
     if (++runs->held < run->count) return 0;
     runs->followed = NULL;
+    /* A graph can fail where its launches would not, as for want of memory. Their callers count on them. */
+    if (runs->sender->launch_graph(runs->queue, run->graph)) return send_held(runs, run);
     runs->graphs_sent++;
     run->points = Py_MIN(run->points + 1, MOST_POINTS);
-    return runs->sender->launch_graph(runs->queue, run->graph);
+    return 0;
 }
 
 static bool is_frequent(Runs *runs, uint64_t digest) {
