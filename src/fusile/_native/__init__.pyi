@@ -291,6 +291,9 @@ def window(x: Array, shape: Shape, strides: Shape, offset: int, mode: Mode | Non
 def indexed(x: Array, parts: tuple[Any, ...], /) -> Array:
     """The view that integers, slices, None and `...` select."""
 
+def bind_operators() -> None:
+    """Makes `Array`'s operators call the methods that it has at this time, with no lookup."""
+
 def bytes_at_hand(x: Array, /) -> bytes | None:
     """Launches `x`, and gives its elements if the host can then read them in C order with no wait."""
 

@@ -8,7 +8,7 @@
     /* graph */                                                                                              \
     X(as_view) X(detached) X(edge_to) X(evaluate) X(flatten) X(indexed) X(is_copy) X(nodes_of) X(own)        \
     X(pending) X(pull_back) X(record) X(record_slopes) X(run_effect) X(save) X(save_readers) X(window)       \
-    X(write) X(written_nodes)                                                                                \
+    X(write) X(written_nodes) X(bind_operators)                                                              \
     X(bytes_at_hand) X(checked_at_hand) X(oldest_part) X(behind_copies) X(through_copies)                    \
     /* trees */                                                                                              \
     X(join_module) X(objects_among) X(put_together) X(referents) X(split_module) X(take_apart)               \
@@ -26,6 +26,7 @@ PyObject *absent;
 static PyObject *connect_state(PyObject *module, PyObject *state) {
 #define SET(name) if (!(settings.name = PyObject_GetAttrString(state, #name))) return NULL;
     SETTINGS(SET)
+    ARRAY_TYPE->tp_dealloc = array_dealloc;
     return has_type(settings.lock, &LockType) ? Py_NewRef(Py_None) : NULL;
 }
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import numpy as np
+
 import fusile
 from fusile import _dtypes as dt
 from fusile._backends.device_table import Device
@@ -41,6 +43,11 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 class Methods:
     def __new__(cls, shape: Any, dtype: Any = None, *, order: str | None = None) -> Any:
         """As `fs.empty`. To make an array of data, use `fs.asarray`."""
+        if isinstance(shape, list | np.ndarray | Array) and np.ndim(shape):
+            raise TypeError(
+                f"Array: a shape must be an integer or a tuple, not {type(shape).__name__}. "
+                "To make an array of data, use fs.asarray."
+            )
         return creation.empty(shape, dtype, order)
 
     @property

@@ -16,6 +16,7 @@ from fusile._core.array import SCALARS, Array, Mode, attach
 from fusile._core.recipes import repeatable
 from fusile._core.shortcuts import shortcut
 from fusile._fusion.graph import lock
+from fusile._native import bind_operators
 from fusile._numpy import assignment, creation, elementwise, indexing, products, reductions
 
 _Binary: TypeAlias = Callable[[Array, Any], Array]
@@ -141,3 +142,6 @@ class Operators:
         if product.shape != self.shape:
             raise ValueError(f"@=: the product has shape {product.shape}, which does not fit {self.shape}")
         return assignment.store_result("matmul", self, product)
+
+
+bind_operators()

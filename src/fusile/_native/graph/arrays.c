@@ -1,11 +1,15 @@
 /* The base of `Array`. */
 #include "warm.h"
 
+static Spares spare_arrays;
+
 /* Steals `value`, which may be NULL after an error. */
 PyObject *new_array(PyObject *value, Handle *base, PyObject *mode) {
-    Handle *self = value ? (Handle *)PyType_GenericAlloc(ARRAY_TYPE, 0) : NULL;
-    if (!self) return Py_XDECREF(value), NULL;
-    PyObject_GC_UnTrack(self);
+    if (!value) return NULL;
+    Handle *self = take_spare(&spare_arrays);
+    self = self ? (Handle *)PyObject_Init((PyObject *)self, ARRAY_TYPE) : PyObject_GC_New(Handle, ARRAY_TYPE); /* untracked */
+    if (!self) return Py_DECREF(value), NULL;
+    self->variable = self->weak_references = NULL;
     self->value = value;
     self->base = (Handle *)Py_XNewRef(base);
     self->mode = Py_NewRef(mode);
@@ -78,17 +82,21 @@ FUNCTION(launch) {
     return Py_NewRef(nodes);
 }
 
-static void handle_dealloc(Handle *self) {
+/* It takes the place of the general one that Python gives `Array`, as it does any class. */
+void array_dealloc(PyObject *array) {
+    Handle *self = (Handle *)array;
+    PyTypeObject *type = Py_TYPE(self);
     if (self->value && !self->base && ((Node *)self->value)->owner == (PyObject *)self) {
         ((Node *)self->value)->owner = NULL;
         note_orphan((Node *)self->value);
     }
     if (self->weak_references) PyObject_ClearWeakRefs((PyObject *)self);
-    Py_XDECREF(self->value);
+    if (self->value && (self->base || !keep_element((Node *)self->value))) Py_DECREF(self->value);
     Py_XDECREF(self->base);
     Py_XDECREF(self->mode);
     Py_XDECREF(self->variable);
-    Py_TYPE(self)->tp_free(self);
+    if (type != ARRAY_TYPE || !keep_spare(&spare_arrays, self)) type->tp_free(self);
+    Py_DECREF(type);
 }
 
 static PyObject *handle_shape(Handle *self, void *unused) { return Py_NewRef(((Operand *)self->value)->shape); }
@@ -109,7 +117,6 @@ static PyObject *handle_ndim(Handle *self, void *unused) {
 PyTypeObject HandleType = {
     TYPE_HEAD(Handle),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .tp_dealloc = (destructor)handle_dealloc,
     .tp_weaklistoffset = offsetof(Handle, weak_references),
     .tp_members = (PyMemberDef[]){
         {"_value", T_OBJECT_EX, offsetof(Handle, value), READONLY},

@@ -49,6 +49,7 @@ static PyObject *number_in(const Cell *cell, Kind kind) {
 }
 
 static void put_in(Cell *cell, Kind kind, PyObject *number) {
+    if (kind == FLOAT64 && PyFloat_CheckExact(number)) return (void)(cell->as_FLOAT64 = PyFloat_AS_DOUBLE(number));
 #define STORE(each, type) \
     if (kind == each) cell->as_##each = each <= FLOAT32 ? (type)PyFloat_AsDouble(number) : (type)PyLong_AsUnsignedLongLongMask(number);
     ELEMENTS(STORE)
@@ -96,7 +97,7 @@ static bool is_host(PyObject *engine) {
 static char *address_of(PyObject *value, Kind kind, bool writes) {
     Node *node = source_of(value);
     if (node->exposed || !is_at_rest(node->memory, writes)) return NULL;
-    Py_ssize_t offset = Py_IS_TYPE(value, &ViewType) ? PyLong_AsSsize_t(((View *)value)->offset) : 0;
+    Py_ssize_t offset = Py_IS_TYPE(value, &ViewType) ? index_of(((View *)value)->offset) : 0;
     return (char *)((Memory *)node->memory)->block->address + (size_t)offset * sizes[kind];
 }
 
@@ -128,13 +129,80 @@ static int load_in_loop(PyObject *operand, Kind kind, Cell *cell) {
     return status_of(PyObject_CallOneArg(settings.catch_up, node->engine)) < 0 ? -1 : load(operand, kind, cell);
 }
 
+/* Nodes that nothing holds any more, each with its constant. */
+static Spares spare_elements[UINT64 + 1];
+
+bool keep_element(Node *node) {
+    bool is_alone = node->is_element && Py_REFCNT(node) == 1 && Py_REFCNT(node->args) == 1 && Py_REFCNT(AT(node->args, 0)) == 1;
+    bool is_known = node->weak_references || node->as_written.previous || node->recorded || node->exposed || node->author;
+    return is_alone && !is_known && !PyTuple_GET_SIZE(node->shape) && keep_spare(&spare_elements[kind_of((PyObject *)node)], node);
+}
+
+static PyObject *refilled(Node *node, PyObject *engine, const Cell *cell, Kind kind) {
+    Constant *constant = (Constant *)PyTuple_GET_ITEM(node->args, 0);
+    if (kind == FLOAT64 && Py_REFCNT(constant->real) == 1) ((PyFloatObject *)constant->real)->ob_fval = cell->as_FLOAT64;
+    else Py_SETREF(constant->real, number_in(cell, kind));
+    Py_SETREF(node->engine, Py_NewRef(engine));
+    node->birth = ++births;
+    node->seen = node->seen_again = node->picks = 0;
+    return constant->real ? (PyObject *)node : (Py_DECREF(node), NULL);
+}
+
 /* A node that is filled with the element. A float32 NaN gets none, since a Python float may change its bits. */
 static PyObject *node_with(PyObject *engine, const Cell *cell, Kind kind) {
     if (kind == FLOAT32 && isnan(cell->as_FLOAT32)) return NULL;
+    Node *node = take_spare(&spare_elements[kind]);
+    if (node) return refilled(node, engine, cell, kind);
     PyObject *dtype = PyTuple_GET_ITEM(settings.element_dtypes, kind);
     OWNED PyObject *number = number_in(cell, kind), *constant = number ? new_constant(number, dtype) : NULL;
     OWNED PyObject *args = constant ? PyTuple_Pack(1, constant) : NULL, *copy = args ? copying(dtype) : NULL;
-    return copy ? (PyObject *)new_node(engine, copy, args, dtype, ((Operand *)constant)->shape) : NULL;
+    node = copy ? new_node(engine, copy, args, dtype, ((Operand *)constant)->shape) : NULL;
+    if (node) node->is_element = true;
+    return (PyObject *)node;
+}
+
+/* As `address_of`, for the element that one `int` in range for each axis names. */
+static char *address_at(PyObject *value, PyObject *index, Kind kind, bool writes) {
+    PyObject *shape = ((Operand *)value)->shape, *strides = Py_IS_TYPE(value, &ViewType) ? ((View *)value)->strides : NULL;
+    bool is_tuple = PyTuple_CheckExact(index);
+    if (PyTuple_GET_SIZE(shape) != (is_tuple ? PyTuple_GET_SIZE(index) : 1) || !is_host(source_of(value)->engine)) return NULL;
+    Py_ssize_t offset = 0;
+    for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(shape); axis++) {
+        PyObject *part = is_tuple ? PyTuple_GET_ITEM(index, axis) : index;
+        if (!PyLong_CheckExact(part)) return NULL;
+        Py_ssize_t position = index_of(part), extent = INDEX_AT(shape, axis);
+        if (position == -1 && PyErr_Occurred()) return PyErr_Clear(), NULL;
+        if (position < -extent || position >= extent) return NULL;
+        if (position < 0) position += extent;
+        offset = strides ? offset + position * INDEX_AT(strides, axis) : offset * extent + position;
+    }
+    char *start = kind == NO_KIND ? NULL : address_of(value, kind, writes);
+    return start ? start + offset * (Py_ssize_t)sizes[kind] : NULL;
+}
+
+static inline void copy_element(void *to, const void *from, Kind kind) {
+#define COPY_ONE(each, type) if (kind == each) memcpy(to, from, sizeof(type));
+    ELEMENTS(COPY_ONE)
+}
+
+PyObject *element_at_hand(PyObject *value, PyObject *index) {
+    Cell cell;
+    Kind kind = kind_of(value);
+    Node *node = source_of(value);
+    char *address = address_at(value, index, kind, false);
+    if (!address) return NULL;
+    node->picks = Py_MIN(node->picks + 1, LOOP_PICKS);
+    copy_element(&cell, address, kind);
+    return node_with(node->engine, &cell, kind);
+}
+
+/* A 0-d array as it is, or a Python number that `dtype` holds exactly. It runs no Python. */
+static bool load_given(PyObject *x, PyObject *dtype, Cell *cell) {
+    Kind kind = is_array(x) ? kind_of(((Handle *)x)->value) : place_in(settings.element_dtypes, dtype);
+    if (is_array(x)) return kind != NO_KIND && load_in_place(((Handle *)x)->value, kind, cell);
+    bool is_exact = kind == FLOAT64 ? PyFloat_CheckExact(x) || holds_integer(AT(settings.element_dtypes, INT32), x) : holds_integer(dtype, x);
+    if (is_exact) put_in(cell, kind, x);
+    return is_exact;
 }
 
 PyObject *snapshot_at_hand(PyObject *value) {
@@ -197,6 +265,31 @@ int store_at_hand(View *target, PyObject *value) {
     return unlock_graph(has_stored ? note_write(base) : PyErr_Occurred() ? -1 : 0) < 0 ? -1 : has_stored;
 }
 
+/* No Python runs here, so a lock that is free need not be taken. */
+int store_element(PyObject *target, PyObject *index, PyObject *x) {
+    Cell cell;
+    Kind kind = kind_of(target);
+    Operand *value = is_array(x) ? (Operand *)((Handle *)x)->value : NULL;
+    PyObject *dtype = ((Operand *)target)->dtype;
+    if (source_of(target)->readers || is_held((Lock *)settings.lock)) return 0;
+    char *address = value && (value->dtype != dtype || PyTuple_GET_SIZE(value->shape)) ? NULL : address_at(target, index, kind, true);
+    if (!address || !load_given(x, dtype, &cell)) return 0;
+    copy_element(address, &cell, kind);
+    return note_write(source_of(target)) < 0 ? -1 : 1;
+}
+
+static PyObject *result_of(Entry entry, PyObject *engine, Cell *cells, Kind kind) {
+    entry((void *[1 + MOST_OPERANDS]){cells, cells + 1, cells + 2, cells + 3}, (uint32_t[]){1, 1, 1, 1, 1, 1}, 0, 1);
+    return node_with(engine, cells, kind);
+}
+
+PyObject *computed_from(PyObject *engine, PyObject *const *args, PyObject *inputs, PyObject *output, Entry entry) {
+    Cell cells[1 + MOST_OPERANDS];
+    if (!is_host(engine)) return NULL;
+    EACH(i, inputs) if (!load_given(args[i], AT(inputs, i), &cells[1 + i])) return NULL;
+    return result_of(entry, engine, cells, place_in(settings.element_dtypes, output));
+}
+
 /* A number that a kernel has computed in passing is a loop's state. Left pending, no later one would be at hand. */
 static int store_if_seen(PyObject *operand) {
     Node *node = (Node *)operand;
@@ -205,20 +298,18 @@ static int store_if_seen(PyObject *operand) {
 
 PyObject *computed_at_hand(PyObject *engine, PyObject *typed, PyObject *operands, PyObject *output, ScalarKernel *kernel) {
     Cell cells[1 + MOST_OPERANDS];
-    void *buffers[1 + MOST_OPERANDS] = {cells};
     Kind kind = place_in(settings.element_dtypes, output);
     if (kind == NO_KIND || !is_host(engine) || (!kernel->entry && ++kernel->uses < OFTEN)) return NULL;
     EACH(i, operands) if (store_if_seen(AT(operands, i)) < 0) return NULL;
     EACH(i, operands) {
-        if (load_in_loop(AT(operands, i), kind_of(AT(operands, i)), buffers[1 + i] = &cells[1 + i]) <= 0) return NULL;
+        if (load_in_loop(AT(operands, i), kind_of(AT(operands, i)), &cells[1 + i]) <= 0) return NULL;
     }
     if (!kernel->entry) {
         kernel->uses = 0;
         OWNED PyObject *address = PyObject_CallFunctionObjArgs(settings.scalar_entry, engine, typed, operands, NULL);
         if (!address || !(kernel->entry = (Entry)PyLong_AsVoidPtr(address))) return NULL;
     }
-    kernel->entry(buffers, (uint32_t[]){1, 1, 1, 1, 1, 1}, 0, 1);
-    return node_with(engine, cells, kind);
+    return result_of(kernel->entry, engine, cells, kind);
 }
 
 /* ---- Reading ---- */

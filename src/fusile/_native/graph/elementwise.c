@@ -48,13 +48,23 @@ static Resolved *remembered(const struct Call *call, PyObject *const *operands, 
     return entry;
 }
 
+/* Borrowed, since an op lives for ever. */
+static PyObject *simplifying_types(PyObject *op) {
+    static struct { PyObject *op, *types; } table[61];
+    size_t place = (uintptr_t)op % Py_ARRAY_LENGTH(table);
+    if (table[place].op == op) return table[place].types;
+    OWNED PyObject *types = PyObject_GetAttr(op, names.simplifies);
+    if (types) table[place].op = op, table[place].types = types;
+    return types;
+}
+
 static Resolved *resolved(PyObject *op, PyObject *const *operands, Py_ssize_t count) {
     struct Call call = {op};
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *x = operands[i];
         call.types[i] = !is_array(x) ? (PyObject *)Py_TYPE(x) : is_weak(x) ? settings.WEAK : ((Operand *)((Handle *)x)->value)->dtype;
         if (!is_number(x)) continue;
-        OWNED PyObject *simplifies = PyObject_GetAttr(op, names.simplifies);
+        PyObject *simplifies = simplifying_types(op);
         if (!simplifies) return NULL;
         EACH(k, simplifies) {
             if (AT(simplifies, k) != call.types[i]) continue;
@@ -77,7 +87,7 @@ static PyObject *broadcast(PyObject *a, PyObject *b) {
     for (Py_ssize_t back = 1; back <= rank; back++) {
         PyObject *x = back <= rank_a ? AT(a, rank_a - back) : NULL, *y = back <= rank_b ? AT(b, rank_b - back) : NULL;
         if ((x && !PyLong_CheckExact(x)) || (y && !PyLong_CheckExact(y))) return NULL;
-        Py_ssize_t m = x ? PyLong_AsSsize_t(x) : 1, n = y ? PyLong_AsSsize_t(y) : 1;
+        Py_ssize_t m = x ? index_of(x) : 1, n = y ? index_of(y) : 1;
         if (m != n && m != 1 && n != 1) return NULL;
         a_covers &= m == n || n == 1;
         b_covers &= m == n || m == 1;
@@ -108,6 +118,10 @@ static PyObject *as_operand(PyObject *x, PyObject *dtype, bool tracked) {
     return Py_NewRef(constant ? constant : (PyObject *)value);
 }
 
+static PyObject *array_of(PyObject *node, bool stays_weak) {
+    return node && stays_weak && ((Node *)node)->dtype == settings.float64 ? new_array(node, NULL, settings.WEAK) : own(node, true);
+}
+
 /* Python's operators make a weak float of weak operands. NumPy's functions do not. */
 static PyObject *applied(PyObject *op, PyObject *const *args, Py_ssize_t count, bool is_operator) {
     PyObject *engine = NULL;
@@ -134,21 +148,23 @@ static PyObject *applied(PyObject *op, PyObject *const *args, Py_ssize_t count, 
     Resolved *entry = resolved(op, args, count);
     if (!entry || entry->typed == Py_None) return NULL;
 
+    bool is_computed = is_scalar && !tracked && entry->kernel.entry;
     Resolved found = *entry; /* any Python may put another op in its place */
+    PyObject *node = is_computed ? computed_from(engine, args, found.inputs, found.output, found.kernel.entry) : NULL;
+    if (node || (is_computed && PyErr_Occurred())) return array_of(node, stays_weak);
     OWNED PyObject *operands = PyTuple_New(PyTuple_GET_SIZE(found.inputs)); /* a simplified op takes the first alone */
     if (!operands) return NULL;
     EACH(i, operands) {
         PyTuple_SET_ITEM(operands, i, as_operand(args[i], AT(found.inputs, i), tracked));
         if (!PyTuple_GET_ITEM(operands, i)) return NULL;
     }
-    PyObject *node = NULL;
     if (is_scalar && !tracked) {
         node = computed_at_hand(engine, found.typed, operands, found.output, &found.kernel);
         if (!memcmp(&entry->call, &found.call, sizeof found.call)) entry->kernel = found.kernel;
         if (!node && PyErr_Occurred()) return NULL;
     }
     if (!node) node = new_pending(engine, found.typed, operands, found.output, shape);
-    PyObject *result = stays_weak && found.output == settings.float64 ? new_array(node, NULL, settings.WEAK) : own(node, true);
+    PyObject *result = array_of(node, stays_weak);
     if (result && tracked && record_slopes(found.typed, result, args, PyTuple_GET_SIZE(operands)) < 0) Py_CLEAR(result);
     return result;
 }

@@ -4,7 +4,20 @@
 #define MOST_OPS 8192
 
 static Link *written;
-static uint64_t births;
+static Spares spare_nodes, spare_views, spare_constants;
+uint64_t births;
+
+static inline void *zeroed(Spares *spares, PyTypeObject *type, size_t size) {
+    PyObject *self = spares->count ? take_spare(spares) : PyObject_Malloc(size);
+    return self ? PyObject_Init(memset(self, 0, size), type) : PyErr_NoMemory();
+}
+
+static inline void free_operand(Spares *spares, Operand *self) {
+    Py_XDECREF(self->base);
+    Py_DECREF(self->dtype);
+    Py_DECREF(self->shape);
+    if (!keep_spare(spares, self)) PyObject_Free(self);
+}
 
 static void forget_operands(Node *node) {
     for (Link *link = node->links; link < node->links + node->link_count; link++) detach(link);
@@ -29,7 +42,7 @@ int define(Node *node, PyObject *op, PyObject *args, bool reads) {
     forget_operands(node);
     node->links = links;
     node->weight = is_reduction(op) ? 2 * FOLD_LIMIT : 1;
-    node->author = 0;
+    node->author = node->is_element = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
         Node *source = source_of(PyTuple_GET_ITEM(args, i));
         node->weight += !source ? 1 : source->exposed ? HEAVY : source->weight;
@@ -69,7 +82,7 @@ PyObject *interned(PyObject *op) {
 
 Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape) {
     if (!has_type(engine, &CoreType) || !has_type(shape, &PyTuple_Type)) return NULL;
-    Node *node = (Node *)PyType_GenericAlloc(&NodeType, 0);
+    Node *node = zeroed(&spare_nodes, &NodeType, sizeof(Node));
     if (!node) return NULL;
     node->birth = ++births;
     node->engine = Py_NewRef(engine);
@@ -85,10 +98,12 @@ Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, 
 }
 
 static int check_dtype(PyObject *engine, PyObject *dtype) {
-    if (dtype != settings.float64 && dtype != settings.complex128) return 0;
+    static PyObject *last_able; /* a device keeps its engine for ever */
+    if (engine == last_able || (dtype != settings.float64 && dtype != settings.complex128)) return 0;
     OWNED PyObject *limits = PyObject_GetAttr(engine, names.limits);
     OWNED PyObject *able = limits ? PyObject_GetAttr(limits, names.float64) : NULL;
     if (!able) return -1;
+    if (able == Py_True && !log_of(engine)) last_able = engine;
     return able == Py_True ? 0 : status_of(PyObject_CallFunctionObjArgs(settings.check_dtype, engine, dtype, NULL));
 }
 
@@ -122,7 +137,7 @@ bool is_copy(const Node *node) {
 FUNCTION(is_copy) { return TAKES(&NodeType) ? PyBool_FromLong(is_copy((Node *)args[0])) : NULL; }
 
 bool is_empty(PyObject *shape) {
-    EACH(axis, shape) if (PyObject_Not(AT(shape, axis)) == 1) return true;
+    EACH(axis, shape) if (PyLong_CheckExact(AT(shape, axis)) ? !INDEX_AT(shape, axis) : PyObject_Not(AT(shape, axis)) == 1) return true;
     return false;
 }
 
@@ -130,7 +145,7 @@ bool is_same_shape(PyObject *a, PyObject *b) { return PyObject_RichCompareBool(a
 
 Py_ssize_t element_count(PyObject *shape) {
     Py_ssize_t count = 1;
-    EACH(axis, shape) count *= PyNumber_AsSsize_t(AT(shape, axis), NULL);
+    EACH(axis, shape) count *= value_of(AT(shape, axis));
     return count;
 }
 
@@ -156,7 +171,12 @@ static void node_dealloc(Node *self) {
     forget_operands(self);
     if (self->as_written.previous) detach(&self->as_written); /* before anything that runs Python */
     if (self->weak_references) PyObject_ClearWeakRefs((PyObject *)self);
-    free_with_members((PyObject *)self);
+    Py_DECREF(self->engine);
+    Py_XDECREF(self->op);
+    Py_XDECREF(self->args);
+    Py_DECREF(self->memory);
+    Py_XDECREF(self->first_mark);
+    free_operand(&spare_nodes, (Operand *)self);
 }
 
 static PyObject *node_call(PyObject *type, PyObject *const *args, size_t count, PyObject *keywords) {
@@ -179,7 +199,9 @@ static PyObject *node_disown(Node *self, PyObject *unused) {
 }
 
 int note_write(Node *node) {
-    OWNED PyObject *mark = is_pending(node) ? Py_NewRef(Py_None) : PyObject_GetAttr(node->memory, names.mark);
+    OWNED PyObject *mark = is_pending(node)                         ? Py_NewRef(Py_None)
+                           : Py_IS_TYPE(node->memory, &MemoryType) ? Py_NewRef(((Memory *)node->memory)->mark)
+                                                                    : PyObject_GetAttr(node->memory, names.mark);
     if (!mark) return -1;
     bool is_first = !node->as_written.previous;
     if (is_first) attach(&node->as_written, &written, node);
@@ -237,8 +259,8 @@ PyTypeObject NodeType = {
     },
 };
 
-static Operand *new_operand(PyTypeObject *type, Node *base, PyObject *dtype, PyObject *shape) {
-    Operand *self = (Operand *)PyType_GenericAlloc(type, 0);
+/* Fills in a blank one, which may be NULL after an error. */
+static Operand *new_operand(Operand *self, Node *base, PyObject *dtype, PyObject *shape) {
     if (!self) return NULL;
     self->base = (Node *)Py_XNewRef(base);
     self->dtype = Py_NewRef(dtype);
@@ -250,10 +272,10 @@ PyObject *new_view(Node *base, PyObject *shape, PyObject *strides, PyObject *off
     if (!has_type(shape, &PyTuple_Type) || !has_type(strides, &PyTuple_Type)) return NULL;
     if (PyTuple_GET_SIZE(shape) != PyTuple_GET_SIZE(strides))
         return PyErr_Format(PyExc_ValueError, "a view of shape %R cannot have strides %R", shape, strides);
-    View *self = (View *)new_operand(&ViewType, base, base->dtype, shape);
+    View *self = (View *)new_operand(zeroed(&spare_views, &ViewType, sizeof(View)), base, base->dtype, shape);
     if (!self) return NULL;
     self->strides = Py_NewRef(strides);
-    if (!(self->offset = is_size(offset) ? Py_NewRef(offset) : PyNumber_Index(offset))) Py_CLEAR(self);
+    if (!(self->offset = PyLong_CheckExact(offset) || is_size(offset) ? Py_NewRef(offset) : PyNumber_Index(offset))) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -262,11 +284,17 @@ static PyObject *view_call(PyObject *type, PyObject *const *args, size_t count, 
     return new_view((Node *)args[0], args[1], args[2], args[3]);
 }
 
+static void view_dealloc(View *self) {
+    Py_DECREF(self->strides);
+    Py_XDECREF(self->offset);
+    free_operand(&spare_views, (Operand *)self);
+}
+
 static PyObject *view_engine(View *self, void *unused) { return Py_NewRef(self->base->engine); }
 
 PyTypeObject ViewType = {
     TYPE_HEAD(View),
-    .tp_dealloc = free_with_members,
+    .tp_dealloc = (destructor)view_dealloc,
     .tp_vectorcall = view_call,
     .tp_members = (PyMemberDef[]){
         READABLE(View, base), READABLE(View, dtype), READABLE(View, shape), READABLE(View, strides),
@@ -279,7 +307,7 @@ static PyObject *table_call(PyObject *type, PyObject *const *args, size_t count,
     if (!TAKES(&NodeType)) return NULL;
     Node *base = (Node *)args[0];
     if (is_pending(base) && !log_of(base->engine)) return PyErr_Format(PyExc_ValueError, "a table's node must be stored");
-    return (PyObject *)new_operand(&TableType, base, base->dtype, NULL);
+    return (PyObject *)new_operand((Operand *)PyType_GenericAlloc(&TableType, 0), base, base->dtype, NULL);
 }
 
 PyTypeObject TableType = {
@@ -304,8 +332,8 @@ static PyObject *converted(PyObject *value, PyObject *dtype) {
 
 PyObject *new_constant(PyObject *value, PyObject *dtype) {
     OWNED PyObject *number = converted(value, dtype);
-    Constant *self = number ? (Constant *)new_operand(&ConstantType, NULL, dtype, NULL) : NULL;
-    if (self && PyComplex_Check(number)) {
+    Constant *self = number ? (Constant *)new_operand(zeroed(&spare_constants, &ConstantType, sizeof(Constant)), NULL, dtype, NULL) : NULL;
+    if (self && !PyFloat_CheckExact(number) && PyComplex_Check(number)) {
         self->real = PyFloat_FromDouble(PyComplex_RealAsDouble(number));
         self->imag = PyFloat_FromDouble(PyComplex_ImagAsDouble(number));
         if (!self->real || !self->imag) Py_CLEAR(self);
@@ -319,9 +347,15 @@ static PyObject *constant_call(PyObject *type, PyObject *const *args, size_t cou
     return TAKES(ANYTHING, ANYTHING) ? new_constant(args[0], args[1]) : NULL;
 }
 
+static void constant_dealloc(Constant *self) {
+    Py_XDECREF(self->real);
+    Py_XDECREF(self->imag);
+    free_operand(&spare_constants, (Operand *)self);
+}
+
 PyTypeObject ConstantType = {
     TYPE_HEAD(Constant),
-    .tp_dealloc = free_with_members,
+    .tp_dealloc = (destructor)constant_dealloc,
     .tp_vectorcall = constant_call,
     .tp_members = (PyMemberDef[]){
         READABLE(Constant, base), READABLE(Constant, dtype), READABLE(Constant, shape), READABLE(Constant, real),

@@ -2,11 +2,11 @@
 #include "warm.h"
 
 typedef struct {
-    PyObject *shape, *strides, *offset;
-    Py_ssize_t rank;
+    PyObject **shape, **strides, *offset;
+    Py_ssize_t rank, moved; /* the last is still to be added to the offset */
 } Layout;
 
-PyObject *dense_strides(PyObject *shape) {
+static PyObject *computed_strides(PyObject *shape) {
     PyObject *strides = PyTuple_New(PyTuple_GET_SIZE(shape));
     for (Py_ssize_t axis = PyTuple_GET_SIZE(shape), last = axis - 1; strides && axis--;) {
         PyObject *inner = axis < last ? AT(strides, axis + 1) : NULL;
@@ -15,6 +15,42 @@ PyObject *dense_strides(PyObject *shape) {
                                                                : PyNumber_Multiply(inner, AT(shape, axis + 1));
         PyTuple_SET_ITEM(strides, axis, stride);
         if (!stride) Py_CLEAR(strides);
+    }
+    return strides;
+}
+
+/* Whether the numbers are all of type `int`. A `Size` belongs to one rehearsal, and must not be kept. */
+static bool are_plain(PyObject *const *numbers, Py_ssize_t count) {
+    while (count && PyLong_CheckExact(numbers[count - 1])) count--;
+    return !count;
+}
+
+/* Steals the numbers. A loop takes the same few windows again and again, so equal tuples are mostly one object. */
+static PyObject *tuple_of(PyObject *const *numbers, Py_ssize_t count) {
+    static PyObject *recent[256];
+    bool is_plain = are_plain(numbers, count);
+    uint64_t hash = 0;
+    for (Py_ssize_t i = 0; is_plain && i < count; i++) hash = (hash + (uint64_t)index_of(numbers[i]) + 1) * UINT64_C(0x9E3779B97F4A7C15);
+    PyObject **place = &recent[hash >> 56];
+    bool is_same = is_plain && *place && PyTuple_GET_SIZE(*place) == count;
+    for (Py_ssize_t i = 0; is_same && i < count; i++) is_same = index_of(PyTuple_GET_ITEM(*place, i)) == index_of(numbers[i]);
+    PyObject *tuple = is_same ? Py_NewRef(*place) : PyTuple_New(count);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (tuple && !is_same) PyTuple_SET_ITEM(tuple, i, numbers[i]);
+        else Py_DECREF(numbers[i]);
+    }
+    if (tuple && is_plain && !is_same) Py_XSETREF(*place, Py_NewRef(tuple));
+    return tuple;
+}
+
+PyObject *dense_strides(PyObject *shape) {
+    static struct { PyObject *shape, *strides; } recent[61];
+    size_t place = (uintptr_t)shape % Py_ARRAY_LENGTH(recent);
+    if (recent[place].shape == shape) return Py_NewRef(recent[place].strides);
+    PyObject *strides = computed_strides(shape);
+    if (strides && are_plain(PySequence_Fast_ITEMS(shape), PyTuple_GET_SIZE(shape))) {
+        Py_XSETREF(recent[place].shape, Py_NewRef(shape));
+        Py_XSETREF(recent[place].strides, Py_NewRef(strides));
     }
     return strides;
 }
@@ -29,29 +65,45 @@ FUNCTION(as_view) { return TAKES(ANYTHING) && (Py_IS_TYPE(args[0], &ViewType) ||
 
 /* Steals both, which may be NULL after an error. */
 static int add_axis(Layout *to, PyObject *extent, PyObject *stride) {
-    PyTuple_SET_ITEM(to->shape, to->rank, extent);
-    PyTuple_SET_ITEM(to->strides, to->rank++, stride);
-    return extent && stride ? 0 : -1;
+    if (!extent || !stride) return Py_XDECREF(extent), Py_XDECREF(stride), -1;
+    to->shape[to->rank] = extent;
+    to->strides[to->rank++] = stride;
+    return 0;
 }
 
 static PyObject *times(PyObject *stride, Py_ssize_t count) {
-    if (PyLong_CheckExact(stride)) return PyLong_FromSsize_t(PyLong_AsSsize_t(stride) * count);
+    if (PyLong_CheckExact(stride)) return PyLong_FromSsize_t(index_of(stride) * count);
     OWNED PyObject *factor = PyLong_FromSsize_t(count);
     return factor ? PyNumber_Multiply(stride, factor) : NULL;
 }
 
+static PyObject *sum(PyObject *offset, Py_ssize_t more) {
+    if (!more) return Py_NewRef(offset);
+    if (PyLong_CheckExact(offset)) return PyLong_FromSsize_t(index_of(offset) + more);
+    OWNED PyObject *term = PyLong_FromSsize_t(more);
+    return term ? PyNumber_Add(offset, term) : NULL;
+}
+
 static int advance(Layout *to, PyObject *stride, Py_ssize_t count) {
+    if (PyLong_CheckExact(stride)) return to->moved += index_of(stride) * count, 0;
     if (!count) return 0;
     OWNED PyObject *distance = times(stride, count);
     Py_SETREF(to->offset, distance ? PyNumber_Add(to->offset, distance) : NULL);
     return to->offset ? 0 : -1;
 }
 
+/* False unless it is None or an `int` that fits. */
+static bool read_bound(PyObject *bound, Py_ssize_t *number) {
+    if (!PyLong_CheckExact(bound)) return bound == Py_None;
+    return (*number = index_of(bound)) != -1 || !PyErr_Occurred() || (PyErr_Clear(), false);
+}
+
 static int slice_axis(Layout *to, PySliceObject *slice, PyObject *extent, PyObject *stride) {
     if (is_whole_slice(slice)) return add_axis(to, Py_NewRef(extent), Py_NewRef(stride));
-    Py_ssize_t start, stop, step;
-    if (PySlice_Unpack((PyObject *)slice, &start, &stop, &step) < 0) return -1;
-    Py_ssize_t count = PySlice_AdjustIndices(PyNumber_AsSsize_t(extent, NULL), &start, &stop, step);
+    Py_ssize_t start = 0, stop = PY_SSIZE_T_MAX, step = 1;
+    bool is_read = slice->step == Py_None && read_bound(slice->start, &start) && read_bound(slice->stop, &stop);
+    if (!is_read && PySlice_Unpack((PyObject *)slice, &start, &stop, &step) < 0) return -1;
+    Py_ssize_t count = PySlice_AdjustIndices(value_of(extent), &start, &stop, step);
     if (count && advance(to, stride, start) < 0) return -1;
     return add_axis(to, PyLong_FromSsize_t(count), count > 1 && step != 1 ? times(stride, step) : Py_NewRef(stride));
 }
@@ -78,7 +130,7 @@ static int lay_out(Layout *to, PyObject *shape, PyObject *strides, PyObject *con
         } else {
             PyObject *extent = AT(shape, axis), *stride = AT(strides, axis);
             status = PySlice_Check(part) ? slice_axis(to, (PySliceObject *)part, extent, stride)
-                                         : drop_axis(to, part, axis, PyNumber_AsSsize_t(extent, NULL), stride);
+                                         : drop_axis(to, part, axis, value_of(extent), stride);
             axis++;
         }
     }
@@ -99,11 +151,14 @@ static PyObject *selected(PyObject *value, PyObject *const *parts, Py_ssize_t co
 
     View *view = Py_IS_TYPE(value, &ViewType) ? (View *)value : NULL;
     OWNED PyObject *steps = view ? Py_NewRef(view->strides) : dense_strides(whole);
-    OWNED PyObject *shape = PyTuple_New(made + unnamed), *strides = PyTuple_New(made + unnamed);
-    Layout to = {shape, strides, view ? Py_NewRef(view->offset) : PyLong_FromLong(0)};
-    int status = steps && shape && strides ? lay_out(&to, whole, steps, parts, count, unnamed) : -1;
-    OWNED PyObject *offset = to.offset;
-    return status < 0 ? NULL : new_view(source_of(value), shape, strides, offset);
+    PyObject *few[2 * MOST_AXES], **numbers = made + unnamed <= MOST_AXES ? few : PyMem_New(PyObject *, 2 * (size_t)(made + unnamed));
+    if (!numbers) return PyErr_NoMemory();
+    Layout to = {numbers, numbers + made + unnamed, view ? Py_NewRef(view->offset) : PyLong_FromLong(0)};
+    int status = steps ? lay_out(&to, whole, steps, parts, count, unnamed) : -1;
+    OWNED PyObject *shape = tuple_of(to.shape, to.rank), *strides = tuple_of(to.strides, to.rank), *start = to.offset;
+    if (numbers != few) PyMem_Free(numbers);
+    OWNED PyObject *offset = status < 0 || !shape || !strides ? NULL : sum(start, to.moved);
+    return offset ? new_view(source_of(value), shape, strides, offset) : NULL;
 }
 
 FUNCTION(indexed) {
@@ -144,8 +199,11 @@ static bool stands_for_scalar(Handle *x) { return x->mode == settings.SCALAR || 
 
 WAY(get_item) {
     Handle *x = (Handle *)args[0];
+    if (count != 2 || !is_array(args[0]) || stands_for_scalar(x)) return NULL;
+    PyObject *element = may_be_tracked(x) ? NULL : element_at_hand(x->value, args[1]);
+    if (element || PyErr_Occurred()) return own(element, true);
     bool has_ellipsis = false;
-    OWNED PyObject *view = count == 2 && is_array(args[0]) && !stands_for_scalar(x) ? basic_view(args, &has_ellipsis) : NULL;
+    OWNED PyObject *view = basic_view(args, &has_ellipsis);
     if (!view) return NULL;
     if (has_ellipsis || PyTuple_GET_SIZE(((View *)view)->shape)) return shown_by(x, Py_NewRef(view), NULL);
     if (may_be_tracked(x)) return NULL;
@@ -176,12 +234,15 @@ static PyObject *as_value(PyObject *x, PyObject *dtype) {
 }
 
 WAY(set_item) {
+    if (count != 3 || !is_array(args[0]) || !is_plain_write((Handle *)args[0], args[2])) return NULL;
+    int status = store_element(((Handle *)args[0])->value, args[1], args[2]);
+    if (status) return status < 0 ? NULL : Py_NewRef(Py_None);
     bool has_ellipsis = false;
-    OWNED PyObject *view = count == 3 && is_array(args[0]) && is_plain_write((Handle *)args[0], args[2]) ? basic_view(args, &has_ellipsis) : NULL;
+    OWNED PyObject *view = basic_view(args, &has_ellipsis);
     View *target = (View *)view;
     OWNED PyObject *value = view ? as_value(args[2], target->dtype) : NULL;
     if (!value || !broadcasts_to(((Operand *)value)->shape, target->shape)) return NULL;
-    int status = is_same_window(target, value) ? 1 : store_at_hand(target, value); /* the same, as after `a[i] += b` */
+    status = is_same_window(target, value) ? 1 : store_at_hand(target, value); /* the same, as after `a[i] += b` */
     return status > 0 || (status == 0 && write_window(target, value) == 0) ? Py_NewRef(Py_None) : NULL;
 }
 

@@ -13,7 +13,8 @@ typedef struct {
     PyObject *detail, *otherwise, *attributes, *weak_references;
 } Shortcut;
 
-static PyObject *shortcut_call(Shortcut *self, PyObject *const *args, size_t flags, PyObject *keywords) {
+PyObject *call_shortcut(PyObject *shortcut, PyObject *const *args, size_t flags, PyObject *keywords) {
+    Shortcut *self = (Shortcut *)shortcut;
     Py_ssize_t count = PyVectorcall_NARGS(flags);
     bool may_try = count > 0 && (!keywords || self->way == way_repeat);
     PyObject *result = may_try ? self->way(self->detail, args, count, keywords) : NULL;
@@ -29,7 +30,7 @@ static PyObject *shortcut_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     WAYS(MATCH)
     Shortcut *self = (Shortcut *)(way ? type->tp_alloc(type, 0) : PyErr_Format(PyExc_ValueError, "no way is called %s", name));
     if (!self) return NULL;
-    self->call = (vectorcallfunc)shortcut_call;
+    self->call = call_shortcut;
     self->way = way;
     self->detail = Py_NewRef(detail);
     self->otherwise = Py_NewRef(otherwise);

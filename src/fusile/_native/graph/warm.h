@@ -60,6 +60,7 @@ struct Node {
     unsigned seen;     /* the epoch in which a kernel last computed it without storing it */
     char seen_again;   /* that was not the first time */
     char picks;        /* how many single elements have been read, up to a few */
+    char is_element;   /* it is still as `elements.c` made it, for one element */
     char exposed;      /* foreign code can write its memory */
     char recorded;     /* it was made within a recording that has not run yet */
 };
@@ -144,7 +145,26 @@ static inline bool may_be_tracked(Handle *x) {
 typedef PyObject *Way(PyObject *detail, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 #define WAY(name) PyObject *way_##name(PyObject *detail, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 
+PyObject *call_shortcut(PyObject *shortcut, PyObject *const *args, size_t flags, PyObject *keywords);
+
+/* Dead objects of one kind. Using one again is several times quicker than Python's allocator. */
+typedef struct {
+    size_t count;
+    void *at[64];
+} Spares;
+
+static inline void *take_spare(Spares *spares) { return spares->count ? spares->at[--spares->count] : NULL; }
+
+static inline bool keep_spare(Spares *spares, void *object) {
+    return spares->count < Py_ARRAY_LENGTH(spares->at) && (spares->at[spares->count++] = object);
+}
+
+/* Of an `int` or a `Size`. */
+static inline Py_ssize_t value_of(PyObject *number) { return PyLong_CheckExact(number) ? index_of(number) : PyNumber_AsSsize_t(number, NULL); }
+
 /* ---- Nodes and views ---- */
+
+extern uint64_t births;
 
 Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape);
 int bound(Node *node);              /* runs its graph if that has grown too large */
@@ -189,6 +209,7 @@ bool broadcasts_to(PyObject *shape, PyObject *target);
 
 PyObject *new_array(PyObject *value, Handle *base, PyObject *mode);
 PyObject *own(PyObject *node, bool scalar);
+void array_dealloc(PyObject *self);
 PyObject *shown_by(Handle *x, PyObject *view, PyObject *mode); /* with NULL, in the mode that views of `x` have */
 
 /* ---- Single elements. What is not at hand gives NULL with no error set. ---- */
@@ -205,9 +226,13 @@ PyObject *dtype_of_scalar(PyObject *x); /* borrowed. NULL unless it is a bool, o
 bool is_numpy_integer(PyObject *x);
 PyObject *constant_from_scalar(PyObject *x, PyObject *dtype); /* a dtype that its own promotes to */
 PyObject *filling_of(PyObject *value);                        /* borrowed: the constant that all its elements are, or NULL */
+bool keep_element(Node *node);                                /* whether it has taken the last reference, to use it again */
+PyObject *element_at_hand(PyObject *value, PyObject *index);  /* for an index of one integer for each axis */
+int store_element(PyObject *target, PyObject *index, PyObject *x); /* likewise. It returns as `store_at_hand` does. */
 PyObject *snapshot_at_hand(PyObject *value);
 PyObject *integer_at_hand(PyObject *value);
 PyObject *computed_at_hand(PyObject *engine, PyObject *typed, PyObject *operands, PyObject *output, ScalarKernel *kernel);
+PyObject *computed_from(PyObject *engine, PyObject *const *args, PyObject *inputs, PyObject *output, Entry entry);
 int store_at_hand(View *target, PyObject *value); /* 1 if it has, 0 if a launch must, and -1 on an error */
 bool may_read_back(void);
 

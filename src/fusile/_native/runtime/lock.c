@@ -11,6 +11,8 @@ struct Lock {
     PyObject *postponed; /* a list, or NULL */
 };
 
+bool is_held(const Lock *self) { return self->depth; }
+
 static bool is_mine(const Lock *self) { return self->depth && self->holder == PyThread_get_thread_ident(); }
 
 PyObject *lock_enter(Lock *self, PyObject *Py_UNUSED(args)) {

@@ -86,6 +86,7 @@ PyObject *uninterrupted(PyObject *module, PyObject *function);
 
 typedef struct Lock Lock;
 PyObject *lock_enter(Lock *self, PyObject *unused);
+bool is_held(const Lock *self); /* by any thread */
 int lock_leave(Lock *self, int status); /* which is negative if an exception is set, and so is the result */
 
 /* ---- Threads and libraries ---- */
