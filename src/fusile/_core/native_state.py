@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from fusile import _dtypes as dt
 from fusile import _native, _sizes, tree
 from fusile._core import arguments, elementwise, filling, mirrors, recipes, scalars, slopes, taping, views
@@ -45,6 +47,7 @@ class NativeState:
     # Single elements
     element_dtypes, element_types, scalar_entry = scalars.DTYPES, scalars.TYPES, scalars.entry
     default_engine, catch_up = arguments.engine_of, scalars.catch_up
+    ndarray, bool_, int32, int64 = np.ndarray, dt.bool_, dt.int32, dt.int64
 
     # Classes of sizes
     Key, Register, Size = _sizes.Key, _sizes.Register, _sizes.Size

@@ -294,6 +294,13 @@ def indexed(x: Array, parts: tuple[Any, ...], /) -> Array:
 def bind_operators() -> None:
     """Makes `Array`'s operators call the methods that it has at this time, with no lookup."""
 
+def call_at_hand(function: Callable[[Any], Any], x: Array, /) -> Array | None:
+    """The function gets `x` as a NumPy array and gives one. See `_core/borrowing.py` for these three."""
+
+def pick_at_hand(function: Callable[..., Any], x: Array, index: Any, /) -> Array | None: ...
+def put_at_hand(
+    function: Callable[..., Any], x: Array, index: Any, value: Any, takes_matrices: bool, /
+) -> bool | None: ...
 def bytes_at_hand(x: Array, /) -> bytes | None:
     """Launches `x`, and gives its elements if the host can then read them in C order with no wait."""
 

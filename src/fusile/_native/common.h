@@ -17,13 +17,15 @@
     X(forbidden) X(tf32) X(lock) X(plans) X(make_plan) X(most_roots) X(check_dtype) X(cut) X(run_early)      \
     X(composed)       X(prepare_write) X(save_carefully) X(boundaries) X(note_birth) X(touch) X(Array)       \
     X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(position) X(mirrors) X(typed_for) X(learn) X(constant_types)   \
-    X(tapes) X(differentiable) X(pass_through) X(pulls_of) X(pull_with_arrays) X(run_oldest)
+    X(tapes) X(differentiable) X(pass_through) X(pulls_of) X(pull_with_arrays) X(run_oldest)             \
+    X(ndarray) X(bool_) X(int32) X(int64)
 
 /* Names of attributes and modules, interned. */
 #define NAMES(X)                                                                                             \
     X(_asyncio) X(_checks) X(_frozen) X(_lanes) X(_op) X(pace)  X(derive) X(evaluate) X(f_trace_lines)       \
     X(float64) X(inputs) X(itemsize) X(launch_slowly) X(limits) X(mark) X(nbytes) X(output) X(receive)       \
-    X(records) X(refuse) X(runs_plain) X(simplifies) X(stack) X(take_for) X(training) X(lock) X(take_record) X(return_record) X(origin)
+    X(records) X(refuse) X(runs_plain) X(simplifies) X(stack) X(take_for) X(training) X(lock) X(take_record) X(return_record) X(origin) \
+    X(dtype) X(shape)
 
 #define FIELD(name) PyObject *name;
 extern struct Settings { SETTINGS(FIELD) } settings;

@@ -10,6 +10,7 @@
     X(pending) X(pull_back) X(record) X(record_slopes) X(run_effect) X(save) X(save_readers) X(window)       \
     X(write) X(written_nodes) X(bind_operators)                                                              \
     X(bytes_at_hand) X(checked_at_hand) X(oldest_part) X(behind_copies) X(through_copies)                    \
+    X(call_at_hand) X(pick_at_hand) X(put_at_hand)                                                           \
     /* trees */                                                                                              \
     X(join_module) X(objects_among) X(put_together) X(referents) X(split_module) X(take_apart)               \
     /* jit */                                                                                                \

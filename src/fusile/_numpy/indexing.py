@@ -16,7 +16,7 @@ from fusile._algorithms import addressing
 from fusile._algorithms.addressing import Bounds
 from fusile._algorithms.groups import position_type
 from fusile._compiler import ops
-from fusile._core import host_data, mirrors
+from fusile._core import borrowing, host_data, mirrors
 from fusile._core.array import Array, Mode, check_writable
 from fusile._core.elementwise import type_of
 from fusile._core.recipes import repeatable
@@ -61,6 +61,8 @@ class _Parsed(NamedTuple):
 
 
 def get(x: Array, index: Any) -> Array:
+    if (picked := borrowing.pick(x, index)) is not None:
+        return picked
     parts = tuple(index) if isinstance(index, tuple) else (index,)
     if any(map(_is_array, parts)):
         if _may_repeat(x, parts):
@@ -73,6 +75,8 @@ def get(x: Array, index: Any) -> Array:
 
 
 def put(x: Array, index: Any, value: Any) -> None:
+    if borrowing.assign(x, index, value):
+        return
     parts = tuple(index) if isinstance(index, tuple) else (index,)
     if not any(map(_is_array, parts)):
         assignment.assign(indexed(x, parts), value)
@@ -150,6 +154,8 @@ def _put_selected(x: Array, index: tuple[Any, ...], value: Any) -> None:
 
 def scatter(op: str, target: Array, index: Any, value: Any) -> None:
     """`target[index] = op(target[index], value)`, once for each time that an element is picked."""
+    if borrowing.update(op, target, index, value):
+        return
     parts = tuple(index) if isinstance(index, tuple) else (index,)
     if not any(map(_is_array, parts)):
         target, parts = indexed(target, parts)[None], (np.zeros((), np.int64),)

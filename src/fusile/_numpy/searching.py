@@ -27,7 +27,7 @@ def nonzero(x: Any, /) -> tuple[Array, ...]:
     x = creation.operand("nonzero", x)
     if not x.shape:
         raise ValueError("nonzero: a 0-d array has no indices. Use x.reshape(1).")
-    return tuple([along.astype(dt.int64) for along in unravelled(true_positions(x, "nonzero"), x.shape)])
+    return tuple([as_dtype(along, dt.int64) for along in unravelled(true_positions(x, "nonzero"), x.shape)])
 
 
 def flatnonzero(a: Any) -> Array:

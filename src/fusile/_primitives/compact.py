@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from fusile import _dtypes as dt
 from fusile._algorithms import compaction
 from fusile._algorithms.groups import position_type
-from fusile._core import filling, transfer
+from fusile._core import borrowing, filling, transfer
 from fusile._core.array import Array, own
 from fusile._core.elementwise import converted
+from fusile._core.host_data import Host
 from fusile._core.primitive import Primitive, Result, bind
 from fusile._fusion.evaluation import evaluate
 from fusile._fusion.graph import lock, stored
 from fusile._fusion.procedures import dense_node
-from fusile._native import bytes_at_hand
 from fusile._runtime import Memory, implicit_transfer, profiling
 
 #: In its own memory, the host searches this many elements sooner than it could launch the kernels and wait.
@@ -22,20 +20,25 @@ _FEW = 1 << 17
 
 
 def true_positions(x: Array, what: str) -> Array:
-    """In C order, in as narrow a dtype as will do. `what` names the caller, for `fs.forbid_transfers`."""
+    """In C order, as int32 or int64. `what` names the caller, for `fs.forbid_transfers`."""
     if not x.size:
         return filling.empty(x._value.engine, (0,), position_type(0))
     implicit_transfer(what)
     engine = x._value.engine
     if engine.backend.host_memory and x.size <= _FEW and not profiling.active:
-        flags = bytes_at_hand(x)
-        host = transfer.peek(x, what) if flags is None else np.frombuffer(flags, x.dtype)
-        positions = host.ravel().nonzero()[0].astype(dt.int32)
-        return own(stored(engine.upload(positions), dt.int32, positions.shape))
+        if (found := borrowing.call_at_hand(_search, x)) is not None:
+            return found
+        positions = _search(transfer.peek(x, what))
+        return own(stored(engine.upload(positions), dt.canonical(positions.dtype), positions.shape))
     mask = converted(x, dt.bool_)  # a copy keeps what was counted from other threads' writes
     with lock:
         ends = compaction.count_tiles(_launched(mask), mask.size)
     return bind(_compact, mask, ends=ends, count=compaction.total(ends, mask.size))
+
+
+def _search(flags: Host) -> Host:
+    """Positions among several axes are yet to be divided, which is quicker in 32 bits."""
+    return flags.nonzero()[0] if flags.ndim == 1 else flags.ravel().nonzero()[0].astype(dt.int32)
 
 
 def _launched(mask: Array) -> Memory:

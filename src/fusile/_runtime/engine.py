@@ -81,7 +81,7 @@ class Engine(_native.Core):
 
     # Memory
 
-    def allocate_slowly(self, nbytes: int, lane: Lane) -> Memory:
+    def allocate_slowly(self, nbytes: int, lane: Lane | None) -> Memory:
         if notes := recorder.local.recorder:
             return notes.allocate(self, nbytes)
         return self.allocator.allocate(nbytes, lane)

@@ -88,7 +88,7 @@ PyObject *filling_of(PyObject *value) {
 }
 
 /* Whether the host may do this engine's work itself: they share their memory, and nobody is counting launches. */
-static bool is_host(PyObject *engine) {
+bool is_host(PyObject *engine) {
     Core *core = (Core *)engine;
     return core->lane_count && core->lanes[0]->queue->has_run_all && !diversions && !is_recording();
 }

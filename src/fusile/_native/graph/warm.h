@@ -221,6 +221,7 @@ typedef struct {
     unsigned uses; /* while there is no entry */
 } ScalarKernel;
 
+bool is_host(PyObject *engine);
 bool holds_integer(PyObject *dtype, PyObject *number);
 PyObject *dtype_of_scalar(PyObject *x); /* borrowed. NULL unless it is a bool, or a NumPy scalar of an everyday dtype */
 bool is_numpy_integer(PyObject *x);
@@ -245,6 +246,7 @@ int run_graph(Flat *flat); /* straight after `flatten`, with the lock held */
 int evaluate(PyObject *nodes);
 int evaluate_one(Node *node);
 bool is_plain_write(Handle *target, PyObject *value); /* it needs no check but of shapes, and no record */
+int save_readers(Node *node, Node *spare);
 int write_window(View *target, PyObject *value);
 int lock_graph(void);
 int unlock_graph(int status); /* which it passes on */

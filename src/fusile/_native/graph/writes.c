@@ -32,7 +32,7 @@ static PyObject *readers_to_save(Node *node, Node *spare, bool *reaches_spare, b
 }
 
 /* Returns 1 if `spare` is a reader too, and has been left pending. */
-static int save_readers(Node *node, Node *spare) {
+int save_readers(Node *node, Node *spare) {
     if (!node->readers) return 0;
     bool reaches_spare = false, is_plain = true;
     OWNED PyObject *held = readers_to_save(node, spare, &reaches_spare, &is_plain);

@@ -106,6 +106,7 @@ bool is_at_rest(PyObject *memory, bool writes);
 int has_nothing_to_raise(Core *core); /* if the current stream were waited for */
 
 PyObject *allocate_on(Lane *lane, size_t nbytes, PyObject *asked); /* which may be NULL, unless `nbytes` is clipped */
+PyObject *allocate_idle(Core *core, size_t nbytes);                /* which the host can write at once */
 PyObject *core_allocate(Core *self, PyObject *nbytes);
 PyObject *core_reuse(Core *self, PyObject *args);
 PyObject *core_wrap(Core *self, PyObject *args);

@@ -98,6 +98,11 @@ PyObject *allocate_on(Lane *lane, size_t nbytes, PyObject *asked) {
     return PyObject_CallMethod((PyObject *)lane->core, "allocate_slowly", "NO", asked ? Py_NewRef(asked) : PyLong_FromSize_t(nbytes), lane);
 }
 
+PyObject *allocate_idle(Core *core, size_t nbytes) {
+    OWNED PyObject *memory = reuse(core, NULL, nbytes);
+    return memory != Py_None ? Py_XNewRef(memory) : PyObject_CallMethod((PyObject *)core, "allocate_slowly", "nO", (Py_ssize_t)nbytes, Py_None);
+}
+
 PyObject *core_allocate(Core *self, PyObject *number) {
     size_t nbytes;
     Lane *lane = read_size(number, &nbytes) < 0 ? NULL : current_lane(self);
