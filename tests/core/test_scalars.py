@@ -2,6 +2,7 @@
 
 import operator
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -105,6 +106,20 @@ def test_short_vectors_are_copied_as_numpy_does(on_cpu, dtype):
 
     host = np.random.default_rng(2).integers(0, 3, (4, 4)).astype(dtype)
     np.testing.assert_array_equal(fs.to_numpy(shuffled(fs.asarray(host))), shuffled(host), strict=True)
+
+
+def test_an_element_that_is_still_wanted_is_not_used_again(on_cpu):
+    a = fs.asarray(np.arange(12.0).reshape(3, 4)).T[::-1]
+    number, vector, shown, gone = float(a[0, 1]), a[0, 2] * a[0], a[1, -1].reshape(1), weakref.ref(a[0, 0])
+    for _ in range(OFTEN):
+        a[-1, 0] = a[-1, 0] + a[2, 0] * 2
+    assert (number, vector.tolist(), shown.tolist(), gone()) == (7, [33, 77, 121], [10], None)
+    assert a[3, 0] == 2 * OFTEN
+    for index in ((4, 0), (0, -4), (2**70, 0)):
+        with pytest.raises(IndexError, match="out of bounds"):
+            a[index]
+        with pytest.raises(IndexError, match="out of bounds"):
+            a[index] = 1.0
 
 
 def test_a_scalar_is_a_key(device):
