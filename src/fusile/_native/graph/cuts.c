@@ -9,6 +9,10 @@
  * pass MOST_ORPHAN_BYTES and ORPHAN_RATIO times the largest of them. */
 #define MOST_ITEMS 224
 
+/* Shared nodes make a weight grow exponentially, so a graph of small arrays is counted only once it is this
+ * much deeper. */
+#define COUNT_EVERY 8
+
 /* A part has at most this many items, and more than half as many. */
 #define PART_ITEMS 176
 
@@ -49,13 +53,14 @@ static Verdict measure(Node *root, bool *exposed) {
             if (fresh) (found[nodes++] = source)->visit = visit;
         }
     }
+    for (Py_ssize_t i = 0; i < nodes && !*exposed && bytes < WEIGHT_BYTES; i++) found[i]->uncounted = 0;
     root->weight = *exposed ? HEAVY : items + bytes / WEIGHT_BYTES;
     return orphaned > Py_MAX(MOST_ORPHAN_BYTES, ORPHAN_RATIO * largest) ? TOO_MANY_BYTES : FITS;
 }
 
 int bound(Node *node) {
     bool exposed = false;
-    Verdict verdict = node->weight > HEAVY ? measure(node, &exposed) : FITS;
+    Verdict verdict = node->weight > HEAVY && node->uncounted > COUNT_EVERY ? measure(node, &exposed) : FITS;
     for (; verdict == TOO_MANY_ITEMS; verdict = measure(node, &exposed)) {
         if (status_of(PyObject_CallOneArg(settings.run_oldest, (PyObject *)node)) < 0) return -1;
         exposed = false;

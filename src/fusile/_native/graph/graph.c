@@ -43,9 +43,11 @@ int define(Node *node, PyObject *op, PyObject *args, bool reads) {
     node->links = links;
     node->weight = is_reduction(op) ? 2 * FOLD_LIMIT : 1;
     node->author = node->is_element = 0;
+    node->uncounted = is_reduction(op) ? HEAVY : 0;
     for (Py_ssize_t i = 0; i < count; i++) {
         Node *source = source_of(PyTuple_GET_ITEM(args, i));
         node->weight += !source ? 1 : source->exposed ? HEAVY : source->weight;
+        if (source) node->uncounted = Py_MAX(node->uncounted, source->exposed ? HEAVY : Py_MIN(source->uncounted + 1, HEAVY));
         if (source && source->author && source->author != node->author)
             node->author = node->author ? -1 : source->author;
         if (!source || !reads) continue;
@@ -67,6 +69,7 @@ int settle(Node *node, PyObject *memory) {
     OWNED PyObject *nothing = PyTuple_New(0);
     int status = define(node, settings.STORED, nothing, false);
     node->weight = 1 + node->nbytes / WEIGHT_BYTES;
+    node->uncounted = node->weight > 1 ? HEAVY : 0;
     note_orphan(node);
     return status;
 }

@@ -57,6 +57,7 @@ struct Node {
     Py_ssize_t link_count;
     Py_ssize_t weight; /* the items below it, counting shared ones many times, and the bytes that they hold */
     Py_ssize_t nbytes; /* once it is stored */
+    int uncounted;     /* the longest chain below it that no exact count has met; HEAVY if one cannot wait */
     unsigned seen;     /* the epoch in which a kernel last computed it without storing it */
     char seen_again;   /* that was not the first time */
     char picks;        /* how many single elements have been read, up to a few */
