@@ -5,6 +5,7 @@ import inspect
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -100,3 +101,9 @@ def test_layers_document_their_shapes():
     assert len(layers) >= 13 and not any(is_vague("__call__", cls.__call__) for cls in layers)
     words = ("Input ", " output ", " Parameters: ")
     assert [cls for cls in layers if not all(word in " ".join(cls.__doc__.split()) for word in words)] == []
+
+
+def test_no_line_of_c_is_longer_than_120_columns():
+    sources = list((Path(__file__).parents[1] / "src").rglob("*.[ch]"))
+    too_long = [path.name for path in sources if max(map(len, path.read_text().splitlines())) > 120]
+    assert sources and not too_long

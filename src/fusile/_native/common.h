@@ -9,23 +9,31 @@
 #include <stdint.h>
 
 /* What Python supplies through `connect`: see `_core/native_state.py`. */
-#define SETTINGS(X)                                                                                          \
-    X(thread_streams) X(task_streams) X(new_task_stack) X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(Cast)       \
-    X(Reduction) X(Procedure) X(Sibling) X(float32) X(float64) X(complex128) X(cast) X(convert) X(constant)  \
-    X(complex64) X(WRITE) X(Key) X(Register) X(Size) X(task_number) X(jit_state)                             \
-    X(element_dtypes) X(element_types) X(scalar_entry) X(default_engine) X(prepare_shape) X(catch_up)        \
-    X(forbidden) X(tf32) X(lock) X(plans) X(make_plan) X(most_roots) X(check_dtype) X(cut) X(run_early)      \
-    X(composed)       X(prepare_write) X(save_carefully) X(boundaries) X(note_birth) X(touch) X(Array)       \
-    X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(position) X(mirrors) X(typed_for) X(learn) X(constant_types)   \
-    X(tapes) X(differentiable) X(pass_through) X(pulls_of) X(pull_with_arrays) X(run_oldest)             \
-    X(ndarray) X(bool_) X(int32) X(int64)
+#define SETTINGS(X)                                                                                              \
+    /* Streams, and what the caller has switched on */                                                           \
+    X(thread_streams) X(task_streams) X(new_task_stack) X(task_number) X(jit_state) X(forbidden) X(tf32)         \
+    /* The graph */                                                                                              \
+    X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(WRITE) X(Cast) X(Reduction) X(Procedure) X(Sibling) X(float32)      \
+    X(float64) X(complex64) X(complex128) X(cast) X(convert) X(constant)                                         \
+    /* Evaluating it */                                                                                          \
+    X(lock) X(plans) X(make_plan) X(most_roots) X(check_dtype) X(cut) X(run_early) X(run_oldest) X(composed)     \
+    X(prepare_write) X(save_carefully) X(boundaries) X(note_birth) X(touch)                                      \
+    /* Arrays */                                                                                                 \
+    X(Array) X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(position) X(prepare_shape) X(mirrors) X(typed_for)        \
+    /* Single elements */                                                                                        \
+    X(element_dtypes) X(element_types) X(scalar_entry) X(default_engine) X(catch_up) X(ndarray) X(bool_)         \
+    X(int32) X(int64)                                                                                            \
+    /* Classes of sizes */                                                                                       \
+    X(Key) X(Register) X(Size) X(learn) X(constant_types)                                                        \
+    /* Gradients */                                                                                              \
+    X(tapes) X(differentiable) X(pass_through) X(pulls_of) X(pull_with_arrays)
 
 /* Names of attributes and modules, interned. */
-#define NAMES(X)                                                                                             \
-    X(_asyncio) X(_checks) X(_frozen) X(_lanes) X(_op) X(pace)  X(derive) X(evaluate) X(f_trace_lines)       \
-    X(float64) X(inputs) X(itemsize) X(launch_slowly) X(limits) X(mark) X(nbytes) X(output) X(receive)       \
-    X(records) X(refuse) X(runs_plain) X(simplifies) X(stack) X(take_for) X(training) X(lock) X(take_record) X(return_record) X(origin) \
-    X(dtype) X(shape)
+#define NAMES(X)                                                                                                 \
+    X(_asyncio) X(_checks) X(_frozen) X(_lanes) X(_op) X(derive) X(dtype) X(evaluate) X(f_trace_lines)           \
+    X(float64) X(inputs) X(itemsize) X(launch_slowly) X(limits) X(lock) X(mark) X(nbytes) X(origin) X(output)    \
+    X(pace) X(receive) X(records) X(refuse) X(return_record) X(runs_plain) X(shape) X(simplifies) X(stack)       \
+    X(take_for) X(take_record) X(training)
 
 #define FIELD(name) PyObject *name;
 extern struct Settings { SETTINGS(FIELD) } settings;
@@ -55,10 +63,13 @@ static inline bool has_type(PyObject *object, PyTypeObject *type) {
     return PyErr_Format(PyExc_TypeError, "expected %s, got %s", type->tp_name, Py_TYPE(object)->tp_name), false;
 }
 
-static inline bool takes(PyObject *const *args, size_t count, size_t optional, size_t most, PyTypeObject *const *types) {
+static inline bool takes(PyObject *const *args, size_t count, size_t optional, size_t most,
+                         PyTypeObject *const *types) {
     count &= ~PY_VECTORCALL_ARGUMENTS_OFFSET;
-    if (count + optional < most || count > most)
-        return PyErr_Format(PyExc_TypeError, "expected %zu to %zu arguments, got %zu", most - optional, most, count), false;
+    if (count + optional < most || count > most) {
+        PyErr_Format(PyExc_TypeError, "expected %zu to %zu arguments, got %zu", most - optional, most, count);
+        return false;
+    }
 #pragma GCC unroll 8
     for (size_t i = 0; i < most; i++) {
         if (types[i] && i < count && !has_type(args[i], types[i])) return false;
@@ -91,7 +102,8 @@ static inline Py_ssize_t index_of(PyObject *integer) {
 #if PY_VERSION_HEX >= 0x030C0000
     if (PyLong_Check(integer) && PyUnstable_Long_IsCompact(number)) return PyUnstable_Long_CompactValue(number);
 #else
-    if (PyLong_Check(integer) && (size_t)(Py_SIZE(number) + 1) < 3) return Py_SIZE(number) * (Py_ssize_t)number->ob_digit[0];
+    if (PyLong_Check(integer) && (size_t)(Py_SIZE(number) + 1) < 3)
+        return Py_SIZE(number) * (Py_ssize_t)number->ob_digit[0];
 #endif
     return PyLong_AsSsize_t(integer);
 }

@@ -55,8 +55,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     NAMES(INTERN)
     absent = PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type);
     OWNED PyObject *module = absent ? PyModule_Create(&definition) : NULL;
-    bool failed = !module || PyModule_AddObjectRef(module, "ABSENT", absent) || PyModule_AddIntMacro(module, MAX_LANES) ||
-                  PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES);
+    bool failed = !module || PyModule_AddObjectRef(module, "ABSENT", absent) ||
+                  PyModule_AddIntMacro(module, MAX_LANES) || PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES);
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);
     return failed ? NULL : Py_NewRef(module);
 }

@@ -37,7 +37,8 @@ static PyObject *take_apart(const Walk *walk, PyObject *node) {
     OWNED PyObject *pair = NULL;
     if (!PyList_CheckExact(node) && !PyTuple_CheckExact(node)) {
         OWNED PyObject *split = PyDict_CheckExact(node) ? split_dict(node) : PyObject_CallOneArg(AT(kind, SPLIT), node);
-        if (!split || !(pair = PySequence_Tuple(split)) || !PyArg_UnpackTuple(pair, "flatten", 2, 2, &found, &data)) return NULL;
+        if (!split || !(pair = PySequence_Tuple(split)) || !PyArg_UnpackTuple(pair, "flatten", 2, 2, &found, &data))
+            return NULL;
     }
     OWNED PyObject *children = PySequence_Tuple(found), *parts = children ? PyTuple_New(Py_SIZE(children)) : NULL;
     if (!parts || Py_EnterRecursiveCall(" in a tree")) return NULL;
@@ -73,7 +74,8 @@ static PyObject *put_together(PyObject *kinds, PyObject *structure, PyObject *le
     }
     if (!children || cls == (PyObject *)&PyList_Type) return Py_XNewRef(children);
     if (cls == (PyObject *)&PyTuple_Type) return PyList_AsTuple(children);
-    OWNED PyObject *node = PyObject_Vectorcall(AT(kind, JOIN), (PyObject *[]){cls, AT(structure, DATA), children}, 3, NULL);
+    OWNED PyObject *node =
+        PyObject_Vectorcall(AT(kind, JOIN), (PyObject *[]){cls, AT(structure, DATA), children}, 3, NULL);
     return node && note_module(modules, kind, node) ? Py_NewRef(node) : NULL;
 }
 
@@ -90,7 +92,8 @@ FUNCTION(split_module) {
     OWNED PyObject *training = found ? PyObject_GetAttr(args[0], names.training) : NULL;
     OWNED PyObject *frozen = training ? PyObject_GetAttr(args[0], names._frozen) : NULL;
     if (!frozen) return NULL;
-    Py_ssize_t size = PyDict_GET_SIZE(found) - PyDict_Contains(found, names.training) - PyDict_Contains(found, names._frozen);
+    Py_ssize_t size =
+        PyDict_GET_SIZE(found) - PyDict_Contains(found, names.training) - PyDict_Contains(found, names._frozen);
     OWNED PyObject *keys = PyTuple_New(size), *values = keys ? PyTuple_New(size) : NULL;
     PyObject *key, *value;
     for (Py_ssize_t at = 0, i = 0; values && i < size && PyDict_Next(found, &at, &key, &value);) {
@@ -106,27 +109,31 @@ FUNCTION(split_module) {
 FUNCTION(join_module) {
     if (!TAKES(&PyType_Type, &PyTuple_Type, &PyList_Type)) return NULL;
     PyObject *cls = args[0], *keys = AT(args[1], 0), *training = AT(args[1], 1), *frozen = AT(args[1], 2);
-    OWNED PyObject *made = PyType_GenericAlloc((PyTypeObject *)cls, 0), *found = made ? PyObject_GenericGetDict(made, NULL) : NULL;
+    OWNED PyObject *made = PyType_GenericAlloc((PyTypeObject *)cls, 0);
+    OWNED PyObject *found = made ? PyObject_GenericGetDict(made, NULL) : NULL;
     EACH(i, args[2]) if (!found || PyDict_SetItem(found, AT(keys, i), AT(args[2], i)) < 0) return NULL;
     /* In its class's modes it has just the attributes of a new model, and so replays the same recording. */
     OWNED PyObject *usual_training = found ? PyObject_GetAttr(cls, names.training) : NULL;
     OWNED PyObject *usual_frozen = usual_training ? PyObject_GetAttr(cls, names._frozen) : NULL;
     if (!usual_frozen) return NULL;
     if (training == usual_training && frozen == usual_frozen) return Py_NewRef(made);
-    return PyDict_SetItem(found, names.training, training) || PyDict_SetItem(found, names._frozen, frozen) ? NULL : Py_NewRef(made);
+    if (PyDict_SetItem(found, names.training, training) || PyDict_SetItem(found, names._frozen, frozen)) return NULL;
+    return Py_NewRef(made);
 }
 
 /* What a leaf may hide. A tokenizer holds strings and tuples by the hundred thousand, so Python never sees those. */
 
 static bool is_atom(PyObject *x) {
-    return PyUnicode_CheckExact(x) || PyLong_CheckExact(x) || PyFloat_CheckExact(x) || PyBytes_CheckExact(x) || x == Py_None;
+    return PyUnicode_CheckExact(x) || PyLong_CheckExact(x) || PyFloat_CheckExact(x) || PyBytes_CheckExact(x) ||
+           x == Py_None;
 }
 
 FUNCTION(objects_among) {
     OWNED PyObject *found = TAKES(&PyList_Type) ? PyList_New(0) : NULL;
     for (Py_ssize_t i = 0; found && i < Py_SIZE(args[0]); i++) {
         PyObject *leaf = AT(args[0], i);
-        if (!is_atom(leaf) && (PyObject *)Py_TYPE(leaf) != settings.Array && PyList_Append(found, leaf) < 0) return NULL;
+        if (!is_atom(leaf) && (PyObject *)Py_TYPE(leaf) != settings.Array && PyList_Append(found, leaf) < 0)
+            return NULL;
     }
     return Py_XNewRef(found);
 }

@@ -7,7 +7,8 @@ static Spares spare_arrays;
 PyObject *new_array(PyObject *value, Handle *base, PyObject *mode) {
     if (!value) return NULL;
     Handle *self = take_spare(&spare_arrays);
-    self = self ? (Handle *)PyObject_Init((PyObject *)self, ARRAY_TYPE) : PyObject_GC_New(Handle, ARRAY_TYPE); /* untracked */
+    if (self) PyObject_Init((PyObject *)self, ARRAY_TYPE);
+    else self = PyObject_GC_New(Handle, ARRAY_TYPE); /* which the collector is never told of */
     if (!self) return Py_DECREF(value), NULL;
     self->variable = self->weak_references = NULL;
     self->value = value;
@@ -44,14 +45,14 @@ PyObject *detached(Handle *x) { return own(copy_of(x->value), false); }
 FUNCTION(detached) { return TAKES(ARRAY_TYPE) ? detached((Handle *)args[0]) : NULL; }
 
 PyObject *shown_by(Handle *x, PyObject *view, PyObject *mode) {
-    bool scalar = x->mode == settings.SCALAR || x->mode == settings.WEAK;
-    return new_array(view, owner_of(x), mode ? mode : scalar ? settings.WRITABLE : x->mode);
+    return new_array(view, owner_of(x), mode ? mode : stands_for_scalar(x) ? settings.WRITABLE : x->mode);
 }
 
 FUNCTION(window) {
     if (!TAKES_OPTIONAL(1, ARRAY_TYPE, ANYTHING, ANYTHING, ANYTHING, ANYTHING)) return NULL;
     Handle *x = (Handle *)args[0];
-    return shown_by(x, new_view(source_of(x->value), args[1], args[2], args[3]), count == 5 && args[4] != Py_None ? args[4] : NULL);
+    PyObject *mode = count == 5 && args[4] != Py_None ? args[4] : NULL;
+    return shown_by(x, new_view(source_of(x->value), args[1], args[2], args[3]), mode);
 }
 
 static int append_node(PyObject *nodes, PyObject *leaf) {
@@ -99,7 +100,8 @@ void array_dealloc(PyObject *array) {
     Py_DECREF(type);
 }
 
-static PyObject *handle_shape(Handle *self, void *unused) { return Py_NewRef(((Operand *)self->value)->shape); }
+static PyObject *handle_shape(Handle *self, void *unused) { return Py_NewRef(shape_of(self)); }
+
 /* Python checks the shape, sees that nothing expects the old one, and gives a view in the new one. */
 static int handle_set_shape(Handle *self, PyObject *shape, void *unused) {
     if (lock_graph() < 0) return -1;
@@ -109,9 +111,9 @@ static int handle_set_shape(Handle *self, PyObject *shape, void *unused) {
     return unlock_graph(view ? 0 : -1);
 }
 
-static PyObject *handle_dtype(Handle *self, void *unused) { return Py_NewRef(((Operand *)self->value)->dtype); }
+static PyObject *handle_dtype(Handle *self, void *unused) { return Py_NewRef(dtype_of(self)); }
 static PyObject *handle_ndim(Handle *self, void *unused) {
-    return PyLong_FromSsize_t(PyTuple_GET_SIZE(((Operand *)self->value)->shape));
+    return PyLong_FromSsize_t(PyTuple_GET_SIZE(shape_of(self)));
 }
 
 PyTypeObject HandleType = {

@@ -19,7 +19,8 @@ int append_waiting(Pass *pass, PyObject *nodes) {
         PyObject *sum = PyDict_GetItem(pass->sums, AT(pass->waiting, i));
         if (sum && append_origin(nodes, ((Handle *)sum)->value) < 0) return -1;
     }
-    return PyList_SetSlice(pass->waiting, 0, PY_SSIZE_T_MAX, NULL) | PyList_SetSlice(pass->costly, 0, PY_SSIZE_T_MAX, NULL);
+    return PyList_SetSlice(pass->waiting, 0, PY_SSIZE_T_MAX, NULL) |
+           PyList_SetSlice(pass->costly, 0, PY_SSIZE_T_MAX, NULL);
 }
 
 static PyObject *take(Pass *pass, PyObject *record) {
@@ -28,7 +29,7 @@ static PyObject *take(Pass *pass, PyObject *record) {
         return PyObject_CallMethodObjArgs(pass->cotangents, names.take_for, outputs, need, NULL);
     PyObject *g = Py_XNewRef(PyDict_GetItem(pass->sums, outputs));
     if (!g) Py_RETURN_NONE;
-    if (((Operand *)((Handle *)g)->value)->dtype != ((Variable *)outputs)->dtype) /* a wide sum, to be rounded */
+    if (dtype_of((Handle *)g) != ((Variable *)outputs)->dtype) /* a wide sum, to be rounded */
         Py_SETREF(g, PyObject_CallMethodObjArgs(pass->cotangents, names.take_for, outputs, need, NULL));
     else if (PyDict_DelItem(pass->sums, outputs) < 0) Py_CLEAR(g);
     return g;
@@ -39,7 +40,8 @@ static bool is_first_and_whole(Pass *pass, PyObject *edge, PyObject *pulled) {
     if (!is_array(pulled) || AT(edge, PLACE) != Py_None) return false;
     Variable *variable = (Variable *)AT(edge, VARIABLE);
     Operand *value = (Operand *)((Handle *)pulled)->value;
-    return value->dtype == variable->dtype && is_same_shape(value->shape, variable->shape) && !PyDict_GetItem(pass->sums, (PyObject *)variable);
+    return value->dtype == variable->dtype && is_same_shape(value->shape, variable->shape) &&
+           !PyDict_GetItem(pass->sums, (PyObject *)variable);
 }
 
 static int give(Pass *pass, PyObject *edge, PyObject *pulled, PyObject *g, PyObject *need) {

@@ -79,13 +79,20 @@ static PyObject *digest(void) {
 
 static size_t bytes_of(const Words *words) { return (size_t)words->count * sizeof *words->at; }
 
+static PyObject *as_bytes(const Words *words) {
+    return PyBytes_FromStringAndSize((char *)words->at, (Py_ssize_t)bytes_of(words));
+}
+
+static bool is_same_words(PyObject *bytes, const Words *words) {
+    size_t size = bytes_of(words);
+    return (size_t)PyBytes_GET_SIZE(bytes) == size && !memcmp(PyBytes_AS_STRING(bytes), words->at, size);
+}
+
 int find_case(PyObject *table, Found *found) {
     OWNED PyObject *hashed = key.failed ? NULL : digest();
     if (!hashed) return -1;
-    PyObject *family = PyDict_GetItem(table, hashed), *structure = family ? AT(family, STRUCTURE) : NULL;
-    size_t size = bytes_of(&key.structure);
-    if (!family || (size_t)PyBytes_GET_SIZE(structure) != size || memcmp(PyBytes_AS_STRING(structure), key.structure.at, size))
-        return 0;
+    PyObject *family = PyDict_GetItem(table, hashed);
+    if (!family || !is_same_words(AT(family, STRUCTURE), &key.structure)) return 0;
 
     PyObject **cases = PySequence_Fast_ITEMS(AT(family, CASES));
     EACH(i, AT(family, CASES)) {
@@ -101,20 +108,21 @@ int find_case(PyObject *table, Found *found) {
 
 PyObject *export_key(PyObject *named) {
     /* These two are no containers, so making them starts no collection, in which a finalizer could begin a key. */
-    OWNED PyObject *structure = PyBytes_FromStringAndSize((char *)key.structure.at, (Py_ssize_t)bytes_of(&key.structure));
-    OWNED PyObject *numbers = PyBytes_FromStringAndSize((char *)key.numbers.at, (Py_ssize_t)bytes_of(&key.numbers));
+    OWNED PyObject *structure = as_bytes(&key.structure), *numbers = as_bytes(&key.numbers);
     OWNED PyObject *hashed = structure && numbers ? digest() : NULL;
     return hashed ? call_unwatched(settings.Key, (PyObject *[]){hashed, structure, numbers, named}, 4) : NULL;
 }
 
 int open_case(PyObject *made, PyObject *exported, Found *found) {
-    int status = has_type(made, &PyTuple_Type) ? try_case(made, (Py_ssize_t *)PyBytes_AS_STRING(AT(exported, KEY_NUMBERS)), found) : -1;
+    if (!has_type(made, &PyTuple_Type)) return -1;
+    int status = try_case(made, (Py_ssize_t *)PyBytes_AS_STRING(AT(exported, KEY_NUMBERS)), found);
     if (status == 0) PyErr_SetString(PyExc_OverflowError, "the sizes are too large to compute with");
     return status > 0 ? 0 : -1;
 }
 
 PyObject *filled_in(PyObject *registers, PyObject *pattern) {
-    if ((PyObject *)Py_TYPE(pattern) == settings.Register) return PyLong_FromSsize_t((Py_ssize_t)value_in(registers, pattern));
+    if ((PyObject *)Py_TYPE(pattern) == settings.Register)
+        return PyLong_FromSsize_t((Py_ssize_t)value_in(registers, pattern));
     if (!PyTuple_CheckExact(pattern)) return Py_NewRef(pattern);
     PyObject *filled = PyTuple_New(PyTuple_GET_SIZE(pattern));
     for (Py_ssize_t i = 0; filled && i < PyTuple_GET_SIZE(pattern); i++) {

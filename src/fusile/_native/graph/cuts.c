@@ -66,7 +66,8 @@ int bound(Node *node) {
         exposed = false;
     }
     bool too_large = verdict == TOO_MANY_BYTES;
-    if ((too_large || exposed) && status_of(PyObject_CallFunction(settings.cut, "Oii", node, too_large, exposed)) < 0) return -1;
+    if ((too_large || exposed) && status_of(PyObject_CallFunction(settings.cut, "Oii", node, too_large, exposed)) < 0)
+        return -1;
     return is_recording() ? 0 : bound_orphans();
 }
 

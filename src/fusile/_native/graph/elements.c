@@ -34,6 +34,8 @@ static Kind place_in(PyObject *tuple, PyObject *object) {
     return NO_KIND;
 }
 
+static bool is_integer(Kind kind) { return kind > BOOL; }
+
 static Kind kind_of(PyObject *operand) { return place_in(settings.element_dtypes, ((Operand *)operand)->dtype); }
 
 static Integer integer_at(const void *address, Kind kind) {
@@ -45,19 +47,21 @@ static Integer integer_at(const void *address, Kind kind) {
 static PyObject *number_in(const Cell *cell, Kind kind) {
     if (kind <= FLOAT32) return PyFloat_FromDouble(kind == FLOAT64 ? cell->as_FLOAT64 : cell->as_FLOAT32);
     if (kind == BOOL) return PyBool_FromLong(cell->as_BOOL);
-    return kind == UINT64 ? PyLong_FromUnsignedLongLong(cell->as_UINT64) : PyLong_FromLongLong((int64_t)integer_at(cell, kind));
+    return kind == UINT64 ? PyLong_FromUnsignedLongLong(cell->as_UINT64)
+                          : PyLong_FromLongLong((int64_t)integer_at(cell, kind));
 }
 
 static void put_in(Cell *cell, Kind kind, PyObject *number) {
     if (kind == FLOAT64 && PyFloat_CheckExact(number)) return (void)(cell->as_FLOAT64 = PyFloat_AS_DOUBLE(number));
-#define STORE(each, type) \
-    if (kind == each) cell->as_##each = each <= FLOAT32 ? (type)PyFloat_AsDouble(number) : (type)PyLong_AsUnsignedLongLongMask(number);
+#define STORE(each, type)                                                                  \
+    if (kind == each && each <= FLOAT32) cell->as_##each = (type)PyFloat_AsDouble(number); \
+    if (kind == each && each > FLOAT32) cell->as_##each = (type)PyLong_AsUnsignedLongLongMask(number);
     ELEMENTS(STORE)
 }
 
 bool holds_integer(PyObject *dtype, PyObject *number) {
     Kind kind = place_in(settings.element_dtypes, dtype);
-    if (kind <= BOOL) return kind == BOOL && PyBool_Check(number);
+    if (!is_integer(kind)) return kind == BOOL && PyBool_Check(number);
     int overflow = 1;
     long long whole = PyLong_CheckExact(number) ? PyLong_AsLongLongAndOverflow(number, &overflow) : 0;
     Cell cell;
@@ -74,7 +78,9 @@ bool is_numpy_integer(PyObject *x) { return place_in(settings.element_types, (Py
 
 PyObject *constant_from_scalar(PyObject *x, PyObject *dtype) {
     Kind kind = place_in(settings.element_dtypes, dtype_of_scalar(x));
-    OWNED PyObject *number = kind <= FLOAT32 ? PyNumber_Float(x) : kind == BOOL ? PyBool_FromLong(PyObject_IsTrue(x)) : PyNumber_Index(x);
+    OWNED PyObject *number = kind <= FLOAT32 ? PyNumber_Float(x)
+                             : kind == BOOL  ? PyBool_FromLong(PyObject_IsTrue(x))
+                                             : PyNumber_Index(x);
     return number ? new_constant(number, dtype) : NULL;
 }
 
@@ -133,14 +139,18 @@ static int load_in_loop(PyObject *operand, Kind kind, Cell *cell) {
 static Spares spare_elements[UINT64 + 1];
 
 bool keep_element(Node *node) {
-    bool is_alone = node->is_element && Py_REFCNT(node) == 1 && Py_REFCNT(node->args) == 1 && Py_REFCNT(AT(node->args, 0)) == 1;
-    bool is_known = node->weak_references || node->as_written.previous || node->recorded || node->exposed || node->author;
-    return is_alone && !is_known && !PyTuple_GET_SIZE(node->shape) && keep_spare(&spare_elements[kind_of((PyObject *)node)], node);
+    bool is_alone =
+        node->is_element && Py_REFCNT(node) == 1 && Py_REFCNT(node->args) == 1 && Py_REFCNT(AT(node->args, 0)) == 1;
+    bool is_known =
+        node->weak_references || node->as_written.previous || node->recorded || node->exposed || node->author;
+    return is_alone && !is_known && !PyTuple_GET_SIZE(node->shape) &&
+           keep_spare(&spare_elements[kind_of((PyObject *)node)], node);
 }
 
 static PyObject *refilled(Node *node, PyObject *engine, const Cell *cell, Kind kind) {
     Constant *constant = (Constant *)PyTuple_GET_ITEM(node->args, 0);
-    if (kind == FLOAT64 && Py_REFCNT(constant->real) == 1) ((PyFloatObject *)constant->real)->ob_fval = cell->as_FLOAT64;
+    if (kind == FLOAT64 && Py_REFCNT(constant->real) == 1)
+        ((PyFloatObject *)constant->real)->ob_fval = cell->as_FLOAT64;
     else Py_SETREF(constant->real, number_in(cell, kind));
     Py_SETREF(node->engine, Py_NewRef(engine));
     node->birth = ++births;
@@ -163,9 +173,11 @@ static PyObject *node_with(PyObject *engine, const Cell *cell, Kind kind) {
 
 /* As `address_of`, for the element that one `int` in range for each axis names. */
 static char *address_at(PyObject *value, PyObject *index, Kind kind, bool writes) {
-    PyObject *shape = ((Operand *)value)->shape, *strides = Py_IS_TYPE(value, &ViewType) ? ((View *)value)->strides : NULL;
+    PyObject *shape = ((Operand *)value)->shape;
+    PyObject *strides = Py_IS_TYPE(value, &ViewType) ? ((View *)value)->strides : NULL;
     bool is_tuple = PyTuple_CheckExact(index);
-    if (PyTuple_GET_SIZE(shape) != (is_tuple ? PyTuple_GET_SIZE(index) : 1) || !is_host(source_of(value)->engine)) return NULL;
+    if (PyTuple_GET_SIZE(shape) != (is_tuple ? PyTuple_GET_SIZE(index) : 1) || !is_host(source_of(value)->engine))
+        return NULL;
     Py_ssize_t offset = 0;
     for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(shape); axis++) {
         PyObject *part = is_tuple ? PyTuple_GET_ITEM(index, axis) : index;
@@ -200,7 +212,8 @@ PyObject *element_at_hand(PyObject *value, PyObject *index) {
 static bool load_given(PyObject *x, PyObject *dtype, Cell *cell) {
     Kind kind = is_array(x) ? kind_of(((Handle *)x)->value) : place_in(settings.element_dtypes, dtype);
     if (is_array(x)) return kind != NO_KIND && load_in_place(((Handle *)x)->value, kind, cell);
-    bool is_exact = kind == FLOAT64 ? PyFloat_CheckExact(x) || holds_integer(AT(settings.element_dtypes, INT32), x) : holds_integer(dtype, x);
+    bool is_exact = kind == FLOAT64 ? PyFloat_CheckExact(x) || holds_integer(AT(settings.element_dtypes, INT32), x)
+                                    : holds_integer(dtype, x);
     if (is_exact) put_in(cell, kind, x);
     return is_exact;
 }
@@ -211,17 +224,19 @@ PyObject *snapshot_at_hand(PyObject *value) {
     Node *node = source_of(value);
     if (!is_host(node->engine)) return NULL;
     node->picks = Py_MIN(node->picks + 1, LOOP_PICKS);
-    return (node->picks == LOOP_PICKS ? load_in_loop : load)(value, kind, &cell) > 0 ? node_with(node->engine, &cell, kind) : NULL;
+    int status = (node->picks == LOOP_PICKS ? load_in_loop : load)(value, kind, &cell);
+    return status > 0 ? node_with(node->engine, &cell, kind) : NULL;
 }
 
 PyObject *integer_at_hand(PyObject *value) {
     Cell cell;
     Kind kind = kind_of(value);
     Node *node = source_of(value);
-    if (kind <= BOOL || !is_host(node->engine)) return NULL;
+    if (!is_integer(kind) || !is_host(node->engine)) return NULL;
     int status = load(value, kind, &cell);
     /* A launch for the number costs much less than one that must check it, and has often ended on returning. */
-    if (status == 0 && is_pending(node) && !node->author) status = evaluate_one(node) < 0 ? -1 : load(value, kind, &cell);
+    if (status == 0 && is_pending(node) && !node->author)
+        status = evaluate_one(node) < 0 ? -1 : load(value, kind, &cell);
     return status > 0 ? number_in(&cell, kind) : NULL;
 }
 
@@ -233,9 +248,11 @@ static Py_ssize_t step_of(PyObject *value, Kind kind) {
     return (Py_IS_TYPE(value, &ViewType) ? INDEX_AT(((View *)value)->strides, 0) : 1) * (Py_ssize_t)sizes[kind];
 }
 
-static void copy_run(char *to, Py_ssize_t to_step, const char *from, Py_ssize_t from_step, Py_ssize_t count, Kind kind) {
-#define COPY(each, type) \
-    if (kind == each) for (Py_ssize_t i = 0; i < count; i++) memcpy(to + i * to_step, from + i * from_step, sizeof(type));
+static void copy_run(char *to, Py_ssize_t to_step, const char *from, Py_ssize_t from_step, Py_ssize_t count,
+                     Kind kind) {
+#define COPY(each, type)                                                                                               \
+    if (kind == each)                                                                                                  \
+        for (Py_ssize_t i = 0; i < count; i++) memcpy(to + i * to_step, from + i * from_step, sizeof(type));
     ELEMENTS(COPY)
 }
 
@@ -250,7 +267,8 @@ static bool store_locked(View *target, PyObject *value, Kind kind, Py_ssize_t co
     uint64_t run[SHORT_RUN]; /* the two windows may overlap */
     if (constant) put_in(&cell, kind, ((Constant *)constant)->real);
     else copy_run((char *)run, sizeof *run, from, step_of(source, kind), count, kind);
-    copy_run(to, step_of((PyObject *)target, kind), constant ? (char *)&cell : (char *)run, constant ? 0 : sizeof *run, count, kind);
+    from = constant ? (char *)&cell : (char *)run;
+    copy_run(to, step_of((PyObject *)target, kind), from, constant ? 0 : sizeof *run, count, kind);
     return true;
 }
 
@@ -272,7 +290,8 @@ int store_element(PyObject *target, PyObject *index, PyObject *x) {
     Operand *value = is_array(x) ? (Operand *)((Handle *)x)->value : NULL;
     PyObject *dtype = ((Operand *)target)->dtype;
     if (source_of(target)->readers || is_held((Lock *)settings.lock)) return 0;
-    char *address = value && (value->dtype != dtype || PyTuple_GET_SIZE(value->shape)) ? NULL : address_at(target, index, kind, true);
+    if (value && (value->dtype != dtype || PyTuple_GET_SIZE(value->shape))) return 0;
+    char *address = address_at(target, index, kind, true);
     if (!address || !load_given(x, dtype, &cell)) return 0;
     copy_element(address, &cell, kind);
     return note_write(source_of(target)) < 0 ? -1 : 1;
@@ -293,10 +312,12 @@ PyObject *computed_from(PyObject *engine, PyObject *const *args, PyObject *input
 /* A number that a kernel has computed in passing is a loop's state. Left pending, no later one would be at hand. */
 static int store_if_seen(PyObject *operand) {
     Node *node = (Node *)operand;
-    return Py_IS_TYPE(operand, &NodeType) && node->seen == epoch && !node->author && !filling_of(operand) ? evaluate_one(node) : 0;
+    bool is_state = Py_IS_TYPE(operand, &NodeType) && node->seen == epoch && !node->author && !filling_of(operand);
+    return is_state ? evaluate_one(node) : 0;
 }
 
-PyObject *computed_at_hand(PyObject *engine, PyObject *typed, PyObject *operands, PyObject *output, ScalarKernel *kernel) {
+PyObject *computed_at_hand(PyObject *engine, PyObject *typed, PyObject *operands, PyObject *output,
+                           ScalarKernel *kernel) {
     Cell cells[1 + MOST_OPERANDS];
     Kind kind = place_in(settings.element_dtypes, output);
     if (kind == NO_KIND || !is_host(engine) || (!kernel->entry && ++kernel->uses < OFTEN)) return NULL;
@@ -316,7 +337,8 @@ PyObject *computed_at_hand(PyObject *engine, PyObject *typed, PyObject *operands
 
 bool may_read_back(void) {
     OWNED PyObject *is_refused = NULL, *is_plain = PyObject_GetAttr(settings.jit_state, names.runs_plain);
-    return is_plain == Py_False && PyContextVar_Get(settings.forbidden, NULL, &is_refused) == 0 && is_refused == Py_False;
+    return is_plain == Py_False && PyContextVar_Get(settings.forbidden, NULL, &is_refused) == 0 &&
+           is_refused == Py_False;
 }
 
 /* Where the value lies once it has been launched, if a wait for it would have nothing to do. */
@@ -327,7 +349,8 @@ static PyObject *launched(PyObject *value) {
 }
 
 static int read_element(PyObject *value, Kind kind, Cell *cell) {
-    if (filling_of(value)) return load_in_place(value, kind, cell) ? has_nothing_to_raise((Core *)source_of(value)->engine) : 0;
+    if (filling_of(value))
+        return load_in_place(value, kind, cell) ? has_nothing_to_raise((Core *)source_of(value)->engine) : 0;
     if (lock_graph() < 0) return -1;
     OWNED PyObject *source = launched(value);
     bool found = source && load_in_place(source, kind, cell);
@@ -337,10 +360,11 @@ static int read_element(PyObject *value, Kind kind, Cell *cell) {
 /* A 0-d array as a Python number. The detail is a conversion or None, and whether it must be an integer. */
 WAY(read) {
     Handle *x = (Handle *)args[0];
-    if (count != 1 || !is_array(args[0]) || may_be_tracked(x) || PyTuple_GET_SIZE(((Operand *)x->value)->shape)) return NULL;
+    if (count != 1 || !is_array(args[0]) || may_be_tracked(x) || PyTuple_GET_SIZE(shape_of(x))) return NULL;
     Cell cell;
     Kind kind = kind_of(x->value);
-    if (kind < (AT(detail, 1) == Py_True ? INT64 : 0) || !is_host(source_of(x->value)->engine) || !may_read_back()) return NULL;
+    bool fits = AT(detail, 1) == Py_True ? is_integer(kind) : kind != NO_KIND;
+    if (!fits || !is_host(engine_of(x)) || !may_read_back()) return NULL;
     OWNED PyObject *number = read_element(x->value, kind, &cell) > 0 ? number_in(&cell, kind) : NULL;
     return !number || AT(detail, 0) == Py_None ? Py_XNewRef(number) : PyObject_CallOneArg(AT(detail, 0), number);
 }
@@ -354,7 +378,8 @@ FUNCTION(bytes_at_hand) {
     if (kind == NO_KIND || !is_host(source_of(value)->engine) || !may_read_back()) Py_RETURN_NONE;
     if (lock_graph() < 0) return NULL;
     OWNED PyObject *source = origin(value);
-    char *address = source && is_dense(source) && evaluate_one(source_of(source)) == 0 ? address_of(source, kind, false) : NULL;
+    char *address =
+        source && is_dense(source) && evaluate_one(source_of(source)) == 0 ? address_of(source, kind, false) : NULL;
     Py_ssize_t nbytes = element_count(((Operand *)value)->shape) * (Py_ssize_t)sizes[kind];
     OWNED PyObject *bytes = address ? PyBytes_FromStringAndSize(address, nbytes) : Py_NewRef(Py_None);
     return unlock_graph(PyErr_Occurred() ? -1 : 0) < 0 ? NULL : Py_NewRef(bytes);
@@ -373,9 +398,10 @@ FUNCTION(checked_at_hand) {
     if (!TAKES(ARRAY_TYPE, ANYTHING)) return NULL;
     Handle *x = (Handle *)args[0];
     Kind kind = kind_of(x->value);
-    if (kind <= BOOL || !is_host(source_of(x->value)->engine) || !PyLong_CheckExact(args[1])) Py_RETURN_NONE;
+    if (!is_integer(kind) || !is_host(engine_of(x)) || !PyLong_CheckExact(args[1])) Py_RETURN_NONE;
     if (lock_graph() < 0) return NULL;
     OWNED PyObject *source = origin(x->value);
-    OWNED PyObject *copy = source && lie_within(source, kind, PyLong_AsSsize_t(args[1])) ? detached(x) : Py_NewRef(Py_None);
+    OWNED PyObject *copy =
+        source && lie_within(source, kind, PyLong_AsSsize_t(args[1])) ? detached(x) : Py_NewRef(Py_None);
     return unlock_graph(PyErr_Occurred() ? -1 : 0) < 0 ? NULL : Py_NewRef(copy);
 }

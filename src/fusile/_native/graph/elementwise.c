@@ -28,9 +28,11 @@ static Resolved *remembered(const struct Call *call, PyObject *const *operands, 
     static Resolved table[REMEMBERED];
     uint64_t words[sizeof *call / 8], hash = 0;
     memcpy(words, call, sizeof words);
-    for (size_t i = 0; i < Py_ARRAY_LENGTH(words); i++) hash = (hash ^ hash >> 32 ^ words[i]) * UINT64_C(0x9E3779B97F4A7C15);
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(words); i++)
+        hash = (hash ^ hash >> 32 ^ words[i]) * UINT64_C(0x9E3779B97F4A7C15);
     static unsigned misses; /* which take the places of a set in turn */
-    Resolved *set = &table[((hash >> 32) * (REMEMBERED / SET_SIZE) >> 32) * SET_SIZE]; /* only the top bits depend on all */
+    uint64_t top = hash >> 32; /* only these bits depend on all the words */
+    Resolved *set = &table[(top * (REMEMBERED / SET_SIZE) >> 32) * SET_SIZE];
     for (Resolved *entry = set; entry < set + SET_SIZE; entry++) {
         if (!memcmp(&entry->call, call, sizeof *call)) return entry;
     }
@@ -62,14 +64,15 @@ static Resolved *resolved(PyObject *op, PyObject *const *operands, Py_ssize_t co
     struct Call call = {op};
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *x = operands[i];
-        call.types[i] = !is_array(x) ? (PyObject *)Py_TYPE(x) : is_weak(x) ? settings.WEAK : ((Operand *)((Handle *)x)->value)->dtype;
+        call.types[i] = !is_array(x) ? (PyObject *)Py_TYPE(x) : is_weak(x) ? settings.WEAK : dtype_of((Handle *)x);
         if (!is_number(x)) continue;
         PyObject *simplifies = simplifying_types(op);
         if (!simplifies) return NULL;
         EACH(k, simplifies) {
             if (AT(simplifies, k) != call.types[i]) continue;
             int overflow = 0;
-            call.number = PyFloat_CheckExact(x) ? PyFloat_AS_DOUBLE(x) : class_of(PyLong_AsLongLongAndOverflow(x, &overflow));
+            call.number =
+                PyFloat_CheckExact(x) ? PyFloat_AS_DOUBLE(x) : class_of(PyLong_AsLongLongAndOverflow(x, &overflow));
             if (overflow || isnan(call.number)) return NULL;
         }
     }
@@ -114,12 +117,14 @@ static PyObject *default_engine(void) {
 static PyObject *as_operand(PyObject *x, PyObject *dtype, bool tracked) {
     if (!is_array(x)) return is_number(x) ? new_constant(x, dtype) : constant_from_scalar(x, dtype);
     Operand *value = (Operand *)((Handle *)x)->value;
-    PyObject *constant = tracked || PyTuple_GET_SIZE(value->shape) || value->dtype != dtype ? NULL : filling_of((PyObject *)value);
+    PyObject *constant =
+        tracked || PyTuple_GET_SIZE(value->shape) || value->dtype != dtype ? NULL : filling_of((PyObject *)value);
     return Py_NewRef(constant ? constant : (PyObject *)value);
 }
 
 static PyObject *array_of(PyObject *node, bool stays_weak) {
-    return node && stays_weak && ((Node *)node)->dtype == settings.float64 ? new_array(node, NULL, settings.WEAK) : own(node, true);
+    stays_weak &= node && ((Node *)node)->dtype == settings.float64;
+    return stays_weak ? new_array(node, NULL, settings.WEAK) : own(node, true);
 }
 
 /* Python's operators make a weak float of weak operands. NumPy's functions do not. */
@@ -135,7 +140,7 @@ static PyObject *applied(PyObject *op, PyObject *const *args, Py_ssize_t count, 
             continue;
         }
         Handle *x = (Handle *)args[i];
-        PyObject *place = source_of(x->value)->engine, *own_shape = ((Operand *)x->value)->shape;
+        PyObject *place = engine_of(x), *own_shape = shape_of(x);
         Py_XSETREF(shape, shape ? broadcast(shape, own_shape) : Py_NewRef(own_shape));
         if ((engine && engine != place) || !shape) return NULL;
         engine = place;
@@ -184,13 +189,13 @@ WAY(apply_reflected) { return count == 2 ? way_apply(detail, (PyObject *[]){args
 WAY(apply_in_place) {
     Handle *target = (Handle *)args[0];
     if (count != 2 || !is_array(args[0])) return NULL;
-    if (target->mode == settings.SCALAR || target->mode == settings.WEAK) return way_apply(detail, args, count, NULL);
-    bool is_wider = is_array(args[1]) && !broadcasts_to(((Operand *)((Handle *)args[1])->value)->shape, ((Operand *)target->value)->shape);
+    if (stands_for_scalar(target)) return way_apply(detail, args, count, NULL);
+    bool is_wider = is_array(args[1]) && !broadcasts_to(shape_of((Handle *)args[1]), shape_of(target));
     if (is_wider || !is_plain_write(target, args[1]) || lock_graph() < 0) return NULL;
     OWNED PyObject *result = way_apply(detail, args, count, NULL);
     Node *value = result ? (Node *)((Handle *)result)->value : NULL;
     int status = PyErr_Occurred() ? -1 : 0;
-    bool fits = value && value->dtype == ((Operand *)target->value)->dtype;
+    bool fits = value && value->dtype == dtype_of(target);
     if (fits) {
         value->owner = NULL;
         OWNED PyObject *window = as_view(target->value);

@@ -29,7 +29,8 @@ static void add_siblings(Flat *flat, Node *procedure) {
 
 static PyObject *op_of(PyObject *item) {
     if (Py_IS_TYPE(item, &NodeType)) return ((Node *)item)->op;
-    return Py_IS_TYPE(item, &ViewType) ? settings.VIEW : Py_IS_TYPE(item, &TableType) ? settings.TABLE : settings.CONSTANT;
+    if (Py_IS_TYPE(item, &ViewType)) return settings.VIEW;
+    return Py_IS_TYPE(item, &TableType) ? settings.TABLE : settings.CONSTANT;
 }
 
 static void describe(Flat *flat, PyObject *item) {
@@ -112,7 +113,8 @@ PyObject *key_of(Flat *flat) {
 }
 
 FUNCTION(flatten) {
-    PyObject *flat = TAKES(&PyList_Type) ? flatten(PySequence_Fast_ITEMS(args[0]), PyList_GET_SIZE(args[0]), false) : NULL;
+    if (!TAKES(&PyList_Type)) return NULL;
+    PyObject *flat = flatten(PySequence_Fast_ITEMS(args[0]), PyList_GET_SIZE(args[0]), false);
     if (flat && flat != Py_None && !(((Flat *)flat)->key = key_of((Flat *)flat))) Py_CLEAR(flat);
     return flat;
 }
@@ -120,5 +122,7 @@ FUNCTION(flatten) {
 PyTypeObject FlatType = {
     TYPE_HEAD(Flat),
     .tp_dealloc = free_with_members,
-    .tp_members = (PyMemberDef[]){READABLE(Flat, engine), READABLE(Flat, key), READABLE(Flat, items), READABLE(Flat, values), {0}},
+    .tp_members = (PyMemberDef[]){
+        READABLE(Flat, engine), READABLE(Flat, key), READABLE(Flat, items), READABLE(Flat, values), {0},
+    },
 };

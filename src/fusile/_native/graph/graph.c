@@ -140,7 +140,10 @@ bool is_copy(const Node *node) {
 FUNCTION(is_copy) { return TAKES(&NodeType) ? PyBool_FromLong(is_copy((Node *)args[0])) : NULL; }
 
 bool is_empty(PyObject *shape) {
-    EACH(axis, shape) if (PyLong_CheckExact(AT(shape, axis)) ? !INDEX_AT(shape, axis) : PyObject_Not(AT(shape, axis)) == 1) return true;
+    EACH(axis, shape) {
+        PyObject *extent = AT(shape, axis);
+        if (PyLong_CheckExact(extent) ? !index_of(extent) : PyObject_Not(extent) == 1) return true;
+    }
     return false;
 }
 
@@ -213,7 +216,9 @@ int note_write(Node *node) {
     return 0;
 }
 
-static PyObject *node_note_write(Node *self, PyObject *unused) { return note_write(self) < 0 ? NULL : Py_NewRef(Py_None); }
+static PyObject *node_note_write(Node *self, PyObject *unused) {
+    return note_write(self) < 0 ? NULL : Py_NewRef(Py_None);
+}
 
 static PyObject *node_forget_writes(Node *self, PyObject *unused) {
     if (self->as_written.previous) detach(&self->as_written);
@@ -278,7 +283,8 @@ PyObject *new_view(Node *base, PyObject *shape, PyObject *strides, PyObject *off
     View *self = (View *)new_operand(zeroed(&spare_views, &ViewType, sizeof(View)), base, base->dtype, shape);
     if (!self) return NULL;
     self->strides = Py_NewRef(strides);
-    if (!(self->offset = PyLong_CheckExact(offset) || is_size(offset) ? Py_NewRef(offset) : PyNumber_Index(offset))) Py_CLEAR(self);
+    self->offset = PyLong_CheckExact(offset) || is_size(offset) ? Py_NewRef(offset) : PyNumber_Index(offset);
+    if (!self->offset) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -309,7 +315,8 @@ PyTypeObject ViewType = {
 static PyObject *table_call(PyObject *type, PyObject *const *args, size_t count, PyObject *keywords) {
     if (!TAKES(&NodeType)) return NULL;
     Node *base = (Node *)args[0];
-    if (is_pending(base) && !log_of(base->engine)) return PyErr_Format(PyExc_ValueError, "a table's node must be stored");
+    if (is_pending(base) && !log_of(base->engine))
+        return PyErr_Format(PyExc_ValueError, "a table's node must be stored");
     return (PyObject *)new_operand((Operand *)PyType_GenericAlloc(&TableType, 0), base, base->dtype, NULL);
 }
 
@@ -335,7 +342,8 @@ static PyObject *converted(PyObject *value, PyObject *dtype) {
 
 PyObject *new_constant(PyObject *value, PyObject *dtype) {
     OWNED PyObject *number = converted(value, dtype);
-    Constant *self = number ? (Constant *)new_operand(zeroed(&spare_constants, &ConstantType, sizeof(Constant)), NULL, dtype, NULL) : NULL;
+    Operand *blank = number ? zeroed(&spare_constants, &ConstantType, sizeof(Constant)) : NULL;
+    Constant *self = (Constant *)new_operand(blank, NULL, dtype, NULL);
     if (self && !PyFloat_CheckExact(number) && PyComplex_Check(number)) {
         self->real = PyFloat_FromDouble(PyComplex_RealAsDouble(number));
         self->imag = PyFloat_FromDouble(PyComplex_ImagAsDouble(number));

@@ -30,10 +30,12 @@ static PyObject *tuple_of(PyObject *const *numbers, Py_ssize_t count) {
     static PyObject *recent[256];
     bool is_plain = are_plain(numbers, count);
     uint64_t hash = 0;
-    for (Py_ssize_t i = 0; is_plain && i < count; i++) hash = (hash + (uint64_t)index_of(numbers[i]) + 1) * UINT64_C(0x9E3779B97F4A7C15);
+    for (Py_ssize_t i = 0; is_plain && i < count; i++)
+        hash = (hash + (uint64_t)index_of(numbers[i]) + 1) * UINT64_C(0x9E3779B97F4A7C15);
     PyObject **place = &recent[hash >> 56];
     bool is_same = is_plain && *place && PyTuple_GET_SIZE(*place) == count;
-    for (Py_ssize_t i = 0; is_same && i < count; i++) is_same = index_of(PyTuple_GET_ITEM(*place, i)) == index_of(numbers[i]);
+    for (Py_ssize_t i = 0; is_same && i < count; i++)
+        is_same = index_of(PyTuple_GET_ITEM(*place, i)) == index_of(numbers[i]);
     PyObject *tuple = is_same ? Py_NewRef(*place) : PyTuple_New(count);
     for (Py_ssize_t i = 0; i < count; i++) {
         if (tuple && !is_same) PyTuple_SET_ITEM(tuple, i, numbers[i]);
@@ -43,7 +45,7 @@ static PyObject *tuple_of(PyObject *const *numbers, Py_ssize_t count) {
     return tuple;
 }
 
-PyObject *dense_strides(PyObject *shape) {
+static PyObject *dense_strides(PyObject *shape) {
     static struct { PyObject *shape, *strides; } recent[61];
     size_t place = (uintptr_t)shape % Py_ARRAY_LENGTH(recent);
     if (recent[place].shape == shape) return Py_NewRef(recent[place].strides);
@@ -61,7 +63,10 @@ PyObject *as_view(PyObject *value) {
     return strides ? new_view((Node *)value, ((Node *)value)->shape, strides, zero) : NULL;
 }
 
-FUNCTION(as_view) { return TAKES(ANYTHING) && (Py_IS_TYPE(args[0], &ViewType) || has_type(args[0], &NodeType)) ? as_view(args[0]) : NULL; }
+FUNCTION(as_view) {
+    bool is_value = TAKES(ANYTHING) && (Py_IS_TYPE(args[0], &ViewType) || has_type(args[0], &NodeType));
+    return is_value ? as_view(args[0]) : NULL;
+}
 
 /* Steals both, which may be NULL after an error. */
 static int add_axis(Layout *to, PyObject *extent, PyObject *stride) {
@@ -119,7 +124,8 @@ static int drop_axis(Layout *to, PyObject *index, Py_ssize_t axis, Py_ssize_t ex
 }
 
 /* The ellipsis, or else the end of the index, stands for `unnamed` whole axes. */
-static int lay_out(Layout *to, PyObject *shape, PyObject *strides, PyObject *const *parts, Py_ssize_t count, Py_ssize_t unnamed) {
+static int lay_out(Layout *to, PyObject *shape, PyObject *strides, PyObject *const *parts, Py_ssize_t count,
+                   Py_ssize_t unnamed) {
     int status = 0;
     for (Py_ssize_t i = 0, axis = 0; status == 0 && i <= count; i++) {
         PyObject *part = i < count ? parts[i] : Py_Ellipsis;
@@ -147,11 +153,13 @@ static PyObject *selected(PyObject *value, PyObject *const *parts, Py_ssize_t co
     }
     Py_ssize_t unnamed = PyTuple_GET_SIZE(whole) - named;
     if (ellipses > 1) return PyErr_Format(PyExc_IndexError, "an index can have only one ellipsis (...)");
-    if (unnamed < 0) return PyErr_Format(PyExc_IndexError, "too many indices for shape %R: %zd were given", whole, named);
+    if (unnamed < 0)
+        return PyErr_Format(PyExc_IndexError, "too many indices for shape %R: %zd were given", whole, named);
 
     View *view = Py_IS_TYPE(value, &ViewType) ? (View *)value : NULL;
     OWNED PyObject *steps = view ? Py_NewRef(view->strides) : dense_strides(whole);
-    PyObject *few[2 * MOST_AXES], **numbers = made + unnamed <= MOST_AXES ? few : PyMem_New(PyObject *, 2 * (size_t)(made + unnamed));
+    PyObject *few[2 * MOST_AXES];
+    PyObject **numbers = made + unnamed <= MOST_AXES ? few : PyMem_New(PyObject *, 2 * (size_t)(made + unnamed));
     if (!numbers) return PyErr_NoMemory();
     Layout to = {numbers, numbers + made + unnamed, view ? Py_NewRef(view->offset) : PyLong_FromLong(0)};
     int status = steps ? lay_out(&to, whole, steps, parts, count, unnamed) : -1;
@@ -171,7 +179,7 @@ FUNCTION(indexed) {
 static PyObject *as_integer(PyObject *part, PyObject *engine) {
     if (!is_array(part)) return is_numpy_integer(part) ? PyNumber_Index(part) : NULL;
     Handle *x = (Handle *)part;
-    return x->mode == settings.SCALAR && source_of(x->value)->engine == engine && may_read_back() ? integer_at_hand(x->value) : NULL;
+    return x->mode == settings.SCALAR && engine_of(x) == engine && may_read_back() ? integer_at_hand(x->value) : NULL;
 }
 
 /* The view that `args[0][args[1]]` is, if each part of the index is basic or stands for an integer. */
@@ -191,11 +199,10 @@ static PyObject *basic_view(PyObject *const *args, bool *has_ellipsis) {
         PyList_SetItem(replaced, i, Py_NewRef(integer));
     }
     PyObject *view = selected(value, replaced ? PySequence_Fast_ITEMS(replaced) : parts, count);
-    if (!view && replaced && PyErr_ExceptionMatches(PyExc_IndexError)) PyErr_Clear(); /* Python knows when to raise it */
+    if (!view && replaced && PyErr_ExceptionMatches(PyExc_IndexError))
+        PyErr_Clear(); /* Python knows when to raise it */
     return view;
 }
-
-static bool stands_for_scalar(Handle *x) { return x->mode == settings.SCALAR || x->mode == settings.WEAK; }
 
 WAY(get_item) {
     Handle *x = (Handle *)args[0];
@@ -215,15 +222,16 @@ bool is_plain_write(Handle *target, PyObject *value) {
     if (target->mode != settings.WRITABLE || may_be_tracked(target) || PyDict_GET_SIZE(settings.mirrors)) return false;
     if (!is_array(value)) return PyFloat_CheckExact(value) || PyLong_CheckExact(value) || dtype_of_scalar(value);
     Handle *x = (Handle *)value;
-    PyObject *dtype = ((Operand *)x->value)->dtype;
-    bool may_warn = (dtype == settings.complex64 || dtype == settings.complex128) && dtype != ((Operand *)target->value)->dtype;
-    return !may_warn && !may_be_tracked(x) && source_of(x->value)->engine == source_of(target->value)->engine;
+    PyObject *dtype = dtype_of(x);
+    bool may_warn = (dtype == settings.complex64 || dtype == settings.complex128) && dtype != dtype_of(target);
+    return !may_warn && !may_be_tracked(x) && engine_of(x) == engine_of(target);
 }
 
 static bool is_same_window(View *a, PyObject *value) {
     View *b = (View *)value;
-    return Py_IS_TYPE(value, &ViewType) && a->base == b->base && PyObject_RichCompareBool(a->offset, b->offset, Py_EQ) == 1 &&
-           is_same_shape(a->shape, b->shape) && is_same_shape(a->strides, b->strides);
+    return Py_IS_TYPE(value, &ViewType) && a->base == b->base &&
+           PyObject_RichCompareBool(a->offset, b->offset, Py_EQ) == 1 && is_same_shape(a->shape, b->shape) &&
+           is_same_shape(a->strides, b->strides);
 }
 
 static PyObject *as_value(PyObject *x, PyObject *dtype) {
@@ -251,10 +259,11 @@ WAY(reshape) {
     Handle *x = (Handle *)args[0];
     if (count < 2 || (count > 2 && detail != Py_True) || !is_array(args[0]) || stands_for_scalar(x)) return NULL;
     View *view = Py_IS_TYPE(x->value, &ViewType) ? (View *)x->value : NULL;
-    if (log_of(source_of(x->value)->engine) || (view && !is_contiguous(view))) return NULL;
+    if (log_of(engine_of(x)) || (view && !is_contiguous(view))) return NULL;
     bool is_tuple = count == 2 && PyTuple_CheckExact(args[1]);
     PyObject *const *extents = is_tuple ? PySequence_Fast_ITEMS(args[1]) : args + 1;
-    Py_ssize_t rank = is_tuple ? PyTuple_GET_SIZE(args[1]) : count - 1, left = element_count(((Operand *)x->value)->shape), open = -1;
+    Py_ssize_t rank = is_tuple ? PyTuple_GET_SIZE(args[1]) : count - 1;
+    Py_ssize_t left = element_count(shape_of(x)), open = -1;
     for (Py_ssize_t axis = 0; axis < rank; axis++) {
         Py_ssize_t extent = PyLong_CheckExact(extents[axis]) ? PyNumber_AsSsize_t(extents[axis], NULL) : 0;
         if (extent == -1 && open < 0) open = axis;
@@ -265,5 +274,6 @@ WAY(reshape) {
     if (!shape) return NULL;
     EACH(axis, shape) PyTuple_SET_ITEM(shape, axis, axis == open ? PyLong_FromSsize_t(left) : Py_NewRef(extents[axis]));
     OWNED PyObject *strides = PyErr_Occurred() ? NULL : dense_strides(shape), *zero = PyLong_FromLong(0);
-    return strides ? shown_by(x, new_view(source_of(x->value), shape, strides, view ? view->offset : zero), NULL) : NULL;
+    if (!strides) return NULL;
+    return shown_by(x, new_view(source_of(x->value), shape, strides, view ? view->offset : zero), NULL);
 }

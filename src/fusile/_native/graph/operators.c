@@ -6,7 +6,9 @@
     X(add, add) X(subtract, sub) X(multiply, mul) X(true_divide, truediv) X(floor_divide, floordiv)    \
     X(remainder, mod) X(and, and) X(or, or) X(xor, xor) X(lshift, lshift) X(rshift, rshift)
 
-static PyObject *called(PyObject *method, PyObject *a, PyObject *b) { return call_shortcut(method, (PyObject *[]){a, b}, 2, NULL); }
+static PyObject *called(PyObject *method, PyObject *a, PyObject *b) {
+    return call_shortcut(method, (PyObject *[]){a, b}, 2, NULL);
+}
 
 #define DEFINE(slot, name)                                                                                 \
     static PyObject *forward_##name, *reflected_##name;                                                    \
@@ -21,7 +23,8 @@ static objobjargproc set_or_delete;
 static PyObject *get_item(PyObject *x, PyObject *index) { return called(get_method, x, index); }
 
 static int set_item(PyObject *x, PyObject *index, PyObject *value) {
-    return value ? status_of(call_shortcut(set_method, (PyObject *[]){x, index, value}, 3, NULL)) : set_or_delete(x, index, NULL);
+    return value ? status_of(call_shortcut(set_method, (PyObject *[]){x, index, value}, 3, NULL))
+                 : set_or_delete(x, index, NULL);
 }
 
 static bool find(PyObject **method, const char *name) {

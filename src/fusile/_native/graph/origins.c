@@ -10,7 +10,8 @@ static PyObject *behind(PyObject *value) {
     OWNED PyObject *outer = as_view(value);
     View *view = (View *)outer;
     if (!outer) return NULL;
-    if (is_whole && Py_IS_TYPE(from, &NodeType)) return new_view((Node *)from, view->shape, view->strides, view->offset);
+    if (is_whole && Py_IS_TYPE(from, &NodeType))
+        return new_view((Node *)from, view->shape, view->strides, view->offset);
 
     OWNED PyObject *source = as_view(from), *composed = NULL;
     View *inner = (View *)source;

@@ -1,20 +1,24 @@
 /* Repeats what a function did to the graph, with no Python. `_core/recipes.py` says what a recipe is. */
 #include "warm.h"
 
-/* The fields of `Repeated`, `Recipe`, `Script`, `Output` and `Backward` in `recipes.py`. */
-enum { FUNCTION_FIELD, CASES, LOCATES };
+/* The fields of `Repeated`, `Recipe`, `Script`, `Output` and `Backward` in `recipes.py` and `scripts.py`. */
+enum { PLAIN_FUNCTION, CASES, LOCATES };
 enum { SCRIPT, FORM, BACKWARD };
 enum { SLOTS, INSTRUCTIONS, OUTPUTS };
 enum { VALUE, OPERAND, MODE, IS_OPERAND };
-enum { BACKWARD_SCRIPT, RESULT, EDGES, RESIDUALS };
+enum { BACKWARD_SCRIPT, RESULT, CONTRIBUTIONS, RESIDUALS };
 
-/* `recipes.Kind`. An instruction is its kind, the slot that it fills, and then what these name. */
-enum { FILL /* pattern */, NUMBER /* register, dtype */, VIEW /* slots of base, shape, strides, offset */,
-       TABLE /* slot of base */,
-       NODE /* op, dtype, slot of shape, slots of operands, whether it can fault */,
-       CALL /* dead slots, held slots, slots of operands, function, first arguments */,
-       LAUNCH /* dead slots, held slots, slots of nodes, whether to look through copies */,
-       EFFECT /* as CALL */ };
+/* `scripts.Kind`. An instruction is its kind, the slot that it fills, and then these fields. */
+enum {
+    FILL,   /* a pattern of numbers and registers */
+    NUMBER, /* register, dtype */
+    VIEW,   /* slots of base, shape, strides, offset */
+    TABLE,  /* slot of base */
+    NODE,   /* op, dtype, slot of shape, slots of operands, whether it can fault */
+    CALL,   /* dead slots, held slots, slots of operands, function, first arguments */
+    LAUNCH, /* dead slots, held slots, slots of nodes, whether to look through copies */
+    EFFECT, /* as CALL */
+};
 
 #define MOST_ARRAYS 64
 #define LONGEST_STRING 64
@@ -125,21 +129,24 @@ static int call(Following *following, Py_ssize_t target, PyObject **field) {
     if (!args) return -1;
     EACH(i, args) {
         Py_ssize_t place = i - PyTuple_GET_SIZE(first);
-        PyTuple_SET_ITEM(args, i, place < 0 ? Py_NewRef(AT(first, i)) : own(unbounded_copy_of(SLOT(AT(operands, place))), false));
-        if (!PyTuple_GET_ITEM(args, i)) return -1;
+        PyObject *arg = place < 0 ? Py_NewRef(AT(first, i)) : own(unbounded_copy_of(SLOT(AT(operands, place))), false);
+        if (!arg) return -1;
+        PyTuple_SET_ITEM(args, i, arg);
     }
     OWNED PyObject *made = PyObject_Call(field[1], args, NULL);
     if (!made) return -1;
     for (Py_ssize_t i = 0; i < (is_array(made) ? 1 : PyList_GET_SIZE(made)); i++) {
         PyObject *node = node_of(is_array(made) ? made : PyList_GET_ITEM(made, i));
         if (!node || PyList_SetItem(following->slots, target + i, node) < 0) return -1;
-        if (((Node *)node)->engine != following->engine) return PyErr_Format(PyExc_AssertionError, "%R kept a stand-in", first), -1;
+        if (((Node *)node)->engine != following->engine)
+            return PyErr_Format(PyExc_AssertionError, "%R kept a stand-in", first), -1;
     }
     return 0;
 }
 
 static int perform(Following *following, PyObject **field) {
-    OWNED PyObject *operands = gathered(following, field[0]), *args = operands ? PySequence_Concat(field[2], operands) : NULL;
+    OWNED PyObject *operands = gathered(following, field[0]);
+    OWNED PyObject *args = operands ? PySequence_Concat(field[2], operands) : NULL;
     return args ? status_of(PyObject_Call(field[1], args, NULL)) : -1;
 }
 
@@ -153,12 +160,23 @@ static int launch(Following *following, PyObject **field) {
     return following->pass && append_waiting(following->pass, nodes) < 0 ? -1 : evaluate(nodes);
 }
 
-/* What launches must find the graph as the function would have left it: holding what it has a use for, and no more. */
-static int reach_out(Following *following, long kind, Py_ssize_t target, PyObject **field) {
+/* None stands for the array that the function would have had for each of these nodes. */
+static void swap_owners(Following *following, PyObject *slots, PyObject *from, PyObject *to) {
+    EACH(i, slots) {
+        Node *node = (Node *)SLOT(AT(slots, i));
+        if (node->owner == from) node->owner = to;
+    }
+}
+
+/* An instruction that may launch. It must find the graph as the function would have left it: holding what it has
+ * a use for, and no more. */
+static int obey_launching(Following *following, long kind, Py_ssize_t target, PyObject **field) {
     EACH(i, field[0]) PyList_SetItem(following->slots, INDEX_AT(field[0], i), Py_NewRef(Py_None));
-    EACH(i, field[1]) if (!((Node *)SLOT(AT(field[1], i)))->owner) ((Node *)SLOT(AT(field[1], i)))->owner = Py_None;
-    int status = kind == CALL ? call(following, target, field + 2) : (kind == LAUNCH ? launch : perform)(following, field + 2);
-    EACH(i, field[1]) if (((Node *)SLOT(AT(field[1], i)))->owner == Py_None) ((Node *)SLOT(AT(field[1], i)))->owner = NULL;
+    swap_owners(following, field[1], NULL, Py_None);
+    int status = kind == CALL     ? call(following, target, field + 2)
+                 : kind == LAUNCH ? launch(following, field + 2)
+                                  : perform(following, field + 2);
+    swap_owners(following, field[1], Py_None, NULL);
     return status;
 }
 
@@ -170,24 +188,27 @@ static int obey(Following *following, PyObject *instruction) {
     } else if (kind == VIEW) {
         made = new_view((Node *)SLOT(field[0]), SLOT(field[1]), SLOT(field[2]), SLOT(field[3]));
     } else if (kind == TABLE) {
-        made = evaluate_one((Node *)SLOT(field[0])) < 0 ? NULL : PyObject_CallOneArg((PyObject *)&TableType, SLOT(field[0]));
+        if (evaluate_one((Node *)SLOT(field[0])) < 0) return -1;
+        made = PyObject_CallOneArg((PyObject *)&TableType, SLOT(field[0]));
     } else if (kind == FILL || kind == NUMBER) {
         made = filled_in(following->registers, field[0]);
         if (made && kind == NUMBER) Py_SETREF(made, new_constant(made, field[1]));
     } else {
-        return reach_out(following, kind, target, field);
+        return obey_launching(following, kind, target, field);
     }
     return made ? PyList_SetItem(following->slots, target, made) : -1;
 }
 
 static PyObject *array_for(Following *following, PyObject *output, const Operands *operands) {
-    PyObject *value = SLOT(AT(output, VALUE));
+    PyObject *value = SLOT(AT(output, VALUE)), *mode = AT(output, MODE);
     Handle *operand = AT(output, OPERAND) == Py_None ? NULL : operands->arrays[INDEX_AT(output, OPERAND)];
-    if (operand) return AT(output, IS_OPERAND) == Py_True ? Py_NewRef(operand) : shown_by(operand, Py_NewRef(value), AT(output, MODE));
+    if (operand && AT(output, IS_OPERAND) == Py_True) return Py_NewRef(operand);
+    if (operand) return shown_by(operand, Py_NewRef(value), mode);
     Node *node = source_of(value);
     bool is_view = (PyObject *)node != value;
-    OWNED PyObject *owner = node->owner ? Py_NewRef(node->owner) : new_array(Py_NewRef(node), NULL, is_view ? settings.WRITABLE : AT(output, MODE));
-    return !owner ? NULL : is_view ? shown_by((Handle *)owner, Py_NewRef(value), AT(output, MODE)) : Py_NewRef(owner);
+    OWNED PyObject *owner = Py_XNewRef(node->owner);
+    if (!owner && !(owner = new_array(Py_NewRef(node), NULL, is_view ? settings.WRITABLE : mode))) return NULL;
+    return is_view ? shown_by((Handle *)owner, Py_NewRef(value), mode) : Py_NewRef(owner);
 }
 
 /* Gives the outputs as a list. The first slots have been filled. */
@@ -223,7 +244,9 @@ typedef struct {
 PyTypeObject RepeatedType = {
     TYPE_HEAD(Repeated),
     .tp_dealloc = free_with_members,
-    .tp_members = (PyMemberDef[]){READABLE(Repeated, backward), READABLE(Repeated, registers), READABLE(Repeated, residuals), {0}},
+    .tp_members = (PyMemberDef[]){
+        READABLE(Repeated, backward), READABLE(Repeated, registers), READABLE(Repeated, residuals), {0},
+    },
 };
 
 static PyObject *pull_locked(Repeated *self, PyObject *g, Pass *pass) {
@@ -240,12 +263,13 @@ static PyObject *pull_locked(Repeated *self, PyObject *g, Pass *pass) {
     return pulled;
 }
 
-PyObject *pull_repeated(PyObject *pullback, PyObject *g, Pass *pass, PyObject **edges) {
+PyObject *pull_repeated(PyObject *pullback, PyObject *g, Pass *pass, PyObject **contributions) {
     Repeated *self = (Repeated *)pullback;
     if (!self->residuals) return PyErr_Format(PyExc_RuntimeError, "this tape can be walked only once");
-    if (is_tracked(g)) return PyErr_Format(PyExc_RuntimeError, "a gradient cannot be taken of one that another thread takes");
+    if (is_tracked(g))
+        return PyErr_Format(PyExc_RuntimeError, "a gradient cannot be taken of one that another thread takes");
     if (lock_graph() < 0) return NULL;
-    *edges = AT(self->backward, EDGES);
+    *contributions = AT(self->backward, CONTRIBUTIONS);
     OWNED PyObject *pulled = pull_locked(self, g, pass);
     return unlock_graph(pulled ? 0 : -1) < 0 ? NULL : Py_NewRef(pulled);
 }
@@ -262,9 +286,10 @@ static PyObject *edges_of(Following *following, PyObject *patterns, const Operan
 }
 
 /* Gives the residuals. */
-static PyObject *record_repeated(Following *following, PyObject *backward, PyObject *arrays, const Operands *operands, PyObject *tape) {
+static PyObject *record_repeated(Following *following, PyObject *backward, PyObject *arrays, const Operands *operands,
+                                 PyObject *tape) {
     OWNED PyObject *pullback = PyType_GenericAlloc(&RepeatedType, 0);
-    OWNED PyObject *edges = pullback ? edges_of(following, AT(backward, EDGES), operands) : NULL;
+    OWNED PyObject *edges = pullback ? edges_of(following, AT(backward, CONTRIBUTIONS), operands) : NULL;
     OWNED PyObject *tapes = edges ? Py_BuildValue("[O]", tape) : NULL;
     Repeated *self = (Repeated *)pullback;
     if (!tapes || !(self->residuals = gathered(following, AT(backward, RESIDUALS)))) return NULL;
@@ -286,9 +311,10 @@ static PyObject *repeat(Found found, const Operands *operands, PyObject *origins
         PyObject *parts[] = {value, (PyObject *)source_of(value), ((Operand *)value)->shape};
         for (int k = 0; k < 3; k++) PyList_SetItem(slots, 3 * i + k, Py_NewRef(parts[k]));
     }
-    Following following = {source_of(operands->arrays[0]->value)->engine, found.registers, slots};
+    Following following = {engine_of(operands->arrays[0]), found.registers, slots};
     OWNED PyObject *arrays = follow(&following, script, operands);
-    OWNED PyObject *residuals = arrays && backward != Py_None ? record_repeated(&following, backward, arrays, operands, tape) : NULL;
+    OWNED PyObject *residuals = NULL;
+    if (arrays && backward != Py_None) residuals = record_repeated(&following, backward, arrays, operands, tape);
     Py_CLEAR(slots);
     if (PyErr_Occurred() || bound_all(arrays) < 0 || (residuals && bound_all(residuals) < 0)) return NULL;
     return form == Py_None ? Py_NewRef(AT(arrays, 0)) : PyObject_CallOneArg(form, arrays);
@@ -304,7 +330,8 @@ static PyObject *origins_among(PyObject *const *args, Py_ssize_t count) {
     return origins;
 }
 
-static int learn(PyObject *detail, PyObject *const *args, Py_ssize_t count, PyObject *keywords, PyObject *origins, PyObject *tape, Found *found) {
+static int learn(PyObject *detail, PyObject *const *args, Py_ssize_t count, PyObject *keywords, PyObject *origins,
+                 PyObject *tape, Found *found) {
     OWNED PyObject *missing = export_key(Py_None);
     OWNED PyObject *given = missing ? PyList_New(count + (keywords ? PyTuple_GET_SIZE(keywords) : 0)) : NULL;
     if (!given) return -1;
@@ -328,7 +355,7 @@ static PyObject *repeat_locked(PyObject *detail, PyObject *const *args, Py_ssize
         if (i >= count) put_address(AT(keywords, i - count));
         if (!put_argument(&operands, args[i])) return NULL;
     }
-    PyObject *engine = operands.count ? source_of(operands.arrays[0]->value)->engine : NULL;
+    PyObject *engine = operands.count ? engine_of(operands.arrays[0]) : NULL;
     if (!engine || log_of(engine) || (locates && PyList_GET_SIZE(origins) != operands.count)) return NULL;
     put_address(engine);
     for (Py_ssize_t i = 0; i < operands.count; i++) {

@@ -74,7 +74,8 @@ static int launch_kernel(Run *run, PyObject *step, bool alone) {
     memcpy(scalars, PyBytes_AS_STRING(AT(step, SCALARS)), scalar_bytes);
     if (pack_scalars(run, step, scalars) < 0) return -1;
 
-    KernelCall call = {.brief = AT(step, BRIEF) == Py_True, .buffer_count = count, .scalars = scalars, .scalar_bytes = scalar_bytes};
+    bool is_brief = AT(step, BRIEF) == Py_True;
+    KernelCall call = {.brief = is_brief, .buffer_count = count, .scalars = scalars, .scalar_bytes = scalar_bytes};
     bool fits = true;
     for (int i = 0; i < 6; i++) {
         Py_ssize_t extent = size_in(run, AT(AT(AT(step, EXTENTS), i / 3), i % 3));

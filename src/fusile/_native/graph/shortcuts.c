@@ -1,7 +1,9 @@
 /* A function that tries a way in C first. `_core/shortcuts.py` says what the ways are. */
 #include "warm.h"
 
-#define WAYS(X) X(apply) X(apply_named) X(apply_own) X(apply_reflected) X(apply_in_place) X(get_item) X(set_item) X(reshape) X(read) X(repeat)
+#define WAYS(X)                                                                                                  \
+    X(apply) X(apply_named) X(apply_own) X(apply_reflected) X(apply_in_place) X(get_item) X(set_item) X(reshape) \
+    X(read) X(repeat)
 
 #define DECLARE(name) WAY(name);
 WAYS(DECLARE)
@@ -28,7 +30,8 @@ static PyObject *shortcut_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     Way *way = NULL;
 #define MATCH(each) if (!strcmp(name, #each)) way = way_##each;
     WAYS(MATCH)
-    Shortcut *self = (Shortcut *)(way ? type->tp_alloc(type, 0) : PyErr_Format(PyExc_ValueError, "no way is called %s", name));
+    if (!way) return PyErr_Format(PyExc_ValueError, "no way is called %s", name);
+    Shortcut *self = (Shortcut *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->call = call_shortcut;
     self->way = way;
@@ -50,7 +53,9 @@ static PyObject *shortcut_bind(PyObject *self, PyObject *instance, PyObject *typ
 }
 
 /* It is pickled and copied by name, as a function is. */
-static PyObject *shortcut_reduce(PyObject *self, PyObject *unused) { return PyObject_GetAttrString(self, "__qualname__"); }
+static PyObject *shortcut_reduce(PyObject *self, PyObject *unused) {
+    return PyObject_GetAttrString(self, "__qualname__");
+}
 
 /* With these, `inspect` takes it for a function. */
 #define FORWARDED(name) {#name, (getter)shortcut_forward, NULL, NULL, #name}

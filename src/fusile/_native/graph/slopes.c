@@ -33,7 +33,7 @@ static PyObject *pulled(PyObject *pull, Handle *g, PyObject *saved) {
         if (!arg) return NULL;
         PyTuple_SET_ITEM(args, 1 + i, arg);
     }
-    PyObject *engine = source_of(g->value)->engine, *shape = ((Operand *)g->value)->shape;
+    PyObject *engine = engine_of(g), *shape = shape_of(g);
     return own(new_pending(engine, AT(pull, OPERATION), args, AT(pull, DTYPE), shape), false);
 }
 
@@ -43,7 +43,8 @@ static PyObject *slopes_call(Slopes *self, PyObject *const *args, size_t count, 
     for (Py_ssize_t i = 0; results && i < PyList_GET_SIZE(self->pulls); i++) {
         PyObject *pull = AT(self->pulls, i), *wanted = PyList_GetItem(results, i), *result = NULL;
         if (wanted)
-            result = wanted == Py_True && pull != Py_None ? pulled(pull, (Handle *)args[0], self->saved) : Py_NewRef(Py_None);
+            result = wanted == Py_True && pull != Py_None ? pulled(pull, (Handle *)args[0], self->saved)
+                                                          : Py_NewRef(Py_None);
         if (!result || PyList_SetItem(results, i, result) < 0) Py_CLEAR(results);
     }
     return results;

@@ -4,8 +4,8 @@
 static PyObject *new_variable(Handle *array, PyObject *tapes) {
     Variable *self = PyObject_New(Variable, &VariableType);
     if (!self) return NULL;
-    self->dtype = Py_NewRef(((Operand *)array->value)->dtype);
-    self->shape = Py_NewRef(((Operand *)array->value)->shape);
+    self->dtype = Py_NewRef(dtype_of(array));
+    self->shape = Py_NewRef(shape_of(array));
     self->tapes = Py_NewRef(tapes);
     return (PyObject *)self;
 }
@@ -82,7 +82,7 @@ static PyObject *track(PyObject *output, PyObject *tapes) {
     if (!has_type(output, &HandleType)) return NULL;
     Handle *array = (Handle *)output;
     if (array->base) return PyErr_Format(PyExc_ValueError, "a view cannot be recorded as an output");
-    int floating = PySet_Contains(settings.differentiable, ((Operand *)array->value)->dtype);
+    int floating = PySet_Contains(settings.differentiable, dtype_of(array));
     PyObject *variable = floating < 0 ? NULL : floating ? new_variable(array, tapes) : Py_NewRef(Py_None);
     if (variable) Py_XSETREF(array->variable, Py_NewRef(variable));
     return variable;

@@ -47,7 +47,7 @@ static inline void detach(Link *link) {
 struct Node {
     OPERAND_HEAD
     PyObject *engine, *op, *args, *memory, *weak_references;
-    PyObject *owner; /* the user's array, borrowed; it clears this when it goes */
+    PyObject *owner; /* the user's array, borrowed; it clears this when it goes. None while a recipe holds it */
     Link *readers, *links, inline_links[INLINE_LINKS];
     Link as_orphan, as_written; /* among all orphans, and all nodes that have been written in place */
     PyObject *first_mark;       /* that of its memory before those writes */
@@ -134,6 +134,14 @@ static inline Node *source_of(PyObject *operand) {
     return Py_IS_TYPE(operand, &NodeType) ? (Node *)operand : ((Operand *)operand)->base;
 }
 
+static inline PyObject *shape_of(const Handle *x) { return ((Operand *)x->value)->shape; }
+
+static inline PyObject *dtype_of(const Handle *x) { return ((Operand *)x->value)->dtype; }
+
+static inline PyObject *engine_of(const Handle *x) { return source_of(x->value)->engine; }
+
+static inline bool stands_for_scalar(const Handle *x) { return x->mode == settings.SCALAR || x->mode == settings.WEAK; }
+
 static inline Handle *owner_of(Handle *x) { return x->base ? x->base : x; }
 
 /* False is sure. */
@@ -161,7 +169,9 @@ static inline bool keep_spare(Spares *spares, void *object) {
 }
 
 /* Of an `int` or a `Size`. */
-static inline Py_ssize_t value_of(PyObject *number) { return PyLong_CheckExact(number) ? index_of(number) : PyNumber_AsSsize_t(number, NULL); }
+static inline Py_ssize_t value_of(PyObject *number) {
+    return PyLong_CheckExact(number) ? index_of(number) : PyNumber_AsSsize_t(number, NULL);
+}
 
 /* ---- Nodes and views ---- */
 
@@ -200,7 +210,6 @@ static inline bool is_whole_slice(const PySliceObject *slice) {
     return slice->start == Py_None && slice->stop == Py_None && slice->step == Py_None;
 }
 
-PyObject *dense_strides(PyObject *shape);
 Py_ssize_t element_count(PyObject *shape);
 bool is_empty(PyObject *shape);
 bool is_same_shape(PyObject *a, PyObject *b);
@@ -227,13 +236,14 @@ bool holds_integer(PyObject *dtype, PyObject *number);
 PyObject *dtype_of_scalar(PyObject *x); /* borrowed. NULL unless it is a bool, or a NumPy scalar of an everyday dtype */
 bool is_numpy_integer(PyObject *x);
 PyObject *constant_from_scalar(PyObject *x, PyObject *dtype); /* a dtype that its own promotes to */
-PyObject *filling_of(PyObject *value);                        /* borrowed: the constant that all its elements are, or NULL */
-bool keep_element(Node *node);                                /* whether it has taken the last reference, to use it again */
+PyObject *filling_of(PyObject *value); /* borrowed: the constant that all its elements are, or NULL */
+bool keep_element(Node *node); /* whether it has taken the last reference, to use it again */
 PyObject *element_at_hand(PyObject *value, PyObject *index);  /* for an index of one integer for each axis */
 int store_element(PyObject *target, PyObject *index, PyObject *x); /* likewise. It returns as `store_at_hand` does. */
 PyObject *snapshot_at_hand(PyObject *value);
 PyObject *integer_at_hand(PyObject *value);
-PyObject *computed_at_hand(PyObject *engine, PyObject *typed, PyObject *operands, PyObject *output, ScalarKernel *kernel);
+PyObject *computed_at_hand(PyObject *engine, PyObject *typed, PyObject *operands, PyObject *output,
+                           ScalarKernel *kernel);
 PyObject *computed_from(PyObject *engine, PyObject *const *args, PyObject *inputs, PyObject *output, Entry entry);
 int store_at_hand(View *target, PyObject *value); /* 1 if it has, 0 if a launch must, and -1 on an error */
 bool may_read_back(void);

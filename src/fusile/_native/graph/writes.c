@@ -43,12 +43,15 @@ int save_readers(Node *node, Node *spare) {
     return status_of(PyObject_CallOneArg(settings.save_carefully, held)) < 0 ? -1 : reaches_spare;
 }
 
-FUNCTION(save_readers) { return TAKES(&NodeType) && save_readers((Node *)args[0], NULL) >= 0 ? Py_NewRef(Py_None) : NULL; }
+FUNCTION(save_readers) {
+    return TAKES(&NodeType) && save_readers((Node *)args[0], NULL) >= 0 ? Py_NewRef(Py_None) : NULL;
+}
 
 /* Launches a root that changes memory. It is no reader of its operands, or a later write might run it again. */
 static int run_root(Node *target, PyObject *op, PyObject *args, PyObject *shape) {
     if (is_recording() && status_of(PyObject_CallOneArg(settings.touch, args)) < 0) return -1;
-    OWNED PyObject *nothing = PyTuple_New(0), *root = (PyObject *)new_node(target->engine, op, nothing, target->dtype, shape);
+    OWNED PyObject *nothing = PyTuple_New(0);
+    OWNED PyObject *root = (PyObject *)new_node(target->engine, op, nothing, target->dtype, shape);
     if (!root || define((Node *)root, op, args, false) < 0) return -1;
     OWNED PyObject *flat = flatten(&root, 1, true);
     return flat ? run_graph((Flat *)flat) : -1;
@@ -64,28 +67,34 @@ static PyObject *fresh_window(View *target) {
     Node *base = target->base;
     OWNED PyObject *itemsize = PyObject_GetAttr(base->dtype, names.itemsize);
     Lane *lane = itemsize ? current_lane((Core *)base->engine) : NULL;
-    OWNED PyObject *memory = lane ? allocate_on(lane, (size_t)(element_count(base->shape) * index_of(itemsize)), NULL) : NULL;
-    OWNED PyObject *nothing = PyTuple_New(0);
-    OWNED PyObject *fresh = memory ? (PyObject *)new_node(base->engine, settings.STORED, nothing, base->dtype, base->shape) : NULL;
+    if (!lane) return NULL;
     base->seen = 0;
-    return fresh && settle((Node *)fresh, memory) == 0 ? new_view((Node *)fresh, target->shape, target->strides, target->offset) : NULL;
+    OWNED PyObject *memory = allocate_on(lane, (size_t)(element_count(base->shape) * index_of(itemsize)), NULL);
+    if (!memory) return NULL;
+    OWNED PyObject *nothing = PyTuple_New(0);
+    OWNED PyObject *fresh = (PyObject *)new_node(base->engine, settings.STORED, nothing, base->dtype, base->shape);
+    if (!fresh || settle((Node *)fresh, memory) < 0) return NULL;
+    return new_view((Node *)fresh, target->shape, target->strides, target->offset);
 }
 
 /* The value need not be saved if only this write wants it, nor if it is about to equal the target: in
  * `x[...] = x * 2` the caller still holds the product, which can then be read from x. */
 static bool is_last_use(Node *value, View *target) {
     if (!Py_IS_TYPE(value, &NodeType) || value->readers) return false;
-    return !value->owner || (value->dtype == target->dtype && !value->author && is_same_shape(value->shape, target->shape));
+    return !value->owner ||
+           (value->dtype == target->dtype && !value->author && is_same_shape(value->shape, target->shape));
 }
 
 static int write_locked(View *target, PyObject *given) {
     Node *base = target->base;
     bool is_unusual = is_recording() || base->exposed;
-    OWNED PyObject *value = is_unusual ? PyObject_CallFunctionObjArgs(settings.prepare_write, base, given, NULL) : Py_NewRef(given);
+    OWNED PyObject *value =
+        is_unusual ? PyObject_CallFunctionObjArgs(settings.prepare_write, base, given, NULL) : Py_NewRef(given);
     if (!value) return -1;
     PyObject *kind = (PyObject *)Py_TYPE(base->op);
     bool needs_memory = (kind == settings.Procedure || kind == settings.Sibling) && base->readers;
-    if ((needs_memory || element_count(target->shape) != element_count(base->shape)) && evaluate_one(base) < 0) return -1;
+    if ((needs_memory || element_count(target->shape) != element_count(base->shape)) && evaluate_one(base) < 0)
+        return -1;
     if (source_of(value) == base) { /* if the two overlap, the planner needs a node that it can store first */
         Py_SETREF(value, unbounded_copy_of(value));
         if (!value) return -1;

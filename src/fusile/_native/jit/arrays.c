@@ -10,8 +10,10 @@ static void read_signature(Handle *x, PyObject **parts) {
     Node *node = source_of(x->value);
     Operand *value = (Operand *)x->value;
     bool is_strided = view && !is_contiguous(view) && !is_empty(view->shape);
-    PyObject *found[SIGNATURE_SIZE] = {value->shape, value->dtype, is_strided ? view->strides : Py_None, node->engine,
-                                       x->mode, node->exposed ? Py_True : Py_False, node->recorded ? Py_True : Py_False};
+    PyObject *found[SIGNATURE_SIZE] = {
+        value->shape, value->dtype, is_strided ? view->strides : Py_None, node->engine, x->mode,
+        node->exposed ? Py_True : Py_False, node->recorded ? Py_True : Py_False,
+    };
     memcpy(parts, found, sizeof found);
 }
 
@@ -68,7 +70,8 @@ FUNCTION(pick) {
 FUNCTION(array_on) {
     if (!TAKES(&MemoryType, ANYTHING, &PyTuple_Type, ANYTHING)) return NULL;
     OWNED PyObject *nothing = PyTuple_New(0);
-    OWNED PyObject *node = (PyObject *)new_node((PyObject *)((Memory *)args[0])->core, settings.STORED, nothing, args[1], args[2]);
+    OWNED PyObject *node =
+        (PyObject *)new_node((PyObject *)((Memory *)args[0])->core, settings.STORED, nothing, args[1], args[2]);
     Handle *x = node && settle((Node *)node, args[0]) == 0 ? (Handle *)own(Py_NewRef(node), false) : NULL;
     if (x) Py_SETREF(x->mode, Py_NewRef(args[3]));
     return (PyObject *)x;

@@ -13,7 +13,9 @@ FUNCTION(keys_of);
 FUNCTION(signature_of);
 bool has_signature(Handle *x, PyObject *signature);
 
-static bool is_function(PyObject *object, void *code) { return PyCFunction_CheckExact(object) && PyCFunction_GET_FUNCTION(object) == code; }
+static bool is_function(PyObject *object, void *code) {
+    return PyCFunction_CheckExact(object) && PyCFunction_GET_FUNCTION(object) == code;
+}
 
 /* Floats compare by their bits, so that NaN is itself and -0.0 is not 0.0. */
 bool is_same(PyObject *a, PyObject *b) {
@@ -25,15 +27,19 @@ bool is_same(PyObject *a, PyObject *b) {
         EACH(i, a) if (!is_same(AT(a, i), AT(b, i))) return false;
         return true;
     }
-    if (type == &PyFloat_Type) return !memcmp(&((PyFloatObject *)a)->ob_fval, &((PyFloatObject *)b)->ob_fval, sizeof(double));
-    if (type == &PyComplex_Type) return !memcmp(&((PyComplexObject *)a)->cval, &((PyComplexObject *)b)->cval, sizeof(Py_complex));
+    if (type == &PyFloat_Type)
+        return !memcmp(&((PyFloatObject *)a)->ob_fval, &((PyFloatObject *)b)->ob_fval, sizeof(double));
+    if (type == &PyComplex_Type)
+        return !memcmp(&((PyComplexObject *)a)->cval, &((PyComplexObject *)b)->cval, sizeof(Py_complex));
     bool is_value = type == &PyLong_Type || type == &PyUnicode_Type || type == &PyBytes_Type || type == &PyRange_Type;
     return is_value && PyObject_RichCompareBool(a, b, Py_EQ) == 1;
 }
 
 static PyObject *fetch(Py_ssize_t how, PyObject *parent, PyObject *operand) {
     if (how == CONSTANT) return Py_NewRef(operand);
-    if (how == CALL) return is_function(operand, py_attributes_of) ? PyObject_GenericGetDict(parent, NULL) : PyObject_CallOneArg(operand, parent);
+    if (how == CALL)
+        return is_function(operand, py_attributes_of) ? PyObject_GenericGetDict(parent, NULL)
+                                                      : PyObject_CallOneArg(operand, parent);
     PyObject *item = NULL;
     if (how == SLOT) {
         if ((item = Py_TYPE(operand)->tp_descr_get(operand, parent, NULL))) return item;
@@ -87,7 +93,8 @@ FUNCTION(check) {
         if (!value) failed = -1;
         else if (check == EQUAL) failed = value == expected || is_same(value, expected) ? 0 : i;
         else if (check == SAME) failed = value == PyList_GET_ITEM(values, PyLong_AsSsize_t(expected)) ? 0 : i;
-        else if (check != ANY) failed = (PyObject *)Py_TYPE(value) == expected && (check == TYPE || is_new(value, seen, room)) ? 0 : i;
+        else if (check != ANY)
+            failed = (PyObject *)Py_TYPE(value) == expected && (check == TYPE || is_new(value, seen, room)) ? 0 : i;
     }
     PyMem_Free(seen);
     if (!failed) return PyObject_GC_Track(values), values;

@@ -173,7 +173,8 @@ static int pass_marks(Code *code, Memory *const *operands, size_t count, uint64_
         } else {
             PyObject *chosen[MAX_WARM_BUFFERS];
             Py_ssize_t found = 0;
-            for (uint64_t rest = joined_from = sources; rest; rest &= rest - 1) chosen[found++] = marks[__builtin_ctzll(rest)];
+            for (uint64_t rest = joined_from = sources; rest; rest &= rest - 1)
+                chosen[found++] = marks[__builtin_ctzll(rest)];
             joined = joined_mark(chosen, found);
         }
         if (joined) Py_SETREF(operands[i]->mark, joined);
@@ -198,7 +199,8 @@ int make_way(Lane *lane, const Code *code) {
 }
 
 /* No Python runs from the first test until the uses are noted, so no other thread can come between. */
-static int launch_now(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten, const Report *report) {
+static int launch_now(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten,
+                      const Report *report) {
     size_t count = call->buffer_count;
     if (diversions || lane->core->diverted || (report && lane->issued >= lane->limit)) return 0;
     Memory *const *operands = (Memory *const *)memories;
@@ -236,14 +238,16 @@ static int launch_now(Lane *lane, Code *code, KernelCall *call, PyObject *const 
 static int launch_checked(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten) {
     Report report;
     OWNED PyObject *taken = PyObject_CallMethodOneArg((PyObject *)lane, names.take_record, (PyObject *)code);
-    if (!taken || !PyArg_ParseTuple(taken, "O!KI", &MarkType, &report.check, &report.address, &report.record)) return -1;
+    if (!taken || !PyArg_ParseTuple(taken, "O!KI", &MarkType, &report.check, &report.address, &report.record))
+        return -1;
     int status = launch_now(lane, code, call, memories, overwritten, &report);
     return status ? status : status_of(PyObject_CallMethodNoArgs((PyObject *)lane, names.return_record));
 }
 
 int launch_warm(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten) {
     int status = call->buffer_count >= MAX_WARM_BUFFERS ? 0 : make_way(lane, code);
-    if (status <= 0 || !code->can_fault) return status <= 0 ? status : launch_now(lane, code, call, memories, overwritten, NULL);
+    if (status <= 0) return status;
+    if (!code->can_fault) return launch_now(lane, code, call, memories, overwritten, NULL);
     OWNED PyObject *lock = PyObject_GetAttr((PyObject *)lane->core, names.lock);
     if (!lock || !has_type(lock, &LockType) || status_of(lock_enter((Lock *)lock, NULL)) < 0) return -1;
     bool has_room = lane->issued < lane->limit && !lane->core->diverted;

@@ -53,7 +53,9 @@ typedef struct {
 } Mark;
 
 /* Whether a mark, which may be None, has a fault or may yet get one. */
-static inline bool is_live(PyObject *mark) { return mark != Py_None && (((Mark *)mark)->open || ((Mark *)mark)->fault != Py_None); }
+static inline bool is_live(PyObject *mark) {
+    return mark != Py_None && (((Mark *)mark)->open || ((Mark *)mark)->fault != Py_None);
+}
 
 /* What the warm path knows of a program. */
 typedef struct {

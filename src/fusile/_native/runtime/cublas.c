@@ -11,9 +11,10 @@
 static struct {
     int (*set_stream)(void *handle, void *stream);
     int (*set_workspace)(void *handle, void *workspace, size_t nbytes);
-    int (*one)(void *handle, SIZES, const void *alpha, MATRIX(b), MATRIX(a), const void *beta, MATRIX(out), int compute, int algorithm);
-    int (*many)(void *handle, SIZES, const void *alpha, BATCH(b), BATCH(a), const void *beta, BATCH(out), int64_t count, int compute,
-                int algorithm);
+    int (*one)(void *handle, SIZES, const void *alpha, MATRIX(b), MATRIX(a), const void *beta, MATRIX(out), int compute,
+               int algorithm);
+    int (*many)(void *handle, SIZES, const void *alpha, BATCH(b), BATCH(a), const void *beta, BATCH(out), int64_t count,
+                int compute, int algorithm);
 } cublas;
 
 static const char *const calls[] = {"cublasSetStream_v2", "cublasSetWorkspace_v2", "cublasGemmEx_64",
@@ -30,7 +31,8 @@ int multiply_on(Cublas *self, void *stream, Workspace workspace, const void *arg
     if (self->stream != stream) {
         self->stream = NULL;
         int status = cublas.set_stream(self->handle, stream); /* which forgets the workspace */
-        if (status || (status = cublas.set_workspace(self->handle, (void *)(uintptr_t)workspace.address, workspace.nbytes))) return status;
+        if (!status) status = cublas.set_workspace(self->handle, (void *)workspace.address, workspace.nbytes);
+        if (status) return status;
         self->stream = stream;
     }
     /* Alpha and beta, as complex numbers: the real part of each serves for a real product. */

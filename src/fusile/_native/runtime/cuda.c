@@ -36,7 +36,8 @@ typedef struct {
 } KernelNode;
 
 /* CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE, CU_LAUNCH_PARAM_END */
-#define EXTRA(launch) ((launch)->size ? (void *[]){(void *)1, (launch)->arguments, (void *)2, &(launch)->size, NULL} : NULL)
+#define EXTRA(launch)                                                                                                  \
+    ((launch)->size ? (void *[]){(void *)1, (launch)->arguments, (void *)2, &(launch)->size, NULL} : NULL)
 
 static struct {
     int (*get_context)(void **context);
@@ -116,7 +117,8 @@ static PyObject *context_enter(CudaContext *self, PyObject *Py_UNUSED(args)) {
     Py_RETURN_NONE;
 }
 
-static PyObject *context_exit(CudaContext *Py_UNUSED(self), PyObject *const *Py_UNUSED(args), Py_ssize_t Py_UNUSED(count)) {
+static PyObject *context_exit(CudaContext *Py_UNUSED(self), PyObject *const *Py_UNUSED(args),
+                              Py_ssize_t Py_UNUSED(count)) {
     if (depth > 0) leave(blocks[--depth]);
     Py_RETURN_NONE;
 }

@@ -51,7 +51,8 @@ int lock_leave(Lock *self, int status) {
     OWNED PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     /* If Ctrl-C ends a wait that was put off, it takes precedence. */
-    if (status_of(lock_exit(self, &type, 1)) == 0) PyErr_Restore(Py_NewRef(type), Py_XNewRef(error), Py_XNewRef(traceback));
+    if (status_of(lock_exit(self, &type, 1)) == 0)
+        PyErr_Restore(Py_NewRef(type), Py_XNewRef(error), Py_XNewRef(traceback));
     return -1;
 }
 

@@ -69,6 +69,8 @@ PyTypeObject MarkType = {
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = mark_new,
     .tp_dealloc = (destructor)mark_dealloc,
-    .tp_members = (PyMemberDef[]){READABLE(Mark, fault), {"open", T_PYSSIZET, offsetof(Mark, open), READONLY, NULL}, {0}},
+    .tp_members = (PyMemberDef[]){
+        READABLE(Mark, fault), {"open", T_PYSSIZET, offsetof(Mark, open), READONLY, NULL}, {0},
+    },
     .tp_methods = (PyMethodDef[]){{"settle", (PyCFunction)mark_settle, METH_O, NULL}, {0}},
 };

@@ -37,7 +37,7 @@ static void shelve(Core *core, Block *block) {
     /* The lowest address is reused first. A loop then gets the same blocks each time round, and its launches recur. */
     block->newer = NULL;
     block->older = core->newest[class];
-    for (int seen = 0; class && block->older && block->older->address < block->address && seen < SORTED_LENGTH; seen++) {
+    for (int left = class ? SORTED_LENGTH : 0; left && block->older && block->older->address < block->address; left--) {
         block->newer = block->older;
         block->older = block->older->older;
     }
@@ -95,12 +95,14 @@ PyObject *allocate_on(Lane *lane, size_t nbytes, PyObject *asked) {
     PyObject *memory = diversions ? Py_NewRef(Py_None) : reuse(lane->core, lane, nbytes);
     if (memory != Py_None) return memory;
     Py_DECREF(memory);
-    return PyObject_CallMethod((PyObject *)lane->core, "allocate_slowly", "NO", asked ? Py_NewRef(asked) : PyLong_FromSize_t(nbytes), lane);
+    return PyObject_CallMethod((PyObject *)lane->core, "allocate_slowly", "NO",
+                               asked ? Py_NewRef(asked) : PyLong_FromSize_t(nbytes), lane);
 }
 
 PyObject *allocate_idle(Core *core, size_t nbytes) {
     OWNED PyObject *memory = reuse(core, NULL, nbytes);
-    return memory != Py_None ? Py_XNewRef(memory) : PyObject_CallMethod((PyObject *)core, "allocate_slowly", "nO", (Py_ssize_t)nbytes, Py_None);
+    if (memory != Py_None) return Py_XNewRef(memory);
+    return PyObject_CallMethod((PyObject *)core, "allocate_slowly", "nO", (Py_ssize_t)nbytes, Py_None);
 }
 
 PyObject *core_allocate(Core *self, PyObject *number) {

@@ -83,7 +83,8 @@ static void keep(Runs *runs, Run *run, Run **place) {
         *place = PyMem_Malloc(sizeof(Run));
     }
     for (int i = 0; i < run->count; i++) runs->sightings[run->launches[i]->digest % SIGHTED].count = -SIGHTINGS_BETWEEN;
-    if (*place && run->count >= SHORTEST_RUN && !runs->sender->make_graph(runs->queue, run->launches, run->count, &run->graph)) {
+    if (*place && run->count >= SHORTEST_RUN &&
+        !runs->sender->make_graph(runs->queue, run->launches, run->count, &run->graph)) {
         **place = *run;
         (*place)->points = POINTS_FOR_A_BREAK;
         run->count = 0;
@@ -102,7 +103,8 @@ static int send_held(Runs *runs, Run *run) {
 
 int end_run(Runs *runs) {
     Run *growing = &runs->growing, *run = runs->followed;
-    if (growing->count >= SHORTEST_RUN && may_take_time()) keep(runs, growing, &runs->known[growing->launches[0]->digest % KNOWN]);
+    if (growing->count >= SHORTEST_RUN && may_take_time())
+        keep(runs, growing, &runs->known[growing->launches[0]->digest % KNOWN]);
     cut(growing, 0);
     if (!run) return 0;
 

@@ -43,7 +43,8 @@ static int raise_caught(void *Py_UNUSED(argument)) {
  * debugger, Python 3.11 would stop at one instruction for ever. Taking the GIL makes it look again. */
 static void withdraw_request(void) {
 #if PY_VERSION_HEX < 0x030C0000
-    if (_Py_atomic_load_relaxed(&PyInterpreterState_Get()->ceval.eval_breaker)) PyEval_RestoreThread(PyEval_SaveThread());
+    if (_Py_atomic_load_relaxed(&PyInterpreterState_Get()->ceval.eval_breaker))
+        PyEval_RestoreThread(PyEval_SaveThread());
 #endif
 }
 
