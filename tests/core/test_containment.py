@@ -120,6 +120,25 @@ def test_a_task_that_writes_does_not_get_the_fault_of_one_that_reads(device):
     assert isinstance(failed, IndexError) and others == [[0, 1], [1, 2, 3, 4]]
 
 
+def test_a_task_that_writes_does_not_get_the_fault_of_a_negative_power(device):
+    exponents = fs.asarray([1, -1])
+
+    async def power():
+        result = exponents**exponents
+        await asyncio.sleep(0)
+        return await fs.aio.to_numpy(result)
+
+    async def update():
+        exponents[...] = 2
+        return (await fs.aio.to_numpy(exponents)).tolist()
+
+    async def main():
+        return await asyncio.gather(power(), update(), return_exceptions=True)
+
+    failed, written = asyncio.run(main())
+    assert isinstance(failed, ValueError) and written == [2, 2]
+
+
 def test_an_expression_that_is_too_large_does_not_block_writes(device):
     count = 1 << 20
     a = fs.asarray(np.ones(count, np.float32))

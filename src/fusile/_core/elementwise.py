@@ -15,7 +15,7 @@ from fusile._core.array import SCALARS, Array, Mode, own
 from fusile._core.filling import constant
 from fusile._core.shortcuts import shortcut
 from fusile._dtypes import DType
-from fusile._fusion.evaluation import pending
+from fusile._fusion.evaluation import pending, pending_check
 from fusile._fusion.layout import Shape
 from fusile._fusion.operations import cast
 from fusile._native import record_slopes
@@ -34,18 +34,20 @@ def apply_slowly(op: Op, *given: Any) -> Array:
     args = [
         x._value if type(x) is Array else constant(x, d) for x, d in zip(operands, typed.inputs, strict=True)
     ]
-    result = own(pending(engine, typed, tuple(args), typed.output, shape), op is not ops.where)
+    node = (pending_check if typed.check else pending)(engine, typed, tuple(args), typed.output, shape)
+    result = own(node, op is not ops.where)
     if _tapes:
         record_slopes(typed, result, *operands)
     return result
 
 
 def typed_for(op: Op, *given: Any) -> Typed | None:
-    """What the C extension applies to all the operands, or to the first alone. None if it is neither."""
+    """What the C extension applies to all the operands, or to the first alone. None leaves it to Python."""
     if len(given) != op.arity:
         return None
     simpler, operands = ops.simplify(op, [np.bool_(x) if type(x) is bool else x for x in given])
-    return simpler.resolve(tuple(map(type_of, operands))) if simpler is op or len(operands) == 1 else None
+    typed = simpler.resolve(tuple(map(type_of, operands))) if simpler is op or len(operands) == 1 else None
+    return None if typed is None or typed.check else typed  # Python notes whose fault it would be
 
 
 #: `apply(op, *operands)`: an op of the table on arrays, Python numbers and NumPy scalars.

@@ -35,8 +35,6 @@ TYPES = tuple(dtype.type for dtype in DTYPES)
 
 def entry(engine: Engine, typed: Typed, operands: Sequence[Value | Constant]) -> int:
     """The address of the op's kernel, or 0. An event loop does not wait for it to be compiled."""
-    if typed.check:  # only a launch can record a fault
-        return 0
     program = _program(engine, typed, tuple(x.dtype for x in operands))
     if running_loop() is None or program.job.poll(0):
         with suppress(CompileError):  # a launch of the op will report it
