@@ -55,6 +55,16 @@ def test_a_few_picks_parse_no_index():
     assert "_parse" not in frames_of(work)
 
 
+def test_a_short_transform_is_that_of_a_launch():
+    def split_step():
+        return np.asarray(fs.fft.ifft(fs.fft.fft(fs.asarray(GRID).T[::-1] * 0.5j) + 1j))
+
+    with fs.profile():
+        launched = split_step()
+    np.testing.assert_array_equal(split_step(), launched, strict=True)
+    np.testing.assert_allclose(launched, np.fft.ifft(np.fft.fft(GRID.T[::-1] * 0.5j) + 1j), atol=1e-12)
+
+
 def test_an_array_may_be_its_own_index_and_value():
     x = fs.asarray([1, 2, 3, 0])
     x[x] = x

@@ -1,6 +1,6 @@
 """Small work that NumPy does on an array's own memory, on a device whose memory is the host's.
 
-A few picks by an index array or a mask take NumPy less time than their kernels would take to launch.
+A few picks by an index array or a mask, or a short Fourier transform, take less time than launching them.
 `_native/graph/borrowing.c` launches the operands, shows them to NumPy and copies its result to a new array.
 
 Each function gives None where it has done nothing, and the caller then goes the usual way. So it is for much

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._compiler import ops
-from fusile._core import filling, taping
+from fusile._core import borrowing, filling, taping
 from fusile._core.array import Array
 from fusile._core.elementwise import apply, converted
 from fusile._core.host_data import Host
@@ -23,6 +24,9 @@ from fusile._primitives import host_library, routines
 from fusile._runtime.protocol import HostFunction, Transform
 
 MOST_AXES = 3
+
+#: Handing a transform of up to this many elements to the CPU's stream would take about as long as doing it.
+_FEW = 4096
 
 
 def to_complex(x: Array, rank: int, inverse: bool) -> Array:
@@ -46,12 +50,24 @@ def _lower(result: Result, x: Array, lengths: Shape, inverse: bool, real: bool) 
         return converted(x.real if real else x, result.dtype)
     spec = Transform(x.dtype, result.dtype, math.prod(x.shape[: -len(lengths)]), lengths, inverse)
     if not routines.is_offered(spec, x):
+        if (
+            x.size <= _FEW
+            and (done := borrowing.call_at_hand(partial(_at_once, result, spec), x)) is not None
+        ):
+            return done
         function = HostFunction("fft", _with_numpy, (spec,), work=64 * math.prod(result.shape))
         return host_library.run(function, [x], [result])[0]
     if real:  # NumPy ignores imaginary parts that no real signal could have. A library need not.
         spectrum = apply(ops.where, _is_unpaired(x, lengths[0]), apply(ops.real, x), x)
         return routines.call(spec, routines.InPlace(spectrum), result)[1]
     return routines.call(spec, x, result)[0]
+
+
+@np.errstate(all="ignore")
+def _at_once(result: Result, spec: Transform, source: Host) -> Host:
+    target = np.empty(result.shape, result.dtype)
+    _with_numpy(source, target, spec)
+    return target
 
 
 def _with_numpy(source: Host, target: Host, spec: Transform) -> None:

@@ -14,9 +14,11 @@ typedef struct {
     ScalarKernel kernel;
 } Resolved;
 
-static bool is_number(PyObject *x) { return PyFloat_CheckExact(x) || PyLong_CheckExact(x); }
+static bool is_real(PyObject *x) { return PyFloat_CheckExact(x) || PyLong_CheckExact(x); }
 
-static bool is_weak(PyObject *x) { return is_array(x) ? ((Handle *)x)->mode == settings.WEAK : is_number(x); }
+static bool is_number(PyObject *x) { return is_real(x) || PyComplex_CheckExact(x); }
+
+static bool is_weak(PyObject *x) { return is_array(x) ? ((Handle *)x)->mode == settings.WEAK : is_real(x); }
 
 /* A small integer may simplify an op by its value, and any other only by the dtypes that hold it. */
 static double class_of(long long number) {
@@ -65,7 +67,7 @@ static Resolved *resolved(PyObject *op, PyObject *const *operands, Py_ssize_t co
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *x = operands[i];
         call.types[i] = !is_array(x) ? (PyObject *)Py_TYPE(x) : is_weak(x) ? settings.WEAK : dtype_of((Handle *)x);
-        if (!is_number(x)) continue;
+        if (!is_real(x)) continue;
         PyObject *simplifies = simplifying_types(op);
         if (!simplifies) return NULL;
         EACH(k, simplifies) {
