@@ -47,7 +47,8 @@ int define(Node *node, PyObject *op, PyObject *args, bool reads) {
     for (Py_ssize_t i = 0; i < count; i++) {
         Node *source = source_of(PyTuple_GET_ITEM(args, i));
         node->weight += !source ? 1 : source->exposed ? HEAVY : source->weight;
-        if (source) node->uncounted = Py_MAX(node->uncounted, source->exposed ? HEAVY : Py_MIN(source->uncounted + 1, HEAVY));
+        int uncounted = !source ? 0 : source->exposed ? HEAVY : Py_MIN(source->uncounted + 1, HEAVY);
+        node->uncounted = Py_MAX(node->uncounted, uncounted);
         if (source && source->author && source->author != node->author)
             node->author = node->author ? -1 : source->author;
         if (!source || !reads) continue;
