@@ -1,10 +1,11 @@
 /* Finding a value's elements behind pending copies. */
 #include "warm.h"
 
-/* The elements that `value` shows of a pending copy, in that copy's operand. None if no strides describe them. */
-static PyObject *behind(PyObject *value) {
+static bool shows_pending_copy(PyObject *value) { return is_pending(source_of(value)) && is_copy(source_of(value)); }
+
+/* The elements that `value` shows of a pending copy, in `from`, which it copies. None if no strides describe them. */
+static PyObject *within(PyObject *value, PyObject *from) {
     Node *copy = source_of(value);
-    PyObject *from = AT(copy->args, 0);
     bool is_whole = is_same_shape(((Operand *)from)->shape, copy->shape);
     if (is_whole && value == (PyObject *)copy) return Py_NewRef(from);
     OWNED PyObject *outer = as_view(value);
@@ -25,6 +26,14 @@ static PyObject *behind(PyObject *value) {
     return offset ? new_view(inner->base, view->shape, composed ? AT(composed, 0) : view->strides, offset) : NULL;
 }
 
+/* Two copies may undo each other's order of axes, so that strides describe the elements only behind both. */
+static PyObject *behind(PyObject *value) {
+    OWNED PyObject *from = Py_NewRef(AT(source_of(value)->args, 0)), *found = within(value, from);
+    if (found != Py_None || !shows_pending_copy(from)) return Py_XNewRef(found);
+    OWNED PyObject *further = behind(from);
+    return further && further != Py_None ? within(value, further) : Py_XNewRef(further);
+}
+
 PyObject *origin(PyObject *value) {
     PyObject *engine = source_of(value)->engine;
     if (log_of(engine)) return PyObject_CallMethodOneArg(engine, names.origin, value);
@@ -37,8 +46,8 @@ PyObject *origin(PyObject *value) {
 
 FUNCTION(behind_copies) {
     PyObject *value = Py_NewRef(args[0]);
-    while (value && is_pending(source_of(value)) && is_copy(source_of(value))) {
-        OWNED PyObject *kept = Py_NewRef(source_of(value)->args), *found = behind(value);
+    while (value && shows_pending_copy(value)) {
+        OWNED PyObject *found = behind(value);
         if (found == Py_None) break;
         Py_SETREF(value, Py_XNewRef(found));
     }
