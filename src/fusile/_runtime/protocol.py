@@ -30,6 +30,9 @@ Action: TypeAlias = Callable[["Queue"], None]
 #: This many multiplications take a CPU about as long as waking a thread.
 BRIEF_PRODUCT = 1 << 20
 
+#: In bytes, for the rows of a `Strided` array.
+ROW_ALIGNMENT = 16
+
 #: Batched Jacobi methods, for eigenvalues and singular values, take matrices up to this order.
 JACOBI_ORDER = 32
 
@@ -115,6 +118,52 @@ class Lapack(NamedTuple):
     sizes: tuple[int, ...] = ()
 
 
+class Strided(NamedTuple):
+    """An array within a buffer, in elements. Its start, and that of each dense row, is aligned."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+
+class Attention(NamedTuple):
+    """`y = softmax(scale * q @ k.mT + bias) @ v`, of arrays (batch, heads, length, width).
+
+    The operands are `q`, `k`, `v`, the bias if there is one, `y`, and the logarithm of each row's sum of
+    exponentials. The backward pass then takes the cotangent of `y`, and writes those of `q`, `k` and `v`.
+    A row that is all -inf gives zeros. The bias broadcasts, but in the backward pass not along the queries,
+    where cuDNN 9.19 misreads it. Whether a device has it depends on the dtype and the width alone.
+    """
+
+    dtype: DType
+    width: int
+    causal: bool = False  #: with as many queries as keys
+    scale: float = 1.0
+    has_bias: bool = False
+    backward: bool = False
+    operands: tuple[Strided, ...] = ()
+
+
+class Convolution(NamedTuple):
+    """The output of a cross-correlation, or the gradient of its images or of its filters.
+
+    The operands are the two known ones in the order of `ROLES`, and then the unknown one. Each has its
+    channels on axis 1. Whether a device has it depends on the dtype alone.
+    """
+
+    dtype: DType
+    unknown: str
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    operands: tuple[Strided, ...] = ()
+
+
+#: The arrays of a `Convolution`.
+ROLES = "images", "filters", "output"
+
+
 class HostFunction(NamedTuple):
     """`function(*arrays, *options)`, with a NumPy array on each operand's memory. It fills the last ones."""
 
@@ -126,7 +175,7 @@ class HostFunction(NamedTuple):
 
 
 #: What a library could be asked to do.
-RoutineSpec: TypeAlias = Gemm | Transform | Lapack | HostFunction
+RoutineSpec: TypeAlias = Gemm | Transform | Lapack | Attention | Convolution | HostFunction
 
 
 class NativeCall(NamedTuple):

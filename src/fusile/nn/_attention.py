@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import combinations, zip_longest
 from typing import Any, NoReturn
 
@@ -12,22 +10,18 @@ import numpy as np
 
 import fusile as fs
 from fusile import Array
-from fusile._core import arguments, filling
-from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._core.recipes import repeatable
 from fusile._fusion.layout import Shape
-from fusile.nn._activations import softmax_as
+from fusile.nn._composed_attention import mixed, weights
+from fusile.nn._fused_attention import can_fuse, fused
 from fusile.nn._layers import Dense, Dropout, checked_rate, dropped
 from fusile.nn._module import Module
 from fusile.nn._operands import (
     as_array,
     check_sizes,
-    converted,
     generator,
     is_floating,
     layer_input,
-    wide_dtype,
-    widened,
 )
 
 
@@ -54,84 +48,36 @@ def attention(
     if not dropout:
         return _attention(q, k, v, mask, causal, scale)
     rate = checked_rate("attention: dropout", dropout)
-    return _mixed(dropped(_weights(q, k, v, mask, causal, scale), rate, rng), v)
+    return mixed(dropped(_weights(q, k, v, mask, causal, scale), rate, rng), v)
 
 
 @repeatable
 def _attention(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Array:
     q = as_array(q)
     v = as_array(v, q)
-    return _mixed(_weights(q, k, v, mask, causal, scale), v)
+    k, mask, scale = _checked_operands(q, k, v, mask, scale)
+    if can_fuse(q, k, v, scale):
+        return fused(q, k, v, mask, causal, scale)
+    return mixed(weights(q, k, mask, causal, scale), v)
 
 
 @repeatable
 def _weights(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Array:
-    """Of shape (..., heads, queries, keys)."""
     q = as_array(q)
+    k, mask, scale = _checked_operands(q, k, v, mask, scale)
+    return weights(q, k, mask, causal, scale)
+
+
+def _checked_operands(
+    q: Array, k: Any, v: Any, mask: Any, scale: float | None
+) -> tuple[Array, Array | None, float]:
     k = as_array(k, q)
     _check_shapes(q.shape, k.shape, v.shape if isinstance(v, Array) else np.shape(v))
-    scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
-    shrinks = abs(scale) <= 1  # otherwise the scaled queries might overflow
-    q = q * (scale if shrinks else 1.0)
-    dtype = q.dtype if q.dtype == k.dtype else fs.result_type(q, k)
-    scores = _by_head(partial(bind, _wide_scores) if dtype == fs.float16 else _plain_scores, q, k)
-    scores = scores if shrinks else widened(scores) * scale
-
-    allowed = None if mask is None else _checked(as_array(mask, q), scores.shape)
-    if allowed is not None and allowed.dtype != fs.bool:
-        bias = converted(allowed, wide_dtype(dtype))
-        scores, allowed = scores + bias, bias != -math.inf
-    queries, keys = scores.shape[-2:]
-    if causal:
-        rows, columns = (filling.iota(q._value.engine, (count,), fs.int32) for count in (queries, keys))
-        earlier = columns <= (rows if keys == queries else rows + (keys - queries))[:, None]
-        allowed = earlier if allowed is None else allowed & earlier
-    return softmax_as(dtype, scores, -1, allowed) if keys else converted(scores, dtype)
-
-
-@repeatable
-def _mixed(weights: Array, v: Any) -> Array:
-    return _by_head(fs.matmul, weights, as_array(v, weights))
-
-
-def _by_head(product: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
-    """`product(x, y)`, in which a head of `y` may serve a group of those of `x` without being repeated."""
-    if min(x.ndim, y.ndim) < 3 or not 0 < y.shape[-3] < x.shape[-3]:
-        return product(x, y)
-    (*batch, heads, rows, width), groups = x.shape, y.shape[-3]
-    if rows == 1:  # products with one row are reductions, which fuse and broadcast
-        z = product(x.reshape(*batch, groups, heads // groups, 1, width), y[..., None, :, :])
-        return z.reshape(*z.shape[:-4], heads, 1, z.shape[-1])
-    z = product(x.reshape(*batch, groups, heads // groups * rows, width), y)
-    return z.reshape(*z.shape[:-3], heads, rows, z.shape[-1])
-
-
-def _plain_scores(q: Array, k: Array) -> Array:
-    return q @ k.mT
-
-
-def _infer_scores(q: Array, k: Array) -> Result:
-    batch = arguments.broadcast("matmul, in the batch axes", q.shape[:-2], k.shape[:-2])
-    return Result((*batch, q.shape[-2], k.shape[-2]), fs.float32)
-
-
-def _lower_scores(result: Result, q: Array, k: Array) -> Array:
-    """q @ k.mT in float32, from a float16 product that cannot overflow, as each query is shrunk first."""
-    wide = widened(fs.stop_gradient(q))
-    size = 1 + 2 * abs(wide).sum(-1, keepdims=True)
-    shrunk = (wide * (1 / size)).astype(q.dtype)
-    return (shrunk @ fs.stop_gradient(k).mT) * size
-
-
-def _pull_scores(g: Array, wanted: Sequence[bool], saved: Saved) -> list[Array | None]:
-    """That of the plain product. Through the steps above, cotangents would grow by `size` and overflow."""
-    (q, k), g = saved.operands, g.astype(fs.float16)
-    return [g @ k if wanted[0] else None, g.mT @ q if wanted[1] else None]
-
-
-_wide_scores = Primitive(
-    "attention scores", _infer_scores, _lower_scores, _pull_scores, saves=("other",), depends_on="shapes"
-)
+    if mask is not None:
+        pairs = zip_longest(q.shape[-3::-1], k.shape[-3::-1], fillvalue=1)
+        leading = [b if a == 1 else a for a, b in pairs][::-1]
+        mask = _checked(as_array(mask, q), (*leading, q.shape[-2], k.shape[-2]))
+    return k, mask, 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
 
 
 def _check_shapes(q: Shape, k: Shape, v: Shape) -> None:
@@ -231,8 +177,8 @@ class MultiHeadAttention(Module):
         q, k, v = self.query(x), self.key(context), self.value(context)
         if self.dropout is None:
             return self.output(_attention_in_heads(layer, q, k, v, mask, causal, self.heads))
-        weights = self.dropout(_weights_in_heads(layer, q, k, v, mask, causal, self.heads))
-        return self.output(_joined(weights, v, q.shape[-1] // self.heads))
+        kept = self.dropout(_weights_in_heads(layer, q, k, v, mask, causal, self.heads))
+        return self.output(_joined(kept, v, q.shape[-1] // self.heads))
 
 
 @repeatable
@@ -244,11 +190,17 @@ def _sequence(layer: str, x: Any, weight: Array, steps: str) -> Array:
 def _attention_in_heads(
     layer: str, q: Array, k: Array, v: Array, mask: Any, causal: bool, heads: int
 ) -> Array:
-    return _joined(_weights_in_heads(layer, q, k, v, mask, causal, heads), v, q.shape[-1] // heads)
+    return _side_by_side(_attention(*_in_heads(layer, q, k, v, mask, heads), causal, None))
 
 
 @repeatable
 def _weights_in_heads(layer: str, q: Array, k: Array, v: Array, mask: Any, causal: bool, heads: int) -> Array:
+    return _weights(*_in_heads(layer, q, k, v, mask, heads), causal, None)
+
+
+def _in_heads(
+    layer: str, q: Array, k: Array, v: Array, mask: Any, heads: int
+) -> tuple[Array, Array, Array, Array | None]:
     if mask is not None:
         mask, rank = as_array(mask, q), max(q.ndim, k.ndim)
         if 2 < mask.ndim <= rank and math.prod(mask.shape[:-2]) > 1:
@@ -259,13 +211,17 @@ def _weights_in_heads(layer: str, q: Array, k: Array, v: Array, mask: Any, causa
         if mask.ndim == 2 == rank:  # `attention` would take the heads for a batch
             mask = mask[None]
     width = q.shape[-1] // heads
-    return _weights(_split(q, width), _split(k, width), _split(v, width), mask, causal, None)
+    return _split(q, width), _split(k, width), _split(v, width), mask
 
 
 @repeatable
-def _joined(weights: Array, v: Array, width: int) -> Array:
-    """The mixed values, with the heads side by side."""
-    y = _mixed(weights, _split(v, width)).swapaxes(-2, -3)
+def _joined(kept: Array, v: Array, width: int) -> Array:
+    return _side_by_side(mixed(kept, _split(v, width)))
+
+
+def _side_by_side(y: Array) -> Array:
+    """(..., heads, length, width) as (..., length, size)."""
+    y = y.swapaxes(-2, -3)
     return y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1])
 
 

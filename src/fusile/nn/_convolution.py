@@ -15,6 +15,7 @@ import numpy as np
 
 from fusile import Array
 from fusile._core.recipes import repeatable
+from fusile._primitives import convolution
 from fusile._sizes import pinned
 from fusile.nn._layers import Activation
 from fusile.nn._magnitudes import mean
@@ -32,6 +33,9 @@ from fusile.nn._windows import Sliding, overlap_add, windows
 
 _Extents: TypeAlias = int | Sequence[int]
 _Shape: TypeAlias = tuple[int, ...]
+
+#: A smaller convolution takes less time than a call to a library, and is not worth a plan.
+FEWEST_MULTIPLICATIONS = 1 << 25
 
 
 class Conv(Module):
@@ -91,8 +95,11 @@ def _convolved(
     (n_out, per_group), size = weight.shape[:2], pinned(weight.shape[2:])
     rank, depth = len(size), per_group * math.prod(size)
     x = _images(layer, x, weight, per_group * groups)
-    patches = _windows(layer, x, size, stride, padding, dilation, 0)
-    batch, _, *positions = patches.shape[:-rank]
+    sliding = _sliding(layer, x, size, stride, padding, dilation)
+    batch, positions = x.shape[0], sliding.positions(x.shape)
+    if (y := _by_library("output", x, weight, (batch, n_out, *positions), sliding, groups)) is not None:
+        return y if bias is None else _biased(y, bias)
+    patches = windows(x, sliding)
 
     # One product for each group: filters (outputs, depth) by columns (depth, batch * positions).
     columns = patches.transpose(1, *range(-rank, 0), 0, *range(2, 2 + rank))
@@ -169,11 +176,45 @@ def _spread(
             f"{layer}: an input of shape {x.shape} leaves no output with a window that spans "
             f"{sliding.spans}, stride {stride} and padding {padding}"
         )
+    shape = (batch, groups * per_group, *sliding.extents(x.shape[2:], spare))
+    if (y := _by_library("images", x, weight, shape, sliding, groups)) is not None:
+        return y if bias is None else _biased(y, bias)
     filters = weight.reshape(groups, n_in // groups, per_group * math.prod(size))
     columns = filters.mT @ x.swapaxes(0, 1).reshape(groups, n_in // groups, batch * math.prod(positions))
     columns = columns.reshape(groups * per_group, *size, batch, *positions)
     patches = columns.transpose(1 + rank, 0, *range(-rank, 0), *range(1, 1 + rank))
     return _biased(overlap_add(patches, sliding, spare), bias)
+
+
+def _by_library(
+    unknown: str, x: Array, weight: Array, shape: _Shape, sliding: Sliding, groups: int
+) -> Array | None:
+    """The result of that shape, where the device's library beats copying the windows for one product."""
+    if x.dtype is not weight.dtype or x.ndim > 5 or not convolution.is_offered(x):
+        return None
+    size, stride, dilation, before, after = sliding
+    is_depthwise = 1 < groups == x.shape[1] == shape[1] and max(dilation) == 1
+    batch, count, *positions = shape if unknown == "output" else x.shape
+    places = batch * math.prod(positions)
+    n_a, n_b = count // groups, weight.shape[1]  # the channels that a group joins
+    if groups == 1:
+        fills_tiles = not (n_a % 8 and n_b % 8) and n_b * math.prod(size) >= 16
+    else:
+        fills_tiles = not (n_a % 8 or n_b % 8) or n_a == n_b == 4
+    suits = (
+        # The product is as fast in float32, and where windows do not overlap it copies no more.
+        (is_depthwise or (x.dtype.itemsize == 2 and fills_tiles))
+        and any(map(operator.gt, size, stride))
+        and places * weight.size >= FEWEST_MULTIPLICATIONS
+        and places >= 2 * count  # or the filters, which are reordered, would outweigh the windows
+        and before == after
+        and all(map(operator.lt, before, sliding.spans))
+        and all(math.prod(each) < 1 << 31 for each in (x.shape, weight.shape, shape))
+    )
+    if not suits:
+        return None
+    a, b = (x, weight) if unknown == "output" else (weight, x)
+    return convolution.convolution(unknown, a, b, shape, (stride, before, dilation), not is_depthwise)
 
 
 def _checked_filters(
@@ -254,13 +295,12 @@ def _pools(
             f"{layer}: expected an input of shape (batch, channels{', extent' * rank}) "
             f"for a window of size {size}, got {x.shape}{_square_hint(size, x.shape)}"
         )
-    return _windows(layer, x, size, stride, padding, (1,) * rank, fill), tuple(range(-rank, 0))
+    return windows(x, _sliding(layer, x, size, stride, padding, (1,) * rank), fill), tuple(range(-rank, 0))
 
 
-def _windows(
-    layer: str, x: Array, size: _Shape, stride: _Shape, padding: _Shape | str, dilation: _Shape, fill: float
-) -> Array:
-    """Of shape (batch, channels, *positions, *size)."""
+def _sliding(
+    layer: str, x: Array, size: _Shape, stride: _Shape, padding: _Shape | str, dilation: _Shape
+) -> Sliding:
     if isinstance(padding, str):
         margins = [(n - 1) * gap for n, gap in zip(size, dilation, strict=True)]
         before, after = tuple([n // 2 for n in margins]), tuple([n - n // 2 for n in margins])
@@ -272,7 +312,7 @@ def _windows(
             f"{layer}: a window that spans {sliding.spans} does not fit an input of shape {x.shape} "
             f"with padding {padding}"
         )
-    return windows(x, sliding, fill)
+    return sliding
 
 
 def _square_hint(size: _Shape, shape: _Shape) -> str:

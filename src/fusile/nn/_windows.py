@@ -47,6 +47,9 @@ class Sliding(NamedTuple):
         """How far a window can move in an array of that shape. It is negative where none fits."""
         return tuple([n - span for n, span in zip(self.padded(shape)[2:], self.spans, strict=True)])
 
+    def positions(self, shape: Shape) -> Shape:
+        return tuple([n // step + 1 for n, step in zip(self.travel(shape), self.stride, strict=True)])
+
     def extents(self, positions: Shape, spare: Shape) -> Shape:
         """Those of an array with so many positions, and `spare` elements beyond its last window."""
         axes = zip(positions, self.stride, self.spans, spare, self.before, self.after, strict=True)
@@ -88,8 +91,7 @@ def _inside(padded: Array, sliding: Sliding, shape: Shape) -> Array:
 
 
 def _infer_windows(x: Array, sliding: Sliding, fill: float) -> Result:
-    positions = [n // step + 1 for n, step in zip(sliding.travel(x.shape), sliding.stride, strict=True)]
-    return Result((*x.shape[:2], *positions, *sliding.size), x.dtype)
+    return Result((*x.shape[:2], *sliding.positions(x.shape), *sliding.size), x.dtype)
 
 
 def _lower_windows(result: Result, x: Array, sliding: Sliding, fill: float) -> Array:

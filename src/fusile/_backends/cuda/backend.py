@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from fusile import _native
 from fusile._backends.cuda import blas, graphs
 from fusile._backends.cuda.driver import call, error
 from fusile._backends.cuda.fourier import Fourier
+from fusile._backends.cuda.networks import Networks
 from fusile._backends.cuda.scratch import Scratch
 from fusile._backends.cuda.solver import Solver, is_brief
 from fusile._backends.cuda.toolchain import CudaToolchain
@@ -28,7 +30,9 @@ from fusile._integers import power_below
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import (
     Action,
+    Attention,
     Bytes,
+    Convolution,
     DeviceType,
     Gemm,
     Lapack,
@@ -140,11 +144,17 @@ class CudaBackend:
         return Fourier(self.scratch)
 
     @cached_property
+    def networks(self) -> Networks:
+        return Networks(self._architecture)
+
+    @cached_property
     def scratch(self) -> Scratch:
         pool = None if self._pool is None else _new_pool(self._index)
         return Scratch(pool, kept_bytes=self.limits.memory_bytes // 64)
 
     def routine(self, spec: RoutineSpec) -> Routine | None:
+        if isinstance(spec, Attention | Convolution):
+            return self.networks.routine(spec)
         if isinstance(spec, Transform):
             return Routine(
                 "fft", lambda queue, *both: self.fourier.transform(queue.stream, spec, *both), spec
@@ -301,6 +311,13 @@ class CudaQueue(_native.CudaQueue):
         if not self.workspace:
             self.workspace_bytes = 32 << 20 if self._backend.limits.memory_bytes > 64 << 30 else 4 << 20
             self.workspace = self._backend.allocate(self.workspace_bytes)[1]
+
+    def borrow(self, nbytes: int) -> AbstractContextManager[int]:
+        """Scratch memory for one call of a library. That of cuBLAS is free between its calls."""
+        self.reserve_workspace()
+        if nbytes <= self.workspace_bytes:
+            return nullcontext(self.workspace)
+        return self._backend.scratch.borrow(self.stream, nbytes)
 
     @cached_property
     def branches(self) -> list[CudaQueue]:

@@ -1,0 +1,123 @@
+"""Attention and convolution in bfloat16 on an NVIDIA GPU, beside the fastest of PyTorch's ways.
+
+    python benchmarks/frontier.py [WORD ...]
+
+It runs the rows whose names hold one of the words, and fails if a result is not PyTorch's. Peak memory is
+what a call adds. Fusile's leaves out cuDNN's workspace, which it borrows from the driver.
+"""
+
+import sys
+from functools import partial
+
+import harness
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fusile as fs
+from fusile import nn
+
+
+def normal(*shape):
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def with_fusile(function, tensors, cotangent):
+    *arrays, g = [None if x is None else fs.from_dlpack(x).copy() for x in (*tensors, cotangent)]
+    fs.synchronize(arrays, g)
+
+    def call():
+        results = [function(*arrays)] if g is None else fs.vjp(function, *arrays)[1](g)
+        fs.eval(results)
+        return results
+
+    return call
+
+
+def with_torch(function, tensors, cotangent):
+    if cotangent is None:
+        return lambda: [function(*tensors)]
+    tensors = [x.detach().requires_grad_() for x in tensors]
+    return lambda: torch.autograd.grad(function(*tensors), tensors, cotangent)
+
+
+def attention(*shape, backward):
+    def by(backend, *qkv):
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(*qkv, is_causal=True)
+
+    given = [normal(*shape) for _ in "qkv"], normal(*shape) if backward else None
+    return with_fusile(partial(nn.attention, causal=True), *given), {
+        "cuDNN": with_torch(partial(by, SDPBackend.CUDNN_ATTENTION), *given),
+        "flash": with_torch(partial(by, SDPBackend.FLASH_ATTENTION), *given),
+    }
+
+
+def convolution(batch, n_in, n_out, side, size, *, backward, **options):
+    options["padding"] = size // 2
+    layer, theirs = nn.Conv(n_in, n_out, (size, size), bias=False, **options), partial(F.conv2d, **options)
+
+    def ours(x, weight):
+        layer.weight = weight
+        return layer(x)
+
+    tensors = [normal(batch, n_in, side, side), normal(*layer.weight.shape) / 16]
+    g = torch.randn_like(theirs(*tensors))
+    *last, g_last = [x.contiguous(memory_format=torch.channels_last) for x in (*tensors, g)]
+    return with_fusile(ours, tensors, g if backward else None), {
+        "channels first": with_torch(theirs, tensors, g if backward else None),
+        "channels last": with_torch(theirs, last, g_last if backward else None),
+    }
+
+
+ROWS = {
+    "attention 4x16x4096x128": partial(attention, 4, 16, 4096, 128, backward=False),
+    "attention grad 4x16x4096x128": partial(attention, 4, 16, 4096, 128, backward=True),
+    "attention grad 16x12x1024x64": partial(attention, 16, 12, 1024, 64, backward=True),
+    "conv 3x3 128x64x56": partial(convolution, 128, 64, 64, 56, 3, backward=False),
+    "conv grad 3x3 128x64x56": partial(convolution, 128, 64, 64, 56, 3, backward=True),
+    "conv grad 7x7/2 128x3x224": partial(convolution, 128, 3, 64, 224, 7, stride=2, backward=True),
+    "conv grad depthwise 64x96x56": partial(convolution, 64, 96, 96, 56, 7, groups=96, backward=True),
+}
+
+
+def measure_fusile(call):
+    seconds = harness.seconds_per_call(call, fs.synchronize)
+    before = fs.memory_stats(reset_peak=True).used
+    results = call()
+    return seconds, fs.memory_stats().peak - before, [np.float32(x) for x in fs.to_numpy(results)]
+
+
+def measure_torch(call):
+    seconds = harness.seconds_per_call(call, lambda _: torch.cuda.synchronize())
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = call()
+    return seconds, torch.cuda.max_memory_allocated() - before, [x.float().cpu().numpy() for x in results]
+
+
+def main(words):
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    print(f"{fs.device(None)!r}; PyTorch {torch.__version__}")
+    print(f"{'':<30}{'µs':>8}{'MB':>6}{'PyTorch, µs':>13}{'MB':>6}{'ratio':>7}")
+    wrong = False
+    for name, make in ROWS.items():
+        if words and not any(word in name for word in words):
+            continue
+        ours, theirs = make()
+        seconds, peak, found = measure_fusile(ours)
+        peers = {way: measure_torch(call) for way, call in theirs.items()}
+        way = min(peers, key=lambda way: peers[way][0])
+        best, their_peak, expected = peers[way]
+        errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
+        agrees = all(error < 0.01 for error in errors)
+        wrong |= not agrees
+        row = f"{name:<30}{1e6 * seconds:>8.0f}{peak / 1e6:>6.0f}{1e6 * best:>13.0f}{their_peak / 1e6:>6.0f}"
+        print(f"{row}{seconds / best:>7.2f}  {way}{'' if agrees else '  WRONG'}", flush=True)
+    return int(wrong)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

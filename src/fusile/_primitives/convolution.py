@@ -1,0 +1,79 @@
+"""Convolution by a device's library, of arrays (batch, channels, *extents).
+
+`sum(output * convolution(images, filters))` is linear in each of its three arrays, and the primitive is its
+gradient in one of them, the *unknown*. So every pullback is the same primitive with another unknown.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusile._core.array import Array, own
+from fusile._core.primitive import Primitive, Result, Saved, bind, like_operand
+from fusile._fusion.evaluation import evaluate, pending
+from fusile._fusion.layout import Shape
+from fusile._fusion.operations import cast
+from fusile._primitives import routines, strided
+from fusile._runtime.protocol import ROLES, Convolution
+
+
+def is_offered(x: Array) -> bool:
+    return routines.is_offered(Convolution(x.dtype, "output", (), (), ()), x)
+
+
+def convolution(
+    unknown: str, a: Array, b: Array, shape: Shape, steps: tuple[Shape, ...], channels_last: bool
+) -> Array:
+    """The unknown, of that shape, from the other two in the order of `ROLES`. None of them is empty.
+
+    The `steps` are the stride, the padding and the dilation.
+    """
+    order = (0, *range(2, a.ndim), 1) if channels_last else tuple(range(a.ndim))
+    a, b = (bind(_reorder, x, order=order) for x in (a, b))
+    return bind(_convolution, a, b, unknown=unknown, shape=shape, steps=steps, order=order, now=False)
+
+
+def _lower_reordered(result: Result, x: Array, order: Shape) -> Array:
+    """`x`, as a pending copy of memory that lies in that order, which the pullbacks then read too."""
+    view = strided.packed(x, order)
+    evaluate([view.base])
+    return own(pending(view.engine, cast(x.dtype), (view,), x.dtype, x.shape))
+
+
+def _infer(a: Array, b: Array, shape: Shape, **params: Any) -> Result:
+    return Result(shape, a.dtype)
+
+
+def _lower(
+    result: Result,
+    *known: Array,
+    unknown: str,
+    shape: Shape,
+    steps: tuple[Shape, ...],
+    order: Shape,
+    now: bool,
+) -> Array:
+    stride, padding, dilation = steps
+    spec = Convolution(result.dtype, unknown, stride, padding, dilation)
+    return strided.call(spec, [strided.packed(x, order) for x in known], [(result, order)], now)[0]
+
+
+def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, **params: Any) -> list[Array | None]:
+    """The results are launched now, as those of a product's pullback are."""
+    known = [role for role in ROLES if role != params["unknown"]]
+    arrays = dict(zip(known, saved.operands, strict=True))
+    arrays[params["unknown"]] = bind(_reorder, g, order=params["order"])
+
+    def gradient(role: str, shape: Shape) -> Array:
+        others = [arrays[other] for other in ROLES if other != role]
+        return bind(_convolution, *others, **params | {"unknown": role, "shape": shape, "now": True})
+
+    operands = zip(wanted, known, saved.shapes, strict=True)
+    return [gradient(role, shape) if want else None for want, role, shape in operands]
+
+
+_reorder = Primitive(
+    "reorder", like_operand, _lower_reordered, lambda g, wanted, saved, order: [g], depends_on="layouts"
+)
+_convolution = Primitive("convolution", _infer, _lower, _pullback, ("other",), depends_on="layouts")

@@ -1,0 +1,104 @@
+"""A call to a routine that reads its operands where they lie, and stores its results in any order of axes.
+
+An *order* lists the axes from the outermost in memory to the innermost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusile._core.array import Array, own
+from fusile._core.primitive import Result
+from fusile._fusion.evaluation import evaluate, origin, pending
+from fusile._fusion.graph import View
+from fusile._fusion.layout import Shape, c_strides
+from fusile._fusion.operations import cast
+from fusile._fusion.procedures import procedure
+from fusile._primitives.routines import allocate
+from fusile._runtime import Engine, Memory
+from fusile._runtime.protocol import ROW_ALIGNMENT, Attention, Convolution, Strided
+from fusile._sizes import pinned
+
+
+def in_rows(x: Array) -> View:
+    """Where `x` lies, if its rows are dense and aligned and do not overlap. Otherwise a copy in C order."""
+    base, (shape, strides, offset) = origin(x._value)
+    steps = sorted((step, n) for step, n in zip(strides, shape, strict=True) if n > 1)
+    reach = 1
+    for step, n in steps:
+        if step < reach or (step > 1 and step * x.dtype.itemsize % ROW_ALIGNMENT):
+            return packed(x, tuple(range(x.ndim)))
+        reach = step * n
+    if (shape[-1] > 1 and strides[-1] != 1) or not _is_aligned(x, offset):
+        return packed(x, tuple(range(x.ndim)))
+    usual = zip(shape, strides, c_strides(shape), strict=True)
+    return View(base, shape, tuple([step if n > 1 else plain for n, step, plain in usual]), offset)
+
+
+def packed(x: Array, order: Shape) -> View:
+    """Where `x` lies, if that is aligned and in that order with no gaps. Otherwise such a copy."""
+    base, (shape, strides, offset) = origin(x._value)
+    wanted = _strides(shape, order)
+    if _is_aligned(x, offset) and all(
+        n == 1 or a == b for n, a, b in zip(shape, strides, wanted, strict=True)
+    ):
+        return View(base, shape, wanted, offset)
+    source = View(base, _picked(shape, order), _picked(strides, order), offset)
+    return View(pending(base.engine, cast(x.dtype), (source,), x.dtype, source.shape), shape, wanted, 0)
+
+
+def _run(engine: Engine, spec: Any, reads: list[Memory], writes: list[Memory]) -> None:
+    routine = engine.backend.routine(spec)
+    assert routine is not None
+    engine.call(routine, reads + writes, reads, writes)
+
+
+def call(
+    spec: Attention | Convolution,
+    operands: Sequence[View],
+    results: Sequence[tuple[Result, Shape]],
+    now: bool,
+    run: Callable[[Engine, Any, list[Memory], list[Memory]], None] = _run,
+) -> list[Array]:
+    """The routine's results, each stored in its order, and launched `now` or left pending.
+
+    Like any new array they are in C order: one that is stored otherwise is given as a pending copy.
+    """
+    reads = [Strided(x.dtype, *pinned((x.shape, x.strides, x.offset))) for x in operands]
+    writes = [Strided(x.dtype, *pinned((x.shape, _strides(x.shape, order)))) for x, order in results]
+    stored = [(_picked(x.shape, order), x.dtype) for x, order in results]
+    evaluate([x.base for x in operands])  # so that a model's layers all use the same plans
+    nodes = procedure(_launch, operands, stored, spec._replace(operands=(*reads, *writes)), run, dense=False)
+    if now:
+        evaluate(nodes)
+    views = [View(node, x.shape, x.strides, 0) for node, x in zip(nodes, writes, strict=True)]
+    return [
+        own(
+            x.base
+            if list(order) == sorted(order)
+            else pending(x.engine, cast(x.dtype), (x,), x.dtype, x.shape)
+        )
+        for x, (_, order) in zip(views, results, strict=True)
+    ]
+
+
+def _launch(engine: Engine, *arguments: Any) -> list[Memory]:
+    *places, spec, run = arguments
+    reads = [place.memory for place in places]
+    writes = [allocate(engine, Result(x.shape, x.dtype)) for x in spec.operands[len(reads) :]]
+    run(engine, spec, reads, writes)
+    return writes
+
+
+def _is_aligned(x: Array, offset: int) -> bool:
+    return not offset * x.dtype.itemsize % ROW_ALIGNMENT
+
+
+def _picked(numbers: Shape, order: Shape) -> Shape:
+    return tuple([numbers[axis] for axis in order])
+
+
+def _strides(shape: Shape, order: Shape) -> Shape:
+    steps = c_strides(_picked(shape, order))
+    return tuple([steps[order.index(axis)] for axis in range(len(shape))])

@@ -1,0 +1,86 @@
+"""Attention as two products and a softmax, for any device and dtype. The operands have been checked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import fusile as fs
+from fusile import Array
+from fusile._core import arguments, filling
+from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._core.recipes import repeatable
+from fusile.nn._activations import softmax_as
+from fusile.nn._operands import as_array, converted, wide_dtype, widened
+
+
+def weights(q: Array, k: Array, mask: Array | None, causal: bool, scale: float) -> Array:
+    """Of shape (..., heads, queries, keys)."""
+    shrinks = abs(scale) <= 1  # otherwise the scaled queries might overflow
+    q = q * (scale if shrinks else 1.0)
+    dtype = q.dtype if q.dtype == k.dtype else fs.result_type(q, k)
+    scores = _by_head(partial(bind, _wide_scores) if dtype == fs.float16 else _plain_scores, q, k)
+    scores = scores if shrinks else widened(scores) * scale
+
+    allowed = mask
+    if allowed is not None and allowed.dtype != fs.bool:
+        bias = converted(allowed, wide_dtype(dtype))
+        scores, allowed = scores + bias, bias != -math.inf
+    queries, keys = scores.shape[-2:]
+    if causal:
+        earlier = earlier_keys(q, queries, keys)
+        allowed = earlier if allowed is None else allowed & earlier
+    return softmax_as(dtype, scores, -1, allowed) if keys else converted(scores, dtype)
+
+
+def earlier_keys(beside: Array, queries: int, keys: int) -> Array:
+    """What each query sees, if the last one stands at the last key."""
+    rows, columns = (filling.iota(beside._value.engine, (count,), fs.int32) for count in (queries, keys))
+    return columns <= (rows if keys == queries else rows + (keys - queries))[:, None]
+
+
+@repeatable
+def mixed(weights: Array, v: Any) -> Array:
+    return _by_head(fs.matmul, weights, as_array(v, weights))
+
+
+def _by_head(product: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+    """`product(x, y)`, in which a head of `y` may serve a group of those of `x` without being repeated."""
+    if min(x.ndim, y.ndim) < 3 or not 0 < y.shape[-3] < x.shape[-3]:
+        return product(x, y)
+    (*batch, heads, rows, width), groups = x.shape, y.shape[-3]
+    if rows == 1:  # products with one row are reductions, which fuse and broadcast
+        z = product(x.reshape(*batch, groups, heads // groups, 1, width), y[..., None, :, :])
+        return z.reshape(*z.shape[:-4], heads, 1, z.shape[-1])
+    z = product(x.reshape(*batch, groups, heads // groups * rows, width), y)
+    return z.reshape(*z.shape[:-3], heads, rows, z.shape[-1])
+
+
+def _plain_scores(q: Array, k: Array) -> Array:
+    return q @ k.mT
+
+
+def _infer_scores(q: Array, k: Array) -> Result:
+    batch = arguments.broadcast("matmul, in the batch axes", q.shape[:-2], k.shape[:-2])
+    return Result((*batch, q.shape[-2], k.shape[-2]), fs.float32)
+
+
+def _lower_scores(result: Result, q: Array, k: Array) -> Array:
+    """q @ k.mT in float32, from a float16 product that cannot overflow, as each query is shrunk first."""
+    wide = widened(fs.stop_gradient(q))
+    size = 1 + 2 * abs(wide).sum(-1, keepdims=True)
+    shrunk = (wide * (1 / size)).astype(q.dtype)
+    return (shrunk @ fs.stop_gradient(k).mT) * size
+
+
+def _pull_scores(g: Array, wanted: Sequence[bool], saved: Saved) -> list[Array | None]:
+    """That of the plain product. Through the steps above, cotangents would grow by `size` and overflow."""
+    (q, k), g = saved.operands, g.astype(fs.float16)
+    return [g @ k if wanted[0] else None, g.mT @ q if wanted[1] else None]
+
+
+_wide_scores = Primitive(
+    "attention scores", _infer_scores, _lower_scores, _pull_scores, saves=("other",), depends_on="shapes"
+)
