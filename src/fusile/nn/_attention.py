@@ -23,6 +23,7 @@ from fusile.nn._operands import (
     is_floating,
     layer_input,
 )
+from fusile.nn._piecewise_attention import piecewise, suits_pieces
 
 
 def attention(
@@ -58,6 +59,8 @@ def _attention(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | N
     k, mask, scale = _checked_operands(q, k, v, mask, scale)
     if can_fuse(q, k, v, scale):
         return fused(q, k, v, mask, causal, scale)
+    if suits_pieces(q, k, v, scores := _shape_of_scores(q, k)):
+        return piecewise(q, k, v, mask, causal, scale, scores)
     return mixed(weights(q, k, mask, causal, scale), v)
 
 
@@ -74,10 +77,13 @@ def _checked_operands(
     k = as_array(k, q)
     _check_shapes(q.shape, k.shape, v.shape if isinstance(v, Array) else np.shape(v))
     if mask is not None:
-        pairs = zip_longest(q.shape[-3::-1], k.shape[-3::-1], fillvalue=1)
-        leading = [b if a == 1 else a for a, b in pairs][::-1]
-        mask = _checked(as_array(mask, q), (*leading, q.shape[-2], k.shape[-2]))
+        mask = _checked(as_array(mask, q), _shape_of_scores(q, k))
     return k, mask, 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
+
+
+def _shape_of_scores(q: Array, k: Array) -> Shape:
+    pairs = zip_longest(q.shape[-3::-1], k.shape[-3::-1], fillvalue=1)
+    return (*[b if a == 1 else a for a, b in pairs][::-1], q.shape[-2], k.shape[-2])
 
 
 def _check_shapes(q: Shape, k: Shape, v: Shape) -> None:
