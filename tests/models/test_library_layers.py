@@ -67,6 +67,18 @@ def test_attention_and_its_gradients(dtype, queries, keys, options):
     assert names.count("attention") == 2 and "gemm" not in names
 
 
+@pytest.mark.parametrize("heads", [1, 4])
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_key_that_no_query_sees_may_hold_anything(heads, additive):
+    q, k, v = (np.float16(x) for x in normals(SHAPE, (4, 2, 256, 32), (4, 2, 256, 32)))
+    mask = np.arange(256) < np.array([200, 100, 150, 160])[:heads, None, None]
+    mask = np.where(mask, 0, -np.inf)[None] if additive else mask[None]
+    expected = sdpa(*tensors([q, k, v]), mask)
+    k[:, 0, 200:], k[:, 1, 200 if heads == 1 else 160 :] = np.nan, np.inf
+    assert "attention" in launched(partial(nn.attention, mask=mask), *map(fs.asarray, (q, k, v)))
+    assert_close([nn.attention(q, k, v, mask)], [expected], 1e-2)
+
+
 def test_an_additive_mask_may_be_huge_or_hide_a_row():
     (bias,) = normals((1, 4, 256, 256), seed=3)
     bias[..., 4, :] = bias[..., 7] = -np.inf

@@ -59,7 +59,7 @@ def can_fuse(q: Array, k: Array, v: Array, scale: float) -> bool:
 
 def fused(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale: float) -> Array:
     shape, (queries, keys) = q.shape, (q.shape[-2], k.shape[-2])
-    rows, columns = _padded_length(queries), _padded_length(keys)
+    rows, columns, may_hide = _padded_length(queries), _padded_length(keys), mask is not None
     if causal and (queries != keys or (mask is not None and mask.dtype != fs.bool)):
         earlier, causal = earlier_keys(q, queries, keys), False
         mask = (
@@ -72,11 +72,13 @@ def fused(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale:
     is_batch = (
         q.ndim == 3 and q.shape[0] == k.shape[0]
     )  # one plan serves many batches, but one count of heads
-    operands = [
-        _resized(_with_four_axes(x, is_batch), 2, n) for x, n in ((q, rows), (k, columns), (v, columns))
-    ]
+    q, k, v = (_with_four_axes(x, is_batch) for x in (q, k, v))
+    mask = None if mask is None else _with_four_axes(mask, is_batch)
+    if mask is not None and may_hide:
+        k = _without_hidden(k, mask)
+    operands = [_resized(x, 2, n) for x, n in ((q, rows), (k, columns), (v, columns))]
     if mask is not None:
-        bias = _bias(_with_four_axes(mask, is_batch), q.dtype)
+        bias = _bias(mask, q.dtype)
         bias = _resized(fs.broadcast_to(bias, (*bias.shape[:-1], keys)), 3, columns, -math.inf)
         operands.append(bias if bias.shape[-2] == 1 else _resized(bias, 2, rows))
     y, _ = bind(_forward, *operands, causal=bool(causal), scale=scale)
@@ -93,6 +95,14 @@ def _with_four_axes(x: Array, is_batch: bool) -> Array:
     if is_batch and x.ndim == 3:
         return x[:, None]
     return x if x.ndim == 4 else x[(None,) * (4 - x.ndim)]
+
+
+def _without_hidden(k: Array, mask: Array) -> Array:
+    """Zeros for the keys that no query sees. Unused room may hold NaNs, which no bias could hide."""
+    is_seen = (mask if mask.dtype == fs.bool else mask != -math.inf).any(2)
+    if is_seen.shape[1] not in (1, k.shape[1]):
+        is_seen = is_seen.reshape(is_seen.shape[0], k.shape[1], -1, is_seen.shape[2]).any(2)
+    return fs.where(is_seen[..., None], k, 0)
 
 
 def _resized(x: Array, axis: int, length: int, fill: float = 0) -> Array:
