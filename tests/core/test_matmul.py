@@ -1,11 +1,14 @@
 """Matrix products of every shape and layout, on the device."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from checks import assert_close, draw, launches, pair
 from thinning import thin
 
 import fusile as fs
+from fusile._primitives import product as lowering
 
 
 def product(a, b):
@@ -119,3 +122,43 @@ def test_small_matrices_of_another_library_need_no_temporary():
 def test_matvec(device):
     (a, x), (b, y) = pair((4, 5, 30)), pair((2, 1, 30))
     assert_close(fs.matvec(x, y), np.matvec(a, b))
+
+
+@pytest.mark.parametrize(
+    ("turned", "m", "k", "n"), [("", 42, 43, 44), ("a", 45, 47, 48), ("b", 41, 40, 43), ("ab", 42, 43, 44)]
+)
+def test_odd_half_precision_products_are_padded_for_tensor_cores(device, monkeypatch, turned, m, k, n):
+    engine, rows = fs.device(None)._engine, []
+    monkeypatch.setattr(engine, "limits", dataclasses.replace(engine.limits, half_row_multiple=8))
+    monkeypatch.setattr(lowering, "WORTH_PADDING", 1)
+    monkeypatch.setattr(lowering, "FEWEST_USES", 40)
+    monkeypatch.setattr(lowering, "_product", dataclasses.replace(lowering._product))  # it has no recipes yet
+    calls = lowering._calls
+
+    def noting_calls(*arguments):
+        gemms = calls(*arguments)
+        rows.extend(int(matrix.leading) for gemm in gemms for matrix in (gemm.a, gemm.b, gemm.out))
+        return gemms
+
+    monkeypatch.setattr(lowering, "_calls", noting_calls)
+    rng = np.random.default_rng(0)
+    a, b, g = (rng.integers(-3, 4, shape).astype(np.float16) for shape in [(3, m, k), (3, k, n), (3, m, n)])
+    x, y = (
+        fs.asarray(z.mT.copy()).mT if name in turned else fs.asarray(z) for name, z in [("a", a), ("b", b)]
+    )
+    z, pullback = fs.vjp(fs.matmul, x, y)
+    assert z.strides == g.strides
+    for found, expected in zip([z, *pullback(g)], [a @ b, g @ b.mT, a.mT @ g], strict=True):
+        np.testing.assert_array_equal(fs.to_numpy(found), expected)
+    assert rows and not any(length % 8 for length in rows)
+
+
+def test_a_large_half_precision_product_of_odd_sizes(device):
+    if not fs.device(None)._engine.limits.gpu:
+        pytest.skip("only a GPU is fast enough")
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-1, 2, shape).astype(np.float32) for shape in [(1025, 513), (9001, 513)])
+    y, pullback = fs.vjp(lambda x, w: x @ w.T, *(fs.asarray(z, fs.float16) for z in (x, w)))
+    g = np.sign(x @ w.T)
+    for found, expected in zip([y, *pullback(np.float16(g))], [x @ w.T, g @ w, g.T @ x], strict=True):
+        np.testing.assert_array_equal(fs.to_numpy(found), expected)

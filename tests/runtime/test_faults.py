@@ -124,13 +124,14 @@ def test_a_fault_that_nobody_observes_is_reported(rig, device, unraisable):
 
 
 def test_a_long_chain_of_checked_launches_keeps_no_history(rig):
-    x = rig.full(0)
-    before = sys.getallocatedblocks()
-    for _ in range(5000):
-        x = rig.add(x, 1, program=rig.checked)
-    rig.engine.drain()
-    assert sys.getallocatedblocks() - before < 3000
-    assert rig.read(x) == 5000
+    x, blocks = rig.full(0), []
+    for launches in (2000, 10_000):  # the first compile the kernel, and fill the queue with checks
+        for _ in range(launches):
+            x = rig.add(x, 1, program=rig.checked)
+        rig.engine.drain()
+        blocks.append(sys.getallocatedblocks())
+    assert blocks[1] - blocks[0] < 5000
+    assert rig.read(x) == 12_000
 
 
 def test_a_compile_error_marks_the_outputs_and_spares_the_device(rig, monkeypatch):

@@ -19,6 +19,8 @@ from fusile._fusion.graph import Node, Value, View, as_view
 from fusile._fusion.layout import Layout, Shape, broadcast_strides, c_strides
 from fusile._fusion.operations import DOT, FOLD_LIMIT, OperandWindow, Reduction, cast
 from fusile._fusion.procedures import procedure
+from fusile._integers import round_up
+from fusile._primitives.resize import resized
 from fusile._runtime import Engine, Gemm, Matrix, Memory
 from fusile._runtime.engine import tf32_is_allowed
 from fusile._runtime.protocol import NativeCall, Routine
@@ -28,6 +30,9 @@ TINY = 1 << 22
 
 #: Above this many multiplications a call, looping over a batch axis beats copying an operand.
 LARGE = 1 << 28
+
+#: Padding the operands pays from this many multiplications, if each element takes part in so many.
+WORTH_PADDING, FEWEST_USES = 1 << 32, 512
 
 
 def product(a: Array, b: Array, launched: bool = False) -> Array:
@@ -62,10 +67,13 @@ def _lower(result: Result, left: Array, right: Array, tf32: bool, launched: bool
     small = k <= FOLD_LIMIT and (min(m, n) <= FOLD_LIMIT or math.prod(shape) * k <= TINY)
     if small or min(m, n) == 1 or m * n <= FOLD_LIMIT:
         return own(_as_reduction(a, b, shape, dtype))
-    node = _as_gemm(_converted(a, dtype), _converted(b, dtype), shape, tf32)
+    a, b = _converted(a, dtype), _converted(b, dtype)
+    if dtype in dt.HALVES and min(m, n, k) >= FEWEST_USES and math.prod(shape) * k >= WORTH_PADDING:
+        a, b = _with_even_rows(a, b)
+    node = _as_gemm(a, b, _shape_of(a.shape, b.shape), tf32)
     if launched:
         evaluate([node])
-    return own(node)
+    return resized(resized(own(node), len(shape) - 2, m), len(shape) - 1, n)
 
 
 def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, **params: bool) -> list[Array | None]:
@@ -100,6 +108,27 @@ def _as_gemm(a: Value, b: Value, shape: Shape, tf32: bool) -> Node:
     return procedure(_multiply, operands, [(shape, a.dtype)], a.dtype, tf32, dense=False, natively=_natively)[
         0
     ]
+
+
+def _with_even_rows(a: Value, b: Value) -> tuple[Value, Value]:
+    """Padded with zeros, so that the rows in memory of both and of the result suit tensor cores.
+
+    At the odd size of a vocabulary, cuBLAS takes several times as long as these copies and the even product.
+    """
+    unit, (m, k), n = a.engine.limits.half_row_multiple, a.shape[-2:], b.shape[-1]
+    a_is_turned, b_is_turned = (origin(x)[1][1][-1] != 1 for x in (a, b))
+    m = round_up(m, unit) if a_is_turned else m
+    k = round_up(k, unit) if b_is_turned or not a_is_turned else k
+    return _padded(a, m, k, a_is_turned), _padded(b, k, round_up(n, unit), b_is_turned)
+
+
+def _padded(value: Value, rows: int, columns: int, is_turned: bool) -> Value:
+    if value.shape[-2:] == (rows, columns):
+        return value
+    x = own(pending(value.engine, cast(value.dtype), (value,), value.dtype, value.shape))
+    x, rows, columns = (x.mT, columns, rows) if is_turned else (x, rows, columns)
+    x = resized(resized(x, x.ndim - 2, rows), x.ndim - 1, columns)
+    return (x.mT if is_turned else x)._value
 
 
 def _natively(engine: Engine, left: Layout, right: Layout, dtype: DType, tf32: bool) -> NativeCall | None:

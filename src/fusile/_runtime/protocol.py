@@ -53,6 +53,7 @@ class Limits:
     float64: bool
     cluster: int = 1  #: groups that can wait for each other, and read each other's shared memory
     atomic_bytes: int = 8  #: of the widest atomics
+    half_row_multiple: int = 1  #: products in half precision are fast only if their rows' lengths are of this
 
 
 class Matrix(NamedTuple):

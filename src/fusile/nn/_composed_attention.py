@@ -21,7 +21,10 @@ def weights(q: Array, k: Array, mask: Array | None, causal: bool, scale: float) 
     shrinks = abs(scale) <= 1  # otherwise the scaled queries might overflow
     q = q * (scale if shrinks else 1.0)
     dtype = q.dtype if q.dtype == k.dtype else fs.result_type(q, k)
-    scores = _by_head(partial(bind, _wide_scores) if dtype == fs.float16 else _plain_scores, q, k)
+    if q.shape[-2] == 1:
+        scores = _by_head(_single_scores, q, k)
+    else:
+        scores = _by_head(partial(bind, _wide_scores) if dtype == fs.float16 else _plain_scores, q, k)
     scores = scores if shrinks else widened(scores) * scale
 
     allowed = mask
@@ -60,6 +63,11 @@ def _by_head(product: Callable[[Array, Array], Array], x: Array, y: Array) -> Ar
 
 def _plain_scores(q: Array, k: Array) -> Array:
     return q @ k.mT
+
+
+def _single_scores(q: Array, k: Array) -> Array:
+    """Of one query, in at least float32. Unlike a product, this need not launch the query first."""
+    return (widened(q)[..., None, :] * widened(k)[..., None, :, :]).sum(-1)
 
 
 def _infer_scores(q: Array, k: Array) -> Result:

@@ -13,14 +13,13 @@ from typing import Any
 import fusile as fs
 from fusile import Array
 from fusile._algorithms import steep_attention
-from fusile._core import filling, taping
-from fusile._core.array import window
+from fusile._core import taping
 from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._fusion.graph import View, as_view
 from fusile._fusion.layout import Shape
 from fusile._integers import power_below, round_up
 from fusile._primitives import routines, strided
-from fusile._primitives.gather_scatter import take
+from fusile._primitives.resize import resized
 from fusile._runtime.protocol import Attention
 from fusile.nn._activations import lead
 from fusile.nn._composed_attention import earlier_keys, mixed, weights
@@ -76,13 +75,13 @@ def fused(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale:
     mask = None if mask is None else _with_four_axes(mask, is_batch)
     if mask is not None and may_hide:
         k = _without_hidden(k, mask)
-    operands = [_resized(x, 2, n) for x, n in ((q, rows), (k, columns), (v, columns))]
+    operands = [resized(x, 2, n) for x, n in ((q, rows), (k, columns), (v, columns))]
     if mask is not None:
         bias = _bias(mask, q.dtype)
-        bias = _resized(fs.broadcast_to(bias, (*bias.shape[:-1], keys)), 3, columns, -math.inf)
-        operands.append(bias if bias.shape[-2] == 1 else _resized(bias, 2, rows))
+        bias = resized(fs.broadcast_to(bias, (*bias.shape[:-1], keys)), 3, columns, -math.inf)
+        operands.append(bias if bias.shape[-2] == 1 else resized(bias, 2, rows))
     y, _ = bind(_forward, *operands, causal=bool(causal), scale=scale)
-    y = _resized(y, 2, queries)
+    y = resized(y, 2, queries)
     return y if y.ndim == len(shape) else y.reshape(shape).copy()
 
 
@@ -99,35 +98,12 @@ def _with_four_axes(x: Array, is_batch: bool) -> Array:
 
 def _without_hidden(k: Array, mask: Array) -> Array:
     """Zeros for the keys that no query sees. Unused room may hold NaNs, which no bias could hide."""
-    is_seen = (mask if mask.dtype == fs.bool else mask != -math.inf).any(2)
+    is_seen = mask if mask.dtype == fs.bool else mask != -math.inf
+    is_seen = is_seen[:, :, 0] if mask.shape[2] == 1 else is_seen.any(2)
     if is_seen.shape[1] not in (1, k.shape[1]):
         is_seen = is_seen.reshape(is_seen.shape[0], k.shape[1], -1, is_seen.shape[2]).any(2)
-    return fs.where(is_seen[..., None], k, 0)
-
-
-def _resized(x: Array, axis: int, length: int, fill: float = 0) -> Array:
-    """Cut or padded to that length. Slices and `concat` would write, which no recipe can hold."""
-    return x if x.shape[axis] == length else bind(_resize, x, axis=axis, length=length, fill=fill)
-
-
-def _infer_resized(x: Array, axis: int, length: int, fill: float) -> Result:
-    return Result((*x.shape[:axis], length, *x.shape[axis + 1 :]), x.dtype)
-
-
-def _lower_resized(result: Result, x: Array, axis: int, length: int, fill: float) -> Array:
-    x, given = taping.untracked(x), x.shape[axis]
-    if length < given:
-        return window(x, result.shape, as_view(x._value).strides, as_view(x._value).offset).copy()
-    places = filling.iota(x._value.engine, (length,), fs.int32)
-    is_given = (places < given).reshape(length, *[1] * (x.ndim - axis - 1))
-    return fs.where(is_given, take(x, fs.minimum(places, given - 1), axis), fill)
-
-
-def _pull_resized(g: Array, wanted: Sequence[bool], saved: Saved, axis: int, **params: Any) -> list[Array]:
-    return [_resized(g, axis, saved.shapes[0][axis])]
-
-
-_resize = Primitive("resize", _infer_resized, _lower_resized, _pull_resized, depends_on="shapes")
+    order = _order(as_view(k._value))  # so that it shares a kernel with whatever makes the others
+    return fs.where(is_seen[..., None].transpose(order), k.transpose(order), 0).transpose(order)
 
 
 def _bias(mask: Array, dtype: Any) -> Array:

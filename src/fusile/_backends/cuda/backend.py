@@ -82,6 +82,7 @@ class CudaBackend:
             memory_bytes=memory_bytes,
             float64=True,
             cluster=self._largest_cluster() if attribute("CLUSTER_LAUNCH") else 1,
+            half_row_multiple=8,
         )
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._architecture = 10 * major + minor
