@@ -1,11 +1,14 @@
-"""Attention and convolution in bfloat16 on an NVIDIA GPU, beside the fastest of PyTorch's ways.
+"""Attention and convolution, beside the fastest of PyTorch's ways.
 
     python benchmarks/frontier.py [WORD ...]
+    FUSILE_DEVICE=cpu python benchmarks/frontier.py [WORD ...]
 
-It runs the rows whose names hold one of the words, and fails if a result is not PyTorch's. Peak memory is
-what a call adds. Fusile's leaves out cuDNN's workspace, which it borrows from the driver.
+It runs the rows whose names hold one of the words, and fails if a result is not PyTorch's. An NVIDIA GPU's
+rows are in bfloat16 unless they say otherwise, and the CPU's in float32. Peak memory is what a call adds.
+Fusile's leaves out cuDNN's workspace, which it borrows from the driver. PyTorch counts none on the CPU.
 """
 
+import math
 import sys
 from functools import partial
 
@@ -18,9 +21,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fusile as fs
 from fusile import nn
 
+ON_GPU = str(fs.device(None)).startswith("cuda")
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+REPEATS = {} if ON_GPU else {"calls": 2, "rounds": 5}
 
-def normal(*shape):
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+def normal(*shape, dtype=DTYPE):
+    return torch.randn(shape, device=DEVICE, dtype=dtype)
 
 
 def with_fusile(function, tensors, cotangent):
@@ -42,15 +49,31 @@ def with_torch(function, tensors, cotangent):
     return lambda: torch.autograd.grad(function(*tensors), tensors, cotangent)
 
 
-def attention(*shape, backward):
+def attention(*shape, backward, causal=True, dtype=DTYPE):
     def by(backend, *qkv):
         with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(*qkv, is_causal=True)
+            return F.scaled_dot_product_attention(*qkv, is_causal=causal)
 
-    given = [normal(*shape) for _ in "qkv"], normal(*shape) if backward else None
-    return with_fusile(partial(nn.attention, causal=True), *given), {
-        "cuDNN": with_torch(partial(by, SDPBackend.CUDNN_ATTENTION), *given),
-        "flash": with_torch(partial(by, SDPBackend.FLASH_ATTENTION), *given),
+    if not ON_GPU:
+        ways = {"flash": SDPBackend.FLASH_ATTENTION}
+    elif dtype == torch.float32:
+        ways = {"efficient": SDPBackend.EFFICIENT_ATTENTION, "math": SDPBackend.MATH}
+    else:
+        ways = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+    *qkv, g = [normal(*shape, dtype=dtype) for _ in range(4)]
+    given = qkv, g if backward else None
+    theirs = {way: with_torch(partial(by, backend), *given) for way, backend in ways.items()}
+    return with_fusile(partial(nn.attention, causal=causal), *given), theirs
+
+
+def attention_rows(name, *shapes, **options):
+    """For each shape, one without gradients and one with."""
+    return {
+        f"attention{name}{grad} {'x'.join(map(str, shape))}": partial(
+            attention, *shape, backward=bool(grad), **options
+        )
+        for shape in shapes
+        for grad in ("", " grad")
     }
 
 
@@ -71,25 +94,34 @@ def convolution(batch, n_in, n_out, side, size, *, backward, **options):
     }
 
 
-ROWS = {
+GPU_ROWS = {
     "attention 4x16x4096x128": partial(attention, 4, 16, 4096, 128, backward=False),
     "attention grad 4x16x4096x128": partial(attention, 4, 16, 4096, 128, backward=True),
     "attention grad 16x12x1024x64": partial(attention, 16, 12, 1024, 64, backward=True),
+    **attention_rows(" float32", (2, 16, 4096, 128), (16, 12, 1024, 64), dtype=torch.float32),
     "conv 3x3 128x64x56": partial(convolution, 128, 64, 64, 56, 3, backward=False),
     "conv grad 3x3 128x64x56": partial(convolution, 128, 64, 64, 56, 3, backward=True),
     "conv grad 7x7/2 128x3x224": partial(convolution, 128, 3, 64, 224, 7, stride=2, backward=True),
     "conv grad depthwise 64x96x56": partial(convolution, 64, 96, 96, 56, 7, groups=96, backward=True),
 }
 
+CPU_ROWS = {
+    **attention_rows("", (1, 12, 1024, 64), (1, 2, 4096, 128), (16, 8, 128, 32)),
+    **attention_rows(" full", (8, 12, 197, 64), (1, 4, 2048, 80), (64, 4, 49, 32), causal=False),
+}
+
 
 def measure_fusile(call):
-    seconds = harness.seconds_per_call(call, fs.synchronize)
+    seconds = harness.seconds_per_call(call, fs.synchronize, **REPEATS)
     before = fs.memory_stats(reset_peak=True).used
     results = call()
     return seconds, fs.memory_stats().peak - before, [np.float32(x) for x in fs.to_numpy(results)]
 
 
 def measure_torch(call):
+    if not ON_GPU:
+        seconds = harness.seconds_per_call(call, lambda _: None, **REPEATS)
+        return seconds, math.nan, [x.float().numpy() for x in call()]
     seconds = harness.seconds_per_call(call, lambda _: torch.cuda.synchronize())
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -101,9 +133,9 @@ def main(words):
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     print(f"{fs.device(None)!r}; PyTorch {torch.__version__}")
-    print(f"{'':<30}{'µs':>8}{'MB':>6}{'PyTorch, µs':>13}{'MB':>6}{'ratio':>7}")
+    print(f"{'':<38}{'µs':>8}{'MB':>6}{'PyTorch, µs':>13}{'MB':>6}{'ratio':>7}")
     wrong = False
-    for name, make in ROWS.items():
+    for name, make in (GPU_ROWS if ON_GPU else CPU_ROWS).items():
         if words and not any(word in name for word in words):
             continue
         ours, theirs = make()
@@ -114,7 +146,7 @@ def main(words):
         errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
         agrees = all(error < 0.01 for error in errors)
         wrong |= not agrees
-        row = f"{name:<30}{1e6 * seconds:>8.0f}{peak / 1e6:>6.0f}{1e6 * best:>13.0f}{their_peak / 1e6:>6.0f}"
+        row = f"{name:<38}{1e6 * seconds:>8.0f}{peak / 1e6:>6.0f}{1e6 * best:>13.0f}{their_peak / 1e6:>6.0f}"
         print(f"{row}{seconds / best:>7.2f}  {way}{'' if agrees else '  WRONG'}", flush=True)
     return int(wrong)
 
