@@ -62,7 +62,7 @@ VARIADIC = {
     ],
     *["gradient", "ix_", "meshgrid", "ndindex", "result_type", "savez", "savez_compressed"],
     *["item", "reshape", "transpose", "rand", "randn", "Chain"],
-    *["eval", "synchronize", "map", "vjp", "unpickle_array"],
+    *["eval", "synchronize", "map", "map_with_path", "vjp", "unpickle_array"],
     *["apply_along_axis", "fromfunction", "piecewise"],
     *["Array", "ndarray"],  # which refuse every call, with advice
 }

@@ -1,10 +1,18 @@
-"""What to tell somebody who asks `fusile` for a name that it lacks."""
+"""What to tell somebody who asks for a name that NumPy or PyTorch has, and Fusile lacks.
+
+In each table, a key holds the names that get the same advice.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import numpy as np
 
-_ADVICE = {
+_Class = TypeVar("_Class", bound=type)
+
+_NUMPY = {
     "frompyfunc": "Use @fs.elementwise, which compiles a scalar function for the device.",
     "matrix asmatrix bmat": "Use 2-d arrays and @.",
     "polynomial": "Use fs.polyfit, fs.polyval and fs.poly1d, which put the highest power first.",
@@ -20,17 +28,152 @@ _ADVICE = {
     ),
 }
 
+#: By submodule.
+_PYTORCH = {
+    "": {
+        "tensor Tensor as_tensor from_numpy": "Use fs.asarray, which gives an fs.Array.",
+        "no_grad autograd": "Gradients are only taken within fs.grad. There, use fs.stop_gradient.",
+        "cat": "Use fs.concat.",
+        "clamp": "Use fs.clip.",
+        "compile": "Use fs.jit.",
+        "cuda": "Use fs.gpu, fs.devices and fs.synchronize.",
+        "gather": "Use fs.take_along_axis.",
+        "manual_seed": "Use fs.random.seed.",
+        "rand randn randint randperm": "Use fs.random, which has NumPy's names.",
+        "unsqueeze": "Use fs.expand_dims.",
+        "log_softmax logsumexp relu sigmoid softmax": "Use fs.nn.{name}.",
+    },
+    "nn": {
+        "Linear linear": "Use nn.Dense(n_in, n_out), whose weight is the transpose.",
+        "Sequential": "Use nn.Chain.",
+        "ModuleList ModuleDict ParameterList ParameterDict": "Use a plain list or dict.",
+        "Parameter": "Use a plain array: a Module's floating arrays are its parameters.",
+        "Identity": "Use a function: lambda x: x.",
+        "Conv1d Conv2d Conv3d": "Use nn.Conv, with a size for each axis: nn.Conv(n_in, n_out, (3, 3)).",
+        "ConvTranspose1d ConvTranspose2d ConvTranspose3d": "Use nn.ConvTranspose, with a size for each axis.",
+        "MaxPool1d MaxPool2d MaxPool3d": "Use nn.MaxPool, with a size for each axis: nn.MaxPool((2, 2)).",
+        "AvgPool1d AvgPool2d AvgPool3d": "Use nn.AvgPool, with a size for each axis: nn.AvgPool((2, 2)).",
+        "AdaptiveAvgPool1d AdaptiveAvgPool2d": "Use nn.AvgPool, or x.mean((-2, -1)) for a whole image.",
+        "BatchNorm1d BatchNorm2d BatchNorm3d": "Use nn.BatchNorm.",
+        "InstanceNorm1d InstanceNorm2d InstanceNorm3d": "Use nn.GroupNorm(channels, channels).",
+        "MultiheadAttention": "Use nn.MultiHeadAttention.",
+        "scaled_dot_product_attention": "Use nn.attention.",
+        "interpolate UpsamplingNearest2d UpsamplingBilinear2d": "Use nn.Upsample.",
+        "ELU GELU ReLU SiLU Sigmoid Softmax Softplus": "Use the function nn.{lower}, also in a Chain.",
+        "LeakyReLU": "Use the function nn.leaky_relu, also in a Chain.",
+        "LogSoftmax": "Use the function nn.log_softmax, also in a Chain.",
+        "Tanh tanh": "Use the function fs.tanh, also in a Chain.",
+        "CrossEntropyLoss NLLLoss nll_loss": "Use the function nn.cross_entropy, which takes logits.",
+        "BCELoss BCEWithLogitsLoss binary_cross_entropy_with_logits": (
+            "Use the function nn.binary_cross_entropy, which takes logits."
+        ),
+        "MSELoss": "Use the function nn.mse_loss.",
+        "L1Loss": "Use the function nn.l1_loss.",
+        "HuberLoss SmoothL1Loss": "Use the function nn.huber_loss.",
+        "functional": "The functions are in nn itself, as nn.relu is.",
+        "utils": "Use fs.optim.clip_by_global_norm to clip, and fs.tree.ravel for a vector of parameters.",
+    },
+    "nn.init": {
+        "xavier_uniform_ xavier_normal_": "Assign nn.init.glorot_uniform(shape) or glorot_normal(shape).",
+        "kaiming_uniform_ kaiming_normal_": "Assign nn.init.he_uniform(shape) or he_normal(shape).",
+        "trunc_normal_": "Assign nn.init.truncated_normal(shape, std).",
+        "orthogonal_": "Assign nn.init.orthogonal(shape).",
+        "normal_ uniform_": "Write weight[...] = fs.random.normal(0, std, weight.shape), or uniform.",
+        "constant_ ones_ zeros_": "Write weight[...] = value.",
+    },
+    "optim": {
+        "lr_scheduler": "Pass a schedule as lr, such as optim.cosine_decay(peak, steps).",
+        "swa_utils": "Use optim.Average.",
+    },
+}
+
+MODULE_METHODS = {
+    "forward": "Define __call__, and call the model itself: model(x).",
+    "eval": "Use model = nn.inference_mode(model).",
+    "train": "Use model = nn.inference_mode(model, False).",
+    "parameters named_parameters": (
+        "Pass the model itself to fs.grad and to optimizer.init. fs.tree.named(model) lists what it holds."
+    ),
+    "state_dict": "Use nn.save(path, model), or fs.tree.named(model).",
+    "load_state_dict": "Use model = nn.load(path, like=model), or fs.tree.join(model, arrays).",
+    "to cpu cuda": "Use model = fs.to_device(model, device), fs.gpu(model) or fs.cpu(model).",
+    "bfloat16 double float half": "Use model = fs.to_device(model, device, dtype).",
+    "requires_grad_": "Use model = nn.freeze(model), or nn.freeze(model, False).",
+    "register_buffer": "Set the attribute, and name it in the class's `buffers`.",
+    "add_module register_parameter": "Set the attribute.",
+    "zero_grad": "Each call of fs.grad gives new gradients, so there are none to clear.",
+}
+
+OPTIMIZER_METHODS = {
+    "step": "Use model, state = optimizer.update(model, grads, state).",
+    "zero_grad": MODULE_METHODS["zero_grad"],
+    "param_groups add_param_group": "Use optim.Grouped, and pass a schedule as lr.",
+    "state_dict load_state_dict": "The state is a tree from optimizer.init, for nn.save and nn.load.",
+}
+
 
 def explain(name: str, submodule: str = "") -> str:
     path = f".{submodule}" if submodule else ""
     message = f"module 'fusile{path}' has no attribute {name!r}"
-    if name.startswith("_") or name not in dir(getattr(np, submodule) if submodule else np):
+    if advice := _advice(_PYTORCH.get(submodule, {}), name):
+        return f"{message}, which is PyTorch's name. {advice.format(name=name, lower=name.lower())}"
+    if name.startswith("_") or name not in dir(getattr(np, submodule, None) if submodule else np):
         return message
-    advice = next(
-        (text for names, text in _ADVICE.items() if name in names.split()), on_the_host(f"numpy{path}.{name}")
-    )
-    return f"{message}, although NumPy has. {advice}"
+    return f"{message}, although NumPy has. {_advice(_NUMPY, name) or on_the_host(f'numpy{path}.{name}')}"
 
 
 def on_the_host(name: str) -> str:
     return f"To use {name} on the host, move arrays with fs.to_numpy and fs.asarray."
+
+
+def _advice(table: dict[str, str], name: str) -> str | None:
+    return next((text for names, text in table.items() if name in names.split()), None)
+
+
+# Methods
+
+
+def advising(methods: dict[str, str]) -> Callable[[_Class], _Class]:
+    """A class decorator. A `__getattr__` would do too, but it slows the reading of every attribute."""
+
+    def decorate(cls: Any) -> Any:
+        for names, advice in methods.items():
+            for name in names.split():
+                setattr(cls, name, _Absent(cls, name, advice))
+        cls.__dir__ = _present
+        return cls
+
+    return decorate
+
+
+class _Absent:
+    """Gives way to an attribute of the instance, of a subclass, or of any other base."""
+
+    def __init__(self, home: type, name: str, advice: str) -> None:
+        self._home, self._name, self._advice = home, name, advice
+
+    def __get__(self, instance: Any, cls: type) -> Any:
+        others = super(self._home, cls if instance is None else instance)
+        if (found := getattr(others, self._name, self)) is not self:
+            return found
+        raise AttributeError(
+            f"{cls.__name__!r} has no attribute {self._name!r}, which is PyTorch's name. {self._advice}"
+        )
+
+
+def _present(instance: Any) -> list[str]:
+    bases = type(instance).__mro__
+    members = {name for base in bases for name, x in vars(base).items() if type(x) is not _Absent}
+    return [*members.union(vars(instance))]
+
+
+def refuse_forward(cls: Any) -> None:
+    """Explains the failure of a call, if the class has a `forward` and no `__call__`."""
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if inherited := getattr(super(cls, self), "__call__", None):  # noqa: B004  (from a subclass's base)
+            return inherited(*args, **kwargs)
+        raise TypeError(f"{cls.__name__} defines forward, which is PyTorch's name. Rename it to __call__.")
+
+    if callable(vars(cls).get("forward")) and not any("__call__" in vars(base) for base in cls.__mro__):
+        cls.__call__ = call

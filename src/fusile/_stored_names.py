@@ -54,7 +54,6 @@ _MOVED = {
     "fusile._numpy.windows:sliding_window_view": "fusile.lib.stride_tricks:sliding_window_view",
     "fusile._runtime.faults:Ledger": "builtins:object",  # a stream is loaded as a new one
     "fusile._runtime.streams:_Lanes": "builtins:object",
-    "fusile.optim:_State": "fusile.optim:State",
     "fusile.random._draws:State": "types:SimpleNamespace",  # a generator reads its attributes
 }
 

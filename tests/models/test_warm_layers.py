@@ -16,6 +16,8 @@ LAYERS = {
     "convolution": (lambda: nn.Chain(nn.Conv(6, 4, 3, padding=1), nn.ConvTranspose(4, 5, 3)), "b 6 n"),
     "pooling": (lambda: nn.Chain(nn.MaxPool(3, stride=1, padding=1), nn.AvgPool(2)), "b 6 n"),
     "lstm": (lambda: nn.Chain(nn.LSTM(6, 5), lambda result: result[0]), "b 2 6"),
+    "gru": (lambda: nn.Chain(nn.GRU(6, 5), lambda result: result[0]), "b 2 6"),
+    "images": (lambda: nn.Chain(nn.GroupNorm(2, 6), nn.Upsample(2), nn.Upsample(3, "linear")), "b 6 n"),
     "losses": (
         lambda: lambda x: nn.mse_loss(x, 2 * x) + nn.huber_loss(x, 2 * x) + nn.binary_cross_entropy(x, x),
         "b n",

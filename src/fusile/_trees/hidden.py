@@ -66,7 +66,7 @@ def refuse_hidden(name: str, walked: Walk, use: Use, also: Callable[[Any], bool]
         parts = held_by(leaf, walked.modules)
         if _sorts[type(leaf)] is _Sort.FOREIGN_ARRAY and not isinstance(leaf, np.ndarray):
             parts.append(leaf)
-        if parts and any(_is_array(part) or (also and also(part)) for part in parts):
+        if parts and any(is_array(part) or (also and also(part)) for part in parts):
             _judge(name, walked, use, also, leaf, parts)
 
 
@@ -84,8 +84,8 @@ def _judge(
             continue
         # To a function a NumPy array is a constant, like a number. So it is outside a model.
         all_count = layer is not None or (is_inside and type(leaf) is not FunctionType)
-        arrays = [x for x in parts if _is_array(x) and (all_count or _sorts[type(x)] is _Sort.ARRAY)]
-        lost = [x for x in arrays if use is not Use.GRADIENT or _is_floating(x)]
+        arrays = [x for x in parts if is_array(x) and (all_count or _sorts[type(x)] is _Sort.ARRAY)]
+        lost = [x for x in arrays if use is not Use.GRADIENT or is_floating(x)]
         lost += filter(also, parts) if also else []
         if lost:
             where = repr(".".join(map(str, path))) if path else "the value"
@@ -95,7 +95,7 @@ def _judge(
 def _complaint(leaf: Any, lost: Any) -> str:
     if lost is leaf:
         return f"is another library's {type(leaf).__name__}, which would be passed over. Use fs.asarray."
-    what = f"an array of shape {tuple(lost.shape)}" if _is_array(lost) else f"a {type(lost).__name__}"
+    what = f"an array of shape {tuple(lost.shape)}" if is_array(lost) else f"a {type(lost).__name__}"
     advice = "Make that an attribute of a Module (one of its buffers, if it is not to be trained)"
     if type(leaf) in BINDERS:
         return (
@@ -105,13 +105,13 @@ def _complaint(leaf: Any, lost: Any) -> str:
     return f"is a {cls} that holds {what} where it would be passed over. {advice}, or use fs.tree.register."
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     if issubclass(type(value), np.ndarray):
         return value.dtype.kind not in "OSUMm"
     return _sorts[type(value)] in (_Sort.ARRAY, _Sort.FOREIGN_ARRAY)
 
 
-def _is_floating(array: Any) -> bool:
+def is_floating(array: Any) -> bool:
     return any(word in str(getattr(array, "dtype", "float")) for word in ("float", "complex"))
 
 
@@ -148,7 +148,7 @@ def _parts(holder: Any, linked: Collection[Any]) -> list[Any]:
     sort = _sorts[type(holder)]
     if sort is _Sort.WRAPPER:
         attributes: Iterable[tuple[str, Any]] = getattr(holder, "__dict__", {}).items()
-        return [x for name, x in attributes if name == "__wrapped__" or _is_array(x)]
+        return [x for name, x in attributes if name == "__wrapped__" or is_array(x)]
     if issubclass(type(holder), np.ndarray) and holder.dtype == object:
         return list(holder.flat)
     return referents(holder) if sort is _Sort.OTHER else []

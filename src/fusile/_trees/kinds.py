@@ -25,8 +25,8 @@ class Kind(NamedTuple):
     split: Callable[[Any], tuple[Iterable[Any], Any]]  #: node -> children, data
     join: Callable[[type, Any, list[Any]], Any]  #: type, data, children -> node
     keys: Callable[[type, Any, int], Sequence[Any]]  #: type, data, count -> the children's names or indices
-    #: node, key -> the role of the leaves below that child. Only modules have this.
-    role: Callable[[Any, Any], Role] | None = None
+    #: node -> the parts of it that are no parameters, each with its role. Only modules have this.
+    role: Callable[[Any], Iterable[tuple[Any, Role]]] | None = None
 
 
 def by_position(cls: type, data: Any, count: int) -> Sequence[Any]:

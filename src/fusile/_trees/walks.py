@@ -99,10 +99,9 @@ class Walk(NamedTuple):
         """The role of each leaf that is no parameter, by its id, so that tied leaves have one role."""
         found: dict[int, Role] = {}
         for module in [each for each in self.modules if type(each).buffers or each._frozen]:
-            for name, child in vars(module).items():
-                if role := kinds[type(module)].role(module, name):  # type: ignore[misc, union-attr]
-                    for key in map(id, leaves_of(child)):
-                        found[key] = max(role, found.get(key, role))
+            for part, role in kinds[type(module)].role(module):  # type: ignore[misc, union-attr]
+                for key in map(id, leaves_of(part)):
+                    found[key] = max(role, found.get(key, role))
         return found
 
 
@@ -165,19 +164,20 @@ def _refuse_cycle(node: Any, path: tuple[Any, ...] = (), above: tuple[int, ...] 
 # Putting together
 
 
-def mapped(f: Callable[..., Any], walked: Walk, *others: Any) -> Any:
-    """`tree.map`, without its search for hidden arrays."""
+def mapped(f: Callable[..., Any], walked: Walk, *others: Any, with_path: bool = False) -> Any:
+    """`tree.map` or `tree.map_with_path`, without the search for hidden arrays."""
     structure = walked.structure
     columns = [walked.leaves, *(structure.pick(other) for other in others)]
     done: dict[tuple[int, ...], Any] = {}
     results = []
-    for row in zip(*columns, strict=True):
+    paths = [(path,) for path in walked.named()] if with_path else [()] * len(walked.leaves)
+    for path, row in zip(paths, zip(*columns, strict=True), strict=True):
         if not hasattr(row[0], "shape"):
-            results.append(f(*row))
+            results.append(f(*path, *row))
             continue
         key = tuple([id(leaf) for leaf in row])
         if key not in done:
-            done[key] = f(*row)
+            done[key] = f(*path, *row)
         results.append(done[key])
     return structure.build(results)
 

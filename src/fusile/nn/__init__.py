@@ -4,20 +4,38 @@ A model is a tree of arrays that can be called. `fs.grad` differentiates it, `fs
 `fs.optim` updates it.
 """
 
+import typing as _typing
+
+from fusile._missing import explain as _explain
 from fusile._stored_names import publish as _publish
-from fusile.nn._activations import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus
+from fusile.nn import init
+from fusile.nn._activations import (
+    elu,
+    gelu,
+    leaky_relu,
+    log_softmax,
+    logsumexp,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+)
 from fusile.nn._attention import MultiHeadAttention, attention
 from fusile.nn._checkpoint import load, save
 from fusile.nn._convolution import AvgPool, Conv, ConvTranspose, MaxPool
 from fusile.nn._layers import Chain, Dense, Dropout, Embedding, Flatten
-from fusile.nn._losses import binary_cross_entropy, cross_entropy, huber_loss, l1_loss, mse_loss
+from fusile.nn._losses import binary_cross_entropy, cross_entropy, huber_loss, l1_loss, mse_loss, one_hot
 from fusile.nn._module import Module, freeze, inference_mode
-from fusile.nn._normalization import BatchNorm, LayerNorm, RMSNorm
-from fusile.nn._recurrent import LSTM
+from fusile.nn._normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from fusile.nn._prefetch import prefetch
+from fusile.nn._recurrent import GRU, LSTM
 from fusile.nn._rotary import rotary, rotary_angles
 from fusile.nn._sampling import sample
+from fusile.nn._upsampling import Upsample
 
 __all__ = [
+    "GRU",
     "LSTM",
     "AvgPool",
     "BatchNorm",
@@ -28,11 +46,13 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
+    "GroupNorm",
     "LayerNorm",
     "MaxPool",
     "Module",
     "MultiHeadAttention",
     "RMSNorm",
+    "Upsample",
     "attention",
     "binary_cross_entropy",
     "cross_entropy",
@@ -41,11 +61,15 @@ __all__ = [
     "gelu",
     "huber_loss",
     "inference_mode",
+    "init",
     "l1_loss",
     "leaky_relu",
     "load",
     "log_softmax",
+    "logsumexp",
     "mse_loss",
+    "one_hot",
+    "prefetch",
     "relu",
     "rotary",
     "rotary_angles",
@@ -58,3 +82,8 @@ __all__ = [
 ]
 
 _publish(__name__, globals(), __all__)
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        raise AttributeError(_explain(name, "nn"))

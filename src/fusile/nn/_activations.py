@@ -21,7 +21,7 @@ _product = Ufunc(ops.chain_both, "`x1 * x2`, but 0 where either is.")
 lead = Ufunc(ops.lead, "`x1 - x2`, but 0 for equal infinities.")
 _gated = Ufunc(ops.gated, "`x1` times its gate `x2`.")
 _sigmoid = Ufunc(ops.sigmoid, "`1 / (1 + exp(-x))`.")
-_normal_cdf = Ufunc(ops.normal_cdf, "The chance that a standard normal number is below `x`.")
+normal_cdf = Ufunc(ops.normal_cdf, "The chance that a standard normal number is below `x`.")
 
 
 def _in_float32(f: Callable[Concatenate[Array, _P], Array]) -> Callable[Concatenate[Any, _P], Array]:
@@ -75,7 +75,7 @@ def gelu(x: Array, /, approximate: bool = False) -> Array:
     """x times the normal distribution function at x, or with `approximate` the tanh form that GPT-2 uses."""
     if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2 u), which has no cancellation
         return _gated(x, _sigmoid(x * (math.sqrt(8 / math.pi) + 0.044715 * math.sqrt(8 / math.pi) * x * x)))
-    return _gated(x, _normal_cdf(x))
+    return _gated(x, normal_cdf(x))
 
 
 # Softmax. A logit of -inf gets no weight, and one of +inf gets all of it.
@@ -91,11 +91,24 @@ def log_softmax(x: Array, /, axis: int = -1) -> Array:
     """The logarithm of `softmax`, which keeps its digits where that rounds to 0 or to 1."""
     top = x.max(axis, keepdims=True)
     shifted = lead(x, top)
-    # The greatest logit's weight of 1 would swallow small ones, so it is left out of the sum.
-    is_top = shifted == 0
-    ties = is_top.sum(axis, x.dtype, keepdims=True) - 1
-    others = (fs.exp(shifted) - is_top).sum(axis, keepdims=True) + ties
+    others = _other_weights(shifted, axis)
     return shifted - unless_undefined(top, 1 + others, fs.log1p(others))
+
+
+@repeatable
+def logsumexp(x: Any, /, axis: int | tuple[int, ...] | None = None, keepdims: bool = False) -> Array:
+    """log(sum(exp(x))) along `axis`, by default of all elements, without overflow."""
+    x = as_floating(x)
+    top = fs.stop_gradient(widened(x)).max(axis, keepdims=True, initial=None if x.size else -math.inf)
+    y = converted(top + fs.log1p(_other_weights(lead(widened(x), top), axis)), x.dtype)
+    return y if keepdims else y.squeeze(axis)[()]
+
+
+def _other_weights(shifted: Array, axis: int | tuple[int, ...] | None) -> Array:
+    """sum(exp(shifted)) - 1. The greatest logit's weight of 1 would swallow small ones, so it is left out."""
+    is_top = shifted == 0
+    ties = is_top.sum(axis, shifted.dtype, keepdims=True) - 1
+    return (fs.exp(shifted) - is_top).sum(axis, keepdims=True) + ties
 
 
 @repeatable

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 import fusile as fs
 from fusile import Array
@@ -11,23 +14,38 @@ from fusile._core.elementwise import abs_squared
 from fusile._core.recipes import repeatable
 from fusile.nn._activations import lead, log_softmax, softplus, unless_undefined, weighted
 from fusile.nn._magnitudes import mean, mean_square
-from fusile.nn._operands import as_array, as_floating, is_floating, widened
+from fusile.nn._operands import as_array, as_floating, is_floating, wide_dtype, widened
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
 @repeatable
-def cross_entropy(logits: Any, labels: Any, reduction: Reduction = "mean") -> Array:
+def cross_entropy(
+    logits: Any,
+    labels: Any,
+    reduction: Reduction = "mean",
+    *,
+    weight: Any = None,
+    ignore_index: int | None = None,
+) -> Array:
     """-log softmax(logits)[label], for logits of shape (..., classes) and integer labels of shape (...).
 
-    Floating labels of the logits' own shape are probabilities.
+    Floating labels of the logits' own shape are probabilities. `weight` (classes,) multiplies each class's
+    losses, and integer labels that equal `ignore_index` have none. With integer labels, the mean divides
+    by the sum of their weights, so it is NaN if all are ignored.
     """
     logits = as_floating(logits)
     labels = as_array(labels, logits)
+    weight = None if weight is None else _class_weights(weight, logits)
     if is_floating(labels) and labels.shape == logits.shape:
+        if ignore_index is not None:
+            raise ValueError("cross_entropy: ignore_index needs integer labels, not probabilities")
         logits = widened(logits)
-        losses = weighted(labels.astype(logits.dtype, copy=False), -log_softmax(logits)).sum(-1)
+        shares = labels.astype(logits.dtype, copy=False)
+        losses = weighted(shares if weight is None else shares * weight, -log_softmax(logits)).sum(-1)
     elif labels.dtype.kind in "iu" and logits.ndim and labels.shape == logits.shape[:-1]:
+        if weight is not None or ignore_index is not None:
+            return _weighted_surprisal(logits, labels, reduction, weight, ignore_index)
         losses = _surprisal(logits, _checked(labels, int(logits.shape[-1])))
     else:
         raise ValueError(
@@ -35,6 +53,42 @@ def cross_entropy(logits: Any, labels: Any, reduction: Reduction = "mean") -> Ar
             f"or probabilities of shape {logits.shape}, not {labels.dtype} of shape {labels.shape}"
         )
     return _reduced("cross_entropy", losses, reduction)
+
+
+def _class_weights(weight: Any, logits: Array) -> Array:
+    weight = fs.asarray(weight, wide_dtype(logits.dtype), device=logits.device)
+    if weight.shape != logits.shape[-1:]:
+        raise ValueError(
+            f"cross_entropy: logits of shape {logits.shape} need a weight of shape {logits.shape[-1:]}, "
+            f"not {weight.shape}"
+        )
+    return weight
+
+
+def _weighted_surprisal(
+    logits: Array, labels: Array, reduction: Reduction, weight: Array | None, ignore_index: int | None
+) -> Array:
+    is_kept = (
+        fs.ones_like(labels, fs.bool) if ignore_index is None else labels != operator.index(ignore_index)
+    )
+    labels = _checked(fs.where(is_kept, labels, 0), int(logits.shape[-1]))
+    losses = _surprisal(logits, labels)
+    shares = is_kept.astype(losses.dtype) if weight is None else fs.where(is_kept, weight[labels], 0)
+    losses = fs.where(is_kept, weighted(shares, losses), 0)
+    if reduction == "mean":
+        return mean(losses) / mean(shares)
+    return _reduced("cross_entropy", losses, reduction)
+
+
+@repeatable
+def one_hot(labels: Any, classes: int, dtype: Any = np.float32) -> Array:
+    """For integer labels of shape (...), an array (..., classes) with 1 at each label and 0 elsewhere."""
+    labels = as_array(labels)
+    if labels.dtype.kind not in "iu":
+        raise TypeError(f"one_hot: expected integers, got {labels.dtype} of shape {labels.shape}")
+    if operator.index(classes) < 1:
+        raise ValueError(f"one_hot: classes must be at least 1, not {classes}")
+    return _is_label(_checked_class(labels, int(classes)), int(classes)).astype(dtype)
 
 
 @repeatable
@@ -94,6 +148,13 @@ def _checked(label: Any, classes: Any) -> Any:
     return label.astype(fs.int32)  # each logit is compared with it
 
 
+@fs.elementwise
+def _checked_class(label: Any, classes: Any) -> Any:
+    if label < 0 or label >= classes:
+        raise IndexError(f"one_hot: labels go from 0 to {classes - 1}, but one is {label}")
+    return label.astype(fs.int32)
+
+
 # Over a vocabulary the logits are the largest array of a step. With this rule the gradient is one
 # elementwise pass over them, and neither the probabilities nor a one-hot array is ever in memory.
 
@@ -102,7 +163,7 @@ def _surprisal_forward(logits: Array, labels: Array) -> tuple[Array, tuple[Array
     x = widened(logits)
     top = fs.stop_gradient(x).max(-1, keepdims=True)
     # The label's own weight is kept apart: near 1, it would swallow the others, which are the whole loss.
-    is_label = _one_hot(logits, labels)
+    is_label = _is_label(labels, logits.shape[-1])
     others = fs.where(is_label, 0, fs.exp(lead(x, top))).sum(-1, keepdims=True)
     chosen = fs.where(is_label, x, 0).sum(-1, keepdims=True)
     own = lead(chosen, top)
@@ -113,12 +174,12 @@ def _surprisal_forward(logits: Array, labels: Array) -> tuple[Array, tuple[Array
 
 def _surprisal_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, None]:
     logits, labels, top, others, total = saved
-    excess = fs.where(_one_hot(logits, labels), -others, fs.exp(lead(widened(logits), top)))
+    excess = fs.where(_is_label(labels, logits.shape[-1]), -others, fs.exp(lead(widened(logits), top)))
     return weighted(g[..., None], excess * (1 / total)), None
 
 
-def _one_hot(logits: Array, labels: Array) -> Array:
-    return labels[..., None] == filling.iota(logits._value.engine, logits.shape[-1:], fs.int32)
+def _is_label(labels: Array, classes: int) -> Array:
+    return labels[..., None] == filling.iota(labels._value.engine, (classes,), fs.int32)
 
 
 @fs.custom_vjp

@@ -8,17 +8,21 @@ from __future__ import annotations
 
 import textwrap
 from collections import deque
-from collections.abc import Iterable
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
-from fusile import _trees
+from fusile import _missing, _trees
 from fusile._native import join_module, split_module
 from fusile._trees import Role
 from fusile.nn._operands import is_array, is_floating
 
 _Tree = TypeVar("_Tree")
 
+#: The attribute name, and then the keys and indices, that lead from a module to one of its own arrays.
+_Place: TypeAlias = tuple[Any, ...]
 
+
+@_missing.advising(_missing.MODULE_METHODS)
 class Module:
     """The base of layers and models. Set attributes in `__init__`, and compute in `__call__`.
 
@@ -29,7 +33,7 @@ class Module:
 
     buffers: ClassVar[tuple[str, ...]] = ()
     training = True
-    _frozen = False
+    _frozen: bool | tuple[_Place, ...] = False  #: whether its own arrays are, or which of them
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -45,6 +49,7 @@ class Module:
                 f"{cls.__name__}: a Module's attributes are its tree, so it cannot be a container too. "
                 "Keep the items in an attribute."
             )
+        _missing.refuse_forward(cls)
 
     def __repr__(self) -> str:
         walked = _trees.walk(self)
@@ -54,7 +59,7 @@ class Module:
         frozen = sum(size for role, size in sizes if role is Role.FROZEN)
 
         parts = [_labelled(name, value) for name, value in self._shown()]
-        parts += ["training=False"] * (not self.training) + ["frozen=True"] * self._frozen
+        parts += ["training=False"] * (not self.training) + ["frozen=True"] * (self._frozen is True)
         count = f"  # {total:,} parameters" if total else ""
         count += f", {frozen:,} frozen" if frozen else ""
         return _bracketed(f"{type(self).__name__}(", parts, ")", _holds_module(vars(self))) + count
@@ -72,13 +77,33 @@ def inference_mode(model: _Tree, on: bool = True) -> _Tree:
     return _in_mode(walked, "training", not on)
 
 
-def freeze(model: _Tree, on: bool = True) -> _Tree:
-    """The model or layer with no gradients, so that optimizers leave it alone. The arrays are shared."""
+def freeze(model: _Tree, on: bool = True, *, where: _trees.Where | None = None) -> _Tree:
+    """The model or layer with no gradients, so that optimizers leave it alone. The arrays are shared.
+
+    `where` chooses arrays as for `fs.tree.split`, and the others stay as they are.
+    """
+    if isinstance(on, str | list | tuple) or callable(on):
+        raise TypeError(f"freeze: the second argument is True or False. Write where={on!r:.60}.")
     walked = _trees.walk(model)
     _trees.refuse_hidden("freeze", walked, _trees.Use.KEEP)
     if not walked.modules:
         raise TypeError(f"freeze: a {type(model).__name__} holds no Module. For arrays use fs.stop_gradient.")
-    return _in_mode(walked, "_frozen", bool(on))
+    if where is None:
+        return _in_mode(walked, "_frozen", bool(on))
+
+    leaves, modules = walked.named(), list[Module]()
+    chosen = _trees.chosen("freeze", leaves, where)
+    held = {id(leaf) for module in walked.modules for leaf in _trees.leaves_of(module)}
+    if loose := [path for path, leaf in leaves.items() if id(leaf) in chosen and id(leaf) not in held]:
+        raise TypeError(f"freeze: {loose[0]!r} is in no Module. Use fs.tree.split or fs.stop_gradient.")
+    copy = walked.structure.build(walked.leaves, modules)
+    for module in modules:
+        own = _own_parameters(module)
+        if chosen.intersection(map(id, own.values())):
+            before = own if module._frozen is True else module._frozen or ()
+            places = tuple(place for place, x in own.items() if (on if id(x) in chosen else place in before))
+            module._frozen = len(places) == len(own) or places or False
+    return _rebuilt(copy)
 
 
 def _in_mode(walked: _trees.Walk, mode: str, value: bool) -> Any:
@@ -86,7 +111,13 @@ def _in_mode(walked: _trees.Walk, mode: str, value: bool) -> Any:
     copy = walked.structure.build(walked.leaves, modules)
     for module in modules:
         vars(module)[mode] = value
-    return copy
+    return _rebuilt(copy)
+
+
+def _rebuilt(model: Any) -> Any:
+    """With its modes stored as in every model that is made from it, so that `fs.jit` takes them as alike."""
+    leaves, structure = _trees.flatten(model)
+    return structure.build(leaves)
 
 
 def _holds_module(node: Any) -> bool:
@@ -118,18 +149,29 @@ def _bracketed(opening: str, parts: list[str], closing: str, tall: bool) -> str:
 # As a node of trees
 
 
-def _role(module: Module, name: str) -> Role:
+def _roles(module: Module) -> Iterator[tuple[Any, Role]]:
     """A role holds for all below it, so a frozen module lets its layers speak for themselves."""
-    if name in type(module).buffers:
-        return Role.BUFFER
-    return Role.FROZEN if module._frozen and _holds_bare_array(vars(module)[name]) else Role.PARAMETER
+    for name, child in vars(module).items():
+        if name in type(module).buffers:
+            yield child, Role.BUFFER
+        elif module._frozen is True and any(_bare_arrays(child, (name,))):
+            yield child, Role.FROZEN
+    if isinstance(module._frozen, tuple):
+        yield [x for place, x in _own_parameters(module).items() if place in module._frozen], Role.FROZEN
 
 
-def _holds_bare_array(node: Any) -> bool:
-    if isinstance(node, Module):
-        return False
-    children = _trees.children(node)
-    return is_floating(node) if children is None else any(map(_holds_bare_array, children.values()))
+def _own_parameters(module: Module) -> dict[_Place, Any]:
+    children = [(name, child) for name, child in vars(module).items() if name not in type(module).buffers]
+    return {place: x for name, child in children for place, x in _bare_arrays(child, (name,))}
 
 
-_trees.register(Module, _trees.Kind(split_module, join_module, lambda cls, data, count: data[0], _role))
+def _bare_arrays(node: Any, place: _Place) -> Iterator[tuple[_Place, Any]]:
+    """The floating arrays in `node` that are in no module."""
+    if is_floating(node):
+        yield place, node
+    elif not isinstance(node, Module):
+        for key, child in (_trees.children(node) or {}).items():
+            yield from _bare_arrays(child, (*place, key))
+
+
+_trees.register(Module, _trees.Kind(split_module, join_module, lambda cls, data, count: data[0], _roles))

@@ -65,9 +65,37 @@ def _rms_norm(layer: str, x: Any, weight: Array, eps: float) -> Array:
     return converted(_to_unit_size(x * scale, scale, eps) * weight, weight.dtype)
 
 
-def _to_unit_size(x: Array, scale: Array, eps: float) -> Array:
+class GroupNorm(Module):
+    """Normalizes each of `groups` sets of neighbouring channels, over all axes but the batch's.
+
+    Input (batch, channels, ...), output of the same shape. Parameters: `weight` and `bias`, each (channels,).
+    """
+
+    def __init__(self, groups: int, channels: int, *, eps: float = 1e-5, dtype: Any = np.float32) -> None:
+        check_sizes(self, groups=groups, channels=channels)
+        if channels % groups:
+            raise ValueError(f"GroupNorm: {channels} channels do not divide into {groups} groups")
+        self.weight = filled(channels, 1, dtype)
+        self.bias = filled(channels, 0, dtype)
+        self.groups, self.eps = int(groups), float(eps)
+
+    def __call__(self, x: Any) -> Array:
+        return _group_norm(type(self).__name__, x, self.weight, self.bias, self.groups, self.eps)
+
+
+@repeatable
+def _group_norm(layer: str, x: Any, weight: Array, bias: Array, groups: int, eps: float) -> Array:
+    x = _channels_input(layer, x, weight)
+    rows = x.reshape(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+    scale = scale_for_squares(rows, (2, 3), eps)
+    y = _to_unit_size(rows * scale - mean(rows, (2, 3), keepdims=True) * scale, scale, eps, (2, 3))
+    y = y * weight.reshape(groups, -1, 1) + bias.reshape(groups, -1, 1)
+    return converted(y, weight.dtype).reshape(x.shape)
+
+
+def _to_unit_size(x: Array, scale: Array, eps: float, axes: tuple[int, ...] = (-1,)) -> Array:
     """Of an `x` that has been multiplied by `scale`."""
-    variance = (x * x).sum(-1, keepdims=True) / x.shape[-1]
+    variance = (x * x).sum(axes, keepdims=True) / math.prod([x.shape[axis] for axis in axes])
     return x * (1 / _padded_root(variance, scale, eps))  # one division for a row
 
 
@@ -102,7 +130,7 @@ class BatchNorm(Module):
 
     def __call__(self, x: Any) -> Array:
         layer, running = type(self).__name__, (self.running_mean, self.running_var)
-        if not self.training or self._frozen:
+        if not self.training or self._frozen is True:
             return _by_running(layer, x, self.weight, self.bias, running, self.eps)
         y, centre, variance = _by_batch(layer, x, self.weight, self.bias, self.eps, self.momentum)
         self.running_mean[...] = _decayed_sum(self.running_mean, centre, self.momentum)

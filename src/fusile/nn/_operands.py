@@ -117,21 +117,21 @@ def chances(rng: Any, x: Array) -> Array:
 
 def uniform(rng: Any, shape: tuple[int, ...], bound: float, dtype: Any) -> Array:
     """Weights between -bound and bound."""
-    return _parameter((2 * generator(rng).random(shape, dtype=fs.float32) - 1) * bound, dtype)
+    return parameter((2 * generator(rng).random(shape, dtype=fs.float32) - 1) * bound, dtype)
 
 
 def normal(rng: Any, shape: tuple[int, ...], dtype: Any) -> Array:
-    return _parameter(generator(rng).standard_normal(shape, dtype=fs.float32), dtype)
+    return parameter(generator(rng).standard_normal(shape, dtype=fs.float32), dtype)
 
 
 def filled(size: int, value: float, dtype: Any) -> Array:
-    return _parameter(fs.full(size, value, fs.float32), dtype)
+    return parameter(fs.full(size, value, fs.float32), dtype)
 
 
-def _parameter(values: Array, dtype: Any) -> Array:
-    parameter = values.astype(dtype)
-    if not is_floating(parameter):
-        raise TypeError(f"a layer's dtype must be floating, not {parameter.dtype}")
+def parameter(values: Array, dtype: Any) -> Array:
+    values = values.astype(dtype)
+    if not is_floating(values):
+        raise TypeError(f"a layer's dtype must be floating, not {values.dtype}")
     if not leaves_weights_pending.get():
-        fs.eval(parameter)  # left pending, it would give the first step kernels of its own
-    return parameter
+        fs.eval(values)  # left pending, it would give the first step kernels of its own
+    return values

@@ -12,7 +12,7 @@ from fusile.nn._attention import MultiHeadAttention
 from fusile.nn._layers import Chain, Dense
 from fusile.nn._normalization import BatchNorm
 from fusile.nn._operands import is_array
-from fusile.nn._recurrent import LSTM
+from fusile.nn._recurrent import GRU, LSTM
 
 
 class Source(NamedTuple):
@@ -71,6 +71,12 @@ def _special(layer: Any, prefix: str, given: dict[str, Any]) -> dict[str, Source
             "input_weight": source(np.transpose, "weight_ih_l0"),
             "hidden_weight": source(np.transpose, "weight_hh_l0"),
             "bias": source(lambda a, b: a.astype(np.float64) + b, "bias_ih_l0", "bias_hh_l0"),
+        }
+    if isinstance(layer, GRU):
+        return {
+            f"{ours}_{kind}": source(np.transpose, f"{kind}_{theirs}_l0")
+            for ours, theirs in [("input", "ih"), ("hidden", "hh")]
+            for kind in ("weight", "bias")
         }
     if isinstance(layer, MultiHeadAttention) and f"{prefix}query.weight" not in given:
         found = {
