@@ -74,7 +74,11 @@ from fusile._runtime import current_stream as current_stream
 from fusile._runtime import forbid_transfers as forbid_transfers
 from fusile._runtime import profile as profile
 from fusile._transforms.autodiff import *
+from fusile._transforms.checkpoint import *
+from fusile._transforms.jacobians import *
 from fusile._transforms.jit import *
+from fusile._transforms.loops import *
+from fusile._transforms.vmap import *
 
 __version__ = "0.1.0"
 __array_api_version__ = _API_VERSIONS[-1]

@@ -127,7 +127,7 @@ def scattering(
         if op is None:
             table[position] = value
         elif table.dtype in dt.COMPLEX:
-            parts = Pointer(b, dt.real_part(table.dtype), table.buffer)
+            parts = table.parts()
             parts.atomic("add", 2 * position, value.real)
             parts.atomic("add", 2 * position + 1, value.imag)
         else:

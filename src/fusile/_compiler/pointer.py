@@ -26,11 +26,23 @@ def stored_as(dtype: DType) -> DType:
 class Pointer:
     """A flat array of `dtype`. Indices are not checked."""
 
-    def __init__(self, builder: Builder, dtype: DType, buffer: ir.Buffer) -> None:
+    def __init__(
+        self, builder: Builder, dtype: DType, buffer: ir.Buffer, start: Scalar | None = None
+    ) -> None:
         self.builder = builder
         self.dtype = dtype
         self.buffer = buffer
+        self._start = start
         self._words = dtype.itemsize // buffer.dtype.itemsize
+
+    def after(self, count: Scalar) -> Pointer:
+        """What follows so many elements."""
+        return Pointer(self.builder, self.dtype, self.buffer, self._index(count.astype(self.builder.index)))
+
+    def parts(self) -> Pointer:
+        """The real and imaginary parts of complex elements, in turn."""
+        start = None if self._start is None else 2 * self._start
+        return Pointer(self.builder, dt.real_part(self.dtype), self.buffer, start)
 
     def __getitem__(self, index: Scalar | int) -> Scalar:
         return self.load(index, 1)[0]
@@ -90,7 +102,8 @@ class Pointer:
         return Scalar(self.builder, old.dtype, old)
 
     def _index(self, index: Scalar | int) -> Scalar:
-        return index if isinstance(index, Scalar) else self.builder.constant(index, self.builder.index)
+        index = index if isinstance(index, Scalar) else self.builder.constant(index, self.builder.index)
+        return index if self._start is None else self._start + index
 
     def _accesses(self, index: Scalar | int, words: Sequence[Any]) -> list[tuple[ir.Operand, Any]]:
         first = self._index(index)

@@ -48,6 +48,7 @@ class Mode(enum.Enum):
         "it was picked by an index on the device, so it is a copy where NumPy gives a view. "
         "Write x[i, j] rather than x[i][j], or index with int(i)."
     )
+    MAPPED = "it is an argument that fs.vmap maps. Write to a copy, and return that."
     DIFFERENTIATED = "it is an argument that is being differentiated. Write to a copy."
 
 

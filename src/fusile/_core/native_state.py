@@ -8,7 +8,7 @@ from fusile import _dtypes as dt
 from fusile import _native, _sizes, tree
 from fusile._core import arguments, elementwise, filling, mirrors, recipes, scalars, slopes, taping, views
 from fusile._core.array import Array, Mode
-from fusile._fusion import boundary, evaluation, graph, layout, operations, plan, writes
+from fusile._fusion import boundary, evaluation, graph, layout, members, operations, plan, twins, writes
 from fusile._fusion.operations import Special
 from fusile._runtime import engine, recorder, streams, transfers
 
@@ -38,6 +38,8 @@ class NativeState:
     composed = layout.composed
     prepare_write, save_carefully = writes.prepare_write, writes.save_carefully
     boundaries, note_birth, touch = boundary.active, boundary.note_birth, boundary.touch
+    MEMBER, make_member, write_members = Special.MEMBER, members.make_member, writes.write_members
+    twins, make_twin = twins.active, twins.make_twin
 
     # Arrays
     Array, WRITABLE, SCALAR, WEAK = Array, Mode.WRITABLE, Mode.SCALAR, Mode.WEAK

@@ -13,14 +13,16 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
-from fusile._core import filling, taping
+from fusile._core import batching, filling, taping, views
 from fusile._core.array import Array, owner_of
 from fusile._core.recipes import constant_types, repeatable_lowering
 from fusile._core.stand_ins import Stage
 from fusile._core.taping import edge_to, save, tapes
 from fusile._dtypes import DType
+from fusile._fusion import members
 from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Layout, Shape
+from fusile._fusion.members import Batches
 from fusile._runtime import Engine
 from fusile._sizes import pinned
 
@@ -65,8 +67,9 @@ class Primitive:
     #: finds them, and has recipes of its own. With neither, its Python runs at every call.
     depends_on: Literal["shapes", "layouts"] | None = None
 
-    #: `batch(axes, *operands, **params)` applies it to a batch along those axes, and gives the results with
-    #: their batch axes. No transform asks for it yet.
+    #: `batch(primitive, mapped, *operands, **params)` applies it to all members of a batch. They lie along
+    #: the first axis of the operands that are `mapped`, and of the results. A lowering that only adds nodes
+    #: and writes needs no rule, and a rule may leave a case to it by giving None.
     batch: Callable[..., Any] | None = None
 
 
@@ -107,6 +110,11 @@ def bind(primitive: Primitive, *operands: Array, **params: Any) -> Any:
     """Applies a primitive. Gives an array, a list of them where `infer` gives a list, or None for a write."""
     saved = None
     if tapes and any(map(edge_to, operands)):
+        # Tapes outside a batch record the call on its wholes. A shared weight's gradient is then one product.
+        batches = batching.batches_of(operands)
+        are_outside = batches and all(batches.isdisjoint(tape.batches) for tape in taping.tapes_of(operands))
+        if are_outside and (out := _by_rule(primitive, params, operands, batches)) is not None:
+            return out
         if primitive.pullback is None:
             _refuse_gradient(primitive, primitive.infer(*operands, **params))
         else:
@@ -128,6 +136,8 @@ def bind(primitive: Primitive, *operands: Array, **params: Any) -> Any:
         saved.place = view.shape, view.strides, view.offset
         taping.record(owner, [owner, *operands[1:]], saved, taping.Need.OWNERSHIP)
     else:
+        if type(out) is list and (batches := batches | batching.batches_of(out)):
+            out = [batching.spread(x, batches) for x in out]
         taping.record(out, operands, saved, primitive.need)
         if "results" in primitive.saves:
             saved.results = [save(out)] if type(out) is Array else list(map(save, out))
@@ -141,10 +151,31 @@ def _lower(primitive: Primitive, params: dict[str, Any], operands: Sequence[Arra
             return None if primitive.writes else _empty(result, operands)
     elif result and 0 in result[0].shape and all(0 in each.shape for each in result):
         return [_empty(each, operands) for each in result]
-    out = primitive.lower(result, *operands, **params)
+    out = None
+    if primitive.batch and (batches := batching.batches_of(operands)):
+        out = _by_rule(primitive, params, list(map(taping.untracked, operands)), batches)
+    if out is None:
+        out = primitive.lower(result, *operands, **params)
     if type(result) is Result and not primitive.writes:
         assert (out.shape, out.dtype) == result[:2], f"{primitive.name} is not lowered to what it infers"
     return out
+
+
+def _by_rule(
+    primitive: Primitive, params: dict[str, Any], operands: Sequence[Array], batches: Batches
+) -> Any:
+    """For the innermost batch. The rule binds again, which takes care of the others."""
+    if primitive.batch is None:
+        return None
+    batch = members.in_order(batches)[-1]
+    mapped = [batch in batching.batches_of([x]) for x in operands]
+    wholes = [
+        batching.joined(x, batch) if is_mapped else x for x, is_mapped in zip(operands, mapped, strict=True)
+    ]
+    out = primitive.batch(primitive, mapped, *wholes, **params)
+    if type(out) is list:
+        return [batching.split(x, batch) for x in out]
+    return None if out is None else batching.split(out, batch)
 
 
 def _empty(result: Result, operands: Sequence[Array]) -> Array:
@@ -184,3 +215,17 @@ def _refuse_gradient(primitive: Primitive, result: Result | list[Result]) -> Non
 def like_operand(x: Array, *others: Array, **params: Any) -> Result:
     """The `infer` of a primitive whose result is like its first operand."""
     return Result(x.shape, x.dtype)
+
+
+def with_leading_axis(primitive: Primitive, mapped: Sequence[bool], *operands: Array, **params: Any) -> Any:
+    """The `batch` of a primitive that takes any leading axes, and counts an `axis` from the first."""
+    if "axis" in params:
+        params["axis"] += 1
+    return bind(primitive, *all_mapped(mapped, operands), **params)
+
+
+def all_mapped(mapped: Sequence[bool], operands: Sequence[Array]) -> list[Array]:
+    """The operands of a batching rule, with those that the members share repeated for each."""
+    size = operands[list(mapped).index(True)].shape[0]
+    pairs = zip(operands, mapped, strict=True)
+    return [x if is_mapped else views.repeated(x, (size, *x.shape)) for x, is_mapped in pairs]

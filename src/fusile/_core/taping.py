@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from fusile import _dtypes as dt
 from fusile._core.array import Array
+from fusile._fusion import members
 from fusile._fusion.layout import Layout
 from fusile._native import Variable as Variable
 from fusile._native import detached as detached
@@ -44,6 +45,7 @@ class Need(enum.Enum):
 
     OWNERSHIP = enum.auto()  #: it writes to it
     MEMORY = enum.auto()  #: it reads it from memory, and so launches its kernel
+    MEMBERS = enum.auto()  #: it takes each member's apart, so that none are to be summed
 
 
 class Pulled(NamedTuple):
@@ -62,10 +64,11 @@ class Tape:
     It then has `derive(tape, records, result, g, operands)`, which rehearses the pass through the recipe.
     """
 
-    __slots__ = ("derive", "records", "thread")
+    __slots__ = ("batches", "derive", "records", "thread")
 
     def __init__(self, derive: Callable[..., list[Pulled]] | None = None) -> None:
         self.derive = derive
+        self.batches = members.within.batches  #: each of their members has a gradient of its own
         self.thread = threading.get_ident()
         self.records: list[Record] = []
 

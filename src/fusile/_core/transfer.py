@@ -12,6 +12,7 @@ from fusile._core import taping
 from fusile._core.array import Array, own
 from fusile._core.host_data import Host
 from fusile._dtypes import DType
+from fusile._fusion import members
 from fusile._fusion.evaluation import check_dtype, evaluate, locate, pending, through_copies
 from fusile._fusion.graph import Constant, View, as_view, lock, stored
 from fusile._fusion.layout import Shape, is_contiguous
@@ -26,6 +27,8 @@ __all__ = ["eval", "synchronize", "to_numpy"]
 #: A larger tree is downloaded an array at a time, since a copy under way takes pinned memory.
 MOST_BYTES_UNDER_WAY = 16 << 20
 
+_INSTEAD_OF_READING = "Write fs.where in place of `if`, and fs.while_loop in place of `while`, or return it."
+
 
 def eval(*trees: Any) -> None:
     """Launches the pending work of every array in the trees, and returns without waiting for it."""
@@ -39,7 +42,8 @@ def synchronize(*trees: Any) -> None:
 
 
 def launched(trees: tuple[Any, ...]) -> list[Memory]:
-    return [node.memory for node in launch(*trees) if node.memory is not None]
+    nodes = [node.whole._value if node.batches else node for node in launch(*trees)]
+    return [node.memory for node in nodes if node.memory is not None]
 
 
 # To the host
@@ -75,6 +79,7 @@ def start_downloads(arrays: Sequence[Array]) -> list[Arrival]:
 
 def _contiguous(x: Array) -> View:
     view = as_view(x._value)
+    members.refuse(view.base, "reading a value", _INSTEAD_OF_READING)
     source = through_copies(view)
     if source.base.memory is not None and is_contiguous(source.shape, source.strides):
         return source

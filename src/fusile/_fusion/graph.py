@@ -34,5 +34,5 @@ def stored(memory: Memory, dtype: DType, shape: Shape) -> Node:
     return node
 
 
-def base_of(value: Value) -> Node:
+def base_of(value: Value | Table) -> Node:
     return value if type(value) is Node else value.base

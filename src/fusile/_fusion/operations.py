@@ -108,6 +108,7 @@ class Special(enum.Enum):
     VIEW = enum.auto()
     TABLE = enum.auto()
     IOTA = enum.auto()  #: each element is its own position in C order
+    MEMBER = enum.auto()  #: see `members.py`
     WRITE = enum.auto()  #: puts its second operand into its first, a view
 
     __hash__ = object.__hash__  # the default is Python code

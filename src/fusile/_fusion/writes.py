@@ -12,9 +12,9 @@ from collections.abc import Collection
 from typing import TypeVar
 
 from fusile._errors import CompileError, OutOfMemoryError
-from fusile._fusion import boundary
+from fusile._fusion import boundary, members
 from fusile._fusion.evaluation import evaluate, evaluate_unasked
-from fusile._fusion.graph import Constant, Node, Operand, View, base_of, lock
+from fusile._fusion.graph import Constant, Node, Operand, Value, View, as_view, base_of, lock
 from fusile._fusion.layout import Shape
 from fusile._fusion.operations import ElementOp, Failure, cast
 from fusile._native import any_overlap, run_effect, save_readers, write, written_nodes
@@ -37,6 +37,15 @@ def prepare_write(base: Node, value: T) -> T | Node:
     return _apart(base, value)
 
 
+def write_members(target: View, value: Value | Constant) -> None:
+    """Called where either is a member of a batch."""
+    with lock:
+        members.admit(target.base, members.batches_of([value]))
+        batches, rank = target.base.batches, len(target.shape)
+        whole = value if isinstance(value, Constant) else members.widened(value, batches, rank)
+        write(as_view(members.widened(target, batches, rank)), whole)
+
+
 def apply_effect(target: Node, operation: ElementOp, args: tuple[Operand, ...], shape: Shape) -> None:
     """Runs `operation` once at each position of `shape`. It may change `target`, through a `Table` of it.
 
@@ -48,6 +57,10 @@ def apply_effect(target: Node, operation: ElementOp, args: tuple[Operand, ...], 
 
 def _apply_effect(operation: ElementOp, target: Node, shape: Shape, *args: Operand) -> None:
     with lock:
+        if batches := members.batches_of([target, *args]):
+            members.admit(target, batches)
+            operation, args = members.over_wholes(operation, args, batches, len(shape))
+            return apply_effect(target.whole._value, operation, args, members.sizes_of(batches) + shape)
         writable(target)
         if target.exposed:
             # A recipe leaves readers of foreign memory pending, and that memory may be the target's too.
@@ -58,6 +71,7 @@ def _apply_effect(operation: ElementOp, target: Node, shape: Shape, *args: Opera
 
 def writable(node: Node) -> Memory:
     """The memory of `node`, which no pending expression reads any more."""
+    members.refuse(node, "writing to raw memory", "Do that outside the function.")
     with lock:
         if boundary.active:
             boundary.note_write(node)
@@ -72,6 +86,7 @@ def writable(node: Node) -> Memory:
 
 def expose(node: Node) -> Memory:
     """Like `writable`, for foreign code that may write at any time: later readers run at their line."""
+    members.refuse(node, "another library", "Do that outside the function.")
     with lock:
         memory = writable(node)
         node.exposed = True

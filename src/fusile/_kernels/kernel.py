@@ -24,7 +24,7 @@ from fusile._core.primitive import Primitive, Result, bind
 from fusile._dtypes import DType
 from fusile._errors import CompileError, KernelArgumentError, LaunchError
 from fusile._frames import users_line
-from fusile._fusion import boundary, writes
+from fusile._fusion import boundary, members, writes
 from fusile._fusion.evaluation import check_dtype, evaluate
 from fusile._fusion.graph import Node, lock
 from fusile._integers import round_up
@@ -172,6 +172,7 @@ def _lower(results: list[Result], *arrays: Array, call: _Call) -> None:
     nodes = nodes_of(*arrays)
     engine = nodes[0].engine if nodes else arguments.engine_of(None)
     for node in nodes:
+        members.refuse(node, variant.name, "Launch it on the whole batch, or use fs.elementwise.")
         if node.engine is not engine:
             raise arguments.mixed_devices(variant.name, engine, node.engine)
     grid, group, folded = geometry_of(items, engine, variant.cooperative)

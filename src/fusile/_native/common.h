@@ -18,6 +18,7 @@
     /* Evaluating it */                                                                                          \
     X(lock) X(plans) X(make_plan) X(most_roots) X(check_dtype) X(cut) X(run_early) X(run_oldest) X(composed)     \
     X(prepare_write) X(save_carefully) X(boundaries) X(note_birth) X(touch)                                      \
+    X(MEMBER) X(make_member) X(write_members) X(twins) X(make_twin)                                              \
     /* Arrays */                                                                                                 \
     X(Array) X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(position) X(prepare_shape) X(mirrors) X(typed_for)        \
     /* Single elements */                                                                                        \
@@ -30,7 +31,8 @@
 
 /* Names of attributes and modules, interned. */
 #define NAMES(X)                                                                                                 \
-    X(_asyncio) X(_checks) X(_frozen) X(_lanes) X(_op) X(derive) X(dtype) X(evaluate) X(f_trace_lines)           \
+    X(_asyncio) X(_checks) X(_frozen) X(_lanes) X(_op) X(batches) X(derive) X(dtype) X(evaluate)                 \
+    X(f_trace_lines) X(receive_from_members)                                                                     \
     X(float64) X(inputs) X(itemsize) X(launch_slowly) X(limits) X(lock) X(mark) X(nbytes) X(origin) X(output)    \
     X(pace) X(receive) X(records) X(refuse) X(return_record) X(runs_plain) X(shape) X(simplifies) X(stack)       \
     X(take_for) X(take_record) X(training)

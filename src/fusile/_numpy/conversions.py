@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._core import taping, transfer
+from fusile._core import batching, taping, transfer
 from fusile._core.array import SCALARS, Array, attach
 from fusile._core.shortcuts import F, shortcut
 from fusile._numpy import joining, views
@@ -93,11 +93,17 @@ class Conversions:
         return self
 
     def __repr__(self: Any) -> str:
+        if batching.is_member(self):
+            return (
+                f"Array(<member of a batch>, shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
+            )
         shown = self.size and self.size <= np.get_printoptions()["threshold"]
         shape = "" if shown or self.shape == (0,) else f", shape={self.shape}"
         return f"Array({_text(self, ', ', 'Array(')}{shape}, dtype={self.dtype}, device='{self.device}')"
 
     def __str__(self: Any) -> str:
+        if batching.is_member(self):
+            return repr(self)
         return _text(self, " ", "") if self.shape else str(transfer.peek(self, "printing")[()])
 
     def __format__(self: Any, spec: str) -> str:

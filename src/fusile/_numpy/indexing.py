@@ -16,7 +16,7 @@ from fusile._algorithms import addressing
 from fusile._algorithms.addressing import Bounds
 from fusile._algorithms.groups import position_type
 from fusile._compiler import ops
-from fusile._core import borrowing, host_data, mirrors
+from fusile._core import batching, borrowing, host_data, mirrors
 from fusile._core.array import Array, Mode, check_writable
 from fusile._core.elementwise import type_of
 from fusile._core.recipes import repeatable
@@ -116,7 +116,7 @@ def _get_selected(x: Array, index: tuple[Any, ...]) -> Array:
     parsed = _parse(x, index)
     # NumPy's integers give a view. That takes their values, so it is a copy only where they cannot be read.
     is_view = len(parsed.parts) < parsed.view.ndim and all(map(_stands_for_an_integer, parsed.parts))
-    if is_view and may_read_back():
+    if is_view and may_read_back() and not batching.batches_of([part.array for part in parsed.parts]):
         return indexed(x, index)
     source, indices = _indices(parsed)
     if is_view:

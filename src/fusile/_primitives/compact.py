@@ -10,8 +10,9 @@ from fusile._core.array import Array, own
 from fusile._core.elementwise import converted
 from fusile._core.host_data import Host
 from fusile._core.primitive import Primitive, Result, bind
+from fusile._fusion import members
 from fusile._fusion.evaluation import evaluate
-from fusile._fusion.graph import lock, stored
+from fusile._fusion.graph import base_of, lock, stored
 from fusile._fusion.procedures import dense_node
 from fusile._runtime import Memory, implicit_transfer, profiling
 
@@ -21,6 +22,7 @@ _FEW = 1 << 17
 
 def true_positions(x: Array, what: str) -> Array:
     """In C order, as int32 or int64. `what` names the caller, for `fs.forbid_transfers`."""
+    members.refuse(base_of(x._value), what, "The result's shape would depend on its data. Use fs.where.")
     if not x.size:
         return filling.empty(x._value.engine, (0,), position_type(0))
     implicit_transfer(what)

@@ -19,7 +19,7 @@ from fusile._compiler.scalar import Scalar
 from fusile._core import filling, taping, views
 from fusile._core.array import Array, own
 from fusile._core.elementwise import converted
-from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._core.primitive import Primitive, Result, Saved, bind, with_leading_axis
 from fusile._dtypes import DType
 from fusile._fusion import writes
 from fusile._fusion.evaluation import pending
@@ -100,7 +100,7 @@ def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, axis: int, dtype: 
     ]
 
 
-_concat = Primitive("concat", _infer, _lower, _pullback)
+_concat = Primitive("concat", _infer, _lower, _pullback, batch=with_leading_axis)
 
 
 @own_op("join", cost=2)

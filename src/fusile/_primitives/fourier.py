@@ -18,7 +18,7 @@ from fusile._core import borrowing, filling, taping
 from fusile._core.array import Array
 from fusile._core.elementwise import apply, converted
 from fusile._core.host_data import Host
-from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._core.primitive import Primitive, Result, Saved, bind, with_leading_axis
 from fusile._fusion.layout import Shape
 from fusile._primitives import host_library, routines
 from fusile._runtime.protocol import HostFunction, Transform
@@ -99,4 +99,4 @@ def _is_unpaired(spectrum: Array, length: int) -> Array:
     return (frequency == 0) | (2 * frequency == length)
 
 
-_fourier = Primitive("fft", _infer, _lower, _pullback)
+_fourier = Primitive("fft", _infer, _lower, _pullback, batch=with_leading_axis)

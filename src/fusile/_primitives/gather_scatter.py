@@ -180,7 +180,7 @@ def _fold(op: str, target: Array, selection: Selection, values: Array) -> None:
     first = filling.iota(view.engine, (count, *others), dt.int64)
     with lock:
         transfer.eval(ordered)
-        writes.writable(view.base)
+        evaluate([view.base])
         bounds = first._value, (stops * width).reshape(column)._value, Constant(width, dt.int64)
         table = Table(as_view(ordered._value).base)
         args = Table(view.base), heads.reshape(column)._value, rest, table, *bounds
@@ -289,8 +289,30 @@ def _product_of_other_picks(shape: Shape, selection: Selection, values: Array) -
     return take(others, sort.order(order)).reshape(selection.shape)
 
 
+def _batch_gather(
+    primitive: Primitive, mapped: Sequence[bool], x: Array, *positions: Array, rules: Rules, at: int
+) -> Array | None:
+    """From a table that all members share, so that its gradient needs no table for each."""
+    if mapped[0]:
+        return None
+    pairs = list(zip(positions, mapped[1:], strict=True))
+    rank = max(each.ndim - is_mapped for each, is_mapped in pairs)
+    blocks = [
+        views.expanded(each, range(1, 2 + rank - each.ndim)) if is_mapped else each
+        for each, is_mapped in pairs
+    ]
+    rules = tuple([(axis, bounds, False, site) for axis, bounds, _, site in rules])
+    return views.moved(bind(primitive, x, *blocks, rules=rules, at=at), [at], [0])
+
+
 _gather = Primitive(
-    "gather", _infer_gather, _lower_gather, _pull_gather, saves=("indices",), depends_on="layouts"
+    "gather",
+    _infer_gather,
+    _lower_gather,
+    _pull_gather,
+    ("indices",),
+    depends_on="layouts",
+    batch=_batch_gather,
 )
 _assign = Primitive(
     "scatter", _infer, _lower_assign, _pull_assign, saves=("indices",), writes=True, depends_on="shapes"

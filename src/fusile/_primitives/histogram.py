@@ -6,7 +6,7 @@ from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._algorithms import histogram
-from fusile._core import filling, taping
+from fusile._core import batching, filling, taping
 from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, bind
 from fusile._fusion.operations import SUM, OperandWindow
@@ -22,8 +22,9 @@ def tally(labels: Array, bins: int, weights: Array | None = None) -> Array:
     """The labels are in range. The weights are float32 or float64."""
     engine, given = labels._value.engine, None if weights is None else weights.dtype
     dtype = dt.int64 if given is None else given
-    if labels.size and not taping.is_tracked(weights) and histogram.suits(engine.limits, bins, given):
-        operands = [labels] if weights is None else [labels, weights]
+    operands = [labels] if weights is None else [labels, weights]
+    is_plain = not taping.is_tracked(weights) and not batching.batches_of(operands)
+    if labels.size and is_plain and histogram.suits(engine.limits, bins, given):
         return reduce(SUM, bind(_tallies, *operands, bins=bins), (0,), False, dtype)
     total, picks = filling.full(engine, (bins,), dtype, 0), select((bins,), [Index(0, labels)], 0)
     update("add", total, picks, filling.full(engine, (), dtype, 1) if weights is None else weights)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fusile._core import taping
 from fusile._core.array import Array, own
-from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._core.primitive import Primitive, Result, Saved, bind, with_leading_axis
 from fusile._fusion.evaluation import check_dtype, evaluate
 from fusile._fusion.graph import base_of, stored
 from fusile._runtime import Engine
@@ -34,4 +34,4 @@ def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, source: Engine, ta
     return [move(g, source)]
 
 
-_move = Primitive("move", _infer, _lower, _pullback)
+_move = Primitive("move", _infer, _lower, _pullback, batch=with_leading_axis)

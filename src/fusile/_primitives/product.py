@@ -37,7 +37,11 @@ WORTH_PADDING, FEWEST_USES = 1 << 32, 512
 
 def product(a: Array, b: Array, launched: bool = False) -> Array:
     """(..., m, k) times (..., k, n), where the leading axes broadcast. A large one may be `launched` now."""
-    params = {"tf32": tf32_is_allowed.get(), "launched": launched}
+    return _with_params(a, b, tf32_is_allowed.get(), launched)
+
+
+def _with_params(a: Array, b: Array, tf32: bool, launched: bool) -> Array:
+    params = {"tf32": tf32, "launched": launched}
     if a.ndim > 2 and b.ndim == 2:
         # One tall product is faster than a batch, and its gradient needs no batch of weights.
         tall = (math.prod(a.shape[:-1]), a.shape[-1])
@@ -82,8 +86,21 @@ def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, **params: bool) ->
     return [product(g, b.mT, True) if wanted[0] else None, product(a.mT, g, True) if wanted[1] else None]
 
 
+def _batch(
+    primitive: Primitive, mapped: Sequence[bool], a: Array, b: Array, tf32: bool, launched: bool
+) -> Array:
+    if not mapped[0] and a.ndim == 2 and b.shape[-1] == 1:  # vectors become the rows of one matrix
+        return _with_params(b.mT, a.mT, tf32, launched).mT
+    rank = max(x.ndim - is_mapped for x, is_mapped in zip((a, b), mapped, strict=True))
+    a, b = (
+        views.expanded(x, range(1, 2 + rank - x.ndim)) if is_mapped else x
+        for x, is_mapped in zip((a, b), mapped, strict=True)
+    )
+    return _with_params(a, b, tf32, launched)
+
+
 _product = Primitive(
-    "matmul", _infer, _lower, _pullback, ("other",), taping.Need.MEMORY, depends_on="layouts"
+    "matmul", _infer, _lower, _pullback, ("other",), taping.Need.MEMORY, depends_on="layouts", batch=_batch
 )
 
 

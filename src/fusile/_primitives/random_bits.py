@@ -10,6 +10,7 @@ from fusile._algorithms.groups import position_type
 from fusile._algorithms.philox import Sample
 from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, bind
+from fusile._fusion import members
 from fusile._fusion.evaluation import pending
 from fusile._fusion.graph import Operand
 from fusile._fusion.operations import Special
@@ -23,7 +24,11 @@ def draw(sample: Sample, words: Sequence[Operand], like: Result, *parameters: Ar
 def _lower(result: Result, *parameters: Array, sample: Sample, words: Any, like: Result) -> Array:
     shape, dtype, engine = result
     assert engine is not None
-    position = pending(engine, Special.IOTA, (), position_type(math.prod(shape)), shape)
+    batches = members.within.batches  # each of their members draws numbers of its own
+    whole = members.sizes_of(batches) + shape
+    position = members.member(
+        pending(engine, Special.IOTA, (), position_type(math.prod(whole)), whole), batches
+    )
     operands = (*words, position, *[x._value for x in parameters])
     return own(pending(engine, sample, operands, dtype, shape), True)
 

@@ -12,7 +12,7 @@ from fusile._compiler import ops
 from fusile._core import filling, taping, views
 from fusile._core.array import Array, own
 from fusile._core.elementwise import apply, as_dtype, converted
-from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._core.primitive import Primitive, Result, Saved, bind, with_leading_axis
 from fusile._dtypes import DType
 from fusile._fusion.procedures import launch_algorithm, procedure
 from fusile._primitives import gather_scatter, selection
@@ -97,5 +97,7 @@ _PULLBACKS: dict[str, Callable[[Array, Array, Array], Array]] = {
 }
 
 
-_running_sum = Primitive("cumsum", _infer, _lower, _sum_to_the_end)
-_scan = Primitive("accumulate", _infer, _lower, _pullback, saves=("operands", "results"))
+_running_sum = Primitive("cumsum", _infer, _lower, _sum_to_the_end, batch=with_leading_axis)
+_scan = Primitive(
+    "accumulate", _infer, _lower, _pullback, saves=("operands", "results"), batch=with_leading_axis
+)

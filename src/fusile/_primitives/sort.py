@@ -10,7 +10,7 @@ from fusile._algorithms import host_sort, radix, short_rows
 from fusile._algorithms.groups import position_type
 from fusile._core import filling, taping
 from fusile._core.array import Array, own
-from fusile._core.primitive import Primitive, Result, bind, like_operand
+from fusile._core.primitive import Primitive, Result, bind, like_operand, with_leading_axis
 from fusile._fusion.procedures import launch_algorithm, procedure
 from fusile._primitives import host_library, routines
 from fusile._runtime import Memory
@@ -63,5 +63,5 @@ def _by(algorithm: Callable[..., Memory], result: Result, lines: Array, *options
     return own(node)
 
 
-_order = Primitive("argsort", _infer_order, _lower_order)
-_sort = Primitive("sort", like_operand, _lower_sort)
+_order = Primitive("argsort", _infer_order, _lower_order, batch=with_leading_axis)
+_sort = Primitive("sort", like_operand, _lower_sort, batch=with_leading_axis)

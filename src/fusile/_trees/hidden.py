@@ -76,7 +76,7 @@ def _judge(
     if use is Use.GRADIENT and walked.roles().get(id(leaf)) is Role.BUFFER:
         return
     layer = next(filter(is_module, parts), None)
-    insides = walked.structure.within(lambda cls: kinds[cls].role)  # type: ignore[union-attr]
+    insides = walked.structure.within_modules()
     for path, each, is_inside in zip(walked.structure.paths(), walked.leaves, insides, strict=True):
         if each is not leaf or not (
             is_inside or use is Use.GRADIENT or (use is Use.KEEP and layer is not None)

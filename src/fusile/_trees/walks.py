@@ -54,12 +54,13 @@ class Structure(NamedTuple):
             for path in child.paths()
         ]
 
-    def within(self, is_wanted: Callable[[type], Any]) -> list[bool]:
-        """For each leaf, whether a node above it has a wanted type."""
+    def within_modules(self) -> list[bool]:
+        """For each leaf, whether a node above it is a module."""
         if self.cls is None:
             return [False]
-        below = [found for child in self.children for found in child.within(is_wanted)]
-        return [True] * len(below) if is_wanted(self.cls) else below
+        below = [found for child in self.children for found in child.within_modules()]
+        kind = kinds[self.cls]
+        return [True] * len(below) if kind and kind.role else below
 
     def pick(self, tree: Any, path: tuple[Any, ...] = ()) -> list[Any]:
         """What stands in `tree` at the place of each leaf. Raises ValueError if the nodes above differ."""

@@ -15,7 +15,7 @@ from fusile._core import arguments, taping
 from fusile._core.array import Array
 from fusile._core.elementwise import as_dtype
 from fusile._core.primitive import bind
-from fusile._core.views import as_scalar
+from fusile._core.views import as_scalar, repeated
 from fusile._numpy import creation
 from fusile._primitives import checks
 from fusile._primitives.linalg import lu, svd
@@ -78,7 +78,9 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNS
         raise ValueError("pinv: rcond and rtol are the same thing. Pass one of them.")
     if rcond is None:
         rcond = 1e-15 if rtol is _UNSET else default_tolerance(x) if rtol is None else rtol
-    return bind(svd.pinv, x, as_tolerance(rcond, x))
+    tolerance = as_tolerance(rcond, x)
+    batch = arguments.broadcast("pinv, in the batch axes", x.shape[:-2], tolerance.shape)
+    return bind(svd.pinv, repeated(x, batch + x.shape[-2:]), repeated(tolerance, batch))
 
 
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:

@@ -7,6 +7,7 @@ enum { VARIABLE, PLACE, IS_WAITING, IS_COSTLY };
 
 struct Pass {
     PyObject *tape, *cotangents, *sums, *waiting, *costly;
+    PyObject *batches; /* of the outputs of the record in hand, or NULL */
 };
 
 int append_origin(PyObject *nodes, PyObject *value) {
@@ -45,6 +46,10 @@ static bool is_first_and_whole(Pass *pass, PyObject *edge, PyObject *pulled) {
 }
 
 static int give(Pass *pass, PyObject *edge, PyObject *pulled, PyObject *g, PyObject *need) {
+    if (pass->batches && pass->batches != ((Variable *)AT(edge, VARIABLE))->batches) {
+        PyObject *args[] = {pass->cotangents, edge, pulled, g, need, pass->batches, pass->tape};
+        return status_of(PyObject_VectorcallMethod(names.receive_from_members, args, Py_ARRAY_LENGTH(args), NULL));
+    }
     bool may_be_owned = need != Py_None && pulled == g;
     if (!may_be_owned && !PyList_GET_SIZE(pass->costly) && is_first_and_whole(pass, edge, pulled))
         return PyDict_SetItem(pass->sums, AT(edge, VARIABLE), pulled);
@@ -64,12 +69,20 @@ static int pull_through_recipe(Pass *pass, PyObject *record, PyObject *g) {
     return 0;
 }
 
+/* All outputs of a record are of the same batches. */
+static PyObject *batches_of(PyObject *outputs) {
+    if (Py_IS_TYPE(outputs, &VariableType)) return ((Variable *)outputs)->batches;
+    EACH(i, outputs) if (AT(outputs, i) != Py_None && batches_of(AT(outputs, i))) return batches_of(AT(outputs, i));
+    return NULL;
+}
+
 static int pull_through(Pass *pass, PyObject *record) {
     if (!PyTuple_Check(record) || PyTuple_GET_SIZE(record) != RECORD_FIELDS || !PyList_Check(AT(record, INPUTS)))
         return PyErr_Format(PyExc_TypeError, "expected a record, got %R", record), -1;
     PyObject *edges = AT(record, INPUTS);
     OWNED PyObject *g = take(pass, record);
     if (!g || g == Py_None) return g ? 0 : -1;
+    pass->batches = batches_of(AT(record, OUTPUTS));
     if (Py_IS_TYPE(AT(record, PULLBACK), &RepeatedType)) return pull_through_recipe(pass, record, g);
 
     OWNED PyObject *wanted = wanted_by(pass->tape, edges);

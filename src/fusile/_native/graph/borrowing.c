@@ -23,7 +23,7 @@ static bool add_to(Loan *loan, Handle *x) {
         return false;
     loan->engine = node->engine;
     loan->arrays[loan->count++] = x;
-    return !may_be_tracked(x) && !node->author && PyTuple_GET_SIZE(shape_of(x));
+    return !may_be_tracked(x) && !node->author && !node->whole && PyTuple_GET_SIZE(shape_of(x));
 }
 
 /* A NumPy array on the memory of a stored value. NULL, with no error set, if that is not at rest. */

@@ -96,7 +96,7 @@ PyObject *filling_of(PyObject *value) {
 /* Whether the host may do this engine's work itself: they share their memory, and nobody is counting launches. */
 bool is_host(PyObject *engine) {
     Core *core = (Core *)engine;
-    return core->lane_count && core->lanes[0]->queue->has_run_all && !diversions && !is_recording();
+    return core->lane_count && core->lanes[0]->queue->has_run_all && !diversions && !is_recording() && !is_twinning();
 }
 
 /* Where a stored value begins, if the host can use it now. It is good until any Python runs. */
@@ -235,7 +235,7 @@ PyObject *integer_at_hand(PyObject *value) {
     if (!is_integer(kind) || !is_host(node->engine)) return NULL;
     int status = load(value, kind, &cell);
     /* A launch for the number costs much less than one that must check it, and has often ended on returning. */
-    if (status == 0 && is_pending(node) && !node->author)
+    if (status == 0 && is_pending(node) && !node->author && !node->whole)
         status = evaluate_one(node) < 0 ? -1 : load(value, kind, &cell);
     return status > 0 ? number_in(&cell, kind) : NULL;
 }

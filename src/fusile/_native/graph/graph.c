@@ -31,10 +31,15 @@ bool is_operand(PyObject *object) {
     return type == &ViewType || type == &ConstantType || type == &TableType || has_type(object, &NodeType);
 }
 
+static bool are_operands(PyObject *args) {
+    if (!has_type(args, &PyTuple_Type)) return false;
+    EACH(i, args) if (!is_operand(PyTuple_GET_ITEM(args, i))) return false;
+    return true;
+}
+
 /* Unless it `reads`, the node is unknown to its operands, so that no write will run it. */
 int define(Node *node, PyObject *op, PyObject *args, bool reads) {
-    if (!has_type(args, &PyTuple_Type)) return -1;
-    EACH(i, args) if (!is_operand(PyTuple_GET_ITEM(args, i))) return -1;
+    if (!are_operands(args)) return -1;
     Py_ssize_t count = PyTuple_GET_SIZE(args);
     Link *links = count > INLINE_LINKS ? PyMem_New(Link, (size_t)count) : node->inline_links;
     if (!links) return PyErr_NoMemory(), -1;
@@ -84,6 +89,25 @@ PyObject *interned(PyObject *op) {
     return table ? Py_XNewRef(PyDict_SetDefault(table, op, op)) : NULL;
 }
 
+static bool reads_member(PyObject *args) {
+    EACH(i, args) if (is_member(PyTuple_GET_ITEM(args, i))) return true;
+    return false;
+}
+
+/* A member is never a reader, so that no plan can meet one. */
+static int define_new(Node *node, PyObject *op, PyObject *args) {
+    if (!are_operands(args)) return -1;
+    if (reads_member(args)) {
+        OWNED PyObject *nothing = PyTuple_New(0);
+        if (define(node, settings.MEMBER, nothing, false) < 0) return -1;
+        if (is_empty(node->shape)) return 0; /* it is about to be settled */
+        return status_of(PyObject_CallFunctionObjArgs(settings.make_member, node, op, args, NULL));
+    }
+    if (define(node, op, args, true) < 0) return -1;
+    bool may_need_twin = is_twinning() && !log_of(node->engine);
+    return may_need_twin ? status_of(PyObject_CallOneArg(settings.make_twin, (PyObject *)node)) : 0;
+}
+
 Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape) {
     if (!has_type(engine, &CoreType) || !has_type(shape, &PyTuple_Type)) return NULL;
     Node *node = zeroed(&spare_nodes, &NodeType, sizeof(Node));
@@ -97,7 +121,7 @@ Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, 
     int status = log_of(engine)   ? PyList_Append(log_of(engine), (PyObject *)node)
                  : is_recording() ? status_of(PyObject_CallFunctionObjArgs(settings.note_birth, node, args, NULL))
                                   : 0;
-    if (status < 0 || define(node, op, args, true) < 0) Py_CLEAR(node);
+    if (status < 0 || define_new(node, op, args) < 0) Py_CLEAR(node);
     return node;
 }
 
@@ -183,6 +207,8 @@ static void node_dealloc(Node *self) {
     Py_XDECREF(self->args);
     Py_DECREF(self->memory);
     Py_XDECREF(self->first_mark);
+    Py_XDECREF(self->batches);
+    Py_XDECREF(self->whole);
     free_operand(&spare_nodes, (Operand *)self);
 }
 
@@ -210,6 +236,7 @@ int note_write(Node *node) {
                            : Py_IS_TYPE(node->memory, &MemoryType) ? Py_NewRef(((Memory *)node->memory)->mark)
                                                                     : PyObject_GetAttr(node->memory, names.mark);
     if (!mark) return -1;
+    node->writes++;
     bool is_first = !node->as_written.previous;
     if (is_first) attach(&node->as_written, &written, node);
     /* With no mark left, whatever spoiled it at first has been overwritten. */
@@ -226,6 +253,30 @@ static PyObject *node_forget_writes(Node *self, PyObject *unused) {
     Py_CLEAR(self->first_mark);
     Py_RETURN_NONE;
 }
+
+/* Makes it pending again. */
+static int unsettle(Node *node, PyObject *op, PyObject *args) {
+    forget_orphan(node);
+    if (define(node, op, args, true) < 0) return -1;
+    node->nbytes = node->seen = 0;
+    Py_SETREF(node->memory, Py_NewRef(Py_None));
+    return status_of(node_forget_writes(node, NULL));
+}
+
+static PyObject *node_unsettle(Node *self, PyObject *const *args, Py_ssize_t count) {
+    return TAKES(ANYTHING, ANYTHING) && unsettle(self, args[0], args[1]) == 0 ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *node_become_member(Node *self, PyObject *const *args, Py_ssize_t count) {
+    OWNED PyObject *nothing = TAKES(&PyFrozenSet_Type, &HandleType) ? PyTuple_New(0) : NULL;
+    if (!nothing) return NULL;
+    self->writes++;
+    Py_XSETREF(self->batches, Py_NewRef(args[0]));
+    Py_XSETREF(self->whole, Py_NewRef(args[1]));
+    return unsettle(self, settings.MEMBER, nothing) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+FUNCTION(next_birth) { return PyLong_FromUnsignedLongLong(++births); }
 
 /* The nodes of a list, oldest first. */
 static PyObject *listed(Link **links) {
@@ -250,7 +301,10 @@ PyTypeObject NodeType = {
     .tp_weaklistoffset = offsetof(Node, weak_references),
     .tp_members = (PyMemberDef[]){
         READABLE(Node, engine), READABLE(Node, op), READABLE(Node, args), READABLE(Node, dtype),
-        READABLE(Node, shape), READABLE(Node, memory), READABLE(Node, first_mark),
+        READABLE(Node, shape), READABLE(Node, memory), READABLE(Node, first_mark), READABLE(Node, batches),
+        READABLE(Node, whole),
+        {"birth", T_ULONGLONG, offsetof(Node, birth), READONLY, NULL},
+        {"writes", T_UINT, offsetof(Node, writes), READONLY, NULL},
         {"author", T_PYSSIZET, offsetof(Node, author), 0, NULL},
         {"seen", T_UINT, offsetof(Node, seen), 0, NULL},
         {"exposed", T_BOOL, offsetof(Node, exposed), 0, NULL},
@@ -260,6 +314,8 @@ PyTypeObject NodeType = {
     .tp_getset = (PyGetSetDef[]){{"held", (getter)node_held}, {"readers", (getter)node_readers}, {0}},
     .tp_methods = (PyMethodDef[]){
         {"define", (PyCFunction)(void (*)(void))node_define, METH_FASTCALL},
+        {"unsettle", (PyCFunction)(void (*)(void))node_unsettle, METH_FASTCALL},
+        {"become_member", (PyCFunction)(void (*)(void))node_become_member, METH_FASTCALL},
         {"settle", (PyCFunction)node_settle, METH_O},
         {"note_write", (PyCFunction)node_note_write, METH_NOARGS},
         {"forget_writes", (PyCFunction)node_forget_writes, METH_NOARGS},
@@ -316,7 +372,7 @@ PyTypeObject ViewType = {
 static PyObject *table_call(PyObject *type, PyObject *const *args, size_t count, PyObject *keywords) {
     if (!TAKES(&NodeType)) return NULL;
     Node *base = (Node *)args[0];
-    if (is_pending(base) && !log_of(base->engine))
+    if (is_pending(base) && !base->whole && !log_of(base->engine))
         return PyErr_Format(PyExc_ValueError, "a table's node must be stored");
     return (PyObject *)new_operand((Operand *)PyType_GenericAlloc(&TableType, 0), base, base->dtype, NULL);
 }

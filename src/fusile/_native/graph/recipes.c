@@ -86,6 +86,12 @@ static PyObject *put_tracking(const Operands *operands) {
         put_word(tape != Py_None);
         if (tape != Py_None) found = tape;
     }
+    /* A tape that lies outside a batch is better told of its wholes, which `bind` does. */
+    for (Py_ssize_t i = 0; found != Py_None && i < operands->count; i++) {
+        PyObject *batches = source_of(operands->arrays[i]->value)->batches;
+        OWNED PyObject *around = batches ? PyObject_GetAttr(found, names.batches) : NULL;
+        if (batches && (!around || PyObject_RichCompareBool(batches, around, Py_LE) != 1)) return NULL;
+    }
     return found;
 }
 
@@ -360,7 +366,7 @@ static PyObject *repeat_locked(PyObject *detail, PyObject *const *args, Py_ssize
     put_address(engine);
     for (Py_ssize_t i = 0; i < operands.count; i++) {
         Operand *value = (Operand *)operands.arrays[i]->value;
-        if (source_of((PyObject *)value)->engine != engine) return NULL;
+        if (source_of((PyObject *)value)->engine != engine || (locates && is_member((PyObject *)value))) return NULL;
         put_address(value->dtype);
         put_address(operands.arrays[i]->mode);
         put_word(PyTuple_GET_SIZE(value->shape));

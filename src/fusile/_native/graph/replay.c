@@ -154,10 +154,24 @@ static int run_all(PyObject *nodes) {
     }
 }
 
+/* The same list if it has no members, and else one with their wholes in their places. */
+static PyObject *with_wholes(PyObject *nodes) {
+    PyObject *found = Py_NewRef(nodes);
+    for (Py_ssize_t i = 0; found && i < PyList_GET_SIZE(nodes); i++) {
+        Node *node = (Node *)AT(nodes, i);
+        if (!Py_IS_TYPE(node, &NodeType) || !node->whole) continue;
+        if (found == nodes) Py_SETREF(found, PySequence_List(nodes));
+        if (found) PyList_SetItem(found, i, Py_NewRef(((Handle *)node->whole)->value));
+    }
+    return found;
+}
+
 int evaluate(PyObject *nodes) {
     if (PyList_GET_SIZE(nodes) && Py_IS_TYPE(AT(nodes, 0), &NodeType) && log_of(((Node *)AT(nodes, 0))->engine))
         return status_of(PyObject_CallMethodOneArg(((Node *)AT(nodes, 0))->engine, names.evaluate, nodes));
-    return lock_graph() < 0 ? -1 : unlock_graph(run_all(nodes));
+    if (lock_graph() < 0) return -1;
+    OWNED PyObject *wholes = with_wholes(nodes);
+    return unlock_graph(wholes ? run_all(wholes) : -1);
 }
 
 int evaluate_one(Node *node) {

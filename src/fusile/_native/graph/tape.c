@@ -7,6 +7,7 @@ static PyObject *new_variable(Handle *array, PyObject *tapes) {
     self->dtype = Py_NewRef(dtype_of(array));
     self->shape = Py_NewRef(shape_of(array));
     self->tapes = Py_NewRef(tapes);
+    self->batches = Py_XNewRef(source_of(array->value)->batches);
     return (PyObject *)self;
 }
 
@@ -18,6 +19,7 @@ static void variable_dealloc(Variable *self) {
     Py_DECREF(self->dtype);
     Py_DECREF(self->shape);
     Py_DECREF(self->tapes);
+    Py_XDECREF(self->batches);
     PyObject_Free(self);
 }
 
@@ -33,7 +35,9 @@ PyTypeObject VariableType = {
     TYPE_HEAD(Variable),
     .tp_dealloc = (destructor)variable_dealloc,
     .tp_vectorcall = variable_call,
-    .tp_members = (PyMemberDef[]){READABLE(Variable, dtype), READABLE(Variable, shape), {0}},
+    .tp_members = (PyMemberDef[]){
+        READABLE(Variable, dtype), READABLE(Variable, shape), READABLE(Variable, batches), {0},
+    },
     .tp_getset = (PyGetSetDef[]){{"tapes", (getter)variable_tapes, (setter)variable_set_tapes}, {0}},
 };
 

@@ -48,6 +48,7 @@ struct Node {
     OPERAND_HEAD
     PyObject *engine, *op, *args, *memory, *weak_references;
     PyObject *owner; /* the user's array, borrowed; it clears this when it goes. None while a recipe holds it */
+    PyObject *batches, *whole; /* NULL unless it is a member: see `members.py` */
     Link *readers, *links, inline_links[INLINE_LINKS];
     Link as_orphan, as_written; /* among all orphans, and all nodes that have been written in place */
     PyObject *first_mark;       /* that of its memory before those writes */
@@ -59,6 +60,7 @@ struct Node {
     Py_ssize_t nbytes; /* once it is stored */
     int uncounted;     /* the longest chain below it that no exact count has met; HEAVY if one cannot wait */
     unsigned seen;     /* the epoch in which a kernel last computed it without storing it */
+    unsigned writes;   /* how often it has been written in place */
     char seen_again;   /* that was not the first time */
     char picks;        /* how many single elements have been read, up to a few */
     char is_element;   /* it is still as `elements.c` made it, for one element */
@@ -87,7 +89,7 @@ typedef struct Handle {
 /* One version of an array's contents, as autodiff knows it. */
 typedef struct {
     PyObject_HEAD
-    PyObject *dtype, *shape, *tapes;
+    PyObject *dtype, *shape, *tapes, *batches;
 } Variable;
 
 /* A graph as a key, and the arguments that a plan for that key takes. */
@@ -126,6 +128,9 @@ static inline bool is_reduction(PyObject *op) { return (PyObject *)Py_TYPE(op) =
 /* Whether some thread is recording a function for `fs.jit`. */
 static inline bool is_recording(void) { return PyDict_GET_SIZE(settings.boundaries); }
 
+/* Whether some thread is within `fs.checkpoint`. */
+static inline bool is_twinning(void) { return PyDict_GET_SIZE(settings.twins); }
+
 /* The list that the nodes of a stand-in engine are added to. NULL for a device. */
 static inline PyObject *log_of(PyObject *engine) { return ((Core *)engine)->log; }
 
@@ -133,6 +138,8 @@ static inline PyObject *log_of(PyObject *engine) { return ((Core *)engine)->log;
 static inline Node *source_of(PyObject *operand) {
     return Py_IS_TYPE(operand, &NodeType) ? (Node *)operand : ((Operand *)operand)->base;
 }
+
+static inline bool is_member(PyObject *operand) { return source_of(operand) && source_of(operand)->whole; }
 
 static inline PyObject *shape_of(const Handle *x) { return ((Operand *)x->value)->shape; }
 

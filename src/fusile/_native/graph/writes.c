@@ -117,6 +117,8 @@ static int write_locked(View *target, PyObject *given) {
 int write_window(View *target, PyObject *value) {
     if (log_of(target->base->engine)) return status_of(PyObject_CallMethodNoArgs(target->base->engine, names.refuse));
     if (is_empty(target->shape)) return 0;
+    if (target->base->whole || is_member(value))
+        return status_of(PyObject_CallFunctionObjArgs(settings.write_members, target, value, NULL));
     return lock_graph() < 0 ? -1 : unlock_graph(write_locked(target, value));
 }
 

@@ -11,7 +11,7 @@ from fusile._compiler import ops
 from fusile._core import filling, views
 from fusile._core.array import Array, window
 from fusile._core.elementwise import apply, converted
-from fusile._core.primitive import Primitive, Saved
+from fusile._core.primitive import Primitive, Saved, with_leading_axis
 from fusile._fusion.graph import as_view
 
 where: Callable[..., Array] = partial(apply, ops.where)
@@ -72,7 +72,7 @@ def primitive(
         cotangents = [None if x is None else x.conj() for x in (g if isinstance(g, list) else [g])]
         return [None if x is None else x.conj() for x in rule(*saved.operands, *saved.results, *cotangents)]
 
-    return Primitive(name, infer, lower, pullback, saves=("operands", "results"))
+    return Primitive(name, infer, lower, pullback, saves=("operands", "results"), batch=with_leading_axis)
 
 
 def or_zero(g: Array | None, result: Array) -> Array:

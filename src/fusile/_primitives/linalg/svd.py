@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._core import arguments, filling, taping
+from fusile._core import filling, taping
 from fusile._core.array import Array
 from fusile._core.primitive import Result, bind
 from fusile._primitives.linalg import lapack
@@ -103,8 +103,7 @@ def _pullback(
 
 
 def _infer_pinv(a: Array, tolerance: Array) -> Result:
-    batch = arguments.broadcast("pinv, in the batch axes", a.shape[:-2], tolerance.shape)
-    return Result(batch + a.mT.shape[-2:], a.dtype)
+    return Result(a.mT.shape, a.dtype)
 
 
 def _lower_pinv(result: Result, a: Array, tolerance: Array) -> Array:

@@ -13,13 +13,16 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._compiler import ops
+from fusile._core import batching
 from fusile._core.array import Array, window
 from fusile._core.elementwise import as_dtype
 from fusile._core.taping import Edge, Need, Pulled, Record, Sparse, Tape, Variable
 from fusile._core.views import permuted
+from fusile._fusion import members
 from fusile._fusion.evaluation import locate
 from fusile._fusion.graph import base_of
 from fusile._fusion.layout import Layout, Shape, is_contiguous, span
+from fusile._fusion.members import Batches
 from fusile._fusion.operations import SUM, Procedure, Special
 from fusile._native import pull_back
 from fusile._numpy import creation, elementwise, reductions, views
@@ -73,6 +76,17 @@ class Cotangents:
             node = base_of(pulled._value)
             if node.op is Special.STORED or type(node.op) is Procedure:
                 self._shrink()  # nothing fuses across this pullback, so waiting would gain nothing
+
+    def receive_from_members(
+        self, edge: Edge, pulled: Array | Sparse, g: Any, need: Need | None, batches: Batches, tape: Tape
+    ) -> None:
+        """What the members of a batch share gets the sum of their cotangents."""
+        if need is not Need.MEMBERS and (shared := batches - tape.batches - (edge[0].batches or set())):
+            total = pulled.dense() if isinstance(pulled, Sparse) else pulled
+            for batch in members.in_order(shared):
+                total = reduce(SUM, batching.joined(total, batch), (0,), False, dt.widened(total.dtype))
+            pulled = total
+        self.receive(edge, pulled, g, need)
 
     def take(self, variable: Variable | None, writable: bool = False) -> Array | None:
         """A `writable` sum comes back with more in it, so it is not rounded yet."""

@@ -17,6 +17,7 @@ from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._numpy import creation
 from fusile._runtime import Engine
 from fusile._stored_names import importable_name
+from fusile._transforms.autodiff.transforms import vjp
 
 
 def stop_gradient(x: Any) -> Any:
@@ -60,13 +61,14 @@ class custom_vjp:
         self._rule = fwd, bwd
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return importable_name(self) or (custom_vjp, (self._function, self._static), {"_rule": self._rule})
+        return importable_name(self) or (type(self), (self._function, self._static), {"_rule": self._rule})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not taping.tapes or not taping.is_tracked(*tree.leaves((args, kwargs))):
             return self._function(*args, **kwargs)
         if self._rule is None:
-            raise TypeError(f"{self._name} has no gradient rule yet. Call {self._name}.defvjp(fwd, bwd).")
+            how = "defjvp(rule)" if hasattr(self, "defjvp") else "defvjp(fwd, bwd)"
+            raise TypeError(f"{self._name} has no gradient rule yet. Call {self._name}.{how}.")
         if kwargs or len(args) != self._positional:
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
@@ -117,6 +119,32 @@ class custom_vjp:
             bind(_custom, *[x for x in inputs if type(x) is Array], rule=rule, outputs=iter(outputs))
         )
         return made.structure.build([next(tracked) if type(leaf) is Array else leaf for leaf in leaves])
+
+
+class custom_jvp(custom_vjp):
+    """Gives a function a rule for its tangent, with `defjvp`. Gradients use the transpose of that rule."""
+
+    def defjvp(self, jvp: Callable[..., Any]) -> Callable[..., Any]:
+        """`jvp(primals, tangents)` gives `(result, tangent)`, and must be linear in the tangents."""
+        self.defvjp(functools.partial(_keep_arguments, self), functools.partial(_transposed, jvp))
+        return jvp
+
+
+def _keep_arguments(function: custom_jvp, *args: Any) -> tuple[Any, Any]:
+    """An outer gradient goes through the rule again."""
+    return function(*args), tuple(arg for n, arg in enumerate(args) if n not in function._static)
+
+
+def _transposed(jvp: Callable[..., Any], *given: Any) -> Any:
+    *static, primals, g = given
+    zeros = tree.map(
+        lambda x: creation.zeros_like(x) if isinstance(x, Array | np.ndarray) else _zero(x), primals
+    )
+    return vjp(lambda tangents: jvp(*static, primals, tangents)[1], zeros)[1](g)[0]
+
+
+def _zero(leaf: Any) -> Any:
+    return 0 * leaf if isinstance(leaf, int | float | complex | np.number) else leaf
 
 
 class _Rule(NamedTuple):

@@ -44,21 +44,20 @@ def value_and_grad(
     return _differentiated(f, argnums, has_aux, gives_value=True)
 
 
-def _differentiated(
-    f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, gives_value: bool
-) -> Callable[..., Any]:
+def of_chosen(
+    name: str, f: Callable[..., Any], argnums: int | Sequence[int]
+) -> Callable[[tuple[Any, ...], dict[str, Any]], tuple[Callable[..., Any], tuple[Any, ...]]]:
+    """From the arguments of a call, it gives `f` as a function of those at `argnums` alone, and those."""
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
     are_first = numbers == list(range(len(numbers)))
     may_repeat = len(set(numbers)) < len(numbers) or min(numbers, default=0) < 0
     fewest = max([-number if number < 0 else number + 1 for number in numbers], default=0)
 
-    @functools.wraps(f, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
+    def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         if len(args) < fewest:
-            raise TypeError(f"grad: argnums is {argnums}, but there are {len(args)} positional arguments")
-
+            raise TypeError(f"{name}: argnums is {argnums}, but there are {len(args)} positional arguments")
         if may_repeat and len({number % len(args) for number in numbers}) < len(numbers):
-            raise ValueError(f"grad: argnums is {argnums}, which names an argument twice")
+            raise ValueError(f"{name}: argnums is {argnums}, which names an argument twice")
 
         def chosen(*primals: Any) -> Any:
             if are_first:
@@ -68,12 +67,19 @@ def _differentiated(
                 merged[number] = primal
             return f(*merged, **kwargs)
 
-        forward = _Forward(
-            "grad",
-            chosen,
-            args[:fewest] if are_first else tuple([args[number] for number in numbers]),
-            has_aux,
-        )
+        return chosen, args[:fewest] if are_first else tuple([args[number] for number in numbers])
+
+    return choose
+
+
+def _differentiated(
+    f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, gives_value: bool
+) -> Callable[..., Any]:
+    choose = of_chosen("grad", f, argnums)
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        forward = Forward("grad", *choose(args, kwargs), has_aux)
         forward.value = _loss(forward.value)
         seed = _filled(forward.value, 1)
         if not gives_value:
@@ -107,7 +113,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
 
     The pullback takes a cotangent like the result and gives a tuple of cotangents like the primals.
     """
-    forward = _Forward("vjp", f, primals, has_aux)
+    forward = Forward("vjp", f, primals, has_aux)
     outputs, structure = _trees.flatten(forward.value)
 
     def pullback(cotangent: Any) -> Any:
@@ -129,28 +135,15 @@ def jvp(
             "jvp: primals and tangents are tuples, with one entry for each argument of the function"
         )
 
-    # A pullback is linear, and its own pullback is the pushforward. So each operation has one rule, and a
-    # custom_vjp works in both modes. Elementwise work on the stand-in cotangent stays pending and never runs.
-    forward = _Forward("jvp", f, tuple(primals), has_aux)
-    outputs, structure = _trees.flatten(forward.value)
+    forward = Forward("jvp", f, tuple(primals), has_aux)
     given = forward.structure.pick(tuple(tangents))
     directions = [_matching("tangent", v, x) for v, x in zip(given, forward.inputs, strict=True)]
     _refuse_lost_tangents(forward, tuple(primals), given)
-    stand_ins = [
-        _filled(output, 0) if type(output) is Array and _is_floating(output) else None for output in outputs
-    ]
-
-    def pulled(*cotangents: Any) -> tuple[list[Array], list[Array]]:
-        grads = forward.structure.pick(forward.pull(cotangents, forward.records))
-        distinct = {id(g): (g, v) for g, v in zip(grads, directions, strict=True) if v is not None}
-        return [g for g, _ in distinct.values()], [v for _, v in distinct.values()]
-
-    transposed = _Forward("jvp", pulled, tuple(stand_ins), has_aux=True)
-    tangent = structure.build(transposed.pull(transposed.aux, transposed.records))
+    tangent = _trees.flatten(forward.value)[1].build(forward.pushforward()(directions))
     return (forward.value, tangent, forward.aux) if has_aux else (forward.value, tangent)
 
 
-def _refuse_lost_tangents(forward: _Forward, primals: tuple[Any, ...], tangents: list[Any]) -> None:
+def _refuse_lost_tangents(forward: Forward, primals: tuple[Any, ...], tangents: list[Any]) -> None:
     """Each tangent must move an array that is differentiated, and a tied array moves in one direction."""
     structure, paths = forward.structure, forward.structure.paths()
     first_places: dict[int, int] = {}
@@ -158,7 +151,7 @@ def _refuse_lost_tangents(forward: _Forward, primals: tuple[Any, ...], tangents:
     def name(place: int) -> str:
         return "primals" + "".join(f"[{key!r}]" for key in paths[place])
 
-    leaves = zip(structure.pick(primals), forward.inputs, tangents, structure.within(_is_module), strict=True)
+    leaves = zip(structure.pick(primals), forward.inputs, tangents, structure.within_modules(), strict=True)
     for place, (primal, alias, tangent, is_setting) in enumerate(leaves):
         if alias is not None:
             first = first_places.setdefault(id(alias), place)
@@ -178,11 +171,6 @@ def _refuse_lost_tangents(forward: _Forward, primals: tuple[Any, ...], tangents:
                 )
 
 
-def _is_module(cls: type) -> bool:
-    kind = _trees.kind_of(cls)
-    return kind is not None and kind.role is not None
-
-
 def _differ(a: Any, b: Any) -> bool:
     """Whether two tangents may differ, where None is zero. Unless they are one object, it reads them."""
     if a is b:
@@ -191,7 +179,7 @@ def _differ(a: Any, b: Any) -> bool:
     return taping.is_tracked(a, b) or bool(unequal.any() if isinstance(unequal, _ARRAYS) else unequal)
 
 
-class _Forward:
+class Forward:
     """One run of a function, with the records that it leaves."""
 
     def __init__(self, name: str, f: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool) -> None:
@@ -256,6 +244,34 @@ class _Forward:
             alias._variable.tapes += (self.tape,)
         alias._mode = Mode.DIFFERENTIATED
         return alias
+
+    def outputs(self) -> list[Array | None]:
+        """The leaves of the value that can have a derivative, and None for the others."""
+        return [x if type(x) is Array and _is_floating(x) else None for x in tree.leaves(self.value)]
+
+    def pushforward(self) -> Callable[[Sequence[Array | None]], list[Array | None]]:
+        """For one call, the map from a tangent of each of the `inputs` to one of each of the `outputs`.
+
+        A pullback is linear, and its own pullback is the pushforward. So each operation has one rule, and a
+        custom_vjp works in both modes. Elementwise work on the stand-in cotangent is never launched.
+        """
+
+        def pulled(*cotangents: Any) -> list[Array | None]:
+            return self.structure.pick(self.pull(cotangents, self.records))
+
+        stand_ins = [None if x is None else _filled(x, 0) for x in self.outputs()]
+        transposed = Forward("jvp", pulled, tuple(stand_ins), has_aux=False)
+
+        def push(tangents: Sequence[Array | None]) -> list[Array | None]:
+            places = {
+                id(x): place for place, x in enumerate(self.inputs) if tangents[place] is not None
+            }  # of tied ones, one
+            seeds = [
+                v if places.get(id(self.inputs[place])) == place else None for place, v in enumerate(tangents)
+            ]
+            return list(transposed.pull(seeds, transposed.records))
+
+        return push
 
     def pull(self, seeds: Sequence[Array | None], records: list[Record]) -> Any:
         """The cotangents of the primals, for a cotangent of each leaf of the value. It uses up `records`."""

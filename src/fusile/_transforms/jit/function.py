@@ -18,7 +18,7 @@ from fusile._backends import device_table
 from fusile._core import taping as autodiff
 from fusile._core.array import Array
 from fusile._frames import warn_at_users_line
-from fusile._fusion import boundary
+from fusile._fusion import boundary, members
 from fusile._native import check, is_same
 from fusile._runtime import recorder
 from fusile._runtime.engine import tf32_is_allowed
@@ -78,7 +78,7 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         variants = self._variants
-        if (boundary.active or autodiff.tapes) and _must_run_inline(args, kwargs):
+        if (boundary.active or autodiff.tapes or members.within.batches) and _must_run_inline(args, kwargs):
             return variants.function(*args, **kwargs)
         roots = variants.function, args, kwargs, device_table.device(None), tf32_is_allowed.get(), ()
         for guards, recording, _ in variants.known:
@@ -268,6 +268,6 @@ def _is_interrupt(error: BaseException | None) -> bool:
 
 
 def _must_run_inline(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if threading.get_ident() in boundary.active or autodiff.is_under_grad():
+    if threading.get_ident() in boundary.active or autodiff.is_under_grad() or members.within.batches:
         return True
     return autodiff.is_tracked(*_trees.leaves_of((args, kwargs)))

@@ -1,0 +1,108 @@
+"""Giving up the memory of a function's intermediate results, which are computed again if they are read.
+
+While the function runs, each node that it makes gets a pending *twin*: the same operation on the twins of
+its operands. Afterwards a stored node that only other nodes or a tape still need becomes a copy of its twin.
+No Python runs again, so nothing that the function read can have changed, and none of its effects repeat.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fusile._fusion.evaluation import evaluate
+from fusile._fusion.graph import Node, Table, Value, View, base_of, lock
+from fusile._fusion.operations import Procedure, Sibling, Special, cast
+from fusile._native import own
+from fusile._runtime.interrupts import scoped
+
+#: A longer chain of twins starts over from a result that is kept. Freeing a chain takes stack for each link.
+DEEPEST = 512
+
+
+class _Twin(NamedTuple):
+    node: Node
+    writes: int  #: of the original. After one more, the twin has an older value
+    depth: int = 0
+    owner: object = None
+
+
+class Twins:
+    def __init__(self) -> None:
+        self._twins: weakref.WeakKeyDictionary[Node, _Twin] = weakref.WeakKeyDictionary()
+        self._snapshots: weakref.WeakKeyDictionary[Node, _Twin] = weakref.WeakKeyDictionary()
+        self._tables: weakref.WeakSet[Node] = weakref.WeakSet()
+        self._is_busy = False
+
+    def add(self, node: Node) -> None:
+        reads_memory = isinstance(node.op, Procedure | Sibling)
+        if (
+            self._is_busy
+            or node.op in (Special.STORED, Special.MEMBER)
+            or (0 in node.shape and not reads_memory)
+        ):
+            return
+        args, depth = list(node.args), 0
+        self._tables.update(arg.base for arg in args if type(arg) is Table)  # these must stay stored
+        with lock:
+            try:
+                self._is_busy = True
+                for place, arg in enumerate(args):
+                    if isinstance(arg, Node | View):
+                        twin = self._source(base_of(arg), reads_memory)
+                        args[place], depth = _like(arg, twin.node), max(depth, twin.depth)
+                made = Node(node.engine, node.op, tuple(args), node.dtype, node.shape)
+                self._twins[node] = _Twin(made, 0, depth + 1)
+            finally:
+                self._is_busy = False
+
+    def _source(self, node: Node, reads_memory: bool) -> _Twin:
+        twin = self._twins.get(node)
+        if twin and twin.writes == node.writes and (reads_memory or twin.depth < DEEPEST):
+            return twin
+        if reads_memory and not node.exposed:
+            return _Twin(node, node.writes)
+        # A write runs the nearest readers that are held. That should be this copy, not all the twins.
+        twin = self._snapshots.get(node)
+        if node.exposed or not twin or twin.writes != node.writes:
+            self._twins.pop(node, None)
+            copy = Node(node.engine, cast(node.dtype), (node,), node.dtype, node.shape)
+            twin = self._snapshots[node] = _Twin(copy, node.writes, 0, own(copy))
+            if node.exposed:
+                evaluate([copy])
+        return twin
+
+    def give_up_memory(self) -> None:
+        with lock:
+            for node, twin in list(self._twins.items()):
+                if node.memory is not None and not (node.held or node.writes or node in self._tables):
+                    node.unsettle(cast(node.dtype), (twin.node,))
+
+
+def _like(value: Value, base: Node) -> Value:
+    return View(base, value.shape, value.strides, value.offset) if isinstance(value, View) else base
+
+
+#: By thread, the innermost. What an inner function has made is to an outer one like an argument.
+active: dict[int, Twins] = {}
+
+
+def make_twin(node: Node) -> None:
+    if twins := active.get(threading.get_ident()):
+        twins.add(node)
+
+
+@scoped
+def twinning() -> Iterator[Twins]:
+    thread = threading.get_ident()
+    outer = active.get(thread)
+    try:
+        twins = active[thread] = Twins()
+        yield twins
+    finally:
+        if outer:
+            active[thread] = outer
+        else:
+            active.pop(thread, None)
