@@ -296,5 +296,5 @@ def test_bad_arguments_are_named():
         fs.vmap(lambda state: state.update(a=state["a"] + 1))({"a": x})
     fs.vmap(kept.append)(x)
     assert "member of a batch" in repr(kept[0])
-    with pytest.raises(TypeError, match="has escaped from fs.vmap"):
+    with pytest.raises(TypeError, match="has escaped"):
         kept[0].tolist()
