@@ -162,3 +162,12 @@ def test_a_large_half_precision_product_of_odd_sizes(device):
     g = np.sign(x @ w.T)
     for found, expected in zip([y, *pullback(np.float16(g))], [x @ w.T, g @ w, g.T @ x], strict=True):
         np.testing.assert_array_equal(fs.to_numpy(found), expected)
+
+
+@pytest.mark.parametrize("dtype", [fs.float32, fs.float16])
+def test_weights_in_int8_are_not_stored_wide_for_a_vector(device, dtype):
+    (w, weights), (s, scale), (v, x) = pair((300, 256), np.int8), pair((300, 1), dtype), pair((1, 256), dtype)
+    before = fs.memory_stats(reset_peak=True).used
+    y = x @ (weights.astype(dtype) * scale).T
+    assert len(launches(y)) == 1 and fs.memory_stats().peak - before < w.nbytes
+    assert_close(y, product(v, (w.astype(dtype) * s).T))

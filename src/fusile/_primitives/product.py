@@ -14,7 +14,7 @@ from fusile._core import arguments, filling, taping, views
 from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._dtypes import DType
-from fusile._fusion.evaluation import evaluate, locate, origin, pending, through_copies
+from fusile._fusion.evaluation import evaluate, origin, pending, through_copies
 from fusile._fusion.graph import Node, Value, View, as_view
 from fusile._fusion.layout import Layout, Shape, broadcast_strides, c_strides
 from fusile._fusion.operations import DOT, FOLD_LIMIT, OperandWindow, Reduction, cast
@@ -30,6 +30,9 @@ TINY = 1 << 22
 
 #: Above this many multiplications a call, looping over a batch axis beats copying an operand.
 LARGE = 1 << 28
+
+#: From this many elements, a matrix that a product reads just once is computed on the way.
+STREAMED = 1 << 16
 
 #: Padding the operands pays from this many multiplications, if each element takes part in so many.
 WORTH_PADDING, FEWEST_USES = 1 << 32, 512
@@ -105,8 +108,11 @@ _product = Primitive(
 
 
 def _as_reduction(a: Value, b: Value, shape: Shape, dtype: DType) -> Node:
-    left, right = locate([a, b])  # each element is read many times, so it is not recomputed
     k, wide = a.shape[-1], dt.widened(dtype)
+    left, right = through_copies(a), through_copies(b)
+    # An element that is read many times is not recomputed. A vector reads those of a matrix once.
+    streamed = math.prod(shape) * k if math.prod(shape) > FOLD_LIMIT else 0
+    evaluate([x.base for x in (left, right) if not STREAMED <= math.prod(x.shape) == streamed])
     rows = View(left.base, (*a.shape[:-1], 1, k), (*left.strides[:-1], 0, left.strides[-1]), left.offset)
     *leading, down, across = right.strides
     columns = View(right.base, (*b.shape[:-2], 1, shape[-1], k), (*leading, 0, across, down), right.offset)
