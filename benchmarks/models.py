@@ -183,7 +183,7 @@ def measure(bench, case, library, wrap, profile):
         fs.memory_stats().peak if library == "fusile" else bench.on_gpu and torch.cuda.max_memory_allocated()
     )
     calls = 5 if bench.on_gpu and case != "generate" else 1
-    seconds = harness.seconds_per_call(call, wait, calls=calls, rounds=3 if bench.on_gpu else 1)
+    seconds = harness.seconds_per_call(call, wait, calls=calls, rounds=7 if bench.on_gpu else 1)
     if profile:
         with fs.profile() as launches:
             wait(call())
