@@ -55,7 +55,7 @@ class SmolLM(nn.Module):
         """Logits for what follows each of `tokens` (batch, length)."""
         return self.logits(self.features(tokens))
 
-    def features(self, tokens, start=0, padding=None, caches=None):
+    def features(self, tokens, start=0, padding=None, caches=None, around_block=lambda block: block):
         """The first of `tokens` stands in slot `start`. Each text begins after `padding` (batch,) slots."""
         slots = start + fs.arange(tokens.shape[1], device=tokens.device)
         keys = slots if caches is None else fs.arange(caches[0][0].shape[2], device=tokens.device)
@@ -67,7 +67,7 @@ class SmolLM(nn.Module):
 
         x = self.embed_tokens(tokens)
         for block, cache in zip(self.layers, caches or [None] * len(self.layers), strict=True):
-            x = block(x, lambda x: nn.rotary(x, cos, sin), visible, slots, cache)
+            x = around_block(block)(x, lambda x: nn.rotary(x, cos, sin), visible, slots, cache)
         return x
 
     def logits(self, features):

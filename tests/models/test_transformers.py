@@ -5,12 +5,14 @@ import json
 import re
 
 import gpt2
+import lora
 import numpy as np
 import pretrained
 import pytest
 import resnet
 import smollm
 from numpy.testing import assert_allclose
+from thinning import thin
 
 import fusile as fs
 from fusile import nn
@@ -153,6 +155,30 @@ def test_smollm_samples_likely_tokens_in_half_precision(device, smollm_folder, c
     options = ["--tokens=8", "--temperature=2", "--top-k=4", "--seed=0", f"--model={smollm_folder}"]
     smollm.main(["a dog", "a dog", *options])
     assert capsys.readouterr().out == "".join(f"> a dog\n{tokenizer.decode(each)}\n\n" for each in answers)
+
+
+@pytest.mark.filterwarnings("error:fs.jit")
+@pytest.mark.parametrize("smollm_folder", ["random"], indirect=True)
+def test_lora_lowers_the_loss_and_resumes_bit_for_bit(device, smollm_folder, tmp_path, capsys):
+    thin(device)
+    (tmp_path / "lessons.json").write_text(json.dumps({"the cat": "sat on", "a dog": "looked"}))
+
+    def run(folder, *options):
+        paths = [
+            f"--model={smollm_folder}",
+            f"--lessons={tmp_path}/lessons.json",
+            f"--folder={tmp_path / folder}",
+        ]
+        lora.main([*paths, "--batch=1", "--steps=40", "--lr=0.005", *options])
+        return fs.to_numpy(nn.load(tmp_path / folder / "checkpoint.safetensors")), capsys.readouterr()
+
+    unbroken, _ = run("unbroken")
+    run("resumed", "--stop-after=13")
+    resumed, printed = run("resumed")
+    assert printed.out.startswith("resuming after step 13\n> the cat\n")
+    assert float(re.findall(r"40/40 .*loss=([\d.]+)", printed.err)[-1]) < 4  # it starts at 4.7
+    assert all(name == "state.step" or ".lora_" in name for name in resumed)
+    np.testing.assert_equal(resumed, unbroken)
 
 
 def test_gpt2_has_the_same_logits_and_greedy_tokens(device, gpt2_folder, capsys):

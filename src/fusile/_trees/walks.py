@@ -171,14 +171,15 @@ def mapped(f: Callable[..., Any], walked: Walk, *others: Any, with_path: bool = 
     columns = [walked.leaves, *(structure.pick(other) for other in others)]
     done: dict[tuple[int, ...], Any] = {}
     results = []
-    paths = [(path,) for path in walked.named()] if with_path else [()] * len(walked.leaves)
-    for path, row in zip(paths, zip(*columns, strict=True), strict=True):
+    calls = zip(walked.named(), *columns, strict=True) if with_path else None
+    for row in zip(*columns, strict=True):
+        args = row if calls is None else next(calls)
         if not hasattr(row[0], "shape"):
-            results.append(f(*path, *row))
+            results.append(f(*args))
             continue
         key = tuple([id(leaf) for leaf in row])
         if key not in done:
-            done[key] = f(*path, *row)
+            done[key] = f(*args)
         results.append(done[key])
     return structure.build(results)
 
