@@ -20,6 +20,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusile as fs
 from fusile import nn
+from fusile._primitives.implicit_convolution import convolve
+from fusile._primitives.windows import Sliding
 
 ON_GPU = str(fs.device(None)).startswith("cuda")
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -77,20 +79,50 @@ def attention_rows(name, *shapes, **options):
     }
 
 
-def convolution(batch, n_in, n_out, side, size, *, backward, **options):
+def convolution(batch, n_in, n_out, side, size, *, backward, rank=2, dtype=DTYPE, in_place=False, **options):
+    """`in_place` reads the windows where they lie, even where the layer would copy them."""
     options["padding"] = size // 2
-    layer, theirs = nn.Conv(n_in, n_out, (size, size), bias=False, **options), partial(F.conv2d, **options)
+    layer = nn.Conv(n_in, n_out, (size,) * rank, bias=False, **options)
+    theirs = partial(getattr(F, f"conv{rank}d"), **options)
+    sliding = Sliding((size,) * rank, layer.stride, layer.dilation, layer.padding, layer.padding)
 
     def ours(x, weight):
         layer.weight = weight
-        return layer(x)
+        return convolve(x, weight, sliding, layer.groups) if in_place else layer(x)
 
-    tensors = [normal(batch, n_in, side, side), normal(*layer.weight.shape) / 16]
+    tensors = [
+        normal(batch, n_in, *[side] * rank, dtype=dtype),
+        normal(*layer.weight.shape, dtype=dtype) / 16,
+    ]
     g = torch.randn_like(theirs(*tensors))
-    *last, g_last = [x.contiguous(memory_format=torch.channels_last) for x in (*tensors, g)]
-    return with_fusile(ours, tensors, g if backward else None), {
-        "channels first": with_torch(theirs, tensors, g if backward else None),
-        "channels last": with_torch(theirs, last, g_last if backward else None),
+    ways = {"channels first": with_torch(theirs, tensors, g if backward else None)}
+    if rank == 2:
+        *last, g_last = [x.contiguous(memory_format=torch.channels_last) for x in (*tensors, g)]
+        ways["channels last"] = with_torch(theirs, last, g_last if backward else None)
+    return with_fusile(ours, tensors, g if backward else None), ways
+
+
+#: Channels in and out, the side of the images and that of a window, and options.
+LAYERS = {
+    "3x3 64x56": ((64, 64, 56, 3), {}),
+    "3x3 512x7": ((512, 512, 7, 3), {}),
+    "3x3/2 64x56": ((64, 128, 56, 3), {"stride": 2}),
+    "7x7/2 3x224": ((3, 64, 224, 7), {"stride": 2}),
+    "depthwise 96x56": ((96, 96, 56, 3), {"groups": 96}),
+    "depthwise 960x7": ((960, 960, 7, 3), {"groups": 960}),
+    "1-d 64x2000": ((64, 128, 2000, 5), {"rank": 1}),
+    "3-d 16x24": ((16, 32, 24, 3), {"rank": 3}),
+    "5x5 6x14": ((6, 16, 14, 5), {}),
+}
+
+
+def convolution_rows(name, batch, **common):
+    return {
+        f"conv{name}{grad} {layer}": partial(
+            convolution, batch, *sizes, backward=bool(grad), **options, **common
+        )
+        for layer, (sizes, options) in LAYERS.items()
+        for grad in ("", " grad")
     }
 
 
@@ -103,11 +135,14 @@ GPU_ROWS = {
     "conv grad 3x3 128x64x56": partial(convolution, 128, 64, 64, 56, 3, backward=True),
     "conv grad 7x7/2 128x3x224": partial(convolution, 128, 3, 64, 224, 7, stride=2, backward=True),
     "conv grad depthwise 64x96x56": partial(convolution, 64, 96, 96, 56, 7, groups=96, backward=True),
+    **convolution_rows(" float32", 64, dtype=torch.float32),
+    **convolution_rows(" float32 in place", 64, dtype=torch.float32, in_place=True),
 }
 
 CPU_ROWS = {
     **attention_rows("", (1, 12, 1024, 64), (1, 2, 4096, 128), (16, 8, 128, 32)),
     **attention_rows(" full", (8, 12, 197, 64), (1, 4, 2048, 80), (64, 4, 49, 32), causal=False),
+    **convolution_rows("", 8),
 }
 
 
@@ -132,8 +167,9 @@ def measure_torch(call):
 def main(words):
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False
     print(f"{fs.device(None)!r}; PyTorch {torch.__version__}")
-    print(f"{'':<38}{'µs':>8}{'MB':>6}{'PyTorch, µs':>13}{'MB':>6}{'ratio':>7}")
+    print(f"{'':<44}{'µs':>8}{'MB':>6}{'PyTorch, µs':>13}{'MB':>6}{'ratio':>7}")
     wrong = False
     for name, make in (GPU_ROWS if ON_GPU else CPU_ROWS).items():
         if words and not any(word in name for word in words):
@@ -146,7 +182,7 @@ def main(words):
         errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
         agrees = all(error < 0.01 for error in errors)
         wrong |= not agrees
-        row = f"{name:<38}{1e6 * seconds:>8.0f}{peak / 1e6:>6.0f}{1e6 * best:>13.0f}{their_peak / 1e6:>6.0f}"
+        row = f"{name:<44}{1e6 * seconds:>8.0f}{peak / 1e6:>6.0f}{1e6 * best:>13.0f}{their_peak / 1e6:>6.0f}"
         print(f"{row}{seconds / best:>7.2f}  {way}{'' if agrees else '  WRONG'}", flush=True)
     return int(wrong)
 

@@ -59,6 +59,12 @@ def test_the_largest_matmul_tile_stays_in_registers():
     assert ptx.count("fma.rn.f32") == 16 * ptx.count("ld.shared.v4") > 0
 
 
+def test_a_tile_that_reads_through_tables_compiles_and_has_no_stack():
+    variant = simt.Variant(dt.float32, dt.float32, dt.int32, TILINGS[0], False, False, False, (True, True))
+    ptx, _ = ptx_and_log(simt.build(variant))
+    assert "fma.rn.f32" in ptx and ".local" not in ptx
+
+
 def test_opencl_needs_no_extension_without_float64():
     source = c.translate(doubling([dt.float16, dt.bfloat16, dt.float32, dt.complex64, dt.int64]), "opencl")
     assert "double" not in source

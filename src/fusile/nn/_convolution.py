@@ -15,27 +15,30 @@ import numpy as np
 
 from fusile import Array
 from fusile._core.recipes import repeatable
-from fusile._primitives import convolution
+from fusile._primitives import convolution, implicit_convolution, routines
+from fusile._primitives.windows import Sliding, overlap_add, windows
+from fusile._runtime import Gemm, Matrix
 from fusile._sizes import pinned
 from fusile.nn._layers import Activation
-from fusile.nn._magnitudes import mean
 from fusile.nn._module import Module
 from fusile.nn._operands import (
     as_floating,
     check_activation,
     check_sizes,
-    converted,
     filled,
     layer_input,
     uniform,
 )
-from fusile.nn._windows import Sliding, overlap_add, windows
+from fusile.nn._pooling import average, greatest
 
 _Extents: TypeAlias = int | Sequence[int]
 _Shape: TypeAlias = tuple[int, ...]
 
 #: A smaller convolution takes less time than a call to a library, and is not worth a plan.
 FEWEST_MULTIPLICATIONS = 1 << 25
+
+#: On a GPU with a BLAS, windows are copied for its product while they take at most this part of the memory.
+MEMORY_OVER_WINDOWS = 32
 
 
 class Conv(Module):
@@ -98,6 +101,9 @@ def _convolved(
     sliding = _sliding(layer, x, size, stride, padding, dilation)
     batch, positions = x.shape[0], sliding.positions(x.shape)
     if (y := _by_library("output", x, weight, (batch, n_out, *positions), sliding, groups)) is not None:
+        return y if bias is None else _biased(y, bias)
+    if not _copies_windows(x, x.shape, sliding):
+        y = implicit_convolution.convolve(x, weight, sliding, groups)
         return y if bias is None else _biased(y, bias)
     patches = windows(x, sliding)
 
@@ -179,6 +185,9 @@ def _spread(
     shape = (batch, groups * per_group, *sliding.extents(x.shape[2:], spare))
     if (y := _by_library("images", x, weight, shape, sliding, groups)) is not None:
         return y if bias is None else _biased(y, bias)
+    if not _copies_windows(x, shape, sliding):
+        y = implicit_convolution.spread(x, weight, sliding, groups, spare)
+        return y if bias is None else _biased(y, bias)
     filters = weight.reshape(groups, n_in // groups, per_group * math.prod(size))
     columns = filters.mT @ x.swapaxes(0, 1).reshape(groups, n_in // groups, batch * math.prod(positions))
     columns = columns.reshape(groups * per_group, *size, batch, *positions)
@@ -215,6 +224,19 @@ def _by_library(
         return None
     a, b = (x, weight) if unknown == "output" else (weight, x)
     return convolution.convolution(unknown, a, b, shape, (stride, before, dilation), not is_depthwise)
+
+
+def _copies_windows(x: Array, images: _Shape, sliding: Sliding) -> bool:
+    """Whether to copy the windows of images of that shape for one product, or to read them in place."""
+    count = math.prod((*images[:2], *sliding.positions(images), *sliding.size))
+    if not x.size or count <= math.prod(sliding.padded(images)):
+        return True  # they are no larger than the images
+    limits, matrix = x._value.engine.limits, Matrix(0, 1, 0, False)
+    return (
+        limits.gpu
+        and routines.is_offered(Gemm(x.dtype, 1, 1, 1, 1, matrix, matrix, matrix), x)
+        and count * x.dtype.itemsize * MEMORY_OVER_WINDOWS <= limits.memory_bytes
+    )
 
 
 def _checked_filters(
@@ -275,27 +297,22 @@ class AvgPool(_Pool):
 
 @repeatable
 def _greatest(layer: str, x: Any, size: _Shape, stride: _Shape, padding: _Shape) -> Array:
-    pools, within = _pools(layer, x, size, stride, padding, -math.inf)
-    return pools.max(within)
+    return greatest(*_pools(layer, x, size, stride, padding))
 
 
 @repeatable
 def _average(layer: str, x: Any, size: _Shape, stride: _Shape, padding: _Shape) -> Array:
-    pools, within = _pools(layer, x, size, stride, padding, 0)
-    return converted(mean(pools, within), pools.dtype)
+    return average(*_pools(layer, x, size, stride, padding))
 
 
-def _pools(
-    layer: str, x: Any, size: _Shape, stride: _Shape, padding: _Shape, fill: float
-) -> tuple[Array, _Shape]:
-    """The windows, and the axes within one."""
+def _pools(layer: str, x: Any, size: _Shape, stride: _Shape, padding: _Shape) -> tuple[Array, Sliding]:
     x, rank = as_floating(x), len(size)
     if x.ndim != 2 + rank:
         raise ValueError(
             f"{layer}: expected an input of shape (batch, channels{', extent' * rank}) "
             f"for a window of size {size}, got {x.shape}{_square_hint(size, x.shape)}"
         )
-    return windows(x, _sliding(layer, x, size, stride, padding, (1,) * rank), fill), tuple(range(-rank, 0))
+    return x, _sliding(layer, x, size, stride, padding, (1,) * rank)
 
 
 def _sliding(

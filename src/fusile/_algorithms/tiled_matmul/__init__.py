@@ -9,6 +9,7 @@ from fusile import _dtypes as dt
 from fusile._algorithms.groups import launch
 from fusile._algorithms.tiled_matmul import loops, simt
 from fusile._algorithms.tiled_matmul.simt import RUN, Tiling
+from fusile._dtypes import DType
 from fusile._integers import ceil_div
 from fusile._runtime import Engine, Gemm, Limits, Matrix, Memory
 
@@ -47,11 +48,9 @@ def _multiply_in_blocks(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: M
 
 def _multiply_in_tiles(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: Memory, whole: bool) -> None:
     dtype, batch, m, n, k = spec[:5]
-    tiling = _choose_tiling(engine.limits, spec)
-    groups = _groups(spec, tiling)
-    wanted = max(1, min(_GROUPS_A_CORE * engine.limits.cores // groups, k // _SHORTEST_PART))
-    span = ceil_div(k, wanted * tiling.depth) * tiling.depth
-    parts = ceil_div(k, span)
+    tiling = choose_tiling(engine.limits, dtype, batch, m, n)
+    groups = tiling.groups(batch, m, n)
+    parts, span = cut_inner_axis(engine.limits.cores, groups, k, tiling.depth)
 
     result, target, layout = dtype, out, spec.out
     if parts > 1:
@@ -65,24 +64,31 @@ def _multiply_in_tiles(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: Me
     scalars = *_strides(layout, spec.a, spec.b), m, n, k, parts, span
     launch(engine, simt.build, variant, groups * parts, [target, a, b], *scalars, whole=whole or parts > 1)
     if parts > 1:
-        adding, groups = (dtype, index, tiling.items), ceil_div(batch * m * n, tiling.items)
+        adding, groups = (dtype, index, tiling.items, False), ceil_div(batch * m * n, tiling.items)
         scalars = *_strides(spec.out), batch, m, n, parts
         launch(engine, simt.build_sum, adding, groups, [out, target], *scalars, whole=whole)
 
 
-def _choose_tiling(limits: Limits, spec: Gemm) -> Tiling:
+def cut_inner_axis(cores: int, groups: int, k: int, unit: int) -> tuple[int, int]:
+    """The number of parts that keeps the cores busy, and their length, which is a multiple of `unit`."""
+    wanted = max(1, min(_GROUPS_A_CORE * cores // groups, k // _SHORTEST_PART))
+    span = ceil_div(k, wanted * unit) * unit
+    return ceil_div(k, span), span
+
+
+def choose_tiling(limits: Limits, dtype: DType, batch: int, m: int, n: int) -> Tiling:
     """The largest that the device can hold, that is not mostly padding, and that leaves no core idle."""
-    has_registers = limits.gpu and spec.dtype.itemsize <= 4
+    has_registers = limits.gpu and dtype.itemsize <= 4
     possible = [
         tiling
         for tiling in TILINGS
         if tiling.items <= limits.group_size
-        and tiling.shared_bytes(spec.dtype) <= limits.shared_bytes
+        and tiling.shared_bytes(dtype) <= limits.shared_bytes
         and (has_registers or tiling.share == RUN)
     ]
     sensible = [tiling for tiling in possible if tiling.items >= _FEWEST_ITEMS] or possible[:1]
     for tiling in sensible:
-        if 2 * min(spec.m, spec.n) > tiling.tile and _groups(spec, tiling) >= limits.cores:
+        if 2 * min(m, n) > tiling.tile and tiling.groups(batch, m, n) >= limits.cores:
             return tiling
     return sensible[-1]
 
@@ -90,10 +96,6 @@ def _choose_tiling(limits: Limits, spec: Gemm) -> Tiling:
 def _is_aligned(matrix: Matrix, rows: int, columns: int) -> bool:
     line = rows if matrix.transposed else columns
     return (matrix.offset | matrix.leading | matrix.batch_stride | line) % RUN == 0
-
-
-def _groups(spec: Gemm, tiling: Tiling) -> int:
-    return spec.batch * ceil_div(spec.m, tiling.tile) * ceil_div(spec.n, tiling.tile)
 
 
 def _strides(*matrices: Matrix) -> list[int]:

@@ -7,15 +7,17 @@ Every element is summed in one fixed order.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import product
 from typing import NamedTuple
 
 from fusile import _dtypes as dt
-from fusile._algorithms.tiled_matmul.operands import Strided, take, tiles
+from fusile._algorithms.tiled_matmul.operands import Strided, Tabled, matrices, take, tiles
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar, Variable
 from fusile._dtypes import DType
+from fusile._integers import ceil_div
 
 RUN = 4  #: the neighbours that an item moves together
 
@@ -38,6 +40,9 @@ class Tiling(NamedTuple):
         """Of a slab's rows. The padding spreads the writes of a transposition over the banks."""
         return self.tile + RUN
 
+    def groups(self, batch: int, m: int, n: int) -> int:
+        return batch * ceil_div(m, self.tile) * ceil_div(n, self.tile)
+
     def shared_bytes(self, dtype: DType) -> int:
         return 2 * 2 * self.depth * self.pitch * accumulator(dtype).itemsize
 
@@ -50,6 +55,7 @@ class Variant(NamedTuple):
     a_transposed: bool
     b_transposed: bool
     aligned: bool  #: whether, in all three matrices, every run is aligned and whole
+    tabled: tuple[bool, bool] = (False, False)  #: whether `out` is `Tabled`, and whether `a` and `b` are
 
 
 def accumulator(dtype: DType) -> DType:
@@ -61,13 +67,15 @@ def accumulator(dtype: DType) -> DType:
 def build(variant: Variant) -> ir.Kernel:
     """Takes the matrices `out`, `a` and `b`, then m, n, k, and the number and length of k's parts.
 
-    The grid has a group for each tile of each part. `out` has a matrix for each part.
+    The grid has a group for each tile of each part. `out` has a matrix for each part. Tables come first.
     """
     tiling, dtype, aligned = variant.tiling, variant.dtype, variant.aligned
-    b = Builder("matmul", index=variant.index_type, group=(tiling.items, 1, 1))
-    out = Strided(b, variant.result, "out")
-    left = Strided(b, dtype, "a", variant.a_transposed)
-    right = Strided(b, dtype, "b", variant.b_transposed)
+    name = "contraction" if any(variant.tabled) else "matmul"
+    b = Builder(name, index=variant.index_type, group=(tiling.items, 1, 1))
+    tables = b.buffer(b.index, "tables") if any(variant.tabled) else None
+    out = matrices(b, variant.result, "out", tables if variant.tabled[0] else None)
+    left = matrices(b, dtype, "a", tables, variant.a_transposed)
+    right = matrices(b, dtype, "b", tables, variant.b_transposed)
     m, n, k, parts, span = (b.parameter(b.index, name) for name in ("m", "n", "k", "parts", "span"))
 
     rest, tile_column = take(b.position("group_id"), tiles(n, tiling.tile))
@@ -80,8 +88,8 @@ def build(variant: Variant) -> ir.Kernel:
     # The mask tells the compiler that shared indices are small, so that it folds their constant parts.
     item = b.position("local_id").astype(dt.int32) & (tiling.items - 1)
     slabs = (
-        _Slab(variant, item, left, not left.transposed, left.at(batch, top, start), m - top),
-        _Slab(variant, item, right, right.transposed, right.at(batch, start, first_column), n - first_column),
+        _Slab(variant, item, left, False, (batch, top, start), m),
+        _Slab(variant, item, right, True, (batch, first_column, start), n),
     )
     row, column = _corner(item, tiling.side)
     square = list(product(range(tiling.share), repeat=2))
@@ -128,7 +136,7 @@ class _Run(NamedTuple):
 
     outer: Scalar
     inner: Scalar
-    first: Scalar  #: their index for the first slab
+    source: Callable[[Scalar | int], Scalar]  #: their index for the slab that starts there
     inside: Scalar  #: of the outer axis
     held: list[Variable]
 
@@ -143,15 +151,16 @@ class _Slab:
         self,
         variant: Variant,
         item: Scalar,
-        matrix: Strided,
-        along_inner: bool,
-        origin: Scalar,
+        matrix: Strided | Tabled,
+        is_right: bool,
+        corner: tuple[Scalar, Scalar, Scalar],
         extent: Scalar,
     ) -> None:
-        """`along_inner` says which axis is contiguous, and `extent` how much of the outer one is left."""
+        """The `corner` is a batch and places on the outer and inner axes. The `extent` is the outer's."""
         b, tiling, data = item.builder, variant.tiling, matrix.data
+        along_inner = variant.b_transposed if is_right else not variant.a_transposed
+        batch, first, start = corner
         self.builder, self.tiling, self.data, self.along_inner = b, tiling, data, along_inner
-        self.stride = 1 if along_inner else matrix.leading
         self.shared = b.shared(accumulator(data.dtype), 2 * tiling.depth * tiling.pitch, "slab")
         self.runs = []
         width = RUN if variant.aligned else 1
@@ -161,7 +170,11 @@ class _Slab:
             slow, fast = place // line, place % line
             outer, inner = (slow, fast) if along_inner else (fast, slow)
             held = [b.variable(0, data.dtype, data.buffer.name) for _ in range(width)]
-            self.runs.append(_Run(outer, inner, origin + slow * matrix.leading + fast, outer < extent, held))
+            i, j = first + outer, start + inner
+            if isinstance(matrix, Tabled):  # a table ends at the edge
+                i = b.minimum(i, extent - 1)
+            source = matrix.line(batch, j, i, True) if is_right else matrix.line(batch, i, j, False)
+            self.runs.append(_Run(outer, inner, source, outer < extent - first, held))
 
     def fetch(self, start: Scalar | int, stop: Scalar) -> None:
         """Into registers, with zeros beyond the edges."""
@@ -169,7 +182,7 @@ class _Slab:
             for variable in run.held:
                 variable.set(0)
             with self.builder.when(run.inside & (run.inner < stop - start)):
-                values = self.data.load(run.first + start * self.stride, len(run.held))
+                values = self.data.load(run.source(start), len(run.held))
                 for variable, value in zip(run.held, values, strict=True):
                     variable.set(value)
 
@@ -192,11 +205,12 @@ class _Slab:
         return stage * self.tiling.pitch + outer + inner * self.tiling.pitch
 
 
-def build_sum(variant: tuple[DType, DType, int]) -> ir.Kernel:
-    """Adds up the parts in order. Takes `out` and the parts' buffer, then batch, m, n and their number."""
-    dtype, index, items = variant
+def build_sum(variant: tuple[DType, DType, int, bool]) -> ir.Kernel:
+    """Adds up the parts in order. Takes any tables, `out`, the parts, batch, m, n and their number."""
+    dtype, index, items, tabled = variant
     b = Builder("matmul_sum", index=index, group=(items, 1, 1))
-    out, partial = Strided(b, dtype, "out"), b.buffer(accumulator(dtype), "partial")
+    out = matrices(b, dtype, "out", b.buffer(index, "tables") if tabled else None)
+    partial = b.buffer(accumulator(dtype), "partial")
     batches, m, n, parts = (b.parameter(index, name) for name in ("batches", "m", "n", "parts"))
     batch, place = take(b.global_id(), m * n)
     with b.when(batch < batches):

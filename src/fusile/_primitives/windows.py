@@ -6,10 +6,12 @@ Slices would tie a recipe to the extents, so the layouts are worked out here.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from fusile import _dtypes as dt
 from fusile._core import filling, taping
 from fusile._core.array import Array, own, window
 from fusile._core.elementwise import as_dtype, converted
@@ -20,7 +22,6 @@ from fusile._fusion.graph import View, as_view
 from fusile._fusion.layout import Shape
 from fusile._fusion.operations import cast
 from fusile._primitives.write import finished
-from fusile.nn._operands import wide_dtype
 
 
 class Sliding(NamedTuple):
@@ -40,6 +41,15 @@ class Sliding(NamedTuple):
     def is_padded(self) -> bool:
         return any(self.before) or any(self.after)
 
+    @property
+    def overlaps(self) -> bool:
+        return any(map(operator.gt, self.spans, self.stride))
+
+    @property
+    def unpadded(self) -> Sliding:
+        none = (0,) * len(self.size)
+        return self._replace(before=none, after=none)
+
     def padded(self, shape: Shape) -> Shape:
         return (*shape[:2], *map(sum, zip(self.before, shape[2:], self.after, strict=True)))
 
@@ -50,6 +60,10 @@ class Sliding(NamedTuple):
     def positions(self, shape: Shape) -> Shape:
         return tuple([n // step + 1 for n, step in zip(self.travel(shape), self.stride, strict=True)])
 
+    def spare(self, shape: Shape) -> Shape:
+        """How many elements lie beyond the last window."""
+        return tuple([int(n % step) for n, step in zip(self.travel(shape), self.stride, strict=True)])
+
     def extents(self, positions: Shape, spare: Shape) -> Shape:
         """Those of an array with so many positions, and `spare` elements beyond its last window."""
         axes = zip(positions, self.stride, self.spans, spare, self.before, self.after, strict=True)
@@ -59,6 +73,10 @@ class Sliding(NamedTuple):
 def windows(x: Array, sliding: Sliding, fill: float = 0) -> Array:
     """All windows, as (batch, channels, *positions, *size). They are pending, and fuse into their readers."""
     return bind(_padded_windows if sliding.is_padded else _windows, x, sliding=sliding, fill=fill)
+
+
+def padded(x: Array, sliding: Sliding, fill: float) -> Array:
+    return bind(_pad, x, sliding=sliding, fill=fill) if sliding.is_padded else x
 
 
 def overlap_add(parts: Array, sliding: Sliding, spare: Shape) -> Array:
@@ -84,10 +102,25 @@ def _slid(view: View, sliding: Sliding, shape: Shape) -> View:
 
 
 def _inside(padded: Array, sliding: Sliding, shape: Shape) -> Array:
-    strides = as_view(padded._value).strides
-    return window(
-        padded, shape, strides, sum([n * step for n, step in zip(sliding.before, strides[2:], strict=True)])
-    )
+    view = as_view(padded._value)
+    margin = sum([n * step for n, step in zip(sliding.before, view.strides[2:], strict=True)])
+    return window(padded, shape, view.strides, view.offset + margin)
+
+
+def _infer_padded(x: Array, sliding: Sliding, fill: float) -> Result:
+    return Result(sliding.padded(x.shape), x.dtype)
+
+
+def _lower_padded(result: Result, x: Array, sliding: Sliding, fill: float) -> Array:
+    whole = filling.full(x._value.engine, result.shape, x.dtype, fill)
+    writes.write(as_view(_inside(whole, sliding, x.shape)._value), x._value)
+    return finished(whole)
+
+
+def _pull_padded(
+    g: Array, wanted: Sequence[bool], saved: Saved, sliding: Sliding, fill: float
+) -> list[Array]:
+    return [_inside(g, sliding, saved.shapes[0])]
 
 
 def _infer_windows(x: Array, sliding: Sliding, fill: float) -> Result:
@@ -97,9 +130,7 @@ def _infer_windows(x: Array, sliding: Sliding, fill: float) -> Result:
 def _lower_windows(result: Result, x: Array, sliding: Sliding, fill: float) -> Array:
     engine = x._value.engine
     if sliding.is_padded:
-        padded = filling.full(engine, sliding.padded(x.shape), x.dtype, fill)
-        writes.write(as_view(_inside(padded, sliding, x.shape)._value), x._value)
-        x = finished(padded)
+        x = _lower_padded(_infer_padded(x, sliding, fill), x, sliding, fill)
     view = _slid(as_view(x._value), sliding, result.shape)
     return own(pending(engine, cast(x.dtype), (view,), x.dtype, result.shape))
 
@@ -107,8 +138,7 @@ def _lower_windows(result: Result, x: Array, sliding: Sliding, fill: float) -> A
 def _pull_windows(
     g: Array, wanted: Sequence[bool], saved: Saved, sliding: Sliding, fill: float
 ) -> list[Array]:
-    spare = [int(n % step) for n, step in zip(sliding.travel(saved.shapes[0]), sliding.stride, strict=True)]
-    return [overlap_add(g, sliding, tuple(spare))]
+    return [overlap_add(g, sliding, sliding.spare(saved.shapes[0]))]
 
 
 def _infer_sum(parts: Array, sliding: Sliding, spare: Shape) -> Result:
@@ -124,7 +154,7 @@ def _lower_sum(result: Result, parts: Array, sliding: Sliding, spare: Shape) -> 
     dtype = parts.dtype
     if len(places) > 1:
         locate([parts._value])  # or each launch might compute them anew
-        dtype = wide_dtype(dtype)
+        dtype = dt.widened(dtype)
     total = filling.full(parts._value.engine, sliding.padded(result.shape), dtype, 0)
     view = _slid(as_view(total._value), sliding, parts.shape)
     targets, parts = _interleaved(window(total, view.shape, view.strides, view.offset)), _interleaved(parts)
@@ -140,6 +170,7 @@ def _pull_sum(g: Array, wanted: Sequence[bool], saved: Saved, sliding: Sliding, 
     return [windows(g, sliding)]
 
 
+_pad = Primitive("pad", _infer_padded, _lower_padded, _pull_padded)
 _padded_windows = Primitive("windows", _infer_windows, _lower_windows, _pull_windows)
 _windows = replace(_padded_windows, depends_on="shapes")  # it writes nothing, so a recipe can hold it
 _overlap_add = Primitive("overlap-add", _infer_sum, _lower_sum, _pull_sum)

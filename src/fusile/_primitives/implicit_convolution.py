@@ -1,0 +1,245 @@
+"""Convolution as a product that reads the windows where they lie, in an array with margins of zeros.
+
+As in `convolution.py`, the primitive gives any one of images, filters and output from the other two. Windows
+slide over the images, unless those are the unknown: then they slide backwards over the output.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from fusile import _dtypes as dt
+from fusile._algorithms.contraction import Axis, Contraction, contract, lanes, with_lanes_on
+from fusile._compiler import ops
+from fusile._core import filling
+from fusile._core.array import Array, own, window
+from fusile._core.elementwise import as_dtype
+from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._dtypes import DType
+from fusile._fusion import writes
+from fusile._fusion.evaluation import evaluate, locate
+from fusile._fusion.graph import View, as_view, lock
+from fusile._fusion.layout import Layout, Shape, c_strides
+from fusile._fusion.operations import OperandWindow
+from fusile._fusion.procedures import procedure
+from fusile._integers import ceil_div, round_up
+from fusile._primitives.windows import Sliding
+from fusile._primitives.write import finished
+from fusile._runtime import Engine, Memory
+from fusile._runtime.protocol import ROLES
+
+#: The axes of images and outputs, with their channels split. Those of positions follow.
+MEMBERS, GROUPS, CHANNELS = range(3)
+
+#: For each unknown, the arrays that are `out`, `a` and `b`. Windows slide over the last.
+_MATRICES = {
+    "output": ("output", "filters", "images"),
+    "filters": ("filters", "output", "images"),
+    "images": ("images", "filters", "output"),
+}
+
+
+class Form(NamedTuple):
+    """All but the sizes, which leaves recipes and plans free to serve many."""
+
+    unknown: str
+    sliding: Sliding
+    groups: int
+    spare: Shape  #: the elements of the padded images beyond the last window
+
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        """That of the unknown, from those of the other two."""
+        if self.unknown == "output":
+            return (a[0], b[0], *self.sliding.positions(a))
+        if self.unknown == "filters":
+            return (b[1], a[1] // self.groups, *self.sliding.size)
+        return (b[0], a[1] * self.groups, *self.sliding.extents(b[2:], self.spare))
+
+
+def convolve(images: Array, filters: Array, sliding: Sliding, groups: int) -> Array:
+    return _bind(Form("output", sliding, groups, sliding.spare(images.shape)), images, filters)
+
+
+def spread(output: Array, filters: Array, sliding: Sliding, groups: int, spare: Shape) -> Array:
+    """The transpose of `convolve`."""
+    return _bind(Form("images", sliding, groups, spare), filters, output)
+
+
+def _bind(form: Form, a: Array, b: Array, now: bool = False) -> Array:
+    dtype = a.dtype if a.dtype is b.dtype else ops.result_type(a.dtype, b.dtype)
+    return bind(_convolution, as_dtype(a, dtype), as_dtype(b, dtype), form=form, now=now)
+
+
+def _infer(a: Array, b: Array, form: Form, now: bool) -> Result:
+    return Result(form.shape(a.shape, b.shape), a.dtype)
+
+
+def _pullback(
+    g: Array, wanted: Sequence[bool], saved: Saved, form: Form, **params: Any
+) -> list[Array | None]:
+    """The results are launched now, as those of a product's pullback are."""
+    known = [role for role in ROLES if role != form.unknown]
+    arrays = dict(zip(known, saved.operands, strict=True)) | {form.unknown: g}
+
+    def gradient(role: str) -> Array:
+        a, b = (arrays[other] for other in ROLES if other != role)
+        return _bind(form._replace(unknown=role), a, b, now=True)
+
+    return [gradient(role) if want else None for want, role in zip(wanted, known, strict=True)]
+
+
+def _lower(result: Result, a: Array, b: Array, form: Form, now: bool) -> Array:
+    slid, other = (b, a) if form.unknown == "images" else (a, b)
+    is_cpu = not a._value.engine.limits.simt
+    axis, staging = _arrange(form, slid.shape, result.shape, lanes.count(a.dtype) * is_cpu)
+    dtype = dt.widened(a.dtype) if is_cpu else a.dtype
+    with lock:  # no write may come between finding the memory and becoming its reader
+        operands = locate([other._value])
+        if staging.length == slid.size and dtype is a.dtype:
+            operands.append(_grouped(locate([slid._value])[0], form.groups))
+        else:
+            operands.append(_staged(slid, staging, dtype))
+        (node,) = procedure(_launch, operands, [result], form, axis, result.dtype, dense=False)
+    if now:
+        evaluate([node])
+    return own(node)
+
+
+_convolution = Primitive("convolution", _infer, _lower, _pullback, ("other",))
+
+
+class _Staging(NamedTuple):
+    """Where the array that windows slide over lies among zeros."""
+
+    length: int
+    layout: Layout
+
+
+@lru_cache(maxsize=1024)
+def _arrange(form: Form, slid: Shape, result: Shape, width: int) -> tuple[int | None, _Staging]:
+    """The axis of `slid` that the CPU's vectors of that width run along, if any, and a layout to suit it."""
+    shape = (slid[0], form.groups, slid[1] // form.groups, *slid[2:])
+    axis = _lane_axis(form, shape, result, width) if width else None
+    before, after = form.sliding.before, form.sliding.after
+    if form.unknown == "images":
+        axes = list(zip(form.sliding.spans, form.sliding.stride, before, result[2:], slid[2:], strict=True))
+        before = tuple([max((span - 1 - pad) // step, 0) for span, step, pad, _, _ in axes])
+        after = tuple([max((pad + extent - 1) // step + 1 - n, 0) for _, step, pad, extent, n in axes])
+    padded = (*shape[:3], *map(sum, zip(before, slid[2:], after, strict=True)))
+    order = sorted(range(len(shape)), key=lambda each: each == axis)
+    steps = c_strides(tuple([padded[each] for each in order]))
+    strides = tuple([steps[order.index(each)] for each in range(len(shape))])
+    offset = sum([n * step for n, step in zip(before, strides[3:], strict=True)])
+    return axis, _Staging(math.prod(padded) + (0 if axis is None else 2 * width), (shape, strides, offset))
+
+
+def _lane_axis(form: Form, shape: Shape, result: Shape, width: int) -> int | None:
+    """The fastest, by how well it fills the registers. None stands for the channels of the other operand."""
+    stride, dilation = form.sliding.stride, form.sliding.dilation
+    if form.unknown == "filters":
+        channels, first, extents, step = result[0], CHANNELS, result[2:], dilation[-1]
+    elif form.unknown == "output":
+        channels, first, extents, step = result[1], MEMBERS, result[2:], stride[-1]
+    else:
+        channels, first, extents, step = result[1], MEMBERS, tuple(map(ceil_div, result[2:], stride)), 1
+    columns = shape[first] * math.prod(extents)
+
+    def filled(lanes_used: int, held: int) -> float:
+        return lanes_used * held / (round_up(lanes_used, width) * round_up(held, lanes.HELD))
+
+    speeds = {  # as measured: the others load a vector for each multiplication, and the last two transpose
+        None: filled(channels // form.groups, columns),
+        len(shape) - 1: filled(extents[-1], columns // extents[-1]) * {1: 0.55, 2: 0.4}.get(step, 0),
+        GROUPS: filled(form.groups, columns) * 0.27,
+        first: filled(shape[first], math.prod(extents)) * 0.25,
+    }
+    return max(speeds, key=speeds.__getitem__)
+
+
+def _split(layout: Layout, axis: int, groups: int) -> Layout:
+    """With an axis for the groups ahead of that one."""
+    shape, strides, offset = layout
+    count = shape[axis] // groups
+    shape = (*shape[:axis], groups, count, *shape[axis + 1 :])
+    return shape, (*strides[:axis], count * strides[axis], *strides[axis:]), offset
+
+
+def _grouped(view: View, groups: int) -> View:
+    return View(view.base, *_split((view.shape, view.strides, view.offset), 1, groups))
+
+
+def _staged(x: Array, staging: _Staging, dtype: DType) -> View:
+    zeros = filling.full(x._value.engine, (staging.length,), dtype, 0)
+    target = as_view(window(zeros, *staging.layout)._value)
+    writes.write(target, _grouped(as_view(x._value), target.shape[GROUPS]))
+    return View(as_view(finished(zeros)._value).base, *staging.layout)
+
+
+def _launch(
+    engine: Engine, other: OperandWindow, slid: OperandWindow, form: Form, axis: int | None, dtype: DType
+) -> list[Memory]:
+    size, specs = _contractions(form, other.layout, slid.layout, axis)
+    out = engine.allocate(size * dtype.itemsize)
+    for spec in specs:
+        contract(engine, spec, dtype, out, other.memory, slid.memory, whole=spec is specs[0])
+    return [out]
+
+
+@lru_cache(maxsize=1024)
+def _contractions(form: Form, other: Layout, slid: Layout, axis: int | None) -> tuple[int, list[Contraction]]:
+    """The size of the unknown, and the products that fill it: `other` is their `a`, and `slid` their `b`."""
+    (unknown, sliding, groups, _), roles = form, _MATRICES[form.unknown]
+    shapes = {roles[1]: other[0], roles[2]: (slid[0][MEMBERS], groups * slid[0][CHANNELS], *slid[0][3:])}
+    shape = form.shape(*[shapes[role] for role in ROLES if role != unknown])
+    plain = zip(roles, [(shape, c_strides(shape), 0), other], strict=False)
+    layouts = {role: _split(layout, int(role != "filters"), groups) for role, layout in plain} | {
+        roles[2]: slid
+    }
+    (images, x, _), (filters, w, _), (output, y, _) = (layouts[role] for role in ROLES)
+
+    def ordered(*numbers: int) -> list[int]:
+        """From the order of `ROLES` to that of a product."""
+        return [numbers[ROLES.index(role)] for role in roles]
+
+    group = Axis(groups, *ordered(x[1], w[0], y[1]))
+    members = Axis(images[0], *ordered(x[0], 0, y[0]))
+    ins, outs = Axis(images[2], *ordered(x[2], w[2], 0)), Axis(output[2], *ordered(0, w[1], y[2]))
+    rows, first, summed = {
+        "output": (outs, members, ins),
+        "filters": (outs, ins, members),
+        "images": (ins, members, outs),
+    }[unknown]
+
+    def phases(i: int, step: int, gap: int, pad: int) -> Iterator[tuple[Axis, Axis, list[int]]]:
+        """What an axis of positions adds to each product: columns, an inner axis and offsets."""
+        if unknown != "images":
+            positions = Axis(output[i], *ordered(step * x[i], 0, y[i]))
+            taps = Axis(filters[i], *ordered(gap * x[i], w[i], 0))
+            columns, inner = (positions, taps) if unknown == "output" else (taps, positions)
+            yield columns, inner, ordered(-pad * x[i], 0, 0)
+            return
+        # Elements of the images that are a stride apart meet the same taps of a filter, which may be none.
+        period = step // math.gcd(step, gap)
+        first_taps = {(tap * gap - pad) % step: tap for tap in range(min(period, filters[i]))}
+        for start in range(min(step, images[i])):
+            tap = first_taps.get(start, filters[i])
+            columns = Axis(ceil_div(images[i] - start, step), *ordered(step * x[i], 0, y[i]))
+            back = period * gap // step
+            inner = Axis(ceil_div(filters[i] - tap, period), *ordered(0, period * w[i], -back * y[i]))
+            yield columns, inner, ordered(start * x[i], tap * w[i], (start + pad - tap * gap) // step * y[i])
+
+    specs = []
+    for phase in itertools.product(*map(phases, itertools.count(3), *sliding[1:4])):
+        columns, inner, starts = zip(*phase, strict=True)
+        offsets = tuple(map(sum, zip((0, other[2], slid[2]), *starts, strict=True)))
+        spec = Contraction((group,), (rows,), (first, *columns), (summed, *inner), offsets)
+        if axis is not None:
+            spec = with_lanes_on(
+                spec, group if axis == GROUPS else first if axis <= CHANNELS else columns[-1]
+            )
+        specs.append(spec)
+    return math.prod(shape), specs

@@ -1,0 +1,140 @@
+"""Convolution and pooling that copy no windows. Small whole numbers make every order of summing exact."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+torch = pytest.importorskip("torch", reason="the reference is missing: pip install 'fusile[reference]'")
+
+from test_like_pytorch import assert_close, compare, compare_further, normals, tensors  # noqa: E402
+
+import fusile as fs  # noqa: E402
+from fusile import nn  # noqa: E402
+from fusile._primitives.implicit_convolution import convolve  # noqa: E402
+from fusile._primitives.windows import Sliding  # noqa: E402
+from fusile.nn._convolution import _copies_windows  # noqa: E402
+
+F = torch.nn.functional
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+def whole_numbers(*shapes, dtype=fs.float32):
+    rng = np.random.default_rng(0)
+    return [rng.integers(-2, 3, shape).astype(dtype) for shape in shapes]
+
+
+def both(images, filters, stride=1, padding=0, dilation=1):
+    """Ours and PyTorch's. A layer would give these sizes to a GPU's BLAS, so this goes below it."""
+    groups, rank = images[1] // filters[1], len(images) - 2
+    stride, padding, dilation = (n if type(n) is tuple else (n,) * rank for n in (stride, padding, dilation))
+    sliding, theirs = Sliding(filters[2:], stride, dilation, padding, padding), getattr(F, f"conv{rank}d")
+    return (
+        partial(convolve, sliding=sliding, groups=groups),
+        partial(theirs, stride=stride, padding=padding, dilation=dilation, groups=groups),
+    )
+
+
+def assert_exact(ours, theirs, arrays, moved=fs.asarray):
+    """The result and its gradients."""
+    expected = theirs(*(given := tensors(arrays)))
+    (g,) = whole_numbers(expected.shape, dtype=arrays[0].dtype)
+    slopes = torch.autograd.grad(expected, given, tensors([g])[0])
+    y, pullback = fs.vjp(ours, *map(moved, arrays))
+    for found, wanted in zip(fs.to_numpy([y, *pullback(moved(g))]), [expected, *slopes], strict=True):
+        assert found.dtype == g.dtype
+        assert_array_equal(
+            np.float64(found), np.float64(wanted.detach().numpy().astype(g.dtype)), strict=True
+        )
+
+
+CONVOLUTIONS = {
+    "ragged channels": ((4, 11, 13, 12), (19, 11, 3, 3), {"padding": 1}),
+    "few channels": ((2, 3, 37, 40), (7, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "depthwise": ((2, 5, 9, 45), (5, 1, 3, 3), {"stride": (1, 2), "padding": 1}),
+    "many small planes": ((2, 37, 4, 4), (74, 1, 3, 3), {"padding": 1}),
+    "large batch": ((33, 2, 5, 4), (2, 2, 3, 2), {"stride": (1, 3)}),
+    "long sums": ((2, 2, 5000), (3, 2, 4), {"stride": 3, "padding": 5, "dilation": 2}),
+    "elements that no tap meets": ((2, 4, 30), (6, 2, 3), {"stride": 4, "dilation": 2}),
+    "three axes": ((2, 2, 5, 6, 7), (3, 2, 2, 3, 3), {"stride": (2, 1, 2), "padding": (1, 0, 2)}),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution_and_its_gradients(name):
+    images, filters, options = CONVOLUTIONS[name]
+    assert_exact(*both(images, filters, **options), whole_numbers(images, filters))
+
+
+def test_operands_are_read_in_any_layout():
+    shapes = (2, 3, 8, 9), (5, 3, 3, 3)
+    assert_exact(*both(*shapes), whole_numbers(*shapes), lambda x: fs.asarray(x.T[::-1].copy())[::-1].T)
+
+
+def test_half_precision_is_summed_in_float32():
+    shapes = (1, 2, 700), (3, 2, 300)
+    assert_exact(*both(*shapes), [abs(x) for x in whole_numbers(*shapes, dtype=fs.bfloat16)])
+
+
+def test_a_nan_reaches_only_its_own_windows():
+    x, weight = whole_numbers((2, 3, 9, 21), (5, 3, 3, 3))
+    x[1, 2, 0, 20] = np.nan
+    ours, _ = both(x.shape, weight.shape, padding=1)
+    y, pullback = fs.vjp(ours, fs.asarray(x), fs.asarray(weight))
+    y, dx, dweight = np.isnan(np.asarray(y)), *fs.to_numpy(pullback(fs.ones_like(y)))
+    assert y[1, :, :2, 19:].all() and y.sum() == 5 * 4 and not np.isnan(dx).any()
+    assert np.isnan(dweight[:, 2, :2, 1:]).all() and np.isnan(dweight).sum() == 5 * 4
+
+
+def test_gradients_repeat_bit_for_bit_and_so_do_their_replays():
+    shapes = (2, 2, 5000), (3, 2, 4)
+    ours, _ = both(*shapes, stride=3, padding=5, dilation=2)
+    step = fs.grad(lambda x, weight: (ours(x, weight) ** 2).sum(), (0, 1))
+    arrays = [fs.asarray(x) for x in normals(*shapes)]
+    expected, replay = fs.to_numpy(step(*arrays)), fs.jit(step)
+    for function in [step] + [replay] * 4:
+        for found, wanted in zip(fs.to_numpy(function(*arrays)), expected, strict=True):
+            assert_array_equal(found, wanted)
+
+
+def test_only_a_gpu_with_a_blas_copies_overlapping_windows_and_only_while_they_are_small(device):
+    x, sliding = fs.ones(1), Sliding((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
+    assert _copies_windows(x, (2, 8, 32, 32), sliding) == device.name.startswith("cuda")
+    assert not _copies_windows(x, (4096, 64, 256, 256), sliding)
+    assert _copies_windows(x, (4096, 64, 256, 256), sliding._replace(stride=(3, 3)))
+
+
+def greatest_of_25(x):
+    """Unlike PyTorch's pooling, its `amax` shares a gradient evenly among elements that tie."""
+    return F.pad(x, (2,) * 4, value=-np.inf).unfold(2, 5, 1).unfold(3, 5, 1).amax((-1, -2))
+
+
+@pytest.mark.parametrize("name", ["convolution", "max pool", "average pool"])
+def test_windows_of_25_take_a_few_times_the_memory_of_the_images(name):
+    images, filters = (2, 4, 128, 128), (4, 4, 5, 5)
+    ours, theirs = {
+        "convolution": both(images, filters, padding=2),
+        "max pool": (nn.MaxPool((5, 5), stride=1, padding=2), greatest_of_25),
+        "average pool": (nn.AvgPool((5, 5), stride=1, padding=2), lambda x: F.avg_pool2d(x, 5, 1, 2)),
+    }[name]
+    g, *arrays = whole_numbers(images, images, filters)[: 3 if name == "convolution" else 2]
+    cotangent, *operands = moved = [fs.asarray(x) for x in (g, *arrays)]
+    fs.synchronize(moved)
+    before = fs.memory_stats(reset_peak=True).used
+    fs.synchronize(slopes := fs.vjp(ours, *operands)[1](cotangent))
+    assert fs.memory_stats().peak - before < 12 * g.nbytes
+    assert_close(slopes, torch.autograd.grad(theirs(*(given := tensors(arrays))), given, tensors([g])))
+
+
+def test_pools_may_overlap_along_one_axis_and_leave_gaps_along_another():
+    options = {"stride": (3, 2, 4), "padding": (1, 0, 1)}
+    theirs = partial(F.avg_pool3d, kernel_size=3, **options)
+    compare(nn.AvgPool((3, 3, 3), **options), theirs, normals((2, 2, 6, 8, 9)))
+
+
+def test_overlapping_pools_have_forward_and_second_derivatives():
+    compare_further(
+        nn.MaxPool(3, stride=2, padding=1), lambda x: F.max_pool1d(x, 3, 2, 1), normals((2, 3, 12))
+    )
