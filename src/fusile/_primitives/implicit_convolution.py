@@ -102,7 +102,10 @@ def _lower(result: Result, a: Array, b: Array, form: Form, now: bool) -> Array:
         if staging.length == slid.size and dtype is a.dtype:
             operands.append(_grouped(locate([slid._value])[0], form.groups))
         else:
-            operands.append(_staged(slid, staging, dtype))
+            # A transposing kernel would work out a norm's factors anew for every element.
+            is_transposed = axis in (MEMBERS, GROUPS, CHANNELS)
+            source = locate([slid._value])[0] if is_transposed else as_view(slid._value)
+            operands.append(_staged(_grouped(source, form.groups), staging, dtype))
         (node,) = procedure(_launch, operands, [result], form, axis, result.dtype, dense=False)
     if now:
         evaluate([node])
@@ -172,10 +175,9 @@ def _grouped(view: View, groups: int) -> View:
     return View(view.base, *_split((view.shape, view.strides, view.offset), 1, groups))
 
 
-def _staged(x: Array, staging: _Staging, dtype: DType) -> View:
-    zeros = filling.full(x._value.engine, (staging.length,), dtype, 0)
-    target = as_view(window(zeros, *staging.layout)._value)
-    writes.write(target, _grouped(as_view(x._value), target.shape[GROUPS]))
+def _staged(x: View, staging: _Staging, dtype: DType) -> View:
+    zeros = filling.full(x.engine, (staging.length,), dtype, 0)
+    writes.write(as_view(window(zeros, *staging.layout)._value), x)
     return View(as_view(finished(zeros)._value).base, *staging.layout)
 
 

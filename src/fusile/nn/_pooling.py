@@ -1,6 +1,6 @@
 """Reductions of sliding windows, whose gradients store no windows either.
 
-Where windows overlap, each element of the gradient gathers from those that cover it, in an op that fuses.
+Where windows overlap, each element of the gradient gathers from those that cover it.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from fusile._core import taping
 from fusile._core.array import Array, own
 from fusile._core.elementwise import apply, as_dtype
 from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._dtypes import DType
 from fusile._fusion.evaluation import evaluate, pending
 from fusile._fusion.graph import Constant, Operand, Table, lock
 from fusile._fusion.layout import Shape
@@ -65,12 +66,13 @@ def _share_among_extremes(g: Array, wanted: Sequence[bool], saved: Saved, slidin
     """Elements that tie share the gradient evenly."""
     x, extremes = map(taping.untracked, (*saved.operands, *saved.results))
     shares = g / _hits(x, extremes, sliding).sum(_within(sliding), dt.widened(x.dtype))
-    return [bind(_covering_sum, shares, x, extremes, sliding=sliding, spare=sliding.spare(x.shape))]
+    spare = sliding.spare(x.shape)
+    return [bind(_covering_sum, shares, x, extremes, sliding=sliding, spare=spare, dtype=g.dtype)]
 
 
 def _share_evenly(g: Array, wanted: Sequence[bool], saved: Saved, sliding: Sliding) -> list[Array]:
     shares = widened(g) / math.prod(sliding.size)
-    return [bind(_covering_sum, shares, sliding=sliding, spare=sliding.spare(saved.shapes[0]))]
+    return [bind(_covering_sum, shares, sliding=sliding, spare=sliding.spare(saved.shapes[0]), dtype=g.dtype)]
 
 
 def _pool(name: str, reduce: Callable[[Array, Sliding], Array], **rules: Any) -> Primitive:
@@ -91,11 +93,12 @@ _average = _pool("average pool", _average_of, pullback=_share_evenly)
 # extremes, only the windows count whose extreme it is.
 
 
-def _infer_sum(shares: Array, *compared: Array, sliding: Sliding, spare: Shape) -> Result:
-    return Result((*shares.shape[:2], *sliding.extents(shares.shape[2:], spare)), shares.dtype)
+def _infer_sum(shares: Array, *compared: Array, sliding: Sliding, spare: Shape, dtype: DType) -> Result:
+    return Result((*shares.shape[:2], *sliding.extents(shares.shape[2:], spare)), dtype)
 
 
-def _lower_sum(result: Result, shares: Array, *compared: Array, sliding: Sliding, spare: Shape) -> Array:
+def _lower_sum(result: Result, shares: Array, *compared: Array, sliding: Sliding, **params: Any) -> Array:
+    """It is launched now. Fused into a norm's reductions, it would be computed twice and take far longer."""
     engine, shape, index = shares._value.engine, result.shape, position_type(math.prod(result.shape))
 
     def places(start: int, stop: int) -> Operand:
@@ -109,12 +112,16 @@ def _lower_sum(result: Result, shares: Array, *compared: Array, sliding: Sliding
             args += [places(axis, axis + 1), Constant(shares.shape[axis], index)]
         if compared:
             args += [compared[0]._value, Table(tables[1])]
-        op = _gathered(size=sliding.size, stride=sliding.stride)
-        return own(pending(engine, op, tuple(args), result.dtype, shape))
+        op = _gathered(size=sliding.size, stride=sliding.stride, dtype=result.dtype)
+        node = pending(engine, op, tuple(args), result.dtype, shape)
+    evaluate([node])
+    return own(node)
 
 
 @own_op("unpool", cost=48)
-def _gathered(b: Builder, shares: Any, plane: Scalar, *rest: Any, size: Shape, stride: Shape) -> Scalar:
+def _gathered(
+    b: Builder, shares: Any, plane: Scalar, *rest: Any, size: Shape, stride: Shape, dtype: DType
+) -> Scalar:
     """Each axis has the element's place and its count of windows. The element and extremes may follow."""
     total, reach = b.variable(0, shares.dtype, "total"), tuple(map(ceil_div, size, stride))
 
@@ -134,14 +141,14 @@ def _gathered(b: Builder, shares: Any, plane: Scalar, *rest: Any, size: Shape, s
     else:
         with ExitStack() as loops:
             add(*[loops.enter_context(b.range(0, n)).astype(plane.dtype) for n in reach])
-    return total.get()
+    return total.get().astype(dtype)
 
 
-def _pull_sum(g: Array, wanted: Sequence[bool], saved: Saved, sliding: Sliding, spare: Shape) -> list[Array]:
+def _pull_sum(g: Array, wanted: Sequence[bool], saved: Saved, sliding: Sliding, **params: Any) -> list[Array]:
     parts, (_, *compared) = windows(g, sliding), saved.operands
     if compared:
         parts = apply(ops.where, _hits(compared[0], compared[1], sliding), parts, 0)
-    return [parts.sum(_within(sliding))]
+    return [parts.sum(_within(sliding), dt.widened(g.dtype))]
 
 
 _covering_sum = Primitive("unpool", _infer_sum, _lower_sum, _pull_sum, ("operands",), depends_on="layouts")

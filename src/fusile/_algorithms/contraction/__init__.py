@@ -84,7 +84,7 @@ def _in_lanes(limits: Limits, spec: Contraction, dtype: DType, index: DType) -> 
     if not rows.a:  # other groups read the same lines of `b`, and should find them in the cache
         width = min(round_up(_CACHED // (spec.inner[0].extent * m) + 1, lanes.HELD), width)
     groups = batch * ceil_div(m, lanes.count(dtype)) * ceil_div(n, width)
-    parts, span = cut_inner_axis(_CORES, groups, max(k, 1), 4 * lanes.DEPTH)
+    parts, span = cut_inner_axis(_CORES, groups, max(k, 1), 16 * lanes.DEPTH)
     out_step = rows.out if parts == 1 and rows.out <= 2 else 0
     variant = lanes.Variant(dtype, index, parts > 1, rows.a != 0, rows.b, out_step)
     a_run = _run([(axis.extent, axis.a) for axis in spec.inner])
