@@ -37,7 +37,12 @@ def with_fusile(function, tensors, cotangent):
     fs.synchronize(arrays, g)
 
     def call():
-        results = [function(*arrays)] if g is None else fs.vjp(function, *arrays)[1](g)
+        if g is None:
+            results = [function(*arrays)]
+        else:
+            y, pullback = fs.vjp(function, *arrays)
+            fs.eval(y)  # as PyTorch does, although a convolution's gradients do not read it
+            results = pullback(g)
         fs.eval(results)
         return results
 

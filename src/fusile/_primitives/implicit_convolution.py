@@ -157,8 +157,8 @@ def _lane_axis(form: Form, shape: Shape, result: Shape, width: int) -> int | Non
     speeds = {  # as measured: the others load a vector for each multiplication, and the last two transpose
         None: filled(channels // form.groups, columns),
         len(shape) - 1: filled(extents[-1], columns // extents[-1]) * {1: 0.55, 2: 0.4}.get(step, 0),
-        GROUPS: filled(form.groups, columns) * 0.27,
-        first: filled(shape[first], math.prod(extents)) * 0.25,
+        GROUPS: filled(form.groups, columns) * (0.27 if form.unknown == "filters" else 0.2),
+        first: filled(shape[first], math.prod(extents)) * 0.2,
     }
     return max(speeds, key=speeds.__getitem__)
 
