@@ -6,7 +6,9 @@ gradient in one of them, the *unknown*. So every pullback is the same primitive 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from fusile._core.array import Array, own
@@ -14,7 +16,9 @@ from fusile._core.primitive import Primitive, Result, Saved, bind, like_operand
 from fusile._fusion.evaluation import evaluate, pending
 from fusile._fusion.layout import Shape
 from fusile._fusion.operations import cast
+from fusile._primitives import implicit_convolution as implicit
 from fusile._primitives import routines, strided
+from fusile._primitives.windows import Sliding
 from fusile._runtime.protocol import ROLES, Convolution
 
 
@@ -73,7 +77,25 @@ def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, **params: Any) -> 
     return [gradient(role, shape) if want else None for want, role, shape in operands]
 
 
+def _batch(primitive: Primitive, mapped: Sequence[bool], a: Array, b: Array, **params: Any) -> Array:
+    """A library may refuse the groups that members with filters of their own need, or the larger size."""
+    unknown, shape, (stride, padding, dilation) = params["unknown"], params["shape"], params["steps"]
+    count = (a if mapped[0] else b).shape[0]
+    if max(a.size, b.size, count * math.prod(shape)) < 1 << 31:
+        apply = partial(bind, primitive, **params | {"shape": (count * shape[0], *shape[1:])})
+        if (y := implicit.in_one_batch(unknown, mapped, a, b, apply)) is not None:
+            return y
+    shapes = [x.shape[is_mapped:] for x, is_mapped in zip((a, b), mapped, strict=True)]
+    shapes.insert(ROLES.index(unknown), shape)
+    images, filters, _ = shapes
+    sliding = Sliding(filters[2:], stride, dilation, padding, padding)
+    form = implicit.Form(unknown, sliding, images[1] // filters[1], sliding.spare(images))
+    return implicit.in_groups(form, mapped, a, b, params["now"])
+
+
 _reorder = Primitive(
     "reorder", like_operand, _lower_reordered, lambda g, wanted, saved, order: [g], depends_on="layouts"
 )
-_convolution = Primitive("convolution", _infer, _lower, _pullback, ("other",), depends_on="layouts")
+_convolution = Primitive(
+    "convolution", _infer, _lower, _pullback, ("other",), depends_on="layouts", batch=_batch
+)

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from fusile import _dtypes as dt
@@ -18,7 +18,7 @@ from fusile._compiler import ops
 from fusile._core import filling
 from fusile._core.array import Array, own, window
 from fusile._core.elementwise import as_dtype
-from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._core.primitive import Primitive, Result, Saved, all_mapped, bind
 from fusile._dtypes import DType
 from fusile._fusion import writes
 from fusile._fusion.evaluation import evaluate, locate
@@ -112,7 +112,39 @@ def _lower(result: Result, a: Array, b: Array, form: Form, now: bool) -> Array:
     return own(node)
 
 
-_convolution = Primitive("convolution", _infer, _lower, _pullback, ("other",))
+def in_groups(form: Form, mapped: Sequence[bool], a: Array, b: Array, now: bool) -> Array:
+    """For all members of a batch, each of which gets groups of its own."""
+    known = zip([role for role in ROLES if role != form.unknown], all_mapped(mapped, (a, b)), strict=True)
+    count = (a if mapped[0] else b).shape[0]
+    a, b = (_merged(x, 0) if role == "filters" else _merged(x.swapaxes(0, 1), 1) for role, x in known)
+    y = _bind(form._replace(groups=count * form.groups), a, b, now)
+    return _parted(y, 0, count) if form.unknown == "filters" else _parted(y, 1, count).swapaxes(0, 1)
+
+
+def in_one_batch(
+    unknown: str, mapped: Sequence[bool], a: Array, b: Array, apply: Callable[..., Array]
+) -> Any:
+    """For members that share their filters, and else None."""
+    if unknown == "filters" or mapped[unknown == "output"]:
+        return None
+    y = apply(_merged(a, 0), b) if mapped[0] else apply(a, _merged(b, 0))
+    return _parted(y, 0, (a if mapped[0] else b).shape[0])
+
+
+def _batch(primitive: Primitive, mapped: Sequence[bool], a: Array, b: Array, form: Form, now: bool) -> Array:
+    y = in_one_batch(form.unknown, mapped, a, b, partial(_bind, form, now=now))
+    return in_groups(form, mapped, a, b, now) if y is None else y
+
+
+def _merged(x: Array, axis: int) -> Array:
+    return x.reshape(*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])
+
+
+def _parted(x: Array, axis: int, count: int) -> Array:
+    return x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
+
+
+_convolution = Primitive("convolution", _infer, _lower, _pullback, ("other",), batch=_batch)
 
 
 class _Staging(NamedTuple):
