@@ -75,3 +75,13 @@ def test_only_small_direct_factorizations_stay_on_the_callers_thread():
 
     assert is_brief("getrf", 1, 8) and is_brief("getrs", 8192, 64, 4) and is_brief("potrf", 100, 16)
     assert not (is_brief("getrf", 1, 65) or is_brief("potrf", 8193, 4) or is_brief("syev", 1, 4, True))
+
+
+def test_checkpoint_does_not_run_a_routine_again_on_what_it_has_overwritten(device):
+    a = fs.asarray(np.random.default_rng(0).standard_normal((20, 20)))
+
+    def f(a):
+        return fs.sin(fs.linalg.qr(a).Q @ a) @ a
+
+    found, expected = (fs.grad(lambda a, g=g: fs.sin(g(a)).sum())(a) for g in (fs.checkpoint(f), f))
+    np.testing.assert_allclose(fs.to_numpy(found), fs.to_numpy(expected), atol=1e-9)

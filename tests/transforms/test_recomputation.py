@@ -1,6 +1,7 @@
 """`checkpoint` changes the memory that a gradient takes, and nothing else."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -93,3 +94,53 @@ def test_it_halves_the_peak_memory_of_twelve_blocks(device):
         fs.synchronize(fs.grad(loss)(blocks))
         peaks.append(fs.memory_stats().peak - before)
     assert peaks[1] < peaks[0] / 2
+
+
+def assert_same_gradient(make):
+    """`make(wrap, w)` gives a function of a matrix like `w`."""
+
+    def slopes(wrap):
+        w = fs.asarray(draw((20, 20)) / 5)
+        return fs.grad(lambda x: fs.sin(wrap(make(wrap, w))(x)).sum())(w.T.copy())
+
+    assert_alike(slopes(fs.checkpoint), slopes(plain))
+
+
+ROWS = np.arange(20) // 2
+
+
+def test_an_inner_function_indexes_what_the_outer_has_made(device):
+    thin(device)
+    assert_same_gradient(lambda wrap, w: lambda x: wrap(lambda h: fs.sin(h[ROWS] @ w) @ w)(fs.tanh(x @ w)))
+
+
+@pytest.mark.parametrize("read", [lambda table, x: table[ROWS] * x, fs.matmul])
+def test_the_function_writes_to_what_it_has_read(device, read):
+    thin(device)
+
+    def f(w, x):
+        table = fs.asarray(draw((20, 20), seed=1) / 5)
+        h = read(table, x)
+        early = fs.sin(h)
+        table[...] = 0
+        return fs.sin(fs.cos(h) @ w) @ w + early
+
+    assert_same_gradient(lambda wrap, w: functools.partial(f, w))
+
+
+def test_a_long_elementwise_loop_is_computed_again_in_kernels_of_the_usual_size(device):
+    thin(device)
+
+    def f(x):
+        for _ in range(250):
+            x = x + 0.01 * fs.sin(x)
+        return x
+
+    def slopes(wrap):
+        with fs.profile() as profile:
+            g = fs.to_numpy(fs.grad(lambda x: wrap(f)(x).sum())(fs.asarray(draw(3))))
+        return g, max(len(launch.source) for launch in profile.launches)
+
+    (found, longest), (expected, usual) = slopes(fs.checkpoint), slopes(plain)
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    assert longest < 2 * usual

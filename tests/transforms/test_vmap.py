@@ -1,5 +1,7 @@
 """`vmap` gives what a loop over the members gives, alone and with the other transforms."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from checks import assert_close, draw, launches
@@ -298,3 +300,54 @@ def test_bad_arguments_are_named():
     assert "member of a batch" in repr(kept[0])
     with pytest.raises(TypeError, match="has escaped"):
         kept[0].tolist()
+
+
+def test_a_list_of_numbers_and_a_changed_setting_are_refused():
+    x = fs.ones((2, 2))
+    with pytest.raises(ValueError, match=r"args\[1\] is a list of numbers"):
+        fs.vmap(fs.multiply)(x, [1, 2])
+    with pytest.raises(ValueError, match=r"has changed args\[0\]"):
+        fs.vmap(lambda state: state.update(count=1))({"a": x, "count": 0})
+
+
+def test_equal_numbers_in_a_result_become_separate_arrays(device):
+    thin(device)
+    first, second = fs.vmap(lambda x: (0, 0))(fs.ones(2))
+    first += 1
+    assert second.tolist() == [0, 0]
+
+
+def square_with(backward):
+    square = fs.custom_vjp(lambda x: x * x)
+    square.defvjp(lambda x: (x * x, x), backward)
+    return square
+
+
+def test_a_rule_runs_within_its_batch_when_the_gradient_is_outside(device):
+    thin(device)
+    x, by_tangent = fs.asarray([1, 2, 3], fs.float32), fs.custom_jvp(lambda x: x * x)
+    by_tangent.defjvp(lambda x, dx: (x[0] * x[0], 2 * x[0] * dx[0]))
+    for f in by_tangent, square_with(fs.jit(lambda x, g: (2 * x * g,))):
+        assert fs.grad(lambda x, f=f: fs.vmap(f)(x).sum())(x).tolist() == [2, 4, 6]
+
+
+def test_a_rule_that_differs_among_members_whose_results_are_alike(device):
+    thin(device)
+    x, w = fs.asarray([1, 2, 3], fs.float32), fs.ones((), fs.float32)
+    scaled = fs.custom_vjp(lambda factor, w: w, nondiff_argnums=(0,))
+    scaled.defvjp(lambda factor, w: (w, None), lambda factor, _, g: (g * factor,))
+    assert float(fs.grad(lambda w: fs.vmap(scaled, (0, None))(x, w).sum())(w)) == 6
+    with pytest.raises(TypeError, match=r"uses an array that fs\.vmap maps"):
+        fs.grad(lambda w: fs.vmap(lambda factor: square_with(lambda _, g: (g * factor,))(w))(x).sum())(w)
+
+
+def test_members_may_go_to_another_thread_but_not_escape_to_jit(device):
+    thin(device)
+    x, w, kept = fs.asarray([1, 2, 3], fs.float32), fs.ones((), fs.float32), []
+    double = fs.jit(lambda x: 2 * x)
+    with ThreadPoolExecutor(1) as pool:
+        assert fs.vmap(lambda x: pool.submit(double, x).result())(x).tolist() == [2, 4, 6]
+        assert fs.vmap(lambda x: pool.submit(fs.grad(fs.multiply), w, x).result())(x).tolist() == [1, 2, 3]
+    fs.vmap(kept.append)(x)
+    with pytest.raises(TypeError, match="has escaped"):
+        double(kept[0])

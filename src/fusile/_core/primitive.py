@@ -79,11 +79,12 @@ constant_types.add(Primitive)
 class Saved:
     """What a pullback knows of its call. Only `saves` fills `results` and `operands`, which may hold None."""
 
-    __slots__ = ("operands", "params", "place", "primitive", "results", "shapes")
+    __slots__ = ("batches", "operands", "params", "place", "primitive", "results", "shapes")
 
     operands: list[Any]
     results: list[Array]
     place: Layout  #: of a written operand within its owner
+    batches: Batches  #: of the operands and results
 
     def __init__(self, primitive: Primitive, operands: Sequence[Array], params: dict[str, Any]) -> None:
         self.primitive, self.params = primitive, params
@@ -98,6 +99,9 @@ class Saved:
             self.operands = [None if x.dtype in taping.DIFFERENTIABLE else save(x) for x in operands]
 
     def __call__(self, g: Any, wanted: Sequence[bool]) -> Sequence[Array | taping.Sparse | None]:
+        if not self.batches <= members.within.batches:  # a rule may take a gradient, or call `fs.jit`
+            with members.entering(self.batches):
+                return self(g, wanted)
         pulled = self.primitive.pullback(g, wanted, self, **self.params)  # type: ignore[misc]
         if type(pulled) is Array or True in wanted[len(pulled) :]:
             raise TypeError(
@@ -131,13 +135,14 @@ def bind(primitive: Primitive, *operands: Array, **params: Any) -> Any:
 
     if saved is None:
         return out
+    saved.batches = batches
     if primitive.writes:
         view, owner = as_view(operands[0]._value), owner_of(operands[0])
         saved.place = view.shape, view.strides, view.offset
         taping.record(owner, [owner, *operands[1:]], saved, taping.Need.OWNERSHIP)
     else:
         if type(out) is list and (batches := batches | batching.batches_of(out)):
-            out = [batching.spread(x, batches) for x in out]
+            out, saved.batches = [batching.spread(x, batches) for x in out], batches
         taping.record(out, operands, saved, primitive.need)
         if "results" in primitive.saves:
             saved.results = [save(out)] if type(out) is Array else list(map(save, out))

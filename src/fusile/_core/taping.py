@@ -68,7 +68,7 @@ class Tape:
 
     def __init__(self, derive: Callable[..., list[Pulled]] | None = None) -> None:
         self.derive = derive
-        self.batches = members.within.batches  #: each of their members has a gradient of its own
+        self.batches = members.around()  #: each of their members has a gradient of its own
         self.thread = threading.get_ident()
         self.records: list[Record] = []
 

@@ -43,13 +43,32 @@ class _Local(threading.local):
 #: Its `batches` are those of the calls of `vmap` that this thread is within.
 within = _Local()
 
+#: Those of all threads, since a function may hand its members to another.
+opened: set[Batch] = set()
+
+
+def around() -> Batches:
+    """The batches whose members may be met here."""
+    return within.batches | opened if opened else within.batches
+
 
 @scoped
 def new_batch(size: int) -> Iterator[Batch]:
-    batch, before = Batch(size, next_birth()), within.batches
+    batch = Batch(size, next_birth())
     try:
-        within.batches = before | {batch}
-        yield batch
+        opened.add(batch)
+        with entering(frozenset([batch])):
+            yield batch
+    finally:
+        opened.discard(batch)
+
+
+@scoped
+def entering(batches: Batches) -> Iterator[None]:
+    before = within.batches
+    try:
+        within.batches = before | batches
+        yield
     finally:
         within.batches = before
 
@@ -73,7 +92,7 @@ def batches_of(operands: Iterable[Operand]) -> Batches:
 
 def refuse(node: Node, what: str, way_out: str) -> None:
     if node.batches:
-        if not node.batches <= within.batches:
+        if not node.batches <= around():
             raise TypeError(
                 f"{what} got an array that has escaped from fs.vmap. Return it from the function."
             )

@@ -86,6 +86,7 @@ class Procedure(NamedTuple):
     launch: Callable[..., Sequence[Memory]]
     params: tuple[Hashable, ...]
     natively: Callable[..., NativeCall | None] | None = None
+    overwrites: bool = False  #: a result takes over the memory of an operand, so it can run only once
 
 
 class Sibling(NamedTuple):

@@ -19,18 +19,19 @@ def procedure(
     results: Sequence[tuple[Shape, DType, *tuple[object, ...]]],
     *params: Hashable,
     dense: bool = True,
+    overwrites: bool = False,
     natively: Callable[..., NativeCall | None] | None = None,
 ) -> list[Node]:
     """The pending results of `launch(engine, *places, *params)`, which gives their memory.
 
     With `dense`, each operand's memory begins with its elements in C order. Otherwise it is read where it
-    lies. The last result is not empty. A result may take over the memory of an operand that nothing else
-    holds.
+    lies. The last result is not empty. With `overwrites`, a result may take over the memory of an operand
+    that nothing else holds.
     """
     engine, (shape, dtype, *_), *others = operands[0].engine, *results
     with lock:  # no write may come between looking through a copy and becoming the reader of its source
         op, args = (
-            Procedure(launch, params, natively),
+            Procedure(launch, params, natively, overwrites),
             tuple(map(dense_node, operands) if dense else operands),
         )
         # `pending` may run the graph, and by then it must have all the results.

@@ -33,19 +33,12 @@ class Twins:
     def __init__(self) -> None:
         self._twins: weakref.WeakKeyDictionary[Node, _Twin] = weakref.WeakKeyDictionary()
         self._snapshots: weakref.WeakKeyDictionary[Node, _Twin] = weakref.WeakKeyDictionary()
-        self._tables: weakref.WeakSet[Node] = weakref.WeakSet()
         self._is_busy = False
 
     def add(self, node: Node) -> None:
-        reads_memory = isinstance(node.op, Procedure | Sibling)
-        if (
-            self._is_busy
-            or node.op in (Special.STORED, Special.MEMBER)
-            or (0 in node.shape and not reads_memory)
-        ):
+        if self._is_busy or not self._can_repeat(node):
             return
-        args, depth = list(node.args), 0
-        self._tables.update(arg.base for arg in args if type(arg) is Table)  # these must stay stored
+        args, depth, reads_memory = list(node.args), 0, isinstance(node.op, Procedure | Sibling)
         with lock:
             try:
                 self._is_busy = True
@@ -54,9 +47,20 @@ class Twins:
                         twin = self._source(base_of(arg), reads_memory)
                         args[place], depth = _like(arg, twin.node), max(depth, twin.depth)
                 made = Node(node.engine, node.op, tuple(args), node.dtype, node.shape)
-                self._twins[node] = _Twin(made, 0, depth + 1)
+                # A write runs the nearest readers that are held, and leaves those in between out of date.
+                reads_original = reads_memory or Table in map(type, args)
+                self._twins[node] = _Twin(made, 0, depth + 1, own(made) if reads_original else None)
             finally:
                 self._is_busy = False
+
+    def _can_repeat(self, node: Node) -> bool:
+        if type(node.op) is Procedure:
+            return not node.op.overwrites
+        if type(node.op) is Sibling:
+            return node.args[0] in self._twins
+        if any(type(arg) is Table and arg.base.exposed for arg in node.args):
+            return False
+        return node.op not in (Special.STORED, Special.MEMBER) and 0 not in node.shape
 
     def _source(self, node: Node, reads_memory: bool) -> _Twin:
         twin = self._twins.get(node)
@@ -64,7 +68,7 @@ class Twins:
             return twin
         if reads_memory and not node.exposed:
             return _Twin(node, node.writes)
-        # A write runs the nearest readers that are held. That should be this copy, not all the twins.
+        # A write then runs this copy, and not all the twins.
         twin = self._snapshots.get(node)
         if node.exposed or not twin or twin.writes != node.writes:
             self._twins.pop(node, None)
@@ -77,8 +81,12 @@ class Twins:
     def give_up_memory(self) -> None:
         with lock:
             for node, twin in list(self._twins.items()):
-                if node.memory is not None and not (node.held or node.writes or node in self._tables):
+                if node.memory is not None and not (node.held or node.writes or _is_table(node)):
                     node.unsettle(cast(node.dtype), (twin.node,))
+
+
+def _is_table(node: Node) -> bool:
+    return any(type(arg) is Table and arg.base is node for reader in node.readers for arg in reader.args)
 
 
 def _like(value: Value, base: Node) -> Value:

@@ -8,7 +8,7 @@
     /* graph */                                                                                              \
     X(as_view) X(detached) X(edge_to) X(evaluate) X(flatten) X(indexed) X(is_copy) X(nodes_of) X(own)        \
     X(pending) X(pull_back) X(record) X(record_slopes) X(run_effect) X(save) X(save_readers) X(window)       \
-    X(write) X(written_nodes) X(bind_operators) X(next_birth)                                                \
+    X(write) X(written_nodes) X(bind_operators) X(next_birth) X(protect_older)                               \
     X(bytes_at_hand) X(checked_at_hand) X(oldest_part) X(behind_copies) X(through_copies)                    \
     X(call_at_hand) X(pick_at_hand) X(put_at_hand)                                                           \
     /* trees */                                                                                              \

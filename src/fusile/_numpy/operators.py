@@ -32,12 +32,12 @@ def _operate(op: Op, a: Any, b: Any) -> Array:
 def _as_operator(op: Op, *operands: Any) -> Array:
     """Python's operators make a weak float of weak operands. NumPy's functions do not."""
     result = elementwise.apply(op, *operands)
-    if result._mode is Mode.SCALAR and result.dtype is dt.float64 and all(map(_is_weak, operands)):
+    if result._mode is Mode.SCALAR and result.dtype is dt.float64 and all(map(is_weak, operands)):
         result._mode = Mode.WEAK
     return result
 
 
-def _is_weak(x: Any) -> bool:
+def is_weak(x: Any) -> bool:
     return x._mode is Mode.WEAK if type(x) is Array else type(x) in (int, float)
 
 

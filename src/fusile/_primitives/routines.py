@@ -43,7 +43,10 @@ def call(spec: RoutineSpec, *operands: Array | InPlace | Result) -> list[Array]:
             else:
                 inputs.append(dense_node(x._value))
             roles.append(x if type(x) is Result else type(x))
-        return list(map(own, procedure(_launch, inputs, results, spec, tuple(roles), dense=False)))
+        nodes = procedure(
+            _launch, inputs, results, spec, tuple(roles), dense=False, overwrites=InPlace in roles
+        )
+        return list(map(own, nodes))
 
 
 def allocate(engine: Engine, result: Result) -> Memory:

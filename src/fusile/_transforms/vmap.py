@@ -67,6 +67,12 @@ class _Argument:
                 )
             first = views.moved(x, [axis % x.ndim], [0]) if axis else x
             self.mapped[place] = tied.setdefault((id(leaf), axis), first)
+        is_passed_over = isinstance(tree, list | tuple) and isinstance(axes, int) and not self.mapped
+        if is_passed_over and any(isinstance(leaf, _NUMERIC) for leaf in self._leaves):
+            raise ValueError(
+                f"vmap: {name} is a {type(tree).__name__} of numbers, with no axis to map. "
+                "Make it an array, or give it None in in_axes."
+            )
 
     def path(self, place: int) -> str:
         return ".".join([self._name, *map(str, self._structure.paths()[place])])
@@ -86,10 +92,14 @@ class _Argument:
         """The function has had a copy of the tree, in which a change would be lost."""
         if self.mapped and self._structure is not _trees.LEAF:
             leaves = _trees.leaves_of(tree)
-            if len(leaves) != len(self._leaves) or any(leaves[n] is not self._leaves[n] for n in self.mapped):
+            if len(leaves) != len(self._leaves) or not all(map(_is_same, leaves, self._leaves)):
                 raise ValueError(
                     f"vmap: the function has changed {self._name}, which is mapped. Return the new values."
                 )
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and not isinstance(a, _ARRAYS) and bool(a == b))
 
 
 def _axes(what: str, axes: Any, tree: Any) -> Iterator[int | None]:
@@ -130,7 +140,7 @@ def _joined(result: Any, out_axes: Any, batch: members.Batch) -> Any:
             if type(leaf) is Array and batch in batching.batches_of([leaf]):
                 raise ValueError("vmap: out_axes has None for a result that may differ among the members")
         elif isinstance(leaf, _ARRAYS if settings[place] else _NUMERIC):
-            if (id(leaf), axis) not in tied:
+            if (id(leaf), axis) not in tied or not isinstance(leaf, _ARRAYS):  # equal numbers are not tied
                 x = batching.joined(creation.operand("vmap", leaf), batch)
                 if not -x.ndim <= axis < x.ndim:
                     raise ValueError(f"vmap: a result of shape {x.shape[1:]} cannot be stacked along {axis}")

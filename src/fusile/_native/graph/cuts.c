@@ -145,7 +145,7 @@ static bool is_left_over(Node *node) {
 /* What is left over from earlier kernels goes first and alone. In a backward pass that is a part of the forward
  * one, whose ends would otherwise fall on ever different places of the backward parts. */
 static int choose(Place *order, Py_ssize_t count, PyObject *nodes) {
-    for (Py_ssize_t i = 0; i < count; i++) {
+    for (Py_ssize_t i = 0; i < count - 1; i++) {
         if (is_left_over(order[i].node) && PyList_Append(nodes, (PyObject *)order[i].node) < 0) return -1;
     }
     Py_ssize_t length = PyList_GET_SIZE(nodes) ? 0 : part_length(order, count);
@@ -158,11 +158,11 @@ static int choose(Place *order, Py_ssize_t count, PyObject *nodes) {
     return 0;
 }
 
-FUNCTION(oldest_part) {
-    OWNED PyObject *graph = TAKES(&NodeType) ? PyList_New(0) : NULL, *part = graph ? PyList_New(0) : NULL;
-    if (!part || !is_pending((Node *)args[0])) return Py_XNewRef(part);
+static PyObject *oldest_part(Node *root) {
+    OWNED PyObject *graph = PyList_New(0), *part = graph ? PyList_New(0) : NULL;
+    if (!part || !is_pending(root)) return Py_XNewRef(part);
     visit++;
-    if (collect((Node *)args[0], graph) < 0) return NULL;
+    if (collect(root, graph) < 0) return NULL;
     Place *order = PyMem_New(Place, (size_t)PyList_GET_SIZE(graph));
     if (!order) return PyErr_NoMemory();
 
@@ -171,8 +171,18 @@ FUNCTION(oldest_part) {
     Py_ssize_t placed = 0;
     visit++;
     EACH(i, graph) if (!is_copy((Node *)AT(graph, i))) put_in_order((Node *)AT(graph, i), order, &placed);
-    put_in_order((Node *)args[0], order, &placed);
+    put_in_order(root, order, &placed);
     int status = choose(order, placed, part);
     PyMem_Free(order);
-    return status < 0 ? NULL : Py_NewRef(part);
+    if (status < 0) return NULL;
+
+    /* What is left over may have a long graph behind it, once `fs.checkpoint` has taken an operand's memory. */
+    bool exposed = false;
+    for (Py_ssize_t i = 0; placed > MOST_ITEMS && i < PyList_GET_SIZE(part); i++) {
+        Node *node = (Node *)AT(part, i);
+        if (measure(node, &exposed) == TOO_MANY_ITEMS) return oldest_part(node);
+    }
+    return Py_NewRef(part);
 }
+
+FUNCTION(oldest_part) { return TAKES(&NodeType) ? oldest_part((Node *)args[0]) : NULL; }

@@ -231,12 +231,29 @@ static PyObject *node_disown(Node *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+/* This thread may not write to nodes that were born before. */
+static _Thread_local uint64_t oldest_writable;
+
+FUNCTION(protect_older) {
+    if (!TAKES(&PyLong_Type)) return NULL;
+    uint64_t before = oldest_writable;
+    oldest_writable = PyLong_AsUnsignedLongLongMask(args[0]);
+    return PyLong_FromUnsignedLongLong(before);
+}
+
+static int count_write(Node *node) {
+    node->writes++;
+    if (node->birth >= oldest_writable) return 0;
+    PyErr_SetString(PyExc_ValueError, "under fs.vmap, the body of fs.while_loop also runs for members that have ended, "
+                                      "so it cannot write to an array from outside. Put that in the loop's value.");
+    return -1;
+}
+
 int note_write(Node *node) {
     OWNED PyObject *mark = is_pending(node)                         ? Py_NewRef(Py_None)
                            : Py_IS_TYPE(node->memory, &MemoryType) ? Py_NewRef(((Memory *)node->memory)->mark)
                                                                     : PyObject_GetAttr(node->memory, names.mark);
-    if (!mark) return -1;
-    node->writes++;
+    if (!mark || count_write(node) < 0) return -1;
     bool is_first = !node->as_written.previous;
     if (is_first) attach(&node->as_written, &written, node);
     /* With no mark left, whatever spoiled it at first has been overwritten. */
@@ -254,11 +271,21 @@ static PyObject *node_forget_writes(Node *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+/* The graphs of its readers have grown, so the next node to read one must count it. */
+static void weigh_down_readers(Node *node) {
+    for (Link *link = node->readers; link; link = link->next) {
+        if (link->reader->weight > HEAVY && link->reader->uncounted == HEAVY) continue;
+        link->reader->weight = 2 * HEAVY, link->reader->uncounted = HEAVY;
+        weigh_down_readers(link->reader);
+    }
+}
+
 /* Makes it pending again. */
 static int unsettle(Node *node, PyObject *op, PyObject *args) {
     forget_orphan(node);
     if (define(node, op, args, true) < 0) return -1;
     node->nbytes = node->seen = 0;
+    weigh_down_readers(node);
     Py_SETREF(node->memory, Py_NewRef(Py_None));
     return status_of(node_forget_writes(node, NULL));
 }
@@ -269,8 +296,7 @@ static PyObject *node_unsettle(Node *self, PyObject *const *args, Py_ssize_t cou
 
 static PyObject *node_become_member(Node *self, PyObject *const *args, Py_ssize_t count) {
     OWNED PyObject *nothing = TAKES(&PyFrozenSet_Type, &HandleType) ? PyTuple_New(0) : NULL;
-    if (!nothing) return NULL;
-    self->writes++;
+    if (!nothing || count_write(self) < 0) return NULL;
     Py_XSETREF(self->batches, Py_NewRef(args[0]));
     Py_XSETREF(self->whole, Py_NewRef(args[1]));
     return unsettle(self, settings.MEMBER, nothing) < 0 ? NULL : Py_NewRef(Py_None);

@@ -11,9 +11,10 @@ import numpy as np
 
 from fusile import _trees, tree
 from fusile._backends.device_table import Device
-from fusile._core import taping
+from fusile._core import batching, taping
 from fusile._core.array import SCALARS, Array, Mode
 from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._fusion import members
 from fusile._numpy import creation
 from fusile._runtime import Engine
 from fusile._stored_names import importable_name
@@ -107,6 +108,9 @@ class custom_vjp:
         device = next(x.device for x in inputs if taping.is_tracked(x))
         leaves = [_output(leaf, device) for leaf in leaves]
         outputs = [leaf for leaf in leaves if type(leaf) is Array]
+        if members.around():  # what the backward half reads may differ among members whose results are alike
+            batches = batching.batches_of(x for x in tree.leaves((static, residuals)) if type(x) is Array)
+            outputs = [batching.spread(x, batches) for x in outputs]
         rule = _Rule(
             self._name,
             functools.partial(bwd, *static, residuals),
@@ -140,7 +144,14 @@ def _transposed(jvp: Callable[..., Any], *given: Any) -> Any:
     zeros = tree.map(
         lambda x: creation.zeros_like(x) if isinstance(x, Array | np.ndarray) else _zero(x), primals
     )
-    return vjp(lambda tangents: jvp(*static, primals, tangents)[1], zeros)[1](g)[0]
+
+    def tangent(tangents: Any) -> Any:
+        pair = jvp(*static, primals, tangents)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError("a rule that is given to defjvp must return a pair (result, tangent)")
+        return pair[1]
+
+    return vjp(tangent, zeros)[1](g)[0]
 
 
 def _zero(leaf: Any) -> Any:
@@ -187,6 +198,8 @@ def _pullback(
         g = creation.operand(rule.name, g, engine).copy() if want and g is not None else None
         if g is not None and g.shape != shape:
             raise ValueError(f"{subject} gave shape {g.shape} for an array of shape {shape}")
+        if g is not None and not batching.batches_of([g]) <= members.around():
+            raise TypeError(f"{subject} uses an array that fs.vmap maps. Pass it as an argument.")
         grads.append(g)
     return grads
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from fusile import _trees
 from fusile._backends import device_table
+from fusile._core import batching
 from fusile._core import taping as autodiff
 from fusile._core.array import Array
 from fusile._frames import warn_at_users_line
@@ -78,7 +79,8 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         variants = self._variants
-        if (boundary.active or autodiff.tapes or members.within.batches) and _must_run_inline(args, kwargs):
+        is_transformed = boundary.active or autodiff.tapes or members.opened or members.within.batches
+        if is_transformed and _must_run_inline(args, kwargs):
             return variants.function(*args, **kwargs)
         roots = variants.function, args, kwargs, device_table.device(None), tf32_is_allowed.get(), ()
         for guards, recording, _ in variants.known:
@@ -270,4 +272,5 @@ def _is_interrupt(error: BaseException | None) -> bool:
 def _must_run_inline(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if threading.get_ident() in boundary.active or autodiff.is_under_grad() or members.within.batches:
         return True
-    return autodiff.is_tracked(*_trees.leaves_of((args, kwargs)))
+    arrays = [leaf for leaf in _trees.leaves_of((args, kwargs)) if type(leaf) is Array]
+    return autodiff.is_tracked(*arrays) or any(map(batching.is_member, arrays))

@@ -11,7 +11,7 @@ from fusile._core import mirrors
 from fusile._core.array import Array, owner_of
 from fusile._core.taping import refuse_tracked
 from fusile._frames import Line, users_line
-from fusile._fusion import writes
+from fusile._fusion import members, writes
 from fusile._fusion.evaluation import deferring_exposed, evaluate
 from fusile._fusion.graph import Node, as_view, base_of, lock, stored
 from fusile._native import ABSENT, attributes_of, flatten, keys_of, watch
@@ -219,6 +219,7 @@ def _reads_exposed(node: Node) -> bool:
 
 
 def _memory(node: Node) -> Memory:
+    members.refuse(node, "fs.jit", "Pass it as an argument.")
     assert node.memory is not None
     return node.memory
 
