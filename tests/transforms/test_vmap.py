@@ -198,6 +198,8 @@ def test_axes_follow_the_trees():
 
 def test_empty_batches_and_members():
     assert fs.vmap(lambda x: fs.sort(x @ x.T).sum(0))(fs.ones((0, 2, 3))).shape == (0, 2)
+    layer, images = nn.Conv(2, 3, (3, 3)), fs.ones((0, 1, 2, 5, 5), fs.float32)
+    assert not fs.grad(lambda layer: fs.vmap(layer)(images).sum())(layer).weight.any()
     assert fs.vmap(lambda x: (x * 2).sum() + 1)(fs.ones((2, 0))).tolist() == [1, 1]
 
 

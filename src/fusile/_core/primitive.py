@@ -172,6 +172,11 @@ def _by_rule(
     """For the innermost batch. The rule binds again, which takes care of the others."""
     if primitive.batch is None:
         return None
+    if 0 in members.sizes_of(batches):  # there is no member to have a value
+        result = primitive.infer(*operands, **params)
+        return (
+            _empty(result, operands) if isinstance(result, Result) else [_empty(x, operands) for x in result]
+        )
     batch = members.in_order(batches)[-1]
     mapped = [batch in batching.batches_of([x]) for x in operands]
     wholes = [
