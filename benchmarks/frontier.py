@@ -22,6 +22,8 @@ import fusile as fs
 from fusile import nn
 from fusile._primitives.implicit_convolution import convolve
 from fusile._primitives.windows import Sliding
+from fusile.nn._composed_attention import composed
+from fusile.nn._tiled_attention import tiled
 
 ON_GPU = str(fs.device(None)).startswith("cuda")
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -56,7 +58,9 @@ def with_torch(function, tensors, cotangent):
     return lambda: torch.autograd.grad(function(*tensors), tensors, cotangent)
 
 
-def attention(*shape, backward, causal=True, dtype=DTYPE):
+def attention(*shape, backward, causal=True, dtype=DTYPE, form=None):
+    """`form` is one of the functions among which `nn.attention` chooses."""
+
     def by(backend, *qkv):
         with sdpa_kernel(backend):
             return F.scaled_dot_product_attention(*qkv, is_causal=causal)
@@ -70,7 +74,8 @@ def attention(*shape, backward, causal=True, dtype=DTYPE):
     *qkv, g = [normal(*shape, dtype=dtype) for _ in range(4)]
     given = qkv, g if backward else None
     theirs = {way: with_torch(partial(by, backend), *given) for way, backend in ways.items()}
-    return with_fusile(partial(nn.attention, causal=causal), *given), theirs
+    options = {"mask": None, "seeds": None, "scale": shape[-1] ** -0.5, "rate": 0.0} if form else {}
+    return with_fusile(partial(form or nn.attention, causal=causal, **options), *given), theirs
 
 
 def attention_rows(name, *shapes, **options):
@@ -131,11 +136,15 @@ def convolution_rows(name, batch, **common):
     }
 
 
+LONG_AND_SHORT = (2, 16, 4096, 128), (16, 12, 1024, 64)
+
 GPU_ROWS = {
     "attention 4x16x4096x128": partial(attention, 4, 16, 4096, 128, backward=False),
     "attention grad 4x16x4096x128": partial(attention, 4, 16, 4096, 128, backward=True),
     "attention grad 16x12x1024x64": partial(attention, 16, 12, 1024, 64, backward=True),
-    **attention_rows(" float32", (2, 16, 4096, 128), (16, 12, 1024, 64), dtype=torch.float32),
+    **attention_rows(" float32", *LONG_AND_SHORT, dtype=torch.float32),
+    **attention_rows(" float32 tiled", *LONG_AND_SHORT, dtype=torch.float32, form=tiled),
+    **attention_rows(" float32 composed", *LONG_AND_SHORT, dtype=torch.float32, form=composed),
     "conv 3x3 128x64x56": partial(convolution, 128, 64, 64, 56, 3, backward=False),
     "conv grad 3x3 128x64x56": partial(convolution, 128, 64, 64, 56, 3, backward=True),
     "conv grad 7x7/2 128x3x224": partial(convolution, 128, 3, 64, 224, 7, stride=2, backward=True),
@@ -174,7 +183,7 @@ def main(words):
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
     print(f"{fs.device(None)!r}; PyTorch {torch.__version__}")
-    print(f"{'':<44}{'µs':>8}{'MB':>6}{'PyTorch, µs':>13}{'MB':>6}{'ratio':>7}")
+    print(f"{'':<46}{'µs':>8}{'MB':>6}{'PyTorch, µs':>13}{'MB':>6}{'ratio':>7}")
     wrong = False
     for name, make in (GPU_ROWS if ON_GPU else CPU_ROWS).items():
         if words and not any(word in name for word in words):
@@ -187,7 +196,7 @@ def main(words):
         errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
         agrees = all(error < 0.01 for error in errors)
         wrong |= not agrees
-        row = f"{name:<44}{1e6 * seconds:>8.0f}{peak / 1e6:>6.0f}{1e6 * best:>13.0f}{their_peak / 1e6:>6.0f}"
+        row = f"{name:<46}{1e6 * seconds:>8.0f}{peak / 1e6:>6.0f}{1e6 * best:>13.0f}{their_peak / 1e6:>6.0f}"
         print(f"{row}{seconds / best:>7.2f}  {way}{'' if agrees else '  WRONG'}", flush=True)
     return int(wrong)
 

@@ -10,6 +10,7 @@ import pytest
 from negations import PATTERNS
 
 import fusile as fs
+from fusile._algorithms.tiled_attention import passes, simt
 from fusile._dtypes import ALL
 from fusile._fusion import plan
 from fusile._fusion.flat import parse
@@ -166,3 +167,10 @@ def test_a_softmax_over_a_growing_row_needs_few_kernels(toolchain):
         kernels_for(fs.nn.softmax(fs.empty((4, length), fs.float32, device="cpu")), collector)
     assert len(collector.kernels) == 2
     assert all(".local" not in toolchain.assembly(toolchain.translate(k)) for k in collector.kernels)
+
+
+@pytest.mark.parametrize("build", [passes.forward, passes.query_gradient, passes.key_gradients])
+def test_attention_compiles_and_keeps_to_registers(toolchain, build):
+    kernel = build(passes.Variant(fs.bfloat16, 128, 128, 1, passes.Mask(fs.bool, True, True), True, H100))
+    assert ".local" not in toolchain.assembly(toolchain.translate(kernel))
+    assert sum(x.length * x.dtype.itemsize for x in kernel.scratch) <= simt.shared_bytes(fs.float32, 128)

@@ -11,6 +11,7 @@ from thinning import thin
 
 import fusile as fs
 from fusile import nn
+from fusile.nn._tiled_attention import tiled
 
 
 @pytest.fixture(autouse=True)
@@ -69,3 +70,10 @@ def test_convolution(make, images, dtype, in_axes):
 def test_overlapping_pools():
     pools = nn.MaxPool((3, 3), stride=2, padding=1), nn.AvgPool((3, 3), stride=2, padding=1)
     assert_like_a_loop(lambda x: pools[0](x) + pools[1](x), [(2, 3, 7, 8)], fs.float32, (0,), 1e-5)
+
+
+def test_tiled_attention():
+    def attend(q, k, v):
+        return tiled(q, k, v, q[0, :, :1] > -0.2, None, causal=True, scale=0.5, rate=0.0)
+
+    assert_like_a_loop(attend, [(4, 40, 8), (2, 50, 8), (2, 50, 8)], fs.float32, (0, None, 0), 1e-4)

@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fusile as fs
 from fusile import nn
-from fusile.nn import _piecewise_attention
 
 torch = pytest.importorskip("torch", reason="the reference is missing: pip install 'fusile[reference]'")
 F = torch.nn.functional
@@ -107,29 +106,10 @@ def test_an_additive_mask_has_a_gradient_and_may_hide_a_whole_row(dtype, toleran
     assert y.dtype == dtype and y[..., 3, :].all() and not y[..., 4, :].any()
 
 
-@pytest.mark.parametrize(("queries", "keys", "mask"), [(12, 16, (1, 6, 12, 16)), (16, 6, (6,))])
-def test_attention_in_pieces(device, queries, keys, mask, monkeypatch):
-    if device != "cpu":
-        pytest.skip("it takes many kernels, and the next test covers the device")
-    monkeypatch.setattr(_piecewise_attention, "most_scores", lambda _: 8 * 12 * 8 * keys)  # 8 queries a piece
-
-    def ours(q, k, v, mask):
-        return _piecewise_attention.piecewise(q, k, v, mask, True, 0.3, (2, 6, queries, keys))
-
-    arrays = [*qkv(6, 2, queries, keys), *normals(mask, seed=3)]
-    for check in compare, compare_further:
-        check(ours, partial(sdpa, causal=True, scale=0.3), arrays)
-
-
-def test_attention_that_would_fill_the_memory_keeps_few_scores(monkeypatch):
-    length = 2048
-    monkeypatch.setattr(_piecewise_attention, "most_scores", lambda _: length**2 - 1)
-    k, v = map(fs.asarray, np.float32([np.zeros((length, 32)), np.indices((length, 32))[0]]))
-    before = fs.memory_stats(reset_peak=True).used
-    y, pullback = fs.vjp(lambda v: nn.attention(k, k, v), v)
-    found, (slopes,) = fs.to_numpy([y, pullback(v)])
-    assert fs.memory_stats().peak - before < 4 * length**2  # the size of the scores
-    assert_allclose([found, slopes], (length - 1) / 2, rtol=1e-4)
+def test_a_hidden_key_may_hold_anything():
+    (q, k, v), mask = qkv(6, 2, 19, 23), np.arange(23) % 3 > 0
+    spoiled = np.where(mask, 0, [[[np.nan]], [[np.inf]]]).astype(np.float32).mT
+    compare(lambda q, k, v: nn.attention(q, k + spoiled, v, mask), partial(sdpa, mask=mask), [q, k, v])
 
 
 def test_attention_has_forward_and_second_derivatives():

@@ -12,9 +12,9 @@ import fusile as fs
 from fusile import Array
 from fusile._core.recipes import repeatable
 from fusile._fusion.layout import Shape
-from fusile.nn._composed_attention import mixed, weights
+from fusile.nn._composed_attention import composed
 from fusile.nn._fused_attention import can_fuse, fused
-from fusile.nn._layers import Dense, Dropout, checked_rate, dropped
+from fusile.nn._layers import Dense, Dropout, checked_rate
 from fusile.nn._module import Module
 from fusile.nn._operands import (
     as_array,
@@ -23,7 +23,7 @@ from fusile.nn._operands import (
     is_floating,
     layer_input,
 )
-from fusile.nn._piecewise_attention import piecewise, suits_pieces
+from fusile.nn._tiled_attention import suits_tiles, tiled
 
 
 def attention(
@@ -49,36 +49,44 @@ def attention(
     if not dropout:
         return _attention(q, k, v, mask, causal, scale)
     rate = checked_rate("attention: dropout", dropout)
-    return mixed(dropped(_weights(q, k, v, mask, causal, scale), rate, rng), v)
+    q, k, v, mask = _checked_operands(q, k, v, mask)
+    return _attention(q, k, v, mask, causal, scale, _seeds(rng, q, _shape_of_scores(q, k)), rate)
+
+
+def _seeds(rng: Any, beside: Array, scores: Shape) -> Array:
+    """Random words for each head's queries and keys. Two floats have the bits for one."""
+    *leading, queries, keys = scores
+    with fs.default_device(beside.device):
+        chances = generator(rng).random((2, *leading, 1, queries + keys), dtype=fs.float32)
+    high, low = (chances * 2**24).astype(fs.uint32)
+    fs.eval(seeds := high << 8 ^ low)  # each is read many times
+    return seeds
 
 
 @repeatable
-def _attention(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Array:
-    q = as_array(q)
-    v = as_array(v, q)
-    k, mask, scale = _checked_operands(q, k, v, mask, scale)
-    if can_fuse(q, k, v, scale):
+def _attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    causal: bool,
+    scale: float | None,
+    seeds: Array | None = None,
+    rate: float = 0.0,
+) -> Array:
+    q, k, v, mask = _checked_operands(q, k, v, mask)
+    scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
+    if seeds is None and can_fuse(q, k, v, scale):
         return fused(q, k, v, mask, causal, scale)
-    if suits_pieces(q, k, v, scores := _shape_of_scores(q, k)):
-        return piecewise(q, k, v, mask, causal, scale, scores)
-    return mixed(weights(q, k, mask, causal, scale), v)
+    attend = tiled if suits_tiles(q, k, v, mask, _shape_of_scores(q, k)) else composed
+    return attend(q, k, v, mask, seeds, causal=bool(causal), scale=scale, rate=rate)
 
 
-@repeatable
-def _weights(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Array:
+def _checked_operands(q: Any, k: Any, v: Any, mask: Any) -> tuple[Array, Array, Array, Array | None]:
     q = as_array(q)
-    k, mask, scale = _checked_operands(q, k, v, mask, scale)
-    return weights(q, k, mask, causal, scale)
-
-
-def _checked_operands(
-    q: Array, k: Any, v: Any, mask: Any, scale: float | None
-) -> tuple[Array, Array | None, float]:
-    k = as_array(k, q)
-    _check_shapes(q.shape, k.shape, v.shape if isinstance(v, Array) else np.shape(v))
-    if mask is not None:
-        mask = _checked(as_array(mask, q), _shape_of_scores(q, k))
-    return k, mask, 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
+    k, v = as_array(k, q), as_array(v, q)
+    _check_shapes(q.shape, k.shape, v.shape)
+    return q, k, v, None if mask is None else _checked(as_array(mask, q), _shape_of_scores(q, k))
 
 
 def _shape_of_scores(q: Array, k: Array) -> Shape:
@@ -181,10 +189,11 @@ class MultiHeadAttention(Module):
         x = _sequence(layer, x, weight, "queries")
         context = x if context is None else _sequence(layer, context, weight, "keys")
         q, k, v = self.query(x), self.key(context), self.value(context)
-        if self.dropout is None:
+        if self.dropout is None or not self.dropout.training:
             return self.output(_attention_in_heads(layer, q, k, v, mask, causal, self.heads))
-        kept = self.dropout(_weights_in_heads(layer, q, k, v, mask, causal, self.heads))
-        return self.output(_joined(kept, v, q.shape[-1] // self.heads))
+        operands = _in_heads(layer, q, k, v, mask, self.heads)
+        y = attention(*operands, causal=causal, dropout=self.dropout.rate, rng=self.dropout.rng)
+        return self.output(_side_by_side(y))
 
 
 @repeatable
@@ -197,11 +206,6 @@ def _attention_in_heads(
     layer: str, q: Array, k: Array, v: Array, mask: Any, causal: bool, heads: int
 ) -> Array:
     return _side_by_side(_attention(*_in_heads(layer, q, k, v, mask, heads), causal, None))
-
-
-@repeatable
-def _weights_in_heads(layer: str, q: Array, k: Array, v: Array, mask: Any, causal: bool, heads: int) -> Array:
-    return _weights(*_in_heads(layer, q, k, v, mask, heads), causal, None)
 
 
 def _in_heads(
@@ -218,11 +222,6 @@ def _in_heads(
             mask = mask[None]
     width = q.shape[-1] // heads
     return _split(q, width), _split(k, width), _split(v, width), mask
-
-
-@repeatable
-def _joined(kept: Array, v: Array, width: int) -> Array:
-    return _side_by_side(mixed(kept, _split(v, width)))
 
 
 def _side_by_side(y: Array) -> Array:

@@ -5,15 +5,34 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import fusile as fs
 from fusile import Array
-from fusile._core import arguments, filling
+from fusile._algorithms.tiled_attention import cut
+from fusile._algorithms.tiled_attention.passes import chance
+from fusile._core import arguments, filling, taping
 from fusile._core.primitive import Primitive, Result, Saved, bind
-from fusile._core.recipes import repeatable
+from fusile._dtypes import DType
 from fusile.nn._activations import softmax_as
-from fusile.nn._operands import as_array, converted, wide_dtype, widened
+from fusile.nn._operands import converted, wide_dtype, widened
+
+
+def composed(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    seeds: Array | None,
+    causal: bool,
+    scale: float,
+    rate: float,
+) -> Array:
+    """For dropout, `seeds` has a row for each head, with a word for each query and then for each key."""
+    kept, queries = weights(q, k, mask, causal, scale), q.shape[-2]
+    if seeds is not None:
+        chances = chance(seeds[..., :queries].mT, seeds[..., queries:])
+        kept = fs.where(chances >= cut(rate), kept * (1 / (1 - rate)), 0)
+    return mixed(kept, v)
 
 
 def weights(q: Array, k: Array, mask: Array | None, causal: bool, scale: float) -> Array:
@@ -24,7 +43,9 @@ def weights(q: Array, k: Array, mask: Array | None, causal: bool, scale: float) 
     if q.shape[-2] == 1:
         scores = _by_head(_single_scores, q, k)
     else:
-        scores = _by_head(partial(bind, _wide_scores) if dtype == fs.float16 else _plain_scores, q, k)
+        screens = mask is not None and taping.is_tracked(q)
+        guarded = partial(bind, _scores, dtype=dtype, screens=screens)
+        scores = _by_head(guarded if screens or dtype == fs.float16 else _plain_scores, q, k)
     scores = scores if shrinks else widened(scores) * scale
 
     allowed = mask
@@ -44,9 +65,8 @@ def earlier_keys(beside: Array, queries: int, keys: int) -> Array:
     return columns <= (rows if keys == queries else rows + (keys - queries))[:, None]
 
 
-@repeatable
-def mixed(weights: Array, v: Any) -> Array:
-    return _by_head(fs.matmul, weights, as_array(v, weights))
+def mixed(weights: Array, v: Array) -> Array:
+    return _by_head(fs.matmul, weights, v)
 
 
 def _by_head(product: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
@@ -70,25 +90,34 @@ def _single_scores(q: Array, k: Array) -> Array:
     return (widened(q)[..., None, :] * widened(k)[..., None, :, :]).sum(-1)
 
 
-def _infer_scores(q: Array, k: Array) -> Result:
+def _infer_scores(q: Array, k: Array, dtype: DType, screens: bool) -> Result:
     batch = arguments.broadcast("matmul, in the batch axes", q.shape[:-2], k.shape[:-2])
-    return Result((*batch, q.shape[-2], k.shape[-2]), fs.float32)
+    return Result((*batch, q.shape[-2], k.shape[-2]), fs.float32 if dtype == fs.float16 else dtype)
 
 
-def _lower_scores(result: Result, q: Array, k: Array) -> Array:
-    """q @ k.mT in float32, from a float16 product that cannot overflow, as each query is shrunk first."""
-    wide = widened(fs.stop_gradient(q))
+def _lower_scores(result: Result, q: Array, k: Array, dtype: DType, screens: bool) -> Array:
+    """q @ k.mT. A float16 product gives float32 and cannot overflow, as each query is shrunk first."""
+    q, k = fs.stop_gradient(q), fs.stop_gradient(k)
+    if dtype != fs.float16:
+        return _plain_scores(q, k).copy()  # the product may be a view
+    wide = widened(q)
     size = 1 + 2 * abs(wide).sum(-1, keepdims=True)
-    shrunk = (wide * (1 / size)).astype(q.dtype)
-    return (shrunk @ fs.stop_gradient(k).mT) * size
+    return _plain_scores((wide * (1 / size)).astype(q.dtype), k) * size
 
 
-def _pull_scores(g: Array, wanted: Sequence[bool], saved: Saved) -> list[Array | None]:
-    """That of the plain product. Through the steps above, cotangents would grow by `size` and overflow."""
-    (q, k), g = saved.operands, g.astype(fs.float16)
+def _pull_scores(
+    g: Array, wanted: Sequence[bool], saved: Saved, dtype: DType, screens: bool
+) -> list[Array | None]:
+    """That of the plain product. Through the steps above, cotangents would grow by `size` and overflow.
+
+    A hidden key may hold anything, which a cotangent of 0 would not cancel. So it `screens` them.
+    """
+    q, k = saved.operands
+    g = converted(g, dtype)
+    k = fs.where(fs.isfinite(k), k, 0) if screens else k
     return [g @ k if wanted[0] else None, g.mT @ q if wanted[1] else None]
 
 
-_wide_scores = Primitive(
+_scores = Primitive(
     "attention scores", _infer_scores, _lower_scores, _pull_scores, saves=("other",), depends_on="shapes"
 )

@@ -44,7 +44,7 @@ class CpuBackend:
     survives_fork = True
     dlpack_type = DeviceType.CPU
 
-    def __init__(self, threads: int, memory_bytes: int) -> None:
+    def __init__(self, threads: int, memory_bytes: int, vector_bytes: int) -> None:
         self.limits = Limits(
             simt=False,
             gpu=False,
@@ -56,6 +56,7 @@ class CpuBackend:
             allocation_bytes=memory_bytes,
             memory_bytes=memory_bytes,
             float64=True,
+            vector_bytes=vector_bytes,
         )
 
     def versions(self) -> dict[str, str]:

@@ -22,7 +22,7 @@ def discover() -> list[DeviceInfo]:
 def open_device(index: int) -> Backend:
     from fusile._backends.cpu.backend import CpuBackend
 
-    return CpuBackend(_thread_count(), _memory_bytes())
+    return CpuBackend(_thread_count(), _memory_bytes(), _vector_bytes())
 
 
 def _thread_count() -> int:
@@ -45,3 +45,11 @@ def _memory_bytes() -> int:
         with suppress(OSError, ValueError), open(path) as file:
             total = min(total, int(file.read()))
     return total
+
+
+def _vector_bytes() -> int:
+    """CPUs with narrower vectors mostly have registers enough to use them in pairs."""
+    with suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
+        if "avx512f" in next(line for line in lines if line.startswith("flags")).split():
+            return 64
+    return 32

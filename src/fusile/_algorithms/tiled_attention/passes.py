@@ -1,0 +1,289 @@
+"""The three kernels, for any schedule (Dao 2023, "FlashAttention-2").
+
+The forward pass keeps two *notes* for each query: its top score, and the reciprocal of its sum of
+exponentials. One logarithm would lose its digits beside a large score. The backward passes compute the very
+same scores again, and the weights from them. Each row of a result has one owner, so nothing is atomic.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusile import _dtypes as dt
+from fusile._algorithms.tiled_attention.loops import Loops
+from fusile._algorithms.tiled_attention.schedule import Cell, Rows, Schedule, Totals
+from fusile._algorithms.tiled_attention.simt import Simt
+from fusile._algorithms.tiled_matmul.operands import take, tiles
+from fusile._compiler import ir
+from fusile._compiler.pointer import Pointer
+from fusile._compiler.scalar import Scalar
+from fusile._dtypes import DType
+from fusile._runtime import Limits
+
+
+class Mask(NamedTuple):
+    dtype: DType
+    by_query: bool  #: it differs from one to the next
+    by_key: bool
+
+
+class Variant(NamedTuple):
+    dtype: DType
+    width: int
+    value_width: int
+    batch_axes: int  #: before the heads
+    mask: Mask | None
+    drops: bool
+    limits: Limits
+
+    def schedule(self, name: str = "") -> Schedule:
+        wide, widest = dt.widened(self.dtype), max(self.width, self.value_width)
+        return (Simt if self.limits.simt else Loops)(name, wide, widest, self.limits)
+
+
+def chance(query_seed: Any, key_seed: Any) -> Any:
+    """A weight's random uint32, from one for its query and one for its key. For scalars and arrays alike.
+
+    Any three are independent. MurmurHash3's finalizer hides the relation among the corners of a rectangle.
+    """
+    x = query_seed ^ key_seed
+    x = (x ^ x >> 16) * 0x85EBCA6B
+    x = (x ^ x >> 13) * 0xC2B2AE35
+    return x ^ x >> 16
+
+
+def forward(variant: Variant) -> ir.Kernel:
+    """Also takes `y` and the notes, which it writes."""
+    p = _Pass(variant, "tiled_attention", owns_queries=True)
+    s, b, head = p.s, p.b, p.head
+    y, notes = p.array(variant.dtype, variant.value_width), p.array(s.dtype, 2)
+    tile, mixture = s.tile(), s.totals(variant.value_width)
+    top, total, decay, part = (s.per_lane() for _ in range(4))
+    dots, seed = s.dots_with(p.q.rows(head)), p.own_seeds(head)
+    with s.each_lane() as lane:
+        top[lane], total[lane] = float(np.finfo(s.dtype).min), 0  # finite, so that hidden keys lie below it
+
+    with s.steps(0, p.keys_seen()):
+        dots(tile, p.k.rows(p.key_head))
+        score = p.scoring(head)
+        with s.each_lane() as lane:
+            decay[lane], part[lane] = top[lane], 0
+        with s.each_cell() as cell:
+            tile[cell.place] = score(cell, tile[cell.place])
+        s.fold(lambda x, y: b.select(y > x, y, x), top, tile)  # a NaN does not win, but spoils the total
+        with s.each_cell() as cell:
+            tile[cell.place] = _weight(tile[cell.place], top[cell.lane])
+        s.fold(b.add, part, tile)
+        with s.each_lane() as lane:
+            decay[lane] = _weight(decay[lane], top[lane])
+            total[lane] = b.multiply_add(total[lane], decay[lane], part[lane])
+        if variant.drops:
+            with s.each_cell() as cell:
+                tile[cell.place] = p.dropped(tile[cell.place], head, cell, seed)
+        mixture.add(tile, p.v.rows(p.key_head), decay)
+
+    with s.each_lane() as lane:
+        is_undefined = (top[lane] == math.inf) & (total[lane] > 1)  # infinities say nothing of their shares
+        total[lane] = b.select(is_undefined, math.nan, b.select(total[lane] == 0, 0, 1 / total[lane]))
+        for column, note in enumerate([top, total]):
+            notes.write(head, s.first + lane, column, note[lane])
+    p.store(mixture, y, head, lambda lane: total[lane])
+    return b.finish()
+
+
+def query_gradient(variant: Variant) -> ir.Kernel:
+    """Also takes the notes, `dy` and `y`, and writes the `means` of the weights' cotangents and `dq`."""
+    p = _Pass(variant, "tiled_attention_dq", owns_queries=True)
+    s, b, head = p.s, p.b, p.head
+    notes = p.array(s.dtype, 2)
+    dy, y = (p.array(variant.dtype, variant.value_width) for _ in range(2))
+    means, dq = p.array(s.dtype, 1), p.array(variant.dtype, variant.width)
+    scores, slopes, totals = s.tile(), s.tile(), s.totals(variant.width)
+    top, share, mean = (s.per_lane() for _ in range(3))
+    dots, cotangents, seed = s.dots_with(p.q.rows(head)), s.dots_with(dy.rows(head)), p.own_seeds(head)
+    with s.each_lane() as lane:
+        # In the order of a tile's products, so that the two cancel exactly where one key has all the weight.
+        query, dot = s.first + lane, b.variable(0, s.dtype)
+        with b.range(0, variant.value_width) as column:
+            dot.set(b.multiply_add(dy.read(head, query, column), y.read(head, query, column), dot))
+        top[lane], share[lane], mean[lane] = notes.read(head, query, 0), notes.read(head, query, 1), dot
+        means.write(head, query, 0, dot)
+
+    with s.steps(0, p.keys_seen()):
+        dots(scores, p.k.rows(p.key_head))
+        cotangents(slopes, p.v.rows(p.key_head))
+        score = p.scoring(head)
+        with s.each_cell() as cell:
+            weight = _weight(score(cell, scores[cell.place]), top[cell.lane], share[cell.lane])
+            slopes[cell.place] = _slope(
+                weight, p.dropped(slopes[cell.place], head, cell, seed), mean[cell.lane]
+            )
+        totals.add(slopes, _finite(p.k.rows(p.key_head)))
+    p.store(totals, dq, head, lambda lane: p.scale)
+    return b.finish()
+
+
+def key_gradients(variant: Variant) -> ir.Kernel:
+    """Also takes the notes, `dy` and the `means`, and writes `dk` and `dv`."""
+    p = _Pass(variant, "tiled_attention_dkv", owns_queries=False)
+    s, b, key_head = p.s, p.b, p.key_head
+    notes, dy, means = p.array(s.dtype, 2), p.array(variant.dtype, variant.value_width), p.array(s.dtype, 1)
+    dk, dv = p.array(variant.dtype, variant.width), p.array(variant.dtype, variant.value_width)
+    weights, slopes = s.tile(), s.tile()
+    key_totals, value_totals = s.totals(variant.width), s.totals(variant.value_width)
+    dots, cotangents = s.dots_with(p.k.rows(key_head)), s.dots_with(p.v.rows(key_head))
+
+    with b.range(p.head, p.head + p.sharing, unroll=1) as head:
+        seed = p.own_seeds(head)
+        with s.steps(b.maximum(s.first - p.ahead, 0), p.queries):
+            dots(weights, p.q.rows(head))
+            cotangents(slopes, dy.rows(head))
+            score = p.scoring(head)
+            with s.each_cell() as cell:
+                top, share = (notes.read(head, cell.other, column) for column in range(2))
+                weight = _weight(score(cell, weights[cell.place]), top, share)
+                cotangent = p.dropped(slopes[cell.place], head, cell, seed)
+                slopes[cell.place] = _slope(weight, cotangent, means.read(head, cell.other, 0))
+                weights[cell.place] = p.dropped(weight, head, cell, seed)
+            key_totals.add(slopes, _finite(p.q.rows(head)))
+            value_totals.add(weights, dy.rows(head))
+    p.store(key_totals, dk, key_head, lambda lane: p.scale)
+    p.store(value_totals, dv, key_head, lambda lane: 1)
+    return b.finish()
+
+
+def _weight(score: Scalar, top: Scalar, share: Scalar | None = None) -> Scalar:
+    """Next to nothing becomes 0, since some CPUs take a hundred times as long over subnormal numbers."""
+    b, least = score.builder, math.log(np.finfo(score.dtype).smallest_normal) + 16
+    behind = b.lead(score, top)
+    weight = b.exp(b.select(behind < least, least, behind))
+    return b.select(behind < least, 0, weight if share is None else weight * share)
+
+
+def _slope(weight: Scalar, cotangent: Scalar, mean: Scalar) -> Scalar:
+    """The cotangent of a score."""
+    return weight.builder.select(weight == 0, 0, weight * (cotangent - mean))
+
+
+def _finite(rows: Rows) -> Rows:
+    """A row that is hidden may hold anything, which a slope of 0 would not cancel."""
+
+    def read(row: Scalar, column: Scalar) -> Scalar:
+        x = rows.read(row, column)
+        return x.builder.select(abs(x) < math.inf, x, 0)
+
+    return Rows(rows.width, read)
+
+
+class _Array:
+    """The next argument, of shape (*batch, heads, rows, width). The elements of a row are neighbours."""
+
+    def __init__(self, s: Schedule, member: Sequence[Scalar], dtype: DType, width: int) -> None:
+        b = s.b
+        self.memory, self.width, self.wide = b.buffer(dtype), width, s.dtype
+        offset, *strides, self.head_stride, self.stride = (
+            b.parameter(dt.int64) for _ in range(len(member) + 3)
+        )
+        self.start = sum((i * stride for i, stride in zip(member, strides, strict=True)), offset)
+
+    def at(self, head: Scalar, row: Scalar | int, column: Scalar | int) -> Scalar:
+        return self.start + head * self.head_stride + row * self.stride + column
+
+    def read(self, head: Scalar, row: Scalar | int, column: Scalar | int) -> Scalar:
+        return self.memory[self.at(head, row, column)].astype(self.wide)
+
+    def write(self, head: Scalar, row: Scalar, column: Scalar | int, value: Scalar) -> None:
+        self.memory[self.at(head, row, column)] = value
+
+    def rows(self, head: Scalar) -> Rows:
+        return Rows(self.width, lambda row, column: self.read(head, row, column))
+
+
+class _Pass:
+    """The arguments that all three kernels begin with, the group's place, and what they must do alike.
+
+    A key head serves `sharing` heads. Query i sees the keys up to i + `ahead`.
+    """
+
+    def __init__(self, variant: Variant, name: str, owns_queries: bool) -> None:
+        self.variant, self.owns_queries = variant, owns_queries
+        self.s = s = variant.schedule(name)
+        self.b = b = s.b
+        self.scale, self.gain, self.cut = b.parameter(s.dtype), b.parameter(s.dtype), b.parameter(dt.uint32)
+        self.queries, self.keys, self.ahead, self.sharing = (b.parameter(b.index) for _ in range(4))
+        *batch, heads = (b.parameter(b.index) for _ in range(variant.batch_axes + 1))
+
+        length = self.queries if owns_queries else self.keys
+        blocks = tiles(length, s.lanes)
+        rest, block = take(b.position("group_id"), blocks)
+        s.begin((blocks - 1 - block if owns_queries else block) * s.lanes, length)  # the longest work first
+        rest, head = take(rest, heads)
+        self.head = head if owns_queries else head * self.sharing
+        self.key_head = take(head, self.sharing)[0] if owns_queries else head
+        self.member: list[Scalar] = []
+        for extent in reversed(batch):
+            rest, index = take(rest, extent)
+            self.member.insert(0, index)
+
+        widths = variant.width, variant.width, variant.value_width
+        self.q, self.k, self.v = (self.array(variant.dtype, width) for width in widths)
+        self.mask = None if variant.mask is None else self.array(variant.mask.dtype, 0)
+        self.seeds = self.array(dt.uint32, 0) if variant.drops else None
+
+    def array(self, dtype: DType, width: int) -> _Array:
+        return _Array(self.s, self.member, dtype, width)
+
+    def keys_seen(self) -> Scalar:
+        return self.b.minimum(self.s.first + self.s.filled + self.ahead, self.keys)
+
+    def scoring(self, head: Scalar) -> Callable[[Cell, Scalar], Scalar]:
+        """For this step, a function from a cell's product to its score, which is -inf if it is hidden."""
+        b, biases = self.b, None
+        if (mask := self.mask) and (kind := self.variant.mask):
+
+            def read(own: Scalar, other: Scalar) -> Scalar:
+                query, key = self._query_and_key(own, other)
+                x = mask.read(head, query if kind.by_query else 0, key if kind.by_key else 0)
+                return b.select(x != 0, 0, b.constant(-math.inf, x.dtype)) if kind.dtype == dt.bool_ else x
+
+            biases = self.s.staged(read, self.owns_queries and kind.by_query)
+
+        def score(cell: Cell, dot: Scalar) -> Scalar:
+            query, key = self._query_and_key(cell.own, cell.other)
+            score, is_seen = dot * self.scale, key.astype(dt.int32) <= (query + self.ahead).astype(dt.int32)
+            if biases is not None:
+                bias = biases(cell)
+                score, is_seen = score + bias, is_seen & (bias != -math.inf)
+            return b.select(is_seen, score, -math.inf)
+
+        return score
+
+    def _query_and_key(self, own: Scalar, other: Scalar) -> tuple[Scalar, Scalar]:
+        return (own, other) if self.owns_queries else (other, own)
+
+    def own_seeds(self, head: Scalar) -> Pointer | None:
+        if self.seeds is None:
+            return None
+        s, seeds = self.s, self.s.per_lane(dt.uint32)
+        with s.each_lane() as lane:
+            seeds[lane] = self._seed(head, s.first + lane, self.owns_queries)
+        return seeds
+
+    def dropped(self, x: Scalar, head: Scalar, cell: Cell, own_seeds: Pointer | None) -> Scalar:
+        if own_seeds is None:
+            return x
+        word = chance(own_seeds[cell.lane], self._seed(head, cell.other, not self.owns_queries))
+        return self.b.select(word >= self.cut, x * self.gain, 0)
+
+    def _seed(self, head: Scalar, position: Scalar, is_query: bool) -> Scalar:
+        assert self.seeds is not None
+        return self.seeds.memory[self.seeds.at(head, 0, position if is_query else self.queries + position)]
+
+    def store(
+        self, totals: Totals, out: _Array, head: Scalar, factor: Callable[[Scalar], Scalar | int]
+    ) -> None:
+        totals.drain(lambda lane, column, x: out.write(head, self.s.first + lane, column, x * factor(lane)))

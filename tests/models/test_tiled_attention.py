@@ -1,0 +1,195 @@
+"""The generated kernels of attention, against PyTorch in float64.
+
+PoCL takes seconds to compile each, so the tests that it keeps share theirs.
+"""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from thinning import thin
+
+torch = pytest.importorskip("torch", reason="the reference is missing: pip install 'fusile[reference]'")
+
+from test_like_pytorch import assert_close, compare, compare_further, normals, qkv, sdpa, tensors  # noqa: E402
+
+import fusile as fs  # noqa: E402
+from fusile import nn  # noqa: E402
+from fusile._algorithms import tiled_attention  # noqa: E402
+from fusile.nn import _tiled_attention  # noqa: E402
+from fusile.nn._composed_attention import composed  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+def tiled(
+    q, k, v, mask=None, *, causal=False, scale=24**-0.5, seeds=None, rate=0.0, form=_tiled_attention.tiled
+):
+    """At these sizes `nn.attention` would prefer cuBLAS."""
+    operands = [x if x is None or isinstance(x, fs.Array) else fs.asarray(x) for x in (q, k, v, mask, seeds)]
+    return form(*operands, causal=causal, scale=scale, rate=rate)
+
+
+def with_gradients(function, *arrays):
+    y, pullback = fs.vjp(function, *map(fs.asarray, arrays))
+    return fs.to_numpy([y, *pullback(y)])
+
+
+def test_any_lengths_and_shared_heads_take_the_same_kernels():
+    with_gradients(tiled, *qkv(2, 2, 40, 40))
+    for sizes, options in [
+        ((6, 2, 70, 150), {}),
+        ((6, 3, 131, 131), {"causal": True, "scale": -0.3}),
+        ((2, 1, 150, 49), {"causal": True}),  # a whole group of queries sees nothing
+        ((2, 2, 3, 129), {"causal": True}),
+        ((2, 2, 64, 96), {"scale": 0.0}),
+    ]:
+        with fs.profile() as profile:
+            first, again = (with_gradients(partial(tiled, **options), *qkv(*sizes)) for _ in "ab")
+        assert profile.compiles == []
+        for ours, theirs in zip(first, again, strict=True):
+            assert_array_equal(ours, theirs)
+        compare(partial(tiled, **options), partial(sdpa, **options), qkv(*sizes))
+
+
+def test_scores_of_any_size_keep_their_gradients():
+    q, k, v = qkv(2, 2, 70, 100)
+    q[0], k[0] = 1e8 * q[0], 1e8 * k[0]
+    compare(tiled, sdpa, [q, k, v])
+
+
+def test_long_attention_stores_no_scores(device):
+    limits = device._engine.limits
+    stored = limits.memory_bytes // _tiled_attention.BYTES_FOR_A_STORED_SCORE if limits.gpu else 0
+    length = 8 * (max(math.isqrt(stored), 2000) // 8 + 1)
+    k, v = (
+        fs.asarray(np.zeros((length, 24), np.float32)),
+        fs.asarray(np.float32(np.indices((length, 20))[0] % 8)),
+    )
+    before = fs.memory_stats(reset_peak=True).used
+    y, pullback = fs.vjp(lambda v: nn.attention(k, k, v), v)
+    found = fs.to_numpy([y, *pullback(v)])
+    assert fs.memory_stats().peak - before < length**2 / 2
+    assert_allclose(found, 3.5, rtol=5e-3)
+
+
+def test_operands_are_read_where_they_lie():
+    def block(q, k, v):
+        y = tiled(*[x.swapaxes(1, 2) for x in (q[:, 1:], k[:, ::-1], v)])
+        return y.swapaxes(1, 2).reshape(2, 70, 80)
+
+    arrays = normals((2, 71, 4, 24), (2, 50, 2, 24), (2, 50, 2, 20))
+    given = list(map(fs.asarray, arrays))
+    with fs.profile() as profile:
+        fs.synchronize(block(*given) @ fs.asarray(arrays[0].reshape(-1)[: 80 * 64].reshape(80, 64)))
+    assert profile.launches[0].name == "tiled_attention" and len(profile.launches) == 2
+
+    def theirs(q, k, v):
+        return sdpa(*[x.swapaxes(1, 2) for x in (q[:, 1:], k.flip(1), v)]).swapaxes(1, 2).flatten(2)
+
+    compare(block, theirs, arrays)
+
+
+def test_operands_broadcast_and_may_have_any_layout(device):
+    thin(device)
+
+    def theirs(q, k, v):
+        return sdpa(q.expand(2, 3, 6, 40, 24), k.mT.expand(2, 3, 2, 50, 24), v.expand(2, 3, 3, 50, 20))
+
+    arrays = normals((2, 1, 6, 40, 24), (3, 2, 24, 50), (3, 50, 20))
+    compare(lambda q, k, v: tiled(q, k.mT, v), theirs, arrays)
+
+
+def test_a_mask_may_hide_whole_rows_and_keys_that_hold_anything(device):
+    thin(device)
+    (q, k, v), mask = qkv(6, 2, 70, 100), np.random.default_rng(0).random((1, 6, 70, 100)) < 0.7
+    mask[..., 4, :] = mask[..., :50] = mask[..., 77] = False
+    spoiled = np.where(mask.any((0, 1, 2)), 0, [[[np.nan]], [[np.inf]]]).astype(np.float32).mT
+    compare(
+        lambda q, k, v: tiled(q, k + spoiled, v, mask, causal=True),
+        partial(sdpa, mask=mask, causal=True),
+        [q, k, v],
+    )
+    k[:, :, 60] = np.nan
+    y = fs.to_numpy(tiled(q, k, v, mask))
+    assert_array_equal(np.isnan(y), np.broadcast_to(mask[..., 60:61], y.shape))
+    assert not y[:, :, 4].any()
+
+
+def test_an_additive_mask_may_be_huge_or_infinite():
+    (q, k, v), (bias,) = qkv(6, 2, 70, 100), normals((1, 6, 70, 100), seed=3)
+    bias[..., 4, :] = bias[..., 7] = -np.inf
+    bias[..., 10, :80] = np.finfo(np.float32).min
+    expected = sdpa(*tensors([q, k, v, bias])).detach()
+    bias[..., 11, 90] = bias[..., 12, [3, 90]] = np.inf
+    bias[..., 13, :] = np.finfo(np.float32).min
+    for row, value in {11: v[:, :, 90], 12: np.nan * v[:, :, 0], 13: v.mean(2)}.items():
+        expected[:, :, row] = torch.tensor(value.repeat(3, 1))
+    assert_close([tiled(q, k, v, bias)], [expected])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "widths", "mask", "tolerance"),
+    [
+        (fs.bfloat16, (7, 33), np.arange(100) < np.array([100, 61])[:, None, None, None], 6e-2),
+        (fs.float16, (160, 16), np.arange(70)[:, None] % 5 > 0, 1e-2),
+        (fs.float64, (16, 260), None, 1e-10),
+    ],
+    ids=["bfloat16", "float16", "float64"],
+)
+def test_other_dtypes_and_widths(device, dtype, widths, mask, tolerance):
+    thin(device)
+    if not tiled_attention.fits(device._engine.limits, dtype, max(widths)):
+        pytest.skip("the device has too little shared memory")
+    arrays = normals((2, 2, 70, widths[0]), (2, 2, 100, widths[0]), (2, 2, 100, widths[1]))
+    options = {"mask": mask, "scale": widths[0] ** -0.5}
+    compare(partial(tiled, **options), partial(sdpa, **options), arrays, dtype, tolerance)
+
+
+def test_dropout_drops_the_weights_that_the_composed_form_does(device):
+    thin(device)
+    arrays, seeds = (
+        qkv(6, 2, 70, 100),
+        np.random.default_rng(0).integers(2**32, size=(2, 6, 1, 170), dtype="u4"),
+    )
+    ours = partial(tiled, causal=True, seeds=seeds, rate=0.3)
+    found, expected = (with_gradients(f, *arrays) for f in (ours, partial(ours, form=composed)))
+    for x, y in zip(found, expected, strict=True):
+        assert_allclose(x, y, rtol=1e-4, atol=1e-4)
+
+
+def test_dropped_weights_are_independent(device):
+    thin(device)
+    q, k = np.zeros((2, 1, 64, 400, 24), np.float32)
+    v = np.eye(20, dtype=np.float32)[None, None].repeat(64, 1)
+    v = np.pad(v, [(0, 0), (0, 0), (0, 380), (0, 0)])
+    signs = np.where(fs.to_numpy(nn.attention(q, k, v, dropout=0.5, rng=0))[0] > 0, 1, -1)
+    across = signs[..., 1:] * signs[..., :-1]
+    for x in (
+        signs,
+        across,
+        signs[1:] * signs[:-1],
+        signs[:, 1:] * signs[:, :-1],
+        across[:, 1:] * across[:, :-1],
+    ):
+        assert abs(x.mean()) < 5 / math.sqrt(x.size)
+
+
+def test_there_are_forward_and_second_derivatives_and_one_in_the_mask(device):
+    thin(device)
+    arrays = [*qkv(6, 2, 19, 23), *normals((1, 6, 19, 23), seed=3)]
+    compare(partial(tiled, causal=True), partial(sdpa, causal=True), arrays)
+    compare_further(tiled, sdpa, arrays[:3])
+
+
+def test_a_layer_replays_bit_for_bit(device):
+    thin(device)
+    layer, (x,) = nn.MultiHeadAttention(32, 4, key_heads=2, rng=0), normals((2, 80, 32))
+    step = fs.grad(lambda layer, x: (layer(x, causal=True) ** 2).sum(), (0, 1))
+    given, replay = (layer, fs.asarray(x)), fs.jit(step)
+    expected = fs.tree.leaves(fs.to_numpy(step(*given)))
+    for _ in range(3):
+        for ours, theirs in zip(fs.tree.leaves(fs.to_numpy(replay(*given))), expected, strict=True):
+            assert_array_equal(ours, theirs)
