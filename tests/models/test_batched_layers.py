@@ -1,5 +1,7 @@
 """Under `vmap`, the layers that have kernels of their own or use a library give what a loop gives."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -77,3 +79,8 @@ def test_tiled_attention():
         return tiled(q, k, v, q[0, :, :1] > -0.2, None, causal=True, scale=0.5, rate=0.0)
 
     assert_like_a_loop(attend, [(4, 40, 8), (2, 50, 8), (2, 50, 8)], fs.float32, (0, None, 0), 1e-4)
+
+
+def test_attention_by_a_library():
+    attend = partial(nn.attention, mask=np.arange(256) % 7 > 0)
+    assert_like_a_loop(attend, [(4, 4, 256, 32)] * 3, fs.float16, (0, 0, 0), 2e-2)

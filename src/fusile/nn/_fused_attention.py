@@ -14,7 +14,7 @@ import fusile as fs
 from fusile import Array
 from fusile._algorithms import steep_attention
 from fusile._core import taping
-from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._core.primitive import Primitive, Result, Saved, all_mapped, bind
 from fusile._fusion.graph import View, as_view
 from fusile._fusion.layout import Shape
 from fusile._integers import power_below, round_up
@@ -156,6 +156,16 @@ def _pullback(g: list[Array], wanted: Sequence[bool], saved: Saved, causal: bool
     return [*grads, *[None for _ in bias]]
 
 
+def _batch(primitive: Primitive, mapped: Sequence[bool], *operands: Array, **params: Any) -> list[Array]:
+    """The members join the batch axis. A bias that all of them share stays as it is."""
+    wholes = all_mapped(mapped, operands)
+    leading = wholes[0].shape[:2]
+    merged = [fs.broadcast_to(x, (*leading, *x.shape[2:])).reshape(-1, *x.shape[2:]) for x in wholes]
+    if len(operands) in (4, 7) and not mapped[3] and len(operands[3]) == 1:
+        merged[3] = operands[3]
+    return [x.reshape(*leading, *x.shape[1:]) for x in bind(primitive, *merged, **params)]
+
+
 _forward = Primitive(
     "attention",
     _infer_forward,
@@ -163,5 +173,8 @@ _forward = Primitive(
     _pullback,
     saves=("operands", "results"),
     depends_on="layouts",
+    batch=_batch,
 )
-_backward = Primitive("attention gradients", _infer_backward, _lower_backward, depends_on="layouts")
+_backward = Primitive(
+    "attention gradients", _infer_backward, _lower_backward, depends_on="layouts", batch=_batch
+)
