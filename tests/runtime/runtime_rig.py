@@ -200,7 +200,7 @@ class MockGpu(CpuBackend):
 
     def __init__(self):
         limits = fs.device("cpu")._engine.limits
-        super().__init__(limits.cores, limits.memory_bytes)
+        super().__init__(limits.cores, limits.memory_bytes, limits.vector_bytes)
 
     def new_queue(self):
         return MockQueue(self)
