@@ -1,5 +1,6 @@
 """The shape of the package: what an import loads, and what is documented. import-linter checks the layers."""
 
+import ast
 import importlib
 import inspect
 import re
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fusile as fs
@@ -36,7 +38,11 @@ def public_objects(module):
         value = getattr(module, name)
         if callable(value):
             yield name, value
-        if inspect.isclass(value) and value.__module__.startswith("fusile"):
+        if (
+            inspect.isclass(value)
+            and value.__module__.startswith("fusile")
+            and not issubclass(value, np.generic)
+        ):
             for attribute, member in inspect.getmembers(value):
                 is_ours = not attribute.startswith("_") and not hasattr(Exception, attribute)
                 if is_ours and (callable(member) or inspect.isdatadescriptor(member)):
@@ -70,8 +76,8 @@ VARIADIC = {
 
 def is_vague(name, function):
     is_numpys = str(getattr(function, "__module__", "")).startswith("numpy")
-    is_error = inspect.isclass(function) and issubclass(function, Exception)
-    if is_numpys or is_error or name.rpartition(".")[2] in VARIADIC:
+    is_inherited = inspect.isclass(function) and issubclass(function, Exception | np.generic)
+    if is_numpys or is_inherited or name.rpartition(".")[2] in VARIADIC:
         return False
     parameters = inspect.signature(function).parameters.values()
     return any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters)
@@ -107,3 +113,16 @@ def test_no_line_of_c_is_longer_than_120_columns():
     sources = list((Path(__file__).parents[1] / "src").rglob("*.[ch]"))
     too_long = [path.name for path in sources if max(map(len, path.read_text().splitlines())) > 120]
     assert sources and not too_long
+
+
+def test_the_library_uses_plain_dtypes():
+    """It compares them with `is`, which `fs.float32` would fail in silence. `dt.float32` is the plain one."""
+    names = {f"fs.{name}" for name in fs.__all__ if type(getattr(fs, name)) is type(fs.float32)}
+    sources = {path: path.read_text() for path in Path(fs.__file__).parent.rglob("*.py")}
+    assert len(names) > 15 and not [
+        f"{path.name}:{node.lineno}"
+        for path, text in sources.items()
+        if "import fusile as fs" in text
+        for node in ast.walk(ast.parse(text))
+        if isinstance(node, ast.Attribute) and ast.unparse(node) in names
+    ]

@@ -57,6 +57,7 @@ from fusile._numpy.quantiles import *
 from fusile._numpy.ranges import *
 from fusile._numpy.rearranging import *
 from fusile._numpy.reductions import *
+from fusile._numpy.scalar_types import *
 from fusile._numpy.scans import *
 from fusile._numpy.searching import *
 from fusile._numpy.sets import *

@@ -10,6 +10,7 @@ import pytest
 from negations import PATTERNS
 
 import fusile as fs
+from fusile import _dtypes as dt
 from fusile._algorithms.tiled_attention import passes, simt
 from fusile._dtypes import ALL
 from fusile._fusion import plan
@@ -100,7 +101,7 @@ def test_a_kernel_that_starts_early_has_no_load_that_could_pass_its_wait(archite
         assert ("ld.global.nc" in ptx) != waits
 
 
-@pytest.mark.parametrize(("dtype", "suffix"), [(fs.float16, "f16"), (fs.bfloat16, "bf16")])
+@pytest.mark.parametrize(("dtype", "suffix"), [(dt.float16, "f16"), (dt.bfloat16, "bf16")])
 def test_half_arithmetic_is_native_and_cannot_be_contracted(toolchain, dtype, suffix):
     x = fs.empty(4096, dtype, device="cpu")
     (kernel,) = kernels_for([(x * x + 0.1) - x])
@@ -171,6 +172,6 @@ def test_a_softmax_over_a_growing_row_needs_few_kernels(toolchain):
 
 @pytest.mark.parametrize("build", [passes.forward, passes.query_gradient, passes.key_gradients])
 def test_attention_compiles_and_keeps_to_registers(toolchain, build):
-    kernel = build(passes.Variant(fs.bfloat16, 128, 128, 1, passes.Mask(fs.bool, True, True), True, H100))
+    kernel = build(passes.Variant(dt.bfloat16, 128, 128, 1, passes.Mask(dt.bool_, True, True), True, H100))
     assert ".local" not in toolchain.assembly(toolchain.translate(kernel))
-    assert sum(x.length * x.dtype.itemsize for x in kernel.scratch) <= simt.shared_bytes(fs.float32, 128)
+    assert sum(x.length * x.dtype.itemsize for x in kernel.scratch) <= simt.shared_bytes(dt.float32, 128)

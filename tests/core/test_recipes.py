@@ -181,7 +181,7 @@ def test_a_class_that_can_change_gets_no_recipe():
     class Settings:
         dtype = None
 
-    for Settings.dtype in (fs.float32, fs.int32):
+    for Settings.dtype in map(np.dtype, "fi"):
         assert fs.zeros_like(fs.ones(2), Settings).dtype == Settings.dtype
 
 

@@ -123,7 +123,7 @@ def test_every_function_and_class_that_the_first_release_pickled_is_found():
             found = pickle.loads(data)
         except AttributeError:
             found = None
-        if found is not expected:
+        if found is not expected and found is not getattr(np, name, expected):  # it stored NumPy's `floating`
             stored = [text for _, text, _ in pickletools.genops(data) if isinstance(text, str)]
             entries.append(f'"{":".join(stored[:2])}": "{module}:{name}",')
     assert not entries, "add to _MOVED in _stored_names.py:\n" + "\n".join(entries)

@@ -71,7 +71,7 @@ def test_a_replay_recovers_where_jacobi_fails(device, asked):
 
 def test_only_small_direct_factorizations_stay_on_the_callers_thread():
     def is_brief(name, batch, *sizes):
-        return solver.is_brief(played_libraries.Lapack(name, fs.float32, batch, sizes))
+        return solver.is_brief(played_libraries.Lapack(name, np.dtype("float32"), batch, sizes))
 
     assert is_brief("getrf", 1, 8) and is_brief("getrs", 8192, 64, 4) and is_brief("potrf", 100, 16)
     assert not (is_brief("getrf", 1, 65) or is_brief("potrf", 8193, 4) or is_brief("syev", 1, 4, True))

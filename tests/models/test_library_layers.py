@@ -12,6 +12,7 @@ import played_networks  # noqa: E402
 from test_like_pytorch import assert_close, compare, normals, sdpa, tensors  # noqa: E402
 
 import fusile as fs  # noqa: E402
+from fusile import _dtypes as dt  # noqa: E402
 from fusile import nn  # noqa: E402
 from fusile._primitives import routines  # noqa: E402
 from fusile._runtime.protocol import Attention  # noqa: E402
@@ -23,7 +24,7 @@ TOLERANCES = {fs.float32: 1e-4, fs.float16: 1e-2, fs.bfloat16: 8e-2}
 @pytest.fixture(autouse=True)
 def library(device):
     with fs.default_device(played_networks.device() if device == "cpu" else device):
-        if not routines.is_offered(Attention(fs.float16, 32), fs.zeros(1)):
+        if not routines.is_offered(Attention(dt.float16, 32), fs.zeros(1)):
             pytest.skip("the device has no library for attention")
         yield
 
@@ -164,9 +165,9 @@ def test_cudnn_is_given_every_head_in_pieces_of_few_sizes(backward):
     sizes = set()
     for batch, length in [(batch, 256) for batch in range(1, 65)] + [(3, 8192)]:
         shapes = [(batch, 15, length, 8), (batch, 5, length, 8), (1, 15, 1, length)]
-        operands = tuple(networks.dense(fs.float16, shape) for shape in shapes)
+        operands = tuple(networks.dense(dt.float16, shape) for shape in shapes)
         done = np.zeros((batch, 15), int)
-        for piece in networks.pieces(Attention(fs.float16, 8, backward=backward, operands=operands)):
+        for piece in networks.pieces(Attention(dt.float16, 8, backward=backward, operands=operands)):
             q, k, bias = piece.operands
             member, head = divmod(q.offset // (length * 8), 15)
             assert (3 * k.offset, 3 * k.shape[1], bias.offset) == (q.offset, q.shape[1], head * length)

@@ -141,7 +141,7 @@ def test_an_additive_mask_may_be_huge_or_infinite():
 )
 def test_other_dtypes_and_widths(device, dtype, widths, mask, tolerance):
     thin(device)
-    if not tiled_attention.fits(device._engine.limits, dtype, max(widths)):
+    if not tiled_attention.fits(device._engine.limits, np.dtype(dtype), max(widths)):
         pytest.skip("the device has too little shared memory")
     arrays = normals((2, 2, 70, widths[0]), (2, 2, 100, widths[0]), (2, 2, 100, widths[1]))
     options = {"mask": mask, "scale": widths[0] ** -0.5}

@@ -55,7 +55,7 @@ def test_bfloat16_is_a_floating_dtype():
     assert fs.isdtype(fs.bfloat16, "real floating") and fs.issubdtype(fs.bfloat16, fs.floating)
     assert fs.issubdtype(fs.ones(2, fs.bfloat16), fs.floating) and not fs.issubdtype(fs.ones(2), fs.integer)
     assert fs.finfo(fs.bfloat16).eps == 2**-7
-    assert fs.result_type(fs.bfloat16, 1.0) is fs.bfloat16
+    assert fs.result_type(fs.bfloat16, 1.0) == fs.bfloat16
     assert fs.can_cast(fs.bfloat16, fs.float32) and not fs.can_cast(fs.bfloat16, fs.float16)
 
 

@@ -31,6 +31,7 @@ from fusile._core.array import Array
 from fusile._dtypes import DType
 from fusile._errors import CompileError, KernelArgumentError
 from fusile._kernels.binding import NARROW, Binding, placement
+from fusile._numpy.scalar_types import ScalarType
 
 #: Modules whose attributes nobody rebinds, so that `math.pi` is a literal.
 _STABLE_MODULES = frozenset(["math", "cmath", "numpy", "ml_dtypes", "fusile", "fusile.simt"])
@@ -213,7 +214,7 @@ class Path(Reference):
         return target
 
     def is_data(self) -> bool:
-        return isinstance(self.target, (Array, np.generic, np.dtype, *WEAK))
+        return isinstance(self.target, (Array, np.generic, np.dtype, ScalarType, *WEAK))
 
     def read(self) -> Value:
         if self._read[0] != self.call.attempt:
@@ -224,6 +225,8 @@ class Path(Reference):
         target = self.target
         if target is None or isinstance(target, bool):
             return self.identity()
+        if type(target) is ScalarType:
+            return self.identity().dtype
         self._require("type({0}) is {1}", type(target))
         if type(target) is Array:
             return self._array()

@@ -1,57 +1,19 @@
-"""The dtypes under their public names, and questions about them. NumPy answers, except about bfloat16."""
+"""Questions about dtypes. NumPy answers, except about bfloat16."""
 
 from __future__ import annotations
 
-import builtins
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy import (
-    complexfloating,
-    dtype,
-    floating,
-    generic,
-    inexact,
-    integer,
-    number,
-    signedinteger,
-    unsignedinteger,
-)
+from numpy import dtype
 
 from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._core.array import Array
-from fusile._dtypes import (
-    DType,
-    bfloat16,
-    bool_,
-    complex64,
-    complex128,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
+from fusile._dtypes import DType, bfloat16
 
-__all__ = [
-    "bfloat16", "bool", "bool_", "can_cast", "cdouble", "complex64", "complex128", "complexfloating",
-    "csingle", "double", "dtype", "finfo", "float16", "float32", "float64", "floating", "generic", "half",
-    "iinfo", "inexact", "int8", "int16", "int32", "int64", "int_", "intc", "integer", "intp", "isdtype",
-    "issubdtype", "number", "promote_types", "result_type", "signedinteger", "single", "uint", "uint8",
-    "uint16", "uint32", "uint64", "uintp", "unsignedinteger",
-]  # fmt: skip
-
-bool = bool_
-intc, intp, int_, uint, uintp = int32, int64, int64, uint64, uint64
-half, single, double, csingle, cdouble = float16, float32, float64, complex64, complex128
+__all__ = ["can_cast", "dtype", "finfo", "iinfo", "isdtype", "issubdtype", "promote_types", "result_type"]
 
 _KIND_ORDER = {"b": 0, "u": 1, "i": 2, "f": 3, "c": 4}
 _KINDS = {
@@ -84,7 +46,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     """The dtype that arrays, dtypes and Python numbers promote to. Python numbers give only their kind."""
     if not arrays_and_dtypes:
         raise ValueError("result_type: needs at least one array or dtype")
-    numbers = (builtins.bool, int, float, complex)
+    numbers = (bool, int, float, complex)
     types: list[Any] = [type(x) if type(x) in numbers else _dtype_of(x) for x in arrays_and_dtypes]
     return ops.result_type(*types)
 
@@ -94,7 +56,7 @@ def promote_types(type1: Any, type2: Any, /) -> DType:
     return ops.result_type(dt.canonical(type1), dt.canonical(type2))
 
 
-def can_cast(from_: Any, to: Any, casting: str = "safe") -> builtins.bool:
+def can_cast(from_: Any, to: Any, casting: str = "safe") -> bool:
     """Whether the rule `casting` allows a dtype, or an array's, to be cast to another."""
     source, target = _dtype_of(from_), dt.canonical(to)
     if casting == "same_kind":
@@ -104,7 +66,7 @@ def can_cast(from_: Any, to: Any, casting: str = "safe") -> builtins.bool:
     return np.can_cast(source, target, casting)  # type: ignore[arg-type]
 
 
-def is_same_kind(source: DType, target: DType) -> builtins.bool:
+def is_same_kind(source: DType, target: DType) -> bool:
     """NumPy's "same_kind" casting rule."""
     return _KIND_ORDER[dt.kind(source)] <= _KIND_ORDER[dt.kind(target)]
 
@@ -120,7 +82,7 @@ def check_cast(name: str, source: DType | type, target: DType, casting: str) -> 
         )
 
 
-def isdtype(dtype: Any, kind: Any) -> builtins.bool:
+def isdtype(dtype: Any, kind: Any) -> bool:
     """Whether `dtype` is of a kind: a dtype, a name such as "real floating", or any of a tuple of these."""
     if isinstance(kind, tuple):
         return any(isdtype(dtype, each) for each in kind)
@@ -131,11 +93,11 @@ def isdtype(dtype: Any, kind: Any) -> builtins.bool:
     return dt.kind(dt.canonical(dtype)) in _KINDS[kind]
 
 
-def issubdtype(arg1: Any, arg2: Any) -> builtins.bool:
+def issubdtype(arg1: Any, arg2: Any) -> bool:
     """Whether a dtype is `arg2`, or belongs to an abstract type such as `floating`."""
     arg1 = arg1.dtype if isinstance(arg1, Array) else arg1
-    if arg1 in (bfloat16, ml_dtypes.bfloat16) and any(arg2 is kind for kind in (floating, inexact, number)):
-        return True
+    if arg1 in (bfloat16, ml_dtypes.bfloat16):
+        return np.issubdtype(arg1, arg2) or any(arg2 is kind for kind in (np.floating, np.inexact, np.number))
     return np.issubdtype(arg1, arg2)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import Array
+from fusile import _dtypes as dt
 from fusile._core.recipes import repeatable
 from fusile._fusion.layout import Shape
 from fusile.nn._composed_attention import composed
@@ -57,8 +58,8 @@ def _seeds(rng: Any, beside: Array, scores: Shape) -> Array:
     """Random words for each head's queries and keys. Two floats have the bits for one."""
     *leading, queries, keys = scores
     with fs.default_device(beside.device):
-        chances = generator(rng).random((2, *leading, 1, queries + keys), dtype=fs.float32)
-    high, low = (chances * 2**24).astype(fs.uint32)
+        chances = generator(rng).random((2, *leading, 1, queries + keys), dtype=dt.float32)
+    high, low = (chances * 2**24).astype(dt.uint32)
     fs.eval(seeds := high << 8 ^ low)  # each is read many times
     return seeds
 
@@ -112,7 +113,7 @@ def _check_shapes(q: Shape, k: Shape, v: Shape) -> None:
 
 
 def _checked(mask: Array, shape: tuple[int, ...]) -> Array:
-    if mask.dtype != fs.bool and (not is_floating(mask) or mask.dtype.kind == "c"):
+    if mask.dtype != dt.bool_ and (not is_floating(mask) or mask.dtype.kind == "c"):
         raise TypeError(
             "attention: the mask must be boolean, True where a query may look, or floating, to be added to "
             f"the scores, not {mask.dtype}"

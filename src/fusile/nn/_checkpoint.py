@@ -25,6 +25,7 @@ import safetensors.numpy
 
 import fusile as fs
 from fusile import Array, _trees
+from fusile import _dtypes as dt
 from fusile._core.host_data import refuse_mask
 from fusile._files import replacing
 from fusile.nn import _pytorch
@@ -64,7 +65,7 @@ def save(path: _Path, tree: Any) -> None:
             tied[name] = first_names[id(leaf)]
         elif not is_array(leaf):
             states[name] = generators.encoded(leaf)
-        elif leaf.dtype == fs.complex128 or not (is_floating(leaf) or leaf.dtype.kind in "biu"):
+        elif leaf.dtype == dt.complex128 or not (is_floating(leaf) or leaf.dtype.kind in "biu"):
             raise TypeError(f"cannot save {name!r} to {os.fspath(path)}: safetensors has no {leaf.dtype}")
         else:
             refuse_mask(f"saving {name!r}", leaf)

@@ -8,6 +8,7 @@ from functools import partial
 
 import fusile as fs
 from fusile import Array
+from fusile import _dtypes as dt
 from fusile._algorithms.tiled_attention import cut
 from fusile._algorithms.tiled_attention.passes import chance
 from fusile._core import arguments, filling, taping
@@ -45,11 +46,11 @@ def weights(q: Array, k: Array, mask: Array | None, causal: bool, scale: float) 
     else:
         screens = mask is not None and taping.is_tracked(q)
         guarded = partial(bind, _scores, dtype=dtype, screens=screens)
-        scores = _by_head(guarded if screens or dtype == fs.float16 else _plain_scores, q, k)
+        scores = _by_head(guarded if screens or dtype == dt.float16 else _plain_scores, q, k)
     scores = scores if shrinks else widened(scores) * scale
 
     allowed = mask
-    if allowed is not None and allowed.dtype != fs.bool:
+    if allowed is not None and allowed.dtype != dt.bool_:
         bias = converted(allowed, wide_dtype(dtype))
         scores, allowed = scores + bias, bias != -math.inf
     queries, keys = scores.shape[-2:]
@@ -61,7 +62,7 @@ def weights(q: Array, k: Array, mask: Array | None, causal: bool, scale: float) 
 
 def earlier_keys(beside: Array, queries: int, keys: int) -> Array:
     """What each query sees, if the last one stands at the last key."""
-    rows, columns = (filling.iota(beside._value.engine, (count,), fs.int32) for count in (queries, keys))
+    rows, columns = (filling.iota(beside._value.engine, (count,), dt.int32) for count in (queries, keys))
     return columns <= (rows if keys == queries else rows + (keys - queries))[:, None]
 
 
@@ -92,13 +93,13 @@ def _single_scores(q: Array, k: Array) -> Array:
 
 def _infer_scores(q: Array, k: Array, dtype: DType, screens: bool) -> Result:
     batch = arguments.broadcast("matmul, in the batch axes", q.shape[:-2], k.shape[:-2])
-    return Result((*batch, q.shape[-2], k.shape[-2]), fs.float32 if dtype == fs.float16 else dtype)
+    return Result((*batch, q.shape[-2], k.shape[-2]), dt.float32 if dtype == dt.float16 else dtype)
 
 
 def _lower_scores(result: Result, q: Array, k: Array, dtype: DType, screens: bool) -> Array:
     """q @ k.mT. A float16 product gives float32 and cannot overflow, as each query is shrunk first."""
     q, k = fs.stop_gradient(q), fs.stop_gradient(k)
-    if dtype != fs.float16:
+    if dtype != dt.float16:
         return _plain_scores(q, k).copy()  # the product may be a view
     wide = widened(q)
     size = 1 + 2 * abs(wide).sum(-1, keepdims=True)

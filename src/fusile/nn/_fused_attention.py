@@ -12,6 +12,7 @@ from typing import Any
 
 import fusile as fs
 from fusile import Array
+from fusile import _dtypes as dt
 from fusile._algorithms import steep_attention
 from fusile._core import taping
 from fusile._core.primitive import Primitive, Result, Saved, all_mapped, bind
@@ -59,15 +60,15 @@ def can_fuse(q: Array, k: Array, v: Array, scale: float) -> bool:
 def fused(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale: float) -> Array:
     shape, (queries, keys) = q.shape, (q.shape[-2], k.shape[-2])
     rows, columns, may_hide = _padded_length(queries), _padded_length(keys), mask is not None
-    if causal and (queries != keys or (mask is not None and mask.dtype != fs.bool)):
+    if causal and (queries != keys or (mask is not None and mask.dtype != dt.bool_)):
         earlier, causal = earlier_keys(q, queries, keys), False
         mask = (
             earlier
             if mask is None
-            else fs.where(earlier, mask, False if mask.dtype == fs.bool else -math.inf)
+            else fs.where(earlier, mask, False if mask.dtype == dt.bool_ else -math.inf)
         )
     if mask is None and columns != keys and not causal:
-        mask = fs.ones(keys, fs.bool, device=q.device)
+        mask = fs.ones(keys, dt.bool_, device=q.device)
     is_batch = (
         q.ndim == 3 and q.shape[0] == k.shape[0]
     )  # one plan serves many batches, but one count of heads
@@ -98,7 +99,7 @@ def _with_four_axes(x: Array, is_batch: bool) -> Array:
 
 def _without_hidden(k: Array, mask: Array) -> Array:
     """Zeros for the keys that no query sees. Unused room may hold NaNs, which no bias could hide."""
-    is_seen = mask if mask.dtype == fs.bool else mask != -math.inf
+    is_seen = mask if mask.dtype == dt.bool_ else mask != -math.inf
     is_seen = is_seen[:, :, 0] if mask.shape[2] == 1 else is_seen.any(2)
     if is_seen.shape[1] not in (1, k.shape[1]):
         is_seen = is_seen.reshape(is_seen.shape[0], k.shape[1], -1, is_seen.shape[2]).any(2)
@@ -108,9 +109,9 @@ def _without_hidden(k: Array, mask: Array) -> Array:
 
 def _bias(mask: Array, dtype: Any) -> Array:
     """The best of each row is 0. The logarithm of a row's sum would lose its digits beside a large bias."""
-    if mask.dtype == fs.bool:
+    if mask.dtype == dt.bool_:
         return fs.where(mask, 0, fs.full((), -math.inf, dtype, device=mask.device))
-    bias = converted(mask, fs.float32)
+    bias = converted(mask, dt.float32)
     behind = lead(bias, fs.stop_gradient(bias).max(-1, keepdims=True))
     return fs.where((bias == -math.inf) | (behind < HIDDEN), -math.inf, behind)
 
@@ -134,7 +135,7 @@ def _lower_backward(results: list[Result], *operands: Array, causal: bool, scale
 
 
 def _infer_forward(q: Array, *others: Array, **params: Any) -> list[Result]:
-    return [Result(q.shape, q.dtype), Result((*q.shape[:-1], 1), fs.float32)]
+    return [Result(q.shape, q.dtype), Result((*q.shape[:-1], 1), dt.float32)]
 
 
 def _infer_backward(*operands: Array, **params: Any) -> list[Result]:

@@ -9,6 +9,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import Array
+from fusile import _dtypes as dt
 from fusile._core import filling
 from fusile._core.elementwise import abs_squared
 from fusile._core.recipes import repeatable
@@ -69,7 +70,7 @@ def _weighted_surprisal(
     logits: Array, labels: Array, reduction: Reduction, weight: Array | None, ignore_index: int | None
 ) -> Array:
     is_kept = (
-        fs.ones_like(labels, fs.bool) if ignore_index is None else labels != operator.index(ignore_index)
+        fs.ones_like(labels, dt.bool_) if ignore_index is None else labels != operator.index(ignore_index)
     )
     labels = _checked(fs.where(is_kept, labels, 0), int(logits.shape[-1]))
     losses = _surprisal(logits, labels)
@@ -145,14 +146,14 @@ def _reduced(name: str, losses: Array, reduction: Reduction) -> Array:
 def _checked(label: Any, classes: Any) -> Any:
     if label < 0 or label >= classes:
         raise IndexError(f"cross_entropy: labels go from 0 to {classes - 1}, but one is {label}")
-    return label.astype(fs.int32)  # each logit is compared with it
+    return label.astype(dt.int32)  # each logit is compared with it
 
 
 @fs.elementwise
 def _checked_class(label: Any, classes: Any) -> Any:
     if label < 0 or label >= classes:
         raise IndexError(f"one_hot: labels go from 0 to {classes - 1}, but one is {label}")
-    return label.astype(fs.int32)
+    return label.astype(dt.int32)
 
 
 # Over a vocabulary the logits are the largest array of a step. With this rule the gradient is one
@@ -179,7 +180,7 @@ def _surprisal_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, None
 
 
 def _is_label(labels: Array, classes: int) -> Array:
-    return labels[..., None] == filling.iota(labels._value.engine, (classes,), fs.int32)
+    return labels[..., None] == filling.iota(labels._value.engine, (classes,), dt.int32)
 
 
 @fs.custom_vjp

@@ -12,6 +12,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import Array
+from fusile import _dtypes as dt
 
 _ARRAYS = (Array, np.ndarray)
 
@@ -24,7 +25,7 @@ def is_array(leaf: Any) -> bool:
 
 
 def is_floating(leaf: Any) -> bool:
-    return isinstance(leaf, _ARRAYS) and (leaf.dtype.kind in "fc" or leaf.dtype == fs.bfloat16)
+    return isinstance(leaf, _ARRAYS) and (leaf.dtype.kind in "fc" or leaf.dtype == dt.bfloat16)
 
 
 def as_array(x: Any, beside: Array | None = None) -> Array:
@@ -34,16 +35,16 @@ def as_array(x: Any, beside: Array | None = None) -> Array:
 
 def as_floating(x: Any) -> Array:
     x = as_array(x)
-    return x if is_floating(x) else x.astype(fs.float32)
+    return x if is_floating(x) else x.astype(dt.float32)
 
 
 def wide_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return fs.float32 if dtype.itemsize == 2 else dtype
+    return dt.float32 if dtype.itemsize == 2 else dtype
 
 
 def widened(x: Array) -> Array:
     """A floating array in at least float32. The conversion fuses, so it costs no memory."""
-    return x.astype(fs.float32) if x.dtype.itemsize == 2 else x
+    return x.astype(dt.float32) if x.dtype.itemsize == 2 else x
 
 
 def converted(x: Array, dtype: np.dtype[Any]) -> Array:
@@ -112,20 +113,20 @@ def generator(rng: Any) -> Any:
 def chances(rng: Any, x: Array) -> Array:
     """A float32 in [0, 1) for each element of `x`."""
     with fs.default_device(x.device):
-        return generator(rng).random(x.shape, dtype=fs.float32)
+        return generator(rng).random(x.shape, dtype=dt.float32)
 
 
 def uniform(rng: Any, shape: tuple[int, ...], bound: float, dtype: Any) -> Array:
     """Weights between -bound and bound."""
-    return parameter((2 * generator(rng).random(shape, dtype=fs.float32) - 1) * bound, dtype)
+    return parameter((2 * generator(rng).random(shape, dtype=dt.float32) - 1) * bound, dtype)
 
 
 def normal(rng: Any, shape: tuple[int, ...], dtype: Any) -> Array:
-    return parameter(generator(rng).standard_normal(shape, dtype=fs.float32), dtype)
+    return parameter(generator(rng).standard_normal(shape, dtype=dt.float32), dtype)
 
 
 def filled(size: int, value: float, dtype: Any) -> Array:
-    return parameter(fs.full(size, value, fs.float32), dtype)
+    return parameter(fs.full(size, value, dt.float32), dtype)
 
 
 def parameter(values: Array, dtype: Any) -> Array:

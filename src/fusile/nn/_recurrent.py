@@ -10,6 +10,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import Array
+from fusile import _dtypes as dt
 from fusile._core import filling, taping
 from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._core.recipes import repeatable
@@ -170,7 +171,7 @@ def _pull_parts(
     total: Any = None
     for number, g in enumerate(gs[:count]):
         if g is not None:
-            is_mine = filling.iota(g._value.engine, (count, 1), fs.int32) == number
+            is_mine = filling.iota(g._value.engine, (count, 1), dt.int32) == number
             total = fs.where(is_mine, g[..., None, :], 0 if total is None else total)
     return [None if total is None else total.reshape(saved.shapes[0]), gs[count]]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import fusile as fs
 from fusile import Array
+from fusile import _dtypes as dt
 from fusile._core import arguments, filling
 from fusile._core.recipes import repeatable
 from fusile.nn._operands import as_array, as_floating, converted, wide_dtype, widened
@@ -44,6 +45,6 @@ def rotary(x: Any, cos: Any, sin: Any, *, interleaved: bool = False) -> Array:
     axis = -1 if interleaved else -2
     pairs = widened(x).reshape(*shape[:-1], *((shape[-1], 2) if interleaved else (2, shape[-1])))
     cos, sin = fs.expand_dims(cos, axis), fs.expand_dims(sin, axis)
-    is_first = filling.iota(x._value.engine, (2,) if interleaved else (2, 1), fs.int32) == 0
+    is_first = filling.iota(x._value.engine, (2,) if interleaved else (2, 1), dt.int32) == 0
     turned = pairs * cos + fs.flip(pairs, axis) * fs.where(is_first, -sin, sin)
     return converted(turned, x.dtype).reshape(x.shape)

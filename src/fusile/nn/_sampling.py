@@ -8,6 +8,7 @@ from typing import Any
 
 import fusile as fs
 from fusile import Array
+from fusile import _dtypes as dt
 from fusile.nn._activations import lead, softmax
 from fusile.nn._operands import as_floating, chances, smallest_normal, widened
 
@@ -45,5 +46,5 @@ def sample(
 
 def _drawn(logits: Array, rng: Any) -> Array:
     """With Gumbel's noise added, each logit is the greatest with just its own chance."""
-    uniform = fs.maximum(chances(rng, logits), smallest_normal(fs.float32))  # so the noise is finite
+    uniform = fs.maximum(chances(rng, logits), smallest_normal(dt.float32))  # so the noise is finite
     return (logits - fs.log(-fs.log(uniform))).argmax(-1)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import fusile as fs
 from fusile import Array
+from fusile import _dtypes as dt
 from fusile._core import filling
 from fusile._core.recipes import repeatable
 from fusile.nn._activations import weighted
@@ -65,8 +66,8 @@ def _linear(x: Array, scales: tuple[int, ...]) -> Array:
 def _stretched(x: Array, axis: int, scale: int) -> Array:
     """Each new element mixes the old one of its cell with the nearer neighbour. An edge is its own."""
     extent, trailing, engine = x.shape[axis], [1] * (x.ndim - axis - 1), x._value.engine
-    cell = filling.iota(engine, (extent, 1, *trailing), fs.int32)
-    place = filling.iota(engine, (scale, *trailing), fs.int32)
+    cell = filling.iota(engine, (extent, 1, *trailing), dt.int32)
+    place = filling.iota(engine, (scale, *trailing), dt.int32)
     offset = (2 * place + 1 - scale).astype(fs.finfo(x.dtype).dtype) * (0.5 / scale)
     own = fs.expand_dims(x, axis + 1)
     before = fs.where(cell == 0, own, fs.roll(own, 1, axis))

@@ -15,6 +15,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import Array, _missing
+from fusile import _dtypes as dt
 from fusile.nn import _operands
 from fusile.nn._activations import normal_cdf
 
@@ -62,7 +63,7 @@ def truncated_normal(
     shape: Sequence[int], std: float = 1.0, *, dtype: Any = np.float32, rng: Any = None
 ) -> Array:
     """Normal with the deviation `std`, but never beyond twice that. What is left deviates by 0.88 * std."""
-    uniform = _operands.generator(rng).random(_checked(shape), dtype=fs.float32)
+    uniform = _operands.generator(rng).random(_checked(shape), dtype=dt.float32)
     share = 0.5 + (uniform - 0.5) * math.erf(math.sqrt(2))
     x = (share - 0.5) * math.sqrt(2 * math.pi)
     for _ in range(5):  # Newton's method for normal_cdf(x) = share, which closes in from the side of 0
@@ -74,7 +75,7 @@ def orthogonal(shape: Sequence[int], gain: float = 1.0, *, dtype: Any = np.float
     """`gain` times a matrix with orthonormal rows or columns. Its columns are all axes but the first."""
     rows, *rest = _checked(shape, least=2)
     columns = math.prod(rest)
-    wide = fs.float64 if np.dtype(dtype) == fs.float64 else fs.float32
+    wide = dt.float64 if np.dtype(dtype) == dt.float64 else dt.float32
     tall = _operands.generator(rng).standard_normal((max(rows, columns), min(rows, columns)), dtype=wide)
     q, r = fs.linalg.qr(tall)
     q = fs.where(r.diagonal() < 0, -q, q)  # which makes all such matrices equally likely
@@ -82,7 +83,7 @@ def orthogonal(shape: Sequence[int], gain: float = 1.0, *, dtype: Any = np.float
 
 
 def _normal(shape: Sequence[int], std: float, dtype: Any, rng: Any) -> Array:
-    values = _operands.generator(rng).standard_normal(_checked(shape), dtype=fs.float32)
+    values = _operands.generator(rng).standard_normal(_checked(shape), dtype=dt.float32)
     return _operands.parameter(values * std, dtype)
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import fusile as fs
 from fusile import Array, tree
+from fusile import _dtypes as dt
 from fusile.nn._magnitudes import scaled_norm
 from fusile.nn._operands import as_array, is_floating, widened
 
@@ -36,7 +37,7 @@ def global_norm(grads: Any) -> Array:
 
 def _scaled_global_norm(grads: Any) -> tuple[Array, Array]:
     distinct = {id(g): as_array(g) for g in tree.leaves(grads) if is_floating(g)}
-    return scaled_norm(list(distinct.values()) or [fs.zeros((), fs.float32)])
+    return scaled_norm(list(distinct.values()) or [fs.zeros((), dt.float32)])
 
 
 def clip_by_global_norm(grads: _Tree, max_norm: float) -> _Tree:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import fusile as fs
 from fusile import Array, _missing, tree
+from fusile import _dtypes as dt
 from fusile._core.recipes import repeatable
 from fusile.nn._operands import as_array, check_sizes, is_floating, smallest_normal, widened
 from fusile.optim._gradients import map_floating
@@ -55,7 +56,7 @@ class LossScaled:
     def init(self, model: Any) -> LossScaledState:
         """The state before the first step."""
         inner = self.optimizer.init(model)
-        scale = fs.full((), self.scale, fs.float32, device=inner.step.device)
+        scale = fs.full((), self.scale, dt.float32, device=inner.step.device)
         state = LossScaledState(inner, storable(scale), storable(fs.zeros_like(inner.step)))
         fs.eval(state)
         return state
@@ -89,7 +90,7 @@ class LossScaled:
         """The optimizer's update if all gradients are finite, and otherwise only a smaller scale."""
         check_state(self, "update", "(model, grads, state)", state, LossScaledState)
         distinct = {id(g): _is_finite(as_array(g, state.scale)) for g in tree.leaves(grads) if is_floating(g)}
-        go = functools.reduce(operator.and_, distinct.values(), fs.ones_like(state.streak, fs.bool))
+        go = functools.reduce(operator.and_, distinct.values(), fs.ones_like(state.streak, dt.bool_))
         scale, streak = _adjusted(state.scale, state.streak, go, float(self.factor), int(self.interval))
         fs.eval(go, scale, streak)
         model, inner = self.optimizer._update(model, grads, state.inner, go)
@@ -111,5 +112,5 @@ def _is_finite(g: Array) -> Array:
 def _adjusted(scale: Array, streak: Array, go: Array, factor: float, interval: int) -> tuple[Array, Array]:
     is_due = streak + 1 >= interval
     wanted = fs.where(go, fs.where(is_due, scale * factor, scale), scale / factor)
-    fits = (wanted >= smallest_normal(fs.float32)) & (wanted < math.inf)
+    fits = (wanted >= smallest_normal(dt.float32)) & (wanted < math.inf)
     return storable(fs.where(fits, wanted, scale)), storable(fs.where(go & ~is_due, streak + 1, 0))

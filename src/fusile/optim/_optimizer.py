@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import fusile as fs
 from fusile import Array, _missing, _trees
+from fusile import _dtypes as dt
 from fusile._core.recipes import repeatable
 from fusile.nn._operands import as_array, converted, is_floating, wide_dtype, widened
 from fusile.optim._schedules import Schedule
@@ -189,7 +190,7 @@ class Parameters(NamedTuple):
 
     def counter(self) -> Array:
         """A zero on the model's device."""
-        return storable(fs.zeros((), fs.int32, device=next(iter(self.arrays.values())).device))
+        return storable(fs.zeros((), dt.int32, device=next(iter(self.arrays.values())).device))
 
     def replaced(self, arrays: dict[str, Array]) -> Any:
         """The model with other arrays for some parameters."""

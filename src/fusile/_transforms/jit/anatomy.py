@@ -20,6 +20,7 @@ import numpy as np
 
 from fusile._backends.device_table import Device
 from fusile._native import ABSENT
+from fusile._numpy.scalar_types import ScalarType
 from fusile._transforms.jit import purity
 
 _T = TypeVar("_T")
@@ -38,7 +39,7 @@ def is_atom(value: Any) -> bool:
     return (
         cls in _ATOMS
         or value is ABSENT
-        or issubclass(cls, np.dtype)
+        or issubclass(cls, np.dtype | ScalarType)
         or (cls is tuple and all(map(is_atom, value)))
     )
 
