@@ -107,3 +107,18 @@ def test_isin(device, count):
 def test_isin_compares_large_integers_exactly(device):
     candidates = fs.asarray(np.array([*range(2**62, 2**62 + 40, 2), 2**64 - 1], np.uint64))
     same(fs.isin(fs.asarray([2**62 + 2, 2**62 + 3, -1]), candidates), [True, False, False])
+
+
+def test_top_k(device):
+    thin(device)
+    host = np.array([[2, np.nan, 5, 2, -1], [0, 3, 1, 4, 3]], np.float32)
+    x, indices = fs.asarray(host), np.array([[2, 0, 3], [3, 1, 4]])
+    values = np.take_along_axis(host, indices, 1)
+    for found in fs.top_k(x, 3), fs.vmap(lambda row: fs.top_k(row, 3))(x), [y.T for y in fs.top_k(x.T, 3, 0)]:
+        same(found[0], values)
+        same(found[1], indices)
+    slopes = fs.grad(lambda x: fs.top_k(x, 2)[0].sum())(x)
+    assert slopes.tolist() == [[1, 0, 1, 0, 0], [0, 1, 0, 1, 0]]
+    assert fs.top_k(x, 0)[1].shape == (2, 0)
+    with pytest.raises(ValueError, match="k=6 is out of bounds for axis 1 with size 5"):
+        fs.top_k(x, 6)

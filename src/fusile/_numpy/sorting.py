@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from fusile._numpy import creation, elementwise, views
 from fusile._primitives import gather_scatter, selection
 from fusile._primitives import sort as primitive
 
-__all__ = ["argpartition", "argsort", "lexsort", "partition", "sort"]
+__all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "top_k"]
 
 _KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
 
@@ -69,6 +70,19 @@ def partition(a: Any, kth: Any, axis: int | None = -1) -> Array:
 def argpartition(a: Any, kth: Any, axis: int | None = -1) -> Array:
     """The indices that would `partition` the array."""
     return argsort(*_to_partition("argpartition", a, kth, axis))
+
+
+def top_k(x: Any, k: int, axis: int = -1) -> tuple[Array, Array]:
+    """The `k` largest elements along `axis`, largest first, and their indices.
+
+    They are the first `k` of a descending `sort`: equal elements keep their order, and NaN comes last.
+    """
+    lines, along = _lines("top_k", x, operator.index(axis), None, None)
+    count, extent = operator.index(k), lines.shape[-1]
+    if not 0 <= count <= extent:
+        raise ValueError(f"top_k: k={k} is out of bounds for axis {along} with size {extent}")
+    order = order_of(lines, descending=True)[..., :count]
+    return _restored(reordered(lines, order), along), _restored(order.astype(dt.int64), along)
 
 
 def _to_partition(name: str, a: Any, kth: Any, axis: int | None) -> tuple[Array, int]:

@@ -35,8 +35,7 @@ def sample(
     if count == x.shape[-1] and top_p == 1:
         return _drawn(lead(x, x.max(-1, keepdims=True)) / float(temperature), rng)
 
-    classes = fs.argsort(-x, axis=-1, stable=True)[..., :count]
-    best = fs.take_along_axis(x, classes, -1)
+    best, classes = fs.top_k(x, count)
     best = lead(best, best[..., :1]) / float(temperature)
     if top_p < 1:
         shares = softmax(best)
