@@ -16,6 +16,7 @@ import fusile as fs
 PUBLIC_MODULES = [
     "fusile",
     "fusile.lib.stride_tricks",
+    *[f"fusile.scipy.{name}" for name in fs.scipy.__all__],
     *[f"fusile.{name}" for name in fs.__all__ if inspect.ismodule(getattr(fs, name))],
 ]
 

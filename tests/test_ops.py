@@ -71,6 +71,8 @@ def grid(values):
 
 def accepting(dtype):
     for op in OPS.values():
+        if op.reference is None:  # tests/scipy_surface has these
+            continue
         if op.name == "tanh_slope":  # its operands are not free, so it is tested as the slope of tanh
             continue
         try:

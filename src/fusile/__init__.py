@@ -95,11 +95,12 @@ if _typing.TYPE_CHECKING:
     from fusile import nn as nn
     from fusile import optim as optim
     from fusile import random as random
+    from fusile import scipy as scipy
     from fusile import simt as simt
     from fusile._kernels import *
 else:
     #: Imported when they are first used.
-    _SUBMODULES = ["fft", "linalg", "nn", "optim", "random", "simt"]
+    _SUBMODULES = ["fft", "linalg", "nn", "optim", "random", "scipy", "simt"]
     #: With their types. They bring the whole front end with them.
     _DECORATORS = ["Elementwise", "Kernel", "elementwise", "kernel", "vectorize"]
 

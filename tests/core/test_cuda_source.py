@@ -92,6 +92,14 @@ def test_workloads_compile_and_keep_to_registers(toolchain, name):
         assert len(kernels) == 1 and "ld.global.v4" in ptx and "st.global.v4" in ptx
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_special_functions_compile(toolchain, dtype):
+    special, x = fs.scipy.special, fs.empty(100, dtype, device="cpu")
+    total = special.beta(x, 2) + special.polygamma(2, x) + special.ndtri(x) + special.betainc(2, 3, x)
+    (kernel,) = kernels_for([total])
+    assert "div.rn" in toolchain.assembly(toolchain.translate(kernel))
+
+
 @pytest.mark.parametrize(("architecture", "waits"), [(80, False), (90, True)])
 def test_a_kernel_that_starts_early_has_no_load_that_could_pass_its_wait(architecture, waits):
     toolchain = cuda.CudaToolchain(architecture)

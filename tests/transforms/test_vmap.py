@@ -143,7 +143,7 @@ def test_every_op(device):
     rows, row = (abs(x) + 0.25 for x in arrays((3, 5), (5,)))
 
     def results(x):
-        for op in OPS.values():
+        for op in [op for op in OPS.values() if op.reference]:
             given = [x, row, x][: op.arity]
             try:
                 yield apply(op, *given)

@@ -127,6 +127,7 @@ def chained(xp: Any, g: Any, slope: Any) -> Any:
 class Op:
     """One entry of the op table.
 
+    `reference` computes it on the host. Those of `fs.scipy.special` have None, and tests of their own.
     `code` maps kind letters of the last converted operand ("b", "iu", "fc"...) to the code for them.
     `slopes` has a formula for each operand, or None where the result is constant in it.
     `cost` is roughly the number of instructions, which decides whether to recompute or to store.
@@ -139,7 +140,7 @@ class Op:
         name: str,
         arity: int,
         typing: Typing,
-        reference: Callable[..., Any],
+        reference: Any,
         code: Mapping[str, Code],
         slopes: Sequence[Callable[..., Any] | None] = (),
         *,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import fusile
-from fusile import _missing, tree
+from fusile import _missing, _scipy_ufuncs, tree
 from fusile._backends import device_table
 from fusile._core import transfer
 from fusile._core.array import Array
@@ -28,8 +28,11 @@ def call_ufunc(x: Array, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs
         return _leave_to_others()
     name = ufunc.__name__
     path = [name] if method == "__call__" else [name, method]
-    if getattr(np, name, None) is not ufunc and name not in UFUNCS:  # SciPy's erf is welcome
-        raise TypeError(f"the ufunc {name!r} is not one of Fusile's. {_missing.on_the_host(name)}")
+    if getattr(np, name, None) is not ufunc:
+        if _scipy_ufuncs.counterpart(ufunc) is not None:
+            path = ["scipy", "special", *path]
+        elif name not in UFUNCS:  # SciPy's cbrt is welcome
+            raise TypeError(f"the ufunc {name!r} is not one of Fusile's. {_missing.on_the_host(name)}")
     if len(outputs) == 1:
         kwargs["out"] = outputs[0]
     return _call(_counterpart(path), inputs, kwargs, writes_first=method == "at")

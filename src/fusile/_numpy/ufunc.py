@@ -43,12 +43,12 @@ class Ufunc:
 
     nout = 1
 
-    def __init__(self, op: Op, summary: str) -> None:
+    def __init__(self, op: Op, summary: str, name: str = "") -> None:
         self._op = op
         self.nin = op.arity
-        self.__name__ = op.name
+        self.__name__ = name or op.name
         self.__signature__ = _SIGNATURES[op.arity]
-        self.__doc__ = _DOC.format(name=op.name, signature=self.__signature__, summary=summary)
+        self.__doc__ = _DOC.format(name=self.__name__, signature=self.__signature__, summary=summary)
         UFUNCS[op.name] = self
 
     @shortcut("apply_own")
@@ -68,7 +68,7 @@ class Ufunc:
         operands = (x1,) if x2 is _ABSENT else (x1, x2)
         if len(operands) != op.arity:
             if op.arity == 2 or out is not None:
-                raise TypeError(f"{op.name} takes {op.arity} operand(s), not {len(operands)}")
+                raise TypeError(f"{self.__name__} takes {op.arity} operand(s), not {len(operands)}")
             operands, out = (x1,), x2
         is_plain = dtype is None and casting == "same_kind"
         if is_plain and out is None and where is True:

@@ -232,6 +232,8 @@ def _simplified(
 
 def _fold(op: Op, operands: Sequence[Any], types: list[Type]) -> Value:
     """The result for constants, or None to leave it to the device, where nothing raises."""
+    if op.reference is None:
+        return None
     output = op.resolve(tuple(types)).output
     try:
         if output.kind == "i" and op.name in spans.EXACT:

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fusile import _scipy_ufuncs
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._compiler.frontend import prelude, simt, spans
@@ -53,6 +54,9 @@ def lookup(cx: Translator, callee: Value) -> Handler | Reference:
     if not isinstance(callee, Reference) or not callable(callee.target):
         raise cx.unexpected(callee, "a function")
     target = callee.target
+    if (ours := _scipy_ufuncs.counterpart(target)) is not None:
+        callee.identity()
+        return lookup(cx, callee.beside(ours, callee.path))
     if isinstance(target, FunctionType) and hasattr(target, "__wrapped__"):
         # A wrapper has copied the name and the attributes of what it wraps, but may do something else.
         stands_in = getattr(target, "_scalar_function", None) is target.__wrapped__
