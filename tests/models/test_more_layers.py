@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 from checks import launches
-from models.test_like_pytorch import F, compare, compare_further, normals, torch
 from numpy.testing import assert_allclose, assert_array_equal
+from test_like_pytorch import F, compare, compare_further, normals, torch
 from thinning import thin
 
 import fusile as fs

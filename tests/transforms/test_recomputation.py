@@ -133,7 +133,7 @@ def test_a_long_elementwise_loop_is_computed_again_in_kernels_of_the_usual_size(
 
     def f(x):
         for _ in range(250):
-            x = x + 0.01 * fs.sin(x)
+            x = x - 0.001 * fs.square(x)
         return x
 
     def slopes(wrap):
@@ -143,4 +143,4 @@ def test_a_long_elementwise_loop_is_computed_again_in_kernels_of_the_usual_size(
 
     (found, longest), (expected, usual) = slopes(fs.checkpoint), slopes(plain)
     np.testing.assert_allclose(found, expected, rtol=1e-4)
-    assert longest < 2 * usual
+    assert longest < 1.15 * usual

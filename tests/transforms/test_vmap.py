@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from checks import assert_close, draw, launches
-from thinning import is_pocl, thin
+from thinning import thin
 
 import fusile as fs
 from fusile import nn
@@ -122,7 +122,7 @@ def scalar(f):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_every_kind_of_operation(device, name):
     thin(device, keep=name in ("scatters", "library products"))
-    for in_axes in AXES[:1] if is_pocl(device) else AXES:
+    for in_axes in AXES if device == "cpu" else AXES[:1]:
         f, args = PROGRAMS[name], operands(in_axes)
         assert_alike(fs.vmap(f, in_axes)(*args), looped(f, in_axes)(*args))
 
@@ -139,7 +139,8 @@ def test_gradients_inside_and_outside(device, name):
 
 
 def test_every_op(device):
-    thin(device)
+    if device != "cpu":
+        pytest.skip("it takes a hundred kernels, and no back end sees a batch")
     rows, row = (abs(x) + 0.25 for x in arrays((3, 5), (5,)))
 
     def results(x):
