@@ -13,11 +13,14 @@ import pytest
 
 import fusile as fs
 
+#: The code in these is NumPy's.
+NUMPYS = {"char", "dtypes", "exceptions", "ma", "polynomial", "rec", "strings", "testing", "typing"}
+
 PUBLIC_MODULES = [
     "fusile",
     "fusile.lib.stride_tricks",
     *[f"fusile.scipy.{name}" for name in fs.scipy.__all__],
-    *[f"fusile.{name}" for name in fs.__all__ if inspect.ismodule(getattr(fs, name))],
+    *[f"fusile.{name}" for name in fs.__all__ if inspect.ismodule(getattr(fs, name)) and name not in NUMPYS],
 ]
 
 
@@ -37,7 +40,7 @@ def public_objects(module):
     yield module.__name__, module
     for name in module.__all__:
         value = getattr(module, name)
-        if callable(value):
+        if callable(value) and value is not vars(np).get(name):
             yield name, value
         if (
             inspect.isclass(value)
@@ -70,7 +73,7 @@ VARIADIC = {
     *["gradient", "ix_", "meshgrid", "ndindex", "result_type", "savez", "savez_compressed"],
     *["item", "reshape", "transpose", "rand", "randn", "Chain"],
     *["eval", "synchronize", "map", "map_with_path", "vjp", "unpickle_array"],
-    *["apply_along_axis", "fromfunction", "piecewise"],
+    *["apply_along_axis", "broadcast", "common_type", "fromfunction", "piecewise"],
     *["Array", "ndarray"],  # which refuse every call, with advice
 }
 

@@ -30,6 +30,7 @@ from fusile._errors import LaunchError as LaunchError
 from fusile._errors import OutOfMemoryError as OutOfMemoryError
 from fusile._exchange.dlpack import from_dlpack as from_dlpack
 from fusile._interop import *
+from fusile._interop.lending import NAMES as _LENT
 from fusile._numpy import conversions as _conversions  # noqa: F401
 from fusile._numpy import operators as _operators  # noqa: F401
 from fusile._numpy.calculus import *
@@ -40,9 +41,11 @@ from fusile._numpy.editing import *
 from fusile._numpy.einsum import *
 from fusile._numpy.elementwise import *
 from fusile._numpy.files import *
+from fusile._numpy.flags import *
 from fusile._numpy.flattening import FlatIterator as _Flat
 from fusile._numpy.grids import *
 from fusile._numpy.histograms import *
+from fusile._numpy.host_kinds import *
 from fusile._numpy.inspection import *
 from fusile._numpy.joining import *
 from fusile._numpy.matrices import *
@@ -90,27 +93,48 @@ newaxis = None
 flatiter = _Flat
 
 if _typing.TYPE_CHECKING:
+    from fusile import emath as emath
+    from fusile import exceptions as exceptions
     from fusile import fft as fft
     from fusile import linalg as linalg
+    from fusile import ma as ma
     from fusile import nn as nn
     from fusile import optim as optim
+    from fusile import polynomial as polynomial
     from fusile import random as random
     from fusile import scipy as scipy
     from fusile import simt as simt
+    from fusile import testing as testing
+    from fusile import typing as typing
     from fusile._kernels import *
+    from fusile._numpy.bits import *
+    from fusile._numpy.rarities import *
 else:
     #: Imported when they are first used.
     _SUBMODULES = ["fft", "linalg", "nn", "optim", "random", "scipy", "simt"]
-    #: With their types. They bring the whole front end with them.
-    _DECORATORS = ["Elementwise", "Kernel", "elementwise", "kernel", "vectorize"]
+    _SUBMODULES += ["emath", "exceptions", "ma", "polynomial", "testing", "typing"]
+    #: Likewise, by module. The decorators bring the whole front end with them.
+    _LATER = {
+        "fusile._kernels": ["Elementwise", "Kernel", "elementwise", "kernel", "vectorize"],
+        "fusile._numpy.bits": ["packbits", "unpackbits"],
+        "fusile._numpy.rarities": [
+            "apply_over_axes", "asarray_chkfinite", "broadcast", "common_type", "mask_indices",
+            "min_scalar_type", "sort_complex",
+        ],
+        "fusile.scipy.special": ["i0"],
+        "numpy": _LENT,
+    }  # fmt: skip
 
-    __all__ = sorted({name for name in globals() if not name.startswith("_")}.union(_SUBMODULES, _DECORATORS))
+    __all__ = sorted({name for name in globals() if name[0] != "_"}.union(_SUBMODULES, *_LATER.values()))
 
     def __getattr__(name):
         if name in _SUBMODULES:
             return _importlib.import_module(f"fusile.{name}")
-        if name in _DECORATORS:
-            return globals().setdefault(name, getattr(_importlib.import_module("fusile._kernels"), name))
+        for module, names in _LATER.items():
+            if name in names:
+                found = {name: getattr(_importlib.import_module(module), name)}
+                _stored_names.publish(__name__, found, found)
+                return globals().setdefault(name, found[name])
         raise AttributeError(_missing.explain(name))
 
     def __dir__():

@@ -15,17 +15,8 @@ _Class = TypeVar("_Class", bound=type)
 _NUMPY = {
     "frompyfunc": "Use @fs.elementwise, which compiles a scalar function for the device.",
     "matrix asmatrix bmat": "Use 2-d arrays and @.",
-    "polynomial": "Use fs.polyfit, fs.polyval and fs.poly1d, which put the highest power first.",
-    "ma": "Use fs.where, the nan-reductions, or where= of a reduction.",
-    "nditer": "Loop over fs.ndindex(x.shape), or write the loop as a @fs.kernel.",
-    "shares_memory": "Use fs.may_share_memory, which compares ranges of addresses.",
-    "testing": "Use numpy.testing on fs.to_numpy(x).",
-    "BitGenerator MT19937 PCG64 PCG64DXSM Philox SFC64": "Use fs.random.default_rng(seed).",
-    "ranf sample": "Use fs.random.random.",
-    "row_stack": "Use fs.vstack.",
-    "longdouble clongdouble float128 complex256 object_ str_ bytes_ void datetime64 timedelta64": (
-        "Devices hold booleans, integers, and real and complex floats of up to 64 bits a part."
-    ),
+    "nditer nested_iters": "Loop over fs.ndindex(x.shape), or write the loop as a @fs.kernel.",
+    "get_bit_generator set_bit_generator": "Use fs.random.get_state and fs.random.set_state.",
 }
 
 #: By submodule.

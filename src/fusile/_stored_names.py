@@ -50,6 +50,7 @@ _MOVED = {
     "fusile._numpy.grids:_Joiner": "fusile:r_.__class__",
     "fusile._numpy.inspection:NamespaceInfo": "fusile:__array_namespace_info__",
     "fusile._numpy.inspection:__array_namespace_info__": "fusile:__array_namespace_info__",
+    "fusile._numpy.inspection:may_share_memory": "fusile:may_share_memory",
     "fusile._numpy.windows:as_strided": "fusile.lib.stride_tricks:as_strided",
     "fusile._numpy.windows:sliding_window_view": "fusile.lib.stride_tricks:sliding_window_view",
     "fusile._runtime.faults:Ledger": "builtins:object",  # a stream is loaded as a new one
@@ -63,7 +64,7 @@ def publish(module: str, namespace: dict[str, Any], names: Iterable[str]) -> Non
     for name in names:
         value: Any = namespace.get(name)
         is_named = hasattr(value, "__qualname__") and not isinstance(value, MethodType)
-        if is_named and value.__module__.startswith("fusile.") and "._" in value.__module__:
+        if is_named and getattr(value, "__module__", "").startswith("fusile.") and "._" in value.__module__:
             value.__module__ = module
             if namespace.get(value.__qualname__) is not value:
                 value.__qualname__ = name

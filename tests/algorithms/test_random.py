@@ -115,6 +115,12 @@ CONTINUOUS = [
     ("pareto", (3,), stats.lomax(3)),
     ("power", (3,), stats.powerlaw(3)),
     ("triangular", (1, 2, 5), stats.triang(0.25, 1, 4)),
+    ("wald", (2, 3), stats.invgauss(2 / 3, 0, 3)),
+    ("vonmises", (0, 0), stats.uniform(-np.pi, 2 * np.pi)),
+    ("vonmises", (0, 1.5), stats.vonmises(1.5)),
+    ("vonmises", (1, 1e12), stats.norm(1, 1e-6)),
+    ("noncentral_chisquare", (0.5, 3), stats.ncx2(0.5, 3)),
+    ("noncentral_f", (3, 7, 2), stats.ncf(3, 7, 2)),
 ]
 DISCRETE = [
     ("integers", (-3, 10), stats.randint(-3, 10)),
@@ -127,6 +133,11 @@ DISCRETE = [
     ("binomial", (10**17, 3e-17), stats.poisson(3)),
     ("geometric", (0.2,), stats.geom(0.2)),
     ("negative_binomial", (3.5, 0.3), stats.nbinom(3.5, 0.3)),
+    ("logseries", (0.9,), stats.logser(0.9)),
+    ("zipf", (2.5,), stats.zipf(2.5)),
+    ("hypergeometric", (7, 2, 6), stats.hypergeom(9, 7, 6)),
+    ("hypergeometric", (3, 500, 20), stats.hypergeom(503, 3, 20)),
+    ("hypergeometric", (900, 500, 300), stats.hypergeom(1400, 900, 300)),
 ]
 
 
@@ -173,6 +184,18 @@ def test_degenerate_parameters(device):
     assert rng.binomial([0, 7, 7], [0.5, 0, 1]).tolist() == [0, 0, 7]
     assert (rng.poisson(0).item(), rng.gamma(0).item(), rng.geometric(1).item()) == (0, 0, 1)
     assert np.isfinite(fs.to_numpy(rng.beta(1e-5, 1e-5, 100))).all()
+
+
+def test_draws_without_replacement(device):
+    thin(device, keep=False)
+    rng = fs.random.default_rng(fs.random.PCG64(0))
+    assert rng.hypergeometric([0, 4, 4, 4], [0, 0, 3, 3], [0, 2, 7, 0]).tolist() == [0, 2, 4, 0]
+    x = fs.to_numpy(rng.multivariate_hypergeometric([3, 0, 5], 4, 20_000))
+    assert set(x.sum(1)) == {4} and not x[:, 1].any()
+    expected = stats.hypergeom(8, 3, 4).pmf(range(4)) * len(x)
+    assert stats.chisquare(np.bincount(x[:, 0]), expected).pvalue > UNLIKELY
+    with pytest.raises(ValueError, match="nsample is more"):
+        rng.hypergeometric(1, 2, 4)
 
 
 def test_permutations_are_uniform(device):

@@ -205,7 +205,7 @@ def test_implicit_transfers_can_be_forbidden(device):
         ("fs.broadcast_to(x, (4, 2, 3))[0] = 1", ValueError, "Write to a copy"),
         ("fs.concat([x, x.T])", ValueError, r"array 1 has shape \(3, 2\)"),
         ("bool(x)", ValueError, r"\.any\(\)"),
-        ("fs.asarray(['a'])", TypeError, "cannot live on a device"),
+        ("fs.asarray([None])", TypeError, "cannot live on a device"),
         ("fs.zeros(-1)", ValueError, "negative"),
         ("fs.zeros(10**15)", MemoryError, "8,000,000,000,000,000 bytes"),
         ("fs.ones((2**40, 2**40))", ValueError, "too big"),

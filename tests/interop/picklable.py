@@ -17,7 +17,19 @@ import numpy as np
 import fusile as fs
 from fusile import nn, optim
 
-PUBLIC = ["", ".aio", ".fft", ".lib.stride_tricks", ".linalg", ".nn", ".optim", ".random", ".simt", ".tree"]
+PUBLIC = [
+    "",
+    ".aio",
+    ".fft",
+    ".lib.stride_tricks",
+    ".linalg",
+    ".nn",
+    ".optim",
+    ".random",
+    ".scipy.special",
+    ".simt",
+    ".tree",
+]
 DTYPES = "bool int8 uint8 int16 int32 uint64 int64 float16 bfloat16 float32 float64 complex64 complex128"
 ACTIVATIONS = "relu leaky_relu elu gelu silu sigmoid softplus softmax log_softmax"
 

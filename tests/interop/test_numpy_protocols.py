@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from numpy.lib import recfunctions
 from numpy.testing import assert_allclose
 
 import fusile as fs
@@ -67,18 +68,14 @@ def test_a_numpy_target_is_written(device):
         host += x
 
 
-@pytest.mark.parametrize(
-    ("call", "name"),
-    [(np.array2string, "numpy.array2string"), (np.isnat, "numpy.isnat"), (np.emath.sqrt, "sqrt")],
-)
-def test_a_missing_function_is_named(call, name):
-    with pytest.raises(TypeError, match=f"{name}.*to_numpy"):
-        call(fs.ones(2, device="cpu"))
+def test_a_missing_function_is_named():
+    with pytest.raises(TypeError, match=r"numpy\.lib\.recfunctions\.unstructured_to_structured.*to_numpy"):
+        recfunctions.unstructured_to_structured(fs.ones(2, device="cpu"))
 
 
 def test_an_option_that_fusile_lacks_is_not_dropped():
-    with pytest.raises(TypeError, match="order"):
-        np.zeros_like(fs.ones((2, 2), device="cpu"), order="F")
+    with pytest.raises(TypeError, match="subok"):
+        np.zeros_like(fs.ones((2, 2), device="cpu"), subok=False)
 
 
 def test_other_array_types_get_their_turn():

@@ -1,8 +1,12 @@
 """The shape of `fusile` itself, and the places where it departs from NumPy on purpose."""
 
+import functools
 import inspect
 import pickle
+import re
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fusile as fs
@@ -18,8 +22,8 @@ def test_every_public_name_exists():
 
 def test_no_import_leaks_into_the_namespace():
     modules = [getattr(fs, name) for name in fs.__all__ if inspect.ismodule(getattr(fs, name))]
-    assert [m for m in modules if m.__name__.rpartition(".")[0] != "fusile"] == []
-    for module in (fs, *modules):
+    assert [m for m in modules if m.__name__.rpartition(".")[0] not in ("fusile", "numpy")] == []
+    for module in (fs, *[m for m in modules if m.__name__.startswith("fusile")]):
         assert {name for name in dir(module) if not name.startswith("_")} == set(module.__all__)
 
 
@@ -29,16 +33,37 @@ def test_every_public_op_has_its_name():
 
 
 def test_a_missing_name_says_what_to_do():
-    with pytest.raises(AttributeError, match=r"'packbits', although NumPy has.*fs\.to_numpy"):
-        _ = fs.packbits
+    with pytest.raises(AttributeError, match=r"'ctypeslib', although NumPy has.*fs\.to_numpy"):
+        _ = fs.ctypeslib
     with pytest.raises(AttributeError, match="Use 2-d arrays"):
         _ = fs.matrix
     with pytest.raises(AttributeError, match=r"no attribute 'nonsense'$"):
         _ = fs.nonsense
-    with pytest.raises(AttributeError, match=r"'fusile\.random' has no attribute 'PCG64'.*default_rng"):
-        _ = fs.random.PCG64
-    with pytest.raises(AttributeError, match=r"numpy\.random\.zipf on the host"):
-        _ = fs.random.zipf
+    with pytest.raises(AttributeError, match=r"'fusile\.random' has no attribute 'set_bit.*set_state"):
+        _ = fs.random.set_bit_generator
+
+
+@pytest.mark.parametrize("path", ["", "linalg", "fft", "random", "random.Generator", "ndarray"])
+def test_every_name_of_numpy_is_there_or_is_listed_as_absent(path):
+    page = (Path(__file__).parents[2] / "docs/numpy.md").read_text()
+    rows = page.partition("## Names that are absent")[2].partition("\n## ")[0]
+    listed = [
+        x.rpartition(".") for row in re.findall(r"^\|(.*?)\|", rows, re.M) for x in row.split("`")[1::2]
+    ]
+    absent = {name for home, _, name in listed if home == path}
+    theirs, ours = (functools.reduce(getattr, path.split(".") if path else [], xp) for xp in (np, fs))
+    public = {name for name in getattr(theirs, "__all__", dir(theirs)) if not name.startswith("_")}
+    assert {name for name in public if not hasattr(ours, name)} <= absent
+    assert [name for name in absent if hasattr(ours, name)] == []
+
+
+@pytest.mark.parametrize(
+    "source", ["x.reshape(a=1)", "fs.mgrid(1)", "fs.r_(1)", "fs.random.normal(a=1)", "fs.float32.a"]
+)
+def test_messages_name_no_private_type(source):
+    with pytest.raises((TypeError, AttributeError)) as error:
+        eval(source, {"fs": fs, "x": fs.arange(4.0)})
+    assert not re.search(r"\b_|Methods|Distributions|DType", str(error.value))
 
 
 def test_the_standard_finds_the_namespace(device):

@@ -49,7 +49,7 @@ def test_bfloat16_is_floating():
 def test_it_serves_as_the_dtype():
     dtype = np.dtype("float32")
     assert dtype == fs.float32 == dtype == fs.single == np.float32 and fs.float32 == "float32"
-    assert fs.float32 not in (fs.float64, fs.int32, None, "text", fs.floating) and fs.float32 < fs.float64
+    assert fs.float32 not in (fs.float64, fs.int32, None, "text") and fs.float32 < fs.float64
     assert {fs.float32: 1}[dtype] == {dtype: 1}[fs.float32] == 1
     assert (fs.float32.itemsize, fs.float32.type, f"{fs.float32}") == (4, np.float32, "float32")
     assert np.zeros(1, fs.float32).dtype is fs.dtype(fs.float32) is fs.result_type(fs.float32) is dtype

@@ -185,3 +185,72 @@ def binomial(bits: Bits, count: Scalar, success: Scalar, failure: Scalar) -> Sca
             attempt.accept(possible & (portable.log(b, height * scale) <= log_ratio), step)
     rarer = base.astype(dt.int64) + result.astype(dt.int64)
     return b.select(success > failure, count - rarer, rarer)
+
+
+def hypergeometric(bits: Bits, good: Scalar, bad: Scalar, taken: Scalar) -> Scalar:
+    """Stadlober's ratio of uniforms (1989). The counts are whole floats."""
+    b, total = bits.builder, good + bad
+    left = total - taken
+    means = [good * taken / total, good * left / total, bad * taken / total, bad * left / total]
+    variance = means[0] * bad * left / (total * b.maximum(total - 1, 1))
+    width = math.sqrt(8 / math.e) * b.sqrt(variance + 0.5) + (3 - math.sqrt(12 / math.e))
+    mode = b.floor((taken + 1) * (good + 1) / (total + 2))
+
+    def log_mass(k: Scalar) -> Scalar:
+        """Up to a constant: the cells of the table are Poisson counts that happen to have its margins."""
+        cells = zip([k, good - k, taken - k, bad - taken + k], means, strict=True)
+        w, x, y, z = (portable.log_poisson(b, count, mean, count - mean) for count, mean in cells)
+        return w + x + y + z
+
+    least, most = b.maximum(taken - bad, 0), b.minimum(taken, good)
+    result = b.variable(least)
+    with b.when(least < most):
+        peak = log_mass(mode)
+        with bits.attempts(result) as attempt:
+            u, v = (_open_uniform(bits, word) for word in attempt.block(0))
+            k = b.floor(means[0] + 0.5 + width * (v - 0.5) / u)
+            attempt.accept((least <= k) & (k <= most) & (2 * portable.log(b, u) <= log_mass(k) - peak), k)
+    return result.astype(dt.int64)
+
+
+def logseries(bits: Bits, p: Scalar) -> Scalar:
+    """Kemp's method (1981): a geometric draw whose chance is itself drawn."""
+    b, result = bits.builder, bits.builder.variable(1, bits.dtype)
+    with bits.attempts(result) as attempt:
+        first, second = attempt.block(0)
+        trials = _trials(bits, first, portable.exp(b, _open_uniform(bits, second) * portable.log1p(b, -p)))
+        attempt.accept(trials < 2.0**63, trials)
+    return result.astype(dt.int64)
+
+
+def zipf(bits: Bits, a: Scalar) -> Scalar:
+    """Devroye's rejection (1986). As in NumPy, the tail ends where int64 does."""
+    b, result = bits.builder, bits.builder.variable(1, bits.dtype)
+
+    def fall(x: Scalar | float) -> Scalar:
+        """1 - exp(-(a - 1) * x), with all its digits."""
+        y = (a - 1) * x
+        return b.select(y < 1e-5, y - y * y * (0.5 - y / 6), 1 - portable.exp(b, -y))
+
+    with bits.attempts(result) as attempt:
+        u, v = (_open_uniform(bits, word) for word in attempt.block(0))
+        k = b.floor(portable.exp(b, -portable.log1p(b, -u * fall(63 * math.log(2))) / (a - 1)))
+        attempt.accept((k < 2.0**63) & (v * k * fall(portable.log1p(b, 1 / k)) <= fall(math.log(2))), k)
+    return result.astype(dt.int64)
+
+
+def vonmises(bits: Bits, kappa: Scalar) -> Scalar:
+    """The tangent of half the angle. Best and Fisher's method (1979), in terms that do not cancel.
+
+    The proposal is a wrapped Cauchy angle, whose half has a tangent that is Cauchy with the scale `spread`.
+    """
+    b, result = bits.builder, bits.builder.variable(kappa * 0)
+    root = b.select(kappa > 1e100, 2 * kappa, b.sqrt(1 + 4 * kappa * kappa))
+    least = 0.5 + 0.5 / (root + 2 * kappa)  # of `c`, at the mode
+    spread = b.sqrt(least / (least + 2 * kappa))
+    with bits.attempts(result) as attempt:
+        words = attempt.block(0)
+        t = spread * _normal(bits, words, 0) / _normal(bits, words, 1)
+        c = least + 2 * kappa * (t * t / (1 + t * t))
+        attempt.accept(-_exponential(bits, attempt.block(1)[0]) <= portable.log(b, c) + 1 - c, t)
+    return result

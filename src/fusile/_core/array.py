@@ -44,6 +44,7 @@ class Mode(enum.Enum):
         "the write. Assign to z.real or z.imag itself, or write to a copy."
     )
     READ_ONLY = "it is read-only. Write to a copy."
+    LOCKED = "it is read-only, since flags.writeable was set to False. Write to a copy."
     PICKED = (
         "it was picked by an index on the device, so it is a copy where NumPy gives a view. "
         "Write x[i, j] rather than x[i][j], or index with int(i)."
@@ -111,6 +112,8 @@ def attach(methods: type[T]) -> type[T]:
                 member.__name__, member.__qualname__ = name, f"{methods.__name__}.{name}"
             if getattr(member, "__qualname__", "").startswith(f"{methods.__name__}."):
                 member.__module__, member.__qualname__ = "fusile", f"Array.{member.__name__}"
+                if (inner := getattr(member, "__wrapped__", member)).__name__ == name:
+                    inner.__qualname__ = member.__qualname__  # which a wrong call names
             setattr(Array, name, member)
     return methods
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fusile import _dtypes as dt
 from fusile import _runtime, tree
 from fusile._core import taping
-from fusile._core.array import Array, own
+from fusile._core.array import SCALARS, Array, own
 from fusile._core.host_data import Host
 from fusile._dtypes import DType
 from fusile._fusion import members
@@ -96,6 +96,15 @@ def read(x: Array, what: str) -> Host:
     """The values on the host, where the user did not call `to_numpy`."""
     taping.refuse_tracked(x, what)
     return peek(x, what)
+
+
+def read_all(values: Any, what: str) -> Any:
+    """`read` of each array in nested tuples, lists and dicts. One that stands for a scalar becomes that."""
+    if type(values) is Array:
+        return read(values, what)[() if values._mode in SCALARS else ...]
+    if type(values) is dict:
+        return {key: read_all(value, what) for key, value in values.items()}
+    return type(values)(read_all(x, what) for x in values) if type(values) in (tuple, list) else values
 
 
 def arrays_to_download(values: Any) -> list[Array]:

@@ -14,12 +14,14 @@ from fusile import _missing, _scipy_ufuncs, tree
 from fusile._backends import device_table
 from fusile._core import transfer
 from fusile._core.array import Array
-from fusile._interop import dask_chunks
+from fusile._interop import dask_chunks, lending
 from fusile._numpy import creation
 from fusile._numpy.ufunc import UFUNCS
 
 #: These change their first argument.
 _WRITERS = frozenset(["copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"])
+
+_RENAMED = {"numpy.lib.scimath": ["emath"]}
 
 
 def call_ufunc(x: Array, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
@@ -35,7 +37,12 @@ def call_ufunc(x: Array, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs
             raise TypeError(f"the ufunc {name!r} is not one of Fusile's. {_missing.on_the_host(name)}")
     if len(outputs) == 1:
         kwargs["out"] = outputs[0]
-    return _call(_counterpart(path), inputs, kwargs, writes_first=method == "at")
+    return _call(
+        _counterpart(path, getattr(ufunc, method) if path[1:] else ufunc),
+        inputs,
+        kwargs,
+        writes_first=method == "at",
+    )
 
 
 def call_function(
@@ -45,7 +52,7 @@ def call_function(
     if package != "numpy" or any(_is_foreign(kind, "__array_function__") for kind in types):
         return _leave_to_others()
     name = func.__name__
-    ours = _counterpart([*modules, name])
+    ours = _counterpart([*_RENAMED.get(func.__module__, modules), name], func)
     if kwargs:
         args, kwargs = _respelled(func, ours, args, kwargs)
     with device_table.default_device(x.device):  # for like=x
@@ -62,14 +69,14 @@ def _leave_to_others() -> Any:
     return NotImplemented
 
 
-def _counterpart(path: list[str]) -> Callable[..., Any]:
+def _counterpart(path: list[str], theirs: Callable[..., Any]) -> Callable[..., Any]:
     found: Any = fusile
     for name in path:
         found = getattr(found, name, None)
     if not callable(found):
         name = ".".join(["numpy", *path])
         raise TypeError(f"Fusile has no counterpart of {name}. {_missing.on_the_host(name)}")
-    return found
+    return lending.reading(found) if found == theirs else found
 
 
 @cache

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from fusile import _dtypes as dt
-from fusile._core import batching, taping, transfer
+from fusile._core import arguments, batching, taping, transfer
 from fusile._core.array import SCALARS, Array, attach
 from fusile._core.shortcuts import F, shortcut
+from fusile._files import replacing
 from fusile._numpy import joining, views
 
 
@@ -40,9 +42,17 @@ class Conversions:
         """The elements as nested lists of Python numbers."""
         return transfer.read(self, "tolist()").tolist()
 
-    def tobytes(self: Any) -> bytes:
-        """The elements' bytes in C order."""
-        return transfer.read(self, "tobytes()").tobytes()
+    def tobytes(self: Any, order: str = "C") -> bytes:
+        """The elements' bytes, in the order "C" or "F"."""
+        return transfer.read(
+            self.T if arguments.is_fortran("tobytes", order) else self, "tobytes()"
+        ).tobytes()
+
+    def tofile(self: Any, fid: Any, /, sep: str = "", format: str = "%s") -> None:
+        """Writes the elements in C order: their bytes, or with `sep` as text. `fs.fromfile` reads them."""
+        host = transfer.read(self, "tofile()")
+        with nullcontext(fid) if hasattr(fid, "write") else replacing(fid) as file:
+            host.tofile(file, sep, format)
 
     @_read_in_place(bool)
     def __bool__(self: Any) -> bool:

@@ -25,20 +25,7 @@ from fusile._primitives.concat import stack
 from fusile._primitives.move import move
 from fusile._runtime import Engine, implicit_transfer
 
-__all__ = [
-    "array",
-    "asarray",
-    "empty",
-    "empty_like",
-    "frombuffer",
-    "fromiter",
-    "full",
-    "full_like",
-    "ones",
-    "ones_like",
-    "zeros",
-    "zeros_like",
-]
+__all__ = ["ones_like", "zeros_like"]  # `host_kinds` exports the others
 
 
 NUMBERS = (int, float, complex, np.generic)
@@ -99,18 +86,6 @@ def array(
     """Like `asarray`, but a copy by default, with at least `ndmin` axes."""
     x = asarray(object, dtype, order, device=device, copy=copy)
     return x if x.ndim >= ndmin else x.reshape((1,) * (ndmin - x.ndim) + x.shape)
-
-
-def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, *, device: DeviceLike = None) -> Array:
-    """A vector of the numbers that an iterable gives."""
-    return asarray(np.fromiter(iter, dtype, count), device=device)
-
-
-def frombuffer(
-    buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0, *, device: DeviceLike = None
-) -> Array:
-    """A vector that is a copy of the bytes in a buffer."""
-    return asarray(np.frombuffer(buffer, dtype, count, offset), device=device)
 
 
 def operand(name: str, x: Any, engine: Engine | None = None, dtype: DType | None = None) -> Array:
@@ -277,7 +252,9 @@ def ones(shape: ShapeLike, dtype: Any = None, order: str | None = "C", *, device
     return _filled("ones", shape, 1, dtype, order, device)
 
 
-def _like(x: Any, dtype: Any, shape: ShapeLike | None, device: DeviceLike) -> dict[str, Any]:
+def _like(
+    x: Any, dtype: Any, order: str | None, shape: ShapeLike | None, device: DeviceLike
+) -> dict[str, Any]:
     found = x if type(x) is Array else on_a_device(x, None)
     x = np.asarray(x) if found is None else found
     if device is None and found is not None:
@@ -285,17 +262,25 @@ def _like(x: Any, dtype: Any, shape: ShapeLike | None, device: DeviceLike) -> di
     return {
         "shape": x.shape if shape is None else shape,
         "dtype": x.dtype if dtype is None else dtype,
+        "order": "C" if order in ("K", "A") else order,
         "device": device,
     }
 
 
 def empty_like(
-    x: Any, /, dtype: Any = None, *, shape: ShapeLike | None = None, device: DeviceLike = None
+    x: Any,
+    /,
+    dtype: Any = None,
+    order: str | None = "K",
+    *,
+    shape: ShapeLike | None = None,
+    device: DeviceLike = None,
 ) -> Array:
     """`empty` with the shape, dtype and device of `x`."""
-    if type(x) is Array and dtype is None and shape is None and device is None and x._base is None:
+    is_alike = dtype is None and order == "K" and shape is None and device is None
+    if is_alike and type(x) is Array and x._base is None:
         return filling.empty(x._value.engine, x.shape, x.dtype)
-    return empty(**_like(x, dtype, shape, device))
+    return empty(**_like(x, dtype, order, shape, device))
 
 
 def full_like(
@@ -303,28 +288,41 @@ def full_like(
     /,
     fill_value: Any,
     dtype: Any = None,
+    order: str | None = "K",
     *,
     shape: ShapeLike | None = None,
     device: DeviceLike = None,
 ) -> Array:
     """`full` with the shape, dtype and device of `x`."""
-    return full(fill_value=fill_value, **_like(x, dtype, shape, device))
+    return full(fill_value=fill_value, **_like(x, dtype, order, shape, device))
 
 
 @repeatable
 def zeros_like(
-    x: Any, /, dtype: Any = None, *, shape: ShapeLike | None = None, device: DeviceLike = None
+    x: Any,
+    /,
+    dtype: Any = None,
+    order: str | None = "K",
+    *,
+    shape: ShapeLike | None = None,
+    device: DeviceLike = None,
 ) -> Array:
     """`zeros` with the shape, dtype and device of `x`."""
-    return zeros(**_like(x, dtype, shape, device))
+    return zeros(**_like(x, dtype, order, shape, device))
 
 
 @repeatable
 def ones_like(
-    x: Any, /, dtype: Any = None, *, shape: ShapeLike | None = None, device: DeviceLike = None
+    x: Any,
+    /,
+    dtype: Any = None,
+    order: str | None = "K",
+    *,
+    shape: ShapeLike | None = None,
+    device: DeviceLike = None,
 ) -> Array:
     """`ones` with the shape, dtype and device of `x`."""
-    return ones(**_like(x, dtype, shape, device))
+    return ones(**_like(x, dtype, order, shape, device))
 
 
 def iota(shape: ShapeLike, dtype: Any, device: DeviceLike) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._algorithms.addressing import out_of_bounds
+from fusile._core import arguments
 from fusile._core.array import Array
 from fusile._core.views import as_scalar
 from fusile._numpy import assignment, creation, elementwise, ranges
@@ -116,15 +117,17 @@ def choose(a: Any, choices: Any, out: Array | None = None, mode: str = "raise") 
     return assignment.store_result("choose", out, as_scalar(chosen))
 
 
-def trim_zeros(filt: Any, trim: str = "fb") -> Array:
-    """A view of a vector without the zeros at its front ("f"), at its back ("b"), or at both."""
-    x = creation.operand("trim_zeros", filt)
-    if x.ndim != 1 or trim.lower() not in ("f", "b", "fb", "bf"):
-        raise ValueError(f'trim_zeros: needs a vector and "f", "b" or "fb", got shape {x.shape} and {trim!r}')
-    kept = flatnonzero(x)
-    if not kept.size:
-        return x[:0]
-    return x[int(kept[0]) if "f" in trim.lower() else 0 : int(kept[-1]) + 1 if "b" in trim.lower() else None]
+def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Array:
+    """A view without the zeros at the front ("f"), at the back ("b"), or at both ends of each `axis`."""
+    x, ends = creation.operand("trim_zeros", filt), trim.lower()
+    if ends not in ("f", "b", "fb", "bf"):
+        raise ValueError(f'trim_zeros: needs "f", "b" or "fb", not {trim!r}')
+    index = [slice(None)] * x.ndim
+    for each in arguments.as_axes("trim_zeros", axis, x.ndim):
+        kept = flatnonzero(x.any(tuple(other for other in range(x.ndim) if other != each)))
+        first, last = (int(kept[0]), int(kept[-1])) if kept.size else (0, -1)
+        index[each] = slice(first if "f" in ends else 0, last + 1 if "b" in ends or last < 0 else None)
+    return x[tuple(index)]
 
 
 def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any) -> Array:

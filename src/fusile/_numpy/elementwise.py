@@ -63,10 +63,12 @@ def _adopt(name: str, x: Any, engine: Engine | None) -> Any:
 
 
 @repeatable
-def copy(a: Any) -> Array:
-    """A copy in C order. It is made only when one of the two is written, or is asked for."""
+def copy(a: Any, order: str = "C") -> Array:
+    """A copy, in C order unless `order` is "F". It is made only when one of the two is written or needed."""
     x = creation.operand("copy", a)
-    return converted(x, x.dtype)
+    if order in ("C", "K", "A") or not arguments.is_fortran("copy", order) or x.ndim < 2:
+        return converted(x, x.dtype)
+    return converted(x.T, x.dtype).T
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: DeviceLike = None) -> Array:

@@ -18,27 +18,30 @@ from fusile._core.array import Array
 from fusile._core.host_data import Host
 from fusile._core.transfer import to_numpy
 from fusile._files import replacing
-from fusile._numpy.creation import asarray
+from fusile._numpy.host_kinds import placed
 
-__all__ = ["genfromtxt", "load", "loadtxt", "save", "savetxt", "savez", "savez_compressed"]
+__all__ = [
+    "frombuffer", "fromfile", "fromiter", "fromstring", "genfromtxt", "load", "loadtxt", "save",
+    "savetxt", "savez", "savez_compressed",
+]  # fmt: skip
 
 #: How a .npy file of bfloat16 begins its header. NumPy reads it as raw bytes, which it would write as "|V2".
 _BFLOAT16_HEADER = b"{'descr': '<V2'"
 
 
-def save(file: Any, arr: Any) -> None:
-    """Writes an array to a .npy file."""
+def save(file: Any, arr: Any, allow_pickle: bool = False) -> None:
+    """Writes an array to a .npy file. Objects are refused, whatever `allow_pickle` says."""
     host = _storable("save", arr)
     with _writing(file, ".npy") as stream:
         np.save(stream, host)
 
 
-def savez(file: Any, *args: Any, **kwds: Any) -> None:
+def savez(file: Any, *args: Any, allow_pickle: bool = False, **kwds: Any) -> None:
     """Writes arrays to a .npz file, under their keywords."""
     _save_archive(np.savez, file, args, kwds)
 
 
-def savez_compressed(file: Any, *args: Any, **kwds: Any) -> None:
+def savez_compressed(file: Any, *args: Any, allow_pickle: bool = False, **kwds: Any) -> None:
     """`savez` with compression."""
     _save_archive(np.savez_compressed, file, args, kwds)
 
@@ -83,11 +86,11 @@ def load(
         is_bfloat16 = _holds_bfloat16(stream)
         found = np.load(stream, allow_pickle=allow_pickle)
         if isinstance(found, np.ndarray):
-            return _placed(found.view(dt.bfloat16) if is_bfloat16 else found, device)
+            return placed(found.view(dt.bfloat16) if is_bfloat16 else found, device)
         if not hasattr(found, "zip"):  # a plain pickle
             return found
         with found:
-            archive = _Archive()
+            archive = NpzFile()
             for member in found.zip.namelist():
                 with found.zip.open(member) as part:
                     archive[member.removesuffix(".npy")] = load(part, None, allow_pickle, device=device)
@@ -101,12 +104,7 @@ def _holds_bfloat16(stream: IO[bytes]) -> bool:
     return head.startswith(np.lib.format.MAGIC_PREFIX) and _BFLOAT16_HEADER in head
 
 
-def _placed(host: Host, device: DeviceLike) -> Any:
-    is_supported = host.dtype in dt.ALL or host.dtype.newbyteorder() in dt.ALL
-    return asarray(host, device=device) if is_supported else host
-
-
-class _Archive(dict[str, Array], AbstractContextManager["_Archive"]):
+class NpzFile(dict[str, Array], AbstractContextManager["NpzFile"]):
     """The arrays of a .npz file. It is closed already, but programs treat it as NumPy's open one."""
 
     @property
@@ -223,10 +221,41 @@ def _read_text(read: Callable[..., Any], fname: Any, device: DeviceLike, **optio
             f"{read.__name__}: values are missing, and a Fusile array has no mask. "
             f"Read the file with numpy.{read.__name__}, and pass the result's .filled(value) to fs.asarray."
         )
-    placed = [_placed(part, device) for part in parts]
-    return placed if isinstance(found, list) else placed[0]
+    return [placed(part, device) for part in parts] if isinstance(found, list) else placed(found, device)
 
 
 def _without_byte_order_mark(lines: Iterable[Any]) -> Iterator[Any]:
     for line in lines:
         yield line.removeprefix(codecs.BOM_UTF8 if isinstance(line, bytes) else "\ufeff")
+
+
+def fromfile(
+    file: Any,
+    dtype: Any = float,
+    count: int = -1,
+    sep: str = "",
+    offset: int = 0,
+    *,
+    device: DeviceLike = None,
+) -> Any:
+    """A vector of the raw elements in a file, or with `sep` of the numbers in its text."""
+    return placed(np.fromfile(file, dtype, count, sep, offset), device)
+
+
+def fromstring(
+    string: Any, dtype: Any = float, count: int = -1, *, sep: str, device: DeviceLike = None
+) -> Any:
+    """A vector of the numbers in a text, which `sep` separates."""
+    return placed(np.fromstring(string, dtype, count, sep=sep), device)
+
+
+def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, *, device: DeviceLike = None) -> Any:
+    """A vector of the items that an iterable gives."""
+    return placed(np.fromiter(iter, dtype, count), device)
+
+
+def frombuffer(
+    buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0, *, device: DeviceLike = None
+) -> Any:
+    """A vector that is a copy of the bytes in a buffer."""
+    return placed(np.frombuffer(buffer, dtype, count, offset), device)

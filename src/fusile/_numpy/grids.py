@@ -126,7 +126,7 @@ def _counted(part: slice) -> Array:
     return arange(start, part.stop, part.step)
 
 
-class _Grid:
+class Grid:
     """Coordinates from slices: `mgrid[0:3, 0:1:5j]` stacks them, and `ogrid` gives arrays that broadcast."""
 
     __module__ = "fusile"
@@ -145,7 +145,7 @@ class _Grid:
         return tuple(grids) if self._sparse else stack(views.broadcast_arrays(*grids))
 
 
-class _Joiner:
+class Joiner:
     """Joins arrays, numbers and slices: `r_[...]` along the first axis, and `c_[...]` as columns."""
 
     __module__ = "fusile"
@@ -171,8 +171,8 @@ class _Joiner:
         return concat([x[:, None] if x.ndim == 1 else x for x in parts], -1)
 
 
-mgrid, ogrid = _Grid(sparse=False), _Grid(sparse=True)
-r_, c_ = _Joiner("r_"), _Joiner("c_")
+mgrid, ogrid = Grid(sparse=False), Grid(sparse=True)
+r_, c_ = Joiner("r_"), Joiner("c_")
 
 
 def ndenumerate(arr: Any) -> Iterator[tuple[Shape, Array]]:

@@ -93,8 +93,10 @@ def _density(totals: Array, edges: Sequence[Array]) -> Array:
     return totals / volumes / totals.sum()
 
 
-def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None) -> Array:
+def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Array:
     """The edges that `histogram` would use."""
+    if weights is not None:
+        return histogram(a, bins, range, weights=weights)[1]
     return _edges("histogram_bin_edges", creation.operand("histogram_bin_edges", a).ravel(), bins, range)
 
 

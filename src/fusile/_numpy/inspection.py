@@ -15,8 +15,7 @@ from fusile._core import arguments
 from fusile._core.arguments import Axes, DeviceLike
 from fusile._core.array import SCALARS, Array
 from fusile._dtypes import DType
-from fusile._fusion.graph import as_view
-from fusile._fusion.layout import Shape, span
+from fusile._fusion.layout import Shape
 from fusile._numpy import creation
 from fusile._numpy.dtypes import isdtype
 
@@ -26,7 +25,6 @@ __all__ = [
     "isrealobj",
     "isscalar",
     "iterable",
-    "may_share_memory",
     "ndim",
     "shape",
     "size",
@@ -106,22 +104,3 @@ def iscomplexobj(x: Any) -> bool:
 def isrealobj(x: Any) -> bool:
     """Whether the dtype is not complex."""
     return not iscomplexobj(x)
-
-
-def may_share_memory(a: Any, b: Any, /) -> bool:
-    """Whether the ranges of addresses of two arrays meet."""
-    if not (isinstance(a, Array) and isinstance(b, Array) and a.size and b.size):
-        return False
-    views = as_view(a._value), as_view(b._value)
-    first, second = (view.base for view in views)
-    # Only memory that is shared with another library can be behind two nodes.
-    both_shared = first.exposed and second.exposed and first.engine is second.engine
-    if first is not second and not both_shared:
-        return False
-    starts, ends = [], []
-    for view in views:
-        origin = view.base.memory.address if both_shared and view.base.memory else 0
-        low, high = span(view.shape, view.strides, view.offset)
-        starts.append(origin + low * view.dtype.itemsize)
-        ends.append(origin + (high + 1) * view.dtype.itemsize)
-    return max(starts) < min(ends)

@@ -13,7 +13,7 @@ from fusile._core import arguments
 from fusile._core.array import Array
 from fusile._dtypes import DType
 from fusile._numpy import assignment, creation, views
-from fusile._numpy.dtypes import is_same_kind
+from fusile._numpy.dtypes import check_cast
 from fusile._numpy.views import along, with_rank
 from fusile._primitives import concat as primitive
 
@@ -31,7 +31,13 @@ def _parts(name: str, arrays: Iterable[Any]) -> list[Array]:
 
 
 def concat(
-    arrays: Iterable[Any], /, axis: int | None = 0, out: Array | None = None, *, dtype: Any = None
+    arrays: Iterable[Any],
+    /,
+    axis: int | None = 0,
+    out: Array | None = None,
+    *,
+    dtype: Any = None,
+    casting: str = "same_kind",
 ) -> Array:
     """The arrays joined along an existing axis, or flattened and joined if `axis` is None."""
     parts = _parts("concat", arrays)
@@ -39,35 +45,50 @@ def concat(
         parts, axis = [views.ravel(part) for part in parts], 0
     if not parts[0].shape:
         raise ValueError("concat: 0-d arrays have no axis to join along. Use stack.")
-    joined = primitive.concat(parts, arguments.as_axis("concat", axis, parts[0].ndim), _dtype(parts, dtype))
+    joined = primitive.concat(
+        parts, arguments.as_axis("concat", axis, parts[0].ndim), _dtype(parts, dtype, out, casting)
+    )
     return assignment.store_result("concat", out, joined)
 
 
-def stack(arrays: Iterable[Any], /, axis: int = 0, out: Array | None = None, *, dtype: Any = None) -> Array:
+def stack(
+    arrays: Iterable[Any],
+    /,
+    axis: int = 0,
+    out: Array | None = None,
+    *,
+    dtype: Any = None,
+    casting: str = "same_kind",
+) -> Array:
     """Arrays of one shape, joined along a new axis."""
     parts = _parts("stack", arrays)
-    joined = primitive.stack(parts, arguments.as_axis("stack", axis, parts[0].ndim + 1), _dtype(parts, dtype))
+    joined = primitive.stack(
+        parts, arguments.as_axis("stack", axis, parts[0].ndim + 1), _dtype(parts, dtype, out, casting)
+    )
     return assignment.store_result("stack", out, joined)
 
 
-def _dtype(parts: list[Array], asked: Any) -> DType | None:
-    if asked is None:
+def _dtype(parts: list[Array], asked: Any, out: Array | None, casting: str) -> DType | None:
+    if asked is None and casting == "same_kind":
         return None
-    common, dtype = ops.result_type(*{part.dtype for part in parts}), dt.canonical(asked)
-    if not is_same_kind(common, dtype):
-        raise TypeError(f"concat: cannot convert {common} to {dtype}. Use astype.")
+    given = {part.dtype for part in parts}
+    dtype = (
+        dt.canonical(asked) if asked is not None else ops.result_type(*given) if out is None else out.dtype
+    )
+    for each in given:
+        check_cast("concat", each, dtype, casting)
     return dtype
 
 
-def hstack(tup: Iterable[Any], *, dtype: Any = None) -> Array:
+def hstack(tup: Iterable[Any], *, dtype: Any = None, casting: str = "same_kind") -> Array:
     """The arrays side by side: along the second axis, or the only one."""
     parts = [with_rank(x, 1) for x in creation.operands("hstack", *tup)]
-    return concat(parts, 0 if parts and parts[0].ndim == 1 else 1, dtype=dtype)
+    return concat(parts, 0 if parts and parts[0].ndim == 1 else 1, dtype=dtype, casting=casting)
 
 
-def vstack(tup: Iterable[Any], *, dtype: Any = None) -> Array:
+def vstack(tup: Iterable[Any], *, dtype: Any = None, casting: str = "same_kind") -> Array:
     """The arrays one below the other. Vectors become rows."""
-    return concat([with_rank(x, 2) for x in creation.operands("vstack", *tup)], dtype=dtype)
+    return concat([with_rank(x, 2) for x in creation.operands("vstack", *tup)], dtype=dtype, casting=casting)
 
 
 def dstack(tup: Iterable[Any]) -> Array:

@@ -94,14 +94,16 @@ def diagflat(v: Any, k: int = 0) -> Array:
     return diag(views.ravel(v), k)
 
 
-def fill_diagonal(a: Array, val: Any) -> None:
-    """Writes `val`, repeated as needed, to the places `a[i, ..., i]`."""
+def fill_diagonal(a: Array, val: Any, wrap: bool = False) -> None:
+    """Writes `val`, repeated as needed, to `a[i, ..., i]`. With `wrap`, it starts over down a tall matrix."""
     assignment.check_destination("fill_diagonal", a)
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ValueError(f"fill_diagonal: needs a matrix, or axes of one length, got shape {a.shape}")
     view, values = as_view(a._value), creation.operand("fill_diagonal", val, a._value.engine)
     places = window(a, (min(a.shape),), (sum(view.strides),), view.offset)
-    if values.size:
+    if values.size and wrap and a.ndim == 2:
+        a.flat[:: a.shape[1] + 1] = values
+    elif values.size:
         places[...] = views.cycled(values, places.shape)
 
 

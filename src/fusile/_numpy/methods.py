@@ -34,6 +34,7 @@ from fusile._numpy import (
     views,
 )
 from fusile._numpy.dtypes import check_cast
+from fusile._numpy.flags import Flags
 from fusile._primitives.move import move
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -89,11 +90,24 @@ class Methods:
     def flat(self: Any, value: Any) -> None:
         self.flat[:] = value
 
-    def astype(self: Any, dtype: Any, *, casting: str = "unsafe", copy: bool = True) -> Array:
+    @property
+    def flags(self: Any) -> Flags:
+        """How the elements lie, and whether they can be written."""
+        return Flags(self)
+
+    def setflags(self: Any, write: bool | None = None) -> None:
+        """Sets `flags.writeable`. Views that exist already keep theirs."""
+        if write is not None:
+            self.flags.writeable = write
+
+    def astype(
+        self: Any, dtype: Any, order: str = "K", casting: str = "unsafe", *, copy: bool = True
+    ) -> Array:
         """The elements converted to `dtype`."""
         if casting != "unsafe":
             check_cast("astype", self.dtype, dt.canonical(dtype), casting)
-        return elementwise.astype(self, dtype, copy=copy)
+        result = elementwise.astype(self, dtype, copy=copy)
+        return result if order == "K" else creation.asarray(result, order=order)
 
     def view(self: Any, dtype: Any = None) -> Array:
         """A view of the whole array. With another `dtype`, a read-only copy of its bytes as that dtype."""

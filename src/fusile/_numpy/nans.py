@@ -144,12 +144,13 @@ def nanvar(
     keepdims: bool = False,
     *,
     where: Any = True,
+    mean: Any = None,
     correction: float | None = None,
 ) -> Array:
     """The variance of the elements that are not NaN, or NaN if there are no more than `ddof`."""
     x = creation.operand("nanvar", a)
     present = _present("nanvar", x, where)
-    variance = x.var(axis, dtype, None, ddof, keepdims, where=present, correction=correction)
+    variance = x.var(axis, dtype, None, ddof, keepdims, where=present, mean=mean, correction=correction)
     if dt.kind(x.dtype) in "fc":
         enough = present.sum(axis, keepdims=keepdims) > (ddof if correction is None else correction)
         variance = choose_by(enough, variance, math.nan)[()]
@@ -165,8 +166,9 @@ def nanstd(
     keepdims: bool = False,
     *,
     where: Any = True,
+    mean: Any = None,
     correction: float | None = None,
 ) -> Array:
     """The square root of `nanvar`."""
-    variance = nanvar(a, axis, dtype, None, ddof, keepdims, where=where, correction=correction)
+    variance = nanvar(a, axis, dtype, None, ddof, keepdims, where=where, mean=mean, correction=correction)
     return assignment.store_result("nanstd", out, reductions.deviation(variance))

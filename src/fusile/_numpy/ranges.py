@@ -17,7 +17,7 @@ from fusile._core.elementwise import as_dtype, converted, type_of
 from fusile._numpy import elementwise, views
 from fusile._numpy.creation import asarray, checked_request, full, iota
 
-__all__ = ["arange", "eye", "linspace"]
+__all__ = ["eye", "linspace"]
 
 
 def arange(
@@ -98,7 +98,16 @@ def linspace(
     return (values, step) if retstep else values
 
 
-def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def eye(
+    N: int,
+    M: int | None = None,
+    k: int = 0,
+    dtype: Any = None,
+    order: str = "C",
+    *,
+    device: DeviceLike = None,
+) -> Array:
     """An `N` by `M` matrix with ones on the `k`-th diagonal and zeros elsewhere."""
     _, (rows, columns), dtype = checked_request("eye", (N, N if M is None else M), dtype, device)
-    return converted(iota(columns, dt.int64, device) - iota((rows, 1), dt.int64, device) == k, dtype)
+    x = converted(iota(columns, dt.int64, device) - iota((rows, 1), dt.int64, device) == k, dtype)
+    return x if order == "C" else x.copy(order)

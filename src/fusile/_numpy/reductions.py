@@ -150,10 +150,11 @@ def var(
     keepdims: bool = False,
     *,
     where: Any = True,
+    mean: Any = None,
     correction: float | None = None,
 ) -> Array:
     """The variance over `axis`. The divisor is the count less `ddof`, also called `correction`."""
-    variance, dtype = _variance("var", x, axis, dtype, ddof, correction, keepdims, where)
+    variance, dtype = _variance("var", x, axis, dtype, ddof, correction, keepdims, where, mean)
     return assignment.store_result("var", out, as_dtype(variance, dtype))
 
 
@@ -168,10 +169,11 @@ def std(
     keepdims: bool = False,
     *,
     where: Any = True,
+    mean: Any = None,
     correction: float | None = None,
 ) -> Array:
     """The square root of `var`."""
-    variance, dtype = _variance("std", x, axis, dtype, ddof, correction, keepdims, where)
+    variance, dtype = _variance("std", x, axis, dtype, ddof, correction, keepdims, where, mean)
     return assignment.store_result("std", out, as_dtype(deviation(variance), dtype))
 
 
@@ -192,6 +194,7 @@ def _variance(
     correction: float | None,
     keepdims: bool,
     where: Any,
+    centre: Any,
 ) -> tuple[Array, DType]:
     """The variance in full precision, and the dtype that the caller gives it."""
     if correction is not None and ddof:
@@ -199,7 +202,8 @@ def _variance(
     x = creation.operand(name, x)
     axes, dtype = arguments.as_axes(name, axis, x.ndim), _floating(x, dtype)
     wide = dt.widened(ops.result_type(dtype, complex) if x.dtype in dt.COMPLEX else dtype)
-    deviation = as_dtype(x, wide) - mean(x, axes, wide, keepdims=True, where=where)
+    centre = mean(x, axes, wide, keepdims=True, where=where) if centre is None else centre
+    deviation = as_dtype(x, wide) - centre
     deviation = masked(name, deviation, where, False)
     squares = abs_squared(deviation)
     lost = float(ddof if correction is None else correction)

@@ -67,7 +67,7 @@ class ScalarType:
         return as_scalar(creation.asarray(value, self.dtype))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") or not hasattr(self.dtype, name):
             raise AttributeError(f"{self!r} has no attribute {name!r}")
         return getattr(self.dtype, name)
 

@@ -22,7 +22,6 @@ __all__ = [
     "setdiff1d",
     "setxor1d",
     "union1d",
-    "unique",
     "unique_all",
     "unique_counts",
     "unique_inverse",
@@ -123,8 +122,12 @@ def unique_all(x: Any, /) -> UniqueAllResult:
     return UniqueAllResult(*unique(x, True, True, True, equal_nan=False))
 
 
-def isin(x1: Any, x2: Any, /, assume_unique: bool = False, invert: bool = False) -> Array:
-    """Whether each element of `x1` equals one of `x2`. `assume_unique` is a hint that is not needed."""
+def isin(
+    x1: Any, x2: Any, /, assume_unique: bool = False, invert: bool = False, *, kind: str | None = None
+) -> Array:
+    """Whether each element of `x1` equals one of `x2`. `assume_unique` and `kind` are unused hints."""
+    if kind not in (None, "sort", "table"):
+        raise ValueError(f'isin: kind must be "sort", "table" or None, not {kind!r}')
     x, candidates = creation.operands("isin", x1, x2)
     candidates = candidates.reshape(candidates.size)
     if candidates.size <= _FEW:

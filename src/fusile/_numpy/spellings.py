@@ -1,7 +1,6 @@
 """NumPy's other names for functions that the Array API standard or the core has already."""
 
 from fusile._core.array import Array as _Array
-from fusile._numpy import creation as _creation
 from fusile._numpy import joining as _joining
 from fusile._numpy import pointwise as _pointwise
 from fusile._numpy import reductions as _reductions
@@ -11,8 +10,8 @@ from fusile._numpy.ufunc import Ufunc as _Ufunc
 ndarray = _Array
 ufunc = _Ufunc
 
-asanyarray = _creation.asarray
 concatenate = _joining.concat
+row_stack = _joining.vstack
 amax = _reductions.max
 amin = _reductions.min
 around = _pointwise.round

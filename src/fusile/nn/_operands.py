@@ -13,6 +13,7 @@ import numpy as np
 import fusile as fs
 from fusile import Array
 from fusile import _dtypes as dt
+from fusile._numpy import creation
 
 _ARRAYS = (Array, np.ndarray)
 
@@ -30,7 +31,9 @@ def is_floating(leaf: Any) -> bool:
 
 def as_array(x: Any, beside: Array | None = None) -> Array:
     """`x`, uploaded to the device of `beside` if it is on the host."""
-    return x if isinstance(x, Array) else fs.asarray(x, device=None if beside is None else beside.device)
+    return (
+        x if isinstance(x, Array) else creation.asarray(x, device=None if beside is None else beside.device)
+    )
 
 
 def as_floating(x: Any) -> Array:

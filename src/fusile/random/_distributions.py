@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -185,12 +186,26 @@ class Distributions:
         draw = self._draws(name, None, mean, cov)._replace(shape=_batch(name, size) + mean.shape)
         return draw(samplers.normal, _REAL) @ factor.T + mean
 
+    def wald(self, mean: Any, scale: Any, size: Size = None) -> Array:
+        """The inverse Gaussian, by the method of Michael, Schucany and Haas (1976)."""
+        mean, scale = positive("wald", "mean", mean), positive("wald", "scale", scale)
+        draw = self._draws("wald", size, mean, scale)
+        y = draw(samplers.normal, _REAL) ** 2 * (mean / (2 * scale))
+        ratio = 1 + y + fs.sqrt(y) * fs.sqrt(y + 2)
+        return mean * fs.where(draw(samplers.uniform, _REAL) * (1 + ratio) <= ratio, 1 / ratio, ratio)
+
+    def vonmises(self, mu: Any, kappa: Any, size: Size = None) -> Array:
+        """Angles from -pi to pi, with the mode `mu` and the concentration `kappa`."""
+        mu, kappa = number(mu), not_negative("vonmises", "kappa", kappa)
+        angle = 2 * fs.atan(self._draws("vonmises", size, mu, kappa)(samplers.vonmises, _REAL, kappa)) + mu
+        return angle - math.tau * fs.rint(angle / math.tau)
+
     # Exponential
 
     def standard_exponential(
-        self, size: Size = None, dtype: Any = _REAL, *, out: Array | None = None
+        self, size: Size = None, dtype: Any = _REAL, method: str = "zig", out: Array | None = None
     ) -> Array:
-        """Exponential with mean 1."""
+        """Exponential with mean 1. There is one way to draw it, whichever `method` is named."""
         return self._standard("standard_exponential", samplers.exponential, size, dtype, out)
 
     def exponential(self, scale: Any = 1.0, size: Size = None) -> Array:
@@ -289,6 +304,22 @@ class Distributions:
         above, below = (fs.minimum(creation.operand("f", df, draw.engine), 1e40) for df in (dfnum, dfden))
         return exp(_log_ratio(draw, above / 2, below / 2)) / above * below
 
+    def noncentral_chisquare(self, df: Any, nonc: Any, size: Size = None) -> Array:
+        """Chi-squared of normal draws whose squared means add up to `nonc`."""
+        name = "noncentral_chisquare"
+        df, nonc = positive(name, "df", df), within(name, "nonc", nonc, _GREATEST_MEAN)
+        draw = self._draws(name, size, df, nonc)
+        count = draw(samplers.poisson, _REAL, nonc / 2, result=dt.int64)
+        return 2 * draw(samplers.gamma, _REAL, df / 2 + count)
+
+    def noncentral_f(self, dfnum: Any, dfden: Any, nonc: Any, size: Size = None) -> Array:
+        """Fisher's F with a noncentral chi-squared above."""
+        name = "noncentral_f"
+        dfnum, dfden, nonc = positive(name, "dfnum", dfnum), positive(name, "dfden", dfden), number(nonc)
+        draw = self._draws(name, size, dfnum, dfden, nonc)
+        above = self.noncentral_chisquare(creation.operand(name, dfnum, draw.engine), nonc, draw.shape)
+        return above * dfden / (2 * draw(samplers.gamma, _REAL, dfden / 2) * dfnum)
+
     # Counts
 
     def poisson(self, lam: Any = 1.0, size: Size = None) -> Array:
@@ -316,6 +347,45 @@ class Distributions:
         mean = fs.minimum(draw(samplers.gamma, _REAL, n) * ((1 - p) / p), _GREATEST_MEAN)
         return draw(samplers.poisson, _REAL, mean, result=dt.int64)
 
+    def logseries(self, p: Any, size: Size = None) -> Array:
+        """From 1 up, with chances in proportion to `p**k / k`."""
+        p = within("logseries", "p", p)
+        p = unless(p == 1, "logseries: p must be less than 1", p)
+        return self._draws("logseries", size, p)(samplers.logseries, _REAL, p, result=dt.int64)
+
+    def zipf(self, a: Any, size: Size = None) -> Array:
+        """From 1 up, with chances in proportion to `k**-a`."""
+        a = number(a)
+        a = unless((a <= 1) | (a != a), "zipf: a must be greater than 1", a)
+        return self._draws("zipf", size, a)(samplers.zipf, _REAL, a, result=dt.int64)
+
+    def hypergeometric(self, ngood: Any, nbad: Any, nsample: Any, size: Size = None) -> Array:
+        """How many good items are among `nsample` that are taken without replacement."""
+        name = "hypergeometric"
+        good, bad = within(name, "ngood", _whole(ngood), 10**9), within(name, "nbad", _whole(nbad), 10**9)
+        taken = not_negative(name, "nsample", _whole(nsample))
+        taken = unless(taken > good + bad, f"{name}: nsample is more than ngood + nbad", taken)
+        draw = self._draws(name, size, good, bad, taken)
+        return draw(samplers.hypergeometric, _REAL, good, bad, taken, result=dt.int64)
+
+    def multivariate_hypergeometric(
+        self, colors: Any, nsample: Any, size: Size = None, method: str = "marginals"
+    ) -> Array:
+        """How many of each colour are among `nsample` items taken without replacement, along a last axis."""
+        name = "multivariate_hypergeometric"
+        if method not in ("marginals", "count") or np.ndim(colors) != 1:
+            raise ValueError(f'{name}: needs a vector of colors, and the method "marginals" or "count"')
+        colors, taken = within(name, "colors", _whole(colors), 10**9), not_negative(name, "nsample", nsample)
+        taken = unless(taken > colors.sum(), f"{name}: nsample is more than there are items", taken)
+        return _shared_out(
+            self._draws(name, size, taken, colors.sum()),
+            taken,
+            colors,
+            lambda draw, counts, _, left, right: draw(
+                samplers.hypergeometric, _REAL, left, right, counts.astype(_REAL), result=dt.int64
+            ),
+        )
+
     def multinomial(self, n: Any, pvals: Any, size: Size = None) -> Array:
         """How `n` trials fall among the outcomes along a last axis. The last has the chance left over."""
         name = "multinomial"
@@ -324,21 +394,31 @@ class Distributions:
             raise ValueError(f"{name}: pvals needs a last axis with outcomes, not shape {np.shape(p)}")
         spare = 1 - p[..., :-1].sum(-1, keepdims=True)
         spare = unless(spare < -1e-12, f"{name}: the pvals before the last add up to more than 1", spare)
-        draw, outcomes = self._draws(name, size, n, p[..., 0]), p.shape[-1]
+        draw = self._draws(name, size, n, p[..., 0])
+        weights = fs.zeros(p.shape, device=draw.engine.device)
+        weights[..., :-1], weights[..., -1:] = p[..., :-1], spare * (spare > 0)
 
-        # The outcomes are halved over and over, and a binomial draw shares out each part's trials.
-        weights = fs.zeros((*p.shape[:-1], power_above(outcomes)), device=draw.engine.device)
-        weights[..., : outcomes - 1], weights[..., outcomes - 1 : outcomes] = p[..., :-1], spare * (spare > 0)
-        levels = [weights]
-        while levels[-1].shape[-1] > 1:
-            levels.append(levels[-1][..., ::2] + levels[-1][..., 1::2])
-        counts = fs.full(draw.shape, n, dt.int64, device=weights.device)[..., None]
-        for whole, parts in zip(levels[:0:-1], levels[-2::-1], strict=True):
-            chances = [fs.where(whole > 0, parts[..., side::2] / whole, side) for side in (0, 1)]
-            draw_level = draw._replace(shape=counts.shape)
-            left = draw_level(samplers.binomial, _REAL, counts, *chances, result=dt.int64)
-            counts = fs.stack([left, counts - left], -1).reshape(*draw.shape, parts.shape[-1])
-        return counts[..., :outcomes].copy()
+        def to_the_left(draw: Draws, counts: Array, whole: Array, *halves: Array) -> Array:
+            chances = [fs.where(whole > 0, half / whole, side) for side, half in enumerate(halves)]
+            return draw(samplers.binomial, _REAL, counts, *chances, result=dt.int64)
+
+        return _shared_out(draw, n, weights, to_the_left)
+
+
+def _shared_out(draw: Draws, n: Any, weights: Any, to_the_left: Callable[..., Array]) -> Array:
+    """The outcomes are halved over and over, and a draw shares each part's count between its halves."""
+    *batch, outcomes = weights.shape
+    levels = [fs.zeros((*batch, power_above(outcomes)), device=draw.engine.device)]
+    levels[0][..., :outcomes] = weights
+    while levels[-1].shape[-1] > 1:
+        levels.append(levels[-1][..., ::2] + levels[-1][..., 1::2])
+    counts = fs.full(draw.shape, n, dt.int64, device=draw.engine.device)[..., None]
+    for whole, parts in zip(levels[:0:-1], levels[-2::-1], strict=True):
+        left = to_the_left(
+            draw._replace(shape=counts.shape), counts, whole, parts[..., ::2], parts[..., 1::2]
+        )
+        counts = fs.stack([left, counts - left], -1).reshape(*draw.shape, parts.shape[-1])
+    return counts[..., :outcomes].copy()
 
 
 def _log_ratio(draw: Draws, above: Any, below: Any) -> Array:

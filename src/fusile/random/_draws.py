@@ -41,8 +41,8 @@ class GeneratorState:
     def restart(self, seed: Any) -> None:
         if isinstance(seed, Array):
             seed = seed.tolist()
-        elif isinstance(seed, np.random.Generator):
-            seed = seed.integers(2**63, size=2).tolist()
+        elif isinstance(seed, np.random.Generator | np.random.BitGenerator):
+            seed = np.random.default_rng(seed).integers(2**63, size=2).tolist()
         seeds = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
         key = int(seeds.generate_state(1, np.uint64)[0])
         with _lock:

@@ -213,6 +213,11 @@ class RandomState(Generator):
         """Integers from `low` up to `high`, or from 0 up to `low`."""
         return self.integers(low, high, size, dtype)
 
+    def random_integers(self, low: Any, high: Any = None, size: Size = None) -> Array:
+        """Integers from `low` to `high`, or from 1 to `low`, with both ends."""
+        low, high = (1, low) if high is None else (low, high)
+        return self.integers(low, high, size, endpoint=True)
+
     def random_sample(self, size: Size = None) -> Array:
         """Uniform in [0, 1)."""
         return self.random(size)
@@ -224,7 +229,7 @@ class RandomState(Generator):
 def default_rng(seed: Any = None) -> Generator:
     """A new generator, or `seed` itself if it is one.
 
-    A seed is an integer, a sequence of them, or NumPy's `SeedSequence` or `Generator`. None takes the
+    A seed is an integer, a sequence of them, a `SeedSequence`, or one of NumPy's generators. None takes the
     system's entropy. One seed gives the same numbers on every device.
     """
     return seed if isinstance(seed, Generator) else Generator(seed)

@@ -31,4 +31,5 @@ def _weakening(method: Callable[..., Array], place_of_size: int) -> Callable[...
                 result._mode = Mode.WEAK
         return result
 
+    method.__qualname__ = f"Generator.{method.__name__}"  # which a wrong call names
     return draw
