@@ -155,7 +155,7 @@ def test_a_zero_weight_has_no_nan_in_its_gradient(device):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_incomplete_gamma_and_beta(device, dtype):
-    thin(device, keep=dtype is np.float32)
+    thin(device)
     rng = np.random.default_rng(0)
     a, b = 10 ** rng.uniform(-1, 3, (2, 200))
     x, p = rng.gamma(a) * rng.choice([0.5, 1, 2], 200), rng.beta(a, b) ** rng.choice([0.8, 1, 1.2], 200)

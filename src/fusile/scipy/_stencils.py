@@ -1,0 +1,58 @@
+"""Weighted sums over sliding windows, which filters and convolutions share."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import fusile as fs
+from fusile import _dtypes as dt
+from fusile._compiler import ops
+from fusile._core import host_data
+from fusile._core.array import Array
+from fusile._core.elementwise import apply
+from fusile._numpy import creation
+from fusile._numpy.contractions import summed_product
+from fusile._numpy.windows import sliding_window_view
+from fusile._primitives import implicit_convolution
+from fusile._primitives.windows import Sliding
+
+#: Weights that are on the host stay there, and travel as a kernel's arguments.
+Weights: TypeAlias = Array | np.ndarray[Any, Any]
+
+#: A sum of up to so many terms is written out. A longer one would be cut into several kernels.
+MOST_TERMS = 50
+
+#: A reduction of up to so many fuses. Beyond that, a convolution's kernel is 7 to 15 times as fast on a CPU.
+_UNROLLED = 16
+
+
+def as_weights(name: str, weights: Any) -> Weights:
+    holds_arrays = any(type(leaf) is Array for leaf in fs.tree.leaves(weights))
+    return creation.operand(name, weights) if holds_arrays else host_data.as_numpy(name, weights)
+
+
+def correlated(name: str, x: Array, weights: Weights, skips_zeros: bool = False) -> Array:
+    """The sum of each whole window of `x` times `weights`, of the same rank, in the dtype of `x`.
+
+    With `skips_zeros`, an infinity or a NaN under a weight of 0 is left out.
+    """
+    shape = [n - k + 1 for n, k in zip(x.shape, weights.shape, strict=True)]
+    if 0 in shape:
+        return creation.zeros_like(x, shape=shape)
+    windows, weights = sliding_window_view(x, weights.shape), weights.astype(x.dtype, copy=False)
+    if not isinstance(weights, Array):
+        skips_zeros = skips_zeros and not weights.all()
+        count = np.count_nonzero(weights) if skips_zeros else weights.size
+        if 0 < count <= MOST_TERMS and x.dtype not in dt.HALVES:
+            terms = [windows[..., *at] * w for at, w in np.ndenumerate(weights) if w or not skips_zeros]
+            return sum(terms[1:], terms[0])
+    factors, axes = creation.operand(name, weights, x._value.engine), tuple(range(x.ndim, 2 * x.ndim))
+    if skips_zeros:
+        return apply(ops.chain, factors, windows).sum(axes)
+    if dt.kind(x.dtype) != "f" or factors.size <= _UNROLLED:
+        return summed_product(windows, factors, axes)
+    ones, zeros = (1,) * x.ndim, (0,) * x.ndim
+    sliding = Sliding(factors.shape, ones, ones, zeros, zeros)
+    return implicit_convolution.convolve(x[None, None], factors[None, None], sliding, 1).reshape(shape)
