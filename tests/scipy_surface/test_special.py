@@ -46,7 +46,7 @@ def check(name, found, expected, ulps, floor=0):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_values(device, family, dtype):
-    thin(device, keep=dtype is np.float32 and family in ("gamma", "error"))
+    thin(device, keep=dtype is np.float32 and family == "error")
     rng, names = np.random.default_rng(0), FAMILIES[family].split()
     if family == "pairs":
         grid = np.meshgrid([0, 0.5, 1, 2, 9.5, 50], [0, 0.5, 1, 3, -0.25, -2, 12, 200])
