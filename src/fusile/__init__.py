@@ -64,7 +64,6 @@ from fusile._numpy.scalar_types import *
 from fusile._numpy.scans import *
 from fusile._numpy.searching import *
 from fusile._numpy.sets import *
-from fusile._numpy.settings import *
 from fusile._numpy.sorting import *
 from fusile._numpy.spellings import *
 from fusile._numpy.statistics import *
@@ -109,6 +108,7 @@ if _typing.TYPE_CHECKING:
     from fusile._kernels import *
     from fusile._numpy.bits import *
     from fusile._numpy.rarities import *
+    from fusile._transforms.float_errors import *
 else:
     #: Imported when they are first used.
     _SUBMODULES = ["fft", "linalg", "nn", "optim", "random", "scipy", "simt"]
@@ -121,6 +121,7 @@ else:
             "apply_over_axes", "asarray_chkfinite", "broadcast", "common_type", "mask_indices",
             "min_scalar_type", "sort_complex",
         ],
+        "fusile._transforms.float_errors": ["errstate", "geterr", "seterr"],
         "fusile.scipy.special": ["i0"],
         "numpy": _LENT,
     }  # fmt: skip

@@ -122,7 +122,7 @@ def test_parts_of_a_lasting_array_leave_nothing_behind(device):
 @pytest.mark.parametrize(
     ("source", "error", "message"),
     [
-        ("fs.errstate(divide='raise')", ValueError, "no floating-point errors"),
+        ("fs.errstate(divide='call')", ValueError, "'call' is not supported"),
         ("fs.seterr(overflow='ignore')", TypeError, "overflow"),
         ("fs.lib.stride_tricks.as_strided(x, (3,), (16,))", ValueError, "elements 0 to 4 of a storage of 4"),
         ("fs.lib.stride_tricks.as_strided(x, (2,), (-8,))", ValueError, "elements -1 to 0"),

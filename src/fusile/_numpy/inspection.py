@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy import iterable
+from numpy import get_printoptions, iterable, printoptions, set_printoptions
 
 from fusile import _dtypes as dt
 from fusile._backends import device_table
@@ -21,11 +21,14 @@ from fusile._numpy.dtypes import isdtype
 
 __all__ = [
     "__array_namespace_info__",
+    "get_printoptions",
     "iscomplexobj",
     "isrealobj",
     "isscalar",
     "iterable",
     "ndim",
+    "printoptions",
+    "set_printoptions",
     "shape",
     "size",
 ]
