@@ -42,8 +42,16 @@ _KINDS = {dtype: "f" if dtype is bfloat16 else dtype.kind for dtype in ALL}
 _PARTS = {complex64: float32, complex128: float64}
 
 
+class Alias:
+    """The base of `fs.float32` and its kin, which NumPy would be slow to convert."""
+
+    dtype: Any
+
+
 def canonical(dtype: Any) -> DType:
     """The one object that stands for `dtype`, so that dtypes can be compared with `is`."""
+    if isinstance(dtype, Alias):
+        return dtype.dtype
     found = np.dtype(dtype)
     try:
         return _CANONICAL[found if found.isnative else found.newbyteorder()]

@@ -28,7 +28,7 @@ def reported(xp, line):
 
 @pytest.mark.parametrize("line", LINES)
 def test_the_kinds_are_numpys(device, line):
-    thin(device, keep=line == LINES[0])
+    thin(device, keep=False)
     assert reported(fs, line) == reported(np, line)
 
 

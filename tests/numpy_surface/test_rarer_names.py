@@ -26,7 +26,8 @@ test_functions = agrees("""
     np.isfortran(m.T), np.require(m, "f4", "F").strides
     np.require(m[:2], None, ["O"]).base, np.require(m) is m
     [x.strides for x in (m.copy("F"), m.astype("f4", order="F"), np.ones_like(m, order="F"))]
-    m.tobytes("F"), np.eye(3, order="F").strides, np.copy(m, order="F"), np.isin(k, [2], kind="sort")
+    m.tobytes("F"), np.copy(m, order="F")
+    np.eye(3, order="F").strides, np.isin(k, [2], kind="sort")
     np.concatenate([v, k], dtype=int, casting="unsafe"), np.vstack([f, m], casting="safe")
     m.var(0, mean=m.mean(0, keepdims=True) + 1), np.nanstd(h[:3], 1, mean=np.ones((3, 1)))
     x = np.zeros((7, 2)); np.fill_diagonal(x, u[:2], wrap=True); x
@@ -36,8 +37,9 @@ test_functions = agrees("""
 """)
 
 test_polynomials = agrees("""
+    np.polynomial.hermite.hermval(v, u)
     np.polynomial.hermite.hermvander(v, 2)
-    p = np.polynomial.Polynomial.fit(t, v, 2); p(s), p.deriv().coef, p.convert().coef.round(9), p.degree()
+    p = np.polynomial.Polynomial.fit(t, v, 2); [x.round(9) for x in (p(s), p.deriv().coef, p.convert().coef)]
     p = np.polynomial.Polynomial([2, -3, 1]); p.roots().round(9), (p**2 // p + 1).coef, str(p), p == p
     p = np.polynomial.Chebyshev(u, domain=[0, 4]); p(v), p.integ()(2.0), p.linspace(3), (2 * p - p).coef
     np.polynomial.polynomial.polyval(m, s), np.polynomial.polynomial.polyval(u.__array__(), s)

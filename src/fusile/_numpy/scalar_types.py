@@ -45,7 +45,7 @@ def _family(base: Any) -> Any:
     return _Family(base.__name__, (base,), {"__module__": "fusile", "__doc__": base.__doc__})
 
 
-class ScalarType:
+class ScalarType(dt.Alias):
     """It makes numbers, as NumPy's scalar type does, and serves as the dtype, whose attributes it has.
 
     It is no class, since a class that Python makes could change, and so cannot be the argument of a recipe.
@@ -54,7 +54,9 @@ class ScalarType:
     __module__ = "fusile"
 
     def __init__(self, dtype: DType) -> None:
-        self.dtype: Any = dtype  # NumPy looks here
+        # They are copied, since a `__getattr__` would slow each conversion by NumPy, which probes for others.
+        vars(self).update({name: getattr(dtype, name) for name in dir(dtype) if not name.startswith("_")})
+        self.dtype = self.__numpy_dtype__ = dtype  # NumPy looks here
         self.__name__ = dtype.name
         self.__bases__ = (dtype.type,)  # and `issubclass` here
         self.__doc__ = f"The dtype {dtype}. Called, it converts a number, a sequence or an array."
@@ -65,11 +67,6 @@ class ScalarType:
         if not creation.holds_arrays(value) and not np.ndim(value):
             return self.dtype.type(value)
         return as_scalar(creation.asarray(value, self.dtype))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(self.dtype, name):
-            raise AttributeError(f"{self!r} has no attribute {name!r}")
-        return getattr(self.dtype, name)
 
     def __instancecheck__(self, x: Any) -> builtins.bool:
         return isinstance(x, _family(self.dtype.type))
