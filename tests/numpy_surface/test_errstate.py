@@ -22,6 +22,7 @@ LINES = [
 def reported(xp, line):
     with warnings.catch_warnings(record=True, action="always") as caught, xp.errstate(all="warn"):
         eval(line, {"np": xp, "x": xp.arange(3.0)})
+    caught = [each for each in caught if each.category is RuntimeWarning]  # finalizers may add others
     assert xp is np or all(each.filename == "<string>" for each in caught)
     return [str(each.message).partition(" encountered")[0] for each in caught]
 

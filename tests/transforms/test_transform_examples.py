@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from thinning import thin
+from thinning import cpu_only, thin
 
 import fusile as fs
 
@@ -20,7 +20,7 @@ def test_clipped_gradients_learn_the_digits(device, capsys):
 
 
 def test_the_neural_ode_is_solved_and_learns(device, capsys):
-    thin(device)
+    cpu_only(device)
     import neural_ode
 
     neural_ode.main(["--steps", "6"])

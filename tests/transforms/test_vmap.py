@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from checks import assert_close, draw, launches
-from thinning import thin
+from thinning import cpu_only, thin
 
 import fusile as fs
 from fusile import nn
@@ -129,7 +129,7 @@ def test_every_kind_of_operation(device, name):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_gradients_inside_and_outside(device, name):
-    thin(device)
+    cpu_only(device, keep=name in ("library products", "scatters", "transforms", "solves", "factorizations"))
     f, in_axes = PROGRAMS[name], AXES[1 + len(name) % 2]
     args, slopes = operands(in_axes), fs.grad(scalar(f), (0, 1))
     expected = looped(slopes, in_axes)(*args)
@@ -139,8 +139,7 @@ def test_gradients_inside_and_outside(device, name):
 
 
 def test_every_op(device):
-    if device != "cpu":
-        pytest.skip("it takes a hundred kernels, and no back end sees a batch")
+    cpu_only(device)
     rows, row = (abs(x) + 0.25 for x in arrays((3, 5), (5,)))
 
     def results(x):
@@ -156,7 +155,7 @@ def test_every_op(device):
 
 @pytest.mark.parametrize("f", [fs.matmul, written, lambda a, b: a[positions(b)] * b])
 def test_it_nests_and_has_second_derivatives(device, f):
-    thin(device)
+    cpu_only(device)
     a, b = arrays((2, 4, 4), (3, 4, 4))
     nested, loops = (each(each(f, (None, 0)), (0, None)) for each in (fs.vmap, looped))
     assert_alike(nested(a, b), loops(a, b))
