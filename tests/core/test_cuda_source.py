@@ -134,6 +134,13 @@ def test_many_kinds_of_reduction_down_long_columns_fit_shared_memory(toolchain, 
         assert toolchain.compile(toolchain.translate(kernel))[:4] == b"\x7fELF"
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_the_compiler_is_shown_no_constant_nan_that_it_would_take_for_a_number(toolchain, dtype):
+    x = fs.arange(3, dtype=dtype, device="cpu")
+    (kernel,) = kernels_for([fs.isnan(x / x).any()])
+    assert re.search(r"setp\.(nan|neu)|testp", toolchain.assembly(toolchain.translate(kernel)))
+
+
 @pytest.mark.parametrize("dtype", ["int16", "int32"])
 @pytest.mark.parametrize("name", [name for name in PATTERNS if name != "running maximum"])  # which is no plan
 def test_the_assembler_is_shown_no_negation_that_it_would_get_wrong(toolchain, name, dtype):

@@ -130,3 +130,11 @@ def test_a_kernel_for_few_rows_serves_its_shortest_and_its_longest(device, rows)
             assert_same(x.argmax(1), host.argmax(1))
             if length <= 4096:
                 assert_same(x - x.max(1, keepdims=True), host - host.max(1, keepdims=True))
+
+
+@pytest.mark.parametrize("dtype", [fs.float32, fs.float64])
+def test_a_nan_that_is_made_of_constants_is_found(device, dtype):
+    x = fs.arange(3, dtype=dtype)
+    assert fs.isnan(x / x).any()
+    x = fs.arange(3, dtype=dtype)
+    assert not (x / x == x / x).all()

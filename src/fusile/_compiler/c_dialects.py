@@ -8,7 +8,7 @@ from math import prod
 from typing import ClassVar
 
 from fusile import _dtypes as dt
-from fusile._compiler import c_halves, c_negations, flow, ir
+from fusile._compiler import c_constants, c_halves, c_negations, flow, ir
 from fusile._compiler.text import Names
 from fusile._dtypes import DType
 
@@ -233,7 +233,7 @@ class Dialect(ABC):
 
     def adapted(self, body: Sequence[ir.Statement]) -> Sequence[ir.Statement]:
         """The same computation, using the helpers that only this dialect has."""
-        return c_negations.concealed(body)
+        return c_constants.concealed(c_negations.concealed(body))
 
     def starts_early(self, kernel: ir.Kernel) -> bool:
         """Whether the kernel may be launched while the one before it ends, and so must wait for it."""
