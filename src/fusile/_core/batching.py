@@ -9,10 +9,9 @@ from fusile._core import taping, views
 from fusile._core.array import Array, own
 from fusile._core.elementwise import converted
 from fusile._fusion import members
-from fusile._fusion.evaluation import pending
-from fusile._fusion.graph import Node, Value, View, as_view, base_of
-from fusile._fusion.members import NONE, Batch, Batches
-from fusile._fusion.operations import cast
+from fusile._fusion.evaluation import pending_copy
+from fusile._fusion.graph import Value, View, as_view, base_of
+from fusile._fusion.members import Batch, Batches
 
 
 def batches_of(arrays: Iterable[Array]) -> Batches:
@@ -26,8 +25,8 @@ def is_member(x: Array) -> bool:
 def split(x: Array, batch: Batch) -> Array:
     """The members of the batch, which lie along the first axis of `x`."""
     others = batches_of([x])
-    whole, batches = members.widened(x._value, others, x.ndim), others | {batch}
-    whole = _copy(_moved(whole, len(others), members.in_order(batches).index(batch)))
+    whole, batches = members.in_whole(x._value, others, x.ndim), others | {batch}
+    whole = pending_copy(_moved(whole, len(others), members.in_order(batches).index(batch)))
     result = own(members.member(whole, batches), True)
     if taping.is_tracked(x):
         taping.record(result, [x], partial(_pull_split, batch), taping.Need.MEMBERS)
@@ -39,9 +38,9 @@ def joined(x: Array, batch: Batch) -> Array:
     batches = batches_of([x])
     if batch not in batches:
         return converted(views.as_mutable(x), x.dtype, (batch.size, *x.shape))
-    whole = members.widened(x._value, batches, x.ndim)
-    whole = _copy(_moved(whole, members.in_order(batches).index(batch), len(batches) - 1))
-    result = own(members.member(whole, batches - {batch} or NONE))
+    whole = members.in_whole(x._value, batches, x.ndim)
+    whole = pending_copy(_moved(whole, members.in_order(batches).index(batch), len(batches) - 1))
+    result = own(members.member(whole, batches - {batch}))
     if taping.is_tracked(x):
         taping.record(result, [x], partial(_pull_joined, batch))
     return result
@@ -60,10 +59,6 @@ def _pull_split(batch: Batch, g: Array, wanted: object) -> list[Array]:
 
 def _pull_joined(batch: Batch, g: Array, wanted: object) -> list[Array]:
     return [split(g, batch)]
-
-
-def _copy(value: Value) -> Node:
-    return pending(value.engine, cast(value.dtype), (value,), value.dtype, value.shape)
 
 
 def _moved(value: Value, source: int, place: int) -> Value:

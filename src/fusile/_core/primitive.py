@@ -155,7 +155,7 @@ def _lower(primitive: Primitive, params: dict[str, Any], operands: Sequence[Arra
         if 0 in result.shape:
             return None if primitive.writes else _empty(result, operands)
     elif result and 0 in result[0].shape and all(0 in each.shape for each in result):
-        return [_empty(each, operands) for each in result]
+        return _empty(result, operands)
     out = None
     if primitive.batch and (batches := batching.batches_of(operands)):
         out = _by_rule(primitive, params, list(map(taping.untracked, operands)), batches)
@@ -173,10 +173,7 @@ def _by_rule(
     if primitive.batch is None:
         return None
     if 0 in members.sizes_of(batches):  # there is no member to have a value
-        result = primitive.infer(*operands, **params)
-        return (
-            _empty(result, operands) if isinstance(result, Result) else [_empty(x, operands) for x in result]
-        )
+        return _empty(primitive.infer(*operands, **params), operands)
     batch = members.in_order(batches)[-1]
     mapped = [batch in batching.batches_of([x]) for x in operands]
     wholes = [
@@ -188,7 +185,9 @@ def _by_rule(
     return None if out is None else batching.split(out, batch)
 
 
-def _empty(result: Result, operands: Sequence[Array]) -> Array:
+def _empty(result: Result | list[Result], operands: Sequence[Array]) -> Any:
+    if isinstance(result, list):
+        return [_empty(each, operands) for each in result]
     return filling.full(result.engine or operands[0]._value.engine, result.shape, result.dtype, 0)
 
 
@@ -239,3 +238,10 @@ def all_mapped(mapped: Sequence[bool], operands: Sequence[Array]) -> list[Array]
     size = operands[list(mapped).index(True)].shape[0]
     pairs = zip(operands, mapped, strict=True)
     return [x if is_mapped else views.repeated(x, (size, *x.shape)) for x, is_mapped in pairs]
+
+
+def lined_up(mapped: Sequence[bool], operands: Sequence[Array]) -> list[Array]:
+    """The operands of a batching rule, with axes added so that they broadcast as their members do."""
+    pairs = list(zip(operands, mapped, strict=True))
+    rank = max(x.ndim - is_mapped for x, is_mapped in pairs)
+    return [views.expanded(x, range(1, 2 + rank - x.ndim)) if is_mapped else x for x, is_mapped in pairs]

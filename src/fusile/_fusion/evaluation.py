@@ -20,6 +20,7 @@ from fusile._dtypes import DType
 from fusile._errors import CompileError, DeviceError, OutOfMemoryError
 from fusile._fusion.graph import Node, Operand, Value, View, lock
 from fusile._fusion.layout import Layout, Shape
+from fusile._fusion.operations import cast
 from fusile._native import evaluate, flatten, is_copy, oldest_part, pending, through_copies
 from fusile._runtime import Engine, sharing
 from fusile._runtime.interrupts import scoped
@@ -34,6 +35,7 @@ __all__ = [
     "origin",
     "pending",
     "pending_check",
+    "pending_copy",
     "through_copies",
 ]
 
@@ -85,6 +87,13 @@ def pending_check(engine: Engine, op: Any, args: tuple[Operand, ...], dtype: DTy
         if node.memory is None:
             node.author = task_number()
     return node
+
+
+def pending_copy(value: Value, shape: Shape | None = None) -> Node:
+    """A new node with its elements in C order, broadcast to `shape`."""
+    return pending(
+        value.engine, cast(value.dtype), (value,), value.dtype, value.shape if shape is None else shape
+    )
 
 
 def evaluate_unasked(nodes: list[Node]) -> None:

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 
 from fusile import _dtypes as dt
 from fusile._compiler.builder import Builder
-from fusile._fusion.evaluation import evaluate, pending, pending_check
+from fusile._fusion.evaluation import evaluate, pending, pending_check, pending_copy
 from fusile._fusion.graph import Constant, Node, Operand, Table, Value, View, as_view, base_of, lock, stored
 from fusile._fusion.layout import Shape, c_strides
 from fusile._fusion.operations import Cast, ElementOp, Procedure, Reduction, Special, cast, check_of
@@ -111,7 +111,7 @@ def member(whole: Node, batches: Batches) -> Node:
     return node
 
 
-def widened(value: Value, batches: Batches, rank: int) -> Value:
+def in_whole(value: Value, batches: Batches, rank: int) -> Value:
     """Its elements in all members, to broadcast against the whole of a node of those batches and rank."""
     node = base_of(value)
     if not node.batches:
@@ -138,7 +138,7 @@ def make_member(node: Node, op: Any, args: tuple[Any, ...]) -> None:
     batches = batches_of(args)
     if type(op) is Reduction:
         op = op._replace(axes=tuple([axis + len(batches) for axis in op.axes]))
-        args = (widened(args[0], batches, len(args[0].shape)),)
+        args = (in_whole(args[0], batches, len(args[0].shape)),)
     else:
         op, args = over_wholes(op, args, batches, len(node.shape))
     make = pending_check if check_of(op) else pending
@@ -157,7 +157,7 @@ def over_wholes(
             arg, start = Table(whole), _starts(arg.base, batches, rank)
             tables.append(place)
             starts.append(start)
-        operands.append(widened(arg, batches, rank) if isinstance(arg, Node | View) else arg)
+        operands.append(in_whole(arg, batches, rank) if isinstance(arg, Node | View) else arg)
     return _InMembers(op, tuple(tables)) if tables else op, (*operands, *starts)
 
 
@@ -200,12 +200,12 @@ def admit(node: Node, batches: Batches) -> None:
         save_readers(node)
         if node.batches:
             batches = missing | node.batches
-            old = widened(node, batches, len(node.shape))
+            old = in_whole(node, batches, len(node.shape))
         elif type(node.op) is Cast:
             old = Node(node.engine, node.op, node.args, node.dtype, node.shape)
         else:
             evaluate([node])
             assert node.memory is not None
             old = stored(node.memory, node.dtype, node.shape)
-        whole = pending(node.engine, cast(node.dtype), (old,), node.dtype, sizes_of(batches) + node.shape)
+        whole = pending_copy(old, sizes_of(batches) + node.shape)
         node.become_member(batches, own(whole))

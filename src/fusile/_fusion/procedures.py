@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 
 from fusile._dtypes import DType
-from fusile._fusion.evaluation import origin, pending
+from fusile._fusion.evaluation import origin, pending, pending_copy
 from fusile._fusion.graph import Node, Value, lock
 from fusile._fusion.layout import Shape, is_contiguous
-from fusile._fusion.operations import OperandWindow, Procedure, Sibling, cast
+from fusile._fusion.operations import OperandWindow, Procedure, Sibling
 from fusile._runtime import Engine, Memory
 from fusile._runtime.protocol import NativeCall
 
@@ -47,11 +47,7 @@ def dense_node(value: Value) -> Node:
     source, (shape, strides, offset) = origin(value)
     if not offset and is_contiguous(shape, strides):
         return source
-    return (
-        value
-        if type(value) is Node
-        else pending(value.engine, cast(value.dtype), (value,), value.dtype, shape)
-    )
+    return value if type(value) is Node else pending_copy(value)
 
 
 def launch_algorithm(

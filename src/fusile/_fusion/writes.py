@@ -42,8 +42,8 @@ def write_members(target: View, value: Value | Constant) -> None:
     with lock:
         members.admit(target.base, members.batches_of([value]))
         batches, rank = target.base.batches, len(target.shape)
-        whole = value if isinstance(value, Constant) else members.widened(value, batches, rank)
-        write(as_view(members.widened(target, batches, rank)), whole)
+        whole = value if isinstance(value, Constant) else members.in_whole(value, batches, rank)
+        write(as_view(members.in_whole(target, batches, rank)), whole)
 
 
 def apply_effect(target: Node, operation: ElementOp, args: tuple[Operand, ...], shape: Shape) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from fusile import _dtypes as dt
 from fusile._core import arguments, filling
 from fusile._core.array import Array
+from fusile._integers import ceil_div
 from fusile._numpy import creation, joining, views
 
 __all__ = ["packbits", "unpackbits"]
@@ -18,7 +19,7 @@ def packbits(a: Any, /, axis: int | None = None, bitorder: str = "big") -> Array
     x, axis = _lines("packbits", a, axis)
     if x.dtype.kind not in "biu":
         raise TypeError(f"packbits: needs integers or booleans, not {x.dtype}")
-    count = -(-x.shape[-1] // 8)
+    count = ceil_div(x.shape[-1], 8)
     bits = _resized((x != 0).astype(dt.uint8), 8 * count).reshape(*x.shape[:-1], count, 8)
     return views.moveaxis((bits << _places("packbits", x, bitorder)).sum(-1, dt.uint8), -1, axis).copy()
 

@@ -22,10 +22,10 @@ from fusile._core.elementwise import converted
 from fusile._core.primitive import Primitive, Result, Saved, bind, with_leading_axis
 from fusile._dtypes import DType
 from fusile._fusion import writes
-from fusile._fusion.evaluation import pending
+from fusile._fusion.evaluation import pending, pending_copy
 from fusile._fusion.graph import Node, Operand, View, as_view
 from fusile._fusion.layout import Shape, c_strides
-from fusile._fusion.operations import Procedure, Reduction, Sibling, Special, cast
+from fusile._fusion.operations import Procedure, Reduction, Sibling, Special
 from fusile._fusion.tracer import COSTLY
 from fusile._primitives.write import finished
 
@@ -143,4 +143,4 @@ def _chosen(parts: Sequence[Array], axis: int, dtype: DType, shape: Shape) -> No
     which = pending(engine, Special.IOTA, (), dt.int32, (len(parts), *[1] * len(run)))
     spread = [views.expanded(part, [axis])._value for part in parts]
     choice = pending(engine, _choice(dtype=dtype), (which, *spread), dtype, (*before, len(parts), *run))
-    return pending(engine, cast(dtype), (View(choice, shape, c_strides(shape), 0),), dtype, shape)
+    return pending_copy(View(choice, shape, c_strides(shape), 0))

@@ -13,9 +13,8 @@ from typing import Any
 
 from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, Saved, bind, like_operand
-from fusile._fusion.evaluation import evaluate, pending
+from fusile._fusion.evaluation import evaluate, pending_copy
 from fusile._fusion.layout import Shape
-from fusile._fusion.operations import cast
 from fusile._primitives import implicit_convolution as implicit
 from fusile._primitives import routines, strided
 from fusile._primitives.windows import Sliding
@@ -42,7 +41,7 @@ def _lower_reordered(result: Result, x: Array, order: Shape) -> Array:
     """`x`, as a pending copy of memory that lies in that order, which the pullbacks then read too."""
     view = strided.packed(x, order)
     evaluate([view.base])
-    return own(pending(view.engine, cast(x.dtype), (view,), x.dtype, x.shape))
+    return own(pending_copy(view))
 
 
 def _infer(a: Array, b: Array, shape: Shape, **params: Any) -> Result:

@@ -21,7 +21,7 @@ from fusile._compiler.op import OPS, Type
 from fusile._core import filling, taping, transfer, views
 from fusile._core.array import Array, own, window
 from fusile._core.elementwise import apply, as_dtype
-from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._core.primitive import Primitive, Result, Saved, bind, lined_up
 from fusile._core.recipes import repeatable
 from fusile._dtypes import DType
 from fusile._fusion import writes
@@ -295,12 +295,7 @@ def _batch_gather(
     """From a table that all members share, so that its gradient needs no table for each."""
     if mapped[0]:
         return None
-    pairs = list(zip(positions, mapped[1:], strict=True))
-    rank = max(each.ndim - is_mapped for each, is_mapped in pairs)
-    blocks = [
-        views.expanded(each, range(1, 2 + rank - each.ndim)) if is_mapped else each
-        for each, is_mapped in pairs
-    ]
+    blocks = lined_up(mapped[1:], positions)
     rules = tuple([(axis, bounds, False, site) for axis, bounds, _, site in rules])
     return views.moved(bind(primitive, x, *blocks, rules=rules, at=at), [at], [0])
 

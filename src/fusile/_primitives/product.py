@@ -12,9 +12,9 @@ from fusile._algorithms import tiled_matmul
 from fusile._compiler import ops
 from fusile._core import arguments, filling, taping, views
 from fusile._core.array import Array, own
-from fusile._core.primitive import Primitive, Result, Saved, bind
+from fusile._core.primitive import Primitive, Result, Saved, bind, lined_up
 from fusile._dtypes import DType
-from fusile._fusion.evaluation import evaluate, origin, pending, through_copies
+from fusile._fusion.evaluation import evaluate, origin, pending, pending_copy, through_copies
 from fusile._fusion.graph import Node, Value, View, as_view
 from fusile._fusion.layout import Layout, Shape, broadcast_strides, c_strides
 from fusile._fusion.operations import DOT, FOLD_LIMIT, OperandWindow, Reduction, cast
@@ -94,11 +94,7 @@ def _batch(
 ) -> Array:
     if not mapped[0] and a.ndim == 2 and b.shape[-1] == 1:  # vectors become the rows of one matrix
         return _with_params(b.mT, a.mT, tf32, launched).mT
-    rank = max(x.ndim - is_mapped for x, is_mapped in zip((a, b), mapped, strict=True))
-    a, b = (
-        views.expanded(x, range(1, 2 + rank - x.ndim)) if is_mapped else x
-        for x, is_mapped in zip((a, b), mapped, strict=True)
-    )
+    a, b = lined_up(mapped, (a, b))
     return _with_params(a, b, tf32, launched)
 
 
@@ -148,7 +144,7 @@ def _with_even_rows(a: Value, b: Value) -> tuple[Value, Value]:
 def _padded(value: Value, rows: int, columns: int, is_turned: bool) -> Value:
     if value.shape[-2:] == (rows, columns):
         return value
-    x = own(pending(value.engine, cast(value.dtype), (value,), value.dtype, value.shape))
+    x = own(pending_copy(value))
     x, rows, columns = (x.mT, columns, rows) if is_turned else (x, rows, columns)
     x = resized(resized(x, x.ndim - 2, rows), x.ndim - 1, columns)
     return (x.mT if is_turned else x)._value
@@ -237,7 +233,7 @@ def _evenly_batched(view: View, batch: Shape) -> View:
 
 
 def _dense(view: View, batch: Shape) -> View:
-    return as_view(pending(view.engine, cast(view.dtype), (view,), view.dtype, (*batch, *view.shape[-2:])))
+    return as_view(pending_copy(view, (*batch, *view.shape[-2:])))
 
 
 def _orientation(shape: Shape, strides: Shape) -> tuple[int, bool] | None:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from fusile._core.array import Array, own
 from fusile._core.primitive import Result
+from fusile._dtypes import DType
 from fusile._fusion.graph import Node, lock
 from fusile._fusion.procedures import dense_node, procedure
-from fusile._runtime import Engine, Memory
+from fusile._runtime import Engine, Gemm, Matrix, Memory
 from fusile._runtime.protocol import RoutineSpec
 
 
@@ -22,6 +23,12 @@ class InPlace(NamedTuple):
 def is_offered(spec: RoutineSpec, x: Array) -> bool:
     """Whether the device of `x` has a routine for it."""
     return x._value.engine.backend.routine(spec) is not None
+
+
+def is_gpu_with_blas(dtype: DType, x: Array) -> bool:
+    """Whether the device of `x` is a GPU with a library for products of that dtype."""
+    matrix = Matrix(0, 1, 0, False)
+    return x._value.engine.limits.gpu and is_offered(Gemm(dtype, 1, 1, 1, 1, matrix, matrix, matrix), x)
 
 
 def call(spec: RoutineSpec, *operands: Array | InPlace | Result) -> list[Array]:

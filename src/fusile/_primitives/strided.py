@@ -10,10 +10,9 @@ from typing import Any
 
 from fusile._core.array import Array, own
 from fusile._core.primitive import Result
-from fusile._fusion.evaluation import evaluate, origin, pending
+from fusile._fusion.evaluation import evaluate, origin, pending_copy
 from fusile._fusion.graph import View
 from fusile._fusion.layout import Shape, c_strides
-from fusile._fusion.operations import cast
 from fusile._fusion.procedures import procedure
 from fusile._primitives.routines import allocate
 from fusile._runtime import Engine, Memory
@@ -45,7 +44,7 @@ def packed(x: Array, order: Shape) -> View:
     ):
         return View(base, shape, wanted, offset)
     source = View(base, _picked(shape, order), _picked(strides, order), offset)
-    return View(pending(base.engine, cast(x.dtype), (source,), x.dtype, source.shape), shape, wanted, 0)
+    return View(pending_copy(source), shape, wanted, 0)
 
 
 def _run(engine: Engine, spec: Any, reads: list[Memory], writes: list[Memory]) -> None:
@@ -74,11 +73,7 @@ def call(
         evaluate(nodes)
     views = [View(node, x.shape, x.strides, 0) for node, x in zip(nodes, writes, strict=True)]
     return [
-        own(
-            x.base
-            if list(order) == sorted(order)
-            else pending(x.engine, cast(x.dtype), (x,), x.dtype, x.shape)
-        )
+        own(x.base if list(order) == sorted(order) else pending_copy(x))
         for x, (_, order) in zip(views, results, strict=True)
     ]
 

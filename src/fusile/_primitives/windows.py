@@ -17,10 +17,9 @@ from fusile._core.array import Array, own, window
 from fusile._core.elementwise import as_dtype, converted
 from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._fusion import writes
-from fusile._fusion.evaluation import locate, pending
+from fusile._fusion.evaluation import locate, pending_copy
 from fusile._fusion.graph import View, as_view
 from fusile._fusion.layout import Shape
-from fusile._fusion.operations import cast
 from fusile._primitives.write import finished
 
 
@@ -128,11 +127,10 @@ def _infer_windows(x: Array, sliding: Sliding, fill: float) -> Result:
 
 
 def _lower_windows(result: Result, x: Array, sliding: Sliding, fill: float) -> Array:
-    engine = x._value.engine
     if sliding.is_padded:
         x = _lower_padded(_infer_padded(x, sliding, fill), x, sliding, fill)
     view = _slid(as_view(x._value), sliding, result.shape)
-    return own(pending(engine, cast(x.dtype), (view,), x.dtype, result.shape))
+    return own(pending_copy(view))
 
 
 def _pull_windows(

@@ -17,7 +17,6 @@ from fusile import Array
 from fusile._core.recipes import repeatable
 from fusile._primitives import convolution, implicit_convolution, routines
 from fusile._primitives.windows import Sliding, overlap_add, windows
-from fusile._runtime import Gemm, Matrix
 from fusile._sizes import pinned
 from fusile.nn._layers import Activation
 from fusile.nn._module import Module
@@ -231,12 +230,8 @@ def _copies_windows(x: Array, images: _Shape, sliding: Sliding) -> bool:
     count = math.prod((*images[:2], *sliding.positions(images), *sliding.size))
     if not x.size or count <= math.prod(sliding.padded(images)):
         return True  # they are no larger than the images
-    limits, matrix = x._value.engine.limits, Matrix(0, 1, 0, False)
-    return (
-        limits.gpu
-        and routines.is_offered(Gemm(x.dtype, 1, 1, 1, 1, matrix, matrix, matrix), x)
-        and count * x.dtype.itemsize * MEMORY_OVER_WINDOWS <= limits.memory_bytes
-    )
+    memory = x._value.engine.limits.memory_bytes
+    return routines.is_gpu_with_blas(x.dtype, x) and count * x.dtype.itemsize * MEMORY_OVER_WINDOWS <= memory
 
 
 def _checked_filters(

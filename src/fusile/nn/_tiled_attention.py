@@ -15,13 +15,11 @@ from fusile._algorithms.tiled_attention import Problem, stored_shape
 from fusile._core import arguments, taping
 from fusile._core.array import own
 from fusile._core.primitive import Primitive, Result, Saved, bind, with_leading_axis
-from fusile._fusion.evaluation import evaluate, origin, pending
+from fusile._fusion.evaluation import evaluate, origin, pending_copy
 from fusile._fusion.graph import View
 from fusile._fusion.layout import Shape, c_strides
-from fusile._fusion.operations import cast
 from fusile._fusion.procedures import procedure
 from fusile._primitives import routines
-from fusile._runtime import Gemm, Matrix
 from fusile.nn._composed_attention import composed
 from fusile.nn._operands import converted
 
@@ -50,9 +48,8 @@ def suits_tiles(q: Array, k: Array, v: Array, mask: Array | None, scores: Shape)
         return False
     if any(x is not None and x.device != q.device for x in (k, v, mask)):
         return False
-    dtype, matrix = fs.result_type(q, k, v), Matrix(0, 1, 1, False)
-    has_blas = limits.gpu and routines.is_offered(Gemm(dtype, 1, 1, 1, 1, matrix, matrix, matrix), q)
-    if has_blas and count * BYTES_FOR_A_STORED_SCORE <= limits.memory_bytes:
+    dtype = fs.result_type(q, k, v)
+    if routines.is_gpu_with_blas(dtype, q) and count * BYTES_FOR_A_STORED_SCORE <= limits.memory_bytes:
         return False
     return kernels.fits(limits, dtype, max(int(q.shape[-1]), int(v.shape[-1])))
 
@@ -85,7 +82,7 @@ def _in_rows(x: Array, leading: Shape) -> View:
     base, (shape, strides, offset) = origin(x._value)
     if shape[-1] > 1 and strides[-1] != 1:
         shape = (*[n if step else 1 for n, step in zip(shape[:-1], strides, strict=False)], shape[-1])
-        base = pending(base.engine, cast(x.dtype), (View(base, shape, strides, offset),), x.dtype, shape)
+        base = pending_copy(View(base, shape, strides, offset))
         strides, offset = c_strides(shape), 0
     steps = [step if n > 1 else 0 for n, step in zip(shape, strides, strict=True)]
     return View(base, (*leading, *x.shape[-2:]), tuple(steps), offset)
