@@ -1,4 +1,4 @@
-"""Checks this checkout on an NVIDIA GPU: the suite, large random programs, and compute-sanitizer on a sample.
+"""Checks this checkout on an NVIDIA GPU: the suite, NCCL ranks, random programs, and compute-sanitizer.
 
 A missing device, tool or package is a failure. The stages run side by side, and each one's output is
 printed when it ends.
@@ -15,18 +15,20 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-INSTALL = 'pip install ".[cuda,test,ecosystem,reference]" cupy-cuda13x "jax[cuda13]" setuptools'
+INSTALL = 'pip install ".[cuda,distributed,test,ecosystem,reference]" cupy-cuda13x "jax[cuda13]" setuptools'
 PACKAGES = ["setuptools", "pytest", "xdist", "cuda", "nvmath", "cupy", "torch", "jax", "dask", "distributed"]
+PACKAGES += ["mpi4py"]
 
 PROGRAMS = 3000
 SANITIZED_PROGRAMS = {"memcheck": 200, "racecheck": 200}
 
 
 def stages(cores: int) -> dict[str, list[str]]:
-    python, sweep = sys.executable, "tests/programs/sweep.py"
+    python, sweep, jobs = sys.executable, "tests/programs/sweep.py", "tests/distributed/test_jobs.py"
     pytest = [python, "-m", "pytest", "-q", "-rfE", "--all-packages", "-m", "not pretrained"]
     found = {
-        "suite": [*pytest, "-n", str(max(cores * 5 // 8, 1)), "--dist", "worksteal"],
+        "suite": [*pytest, "-n", str(max(cores * 5 // 8, 1)), "--dist", "worksteal", f"--ignore={jobs}"],
+        "NCCL ranks": [*pytest, "-n", "2", "--dist", "worksteal", jobs],
         "random programs": [python, sweep, f"--count={PROGRAMS}", f"--processes={max(cores * 3 // 8, 1)}"],
     }
     for tool, count in SANITIZED_PROGRAMS.items():

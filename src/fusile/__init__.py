@@ -92,6 +92,7 @@ newaxis = None
 flatiter = _Flat
 
 if _typing.TYPE_CHECKING:
+    from fusile import distributed as distributed
     from fusile import emath as emath
     from fusile import exceptions as exceptions
     from fusile import fft as fft
@@ -111,7 +112,7 @@ if _typing.TYPE_CHECKING:
     from fusile._transforms.float_errors import *
 else:
     #: Imported when they are first used.
-    _SUBMODULES = ["fft", "linalg", "nn", "optim", "random", "scipy", "simt"]
+    _SUBMODULES = ["distributed", "fft", "linalg", "nn", "optim", "random", "scipy", "simt"]
     _SUBMODULES += ["emath", "exceptions", "ma", "polynomial", "testing", "typing"]
     #: Likewise, by module. The decorators bring the whole front end with them.
     _LATER = {

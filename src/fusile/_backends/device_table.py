@@ -101,6 +101,12 @@ def default_device(name: str | Device) -> Iterator[Device]:
         _chosen.reset(token)
 
 
+def prefer(chosen: Device) -> None:
+    """Makes it the default of the whole process."""
+    global _best
+    _best = chosen
+
+
 _resolve = device  # for functions with a parameter of that name
 
 

@@ -46,6 +46,7 @@ class Need(enum.Enum):
     OWNERSHIP = enum.auto()  #: it writes to it
     MEMORY = enum.auto()  #: it reads it from memory, and so launches its kernel
     MEMBERS = enum.auto()  #: it takes each member's apart, so that none are to be summed
+    TURN = enum.auto()  #: it runs even if all of a list is zero, since other ranks wait for it
 
 
 class Pulled(NamedTuple):

@@ -160,10 +160,12 @@ class Engine(_native.Core):
         """
         if notes := recorder.local.recorder:
             return notes.note(self, routine, operands, reads, writes)
-        name, function, variant, brief, blocks, enqueues, _ = routine
+        name, function, variant, brief, blocks, enqueues, _, announce, stream = routine
         handles = [memory.handle for memory in operands]
         gate = None
-        if blocks and not brief:
+        if announce is not None:
+            gate = announce()
+        elif blocks and not brief:
             gate = Gate()
         elif self.backend.loads_when_idle:
             gate = self._first_uses.get((name, variant))
@@ -182,7 +184,7 @@ class Engine(_native.Core):
 
         label = Label(name, sum(each.nbytes for each in {*reads, *writes})) if profiling.active else None
         checker = catch_errors if self.backend.calls_later and not enqueues else None
-        self.submit(current_stream(), label, run, [*reads], [*writes], gate=gate, checker=checker)
+        self.submit(stream or current_stream(), label, run, [*reads], [*writes], gate=gate, checker=checker)
 
     # Submitting
 

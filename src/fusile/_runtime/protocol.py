@@ -21,6 +21,8 @@ from fusile._dtypes import DType
 if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
     from fusile._native import Code, Mailbox
+    from fusile._runtime.backlog import Gate
+    from fusile._runtime.streams import Stream
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Extents: TypeAlias = tuple[int, int, int]
@@ -203,6 +205,33 @@ class Routine(NamedTuple):
     blocks: bool = False  #: no graph can hold it. Unless brief, it may wait, so the backlog's thread calls it
     enqueues: bool = False  #: it only uses the queue's methods, and so needs no thread of its own
     native: NativeCall | None = None
+    #: For work that other processes take part in. It is called at each submission, and gives what has to
+    #: happen first, if anything. The runtime then adds no gate of its own.
+    announce: Callable[[], Gate | None] | None = None
+    stream: Stream | None = None  #: where it runs, if not on the current stream
+
+
+class Collective(NamedTuple):
+    """What all ranks do together with some dense buffers. The operands are the sources, then the targets.
+
+    A buffer is given as a dtype and a count, which is not 0. The target of "all_gather" and the source of
+    "reduce_scatter" hold that many elements for each rank. What is reduced is real, and of 32 or 64 bits.
+    """
+
+    kind: str  #: "broadcast", "all_reduce", "all_gather", "reduce_scatter" or "exchange"
+    buffers: tuple[tuple[DType, int], ...] = ()
+    op: str = ""  #: "sum", "min" or "max", for a reduction
+    to: int | None = None  #: the rank that an exchange sends to
+    source: int | None = None  #: the rank that it receives from, or the root of a broadcast
+
+
+class Carrier(Protocol):
+    """Moves one device's memory among the ranks of a job."""
+
+    def run(self, queue: Any, spec: Collective, handles: Sequence[Any]) -> Callable[[], bool]:
+        """Gives a function that says whether it has ended, and raises if the connection has failed."""
+
+    def close(self, abruptly: bool) -> None: ...
 
 
 class DeviceInfo(NamedTuple):
@@ -273,6 +302,15 @@ class Backend(Protocol):
 
     def routine(self, spec: RoutineSpec) -> Routine | None:
         """None if the device has no library for it. Asking is quick, and loads nothing."""
+
+    def carrier(self, rank: int, size: int, share: Callable[[bytes], bytes]) -> Carrier | None:
+        """Joins the other ranks' devices, if it has a library for that. `share` gives all rank 0's bytes."""
+
+    def peer_copy(self, target: Backend) -> Callable[[Any, Any, Any, int], None] | None:
+        """`copy(queue, target, source, nbytes)` for its own queues, if it can write the other's memory.
+
+        The other's queues can then `follow` its events.
+        """
 
     def new_queue(self) -> Queue: ...
 

@@ -186,7 +186,38 @@ class Download:
 
 
 def fetch(engine: Engine, source: Memory) -> Memory:
-    """Copies another device's memory by way of the host. The backlog's thread waits for the first half."""
+    """A copy of another device's memory, made directly if that device can."""
+    copy = source.engine.backend.peer_copy(engine.backend) if source.nbytes else None
+    return _fetch_through_host(engine, source) if copy is None else _fetch_directly(engine, source, copy)
+
+
+def _fetch_directly(engine: Engine, source: Memory, copy: Callable[[Queue, Any, Any, int], None]) -> Memory:
+    """The source's queue writes to memory that is idle, and the target's queue waits for that."""
+    stream, origin, nbytes = current_stream(), source.engine, source.nbytes
+    memory = engine.allocator.allocate(nbytes, None)
+    handles = memory.handle, source.handle
+    label = profiling.Label("peer copy", nbytes, transfer=True)
+    mark = origin.submit(
+        stream, label, lambda queue: copy(queue, *handles, nbytes), [source], [], keep=memory
+    )
+    fence = stream._lanes[origin].fence()
+
+    def follow(queue: Queue) -> None:
+        origin.raise_if_lost()
+        queue.follow(fence.lane.queue, fence.event)
+
+    def wait_for_source() -> None:
+        fence.block()
+        origin.catch_up()
+
+    # The host must wait if the fence has no event yet, or if only the source's device can tell of a fault.
+    gate = Gate(wait_for_source) if fence.event is None or (mark is not None and mark.open) else None
+    engine.submit(stream, None, follow, [], [memory], inherits=mark, gate=gate, keep=fence)
+    return memory
+
+
+def _fetch_through_host(engine: Engine, source: Memory) -> Memory:
+    """The backlog's thread waits for the first half."""
     stream, nbytes = current_stream(), source.nbytes
     memory = engine.allocate(nbytes)
     target, mark = _start_download(stream, source, 0, nbytes)

@@ -203,6 +203,8 @@ def _places_below(at: _NamedLeaf, prefix: str) -> Iterator[_NamedLeaf]:
         was_stored = at.was_stored and (is_array(node) or at.module is None)
         yield at._replace(is_setting=at.is_setting and not _can_be_tied(node), was_stored=was_stored)
         return
+    if advice := getattr(type(node), "_storing_advice", None):
+        raise TypeError(f"{repr(prefix[:-1]) if prefix else 'the tree'} {advice}")
     module = prefix if at.module is None and isinstance(node, Module) else at.module
     for key, child in children.items():
         is_setting = at.is_setting or isinstance(node, functools.partial)

@@ -75,6 +75,12 @@ class CpuBackend:
             return None
         return blas.routine(spec, self.limits.cores)
 
+    def carrier(self, rank: int, size: int, share: Callable[[bytes], bytes]) -> None:
+        return None
+
+    def peer_copy(self, target: object) -> None:
+        return None
+
     def new_queue(self) -> CpuQueue:
         return CpuQueue(self.limits.cores)
 
@@ -103,7 +109,7 @@ def _call_on_arrays(spec: HostFunction, queue: CpuQueue, *handles: Bytes) -> Non
         np.ndarray(shape, dtype, handle, offset * dtype.itemsize, [step * dtype.itemsize for step in strides])
         for handle, (dtype, (shape, strides, offset)) in zip(handles, spec.layouts, strict=True)
     ]
-    with np.errstate(all="ignore"):
+    with nullcontext() if spec.work <= BRIEF_PRODUCT else _library_turn, np.errstate(all="ignore"):
         spec.function(*arrays, *spec.options)
 
 
@@ -142,8 +148,7 @@ class CpuQueue(_native.CpuQueue):
                 if Workers.stopped:
                     return
             try:
-                with nullcontext() if brief else _library_turn:
-                    function()
+                function()
             finally:
                 self.release()
 

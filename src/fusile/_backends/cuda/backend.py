@@ -22,6 +22,7 @@ from fusile import _native
 from fusile._backends.cuda import blas, graphs
 from fusile._backends.cuda.driver import call, error
 from fusile._backends.cuda.fourier import Fourier
+from fusile._backends.cuda.nccl import Nccl
 from fusile._backends.cuda.networks import Networks
 from fusile._backends.cuda.scratch import Scratch
 from fusile._backends.cuda.solver import Solver, is_brief
@@ -66,7 +67,8 @@ class CudaBackend:
     def __init__(self, index: int) -> None:
         call(driver.cuInit, 0)
         device = self._device = call(driver.cuDeviceGet, index)
-        self.context = _native.CudaContext(int(call(driver.cuDevicePrimaryCtxRetain, device)), index == 0)
+        self._context_handle = call(driver.cuDevicePrimaryCtxRetain, device)
+        self.context = _native.CudaContext(int(self._context_handle), index == 0)
 
         attribute = self._attribute
         memory_bytes = call(driver.cuDeviceTotalMem, device)
@@ -89,6 +91,7 @@ class CudaBackend:
         self._toolchain: CudaToolchain | None = None
         self._loading = threading.Lock()
         self._blas = blas.Blas()
+        self._peer_copies: dict[CudaBackend, Callable[[CudaQueue, int, int, int], None]] = {}
 
         # Unlike cuMemFree, a pool frees without waiting for the device. Its stream never has any work.
         with self.context:
@@ -165,6 +168,36 @@ class CudaBackend:
                 f"linalg.{spec.name}", partial(_factorize, spec), spec, is_brief(spec), blocks=True
             )
         return self._blas.routine(spec) if isinstance(spec, Gemm) and spec.dtype in blas.DATA_TYPES else None
+
+    def carrier(self, rank: int, size: int, share: Callable[[bytes], bytes]) -> Nccl:
+        return Nccl(self.context, rank, size, share)
+
+    def peer_copy(self, target: object) -> Callable[[CudaQueue, int, int, int], None] | None:
+        if not isinstance(target, CudaBackend):
+            return None
+        if target not in self._peer_copies:
+            self._open_to(target)
+            target._open_to(self)
+            self._peer_copies[target] = partial(self._copy_to, target)
+        return self._peer_copies[target]
+
+    def _open_to(self, peer: CudaBackend) -> None:
+        """Lets the peer reach this memory. Where that fails, the driver stages its copies on the host."""
+        if peer._index == self._index or not call(driver.cuDeviceCanAccessPeer, peer._device, self._device):
+            return
+        with peer.context:
+            driver.cuCtxEnablePeerAccess(self._context_handle, 0)
+            if self._pool is not None:
+                access = driver.CUmemAccessDesc()
+                access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+                access.location.id = peer._index
+                access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                driver.cuMemPoolSetAccess(self._pool, [access], 1)
+
+    def _copy_to(self, peer: CudaBackend, queue: CudaQueue, target: int, source: int, nbytes: int) -> None:
+        theirs, ours = peer._context_handle, self._context_handle
+        with self.context:
+            call(driver.cuMemcpyPeerAsync, target, theirs, source, ours, nbytes, queue.stream)
 
     def new_queue(self) -> CudaQueue:
         with self.context:

@@ -104,6 +104,12 @@ class OpenClBackend:
     def routine(self, spec: RoutineSpec) -> None:
         return None
 
+    def carrier(self, rank: int, size: int, share: Callable[[bytes], bytes]) -> None:
+        return None
+
+    def peer_copy(self, target: object) -> None:
+        return None
+
     def new_queue(self) -> OpenClQueue:
         with _driver_errors():
             queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)

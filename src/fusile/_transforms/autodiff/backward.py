@@ -62,7 +62,7 @@ class Cotangents:
                 self._shrink(g)
             return _widened(g) if need is Need.OWNERSHIP and g is not None else g  # it is a running sum too
         parts = [self.take(output) for output in outputs]
-        return parts if any(part is not None for part in parts) else None
+        return parts if need is Need.TURN or any(part is not None for part in parts) else None
 
     def _may_shrink(self) -> bool:
         return bool(self._shrinking)
