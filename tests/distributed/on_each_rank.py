@@ -287,6 +287,8 @@ def split_state():
     fs.tree.map(assert_same, loaded["state"].slots, fs.to_numpy(state.slots))
     with raises(TypeError, "'state' is one rank's part.* Use world.save"):
         nn.save(path, {"state": state})
+    with raises(ValueError, "each rank has another part"):
+        world.broadcast((model, state))
     with raises(OSError, "rank 0 could not save" if rank else "No such file"):
         world.save(folder / "absent" / "file", state)
 

@@ -19,6 +19,7 @@ from fusile._native import pick
 from fusile._numpy import creation
 from fusile._primitives.collectives.agreement import Call
 from fusile._runtime import Engine
+from fusile.distributed._split import SplitState
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _PLAIN = (*_NUMBERS, str, bytes, type(None))
@@ -127,5 +128,7 @@ def _within_objects(node: _trees.Structure) -> list[bool]:
     """For each leaf, whether a node above it is more than a container."""
     if node.cls is None:
         return [False]
+    if node.cls is SplitState:
+        raise ValueError("a SplitState cannot go through a collective: each rank has another part of it")
     below = [found for child in node.children for found in _within_objects(child)]
     return below if issubclass(node.cls, dict | list | tuple) else [True] * len(below)
