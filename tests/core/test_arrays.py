@@ -270,6 +270,7 @@ def test_the_array_type_makes_an_empty_array(device):
     x = fs.ndarray((2, 3), dtype=fs.int8)
     assert (type(x), x.shape, x.dtype, x.device) == (fs.Array, (2, 3), fs.int8, device)
     for data in ([2, 3], np.array([2, 3])):
+        assert fs.ndarray(data, dtype=fs.int32).shape == (2, 3)
         with pytest.raises(TypeError, match=r"use fs\.asarray"):
             fs.Array(data)
 

@@ -58,12 +58,16 @@ def test_every_name_of_numpy_is_there_or_is_listed_as_absent(path):
 
 
 @pytest.mark.parametrize(
-    "source", ["x.reshape(a=1)", "fs.mgrid(1)", "fs.r_(1)", "fs.random.normal(a=1)", "fs.float32.a"]
+    "source",
+    [
+        *["x.reshape(a=1)", "fs.mgrid(1)", "fs.r_(1)", "fs.random.normal(a=1)", "fs.float32.a"],
+        *["fs.sum[0]", "1 + fs.matmul", "x.sum.a", "setattr(x, 'ndim', 2)", "fs.Array()", "fs.floating + 1"],
+    ],
 )
 def test_messages_name_no_private_type(source):
     with pytest.raises((TypeError, AttributeError)) as error:
         eval(source, {"fs": fs, "x": fs.arange(4.0)})
-    assert not re.search(r"\b_|Methods|Distributions|DType", str(error.value))
+    assert not re.search(r"\b_[a-zA-Z]|Methods|Distributions|DType|Shortcut|Handle", str(error.value))
 
 
 def test_the_standard_finds_the_namespace(device):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 import math
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fusile._backends.device_table import Device
 from fusile._fusion.graph import as_view
@@ -110,10 +110,11 @@ def attach(methods: type[T]) -> type[T]:
         if callable(member) or isinstance(member, property):
             if type(member) is Shortcut and name.startswith("__"):  # an operator, made by another function
                 member.__name__, member.__qualname__ = name, f"{methods.__name__}.{name}"
-            if getattr(member, "__qualname__", "").startswith(f"{methods.__name__}."):
-                member.__module__, member.__qualname__ = "fusile", f"Array.{member.__name__}"
-                if (inner := getattr(member, "__wrapped__", member)).__name__ == name:
-                    inner.__qualname__ = member.__qualname__  # which a wrong call names
+            named: Any = member.__func__ if isinstance(member, staticmethod) else member
+            if getattr(named, "__qualname__", "").startswith(f"{methods.__name__}."):
+                named.__module__, named.__qualname__ = "fusile", f"Array.{named.__name__}"
+                if (inner := getattr(named, "__wrapped__", named)).__name__ == name:
+                    inner.__qualname__ = named.__qualname__  # which a wrong call names
             setattr(Array, name, member)
     return methods
 

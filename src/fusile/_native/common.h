@@ -49,7 +49,9 @@ PyObject *keys_of(PyObject *table);
 /* ---- Types and functions, which `module.c` lists ---- */
 
 /* Begins the definition of the type whose instances are the struct of that name. */
-#define TYPE_HEAD(name) PyVarObject_HEAD_INIT(NULL, 0) .tp_name = "fusile._native." #name, .tp_basicsize = sizeof(name)
+#define TYPE_HEAD(name) SHOWN_TYPE_HEAD(name, "fusile._native." #name)
+/* For a type that Python's own messages name to users. */
+#define SHOWN_TYPE_HEAD(name, shown) PyVarObject_HEAD_INIT(NULL, 0) .tp_name = shown, .tp_basicsize = sizeof(name)
 #define READABLE(type, name) {#name, T_OBJECT, offsetof(type, name), READONLY, NULL}
 #define FUNCTION(name) PyObject *py_##name(PyObject *module, PyObject *const *args, Py_ssize_t count)
 

@@ -44,9 +44,13 @@ static PyMethodDef functions[] = {
 static PyTypeObject *const types[] = {
     &QueueType, &CpuQueueType, &CudaContextType, &CudaQueueType, &OpenClQueueType, &MailboxType, &CodeType,
     &CoreType, &LaneType, &LockType, &MemoryType, &UninterruptedType, &NodeType, &ViewType, &TableType,
-    &ConstantType, &FlatType, &HandleType, &ShortcutType, &VariableType, &SlopesType, &RepeatedType,
-    &MarkType, &CublasType,
+    &ConstantType, &FlatType, &VariableType, &SlopesType, &RepeatedType, &MarkType, &CublasType,
 };
+
+/* Adds a type whose own name is the one that users see. */
+static int add_shown_type(PyObject *module, const char *name, PyTypeObject *type) {
+    return PyType_Ready(type) || PyModule_AddObjectRef(module, name, (PyObject *)type);
+}
 
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "fusile._native", .m_size = -1, .m_methods = functions};
@@ -56,7 +60,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     absent = PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type);
     OWNED PyObject *module = absent ? PyModule_Create(&definition) : NULL;
     bool failed = !module || PyModule_AddObjectRef(module, "ABSENT", absent) ||
-                  PyModule_AddIntMacro(module, MAX_LANES) || PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES);
+                  PyModule_AddIntMacro(module, MAX_LANES) || PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES) ||
+                  add_shown_type(module, "Handle", &HandleType) || add_shown_type(module, "Shortcut", &ShortcutType);
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);
     return failed ? NULL : Py_NewRef(module);
 }

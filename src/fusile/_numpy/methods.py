@@ -44,9 +44,9 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 class Methods:
     def __new__(cls, shape: Any, dtype: Any = None, *, order: str | None = None) -> Any:
         """As `fs.empty`. To make an array of data, use `fs.asarray`."""
-        if isinstance(shape, list | np.ndarray | Array) and np.ndim(shape):
+        if dtype is None and isinstance(shape, list | np.ndarray | Array) and np.ndim(shape):
             raise TypeError(
-                f"Array: a shape must be an integer or a tuple, not {type(shape).__name__}. "
+                f"Array: with no dtype, a shape must be an integer or a tuple, not {type(shape).__name__}. "
                 "To make an array of data, use fs.asarray."
             )
         return creation.empty(shape, dtype, order)

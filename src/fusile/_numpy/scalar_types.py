@@ -27,7 +27,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-class _Family(type):
+class ScalarFamily(type):
     """A class that has the members of its base, one of NumPy's, and the 0-d arrays that stand for them."""
 
     def __instancecheck__(cls, x: Any) -> builtins.bool:
@@ -42,7 +42,7 @@ class _Family(type):
 
 @cache
 def _family(base: Any) -> Any:
-    return _Family(base.__name__, (base,), {"__module__": "fusile", "__doc__": base.__doc__})
+    return ScalarFamily(base.__name__, (base,), {"__module__": "fusile", "__doc__": base.__doc__})
 
 
 class ScalarType(dt.Alias):

@@ -117,7 +117,7 @@ static PyObject *handle_ndim(Handle *self, void *unused) {
 }
 
 PyTypeObject HandleType = {
-    TYPE_HEAD(Handle),
+    SHOWN_TYPE_HEAD(Handle, "fusile.Array"),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_weaklistoffset = offsetof(Handle, weak_references),
     .tp_members = (PyMemberDef[]){

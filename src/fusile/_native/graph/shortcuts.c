@@ -64,7 +64,7 @@ static PyObject *shortcut_forward(Shortcut *self, void *name) { return PyObject_
 static PyObject *shortcut_repr(Shortcut *self) { return PyObject_Repr(self->otherwise); }
 
 PyTypeObject ShortcutType = {
-    TYPE_HEAD(Shortcut),
+    SHOWN_TYPE_HEAD(Shortcut, "fusile.function"),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR,
     .tp_new = shortcut_new,
     .tp_dealloc = (destructor)shortcut_dealloc,
