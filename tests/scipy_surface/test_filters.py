@@ -71,6 +71,22 @@ def test_a_filter_fuses_with_what_follows(device):
     assert_close(result, np.tanh(their_signal.correlate2d(IMAGE, WEIGHTS, "valid")))
 
 
+def test_a_long_filter_takes_a_pass_for_each_fifty_terms(device):
+    thin(device)
+    line, holes = draw((1 << 18,), float), draw((60,), float) * (np.arange(60) != 7)
+    for call in (
+        lambda m, x: m.gaussian_filter(x, 8),
+        lambda m, x: m.correlate1d(x, draw((70,), float)),
+        lambda m, x: m.correlate(x, holes),
+        lambda m, x: m.maximum_filter(x, 70),
+    ):
+        x = fs.asarray(line)
+        with fs.profile() as p:
+            found = np.asarray(call(ndimage, x))
+        assert np.allclose(found, call(their_ndimage, line), 1e-12, 1e-12)
+        assert len(p.launches) == 3 + 2  # the first three add the margins
+
+
 def test_empty_images(device):
     x = fs.zeros((0, 3))
     for y in ndimage.gaussian_filter(x, 1), ndimage.median_filter(x, 3), ndimage.correlate(x, WEIGHTS):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,8 +24,11 @@ from fusile._primitives.windows import Sliding
 #: Weights that are on the host stay there, and travel as a kernel's arguments.
 Weights: TypeAlias = Array | np.ndarray[Any, Any]
 
-#: A sum of up to so many terms is written out. A longer one would be cut into several kernels.
+#: A kernel combines up to so many neighbours. With more rows than that a CPU stops fetching them ahead.
 MOST_TERMS = 50
+
+#: For this many results, a pass for each `MOST_TERMS` takes longer than the Python that writes it out.
+LARGE = 1 << 18
 
 #: A reduction of up to so many fuses. Beyond that, a convolution's kernel is 7 to 15 times as fast on a CPU.
 _UNROLLED = 16
@@ -31,6 +37,20 @@ _UNROLLED = 16
 def as_weights(name: str, weights: Any) -> Weights:
     holds_arrays = any(type(leaf) is Array for leaf in fs.tree.leaves(weights))
     return creation.operand(name, weights) if holds_arrays else host_data.as_numpy(name, weights)
+
+
+def folded(combine: Callable[[Array, Array], Array], terms: Iterable[Array], width: int = 1) -> Array:
+    """Combines terms in order, each of which reads `width` neighbours.
+
+    They should be made one by one: a graph that outgrew a kernel would store every term that it held.
+    """
+    rest = iter(terms)
+    total = next(rest)
+    for number, term in enumerate(rest, start=1):
+        if number % (MOST_TERMS // width) == 0:
+            fs.eval(total)
+        total = combine(total, term)
+    return total
 
 
 def correlated(name: str, x: Array, weights: Weights, skips_zeros: bool = False) -> Array:
@@ -45,9 +65,12 @@ def correlated(name: str, x: Array, weights: Weights, skips_zeros: bool = False)
     if not isinstance(weights, Array):
         skips_zeros = skips_zeros and not weights.all()
         count = np.count_nonzero(weights) if skips_zeros else weights.size
-        if 0 < count <= MOST_TERMS and x.dtype not in dt.HALVES:
-            terms = [windows[..., *at] * w for at, w in np.ndenumerate(weights) if w or not skips_zeros]
-            return sum(terms[1:], terms[0])
+        # A convolution's kernel cannot skip zeros, and gains on a line of weights only across long rows.
+        is_along_rows = weights.size in weights.shape and (weights.shape[-1] > 1 or shape[-1] < MOST_TERMS)
+        is_awkward = (skips_zeros or is_along_rows) and math.prod(shape) >= LARGE
+        if count and (count <= MOST_TERMS or is_awkward) and x.dtype not in dt.HALVES:
+            terms = (windows[..., *at] * w for at, w in np.ndenumerate(weights) if w or not skips_zeros)
+            return folded(operator.add, terms)
     factors, axes = creation.operand(name, weights, x._value.engine), tuple(range(x.ndim, 2 * x.ndim))
     if skips_zeros:
         return apply(ops.chain, factors, windows).sum(axes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from typing import Any
 
@@ -12,7 +13,7 @@ from fusile._core.arguments import Axes
 from fusile._core.array import Array
 from fusile._dtypes import DType
 from fusile._numpy.windows import sliding_window_view
-from fusile.scipy._stencils import as_weights, correlated
+from fusile.scipy._stencils import as_weights, correlated, folded
 from fusile.scipy.ndimage._images import (
     delivered,
     extended,
@@ -115,12 +116,9 @@ def _along_line(name: str, x: Array, weights: Any, axis: int) -> Array:
     if not is_even and not np.array_equal(w[:half], -w[:half:-1]):
         return correlated(name, x, weights)
     windows, w = sliding_window_view(x, w.size, axis), w.astype(x.dtype)
-    total = windows[..., half] * w[half]
-    for i in range(half):
-        total = (
-            total + (operator.add if is_even else operator.sub)(windows[..., i], windows[..., -1 - i]) * w[i]
-        )
-    return total
+    pair = operator.add if is_even else operator.sub
+    pairs = (pair(windows[..., i], windows[..., -1 - i]) * w[i] for i in range(half))
+    return folded(operator.add, itertools.chain([windows[..., half] * w[half]], pairs), width=2)
 
 
 def _gaussian(sigma: float, order: int, truncate: float, radius: int | None) -> Any:

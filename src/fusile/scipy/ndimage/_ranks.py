@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from fusile._core.arguments import Axes
 from fusile._core.array import Array
 from fusile._dtypes import DType
 from fusile._numpy.windows import sliding_window_view
-from fusile.scipy._stencils import MOST_TERMS
+from fusile.scipy._stencils import LARGE, MOST_TERMS, folded
 from fusile.scipy.ndimage._images import (
     delivered,
     extended,
@@ -209,8 +208,8 @@ def _ranked(
 
 
 def _picked(windows: Array, places: list[list[int]], rank: int) -> Array:
-    if rank in (0, len(places) - 1) and len(places) <= MOST_TERMS:
-        return reduce(fs.maximum if rank else fs.minimum, [windows[..., *at] for at in places]).copy()
+    if rank in (0, len(places) - 1) and (len(places) <= MOST_TERMS or windows.size >= LARGE * len(places)):
+        return folded(fs.maximum if rank else fs.minimum, (windows[..., *at] for at in places)).copy()
     if len(places) <= _MOST_COMPARED:
         values = [windows[..., *at] for at in places]
         for i, j in _sorting_network(len(places)):  # what does not lead to that rank is never computed
