@@ -19,6 +19,7 @@ NUMPYS = {"char", "dtypes", "exceptions", "ma", "polynomial", "rec", "strings", 
 PUBLIC_MODULES = [
     "fusile",
     "fusile.lib.stride_tricks",
+    "fusile.scipy.sparse.linalg",
     *[f"fusile.scipy.{name}" for name in fs.scipy.__all__],
     *[f"fusile.{name}" for name in fs.__all__ if inspect.ismodule(getattr(fs, name)) and name not in NUMPYS],
 ]

@@ -21,6 +21,7 @@ import numpy as np
 from fusile._backends.device_table import Device
 from fusile._native import ABSENT
 from fusile._numpy.scalar_types import ScalarType
+from fusile._primitives.sparse import Labels
 from fusile._transforms.jit import purity
 
 _T = TypeVar("_T")
@@ -39,7 +40,7 @@ def is_atom(value: Any) -> bool:
     return (
         cls in _ATOMS
         or value is ABSENT
-        or issubclass(cls, np.dtype | ScalarType)
+        or issubclass(cls, np.dtype | ScalarType | Labels)
         or (cls is tuple and all(map(is_atom, value)))
     )
 
