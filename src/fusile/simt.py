@@ -2,6 +2,9 @@
 
 These functions have meaning only there: the kernel compiler replaces each call, and calling one from
 ordinary Python is an error. Axes are numbered 0 to 2, and axis 0 varies fastest.
+
+On every device a subgroup is 32 neighbouring work-items of a group, its lanes. Like a barrier, a `subgroup_`
+call must be reached by the whole group.
 """
 
 from __future__ import annotations
@@ -49,6 +52,66 @@ def local(shape: int | tuple[int, ...], dtype: Any) -> Any:
 def barrier() -> None:
     """Waits for the whole group. Afterwards each work-item sees what the others wrote before it."""
     raise _outside("barrier")
+
+
+def lane_id() -> int:
+    """This work-item's position within its subgroup, from 0 to 31."""
+    raise _outside("lane_id")
+
+
+def subgroup_id() -> int:
+    """The position of this work-item's subgroup within its group."""
+    raise _outside("subgroup_id")
+
+
+def subgroup_sum(value: Any) -> Any:
+    """The sum over the subgroup, in a fixed order. Bools are counted, and integers widen to 64 bits."""
+    raise _outside("subgroup_sum")
+
+
+def subgroup_min(value: Any) -> Any:
+    """The least value in the subgroup, or NaN if there is one."""
+    raise _outside("subgroup_min")
+
+
+def subgroup_max(value: Any) -> Any:
+    """The greatest value in the subgroup, or NaN if there is one."""
+    raise _outside("subgroup_max")
+
+
+def subgroup_any(condition: Any) -> bool:
+    """Whether it holds in any lane of the subgroup."""
+    raise _outside("subgroup_any")
+
+
+def subgroup_all(condition: Any) -> bool:
+    """Whether it holds in every lane of the subgroup."""
+    raise _outside("subgroup_all")
+
+
+def subgroup_ballot(condition: Any) -> Any:
+    """A uint32 whose bit `i` is set if the condition holds in lane `i`."""
+    raise _outside("subgroup_ballot")
+
+
+def subgroup_shuffle(value: Any, lane: int) -> Any:
+    """The value that lane `lane % 32` of the subgroup has passed."""
+    raise _outside("subgroup_shuffle")
+
+
+def subgroup_shuffle_up(value: Any, distance: int) -> Any:
+    """The value of lane `lane_id() - distance`, or this lane's own if there is no such lane."""
+    raise _outside("subgroup_shuffle_up")
+
+
+def subgroup_shuffle_down(value: Any, distance: int) -> Any:
+    """The value of lane `lane_id() + distance`, or this lane's own if there is no such lane."""
+    raise _outside("subgroup_shuffle_down")
+
+
+def subgroup_shuffle_xor(value: Any, distance: int) -> Any:
+    """The value of lane `lane_id() ^ distance`, or this lane's own if there is no such lane."""
+    raise _outside("subgroup_shuffle_xor")
 
 
 def fma(x: Any, y: Any, z: Any) -> Any:

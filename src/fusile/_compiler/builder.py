@@ -41,10 +41,11 @@ def parameter_type(dtype: DType) -> DType:
 
 class Builder:
     def __init__(
-        self, name: str, *, index: DType = dt.int32, group: tuple[int, int, int] | None = None
+        self, name: str, *, index: DType = dt.int32, group: tuple[int, int, int] | None = None, warp: int = 0
     ) -> None:
         self.kernel = ir.Kernel(name, group=group)
         self.index = index
+        self.warp = warp  #: of the device's limits, for `subgroups`
         self._body = self.kernel.body
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self._fault_table = Pointer(self, dt.uint32, ir.Buffer(dt.uint32, "global", "faults"))
@@ -295,10 +296,10 @@ class Builder:
     def barrier(self, *, cluster: bool = False) -> None:
         self.add_statement(ir.Barrier(cluster))
 
-    def shuffle(self, value: Scalar, mask: int) -> Scalar:
+    def shuffle(self, value: Scalar, lane: Scalar | int) -> Scalar:
         targets = [ir.Register(part.dtype) for part in value.parts]
         for target, part in zip(targets, value.parts, strict=True):
-            self.add_statement(ir.Shuffle(target, part, mask))
+            self.add_statement(ir.Shuffle(target, part, lane.operand if isinstance(lane, Scalar) else lane))
         return Scalar(self, value.dtype, *targets)
 
     def fault(self, site: ir.FaultSite, *details: Any) -> None:

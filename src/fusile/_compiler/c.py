@@ -125,9 +125,13 @@ class _Printer:
                 self.assign(target, known or self.dialect.position(kind, axis))
             case ir.Atomic():
                 self.atomic(statement)
-            case ir.Shuffle(target, value, mask):
+            case ir.Shuffle(target, value, lane):
                 word = f"(int){self.value(value)}" if value.dtype.itemsize < 4 else self.value(value)
-                self.assign(target, self.dialect.shuffle(word, mask))
+                self.assign(
+                    target, self.dialect.shuffle(word, lane if isinstance(lane, int) else self.value(lane))
+                )
+            case ir.Ballot(target, flag):
+                self.assign(target, self.dialect.ballot(self.value(flag)))
             case ir.Peek(target, buffer, index, group):
                 peek = self.dialect.helper("peek")
                 self.assign(target, f"{peek}(&{self.element(buffer, index)}, {self.value(group)})")

@@ -265,7 +265,10 @@ class Dialect(ABC):
     def position(self, kind: str, axis: int) -> str: ...
 
     @abstractmethod
-    def shuffle(self, value: str, mask: int) -> str: ...
+    def shuffle(self, value: str, lane: str | int) -> str: ...
+
+    @abstractmethod
+    def ballot(self, flag: str) -> str: ...
 
 
 class Cuda(Dialect):
@@ -349,8 +352,11 @@ class Cuda(Dialect):
         }
         return f"{names[kind]}.{'xyz'[axis]}"
 
-    def shuffle(self, value: str, mask: int) -> str:
-        return f"__shfl_xor_sync(0xffffffff, {value}, {mask})"
+    def shuffle(self, value: str, lane: str | int) -> str:
+        return f"__shfl{'_xor' * isinstance(lane, int)}_sync(0xffffffff, {value}, {lane})"
+
+    def ballot(self, flag: str) -> str:
+        return f"__ballot_sync(0xffffffff, {flag})"
 
 
 class Hopper(Cuda):
@@ -428,8 +434,11 @@ class OpenCL(Dialect):
         name = {"group_size": "local_size", "group_count": "num_groups"}.get(kind, kind)
         return f"get_{name}({axis})"
 
-    def shuffle(self, value: str, mask: int) -> str:
+    def shuffle(self, value: str, lane: str | int) -> str:
         raise ValueError("OpenCL C 1.2 has no warps to shuffle within")
+
+    def ballot(self, flag: str) -> str:
+        raise ValueError("OpenCL C 1.2 has no warps to vote within")
 
 
 def _listed(parameters: Sequence[str]) -> str:

@@ -12,7 +12,7 @@ Scope = ir.Block | ir.Loop | ir.For
 _PURE = (ir.Compute, ir.Call, ir.Load, ir.Position)
 
 
-def _operands(statement: ir.Statement) -> Sequence[ir.Operand | str]:
+def _operands(statement: ir.Statement) -> Sequence[ir.Operand | str | int]:
     if type(statement) is ir.Compute:  # most are, and this is several times as fast as `match`
         return statement.args
     match statement:
@@ -25,7 +25,9 @@ def _operands(statement: ir.Statement) -> Sequence[ir.Operand | str]:
         case ir.Atomic():
             return (statement.index, *statement.args)
         case ir.Shuffle():
-            return (statement.value,)
+            return (statement.value, statement.lane)
+        case ir.Ballot():
+            return (statement.flag,)
         case ir.Peek():
             return (statement.index, statement.group)
         case ir.Print():
@@ -49,7 +51,7 @@ def writes(statement: ir.Statement) -> tuple[ir.Register, ...]:
     match statement:
         case ir.Load():
             return statement.targets
-        case ir.Call() | ir.Position() | ir.Atomic() | ir.Shuffle() | ir.Peek():
+        case ir.Call() | ir.Position() | ir.Atomic() | ir.Shuffle() | ir.Ballot() | ir.Peek():
             return (statement.target,)
         case ir.For():
             return (statement.counter,)

@@ -145,14 +145,22 @@ class Position:
 
 @dataclass(eq=False, slots=True)
 class Shuffle:
-    """Takes `value` from the lane of the warp whose number is this lane's xor `mask`.
+    """Takes `value` from a lane of the warp: the one that an operand names, or this lane's xor an int.
 
     All lanes take part. Only devices whose limits name a warp size have it.
     """
 
     target: Register
     value: Operand
-    mask: int
+    lane: Operand | int
+
+
+@dataclass(eq=False, slots=True)
+class Ballot:
+    """Gives a uint32 with a bit for each lane's `flag`, on the terms of `Shuffle`."""
+
+    target: Register
+    flag: Operand
 
 
 @dataclass(eq=False, slots=True)
@@ -260,6 +268,7 @@ Statement: TypeAlias = (
     | Atomic
     | Position
     | Shuffle
+    | Ballot
     | Peek
     | Barrier
     | LoadHint

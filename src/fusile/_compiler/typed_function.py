@@ -65,7 +65,8 @@ class Assign:
 class Effect:
     """Anything else: `code` gets a builder and the operands. No derivative passes through it.
 
-    With a target, the kind is "pure", "load" or "atomic". Without, it is
+    With a target, the kind is "pure", "load", "atomic", "subgroup" for a call that all the items make, or
+    "group" for one that also gives them all the same result. Without, it is
     "store", "barrier", "print", "comment", "fault", "stop" for a fault that ends the item's work, or
     "sweep", which only notes a store to a storage at the item's own position along the axes that follow.
     """

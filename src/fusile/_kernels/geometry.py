@@ -93,8 +93,8 @@ def geometry_of(items: WorkItems, engine: Engine, cooperative: bool) -> GridChoi
     rounded = tuple(map(operator.mul, counts, group))
     if cooperative and rounded != size:
         raise LaunchError(
-            f"with barriers or shared memory, size {size[:rank]} must be a multiple of group {group[:rank]}. "
-            f"Launch {rounded[:rank]}, and test the index in the kernel."
+            f"with barriers, subgroups or shared memory, size {size[:rank]} must be a multiple of group "
+            f"{group[:rank]}. Launch {rounded[:rank]}, and test the index in the kernel."
         )
     if math.prod(counts) > MOST_GROUPS:
         raise LaunchError(f"size {size[:rank]} needs over {MOST_GROUPS} groups. Give each work-item a loop.")

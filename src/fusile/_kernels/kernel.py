@@ -93,7 +93,7 @@ class _Variant:
         return WorkItemAxes(rank, group is not None, *[tuple(values[kind]) for kind in _POSITIONS])
 
     def build(self, engine: Engine, aliased: bool, folded: bool) -> Program:
-        b = Builder(self.name, index=self.index, group=self.form.group)
+        b = Builder(self.name, index=self.index, group=self.form.group, warp=engine.limits.warp)
         b.kernel.aliased = aliased
         pointers = [b.buffer(storage.dtype, storage.name) for storage in self.passed]
         numbers = {cell: b.parameter(cell.dtype, cell.name) for cell in self.numbers}
@@ -109,14 +109,15 @@ class _Variant:
         return program
 
     def _check(self, kernel: ir.Kernel, engine: Engine) -> None:
-        limits, shared = engine.limits, sum(round_up(storage.nbytes, 16) for storage in self.shared)
+        limits, buffers = engine.limits, [buffer for buffer in kernel.scratch if buffer.space == "shared"]
+        shared = sum(round_up(buffer.length * buffer.dtype.itemsize, 16) for buffer in buffers)
         if shared > limits.shared_bytes:
-            raise max(self.shared, key=lambda storage: storage.nbytes).origin.mark(
-                CompileError(
-                    f"{self.name} needs {shared} bytes of shared memory, and {engine.device} has "
-                    f"{limits.shared_bytes}. Use smaller arrays."
-                )
+            remedy = "arrays" if len(buffers) == len(self.shared) else "groups, whose subgroups need some too"
+            error = CompileError(
+                f"{self.name} needs {shared} bytes of shared memory, and {engine.device} has "
+                f"{limits.shared_bytes}. Use smaller {remedy}."
             )
+            raise max(self.shared, key=attrgetter("nbytes")).origin.mark(error) if self.shared else error
         if 8 * (len(kernel.buffers) + len(kernel.scalars)) > limits.argument_bytes:
             raise KernelArgumentError(
                 f"{self.name} reads {len(kernel.buffers)} arrays and {len(kernel.scalars)} numbers, more "

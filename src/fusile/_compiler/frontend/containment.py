@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from fusile import _dtypes as dt
-from fusile._compiler.frontend.uniformity import Uniformity
+from fusile._compiler.frontend.uniformity import MEETINGS, Uniformity
 from fusile._compiler.typed_function import Assign, Branch, Cell, Effect, Exit, Instruction, Scope, Term, walk
 from fusile._errors import CompileError
 
@@ -22,15 +22,16 @@ SHORT_LOOP = 1024
 def contain(steps: list[Instruction], varying: Collection[Term]) -> list[Instruction]:
     """`varying` are the inputs that differ within a group. A barrier that depends on them is an error."""
     kinds = {step.kind for step in walk(steps) if isinstance(step, Effect)}
-    if "barrier" not in kinds:
+    if not kinds & MEETINGS:
         return _Containment(None).rewritten(steps) if kinds & {"fault", "stop"} else steps
     uniformity = Uniformity(steps, varying)
     if barrier := uniformity.stray_barrier():
         cause = getattr(uniformity.divergent[barrier], "origin")  # noqa: B009
+        what = "barrier" if barrier.kind == "barrier" else "subgroup call"
         raise barrier.origin.mark(
             CompileError(
-                f"this barrier may be reached by only some work-items of a group: line {cause.lineno} "
-                f"(`{cause.text}`) can go differently for each. Move the barrier out, or use a condition "
+                f"this {what} may be reached by only some work-items of a group: line {cause.lineno} "
+                f"(`{cause.text}`) can go differently for each. Move the {what} out, or use a condition "
                 "that is the same for the whole group."
             )
         )

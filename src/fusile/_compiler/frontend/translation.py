@@ -57,7 +57,7 @@ class Translation:
     #: Storages that are never read, and in which every item stores at its own position along these axes.
     swept: dict[Term, tuple[Any, ...]]
     assumptions: list[Assumption]
-    cooperative: bool  #: it has barriers or shared memory
+    cooperative: bool  #: it has barriers, subgroup calls or shared memory
 
 
 def translate(

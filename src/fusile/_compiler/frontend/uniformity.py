@@ -6,6 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from fusile._compiler.typed_function import Branch, Effect, Exit, Instruction, Scope, Storage, Term
 
+#: The effects that count as barriers, since some devices need one for them.
+MEETINGS = frozenset({"barrier", "subgroup", "group"})
+
 
 class Uniformity:
     """`varying` cells may hold different values, and `divergent` steps may be run by only some items.
@@ -25,7 +28,7 @@ class Uniformity:
             self._visit(steps, None)
 
     def stray_barrier(self) -> Effect | None:
-        return next((s for s in self.divergent if isinstance(s, Effect) and s.kind == "barrier"), None)
+        return next((s for s in self.divergent if isinstance(s, Effect) and s.kind in MEETINGS), None)
 
     def is_uneven(self, loop: Scope) -> bool:
         return loop in self.divergent or loop in self._uneven
@@ -54,11 +57,13 @@ class Uniformity:
                 if inner and step.repeats:
                     self._uneven.setdefault(step, next(iter(inner.values())))
                 left |= {label: cause for label, cause in inner.items() if label is not step.label}
-            elif step.target and (blame or differs or (isinstance(step, Effect) and _is_private(step))):
+            elif step.target and (blame or _varies(step, differs)):
                 self.varying.add(step.target)
         return left
 
 
-def _is_private(effect: Effect) -> bool:
-    storage = effect.operands[0]
-    return effect.kind == "atomic" or (isinstance(storage, Storage) and storage.space == "local")
+def _varies(step: Instruction, operands_vary: bool) -> bool:
+    if not isinstance(step, Effect):
+        return operands_vary
+    is_local = isinstance(storage := step.operands[0], Storage) and storage.space == "local"
+    return step.kind != "group" and (operands_vary or is_local or step.kind in ("atomic", "subgroup"))
