@@ -27,7 +27,6 @@ def play(monkeypatch):
 
     monkeypatch.setattr(CpuBackend, "routine", routine)
     monkeypatch.setattr(CpuQueue, "solver", Solver(), raising=False)
-    monkeypatch.setattr(CpuQueue, "stream", 0, raising=False)
     return asked
 
 
@@ -103,8 +102,11 @@ class Solver:
 
 
 class Fourier:
+    def native(self, spec):
+        return None
+
     @np.errstate(all="ignore")
-    def transform(self, stream, spec, source, target):
+    def transform(self, spec, queue, source, target):
         whole, axes = spec.lengths, range(1, len(spec.lengths) + 1)
         half = (*whole[:-1], whole[-1] // 2 + 1)
         x = dense(source, spec.source, spec.batch, *(whole if spec.target.kind == "c" else half))

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from linalg_rig import assert_close, check_derivatives, sample
+from thinning import thin
 
 import fusile as fs
 
@@ -37,7 +38,25 @@ def test_several_axes(library_device, name, args):
 
 @pytest.mark.parametrize("name", TWO_AXES)
 def test_two_axes_in_single_precision(device, name):
+    thin(device, keep=name == "ifft2")
     compare(name, signal(name, (2, 6, 5), single=True))
+
+
+@pytest.mark.parametrize("n", [2, 3, 5, 7, 11, 96, 1009, 1680, 4096])
+def test_any_length_stays_on_the_device(device, n):
+    thin(device, keep=n not in (11, 96))
+    host = signal("fft", (3, n), single=True)
+    x, expected = fs.asarray(host), np.fft.fft(host.astype(np.complex128))
+    with fs.profile() as profile, fs.forbid_transfers():
+        fs.eval(spectrum := fs.fft.fft(x))
+    assert not profile.transfers
+    assert np.linalg.norm(fs.to_numpy(spectrum) - expected) < 1e-6 * np.linalg.norm(expected)
+
+
+def test_a_prime_length_down_the_columns_and_back(device):
+    host = signal("rfft2", (2, 11, 5), single=True)
+    compare("rfft2", host)
+    assert_close(fs.fft.irfft2(fs.fft.rfft2(host), (11, 5)), host)
 
 
 @pytest.mark.parametrize("name", ONE_AXIS)

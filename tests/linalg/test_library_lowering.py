@@ -1,5 +1,6 @@
 """The tests of the factorizations and transforms again, lowered as for CUDA and run on the CPU."""
 
+import gc
 import inspect
 
 import numpy as np
@@ -16,6 +17,18 @@ from test_linalg_derivatives import test_forward_mode_and_second_order  # noqa: 
 
 import fusile as fs
 from fusile._backends.cuda import fourier, solver
+from fusile._core.recipes import Repeated
+
+
+@pytest.fixture(autouse=True, scope="module")
+def own_recipes():
+    """A recipe holds the choice of a library, which the CPU has only here."""
+    caches = [each.cases for each in gc.get_objects() if type(each) is Repeated]
+    for cases in caches:
+        cases.clear()
+    yield
+    for cases in caches:
+        cases.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -160,6 +160,12 @@ class Cublas:
     entry: Final[int]
     def __init__(self, library: str, handle: int, /) -> None: ...
 
+class CufftPlan(Code):
+    handle: Final[int]
+    workspace_bytes: Final[int]
+    is_free: bool  # the warm path may launch it
+    def hold(self, library: str, handle: int, workspace_bytes: int, /) -> None: ...
+
 class CudaQueue(Queue):
     stream: Final[int]  # a CUstream, for libraries. Asking for it sends what the queue holds back
     graphs_sent: Final[int]

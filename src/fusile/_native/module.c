@@ -44,7 +44,7 @@ static PyMethodDef functions[] = {
 static PyTypeObject *const types[] = {
     &QueueType, &CpuQueueType, &CudaContextType, &CudaQueueType, &OpenClQueueType, &MailboxType, &CodeType,
     &CoreType, &LaneType, &LockType, &MemoryType, &UninterruptedType, &NodeType, &ViewType, &TableType,
-    &ConstantType, &FlatType, &VariableType, &SlopesType, &RepeatedType, &MarkType, &CublasType,
+    &ConstantType, &FlatType, &VariableType, &SlopesType, &RepeatedType, &MarkType, &CublasType, &CufftPlanType,
 };
 
 /* Adds a type whose own name is the one that users see. */

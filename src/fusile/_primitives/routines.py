@@ -11,7 +11,7 @@ from fusile._dtypes import DType
 from fusile._fusion.graph import Node, lock
 from fusile._fusion.procedures import dense_node, procedure
 from fusile._runtime import Engine, Gemm, Matrix, Memory
-from fusile._runtime.protocol import RoutineSpec
+from fusile._runtime.protocol import NativeCall, RoutineSpec
 
 
 class InPlace(NamedTuple):
@@ -50,14 +50,22 @@ def call(spec: RoutineSpec, *operands: Array | InPlace | Result) -> list[Array]:
             else:
                 inputs.append(dense_node(x._value))
             roles.append(x if type(x) is Result else type(x))
+        params, overwrites = (spec, tuple(roles)), InPlace in roles
+        natively = _natively if len(results) == 1 and not overwrites else None
         nodes = procedure(
-            _launch, inputs, results, spec, tuple(roles), dense=False, overwrites=InPlace in roles
+            _launch, inputs, results, *params, dense=False, overwrites=overwrites, natively=natively
         )
         return list(map(own, nodes))
 
 
 def allocate(engine: Engine, result: Result) -> Memory:
     return engine.allocate(math.prod(result.shape) * result.dtype.itemsize)
+
+
+def _natively(engine: Engine, *arguments: Any) -> NativeCall | None:
+    *_, spec, _ = arguments
+    routine = engine.backend.routine(spec)
+    return routine.native if routine else None
 
 
 def _launch(engine: Engine, *arguments: Any) -> list[Memory]:

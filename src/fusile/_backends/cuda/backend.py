@@ -145,7 +145,7 @@ class CudaBackend:
 
     @cached_property
     def fourier(self) -> Fourier:
-        return Fourier(self.scratch)
+        return Fourier()
 
     @cached_property
     def networks(self) -> Networks:
@@ -161,7 +161,7 @@ class CudaBackend:
             return self.networks.routine(spec)
         if isinstance(spec, Transform):
             return Routine(
-                "fft", lambda queue, *both: self.fourier.transform(queue.stream, spec, *both), spec
+                "fft", partial(self.fourier.transform, spec), spec, native=self.fourier.native(spec)
             )
         if isinstance(spec, Lapack):
             return Routine(

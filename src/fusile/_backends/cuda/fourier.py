@@ -7,60 +7,82 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
+from contextlib import nullcontext
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from cuda.bindings import driver
 
 from fusile._backends.cuda.blas import DATA_TYPES
 from fusile._backends.cuda.driver import call, loading
-from fusile._backends.cuda.scratch import Scratch
 from fusile._dtypes import COMPLEX
 from fusile._errors import DeviceError, OutOfMemoryError
-from fusile._runtime.protocol import Transform
+from fusile._native import CufftPlan
+from fusile._runtime.protocol import NativeCall, Transform
+
+if TYPE_CHECKING:
+    from fusile._backends.cuda.backend import CudaQueue
 
 FORWARD, INVERSE = -1, 1
 MOST_PLANS = 64
 
 
+class _Plan(CufftPlan):
+    """It outlasts its handle while the warm path holds it, and may be given another."""
+
+
 class Fourier:
-    def __init__(self, scratch: Scratch) -> None:
-        with loading("cuFFT"):
-            from nvmath.bindings import cufft
+    def __init__(self) -> None:
+        self._plans: WeakValueDictionary[Hashable, _Plan] = WeakValueDictionary()
+        self._made: dict[_Plan, None] = {}  #: those with a handle, of which the latest used here is last
+        self._captured: set[_Plan] = set()  #: whose tables a graph may read at any time
 
-            cufft.get_version()
-        self._cufft = cufft
-        self._scratch = scratch
-        self._plans: dict[Hashable, tuple[int, int]] = {}  #: the latest used is last
-        self._captured: set[int] = set()  #: plans whose tables a graph may read at any time
+    def native(self, spec: Transform) -> NativeCall:
+        return NativeCall(self._plan_for(spec), (1, 1, 1), (INVERSE if spec.inverse else FORWARD,))
 
-    def transform(self, stream: int, spec: Transform, source: int, target: int) -> None:
-        cufft, direction = self._cufft, INVERSE if spec.inverse else FORWARD
-        key = spec[:-1]  # one plan serves both directions
+    def transform(self, spec: Transform, queue: CudaQueue, source: int, target: int) -> None:
+        (cufft, path), plan, stream = self._library, self._plan_for(spec), queue.stream
+        plan.is_free = False
         try:
-            is_new = key not in self._plans
-            plan, nbytes = self._plans[key] = self._plan(spec) if is_new else self._plans.pop(key)
+            if is_new := plan not in self._made:
+                plan.hold(path, *self._new_handle(spec))
+            self._made[plan] = self._made.pop(plan, None)
             if int(call(driver.cuStreamIsCapturing, stream)):
                 self._captured.add(plan)
             elif is_new:
                 self._evict()
-            cufft.set_stream(plan, stream)
-            if not nbytes:
-                cufft.xt_exec(plan, source, target, direction)
-                return
-            with self._scratch.borrow(stream, nbytes) as workspace:
-                cufft.set_work_area(plan, workspace)
-                cufft.xt_exec(plan, source, target, direction)
+            cufft.set_stream(plan.handle, stream)
+            with queue.borrow(plan.workspace_bytes) if plan.workspace_bytes else nullcontext(0) as workspace:
+                if workspace:
+                    cufft.set_work_area(plan.handle, workspace)
+                cufft.xt_exec(plan.handle, source, target, INVERSE if spec.inverse else FORWARD)
         except cufft.cuFFTError as error:
             kind = OutOfMemoryError if "ALLOC_FAILED" in str(error) else DeviceError
             raise kind(f"fft: cuFFT failed with {error} for {spec}") from None
+        plan.is_free = True
+
+    @cached_property
+    def _library(self) -> tuple[Any, str]:
+        """Its bindings and its path."""
+        with loading("cuFFT") as path:
+            from nvmath.bindings import cufft
+
+            cufft.get_version()
+        return cufft, path
+
+    def _plan_for(self, spec: Transform) -> _Plan:
+        return self._plans.setdefault(spec[:-1], _Plan())  # one serves both directions
 
     def _evict(self) -> None:
-        idle = [key for key, (plan, _) in self._plans.items() if plan not in self._captured]
-        for key in idle[:-MOST_PLANS]:
-            self._cufft.destroy(self._plans.pop(key)[0])  # freeing its tables waits for their readers
+        for plan in [plan for plan in self._made if plan not in self._captured][:-MOST_PLANS]:
+            plan.is_free = False
+            del self._made[plan]
+            self._library[0].destroy(plan.handle)  # freeing its tables waits for their readers
 
-    def _plan(self, spec: Transform) -> tuple[int, int]:
-        """A new plan, and the bytes of workspace that it needs."""
-        cufft = self._cufft
+    def _new_handle(self, spec: Transform) -> tuple[int, int]:
+        """With the bytes of workspace that it needs."""
+        cufft = self._library[0]
         whole = list(spec.lengths)
         half = [*whole[:-1], whole[-1] // 2 + 1]
         source = whole if spec.target in COMPLEX else half

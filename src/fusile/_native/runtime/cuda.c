@@ -3,6 +3,7 @@
  * Completion is reported by a thread that sleeps on the stream's events, one after another. A host
  * function would be simpler, but it never runs once the context has faulted. Queues are never freed. */
 #include "cublas.h"
+#include "cufft.h"
 #include "runs.h"
 
 #include <errno.h>
@@ -182,6 +183,13 @@ static PyObject *queue_multiply(CudaQueue *self, PyObject *const *args, Py_ssize
     return none_or_error(&self->base, "cublasGemmEx", status);
 }
 
+static int launch_transform(CudaQueue *queue, CufftPlan *plan, const void *arguments) {
+    Before before = enter(queue->context);
+    bool is_queued = transform_on(plan, queue->stream, queue->workspace, arguments);
+    leave(before);
+    return !is_queued;
+}
+
 static int send_launch(Queue *base, Launch *launch) {
     CudaQueue *queue = (CudaQueue *)base;
     /* An early start saves a microsecond between two kernels. No kernel asks for its successor before it ends,
@@ -246,9 +254,10 @@ static int cuda_launch(Queue *base, const KernelCall *call) {
     pack_arguments(call, launch->arguments);
 
     uintptr_t tagged = (uintptr_t)call->function;
-    bool may_wait = call->may_wait && call->brief && !(tagged & IS_PRODUCT);
+    bool may_wait = call->may_wait && call->brief && !(tagged & (IS_PRODUCT | IS_TRANSFORM));
     if (!may_wait && cuda_flush(base) < 0) return -1;
     if (tagged & IS_PRODUCT) return launch_product(queue, (Cublas *)(tagged & ~IS_PRODUCT), launch->arguments);
+    if (tagged & IS_TRANSFORM) return launch_transform(queue, (CufftPlan *)(tagged & ~IS_TRANSFORM), launch->arguments);
     int status = may_wait ? send_in_run(queue->runs, launch) : send_launch(base, launch);
     return status ? raise_status(base, "cuLaunchKernelEx", status) : 0;
 }
