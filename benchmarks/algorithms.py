@@ -1,4 +1,4 @@
-"""Scans, indexing, counting, sorting and random numbers, beside CuPy on CUDA and NumPy elsewhere.
+"""Scans, indexing, counting, sorting, selection and random numbers, beside CuPy on CUDA and NumPy elsewhere.
 
 Each case also runs at ten times the size, where its time and memory should be about ten times as large.
 Every result is compared with the peer's.
@@ -28,6 +28,26 @@ def argsort(xp, x):
     return xp.argsort(x, kind="stable")
 
 
+def middle_of_rows(xp, x):
+    return xp.partition(x, x.shape[-1] // 2)[..., x.shape[-1] // 2]
+
+
+def index_of_middle(xp, x):
+    return x[xp.argpartition(x, x.size // 2)[x.size // 2]]
+
+
+def top_by_partition(xp, x):
+    return xp.sort(xp.partition(x, -50)[:, -50:])[:, ::-1]
+
+
+def top_k(xp, x):
+    return fs.top_k(x, 50)[0] if xp is fs else top_by_partition(xp, x)
+
+
+def rows_of(length):
+    return lambda rng, n: [floats(rng, (max(n // length, 1), length))]
+
+
 def equal(ours, theirs):
     return ours.shape == theirs.shape and bool((ours == theirs).all())
 
@@ -53,6 +73,15 @@ CASES = {
     "sort": (lambda xp, x: xp.sort(x), lambda rng, n: [floats(rng, n)], equal),
     "sort_rows": (lambda xp, x: xp.sort(x), lambda rng, n: [floats(rng, (n // 256, 256))], equal),
     "argsort": (argsort, lambda rng, n: [floats(rng, n)], equal),
+    "partition": (middle_of_rows, lambda rng, n: [floats(rng, n)], equal),
+    "partition_rows": (middle_of_rows, rows_of(4096), equal),
+    "argpartition": (index_of_middle, lambda rng, n: [floats(rng, n)], equal),
+    "top_partition": (top_by_partition, rows_of(128_256), equal),
+    "top_k": (top_k, rows_of(128_256), equal),
+    "median": (lambda xp, x: xp.median(x), lambda rng, n: [floats(rng, n)], close),
+    "median_rows": (lambda xp, x: xp.median(x, 1), rows_of(4096), close),
+    "median_short": (lambda xp, x: xp.median(x, 1), rows_of(64), close),
+    "quartiles": (lambda xp, x: xp.percentile(x, [25, 50, 75]), lambda rng, n: [floats(rng, n)], close),
 }
 
 

@@ -13,18 +13,25 @@ from numpy.typing import NDArray
 
 def sort(lines: NDArray[Any], out: NDArray[Any], descending: bool) -> None:
     """Along the last axis, with NaN last either way."""
-    is_float = lines.dtype.kind == "f"
-    reverse = np.negative if is_float else np.invert
     if descending:
-        reverse(lines, out=out)
+        reversal(lines)(lines, out=out)
     else:
         out[...] = lines
     out.sort()
     if descending:
-        reverse(out, out=out)
-    if is_float:
-        # Each line has as many of them as before, so masks in C order put them back line by line.
-        if (zeros := lines == 0).any():
-            out[out == 0] = lines[zeros]
-        if np.isnan(out[..., -1]).any():
-            out[np.isnan(out)] = lines[np.isnan(lines)]
+        reversal(lines)(out, out=out)
+    restore_zeros(lines, out)
+    if lines.dtype.kind == "f" and np.isnan(out[..., -1]).any():
+        out[np.isnan(out)] = lines[np.isnan(lines)]
+
+
+def reversal(lines: NDArray[Any]) -> np.ufunc:
+    """What turns their order round, but for NaN, and undoes itself."""
+    return np.negative if lines.dtype.kind == "f" else np.invert
+
+
+def restore_zeros(lines: NDArray[Any], out: NDArray[Any]) -> None:
+    """Each line has as many of them as before, so masks in C order put them back line by line."""
+    bits = np.dtype(f"i{lines.itemsize}")  # as which -0.0 is the least of all
+    if lines.dtype.kind == "f" and lines.view(bits).min() == np.iinfo(bits).min:
+        out[out == 0] = lines[lines == 0]

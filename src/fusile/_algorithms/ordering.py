@@ -25,3 +25,26 @@ def sort_key(b: Builder, bits: Scalar, dtype: DType, descending: Scalar) -> Scal
     magnitude, infinity = word & (sign - 1), np.array(np.inf, dtype).view(bits.dtype).item()
     key = b.select((word ^ flip) >= sign, sign - magnitude, sign + magnitude)
     return b.select(magnitude > infinity, ones, key)
+
+
+def exact_key(b: Builder, bits: Scalar, dtype: DType) -> Scalar:
+    """A rising key that `bits_of` turns back. So it has -0.0 before 0.0, and an order among the NaNs."""
+    sign, word = 1 << 8 * dtype.itemsize - 1, bits.astype(key_type(dtype))
+    if dt.kind(dtype) != "f":
+        return word ^ sign if dtype.kind == "i" else word
+    ones = 2 * sign - 1
+    return (b.select(word >= sign, word ^ ones, word ^ sign) - _negative_nans(dtype)) & ones
+
+
+def bits_of(b: Builder, key: Scalar, dtype: DType) -> Scalar:
+    sign = 1 << 8 * dtype.itemsize - 1
+    if dt.kind(dtype) != "f":
+        return key ^ sign if dtype.kind == "i" else key
+    word = key + _negative_nans(dtype)
+    return b.select(word & sign != 0, word ^ sign, ~word)
+
+
+def _negative_nans(dtype: DType) -> int:
+    """How many there are. They would come first, and taking this from every key wraps them to the end."""
+    infinity = np.array(np.inf, dtype).view(dt.WORDS[dtype.itemsize]).item()
+    return (1 << 8 * dtype.itemsize - 1) - 1 - infinity

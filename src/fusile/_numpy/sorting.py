@@ -1,23 +1,31 @@
-"""Sorting along an axis. Every sort is stable; NaN comes last either way, and the zeros are equal."""
+"""Stable sorts, and selection, along an axis. NaN comes last either way, and the zeros are equal."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusile import _dtypes as dt
 from fusile._compiler import ops
-from fusile._core import arguments
+from fusile._core import arguments, filling, taping
 from fusile._core.array import Array
 from fusile._core.elementwise import as_dtype
-from fusile._numpy import creation, elementwise, views
-from fusile._primitives import gather_scatter, selection
+from fusile._core.recipes import repeatable
+from fusile._numpy import creation, elementwise, nans, views
+from fusile._primitives import gather_scatter, ranks, selection
 from fusile._primitives import sort as primitive
+from fusile._primitives.concat import concat
 
 __all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "top_k"]
 
 _KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
+_MOST_SPLITS = 3  # a sort is faster than more
+
+#: `top_k` looks at blocks first where it takes at most one element in so many,
+_SPARSE = 256
+#: and the pass that this saves is worth more launches, on a CPU and on a GPU.
+_MANY_ELEMENTS = {False: 1 << 16, True: 1 << 22}
 
 
 def sort(
@@ -62,16 +70,21 @@ def lexsort(keys: Any, axis: int = -1) -> Array:
     return _restored(as_dtype(order, dt.int64), along)
 
 
+@repeatable
 def partition(a: Any, kth: Any, axis: int | None = -1) -> Array:
-    """A copy with no greater element before position `kth` and no lesser one after. It is fully sorted."""
-    return sort(*_to_partition("partition", a, kth, axis))
+    """A copy with no greater element before position `kth` and no lesser one after."""
+    lines, along, places = _to_partition("partition", a, kth, axis)
+    return _restored(_partitioned(lines, places) if places else lines.copy(), along)
 
 
+@repeatable
 def argpartition(a: Any, kth: Any, axis: int | None = -1) -> Array:
     """The indices that would `partition` the array."""
-    return argsort(*_to_partition("argpartition", a, kth, axis))
+    lines, along, places = _to_partition("argpartition", a, kth, axis)
+    return _restored(_partition_order(lines, places), along)
 
 
+@repeatable
 def top_k(x: Any, k: int, axis: int = -1) -> tuple[Array, Array]:
     """The `k` largest elements along `axis`, largest first, and their indices.
 
@@ -81,24 +94,87 @@ def top_k(x: Any, k: int, axis: int = -1) -> tuple[Array, Array]:
     count, extent = operator.index(k), lines.shape[-1]
     if not 0 <= count <= extent:
         raise ValueError(f"top_k: k={k} is out of bounds for axis {along} with size {extent}")
-    order = order_of(lines, descending=True)[..., :count]
-    return _restored(reordered(lines, order), along), _restored(order.astype(dt.int64), along)
+    order = _order_of_largest(taping.untracked(lines), count)
+    return _restored(reordered(lines, order), along), _restored(order, along)
 
 
-def _to_partition(name: str, a: Any, kth: Any, axis: int | None) -> tuple[Array, int]:
+def _order_of_largest(lines: Array, count: int) -> Array:
+    extent = lines.shape[-1]
+    if not (0 < 2 * count <= extent and ranks.beats_sorting(lines)):
+        return order_of(lines, descending=True)[..., :count].astype(dt.int64)
+    is_sparse = extent >= _SPARSE * count and lines.size >= _MANY_ELEMENTS[lines._value.engine.limits.simt]
+    found = _in_best_blocks(lines, count) if is_sparse else ranks.largest(lines, count)
+    return reordered(found, _order_of_largest(reordered(lines, found), count))
+
+
+def _in_best_blocks(lines: Array, count: int) -> Array:
+    """Rising indices that include those of the largest elements, found in one pass.
+
+    An element is not among them if `count` other blocks each have one that comes before its own block's best.
+    """
+    *others, extent = lines.shape
+    width = 128 if extent >= 16 * _SPARSE * count else 32
+    blocks, rest = divmod(extent, width)
+    bests = nans.nanmax(lines[..., : blocks * width].reshape(*others, blocks, width), -1)
+    chosen = sort(_order_of_largest(bests, count))
+    steps = filling.iota(lines._value.engine, (width,), dt.int64)
+    found = (chosen[..., None] * width + steps).reshape(*others, count * width)
+    if not rest:
+        return found
+    return concat([found, views.broadcast_to(blocks * width + steps[:rest], (*others, rest))], len(others))
+
+
+def at_ranks(lines: Array, places: Array) -> Array:
+    """What the sorted lines have at int64 `places`, which are in range and have as many axes."""
+    if ranks.beats_sorting(lines, places.shape[-1]):
+        return ranks.at(lines, places)
+    return reordered(sort(lines), places)
+
+
+def _to_partition(name: str, a: Any, kth: Any, axis: int | None) -> tuple[Array, int, list[int]]:
+    """What `_lines` gives, and the positions in rising order."""
     x, axis = views.with_axis(name, a, axis)
-    extent = x.shape[axis]
-    if x.size and not all(-extent <= k < extent for k in arguments.integers(name, kth)):
+    extent, places = x.shape[axis], arguments.integers(name, kth) if x.size else ()
+    if not all(-extent <= k < extent for k in places):
         raise ValueError(f"{name}: kth={kth} is out of bounds for axis {axis} with size {extent}")
-    return x, axis
+    return *_lines(name, x, axis, None, None), sorted({k % extent for k in places})
+
+
+def _splits(lines: Array, places: list[int]) -> bool:
+    return 0 < len(places) <= _MOST_SPLITS and ranks.beats_sorting(lines, len(places))
+
+
+def _partitioned(lines: Array, places: list[int]) -> Array:
+    if not _splits(lines, places):
+        return sort(lines)
+    return _refined(ranks.partitioned(lines, places[len(places) // 2]), places, _partitioned)
+
+
+def _partition_order(lines: Array, places: list[int]) -> Array:
+    def refine(order: Array, places: list[int]) -> Array:
+        return reordered(order, _partition_order(reordered(lines, order), places))
+
+    if not _splits(lines, places):
+        return argsort(lines)
+    return _refined(ranks.partition_order(lines, places[len(places) // 2]), places, refine)
+
+
+def _refined(split: Array, places: list[int], refine: Callable[[Array, list[int]], Array]) -> Array:
+    """Lines that are split at the middle one of the places, with each side split at its own."""
+    if len(places) == 1:
+        return split
+    cut = places[middle := len(places) // 2]
+    before, after = refine(split[..., :cut], places[:middle]), [k - cut - 1 for k in places[middle + 1 :]]
+    rest = [split[..., cut : cut + 1], refine(split[..., cut + 1 :], after)] if after else [split[..., cut:]]
+    return concat([before, *rest], split.ndim - 1)
 
 
 def order_of(lines: Array, descending: bool = False, wide: bool = False) -> Array:
     """`argsort` along the last axis, in as narrow a dtype as will do. With `wide`, int64 is preferred."""
     if lines.dtype in dt.COMPLEX:
         real, imag = lines.real, lines.imag
-        nans = 2 * elementwise.apply(ops.isnan, real).astype(dt.uint8) + elementwise.apply(ops.isnan, imag)
-        return _order_by_keys([(imag, descending), (real, descending), (nans, False)])
+        kinds = 2 * elementwise.apply(ops.isnan, real).astype(dt.uint8) + elementwise.apply(ops.isnan, imag)
+        return _order_by_keys([(imag, descending), (real, descending), (kinds, False)])
     return primitive.order(lines, descending, wide)
 
 
