@@ -2,25 +2,28 @@
  *
  * A launch that begins a known run is held back, and so is each that continues it. If the run is completed its
  * graph is launched. If anything else comes, what was held back is launched as it would have been. So the device
- * gets the very same work in the same order, whatever the program does. The GIL guards all of it. */
+ * gets the very same work in the same order, whatever the program does. The GIL guards all of it.
+ *
+ * Runs may begin alike, as when a loop's state takes turns between two blocks of memory. So a run is filed under its
+ * launches up to the first in which it differs from the run that was being followed. */
 #include "runs.h"
 
 #define SHORTEST_RUN 4
 #define SIGHTED 4096
-#define KNOWN 512
+#define KNOWN 1024
 
-/* Making a graph costs about as much as five launches for each of its own. A launch joins one after this many
- * sightings, and another only after many more, which bounds what a program with no steady runs can lose. */
+/* Making a graph costs about as much as five launches for each of its own. A launch prompts one after this many
+ * sightings, and once it is in one only after many more, which bounds what a program with no steady runs can lose. */
 #define SIGHTINGS_NEEDED 12
 #define SIGHTINGS_BETWEEN 256
 
-/* A run gains a point each time that it is completed, and is cut short when it has none left. */
-#define MOST_POINTS 8
-#define POINTS_FOR_A_BREAK 3
+/* A run gains a point each time that it is completed, and loses one when it is not. With none left it is cut short. */
+#define MOST_POINTS 32
 
 typedef struct {
     Launch *launches[LONGEST_RUN];
     int count, points;
+    unsigned place; /* among the known */
     void *graph;
 } Run;
 
@@ -31,7 +34,7 @@ struct Runs {
     Run *followed;
     int held; /* of its launches */
     unsigned long long graphs_sent;
-    Run *known[KNOWN]; /* by the digest of the first launch */
+    Run *known[KNOWN];
     struct {
         uint64_t digest;
         int count;
@@ -75,7 +78,8 @@ static bool may_take_time(void) {
 }
 
 /* Puts the run's launches in the place of a known one. If there is no graph to be had, they go one by one. */
-static void keep(Runs *runs, Run *run, Run **place) {
+static void keep(Runs *runs, Run *run) {
+    Run **place = &runs->known[run->place];
     if (*place) {
         runs->sender->free_graph(runs->queue, (*place)->graph);
         cut(*place, 0);
@@ -86,7 +90,7 @@ static void keep(Runs *runs, Run *run, Run **place) {
     if (*place && run->count >= SHORTEST_RUN &&
         !runs->sender->make_graph(runs->queue, run->launches, run->count, &run->graph)) {
         **place = *run;
-        (*place)->points = POINTS_FOR_A_BREAK;
+        (*place)->points = MOST_POINTS;
         run->count = 0;
     } else {
         PyMem_Free(*place);
@@ -103,19 +107,18 @@ static int send_held(Runs *runs, Run *run) {
 
 int end_run(Runs *runs) {
     Run *growing = &runs->growing, *run = runs->followed;
-    if (growing->count >= SHORTEST_RUN && may_take_time())
-        keep(runs, growing, &runs->known[growing->launches[0]->digest % KNOWN]);
+    if (growing->count >= SHORTEST_RUN && may_take_time()) keep(runs, growing);
     cut(growing, 0);
     if (!run) return 0;
 
     runs->followed = NULL;
     int status = send_held(runs, run);
-    run->points = Py_MAX(run->points - POINTS_FOR_A_BREAK, -1);
+    run->points = Py_MAX(run->points - 1, -1);
     if (run->points < 0 && may_take_time()) {
-        Run shorter = *run, **place = &runs->known[run->launches[0]->digest % KNOWN];
+        Run shorter = *run;
         run->count = 0;
         cut(&shorter, runs->held);
-        keep(runs, &shorter, place);
+        keep(runs, &shorter);
     }
     return status;
 }
@@ -131,30 +134,55 @@ static int hold_back(Runs *runs) {
     return 0;
 }
 
-static bool is_frequent(Runs *runs, uint64_t digest) {
+/* Its count of sightings, which is negative while it has lately joined a run. */
+static int sight(Runs *runs, uint64_t digest) {
     __auto_type sighted = &runs->sightings[digest % SIGHTED];
     if (sighted->digest != digest) sighted->digest = digest, sighted->count = 0;
-    sighted->count = Py_MIN(sighted->count + 1, SIGHTINGS_NEEDED);
-    return sighted->count == SIGHTINGS_NEEDED;
+    return sighted->count = Py_MIN(sighted->count + 1, SIGHTINGS_NEEDED);
+}
+
+/* Where a run is filed that begins with those that are held back, and goes on with this launch. */
+static unsigned place_after_held(const Runs *runs, const Launch *launch) {
+    uint64_t digest = launch->digest;
+    for (int i = 0; runs->followed && i < runs->held; i++) digest = 3 * digest + runs->followed->launches[i]->digest;
+    return digest % KNOWN;
+}
+
+/* Whether there is such a run, which is then followed. */
+static bool switch_to_known(Runs *runs, const Launch *launch) {
+    Run *run = runs->known[place_after_held(runs, launch)];
+    int held = runs->followed ? runs->held : 0;
+    bool fits = run && run->count > held && is_same_launch(run->launches[held], launch);
+    for (int i = 0; fits && i < held; i++) fits = is_same_launch(run->launches[i], runs->followed->launches[i]);
+    if (fits) runs->followed = run, runs->held = held;
+    return fits;
+}
+
+static bool grow(Run *run, const Launch *launch) {
+    Launch *copy = PyMem_Malloc(sizeof *launch + launch->size);
+    if (copy) run->launches[run->count++] = memcpy(copy, launch, sizeof *launch + launch->size);
+    return copy && run->count < LONGEST_RUN;
 }
 
 int send_in_run(Runs *runs, Launch *launch) {
     launch->digest = digest_of(launch);
-    if (runs->followed && is_same_launch(runs->followed->launches[runs->held], launch)) return hold_back(runs);
+    Run *growing = &runs->growing, *left = runs->followed;
+    if (left && is_same_launch(left->launches[runs->held], launch)) return hold_back(runs);
+    if (!growing->count && switch_to_known(runs, launch)) return hold_back(runs);
 
-    Run **place = &runs->known[launch->digest % KNOWN];
-    bool begins = *place && is_same_launch((*place)->launches[0], launch);
-    bool grows = !begins && is_frequent(runs, launch->digest);
-    int status = runs->followed || !grows ? end_run(runs) : 0;
-    if (status) return status;
-    if (begins && *place && is_same_launch((*place)->launches[0], launch)) { /* ending a run may have replaced it */
-        runs->followed = *place;
-        runs->held = 0;
-        return hold_back(runs);
+    /* A new run takes over what the one that is left had in common with it. */
+    int sightings = sight(runs, launch->digest), status = 0;
+    bool grows = sightings == SIGHTINGS_NEEDED || (growing->count && sightings < 0);
+    if (grows && !growing->count) {
+        growing->place = place_after_held(runs, launch);
+        for (int i = 0; left && grows && i < runs->held; i++) grows = grow(growing, left->launches[i]);
+        runs->followed = NULL;
+        if (left) status = send_held(runs, left);
     }
-    if ((status = runs->sender->launch(runs->queue, launch)) || !grows) return status;
-
-    Launch *copy = PyMem_Malloc(sizeof *launch + launch->size);
-    if (copy) runs->growing.launches[runs->growing.count++] = memcpy(copy, launch, sizeof *launch + launch->size);
-    return !copy || runs->growing.count == LONGEST_RUN ? end_run(runs) : 0;
+    if (!grows && (left || growing->count)) {
+        if ((status = end_run(runs))) return status;
+        if (switch_to_known(runs, launch)) return hold_back(runs);
+    }
+    if (status || (status = runs->sender->launch(runs->queue, launch)) || !grows) return status;
+    return grow(growing, launch) ? 0 : end_run(runs);
 }
