@@ -171,3 +171,10 @@ def test_weights_in_int8_are_not_stored_wide_for_a_vector(device, dtype):
     y = x @ (weights.astype(dtype) * scale).T
     assert len(launches(y)) == 1 and fs.memory_stats().peak - before < w.nbytes
     assert_close(y, product(v, (w.astype(dtype) * s).T))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int8])
+@pytest.mark.parametrize(("k", "n"), [(64, 40), (577, 33), (1536, 96), (3000, 18)])
+def test_a_vector_times_a_small_matrix(device, dtype, k, n):
+    x, w = (np.random.default_rng(0).integers(-1, 2, shape).astype(dtype) for shape in (k, (k, n)))
+    np.testing.assert_array_equal(fs.asarray(x) @ fs.asarray(w) + 1, x @ w + 1)

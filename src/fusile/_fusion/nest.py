@@ -76,7 +76,16 @@ class Nest:
     @cached_property
     def cost(self) -> int:
         """Roughly how many instructions one element takes, which bounds how far to unroll."""
-        terms = [self.terms[term] for term in self.live]
+        return self._cost_of(self.live)
+
+    @property
+    def cost_of_reducing(self) -> int:
+        """Without what is done only once for each row, if no row is walked again."""
+        moving = [output.term for output in self.outputs if self.moves(output, self.reduced)]
+        return self._cost_of(ancestors(self.terms, [*self.live_of(TermKind.REDUCE), *moving]))
+
+    def _cost_of(self, numbers: Iterable[int]) -> int:
+        terms = [self.terms[term] for term in numbers]
         plain = sum(term.detail.cost if term.kind is TermKind.MAP else 1 for term in terms)
         folds = [self.size(self.folds[i] for i in t.detail[1]) for t in self.live_of(TermKind.FOLD).values()]
         return plain * max(folds, default=1)

@@ -62,6 +62,8 @@ def _options(nest: Nest, limits: Limits, may_unroll: bool) -> RowOptions:
         return general
     along = nest.reduces_innermost
     width = pack_width(nest, [nest.kept, nest.reduced], REDUCED if along else ROWS)
+    if may_unroll and not along and (at_once := _at_once(nest, limits, width)):
+        return at_once
     usual = (_along if along else _across)(nest, limits, width)
     if may_unroll:
         special = (_staged, _clustered) if along else (_strip_of_columns,)
@@ -166,6 +168,26 @@ def _strip_of_columns(nest: Nest, limits: Limits, width: int) -> RowOptions | No
     if rows * pack_bytes < SECTOR_BYTES or lanes * rows * exchange_bytes(nest) > limits.shared_bytes:
         return None
     return in_registers(nest, limits, 1, lanes, rows)._replace(along=False, width=width)
+
+
+def _at_once(nest: Nest, limits: Limits, width: int) -> RowOptions | None:
+    """Where the device can have every element in flight together, as for a vector times a small matrix.
+
+    A loop would wait for memory at each turn. Strips of one sector spread the columns over most
+    multiprocessors.
+    """
+    length, width = nest.size(nest.reduced), min(width, max(4 // nest.itemsize, 1))
+    if nest.revisits or length < 64 or nest.itemsize > 8:
+        return None
+    rows = SECTOR_BYTES // (width * nest.itemsize)
+    most = group_size(limits, LONG_ROW_LANES) if limits.warp else group_size(limits)
+    lanes = max(min(max(power_above(length) // 16, 32), most // rows), 1)
+    step = max(power_above(length) // lanes // 4, 1)
+    items = ceil_div(length, lanes * step) * step
+    options = RowOptions(False, lanes, rows, width, items, items - step, limits.warp)
+    is_resident = _groups(nest, options) * lanes * rows <= limits.cores * OCCUPANCY
+    is_short = items <= REGISTER_ELEMENTS and items * width * nest.cost_of_reducing <= 2 * UNROLL_BUDGET
+    return options if is_resident and is_short else None
 
 
 def _along(nest: Nest, limits: Limits, width: int) -> RowOptions:

@@ -8,9 +8,10 @@ repeat bit for bit.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Coordinate, Emitter, Pass, Template, pack
@@ -36,6 +37,9 @@ LOOP_UNROLL = 8
 #: Elements whose loads from the cache are in flight together.
 BATCH = 8
 
+#: The shared memory through which the states of several reductions pass at once.
+EXCHANGE_BYTES = 4096
+
 
 class RowOptions(NamedTuple):
     along: bool  #: lanes, not rows, vary fastest
@@ -47,6 +51,20 @@ class RowOptions(NamedTuple):
     warp: int  #: items that can shuffle, or 0
     staged: tuple[tuple[staging.Panel, ...], tuple[staging.Panel, ...]] | None = None  #: loads and stores
     cluster: int = 1  #: groups that share a row, each with `lanes` of its own
+
+
+class _Joint(NamedTuple):
+    """Several reductions as one, whose state is theirs end to end."""
+
+    reducers: list[tuple[Reducer, int]]  #: each with the length of its state
+
+    def split(self, state: Sequence[Scalar]) -> list[Sequence[Scalar]]:
+        parts = iter(state)
+        return [list(itertools.islice(parts, length)) for _, length in self.reducers]
+
+    def merge(self, b: Builder, ours: Sequence[Scalar], theirs: Sequence[Scalar]) -> list[Scalar]:
+        each = zip(self.reducers, self.split(ours), self.split(theirs), strict=True)
+        return [part for (reducer, _), x, y in each for part in reducer.merge(b, x, y)]
 
 
 def exchange_bytes(nest: Nest) -> int:
@@ -135,8 +153,11 @@ class RowKernel:
                 self._unrolled(each, totals)
             else:
                 self._loop(each, totals, backwards=number % 2 == 1)
-            for (row, reduction), total in totals.items():
-                self.states[row][reduction] = self._across_lanes(total.reducer, total.state)
+            for batch in self._batches(totals):
+                joint = _Joint([(totals[key].reducer, len(totals[key].state)) for key in batch])
+                state = self._across_lanes(joint, [part for key in batch for part in totals[key].state])
+                for (row, reduction), own in zip(batch, joint.split(state), strict=True):
+                    self.states[row][reduction] = own
         self._results(self.row_outputs, [ORIGIN], self.lane == 0)()
 
     def _unrolled(self, each: Pass, totals: Totals) -> None:
@@ -197,22 +218,42 @@ class RowKernel:
 
         return store
 
-    def _across_lanes(self, reducer: Reducer, state: Sequence[Scalar]) -> Sequence[Scalar]:
+    def _batches(self, totals: Totals) -> Iterator[list[tuple[Coordinate, int]]]:
+        """Those that are exchanged together, behind one barrier."""
+        options, keys = self.options, list(totals)
+        widest = max((sum(part.dtype.itemsize for part in x.state) for x in totals.values()), default=1)
+        count = max(EXCHANGE_BYTES // (widest * self._published), 1) if options.warp else 1
+        return (keys[start : start + count] for start in range(0, len(keys), count))
+
+    @property
+    def _spacing(self) -> int:
+        """How far apart the items of one row are."""
+        return 1 if self.options.along else self.options.rows
+
+    @property
+    def _published(self) -> int:
+        """How many states a group has once each warp has combined its own."""
+        options = self.options
+        return options.lanes * options.rows // max(options.warp // self._spacing, 1)
+
+    def _across_lanes(self, reducer: _Joint, state: Sequence[Scalar]) -> Sequence[Scalar]:
         """Gives every lane the state of its whole row."""
         options = self.options
-        distance = spacing = 1 if options.along else options.rows
+        distance = spacing = self._spacing
         end = distance * options.lanes
         state = self._shuffled(reducer, state, distance, min(end, options.warp))
         distance = max(distance, options.warp)
         if options.along and 0 < options.warp < end:
             warps, warp = end // options.warp, self.item >> log2(options.warp)
             with self.b.when((self.item & (options.warp - 1)) == 0):
-                buffers = self._publish(state, warp, options.lanes * options.rows // options.warp)
+                buffers = self._publish(state, warp, self._published)
             if options.cluster > 1:
                 return self._across_cluster(reducer, buffers, warps)
             self.b.barrier()
             mine = (warp & -warps) + (self.item & (warps - 1))
             return self._shuffled(reducer, [buffer[mine] for buffer in buffers], 1, warps)
+        if spacing < options.warp < end:
+            return self._across_warps(reducer, state)
         while distance < end:
             count = end // distance if end // distance <= 16 else 8
             buffers = self._publish(state, self.item, options.lanes * options.rows)
@@ -224,7 +265,19 @@ class RowKernel:
             distance *= count
         return state
 
-    def _across_cluster(self, reducer: Reducer, buffers: Sequence[Pointer], warps: int) -> Sequence[Scalar]:
+    def _across_warps(self, reducer: _Joint, state: Sequence[Scalar]) -> Sequence[Scalar]:
+        """Where each warp has a few lanes of every row. Every warp reads all that they have published."""
+        warp, rows, count = self.options.warp, self.options.rows, self._published
+        with self.b.when((self.item & (warp - 1)) < rows):
+            buffers = self._publish(state, (self.item >> log2(warp)) * rows + self.place, count)
+        self.b.barrier()
+        first = self.item & (min(count, warp) - 1)
+        state = [buffer[first] for buffer in buffers]
+        for start in range(warp, count, warp):
+            state = reducer.merge(self.b, state, [buffer[first + start] for buffer in buffers])
+        return self._shuffled(reducer, state, rows, min(count, warp))
+
+    def _across_cluster(self, reducer: _Joint, buffers: Sequence[Pointer], warps: int) -> Sequence[Scalar]:
         """Every warp reads the states that all warps of the cluster have published."""
         self.b.barrier(cluster=True)
         count = warps * self.options.cluster
@@ -239,7 +292,7 @@ class RowKernel:
         return self._shuffled(reducer, state, 1, lanes)
 
     def _shuffled(
-        self, reducer: Reducer, state: Sequence[Scalar], distance: int, end: int
+        self, reducer: _Joint, state: Sequence[Scalar], distance: int, end: int
     ) -> Sequence[Scalar]:
         while distance < end:
             state = reducer.merge(self.b, state, [self.b.shuffle(part, distance) for part in state])
