@@ -407,3 +407,18 @@ def test_a_few_half_precision_slices_that_overlap_are_summed_in_float32(device, 
 @pytest.mark.parametrize("std", [fs.std, fs.nanstd])
 def test_the_deviation_of_equal_elements_has_no_slope(device, std):
     assert fs.grad(std)(fs.ones(3, fs.float32)).tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("edges", [[4], [3, 4], [1, 2, 7], [1, 2, 3, 5, 6]])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("whole", [0, 1])
+def test_the_parts_of_a_split_make_up_its_gradient(device, edges, axis, whole):
+    def loss(x):
+        parts = fs.split(x.transpose(2, 0, 1), edges, axis)
+        total = sum((n * part * part).sum() + part.sum() for n, part in enumerate(parts))
+        return total + x.sum() if whole else total
+
+    x = np.arange(512, dtype=np.float32).reshape(8, 8, 8)
+    counts = np.expand_dims(np.searchsorted(edges, range(8), "right"), [a for a in range(3) if a != axis])
+    expected = 2 * counts.transpose(1, 2, 0) * x + 1 + whole
+    np.testing.assert_array_equal(fs.grad(loss)(fs.asarray(x)), expected)

@@ -6,7 +6,7 @@ enum { OUTPUTS, INPUTS, PULLBACK, NEED, RECORD_FIELDS };
 enum { VARIABLE, PLACE, IS_WAITING, IS_COSTLY };
 
 struct Pass {
-    PyObject *tape, *cotangents, *sums, *waiting, *costly;
+    PyObject *tape, *cotangents, *sums, *pieces, *waiting, *costly;
     PyObject *batches; /* of the outputs of the record in hand, or NULL */
 };
 
@@ -26,7 +26,7 @@ int append_waiting(Pass *pass, PyObject *nodes) {
 
 static PyObject *take(Pass *pass, PyObject *record) {
     PyObject *outputs = AT(record, OUTPUTS), *need = AT(record, NEED);
-    if (!Py_IS_TYPE(outputs, &VariableType) || need != Py_None)
+    if (!Py_IS_TYPE(outputs, &VariableType) || need != Py_None || PyDict_GetItem(pass->pieces, outputs))
         return PyObject_CallMethodObjArgs(pass->cotangents, names.take_for, outputs, need, NULL);
     PyObject *g = Py_XNewRef(PyDict_GetItem(pass->sums, outputs));
     if (!g) Py_RETURN_NONE;
@@ -97,8 +97,8 @@ static int pull_through(Pass *pass, PyObject *record) {
 }
 
 FUNCTION(pull_back) {
-    if (!TAKES(ANYTHING, &PyList_Type, ANYTHING, &PyDict_Type, &PyList_Type, &PyList_Type)) return NULL;
-    Pass pass = {args[0], args[2], args[3], args[4], args[5]};
+    if (!TAKES(ANYTHING, &PyList_Type, ANYTHING, &PyDict_Type, &PyDict_Type, &PyList_Type, &PyList_Type)) return NULL;
+    Pass pass = {args[0], args[2], args[3], args[4], args[5], args[6]};
     for (Py_ssize_t left; (left = PyList_GET_SIZE(args[1]));) {
         OWNED PyObject *record = Py_NewRef(AT(args[1], left - 1));
         if (PyList_SetSlice(args[1], left - 1, left, NULL) < 0 || pull_through(&pass, record) < 0) return NULL;

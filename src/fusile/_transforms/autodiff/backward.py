@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,19 @@ from fusile._core.views import permuted
 from fusile._fusion import members
 from fusile._fusion.evaluation import locate
 from fusile._fusion.graph import base_of
-from fusile._fusion.layout import Layout, Shape, is_contiguous, span
+from fusile._fusion.layout import Layout, Shape, is_contiguous, merge_axes, span
 from fusile._fusion.members import Batches
 from fusile._fusion.operations import SUM, Procedure, Special
 from fusile._native import pull_back
 from fusile._numpy import creation, elementwise, reductions, views
+from fusile._primitives.concat import concat
 from fusile._primitives.reduce import reduce
 from fusile._primitives.write import finished
 
 #: A pending sum over this many bytes is worth a launch of its own, to let them go.
 LARGE_BYTES = 1 << 20
 
-#: A half-precision sum of windows that do not overlap is exact. This many are compared to find that out.
+#: So many windows are compared: they may make up a whole, or lie apart so that a half-precision sum is exact.
 FEW_WINDOWS = 4
 
 
@@ -43,6 +45,8 @@ class Cotangents:
         self._sums: dict[Variable | None, Array] = {}
         self._owned: set[Variable] = set()  #: whose sum nobody else holds, so that it can be written
         self._windows: dict[Variable, list[Layout]] = {}  #: those that make up a sum in half precision
+        #: The latest windows' cotangents, which are not in the sum yet. Together they may make up the whole.
+        self._pieces: dict[Variable | None, dict[Layout, Array]] = {}
         self._shrinking: list[Variable] = []  #: whose sum is a pending reduction of something larger
         self._costly: list[Variable] = []  #: those of them that keep much memory alive
 
@@ -52,7 +56,7 @@ class Cotangents:
         The loop is in `_native/graph/backward.c`. Only for plain cases does it do without `take_for` and
         `receive`.
         """
-        pull_back(tape, records, self, self._sums, self._shrinking, self._costly)
+        pull_back(tape, records, self, self._sums, self._pieces, self._shrinking, self._costly)
 
     def take_for(self, outputs: Variable | list[Variable | None], need: Need | None) -> Any:
         """What a record's pullback is called with, or None if that would all be zero."""
@@ -90,6 +94,8 @@ class Cotangents:
 
     def take(self, variable: Variable | None, writable: bool = False) -> Array | None:
         """A `writable` sum comes back with more in it, so it is not rounded yet."""
+        if variable and variable in self._pieces:
+            self._add_pieces(variable, is_all=not writable and variable not in self._sums)
         total = self._sums.pop(variable, None)
         if total is None or variable is None:
             return None
@@ -155,14 +161,31 @@ class Cotangents:
             self._add_part(variable, place, g)
 
     def _add_part(self, variable: Variable, place: Layout, g: Array) -> None:
-        """In place, so that a loop over the rows of an array costs each row once."""
+        pieces = self._pieces.setdefault(variable, {})
+        pieces[place] = _widened(pieces[place]) + g if place in pieces else g
+        if len(pieces) > FEW_WINDOWS:
+            self._add_pieces(variable, is_all=False)
+
+    def _add_pieces(self, variable: Variable, is_all: bool) -> None:
+        """The parts of a split are joined, which needs no zeros and may fuse."""
+        pieces = self._pieces.pop(variable)
+        if columns := _as_columns(math.prod(variable.shape), tuple(pieces)):
+            parts = [pieces[place].reshape(shape) for place, shape in columns]
+            joined = concat(parts, 1, variable.dtype if is_all else None).reshape(variable.shape)
+            return self.add((variable, None), joined.copy(), owned=True)
+        for place, g in pieces.items():
+            self._add_in_place(variable, place, g)
+
+    def _add_in_place(self, variable: Variable, place: Layout, g: Array) -> None:
+        """So that a loop over the rows of an array costs each row once."""
         total = self.take(variable, writable=True)
         if total is None:
-            total = creation.zeros(variable.shape, variable.dtype, device=g.device)
+            total = creation.zeros(variable.shape, g.dtype, device=g.device)
             self._windows[variable] = [place]
         elif total.dtype in dt.HALVES:
             earlier = self._windows.setdefault(variable, [])
-            if not 0 < len(earlier) < FEW_WINDOWS or any(_overlap(place, each) for each in earlier):
+            is_exact = g.dtype is total.dtype and 0 < len(earlier) < FEW_WINDOWS
+            if not is_exact or any(_overlap(place, each) for each in earlier):
                 total = _widened(total)
             earlier.append(place)
         part = window(total, *place)
@@ -201,6 +224,23 @@ def derive(
     cotangents.add((result, None), g)
     cotangents.pull_back(tape, records)
     return cotangents.pulled()
+
+
+@lru_cache(maxsize=1024)
+def _as_columns(size: int, windows: tuple[Layout, ...]) -> list[tuple[Layout, Shape]] | None:
+    """If they are blocks of columns that make up a matrix of that size, each in its turn with its shape."""
+    blocks, edge, periods = [], 0, set()
+    for place in sorted(windows, key=itemgetter(2)):
+        shape, strides, offset = place
+        axes = merge_axes(shape, strides)
+        width = axes.pop()[0] if axes and axes[-1][1] == 1 else 1
+        rows, period = axes.pop() if axes else (1, size)
+        if axes or offset != edge or rows * period != size:
+            return None
+        blocks.append((place, (rows, width)))
+        periods.add(period)
+        edge += width
+    return blocks if periods == {edge} else None
 
 
 @lru_cache(maxsize=1024)
