@@ -62,7 +62,7 @@ def test_scores_of_any_size_keep_their_gradients():
 
 def test_long_attention_stores_no_scores(device):
     limits = device._engine.limits
-    stored = limits.memory_bytes // _tiled_attention.BYTES_FOR_A_STORED_SCORE if limits.gpu else 0
+    stored = _tiled_attention.FEWEST_SCORES_BESIDE_BLAS if limits.gpu else 0
     length = 8 * (max(math.isqrt(stored), 2000) // 8 + 1)
     k, v = (
         fs.asarray(np.zeros((length, 24), np.float32)),

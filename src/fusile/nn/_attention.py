@@ -14,7 +14,7 @@ from fusile import _dtypes as dt
 from fusile._core.recipes import repeatable
 from fusile._fusion.layout import Shape
 from fusile.nn._composed_attention import composed
-from fusile.nn._fused_attention import can_fuse, fused
+from fusile.nn._fused_attention import by_library
 from fusile.nn._layers import Dense, Dropout, checked_rate
 from fusile.nn._module import Module
 from fusile.nn._operands import (
@@ -77,8 +77,8 @@ def _attention(
 ) -> Array:
     q, k, v, mask = _checked_operands(q, k, v, mask)
     scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
-    if seeds is None and can_fuse(q, k, v, scale):
-        return fused(q, k, v, mask, causal, scale)
+    if seeds is None and (y := by_library(q, k, v, mask, causal, scale)) is not None:
+        return y
     attend = tiled if suits_tiles(q, k, v, mask, _shape_of_scores(q, k)) else composed
     return attend(q, k, v, mask, seeds, causal=bool(causal), scale=scale, rate=rate)
 

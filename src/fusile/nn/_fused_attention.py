@@ -39,9 +39,28 @@ FEWEST_PADDED_SCORES = 1 << 25
 HIDDEN = -(2.0**26)
 
 
-def can_fuse(q: Array, k: Array, v: Array, scale: float) -> bool:
-    if q.ndim > 4 or k.ndim != q.ndim or k.shape != v.shape or k.shape[:-3] != q.shape[:-3]:
-        return False
+def by_library(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale: float) -> Array | None:
+    """None where the device has no library, or that would not pay."""
+    if k.ndim != q.ndim or k.shape != v.shape or k.shape[:-3] != q.shape[:-3] or not _suits(q, k, v, scale):
+        return None
+    if q.ndim <= 4:
+        return _fused(q, k, v, mask, causal, scale)
+    # Keys that broadcast along the last leading axis serve groups of heads, which the axis before it counts.
+    split = q.ndim - (4 if k.shape[-3] == 1 else 3)
+
+    def merged(x: Array) -> Array:
+        parts = x.shape[:split], x.shape[split:-2]
+        return x.reshape(*map(math.prod, parts), *x.shape[-2:])
+
+    if mask is not None:
+        mask = mask[(None,) * (q.ndim - mask.ndim)]
+        parts = slice(split), slice(split, -2)
+        leading = [(q if math.prod(mask.shape[part]) > 1 else mask).shape[part] for part in parts]
+        mask = merged(fs.broadcast_to(mask, (*leading[0], *leading[1], *mask.shape[-2:])))
+    return _fused(merged(q), merged(k), merged(v), mask, causal, scale).reshape(q.shape).copy()
+
+
+def _suits(q: Array, k: Array, v: Array, scale: float) -> bool:
     (queries, width), keys = q.shape[-2:], k.shape[-2]
     if not (
         q.dtype is k.dtype is v.dtype and q.dtype.itemsize == 2 and queries >= SHORTEST and keys >= SHORTEST
@@ -57,7 +76,7 @@ def can_fuse(q: Array, k: Array, v: Array, scale: float) -> bool:
     )
 
 
-def fused(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale: float) -> Array:
+def _fused(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale: float) -> Array:
     shape, (queries, keys) = q.shape, (q.shape[-2], k.shape[-2])
     rows, columns, may_hide = _padded_length(queries), _padded_length(keys), mask is not None
     if causal and (queries != keys or (mask is not None and mask.dtype != dt.bool_)):

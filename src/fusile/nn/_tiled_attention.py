@@ -32,9 +32,8 @@ FEWEST_QUERIES_ON_A_CPU = 8
 #: Fewer take less time to store than these kernels take to launch.
 FEWEST_SCORES = 1 << 14
 
-#: A GPU's BLAS is tuned as these kernels are not, so scores are stored while the device has this much memory
-#: for each. A gradient takes about 12 bytes of it.
-BYTES_FOR_A_STORED_SCORE = 128
+#: With fewer, a GPU that has a BLAS stores them: its products make a gradient a third faster.
+FEWEST_SCORES_BESIDE_BLAS = 1 << 24
 
 
 def suits_tiles(q: Array, k: Array, v: Array, mask: Array | None, scores: Shape) -> bool:
@@ -49,7 +48,7 @@ def suits_tiles(q: Array, k: Array, v: Array, mask: Array | None, scores: Shape)
     if any(x is not None and x.device != q.device for x in (k, v, mask)):
         return False
     dtype = fs.result_type(q, k, v)
-    if routines.is_gpu_with_blas(dtype, q) and count * BYTES_FOR_A_STORED_SCORE <= limits.memory_bytes:
+    if routines.is_gpu_with_blas(dtype, q) and count < FEWEST_SCORES_BESIDE_BLAS:
         return False
     return kernels.fits(limits, dtype, max(int(q.shape[-1]), int(v.shape[-1])))
 
