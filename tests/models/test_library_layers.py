@@ -68,6 +68,15 @@ def test_attention_and_its_gradients(dtype, queries, keys, options):
     assert names.count("attention") == 2 and "gemm" not in names
 
 
+@pytest.mark.parametrize("key_heads", [1, 2])
+@pytest.mark.parametrize("mask", [None, IS_REAL[:, None], np.arange(256) > np.array([5, 9])[:, None, None]])
+def test_attention_with_more_leading_axes(key_heads, mask):
+    shapes = (4, 2, 2, 256, 32), *[(4, 2, key_heads, 256, 32)] * 2
+    ours = partial(nn.attention, mask=None if mask is None else mask[(None,) * (5 - mask.ndim)])
+    compare(ours, partial(sdpa, mask=mask), normals(*shapes), fs.float16, 1e-2)
+    assert launched(gradients(ours), *halves(*shapes)).count("attention") == 2
+
+
 @pytest.mark.parametrize("heads", [1, 4])
 @pytest.mark.parametrize("additive", [False, True])
 def test_a_key_that_no_query_sees_may_hold_anything(heads, additive):
@@ -255,3 +264,33 @@ def test_a_network_stays_channels_last_between_its_convolutions():
     layers = [nn.Conv(64, 64, (3, 3), nn.relu, padding=1, dtype=fs.float16, rng=0) for _ in range(3)]
     names = launched(nn.Chain(*layers), *halves((2, 64, 24, 24)))
     assert names.count("convolution") == 3 and len(names) <= 3 * 3 + 1
+
+
+@pytest.mark.parametrize(("pool", "theirs"), [(nn.MaxPool, F.max_pool2d), (nn.AvgPool, F.avg_pool2d)])
+@pytest.mark.parametrize("options", [{"stride": 2, "padding": 1}, {}], ids=["overlapping", "apart"])
+def test_pooling_what_lies_channels_last(pool, theirs, options):
+    layer = pool((3, 3), **options)
+    compare(
+        lambda x: layer(2 * x.transpose(0, 3, 1, 2)),
+        lambda x: theirs(2 * x.permute(0, 3, 1, 2), 3, **options),
+        normals((2, 11, 10, 8)),
+    )
+
+
+def test_residual_blocks_with_batch_norms():
+    norm, conv = nn.BatchNorm(64, dtype=fs.float16), nn.Conv(64, 64, (1, 1), bias=False)
+
+    def ours(x, weight):
+        conv.weight = weight
+        for _ in range(3):
+            x = fs.tanh(norm(conv(x)) + x)
+        return x
+
+    def theirs(x, weight):
+        for _ in range(3):
+            x = torch.tanh(F.batch_norm(F.conv2d(x, weight), None, None, training=True) + x)
+        return x
+
+    compare(ours, theirs, normals((8, 64, 32, 32), (64, 64, 1, 1)), fs.float16, 0.1)  # slopes reach 100
+    names = launched(ours, *halves((8, 64, 32, 32), (64, 64, 1, 1)))
+    assert names.count("convolution") == 3 and sum("tanh" in name for name in names) == 3

@@ -61,3 +61,21 @@ def test_a_run_that_is_broken_anywhere_gives_the_same_values(device):
         sweep(u, edge, interruption)
         np.testing.assert_array_equal(seen, expected)
     np.testing.assert_array_equal(u, host)
+
+
+def test_a_bad_index_within_a_run_raises_and_spoils_nothing_else(device):
+    (host, u), place = grids(), fs.zeros(1, fs.int32)
+    row = fs.asarray(np.ones(12, np.float32))
+
+    def write():
+        u[place] = row
+
+    for step in range(200):
+        if step == 150:
+            place[...] = 12
+            with pytest.raises(IndexError, match="index 12 is out of bounds"):
+                sweep(u, after=write), fs.synchronize()
+            place[...] = 0
+            u[...] = host
+        sweep(host, after=lambda: host.__setitem__(0, 1)), sweep(u, after=write), fs.synchronize()
+    np.testing.assert_array_equal(u, host)

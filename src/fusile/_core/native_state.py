@@ -26,7 +26,7 @@ class NativeState:
     # The graph
     STORED, CONSTANT, VIEW, TABLE = Special.STORED, Special.CONSTANT, Special.VIEW, Special.TABLE
     WRITE, Cast, Reduction = Special.WRITE, operations.Cast, operations.Reduction
-    Procedure, Sibling = operations.Procedure, operations.Sibling
+    Procedure, Sibling, Merged = operations.Procedure, operations.Sibling, operations.Merged
     float32, float64 = dt.float32, dt.float64
     complex64, complex128 = dt.complex64, dt.complex128
     cast, convert, constant = operations.cast, dt.convert, filling.constant
@@ -36,7 +36,8 @@ class NativeState:
     check_dtype, cut, run_early = evaluation.check_dtype, evaluation.cut, evaluation.run_early
     run_oldest = evaluation.run_oldest
     composed = layout.composed
-    prepare_write, save_carefully = writes.prepare_write, writes.save_carefully
+    prepare_write, prepare_effect = writes.prepare_write, writes.prepare_effect
+    save_carefully = writes.save_carefully
     boundaries, note_birth, touch = boundary.active, boundary.note_birth, boundary.touch
     MEMBER, make_member, write_members = Special.MEMBER, members.make_member, writes.write_members
     twins, make_twin = twins.active, twins.make_twin

@@ -6,14 +6,12 @@ import enum
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from fusile._core import mirrors
+from fusile._core import merging, mirrors
 from fusile._core.array import Array, Mode, owner_of
-from fusile._core.stand_ins import Call, Effect, Launch, Unrepeatable
+from fusile._core.stand_ins import Call, Effect, Launch, Log, Unrepeatable
 from fusile._fusion.graph import Constant, Node, Table, Value, View, base_of
 from fusile._fusion.operations import Special, check_of
 from fusile._sizes import Size, pinned, with_registers
-
-Log = Sequence[Node | Call | Launch | Effect]
 
 
 class Kind(enum.IntEnum):
@@ -67,7 +65,9 @@ class Writer:
         self, log: Log, arrays: Sequence[Array], operands: Sequence[Array] = (), kept: Sequence[Node] = ()
     ) -> tuple[Script, tuple[int, ...]]:
         """A script that gives the arrays, and the slots in which it leaves the `kept` nodes."""
-        nodes = needed(log, [*(x._value for x in arrays), *kept])
+        wanted = [*(base_of(x._value) for x in arrays), *kept]
+        nodes = needed(log, wanted)
+        definitions = merging.definitions(log, nodes, wanted)
         for entry in log:
             if isinstance(entry, Launch):
                 self._add(Kind.LAUNCH, None, self._all(entry.nodes), self._looks_through_copies)
@@ -78,9 +78,10 @@ class Writer:
                     self._add(
                         Kind.CALL, entry.results, self._all(entry.operands), entry.function, entry.first
                     )
-            elif entry in nodes and entry not in self._places and entry.op is not Special.STORED:
-                shape, *args = self._all([entry.shape, *entry.args])
-                fields = pinned(entry.op), entry.dtype, shape, tuple(args)
+            elif entry in definitions and entry not in self._places and entry.op is not Special.STORED:
+                op, read = definitions[entry]
+                shape, *args = self._all([entry.shape, *read])
+                fields = op, entry.dtype, shape, tuple(args)
                 self._add(Kind.NODE, [entry], *fields, bool(entry.author and check_of(entry.op)))
         outputs = tuple([self._output(x, operands) for x in arrays])
         places = self._all(kept)

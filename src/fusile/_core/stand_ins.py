@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from fusile._core.array import Array, own, window
 from fusile._dtypes import DType
@@ -38,6 +38,9 @@ class Effect(NamedTuple):
     function: Callable[..., Any]
     first: tuple[Any, ...]
     operands: tuple[Any, ...]
+
+
+Log: TypeAlias = Sequence[Node | Call | Launch | Effect]
 
 
 class Stage(Engine):

@@ -21,7 +21,7 @@ from fusile._errors import CompileError, DeviceError, OutOfMemoryError
 from fusile._fusion.graph import Node, Operand, Value, View, lock
 from fusile._fusion.layout import Layout, Shape
 from fusile._fusion.operations import cast
-from fusile._native import evaluate, flatten, is_copy, oldest_part, pending, through_copies
+from fusile._native import evaluate, flatten, is_copy, oldest_part, pending, run_for_room, through_copies
 from fusile._runtime import Engine, sharing
 from fusile._runtime.interrupts import scoped
 from fusile._runtime.streams import on_behalf_of_others, task_number
@@ -74,7 +74,8 @@ def cut(node: Node, too_large: int, exposed: int) -> None:
         if flat := flatten([node]):
             # What the user holds at such a point is most likely the state of a loop.
             nodes = [item for item in flat.items if type(item) is Node]
-            evaluate([node, *[n for n in nodes if n.held and n.shape == node.shape and not is_copy(n)]])
+            state = [n for n in nodes if n.held and n.shape == node.shape and not is_copy(n)]
+            (evaluate if exposed else run_for_room)([node, *state])
         elif exposed and node.memory and (write := node.memory.pending_write):
             # Another thread has launched it, ahead of a write of its own.
             sharing.wait_for_turn(write[0], deferred=True)

@@ -124,3 +124,25 @@ def compose(
             raise Misfit(dim, run if 1 < run < count and count % run == 0 else 0)
         composed.append(digit * stride)
     return tuple(composed), offset
+
+
+# An *order* lists the axes from the outermost in memory to the innermost.
+
+
+def picked(numbers: Shape, order: Shape) -> Shape:
+    return tuple([numbers[axis] for axis in order])
+
+
+def strides_in_order(shape: Shape, order: Shape) -> Shape:
+    steps = c_strides(picked(shape, order))
+    return tuple([steps[order.index(axis)] for axis in range(len(shape))])
+
+
+def memory_order(shape: Shape, strides: Shape) -> Shape | None:
+    """None if it repeats elements, and () for C order. An axis of length 1 keeps its place."""
+    moving = [axis for axis, extent in enumerate(shape) if extent != 1]
+    if not all(strides[axis] for axis in moving):
+        return None
+    by_step = sorted(moving, key=lambda axis: -abs(strides[axis]))
+    places = dict(zip(moving, by_step, strict=True))
+    return () if by_step == moving else tuple([places.get(axis, axis) for axis in range(len(shape))])

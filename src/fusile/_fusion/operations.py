@@ -73,6 +73,24 @@ class Failure:
         raise copy.copy(self.error)
 
 
+class MergedStep(NamedTuple):
+    op: ElementOp
+    dtype: DType
+    args: tuple[int, ...]  #: places among the operands of the merged node, and then among its steps
+
+
+class Merged(NamedTuple):
+    """Elementwise ops of a recipe as one node, which is the last of them. A plan takes it apart."""
+
+    steps: tuple[MergedStep, ...]  #: `_native/graph/warm.h` counts them
+
+    __hash__ = object.__hash__
+
+    @property
+    def cost(self) -> int:
+        return sum(step.op.cost or 1 for step in self.steps)
+
+
 class Procedure(NamedTuple):
     """Work that is no loop nest, and launches what it needs itself: a library's routine, a scan, a sort.
 

@@ -14,21 +14,22 @@ from operator import or_
 from typing import Any, NamedTuple
 
 from fusile._fusion.emitter import Patch, Template
-from fusile._fusion.flat import Entry, parse
-from fusile._fusion.layout import Layout
-from fusile._fusion.nest import TermKind
+from fusile._fusion.flat import Entry, Purpose, parse, take_apart
+from fusile._fusion.keeping import kept
+from fusile._fusion.layout import Layout, Shape
+from fusile._fusion.nest import Nest, TermKind
 from fusile._fusion.operations import OperandWindow, Procedure, Sibling, Special, check_of
 from fusile._fusion.partition import Results, partition
 from fusile._fusion.schedules import Schedule, schedule
 from fusile._fusion.spec import Spec
 from fusile._fusion.tracer import GraphFacts
 from fusile._native import Code
-from fusile._runtime import Engine, Memory, Program
+from fusile._runtime import Engine, Limits, Memory, Program
 from fusile._runtime.protocol import Extents
 from fusile._sizes import Case, Cases, Key, Register, pinned, with_registers
 
-#: The instructions of a launch that takes no longer than handing it over: to another thread, or to a GPU.
-BRIEF_COST = {False: 1 << 22, True: 1 << 24}
+#: The instructions and bytes of a launch that takes no longer than handing it to another thread, or to a GPU.
+BRIEF_COST, BRIEF_BYTES = {False: 1 << 22, True: 1 << 27}, 16 << 20
 
 
 class KernelStep(NamedTuple):
@@ -59,7 +60,9 @@ class Step(NamedTuple):
 
     kernel: KernelStep | None
     procedure: ProcedureStep | None
-    results: list[int]  #: items that keep their memory, and let go of their operands, once it is launched
+    #: Items that keep their memory, and let go of their operands, once it is launched. Each comes with its
+    #: strides, or None for C order.
+    results: list[tuple[int, Shape | None]]
     release: list[int]  #: slots that no later step uses
 
 
@@ -79,10 +82,14 @@ def make_plan(key: Key) -> Case:
     return plans.add(key, arithmetic, _plan(key.named[0], *parse(key, arithmetic)))
 
 
-def _plan(engine: Engine, entries: list[Entry], wanted: set[Entry], is_effect: bool) -> Plan:
-    root = entries[0]
+def _plan(
+    engine: Engine, entries: list[Entry], roots: set[Entry], spare: set[Entry], purpose: Purpose
+) -> Plan:
+    root, items, is_effect = entries[0], len(entries), purpose is Purpose.EFFECT
+    take_apart(entries)
+    wanted = kept(entries, roots, spare, purpose)
     facts = GraphFacts(set(), {}, root if is_effect and root.op is not Special.WRITE else None)
-    units, results = partition(entries, wanted, facts, engine.limits)
+    units, results = partition(entries, wanted.keys(), facts, engine.limits)
     if is_effect:
         results.discard(root)
 
@@ -105,12 +112,15 @@ def _plan(engine: Engine, entries: list[Entry], wanted: set[Entry], is_effect: b
                 replaces = target is not None and launch is launches[-1] and not work.reads(target)
                 kernel = _kernel_step(engine, launch, unallocated, target if replaces else None)
                 steps.append(Step(kernel, None, [], []))
-        steps[-1].results.extend(member.number for member in members if member in results)
+        steps[-1].results.extend(
+            (each.number, with_registers(wanted.get(each))) for each in members if each in results
+        )
 
-    last_uses = {slot: step for step in steps for slot in (*_slots_of(step), *step.results)}
+    last_uses = {slot: step for step in steps for slot in (*_slots_of(step), *dict(step.results))}
     for slot, step in last_uses.items():
         step.release.append(slot)
-    return Plan(steps, slots, [e.number for e in entries if e not in results and len(steps) > 1])
+    passing = [e.number for e in entries if e not in results and e.number < items]
+    return Plan(steps, slots, passing if len(steps) > 1 else [])
 
 
 def _nbytes(entry: Entry) -> int:
@@ -179,8 +189,14 @@ def _kernel_step(
         allocate=with_registers(
             tuple([(slot, unallocated.pop(slot)) for slot in slots if slot in unallocated])
         ),
-        is_brief=nest.size([*nest.kept, *nest.reduced]) * nest.cost <= BRIEF_COST[engine.limits.simt],
+        is_brief=_is_brief(nest, engine.limits),
     )
+
+
+def _is_brief(nest: Nest, limits: Limits) -> bool:
+    if nest.size([*nest.kept, *nest.reduced]) * nest.cost > BRIEF_COST[limits.simt]:
+        return False
+    return not limits.simt or sum(nest.footprint(x) * x.dtype.itemsize for x in nest.traffic) <= BRIEF_BYTES
 
 
 def _packed(letters: str, arguments: Sequence[Any]) -> tuple[bytes, list[Any], list[Any]]:

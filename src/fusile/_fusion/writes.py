@@ -52,21 +52,24 @@ def apply_effect(target: Node, operation: ElementOp, args: tuple[Operand, ...], 
     No other operand may be the target or a view of it. Expressions that read it, such as a copy, run first.
     """
     if 0 not in shape:
-        target.engine.perform(_apply_effect, (operation,), target, shape, *args)
+        target.engine.perform(run_effect, (operation,), target, shape, *args)
 
 
-def _apply_effect(operation: ElementOp, target: Node, shape: Shape, *args: Operand) -> None:
-    with lock:
-        if batches := members.batches_of([target, *args]):
-            members.admit(target, batches)
-            operation, args = members.over_wholes(operation, args, batches, len(shape))
-            return apply_effect(target.whole._value, operation, args, members.sizes_of(batches) + shape)
-        writable(target)
-        if target.exposed:
-            # A recipe leaves readers of foreign memory pending, and that memory may be the target's too.
-            evaluate([base_of(arg) for arg in args if isinstance(arg, Node | View)])
-            args = tuple(_apart(target, arg) for arg in args)
-        run_effect(target, operation, args, shape)
+def prepare_effect(
+    operation: ElementOp, target: Node, shape: Shape, args: tuple[Operand, ...]
+) -> tuple[Operand, ...] | None:
+    """Called as `prepare_write` is, and for members. Gives the operands, or None if it has done it all."""
+    if batches := members.batches_of([target, *args]):
+        members.admit(target, batches)
+        operation, args = members.over_wholes(operation, args, batches, len(shape))
+        apply_effect(target.whole._value, operation, args, members.sizes_of(batches) + shape)
+        return None
+    writable(target)
+    if not target.exposed:
+        return args
+    # A recipe leaves readers of foreign memory pending, and that memory may be the target's too.
+    evaluate([base_of(arg) for arg in args if isinstance(arg, Node | View)])
+    return tuple(_apart(target, arg) for arg in args)
 
 
 def writable(node: Node) -> Memory:

@@ -16,6 +16,7 @@ from fusile._sizes import Key
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+LONGEST_RUN: int
 MAX_LANES: int
 MAX_ARGUMENT_BYTES: int
 
@@ -287,7 +288,8 @@ def behind_copies(value: Node | View, /) -> Node | View:
     """The same, unknown to a recording or a rehearsal."""
 
 def write(target: View, value: Node | View | Constant, /) -> None: ...
-def run_effect(target: Node, op: Any, args: _Operands, shape: Shape, /) -> None: ...
+def run_for_room(nodes: list[Node], /) -> None: ...
+def run_effect(op: Any, target: Node, shape: Shape, /, *args: Any) -> None: ...
 def save_readers(node: Node, /) -> None:
     """Evaluates the nearest readers that somebody holds; those in between go when they do."""
 
@@ -343,6 +345,7 @@ def pull_back(
     records: list[Record],
     cotangents: Any,
     sums: dict[Any, Array],
+    pieces: dict[Any, Any],
     waiting: list[Variable],
     costly: list[Variable],
     /,

@@ -14,10 +14,10 @@
     X(thread_streams) X(task_streams) X(new_task_stack) X(task_number) X(jit_state) X(forbidden) X(tf32)         \
     /* The graph */                                                                                              \
     X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(WRITE) X(Cast) X(Reduction) X(Procedure) X(Sibling) X(float32)      \
-    X(float64) X(complex64) X(complex128) X(cast) X(convert) X(constant)                                         \
+    X(float64) X(complex64) X(complex128) X(cast) X(convert) X(constant) X(Merged)                               \
     /* Evaluating it */                                                                                          \
     X(lock) X(plans) X(make_plan) X(most_roots) X(check_dtype) X(cut) X(run_early) X(run_oldest) X(composed)     \
-    X(prepare_write) X(save_carefully) X(boundaries) X(note_birth) X(touch)                                      \
+    X(prepare_write) X(prepare_effect) X(save_carefully) X(boundaries) X(note_birth) X(touch)                    \
     X(MEMBER) X(make_member) X(write_members) X(twins) X(make_twin)                                              \
     /* Arrays */                                                                                                 \
     X(Array) X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(position) X(prepare_shape) X(mirrors) X(typed_for)        \

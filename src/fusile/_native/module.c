@@ -1,5 +1,6 @@
 /* The one extension, which imports nothing of Fusile's. `__init__.pyi` describes what is listed here. */
 #include "graph/warm.h"
+#include "runtime/runs.h"
 
 #define FUNCTIONS(X)                                                                                         \
     /* runtime */                                                                                            \
@@ -10,7 +11,7 @@
     X(pending) X(pull_back) X(record) X(record_slopes) X(run_effect) X(save) X(save_readers) X(window)       \
     X(write) X(written_nodes) X(bind_operators) X(next_birth) X(protect_older)                               \
     X(bytes_at_hand) X(checked_at_hand) X(oldest_part) X(behind_copies) X(through_copies)                    \
-    X(call_at_hand) X(pick_at_hand) X(put_at_hand)                                                           \
+    X(call_at_hand) X(pick_at_hand) X(put_at_hand) X(run_for_room)                                           \
     /* trees */                                                                                              \
     X(join_module) X(objects_among) X(put_together) X(referents) X(split_module) X(take_apart)               \
     /* jit */                                                                                                \
@@ -61,7 +62,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     OWNED PyObject *module = absent ? PyModule_Create(&definition) : NULL;
     bool failed = !module || PyModule_AddObjectRef(module, "ABSENT", absent) ||
                   PyModule_AddIntMacro(module, MAX_LANES) || PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES) ||
-                  add_shown_type(module, "Handle", &HandleType) || add_shown_type(module, "Shortcut", &ShortcutType);
+                  add_shown_type(module, "Handle", &HandleType) || add_shown_type(module, "Shortcut", &ShortcutType) ||
+                  PyModule_AddIntMacro(module, LONGEST_RUN);
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);
     return failed ? NULL : Py_NewRef(module);
 }

@@ -38,6 +38,8 @@ NEAR_RUN = 1024
 #: Writing runs this short takes longer than storing costly parts and choosing among them afterwards.
 SHORT_RUN = 8
 
+_LEAVES = {Special, Reduction, Procedure, Sibling}
+
 
 def concat(parts: Sequence[Array], axis: int, dtype: DType | None = None) -> Array:
     """The axis is not negative. The dtype is by default the parts' common one."""
@@ -126,13 +128,13 @@ def _is_cheap(value: Operand) -> bool:
     below, total = [value], 0
     while below and total < COSTLY:
         operand = below.pop()
-        node = operand if isinstance(operand, Node) else operand.base
+        node = operand if type(operand) is Node else operand.base
         if node is None:
             continue
-        if isinstance(op := node.op, Special | Reduction | Procedure | Sibling):
+        if type(op := node.op) in _LEAVES:
             total += 1
         else:
-            total += max(op.cost, 1)
+            total += op.cost or 1
             below += node.args
     return total < COSTLY
 
@@ -140,7 +142,8 @@ def _is_cheap(value: Operand) -> bool:
 def _chosen(parts: Sequence[Array], axis: int, dtype: DType, shape: Shape) -> Node:
     """The parts are broadcast along one more axis, which counts them."""
     engine, before, run = parts[0]._value.engine, shape[:axis], parts[0].shape[axis:]
+    with_axis = (*[slice(None)] * axis, None)
     which = pending(engine, Special.IOTA, (), dt.int32, (len(parts), *[1] * len(run)))
-    spread = [views.expanded(part, [axis])._value for part in parts]
+    spread = [part[with_axis]._value for part in parts]
     choice = pending(engine, _choice(dtype=dtype), (which, *spread), dtype, (*before, len(parts), *run))
     return pending_copy(View(choice, shape, c_strides(shape), 0))

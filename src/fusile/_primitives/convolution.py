@@ -13,8 +13,10 @@ from typing import Any
 
 from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, Saved, bind, like_operand
-from fusile._fusion.evaluation import evaluate, pending_copy
-from fusile._fusion.layout import Shape
+from fusile._fusion.evaluation import evaluate, origin, pending_copy
+from fusile._fusion.graph import Node, View, lock
+from fusile._fusion.layout import Shape, c_strides, memory_order
+from fusile._fusion.operations import cast
 from fusile._primitives import implicit_convolution as implicit
 from fusile._primitives import routines, strided
 from fusile._primitives.windows import Sliding
@@ -23,6 +25,14 @@ from fusile._runtime.protocol import ROLES, Convolution
 
 def is_offered(x: Array) -> bool:
     return routines.is_offered(Convolution(x.dtype, "output", (), (), ()), x)
+
+
+def is_channels_last(x: Array) -> bool:
+    """Whether `x` lies so, or is being computed from an array that does."""
+    value: Any = x._value
+    while type(value) is Node:
+        value = next((arg for arg in reversed(value.args) if arg.shape == x.shape), None)
+    return type(value) is View and memory_order(x.shape, value.strides) == (0, *range(2, x.ndim), 1)
 
 
 def convolution(
@@ -39,9 +49,18 @@ def convolution(
 
 def _lower_reordered(result: Result, x: Array, order: Shape) -> Array:
     """`x`, as a pending copy of memory that lies in that order, which the pullbacks then read too."""
-    view = strided.packed(x, order)
+    (source, layout), view = origin(x._value), strided.packed(x, order)
     evaluate([view.base])
+    if view.base is not source and source.shape == x.shape and layout == (x.shape, c_strides(x.shape), 0):
+        view.engine.perform(_read_from_now_on, (), source, view)
     return own(pending_copy(view))
+
+
+def _read_from_now_on(node: Node, copy: View) -> None:
+    """Otherwise a residual connection would compute the node again, and with it all the blocks before."""
+    with lock:
+        if node.memory is None and not node.batches:
+            node.define(cast(node.dtype), (copy,), True)
 
 
 def _infer(a: Array, b: Array, shape: Shape, **params: Any) -> Result:

@@ -1,7 +1,4 @@
-"""A call to a routine that reads its operands where they lie, and stores its results in any order of axes.
-
-An *order* lists the axes from the outermost in memory to the innermost.
-"""
+"""A call to a routine that reads its operands where they lie, and stores its results in any order of axes."""
 
 from __future__ import annotations
 
@@ -12,7 +9,7 @@ from fusile._core.array import Array, own
 from fusile._core.primitive import Result
 from fusile._fusion.evaluation import evaluate, origin, pending_copy
 from fusile._fusion.graph import View
-from fusile._fusion.layout import Shape, c_strides
+from fusile._fusion.layout import Shape, c_strides, picked, strides_in_order
 from fusile._fusion.procedures import procedure
 from fusile._primitives.routines import allocate
 from fusile._runtime import Engine, Memory
@@ -38,12 +35,12 @@ def in_rows(x: Array) -> View:
 def packed(x: Array, order: Shape) -> View:
     """Where `x` lies, if that is aligned and in that order with no gaps. Otherwise such a copy."""
     base, (shape, strides, offset) = origin(x._value)
-    wanted = _strides(shape, order)
+    wanted = strides_in_order(shape, order)
     if _is_aligned(x, offset) and all(
         n == 1 or a == b for n, a, b in zip(shape, strides, wanted, strict=True)
     ):
         return View(base, shape, wanted, offset)
-    source = View(base, _picked(shape, order), _picked(strides, order), offset)
+    source = View(base, picked(shape, order), picked(strides, order), offset)
     return View(pending_copy(source), shape, wanted, 0)
 
 
@@ -65,8 +62,8 @@ def call(
     Like any new array they are in C order: one that is stored otherwise is given as a pending copy.
     """
     reads = [Strided(x.dtype, *pinned((x.shape, x.strides, x.offset))) for x in operands]
-    writes = [Strided(x.dtype, *pinned((x.shape, _strides(x.shape, order)))) for x, order in results]
-    stored = [(_picked(x.shape, order), x.dtype) for x, order in results]
+    writes = [Strided(x.dtype, *pinned((x.shape, strides_in_order(x.shape, order)))) for x, order in results]
+    stored = [(picked(x.shape, order), x.dtype) for x, order in results]
     evaluate([x.base for x in operands])  # so that a model's layers all use the same plans
     nodes = procedure(_launch, operands, stored, spec._replace(operands=(*reads, *writes)), run, dense=False)
     if now:
@@ -88,12 +85,3 @@ def _launch(engine: Engine, *arguments: Any) -> list[Memory]:
 
 def _is_aligned(x: Array, offset: int) -> bool:
     return not offset * x.dtype.itemsize % ROW_ALIGNMENT
-
-
-def _picked(numbers: Shape, order: Shape) -> Shape:
-    return tuple([numbers[axis] for axis in order])
-
-
-def _strides(shape: Shape, order: Shape) -> Shape:
-    steps = c_strides(_picked(shape, order))
-    return tuple([steps[order.index(axis)] for axis in range(len(shape))])

@@ -171,9 +171,11 @@ class Lane(_native.Lane):
         self.fault_buffer.entries.pop()[0].settle()
 
     def _new_fault_buffer(self) -> FaultBuffer:
-        """A fence comes within FENCE_INTERVAL launches that can fault, so none can overflow."""
+        """A fence comes within FENCE_INTERVAL launches and one run, so none can overflow."""
         spares = self.engine.spare_fault_buffers
-        fault_buffer = spares.pop() if spares else FaultBuffer(self.engine, FENCE_INTERVAL)
+        fault_buffer = (
+            spares.pop() if spares else FaultBuffer(self.engine, FENCE_INTERVAL + _native.LONGEST_RUN)
+        )
         if not fault_buffer.is_zero:
             self.engine.backlog.send(self, fault_buffer.zero)
         self.fault_buffer = fault_buffer

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -36,7 +36,11 @@ _Shape: TypeAlias = tuple[int, ...]
 #: A smaller convolution takes less time than a call to a library, and is not worth a plan.
 FEWEST_MULTIPLICATIONS = 1 << 25
 
-#: On a GPU with a BLAS, windows are copied for its product while they take at most this part of the memory.
+#: In float32 one product is as fast as a library, so it is used for windows of up to this many elements.
+MOST_COPIED = 1 << 24
+
+#: Without a library, on a GPU with a BLAS, windows are copied for its product while they take at most this
+#: part of the memory.
 MEMORY_OVER_WINDOWS = 32
 
 
@@ -209,10 +213,11 @@ def _by_library(
         fills_tiles = not (n_a % 8 and n_b % 8) and n_b * math.prod(size) >= 16
     else:
         fills_tiles = not (n_a % 8 or n_b % 8) or n_a == n_b == 4
+    has_many_windows = max(size) > 1 and places * groups * n_b * math.prod(size) > MOST_COPIED
     suits = (
-        # The product is as fast in float32, and where windows do not overlap it copies no more.
-        (is_depthwise or (x.dtype.itemsize == 2 and fills_tiles))
-        and any(map(operator.gt, size, stride))
+        (is_depthwise or (fills_tiles and (x.dtype.itemsize == 2 or has_many_windows)))
+        # Where windows do not overlap the product copies no more, but it would leave channels-last.
+        and (any(map(operator.gt, size, stride)) or (groups == 1 and not (n_a % 8 or n_b % 8)))
         and places * weight.size >= FEWEST_MULTIPLICATIONS
         and places >= 2 * count  # or the filters, which are reordered, would outweigh the windows
         and before == after
@@ -269,6 +274,10 @@ class _Pool(Module):
                 f"{type(self).__name__}: padding {self.padding} must be less than size {self.size}"
             )
 
+    def _pool(self, reduce: Callable[[Array, Sliding], Array], x: Any) -> Array:
+        settings = self.size, self.stride, self.padding, type(x) is Array and convolution.is_channels_last(x)
+        return _pooled(type(self).__name__, reduce, x, *settings)
+
 
 class MaxPool(_Pool):
     """The greatest element of each window. By default windows do not overlap. Padding never wins.
@@ -277,7 +286,7 @@ class MaxPool(_Pool):
     """
 
     def __call__(self, x: Any) -> Array:
-        return _greatest(type(self).__name__, x, self.size, self.stride, self.padding)
+        return self._pool(greatest, x)
 
 
 class AvgPool(_Pool):
@@ -287,27 +296,32 @@ class AvgPool(_Pool):
     """
 
     def __call__(self, x: Any) -> Array:
-        return _average(type(self).__name__, x, self.size, self.stride, self.padding)
+        return self._pool(average, x)
 
 
 @repeatable
-def _greatest(layer: str, x: Any, size: _Shape, stride: _Shape, padding: _Shape) -> Array:
-    return greatest(*_pools(layer, x, size, stride, padding))
-
-
-@repeatable
-def _average(layer: str, x: Any, size: _Shape, stride: _Shape, padding: _Shape) -> Array:
-    return average(*_pools(layer, x, size, stride, padding))
-
-
-def _pools(layer: str, x: Any, size: _Shape, stride: _Shape, padding: _Shape) -> tuple[Array, Sliding]:
+def _pooled(
+    layer: str,
+    reduce: Callable[[Array, Sliding], Array],
+    x: Any,
+    size: _Shape,
+    stride: _Shape,
+    padding: _Shape,
+    channels_last: bool,
+) -> Array:
     x, rank = as_floating(x), len(size)
     if x.ndim != 2 + rank:
         raise ValueError(
             f"{layer}: expected an input of shape (batch, channels{', extent' * rank}) "
             f"for a window of size {size}, got {x.shape}{_square_hint(size, x.shape)}"
         )
-    return x, _sliding(layer, x, size, stride, padding, (1,) * rank)
+    sliding = _sliding(layer, x, size, stride, padding, (1,) * rank)
+    if not channels_last:
+        return reduce(x, sliding)
+    # The channels become one more axis, along which a window has length 1.
+    sliding = Sliding(*[(*each, more) for each, more in zip(sliding, (1, 1, 1, 0, 0), strict=True)])
+    y = reduce(x.transpose(0, *range(2, x.ndim), 1)[:, None], sliding)[:, 0]
+    return y.transpose(0, -1, *range(1, 1 + rank)).copy()
 
 
 def _sliding(

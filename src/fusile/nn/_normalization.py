@@ -11,7 +11,7 @@ import fusile as fs
 from fusile import Array
 from fusile._core.recipes import repeatable
 from fusile.nn._activations import weighted
-from fusile.nn._magnitudes import mean, scale_for_squares
+from fusile.nn._magnitudes import Scale, mean, scale_for_squares, times
 from fusile.nn._module import Module
 from fusile.nn._operands import check_sizes, converted, filled, layer_input, wide_dtype, widened
 
@@ -36,10 +36,8 @@ class LayerNorm(Module):
 
 @repeatable
 def _layer_norm(layer: str, x: Any, weight: Array, bias: Array | None, eps: float) -> Array:
-    x = widened(layer_input(layer, x, weight, (..., weight.shape[0])))
-    scale = scale_for_squares(x, (-1,), eps)
-    deviation = x * scale - mean(x, (-1,), keepdims=True) * scale
-    y = _to_unit_size(deviation, scale, eps) * weight
+    x = layer_input(layer, x, weight, (..., weight.shape[0]))
+    y = _to_unit_size(*_deviations(x, (-1,), eps), eps) * weight
     return converted(y if bias is None else y + bias, weight.dtype)
 
 
@@ -60,9 +58,9 @@ class RMSNorm(Module):
 
 @repeatable
 def _rms_norm(layer: str, x: Any, weight: Array, eps: float) -> Array:
-    x = widened(layer_input(layer, x, weight, (..., weight.shape[0])))
+    x = layer_input(layer, x, weight, (..., weight.shape[0]))
     scale = scale_for_squares(x, (-1,), eps)
-    return converted(_to_unit_size(x * scale, scale, eps) * weight, weight.dtype)
+    return converted(_to_unit_size(times(widened(x), scale), scale, eps) * weight, weight.dtype)
 
 
 class GroupNorm(Module):
@@ -87,19 +85,24 @@ class GroupNorm(Module):
 def _group_norm(layer: str, x: Any, weight: Array, bias: Array, groups: int, eps: float) -> Array:
     x = _channels_input(layer, x, weight)
     rows = x.reshape(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
-    scale = scale_for_squares(rows, (2, 3), eps)
-    y = _to_unit_size(rows * scale - mean(rows, (2, 3), keepdims=True) * scale, scale, eps, (2, 3))
+    y = _to_unit_size(*_deviations(rows, (2, 3), eps), eps, (2, 3))
     y = y * weight.reshape(groups, -1, 1) + bias.reshape(groups, -1, 1)
     return converted(y, weight.dtype).reshape(x.shape)
 
 
-def _to_unit_size(x: Array, scale: Array, eps: float, axes: tuple[int, ...] = (-1,)) -> Array:
+def _deviations(x: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Scale]:
+    """From the mean, times a scale at which their squares can be summed. And that scale."""
+    scale, wide = scale_for_squares(x, axes, eps), widened(x)
+    return times(wide, scale) - times(mean(wide, axes, keepdims=True), scale), scale
+
+
+def _to_unit_size(x: Array, scale: Scale, eps: float, axes: tuple[int, ...] = (-1,)) -> Array:
     """Of an `x` that has been multiplied by `scale`."""
     variance = (x * x).sum(axes, keepdims=True) / math.prod([x.shape[axis] for axis in axes])
     return x * (1 / _padded_root(variance, scale, eps))  # one division for a row
 
 
-def _padded_root(variance: Array, scale: Array, eps: float) -> Array:
+def _padded_root(variance: Array, scale: Scale, eps: float) -> Array:
     """sqrt(variance + eps), in scaled units. It is never 0, although `eps` may underflow there."""
     return fs.sqrt(variance + (eps * scale * scale + _SMALLEST[variance.dtype.char.lower()]))
 
@@ -142,8 +145,9 @@ class BatchNorm(Module):
 def _by_running(
     layer: str, x: Any, weight: Array, bias: Array, running: tuple[Array, Array], eps: float
 ) -> Array:
-    x, (centre, variance) = _channels_input(layer, x, weight), running
-    return _rescaled(x - _along_channels(centre, x), fs.sqrt(variance + eps), weight, bias)
+    x, (centre, variance) = widened(_channels_input(layer, x, weight)), running
+    gain = _along_channels(weight / fs.sqrt(variance + eps), x)
+    return converted((x - _along_channels(centre, x)) * gain + _along_channels(bias, x), weight.dtype)
 
 
 @repeatable
@@ -159,12 +163,18 @@ def _by_batch(
             f"{layer}: an input of shape {x.shape} has too few values in a channel for a variance. "
             "Use a larger batch, or nn.inference_mode(model)."
         )
-    scale, centre = scale_for_squares(x, axes, eps), mean(x, axes, keepdims=True)
-    deviation = x * scale - centre * scale
-    scale, squares = scale.ravel(), (deviation**2).sum(axes)
-    y = _rescaled(deviation, _padded_root(squares / count, scale, eps), weight, bias)
-    unbiased = fs.stop_gradient(squares) / (count - 1)
-    return y, momentum * fs.stop_gradient(centre).ravel(), momentum * unbiased / scale / scale
+    # Measured from a constant, the gradient needs one pass for its sums and not two.
+    scale, centre = scale_for_squares(x, axes, eps), mean(fs.stop_gradient(x), axes, keepdims=True)
+    fs.eval(scale, origin := times(centre, scale))
+    deviation = times(widened(x), scale) - origin
+    drift, squares = (each.sum(axes, keepdims=True) / count for each in (deviation, deviation**2))
+    variance = squares - drift**2 + (fs.stop_gradient(drift) / 32) ** 2  # rounding cannot make that negative
+    gain = _along_channels(weight, x) / _padded_root(variance, scale, eps)
+    offset = _along_channels(bias, x) - drift * gain
+    fs.eval(gain, offset)  # or each element would repeat their divisions
+    y = converted(deviation * gain + offset, weight.dtype)
+    unbiased = fs.stop_gradient(variance) * count / (count - 1)
+    return y, (momentum * centre).ravel(), (momentum * unbiased / scale / scale).ravel()
 
 
 @repeatable
@@ -174,12 +184,7 @@ def _decayed_sum(running: Array, share: Array, momentum: float) -> Array:
 
 def _channels_input(layer: str, x: Any, weight: Array) -> Array:
     rank = x.ndim if isinstance(x, Array) else np.ndim(x)
-    return widened(layer_input(layer, x, weight, ("batch", weight.shape[0], *["extent"] * (rank - 2))))
-
-
-def _rescaled(deviation: Array, spread: Array, weight: Array, bias: Array) -> Array:
-    gain, bias = _along_channels(weight / spread, deviation), _along_channels(bias, deviation)
-    return converted(deviation * gain + bias, weight.dtype)
+    return layer_input(layer, x, weight, ("batch", weight.shape[0], *["extent"] * (rank - 2)))
 
 
 def _along_channels(values: Array, x: Array) -> Array:

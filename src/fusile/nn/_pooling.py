@@ -128,6 +128,9 @@ def _gathered(
     def add(*steps_back: Scalar | int) -> None:
         window, covers = plane, b.constant(True, dt.bool_)
         for place, count, n, step, back in zip(rest[::2], rest[1::2], size, stride, steps_back, strict=False):
+            if n == step == 1:
+                window = window * count + place
+                continue
             position = b.primitive("div", place, step) - back
             covers = covers & (position >= 0) & (position < count) & (place - position * step < n)
             window = window * count + b.minimum(b.maximum(position, 0), count - 1)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import fusile as fs
 from fusile import Array, tree
 from fusile import _dtypes as dt
+from fusile._core.recipes import repeatable
 from fusile.nn._magnitudes import scaled_norm
 from fusile.nn._operands import as_array, is_floating, widened
 
@@ -49,7 +50,12 @@ def clip_by_global_norm(grads: _Tree, max_norm: float) -> _Tree:
     # Two factors, since the norm may overflow, and their product underflow.
     first, second = fs.where(fits, 1, scale), fs.where(fits, 1, float(max_norm) / norm)
     fs.eval(first, second)
-    return map_floating(lambda g: (widened(g) * first * second).astype(g.dtype, copy=False), grads)
+    return map_floating(lambda g: _scaled(g, first, second), grads)
+
+
+@repeatable
+def _scaled(g: Array, first: Array, second: Array) -> Array:
+    return (widened(g) * first * second).astype(g.dtype, copy=False)
 
 
 def clip_by_value(grads: _Tree, limit: float) -> _Tree:

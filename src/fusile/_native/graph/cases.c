@@ -69,12 +69,15 @@ static int try_case(PyObject *tried, const Py_ssize_t *numbers, Found *found) {
 }
 
 static PyObject *digest(void) {
-    uint64_t lanes[2] = {0}; /* two chains of multiplications overlap */
-    for (Py_ssize_t i = 0; i < key.structure.count; i++) {
-        uint64_t mixed = (lanes[i & 1] ^ (uint64_t)key.structure.at[i]) * UINT64_C(0x9E3779B97F4A7C15);
-        lanes[i & 1] = mixed ^ mixed >> 29;
+    const uint64_t *words = (uint64_t *)key.structure.at;
+    Py_ssize_t count = key.structure.count;
+    uint64_t folded = count & 1 ? words[count - 1] : 0;
+    for (Py_ssize_t i = 0; i + 1 < count; i += 2) { /* one wide multiplication mixes two words */
+        unsigned __int128 product = (unsigned __int128)(words[i] ^ UINT64_C(0x9E3779B97F4A7C15)) *
+                                    (words[i + 1] ^ folded * 3 ^ UINT64_C(0xC2B2AE3D27D4EB4F));
+        folded = (uint64_t)product ^ (uint64_t)(product >> 64);
     }
-    return PyLong_FromUnsignedLongLong((lanes[0] + 3 * lanes[1]) >> 4);
+    return PyLong_FromUnsignedLongLong(folded >> 4);
 }
 
 static size_t bytes_of(const Words *words) { return (size_t)words->count * sizeof *words->at; }

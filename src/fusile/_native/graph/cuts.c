@@ -26,7 +26,7 @@ static uint64_t visit = UINT64_MAX / 2; /* apart from the visits of `flatten` */
 
 /* Besides its operands. A short reduction is unrolled, and so counts twice for each element. */
 static Py_ssize_t own_items(Node *node) {
-    if (!is_reduction(node->op)) return 1;
+    if (!is_reduction(node->op)) return steps_of(node->op);
     Py_ssize_t length = element_count(((Operand *)AT(node->args, 0))->shape) / Py_MAX(element_count(node->shape), 1);
     return length <= FOLD_LIMIT ? Py_MAX(2 * length, 1) : 1;
 }

@@ -64,11 +64,11 @@ static bool is_worth_storing(Node *node) {
     return wanted;
 }
 
-static void walk(Flat *flat, PyObject *const *nodes, Py_ssize_t count, bool is_effect) {
+static void walk(Flat *flat, PyObject *const *nodes, Py_ssize_t count, Purpose purpose) {
     visit++;
     begin_key();
     put_address(flat->engine);
-    put_word(is_effect);
+    put_word(purpose);
     Py_ssize_t most = index_of(settings.most_roots);
     for (Py_ssize_t i = 0; i < count && PyList_GET_SIZE(flat->items) < most; i++) {
         Node *node = (Node *)nodes[i];
@@ -76,14 +76,14 @@ static void walk(Flat *flat, PyObject *const *nodes, Py_ssize_t count, bool is_e
     }
     Py_ssize_t roots = PyList_GET_SIZE(flat->items);
     EACH(i, flat->items) describe(flat, PyList_GET_ITEM(flat->items, i)); /* it grows meanwhile */
-    put_word(0);
+    put_word(roots);
     EACH(i, flat->items) {
         PyObject *item = PyList_GET_ITEM(flat->items, i);
-        if (i < roots || (Py_IS_TYPE(item, &NodeType) && is_worth_storing((Node *)item))) put_word(i);
+        if (i >= roots && Py_IS_TYPE(item, &NodeType) && is_worth_storing((Node *)item)) put_word(i);
     }
 }
 
-PyObject *flatten(PyObject *const *nodes, Py_ssize_t count, bool is_effect) {
+PyObject *flatten(PyObject *const *nodes, Py_ssize_t count, Purpose purpose) {
     Node *first = NULL;
     for (Py_ssize_t i = count; i--;) {
         if (!has_type(nodes[i], &NodeType)) return NULL;
@@ -97,7 +97,7 @@ PyObject *flatten(PyObject *const *nodes, Py_ssize_t count, bool is_effect) {
         flat->engine = Py_NewRef(first->engine);
         flat->items = PyList_New(0);
         flat->values = PyList_New(0);
-        if (flat->items && flat->values) walk(flat, nodes, count, is_effect);
+        if (flat->items && flat->values) walk(flat, nodes, count, purpose);
         if (!flat->items || !flat->values || key.failed) Py_CLEAR(flat);
     }
     if (collecting) PyGC_Enable();
@@ -114,7 +114,7 @@ PyObject *key_of(Flat *flat) {
 
 FUNCTION(flatten) {
     if (!TAKES(&PyList_Type)) return NULL;
-    PyObject *flat = flatten(PySequence_Fast_ITEMS(args[0]), PyList_GET_SIZE(args[0]), false);
+    PyObject *flat = flatten(PySequence_Fast_ITEMS(args[0]), PyList_GET_SIZE(args[0]), FOR_VALUES);
     if (flat && flat != Py_None && !(((Flat *)flat)->key = key_of((Flat *)flat))) Py_CLEAR(flat);
     return flat;
 }

@@ -39,20 +39,19 @@ static bool are_operands(PyObject *args) {
 
 /* Unless it `reads`, the node is unknown to its operands, so that no write will run it. */
 int define(Node *node, PyObject *op, PyObject *args, bool reads) {
-    if (!are_operands(args)) return -1;
     Py_ssize_t count = PyTuple_GET_SIZE(args);
     Link *links = count > INLINE_LINKS ? PyMem_New(Link, (size_t)count) : node->inline_links;
     if (!links) return PyErr_NoMemory(), -1;
 
     forget_operands(node);
     node->links = links;
-    node->weight = is_reduction(op) ? 2 * FOLD_LIMIT : 1;
+    node->weight = is_reduction(op) ? 2 * FOLD_LIMIT : steps_of(op);
     node->author = node->is_element = 0;
     node->uncounted = is_reduction(op) ? HEAVY : 0;
     for (Py_ssize_t i = 0; i < count; i++) {
         Node *source = source_of(PyTuple_GET_ITEM(args, i));
         node->weight += !source ? 1 : source->exposed ? HEAVY : source->weight;
-        int uncounted = !source ? 0 : source->exposed ? HEAVY : Py_MIN(source->uncounted + 1, HEAVY);
+        int uncounted = !source ? 0 : source->exposed ? HEAVY : Py_MIN(source->uncounted + (int)steps_of(op), HEAVY);
         node->uncounted = Py_MAX(node->uncounted, uncounted);
         if (source && source->author && source->author != node->author)
             node->author = node->author ? -1 : source->author;
@@ -218,8 +217,8 @@ static PyObject *node_call(PyObject *type, PyObject *const *args, size_t count, 
 }
 
 static PyObject *node_define(Node *self, PyObject *const *args, Py_ssize_t count) {
-    if (!TAKES(ANYTHING, ANYTHING, ANYTHING) || define(self, args[0], args[1], args[2] == Py_True) < 0) return NULL;
-    Py_RETURN_NONE;
+    if (!TAKES(ANYTHING, ANYTHING, ANYTHING) || !are_operands(args[1])) return NULL;
+    return define(self, args[0], args[1], args[2] == Py_True) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *node_settle(Node *self, PyObject *memory) {
@@ -291,7 +290,7 @@ static int unsettle(Node *node, PyObject *op, PyObject *args) {
 }
 
 static PyObject *node_unsettle(Node *self, PyObject *const *args, Py_ssize_t count) {
-    return TAKES(ANYTHING, ANYTHING) && unsettle(self, args[0], args[1]) == 0 ? Py_NewRef(Py_None) : NULL;
+    return TAKES(ANYTHING, ANYTHING) && are_operands(args[1]) && unsettle(self, args[0], args[1]) == 0 ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *node_become_member(Node *self, PyObject *const *args, Py_ssize_t count) {

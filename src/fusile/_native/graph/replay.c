@@ -99,13 +99,27 @@ static int call_procedure(Run *run, PyObject *step) {
     return 0;
 }
 
+/* Memory in another order than C's goes to a new node, of which this one becomes a pending copy. */
+static int keep_result(Run *run, Node *node, PyObject *memory, PyObject *pattern) {
+    if (pattern == Py_None) return settle(node, memory);
+    OWNED PyObject *nothing = PyTuple_New(0), *zero = PyLong_FromLong(0), *strides = filled_in(run->registers, pattern);
+    OWNED PyObject *base =
+        strides ? (PyObject *)new_node(node->engine, settings.STORED, nothing, node->dtype, node->shape) : NULL;
+    OWNED PyObject *view = base ? new_view((Node *)base, node->shape, strides, zero) : NULL;
+    OWNED PyObject *copy = view ? copying(node->dtype) : NULL, *args = copy ? PyTuple_Pack(1, view) : NULL;
+    if (!args || settle((Node *)base, memory) < 0 || define(node, copy, args, true) < 0) return -1;
+    note_orphan((Node *)base);
+    return 0;
+}
+
 static int run_step(Run *run, PyObject *step) {
     PyObject *kernel = AT(step, KERNEL), *procedure = AT(step, PROCEDURE), *items = run->flat->items;
     int status = kernel == Py_None ? 0 : launch_kernel(run, kernel, procedure == Py_None);
     if (status == 0) status = call_procedure(run, procedure);
     EACH(i, AT(step, RESULTS)) {
-        Py_ssize_t number = INDEX_AT(AT(step, RESULTS), i);
-        if (status >= 0) status = settle((Node *)AT(items, number), AT(run->memories, number));
+        PyObject *result = AT(AT(step, RESULTS), i);
+        Py_ssize_t number = INDEX_AT(result, 0);
+        if (status >= 0) status = keep_result(run, (Node *)AT(items, number), AT(run->memories, number), AT(result, 1));
         PyList_SetItem(items, number, Py_NewRef(Py_None));
     }
     EACH(i, AT(step, RELEASE)) PyList_SetItem(run->memories, INDEX_AT(AT(step, RELEASE), i), Py_NewRef(Py_None));
@@ -148,7 +162,7 @@ int run_graph(Flat *flat) {
 static int run_all(PyObject *nodes) {
     if (is_recording() && status_of(PyObject_CallOneArg(settings.touch, nodes)) < 0) return -1;
     for (;;) {
-        OWNED PyObject *flat = flatten(PySequence_Fast_ITEMS(nodes), PyList_GET_SIZE(nodes), false);
+        OWNED PyObject *flat = flatten(PySequence_Fast_ITEMS(nodes), PyList_GET_SIZE(nodes), FOR_VALUES);
         if (flat == Py_None) return 0;
         if (!flat || run_graph((Flat *)flat) < 0) return -1;
     }
@@ -181,6 +195,15 @@ int evaluate_one(Node *node) {
 }
 
 FUNCTION(evaluate) { return TAKES(&PyList_Type) && evaluate(args[0]) == 0 ? Py_NewRef(Py_None) : NULL; }
+
+/* Runs the nodes so that their operands can go. They may be left as pending copies of memory in another order. */
+FUNCTION(run_for_room) {
+    if (!TAKES(&PyList_Type) || lock_graph() < 0) return NULL;
+    int status = is_recording() ? status_of(PyObject_CallOneArg(settings.touch, args[0])) : 0;
+    OWNED PyObject *flat = status < 0 ? NULL : flatten(PySequence_Fast_ITEMS(args[0]), PyList_GET_SIZE(args[0]), FOR_ROOM);
+    status = !flat ? -1 : flat == Py_None ? 0 : run_graph((Flat *)flat);
+    return unlock_graph(status) < 0 ? NULL : Py_NewRef(Py_None);
+}
 
 int lock_graph(void) { return status_of(lock_enter((Lock *)settings.lock, NULL)); }
 

@@ -125,6 +125,11 @@ static inline bool is_pending(const Node *node) { return node->memory == Py_None
 
 static inline bool is_reduction(PyObject *op) { return (PyObject *)Py_TYPE(op) == settings.Reduction; }
 
+/* How many nodes an op stands for. */
+static inline Py_ssize_t steps_of(PyObject *op) {
+    return (PyObject *)Py_TYPE(op) == settings.Merged ? PyTuple_GET_SIZE(PyTuple_GET_ITEM(op, 0)) : 1;
+}
+
 /* Whether some thread is recording a function for `fs.jit`. */
 static inline bool is_recording(void) { return PyDict_GET_SIZE(settings.boundaries); }
 
@@ -258,7 +263,9 @@ bool may_read_back(void);
 /* ---- Launching ---- */
 
 /* The graph of the first pending nodes that share a device, or None if no node is pending. It begins the key. */
-PyObject *flatten(PyObject *const *nodes, Py_ssize_t count, bool is_effect);
+typedef enum { FOR_VALUES, FOR_EFFECT, FOR_ROOM } Purpose; /* see `flat.py` */
+
+PyObject *flatten(PyObject *const *nodes, Py_ssize_t count, Purpose purpose);
 PyObject *key_of(Flat *flat);
 int run_graph(Flat *flat); /* straight after `flatten`, with the lock held */
 int evaluate(PyObject *nodes);

@@ -53,13 +53,32 @@ static int run_root(Node *target, PyObject *op, PyObject *args, PyObject *shape)
     OWNED PyObject *nothing = PyTuple_New(0);
     OWNED PyObject *root = (PyObject *)new_node(target->engine, op, nothing, target->dtype, shape);
     if (!root || define((Node *)root, op, args, false) < 0) return -1;
-    OWNED PyObject *flat = flatten(&root, 1, true);
+    OWNED PyObject *flat = flatten(&root, 1, FOR_EFFECT);
     return flat ? run_graph((Flat *)flat) : -1;
 }
 
+static int effect_locked(PyObject *op, Node *target, PyObject *shape, PyObject *operands) {
+    bool is_unusual = is_recording() || target->exposed || target->whole;
+    EACH(i, operands) is_unusual |= is_member(AT(operands, i));
+    OWNED PyObject *args = is_unusual
+                               ? PyObject_CallFunctionObjArgs(settings.prepare_effect, op, target, shape, operands, NULL)
+                               : Py_NewRef(operands);
+    if (!args || args == Py_None) return args ? 0 : -1;
+    if (!is_unusual && (evaluate_one(target) < 0 || save_readers(target, NULL) < 0 || note_write(target) < 0)) return -1;
+    return run_root(target, op, args, shape);
+}
+
+/* The arguments are an operation, its target, a shape, and the operands. */
 FUNCTION(run_effect) {
-    OWNED PyObject *op = TAKES(&NodeType, ANYTHING, &PyTuple_Type, &PyTuple_Type) ? interned(args[1]) : NULL;
-    return op && run_root((Node *)args[0], op, args[2], args[3]) == 0 ? Py_NewRef(Py_None) : NULL;
+    if (count < 3) return PyErr_Format(PyExc_TypeError, "expected an operation, a node and a shape");
+    for (Py_ssize_t i = 3; i < count; i++) {
+        if (!is_operand(args[i])) return NULL;
+    }
+    OWNED PyObject *op = has_type(args[1], &NodeType) && has_type(args[2], &PyTuple_Type) ? interned(args[0]) : NULL;
+    OWNED PyObject *operands = op ? PyTuple_New(count - 3) : NULL;
+    if (!operands || lock_graph() < 0) return NULL;
+    EACH(i, operands) PyTuple_SET_ITEM(operands, i, Py_NewRef(args[3 + i]));
+    return unlock_graph(effect_locked(op, (Node *)args[1], args[2], operands)) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 /* A window like `target` on new memory. The pending base's old value is inlined where it is read, and never stored. */

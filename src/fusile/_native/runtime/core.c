@@ -202,7 +202,7 @@ int make_way(Lane *lane, const Code *code) {
 static int launch_now(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten,
                       const Report *report) {
     size_t count = call->buffer_count;
-    if (diversions || lane->core->diverted || (report && lane->issued >= lane->limit)) return 0;
+    if (diversions || lane->core->diverted || (report && !is_open(lane))) return 0;
     Memory *const *operands = (Memory *const *)memories;
     void *buffers[MAX_WARM_BUFFERS];
     uint64_t marked = 0;
@@ -216,7 +216,7 @@ static int launch_now(Lane *lane, Code *code, KernelCall *call, PyObject *const 
     KernelCall whole = *call;
     whole.function = (void *)(uintptr_t)code->entry;
     whole.brief &= code->brief_bytes > 0;
-    whole.may_wait = !report;
+    whole.may_wait = true;
     whole.buffers = buffers;
     char scalars[report ? call->scalar_bytes + sizeof report->record : 1];
     if (report) {
@@ -250,7 +250,7 @@ int launch_warm(Lane *lane, Code *code, KernelCall *call, PyObject *const *memor
     if (!code->can_fault) return launch_now(lane, code, call, memories, overwritten, NULL);
     OWNED PyObject *lock = PyObject_GetAttr((PyObject *)lane->core, names.lock);
     if (!lock || !has_type(lock, &LockType) || status_of(lock_enter((Lock *)lock, NULL)) < 0) return -1;
-    bool has_room = lane->issued < lane->limit && !lane->core->diverted;
+    bool has_room = is_open(lane) && !lane->core->diverted;
     status = has_room ? launch_checked(lane, code, call, memories, overwritten) : 0;
     return lock_leave((Lock *)lock, status) < 0 ? -1 : status;
 }
