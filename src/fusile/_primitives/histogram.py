@@ -9,6 +9,7 @@ from fusile._algorithms import histogram
 from fusile._core import batching, filling, taping
 from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, bind
+from fusile._fusion.evaluation import evaluate
 from fusile._fusion.operations import SUM, OperandWindow
 from fusile._fusion.procedures import procedure
 from fusile._primitives.gather_scatter import update
@@ -39,6 +40,7 @@ def _infer(labels: Array, weights: Array | None = None, *, bins: int) -> Result:
 def _lower(result: Result, labels: Array, *weights: Array, bins: int) -> Array:
     operands, of_weights = [x._value for x in (labels, *weights)], weights[0].dtype if weights else None
     (node,) = procedure(_launch, operands, [result], labels.dtype, labels.size, bins, of_weights)
+    evaluate([node])  # the device has been idle since `bincount` waited for the greatest label
     return own(node)
 
 
@@ -49,4 +51,4 @@ def _launch(engine: Engine, labels: OperandWindow, *arguments: Any) -> list[Memo
 
 
 #: A row for each group of work-items, which add up to the histogram.
-_tallies = Primitive("bincount", _infer, _lower)
+_tallies = Primitive("bincount", _infer, _lower, depends_on="layouts")
