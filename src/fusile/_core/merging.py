@@ -57,8 +57,10 @@ def _merged(group: Sequence[Node]) -> tuple[Any, tuple[Operand, ...]]:
     operands = tuple(dict.fromkeys(arg for node in group for arg in node.args if arg not in group))
     places = {value: place for place, value in enumerate((*operands, *group))}
     steps = [MergedStep(pinned(x.op), x.dtype, tuple([places[arg] for arg in x.args])) for x in group]
-    return _shared(tuple(steps)), operands
+    return _shared(*steps), operands
 
 
-#: Plans are found by the addresses of ops, so recipes for other sizes should have the same.
-_shared = lru_cache(maxsize=4096)(Merged)
+@lru_cache(maxsize=4096)
+def _shared(*steps: MergedStep) -> Merged:
+    """Plans are found by the addresses of ops, so recipes for other sizes should have the same."""
+    return Merged(steps)

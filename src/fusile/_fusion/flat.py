@@ -89,7 +89,7 @@ def parse(key: Key, arithmetic: Arithmetic) -> tuple[list[Entry], set[Entry], se
 def take_apart(entries: list[Entry]) -> None:
     """Adds an entry for each inner step of a merged node."""
     for entry in [each for each in entries if type(each.op) is Merged]:
-        (*inner, last), values = entry.op.steps, entry.args.copy()
+        (*inner, last), values = entry.op, entry.args.copy()
         for op, dtype, places in inner:
             args = [values[place] for place in places]
             columns = zip_longest(*[arg.shape[::-1] for arg in args], fillvalue=1)

@@ -79,16 +79,14 @@ class MergedStep(NamedTuple):
     args: tuple[int, ...]  #: places among the operands of the merged node, and then among its steps
 
 
-class Merged(NamedTuple):
+class Merged(tuple[MergedStep, ...]):
     """Elementwise ops of a recipe as one node, which is the last of them. A plan takes it apart."""
-
-    steps: tuple[MergedStep, ...]  #: `_native/graph/warm.h` counts them
 
     __hash__ = object.__hash__
 
     @property
     def cost(self) -> int:
-        return sum(step.op.cost or 1 for step in self.steps)
+        return sum(step.op.cost or 1 for step in self)
 
 
 class Procedure(NamedTuple):

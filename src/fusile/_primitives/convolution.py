@@ -31,7 +31,8 @@ def is_channels_last(x: Array) -> bool:
     """Whether `x` lies so, or is being computed from an array that does."""
     value: Any = x._value
     while type(value) is Node:
-        value = next((arg for arg in reversed(value.args) if arg.shape == x.shape), None)
+        arrays = [arg for arg in value.args if isinstance(arg, Node | View) and arg.shape == x.shape]
+        value = arrays[-1] if arrays else None
     return type(value) is View and memory_order(x.shape, value.strides) == (0, *range(2, x.ndim), 1)
 
 

@@ -127,7 +127,7 @@ static inline bool is_reduction(PyObject *op) { return (PyObject *)Py_TYPE(op) =
 
 /* How many nodes an op stands for. */
 static inline Py_ssize_t steps_of(PyObject *op) {
-    return (PyObject *)Py_TYPE(op) == settings.Merged ? PyTuple_GET_SIZE(PyTuple_GET_ITEM(op, 0)) : 1;
+    return (PyObject *)Py_TYPE(op) == settings.Merged ? PyTuple_GET_SIZE(op) : 1;
 }
 
 /* Whether some thread is recording a function for `fs.jit`. */

@@ -229,7 +229,8 @@ def derive(
 @lru_cache(maxsize=1024)
 def _as_columns(size: int, windows: tuple[Layout, ...]) -> list[tuple[Layout, Shape]] | None:
     """If they are blocks of columns that make up a matrix of that size, each in its turn with its shape."""
-    blocks, edge, periods = [], 0, set()
+    blocks: list[tuple[Layout, Shape]] = []
+    edge, periods = 0, set()
     for place in sorted(windows, key=itemgetter(2)):
         shape, strides, offset = place
         axes = merge_axes(shape, strides)
