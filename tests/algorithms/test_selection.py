@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from samples import BFLOAT16, DTYPES, same, sample
-from thinning import thin
+from thinning import cpu_only, thin
 
 import fusile as fs
 
@@ -97,8 +97,8 @@ def test_nan_counts_last_among_the_largest(device):
 
 @pytest.mark.parametrize("length", [3000, 32768])
 def test_a_few_of_the_largest_are_found_through_blocks(device, length):
-    thin(device)
-    copies = (1 << (16 if device == "cpu" else 22)) // length + 1
+    cpu_only(device)  # a GPU takes this way only for much larger arrays
+    copies = (1 << 16) // length + 1
     host = np.full((4, length), np.nan, np.float32)
     host[0], host[1], host[2, 700::500] = sample(length, np.float32, special=True), np.arange(length), -np.inf
     check_top(np.resize(host, (max(copies, 4), length)), 7)

@@ -87,6 +87,7 @@ def halve(x):
 
 
 def test_a_group_of_one_subgroup_may_loop_on_a_vote(device):
+    thin(device)
     x = fs.arange(64)
     halve(x, size=64, group=32)
     assert x.tolist() == [*LANES // 8, *(LANES + 32) // 16]

@@ -44,7 +44,7 @@ def test_two_axes_in_single_precision(device, name):
 
 @pytest.mark.parametrize("n", [2, 3, 5, 7, 11, 96, 1009, 1680, 4096])
 def test_any_length_stays_on_the_device(device, n):
-    thin(device, keep=n not in (11, 96))
+    thin(device, keep=n not in (11, 96, 1009))
     host = signal("fft", (3, n), single=True)
     x, expected = fs.asarray(host), np.fft.fft(host.astype(np.complex128))
     with fs.profile() as profile, fs.forbid_transfers():

@@ -37,7 +37,7 @@ _DIGITS = 1 << _DIGIT_BITS
 _DIGITS_AN_ITEM = _DIGITS // GROUP
 _LONGEST_UNCUT = 1 << 16  # one group gets through this in the time of the launches that cutting takes
 _SHORTEST_CHUNK = 1 << 13
-_ROWS_A_CORE = 4  # this many keep a core busy
+_ROWS_A_CORE = 1.5  # this many keep a core busy
 _CHUNKS_A_CORE = 12
 
 

@@ -25,7 +25,7 @@ _MOST_SPLITS = 3  # a sort is faster than more
 #: `top_k` looks at blocks first where it takes at most one element in so many,
 _SPARSE = 256
 #: and the pass that this saves is worth more launches, on a CPU and on a GPU.
-_MANY_ELEMENTS = {False: 1 << 16, True: 1 << 22}
+_MANY_ELEMENTS = {False: 1 << 16, True: 3 << 23}
 
 
 def sort(
