@@ -76,10 +76,10 @@ def all_reduce(title, lengths):
 
     for x, y in zip(fs.to_numpy(world.all_reduce(ours)), flattened(), strict=True):
         np.testing.assert_allclose(x, y.cpu().numpy(), rtol=1e-5, atol=1e-5)
-    contestants = {"Fusile": lambda: world.all_reduce(ours), "PyTorch, in place": one_by_one}
+    peer = {"PyTorch, in place": one_by_one} if len(lengths) == 1 else {"PyTorch, in one buffer": flattened}
+    race(title, {"Fusile": lambda: world.all_reduce(ours), **peer}, calls=20)
     if len(lengths) > 1:
-        contestants["PyTorch, in one buffer"] = flattened
-    race(title, contestants, calls=10 if len(lengths) == 1 else 3)
+        race("  the same, a call for each leaf", {"PyTorch, in place": one_by_one}, calls=1, rounds=1)
 
 
 class TorchGPT2(torch.nn.Module):
@@ -159,7 +159,7 @@ def training(layers, width, batch, length, calls):
     title = (
         f"AdamW step of a GPT-2: {layers} layers of {width}, {batch}x{length} tokens, {nbytes / 1e6:.1f} MB"
     )
-    race(title, together, calls, rounds=3)
+    race(title, together, calls)
 
     alone = {"Fusile, jit": with_fusile(*given, fs.jit, loss), "PyTorch": with_torch(*given, plain)}
     alone = {name: train if world.rank == 0 else lambda: None for name, train in alone.items()}
@@ -179,10 +179,10 @@ def main():
     place = Path(tempfile.gettempdir(), f"fusile-ranks-{int(world.broadcast(os.getpid()))}")
     backend = "nccl" if ON_GPU else "gloo"
     dist.init_process_group(backend, place.as_uri(), rank=world.rank, world_size=world.size)
-    say(f"{world.size} ranks on {world.device}")
+    say(f"{world.size} ranks on {world.device} ({torch.cuda.get_device_name() if ON_GPU else 'with Gloo'})")
     all_reduce("all-reduce of 4 MB", [1 << 20])
     all_reduce("all-reduce of 200 small leaves", np.random.default_rng(0).integers(16, 1024, 200).tolist())
-    sizes = [(2, 64, 2, 32, 3)] if args.small else [(4, 128, 16, 128, 5), (6, 384, 32, 256, 3)]
+    sizes = [(2, 64, 2, 32, 3)] if args.small else [(4, 128, 16, 128, 10), (6, 384, 32, 256, 3)]
     for size in sizes:
         training(*size)
     dist.destroy_process_group()

@@ -17,6 +17,7 @@ if how == "never starts" and "1" in (os.environ.get("PMI_RANK"), os.environ.get(
 world = fs.distributed.init(timeout=1 if how == "never starts" else 200)
 x = fs.asarray([1.0, 2.0], fs.float32)
 world.save(f"{folder}/checkpoint", {"x": world.all_reduce(x)})
+world.barrier()  # nothing is left to compile, so a short timeout will do
 
 if how in ("never arrives", "stalls"):
     world.timeout = 1
@@ -34,5 +35,5 @@ if world.rank == 1:
             world.timeout = 1000
             world._channel._carrier.run = lambda *_: time.sleep(1000)
 
-world.save(f"{folder}/checkpoint", {"x": world.all_reduce(-x)})
+world.save(f"{folder}/checkpoint", {"x": world.all_reduce(fs.asarray([0.0, 0.0], fs.float32))})
 print("it went on")

@@ -20,6 +20,7 @@ from checks import assert_close, assert_same, draw
 
 import fusile as fs
 from fusile import _dtypes, nn
+from fusile._primitives.collectives.parcels import LARGE_ON_A_CPU, LARGE_ON_A_GPU
 
 warnings.simplefilter("error")  # such as that fs.jit runs a function plain
 world = fs.distributed.init(timeout=200)
@@ -58,7 +59,8 @@ def raises(kind, pattern):
 @check
 def every_collective():
     """Alone, in a parcel, too large for one, and empty."""
-    hosts = [of_all((size, 5)), of_all((size,)), of_all((size, 1 << 20)), of_all((size, 0))]
+    large = (LARGE_ON_A_CPU if world.device == "cpu" else LARGE_ON_A_GPU) // 4
+    hosts = [of_all((size, 5)), of_all((size,)), of_all((size, large)), of_all((size, 0))]
     for chosen in (hosts[:1], hosts):
         mine = own(chosen)
         for found, expect in [

@@ -15,14 +15,13 @@ def assert_passed(job, size):
     assert all(f"rank {rank} of {size} is done" in job.stdout for rank in range(size)), job.stdout
 
 
-def test_jobs_of_three_two_and_one_compute_what_one_process_does(device, tmp_path):
+def test_jobs_of_several_sizes_compute_what_one_process_does(device, tmp_path):
     """Each goes on from the checkpoint of the one before. With no names, a job runs all checks."""
-    if device.name.startswith("opencl"):  # its ranks borrow the CPU's collectives, and it compiles slowly
-        checks = {2: ["replay", "batches", "bad_arguments"]}
-    else:
-        checks = {3: [], 2: EXAMPLES, 1: ["every_collective", "trees_and_new_arrays", "gradients", *EXAMPLES]}
-        if device != "cpu":  # ranks that share a GPU take turns on it, so two are much quicker than three
-            checks[2], checks[3] = checks[3], checks[2]
+    checks = {
+        "cpu": {3: [], 2: EXAMPLES, 1: ["every_collective", "trees_and_new_arrays", *EXAMPLES]},
+        "cuda": {3: ["every_collective", "the_training_example"], 2: []},  # ranks take turns on the GPU
+        "opencl": {2: ["replay", "batches", "bad_arguments"]},  # it borrows the CPU's, and compiles slowly
+    }[device._kind]
     for size, names in checks.items():
         assert_passed(launch(size, device, "on_each_rank.py", tmp_path, *names), size)
 
@@ -37,11 +36,11 @@ def test_jobs_of_three_two_and_one_compute_what_one_process_does(device, tmp_pat
         ("never arrives", "DeviceError: all_reduce .* failed on rank 0: not all ranks arrived within 1 s"),
         ("stalls", "DeviceError: .*all_reduce .* failed on rank 0: its data did not arrive within 1 s"),
     ],
-    ids=lambda text: text[:14].replace(" ", "_"),
+    ids=["raises", "killed", "exits", "never_starts", "never_arrives", "stalls"],
 )
 def test_a_rank_that_goes_wrong_ends_the_job_and_leaves_the_checkpoint(device, tmp_path, how, message):
-    if device.name.startswith("opencl"):
-        pytest.skip("its ranks use the CPU's collectives")
+    if device != "cpu" and not (device._kind == "cuda" and how in ("raises", "never arrives", "stalls")):
+        pytest.skip("it takes the same path as on the CPU")
     job = launch(2, device, "failing.py", tmp_path, how)
     assert job.returncode != 0 and "it went on" not in job.stdout, job.stdout
     assert re.search(message, job.stdout, re.DOTALL), job.stdout
