@@ -222,3 +222,17 @@ def test_large_arrays_read_and_written_backwards(device, window):
     assert_same(x[window] + 1, a[window] + 1)
     for axis in (0, 1, None):
         assert_same(x[window].argmax(axis), a[window].argmax(axis))
+
+
+@pytest.mark.parametrize(("axis", "count"), [(0, 3), (1, 3), (0, 2), (1, 4)])
+def test_a_few_results_from_each_large_row_or_column(device, axis, count):
+    thin(device, keep=count == 3)
+    host, x = pair((41, 331, 311), "int32")
+    weights, y = pair((331, 1, count) if axis == 0 else (311, count), "int32")
+    found = (x[..., None] * y).sum(1 + axis)
+    assert_same(found, (host[..., None] * weights).sum(1 + axis))
+
+
+def test_a_batch_whose_members_share_large_operands(device):
+    (host, x), (scales, y), (shifts, z) = pair((67, 1, 1)), pair((251, 252)), pair((251, 252), seed=1)
+    assert_same(x * y + z, host * scales + shifts)

@@ -120,7 +120,7 @@ def _promoted(xp: Any, value: Any, dtype: DType) -> Any:
 def chained(xp: Any, g: Any, slope: Any) -> Any:
     """The `chain` op, or less where the slope is a finite Python number."""
     if isinstance(slope, _NUMBERS) and cmath.isfinite(slope):
-        return g if slope == 1 else g * slope
+        return g if slope == 1 else -g if slope == -1 else g * slope
     return xp.chain(g, slope)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from fusile import _dtypes as dt
 from fusile import _trees
+from fusile._algorithms.groups import position_type
 from fusile._core import filling
 from fusile._core.array import Array
 from fusile._transforms.autodiff.transforms import Forward, of_chosen
@@ -96,10 +97,11 @@ def _block(stack: Array, start: int, stop: int, shape: tuple[int, ...], last: bo
 def _basis(name: str, leaves: list[Any]) -> list[Array]:
     """A pending identity matrix, with its columns shared out among the leaves."""
     total, start, parts = sum(x.size for x in leaves), 0, []
+    index = position_type(total)
     for x in leaves:
         if x.dtype in dt.COMPLEX:
             raise TypeError(f"{name}: {x.dtype} has no real basis. Take the real and imaginary parts apart.")
-        rows = filling.iota(x._value.engine, (total,) + (1,) * x.ndim, dt.int64)
-        parts.append((rows - start == filling.iota(x._value.engine, x.shape, dt.int64)).astype(x.dtype))
+        rows = filling.iota(x._value.engine, (total,) + (1,) * x.ndim, index)
+        parts.append((rows - start == filling.iota(x._value.engine, x.shape, index)).astype(x.dtype))
         start += x.size
     return parts

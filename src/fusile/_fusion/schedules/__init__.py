@@ -47,6 +47,8 @@ def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[list[Schedule
     if nest.crossings:
         launch, rest, sizes = simt_crossing.first_stage(nest, limits, first_slot)
         return [launch, reduce(rest, limits, [])], sizes
+    if limits.simt and (shared := simt_reduce.shared_rows(nest, limits)):
+        return [shared], {}
     may_tile = limits.simt and nest.size([*nest.kept, *nest.reduced]) >= TILED
     if may_tile and (stage := simt_tiles.first_stage(nest, limits, simt_map.group_size(limits), first_slot)):
         launches, sizes = schedule(stage.rest, limits, first_slot + len(stage.sizes))

@@ -42,6 +42,9 @@ PRODUCT_GROUP = 64
 #: A row this long has left the nearest cache by the time that the next one begins.
 LONG_ROW = 1 << 15
 
+#: From this many elements, a nest waits for bandwidth or arithmetic, and not for latency.
+LARGE = 1 << 22
+
 #: The most results that an item computes from what its group has staged.
 STAGED_ITEMS = 16
 
@@ -99,7 +102,7 @@ def schedule(nest: Nest, limits: Limits) -> Schedule:
     axes = [nest.kept]
     width = pack_width(nest, axes, 0, ragged=True)
     if len(nest.kept) > 1 and not nest.has_effects:
-        special = _long_rows(nest, group, width)
+        special = _long_rows(nest, group, width) or _sharing_rows(nest, group, width)
         if width > 1:
             special = special or _product_strips(nest, min(group, PRODUCT_GROUP), width)
         else:
@@ -164,6 +167,20 @@ def _long_rows(nest: Nest, group: int, width: int) -> Schedule | None:
     if items * width * nest.cost > UNROLL_BUDGET:
         return None
     return _strip_launch(nest, len(nest.kept) - 2, StripOptions(group, items, True, width, 1))
+
+
+def _sharing_rows(nest: Nest, group: int, width: int) -> Schedule | None:
+    """A batch whose members share several large operands, and whatever is computed from those alone."""
+    rows, *inner = nest.kept
+    shared = [a for a in nest.loads if not a.strides[rows] and nest.footprint(a) >= LONG_ROW]
+    if len(shared) < 2 or nest.size(nest.kept) < LARGE or nest.extents[rows] < 4 * STRIP:
+        return None
+    if STRIP * nest.cost > 2 * UNROLL_BUDGET:  # much of that is shared
+        return None
+    width = min(width, power_below(UNROLL_BUDGET // (STRIP // 2 * nest.cost)))
+    while nest.extents[inner[-1]] % width:
+        width //= 2
+    return _strip_launch(nest, 0, StripOptions(group, STRIP if width == 1 else STRIP // 2, True, width, 1))
 
 
 def _product_strips(nest: Nest, group: int, width: int) -> Schedule | None:

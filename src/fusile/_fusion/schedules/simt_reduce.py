@@ -8,6 +8,7 @@ A very short row that is written too is staged.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from fusile._compiler.pointer import ACCESS_BYTES
 from fusile._dtypes import DType
@@ -15,7 +16,7 @@ from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FEW_ROWS, FOLD_LIMIT, in_order_up_to
 from fusile._fusion.schedules import staging
 from fusile._fusion.schedules.decision import SMALL, Schedule
-from fusile._fusion.schedules.simt_map import STAGED_GROUP, UNROLL_BUDGET, group_size, pack_width
+from fusile._fusion.schedules.simt_map import LARGE, STAGED_GROUP, UNROLL_BUDGET, group_size, pack_width
 from fusile._fusion.schedules.simt_rows import REDUCED, ROWS, RowOptions, build, exchange_bytes
 from fusile._fusion.spec import separate
 from fusile._integers import ceil_div, power_above, power_below
@@ -52,6 +53,9 @@ STAGED_ROW_BYTES = 256
 #: What memory is best moved in, and the least that it can be.
 LINE_BYTES = 128
 SECTOR_BYTES = 32
+
+#: The most results of one row that an item computes together.
+MOST_SHARING = 4
 
 #: The lanes of a row and the elements of each, in the kernels that serve a few rows of any length up to that.
 GENERAL = ((256, 4), (512, 8), (1024, 16))
@@ -225,7 +229,7 @@ def _across(nest: Nest, limits: Limits, width: int) -> RowOptions:
 
 
 def _groups(nest: Nest, options: RowOptions) -> int:
-    return ceil_div(nest.size(nest.kept), options.rows * (1 if options.along else options.width))
+    return ceil_div(nest.size(nest.kept), options.rows * options.row_width)
 
 
 def parts(nest: Nest, limits: Limits) -> int:
@@ -239,8 +243,39 @@ def parts(nest: Nest, limits: Limits) -> int:
     return max(min(wanted, nest.size(nest.reduced) // (options.lanes * 16)), 1)
 
 
+def shared_rows(nest: Nest, limits: Limits) -> Schedule | None:
+    """A few results that come from each large row or column, as the three components of a force do.
+
+    Taken in turn, each would read it all from memory again. So one item computes them together.
+    """
+    large = nest.dominant
+    if large is None or nest.footprint(large) < LARGE or nest.revisits or nest.has_effects:
+        return None
+    short = [dim for dim in nest.kept if not large.strides[dim]]
+    others = [dim for dim in nest.kept if large.strides[dim]]
+    if len(short) != 1 or not others or (sharing := nest.extents[short[0]]) > MOST_SHARING:
+        return None
+    if sharing * nest.cost > UNROLL_BUDGET // 2 or any(nest.moves(out, nest.reduced) for out in nest.outputs):
+        return None
+    along, group = replace(nest, kept=others).reduces_innermost, group_size(limits)
+    rows, length = nest.size(others), nest.size(nest.reduced)
+    wanted = power_above(ceil_div(2 * limits.cores * OCCUPANCY, rows))  # two whole waves
+    lanes = min(
+        max(wanted, SECTOR_BYTES // nest.itemsize if along else 1),
+        power_below(length // 4),
+        group if along else group // 32,
+    )
+    if rows * lanes < limits.cores * OCCUPANCY // 4:
+        return None
+    options = RowOptions(along, lanes, group // lanes, 1, 0, 0, limits.warp, sharing=int(sharing))
+    return _launch(replace(nest, kept=others + short), options, [])
+
+
 def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Schedule:
-    options = _options(nest, limits, may_unroll=not part_dims)
+    return _launch(nest, _options(nest, limits, may_unroll=not part_dims), part_dims)
+
+
+def _launch(nest: Nest, options: RowOptions, part_dims: Sequence[int]) -> Schedule:
     count = nest.size(part_dims)
     step = options.lanes * options.width
     sizes = {"part_length": ceil_div(nest.size(nest.reduced), count * step) * step}

@@ -51,6 +51,12 @@ class RowOptions(NamedTuple):
     warp: int  #: items that can shuffle, or 0
     staged: tuple[tuple[staging.Panel, ...], tuple[staging.Panel, ...]] | None = None  #: loads and stores
     cluster: int = 1  #: groups that share a row, each with `lanes` of its own
+    sharing: int = 1  #: neighbouring rows that an item takes, because they read the same elements
+
+    @property
+    def row_width(self) -> int:
+        """The rows that an item takes."""
+        return self.sharing * (1 if self.along else self.width)
 
 
 class _Joint(NamedTuple):
@@ -88,7 +94,7 @@ class RowKernel:
         fastest = options.lanes if options.along else options.rows
         slow, fast = self.emitter.divide_by(self.item, fastest)
         self.lane, self.place = (fast, slow) if options.along else (slow, fast)
-        self.row_width, self.width = (1, options.width) if options.along else (options.width, 1)
+        self.row_width, self.width = options.row_width, options.width if options.along else 1
         self.group = b.position("group_id")
         if options.cluster > 1:
             b.kernel.cluster = options.cluster
