@@ -92,7 +92,45 @@ MODULE_METHODS = {
     "requires_grad_": "Use model = nn.freeze(model), or nn.freeze(model, False).",
     "register_buffer": "Set the attribute, and name it in the class's `buffers`.",
     "add_module register_parameter": "Set the attribute.",
+    "backward": "Use grads = fs.grad(loss)(model), where loss is a function of the model.",
+    "apply children modules named_buffers named_children named_modules": (
+        "A model is a tree. Use fs.tree.named(model) to list it, and fs.tree.map_with_path to change it."
+    ),
     "zero_grad": "Each call of fs.grad gives new gradients, so there are none to clear.",
+}
+
+ARRAY_METHODS = {
+    "backward grad grad_fn requires_grad requires_grad_ retain_grad": (
+        "Use grads = fs.grad(f)(x), which differentiates a function in its arguments."
+    ),
+    "detach detach_": "Use fs.stop_gradient(x).",
+    "cuda": "Use fs.gpu(x).",
+    "cpu": "Use fs.cpu(x), or fs.to_numpy(x) for a NumPy array.",
+    "numpy": "Use fs.to_numpy(x).",
+    "to": "Use x.to_device(device) or x.astype(dtype).",
+    "is_cuda": "Use x.device.",
+    "bfloat16 bool double float half int long type type_as": "Use x.astype(dtype).",
+    "clone": "Use x.copy().",
+    "contiguous": "Use fs.ascontiguousarray(x). No operation requires it.",
+    "dim": "Use x.ndim.",
+    "numel": "Use x.size.",
+    "t": "Use x.T.",
+    "permute": "Use x.transpose(axes).",
+    "unsqueeze": "Use x[None] or fs.expand_dims(x, axis).",
+    "expand expand_as": "Use fs.broadcast_to(x, shape).",
+    "reshape_as view_as": "Use x.reshape(shape).",
+    "chunk split": "Use fs.split(x, count, axis).",
+    "gather": "Use fs.take_along_axis(x, indices, axis).",
+    "scatter_": "Use fs.put_along_axis(x, indices, values, axis).",
+    "masked_fill masked_fill_": "Use fs.where(mask, value, x).",
+    "clamp clamp_": "Use x.clip(low, high).",
+    "copy_ fill_ zero_": "Write x[...] = value.",
+    "add_ div_ mul_ sub_": "Write x += y, x /= y, x *= y or x -= y.",
+    "bmm matmul mm": "Write x @ y.",
+    "norm": "Use fs.linalg.norm(x).",
+    "topk": "Use fs.top_k(x, k).",
+    "abs cos exp log pow sin sqrt square tanh": "Use the function fs.{name}.",
+    "log_softmax logsumexp relu sigmoid softmax": "Use the function nn.{name}.",
 }
 
 OPTIMIZER_METHODS = {
@@ -130,7 +168,8 @@ def advising(methods: dict[str, str]) -> Callable[[_Class], _Class]:
     def decorate(cls: Any) -> Any:
         for names, advice in methods.items():
             for name in names.split():
-                setattr(cls, name, _Absent(cls, name, advice))
+                absent = _Absent if cls.__dictoffset__ else _Unsettable
+                setattr(cls, name, absent(cls, name, advice.format(name=name)))
         cls.__dir__ = _present
         return cls
 
@@ -147,15 +186,25 @@ class _Absent:
         others = super(self._home, cls if instance is None else instance)
         if (found := getattr(others, self._name, self)) is not self:
             return found
-        raise AttributeError(
+        raise self._error(cls)
+
+    def _error(self, cls: type) -> AttributeError:
+        return AttributeError(
             f"{cls.__name__!r} has no attribute {self._name!r}, which is PyTorch's name. {self._advice}"
         )
 
 
+class _Unsettable(_Absent):
+    """For a class whose instances take no new attributes, as in `x.requires_grad = True`."""
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        raise self._error(type(instance))
+
+
 def _present(instance: Any) -> list[str]:
     bases = type(instance).__mro__
-    members = {name for base in bases for name, x in vars(base).items() if type(x) is not _Absent}
-    return [*members.union(vars(instance))]
+    members = {name for base in bases for name, x in vars(base).items() if not isinstance(x, _Absent)}
+    return [*members.union(getattr(instance, "__dict__", ()))]
 
 
 def refuse_forward(cls: Any) -> None:

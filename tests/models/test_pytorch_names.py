@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+import numpy as np
 import pytest
 
 import fusile as fs
@@ -34,6 +35,9 @@ def test_a_name_is_missing_and_says_what_to_use(holder, name, advice):
 def test_the_advice_is_for_missing_names_and_leads_to_present_ones():
     modules = {"": fs, "fs": fs, "nn": nn, "nn.init": nn.init, "optim": optim}
     texts = [*_missing.MODULE_METHODS.values(), *_missing.OPTIMIZER_METHODS.values()]
+    for names, text in _missing.ARRAY_METHODS.items():
+        assert not any(hasattr(fs.Array, name) or hasattr(np.ndarray, name) for name in names.split())
+        texts += [text.format(name=name) for name in names.split()]
     for module, table in _missing._PYTORCH.items():
         for name in " ".join(table).split():
             assert not hasattr(modules[module], name)
@@ -42,6 +46,20 @@ def test_the_advice_is_for_missing_names_and_leads_to_present_ones():
         found = modules[first]
         for part in rest.split(".")[1:]:
             found = getattr(found, part)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("backward", "fs.grad"), ("cuda", "fs.gpu"), ("detach", "fs.stop_gradient"), ("relu", "nn.relu")],
+)
+def test_an_array_says_what_to_use(name, advice):
+    x = fs.ones(2, device="cpu")
+    with pytest.raises(AttributeError, match=f"'{name}', which is PyTorch's name.*{advice}"):
+        getattr(x, name)()
+    with pytest.raises(AttributeError, match=r"'requires_grad', which is PyTorch's name.*fs\.grad"):
+        x.requires_grad = True
+    assert name not in dir(x)
+    assert "sum" in dir(x)
 
 
 def test_forward_in_place_of_call_is_explained():

@@ -11,6 +11,7 @@ import enum
 import math
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from fusile import _missing
 from fusile._backends.device_table import Device
 from fusile._fusion.graph import as_view
 from fusile._fusion.layout import Shape
@@ -56,6 +57,7 @@ class Mode(enum.Enum):
 SCALARS = (Mode.SCALAR, Mode.WEAK)
 
 
+@_missing.advising(_missing.ARRAY_METHODS)
 class Array(_Base):
     """An n-dimensional array on a device, with NumPy's semantics.
 
