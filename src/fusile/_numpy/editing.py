@@ -20,6 +20,7 @@ from fusile._numpy.pointwise import choose_by, select
 from fusile._numpy.searching import flatnonzero, searchsorted
 from fusile._numpy.sorting import sort
 from fusile._numpy.views import along, broadcast_to, moveaxis, with_axis, with_rank
+from fusile._primitives import checks
 from fusile._primitives.write import finished
 
 __all__ = ["apply_along_axis", "choose", "compress", "delete", "extract", "insert", "place", "trim_zeros"]
@@ -58,7 +59,15 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
         raise ValueError(f"insert: the positions must be a number or a vector, not of shape {index.shape}")
     if index.dtype == dt.bool_:
         index = flatnonzero(index)
-    if ((index < -extent) | (index > extent)).any():
+    wrong: Any = (index < -extent) | (index > extent)
+    if type(index) is Array and index.size and not checks.can_read(index):
+        message = f"insert: a position is out of bounds for axis {axis} with size {extent}"
+        places = checks.unless(wrong, IndexError, message, choose_by(index < 0, index + extent, index))
+        if index.size == 1:
+            values = values if index.ndim else moveaxis(values, 0, axis)
+            places = broadcast_to(places, values.shape[axis])
+        return _interleaved(x, axis, places, values)
+    if wrong.any():
         raise IndexError(f"insert: {out_of_bounds(obj, axis, extent)}")
     if not index.size:
         return x.copy()

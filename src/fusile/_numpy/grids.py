@@ -20,6 +20,7 @@ from fusile._numpy.pointwise import clip
 from fusile._numpy.ranges import arange, linspace
 from fusile._numpy.ufuncs import log10, sign
 from fusile._numpy.views import with_rank
+from fusile._primitives import checks
 
 __all__ = [
     "c_", "fromfunction", "geomspace", "index_exp", "indices", "ix_", "logspace", "meshgrid", "mgrid",
@@ -104,11 +105,13 @@ def geomspace(
     ends = views.broadcast_arrays(
         *[x if device is None else creation.asarray(x, device=device) for x in (start, stop)]
     )
-    for x, end in zip((start, stop), ends, strict=True):
-        if x == 0 if isinstance(x, int | float) else (end == 0).any():
-            raise ValueError("geomspace: a geometric sequence cannot include zero")
     wide = result_type(*ends, dt.float64, dt.float64 if dtype is None else dtype)
     first, last = (x.astype(wide) for x in ends)
+    message = "geomspace: a geometric sequence cannot include zero"
+    if not all(isinstance(x, int | float) for x in (start, stop)):
+        first = checks.refusing((first == 0) | (last == 0), ValueError, message, first)
+    elif 0 in (start, stop):
+        raise ValueError(message)
     direction = sign(first)
     values = logspace(log10(first / direction), log10(last / direction), num, endpoint) * direction
     if num > 0:  # the ends are exact, which the logarithms were not
@@ -190,7 +193,10 @@ def confined(name: str, index: Array, extent: int, mode: str) -> Array:
     index = index.astype(dt.int64, copy=False)
     if mode != "raise" and extent:
         return index % extent if mode == "wrap" else clip(index, 0, extent - 1)
-    if ((index < 0) | (index >= extent)).any():
+    wrong = (index < 0) | (index >= extent)
+    if not checks.can_read(wrong):
+        return checks.unless(wrong, ValueError, f"{name}: an index does not fit a size of {extent}", index)
+    if wrong.any():
         raise ValueError(f"{name}: indices from {index.min()} to {index.max()} do not fit a size of {extent}")
     return index
 

@@ -1,8 +1,9 @@
-"""Counting samples in bins. The samples stay on the device, but these functions wait for their range."""
+"""Counting samples in bins. The samples stay on the device, but these functions may wait for their range."""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,9 +16,11 @@ from fusile._numpy import creation, ranges, reductions
 from fusile._numpy.calculus import diff
 from fusile._numpy.dtypes import inexact_type
 from fusile._numpy.grids import ix_
+from fusile._numpy.pointwise import choose_by
 from fusile._numpy.quantiles import quantile
 from fusile._numpy.searching import searchsorted
 from fusile._numpy.statistics import ptp
+from fusile._primitives import checks
 from fusile._primitives.histogram import tally
 
 __all__ = ["digitize", "histogram", "histogram2d", "histogram_bin_edges", "histogramdd"]
@@ -40,9 +43,13 @@ def _is_sequence(bins: Any) -> bool:
 def _edges(name: str, x: Array, bins: Any, limits: Any) -> Array:
     if _is_sequence(bins):
         edges = creation.operand(name, bins, x._value.engine)
-        if edges.ndim != 1 or (edges[1:] < edges[:-1]).any():
-            raise ValueError(f"{name}: the edges of the bins must be a vector that never decreases")
-        return edges
+        message = f"{name}: the edges of the bins must be a vector that never decreases"
+        if edges.ndim != 1:
+            raise ValueError(message)
+        return checks.refusing(edges[1:] < edges[:-1], ValueError, message, edges)
+    deciding = [x][: x.size] if limits is None else [end for end in limits if type(end) is Array]
+    if deciding and not isinstance(bins, str) and not checks.can_read(*deciding):
+        return _edges_on_device(name, x, operator.index(bins), limits)
 
     # NumPy places the edges, from a stand-in that has the dtype and the range of the samples.
     samples, x = x, taping.detached(x)
@@ -62,6 +69,19 @@ def _edges(name: str, x: Array, bins: Any, limits: Any) -> Array:
         low, high = (end - taping.detached(end) for end in (samples.min(), samples.max()))
         edges += low + (high - low) * ranges.arange(len(edges), dtype=edges.dtype, device=x.device) / count
     return edges
+
+
+def _edges_on_device(name: str, x: Array, count: int, limits: Any) -> Array:
+    """As NumPy places them."""
+    if count < 1:
+        raise ValueError(f"{name}: bins must be positive, not {count}")
+    dtype = dt.float32 if x.dtype is dt.bfloat16 else x.dtype if x.dtype.kind == "f" else dt.float64
+    ends, wide = ((x.min(), x.max()), dtype) if limits is None else (limits, dt.float64)
+    first, last = (creation.asarray(end, wide, device=x.device) for end in ends)
+    margin = (first == last).astype(wide) / 2
+    edges = ranges.linspace(first - margin, last + margin, count + 1, dtype=dtype)
+    message = f"{name}: the range must be finite, and wide enough for {count} bins"
+    return checks.refusing(~(edges[:-1] < edges[1:]), ValueError, message, edges)
 
 
 def _width(name: str, x: Array, rule: str) -> float:
@@ -163,8 +183,10 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Array:
     if edges.ndim != 1:
         raise ValueError(f"digitize: the edges must be a vector, not of shape {edges.shape}")
     side = "left" if right else "right"
-    if not (edges[1:] < edges[:-1]).any():
+    fall = (edges[1:] < edges[:-1]).any()
+    if checks.can_read(fall) and not fall:
         return searchsorted(edges, x, side=side)
-    if (edges[1:] > edges[:-1]).any():
-        raise ValueError("digitize: the edges must only increase or only decrease")
-    return len(edges) - searchsorted(edges[::-1], x, side=side)
+    message = "digitize: the edges must only increase or only decrease"
+    edges = checks.refusing(fall & (edges[1:] > edges[:-1]), ValueError, message, edges)
+    places = searchsorted(choose_by(fall, edges[::-1], edges), x, side=side)
+    return choose_by(fall, len(edges) - places, places)[()]

@@ -12,6 +12,7 @@ from fusile._core.array import Array
 from fusile._numpy import assignment, creation, reductions
 from fusile._numpy.pointwise import choose_by
 from fusile._numpy.ufuncs import isnan
+from fusile._primitives import checks
 
 __all__ = [
     "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd",
@@ -106,8 +107,9 @@ def nanmax(
 
 def _searchable(name: str, a: Any, axis: int | None, worst: float) -> Array:
     x = creation.operand(name, a)
-    if x.size and dt.kind(x.dtype) in "fc" and isnan(x).all(axis).any():
-        raise ValueError(f"{name}: a slice along axis {axis} holds nothing but NaN")
+    if x.size and dt.kind(x.dtype) in "fc":
+        message = f"{name}: a slice along axis {axis} holds nothing but NaN"
+        x = checks.refusing(isnan(x).all(axis), ValueError, message, x)
     return _filled(name, x, worst)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._compiler import ops
-from fusile._core import arguments
+from fusile._core import arguments, batching
 from fusile._core.array import Array
 from fusile._core.elementwise import type_of
 from fusile._core.shortcuts import shortcut
@@ -176,27 +176,32 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: boo
     return close | (isnan(creation.operand("isclose", a, engine)) & isnan(b)) if equal_nan else close
 
 
-def allclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> bool:
+def allclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> Any:
     """Whether `isclose` holds everywhere. It waits for the device."""
-    return bool(isclose(a, b, rtol, atol, equal_nan).all())
+    return _everywhere(isclose(a, b, rtol, atol, equal_nan))
 
 
-def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+def _everywhere(holds: Array) -> Array | bool:
+    """Under `vmap` each member has an answer of its own, which stays an array."""
+    return holds.all() if batching.is_member(holds) else bool(holds.all())
+
+
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
     """Whether the shapes and all elements are equal. It waits for the device."""
     if a1 is None or a2 is None:
         return a1 is a2
     a, b = creation.operands("array_equal", a1, a2)
-    return a.shape == b.shape and bool(((a == b) | (isnan(a) & isnan(b)) if equal_nan else a == b).all())
+    return a.shape == b.shape and _everywhere((a == b) | (isnan(a) & isnan(b)) if equal_nan else a == b)
 
 
-def array_equiv(a1: Any, a2: Any) -> bool:
+def array_equiv(a1: Any, a2: Any) -> Any:
     """Whether the arrays broadcast together and are then equal. It waits for the device."""
     a, b = creation.operands("array_equiv", a1, a2)
     try:
         arguments.broadcast("array_equiv", a.shape, b.shape)
     except ValueError:
         return False
-    return bool((a == b).all())
+    return _everywhere(a == b)
 
 
 def isposinf(x: Any, out: Array | None = None) -> Array:

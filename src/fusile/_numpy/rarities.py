@@ -12,6 +12,7 @@ from fusile import _dtypes as dt
 from fusile._core import arguments, transfer
 from fusile._core.array import Array
 from fusile._numpy import creation, sorting, ufuncs, views
+from fusile._primitives import checks
 
 
 def apply_over_axes(func: Callable[[Array, int], Array], a: Any, axes: Any) -> Array:
@@ -29,9 +30,8 @@ def apply_over_axes(func: Callable[[Array, int], Array], a: Any, axes: Any) -> A
 def asarray_chkfinite(a: Any, dtype: Any = None, order: str | None = None) -> Array:
     """`asarray`, or a `ValueError` for an infinity or a NaN. It waits for the device."""
     x = creation.asarray(a, dtype, order)
-    if not ufuncs.isfinite(x).all():
-        raise ValueError("asarray_chkfinite: the array must not contain infinities or NaN")
-    return x
+    message = "asarray_chkfinite: the array must not contain infinities or NaN"
+    return checks.refusing(~ufuncs.isfinite(x), ValueError, message, x)
 
 
 def mask_indices(n: int, mask_func: Callable[[Array, Any], Any], k: Any = 0) -> tuple[Array, ...]:

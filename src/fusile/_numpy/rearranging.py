@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from fusile import _dtypes as dt
 from fusile._core import arguments
 from fusile._core.arguments import Axes, ShapeLike
 from fusile._core.array import Array
+from fusile._core.filling import iota
 from fusile._core.recipes import repeatable
 from fusile._core.views import in_c_order
 from fusile._numpy import creation, views
 from fusile._numpy.views import flip, with_rank
+from fusile._primitives import checks
 from fusile._primitives import roll as primitive
 
 __all__ = [
@@ -96,6 +99,8 @@ def asfortranarray(a: Any, dtype: Any = None) -> Array:
 def roll(x: Any, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
     """The elements moved `shift` places along `axis`. Those that leave at one end come in at the other."""
     step: Any = shift
+    if type(step) is Array and step.dtype.kind in "iu" and step.ndim < 2 and not checks.can_read(step):
+        return _roll_by_array(creation.operand("roll", x), step.ravel(), axis)
     if type(step) is not int and isinstance(step, Array | np.integer) and not step.ndim:
         (step,) = arguments.integers("roll", step)
     return (_near_roll if type(step) is int and abs(step) <= primitive.NEAR else _roll)(x, step, axis)
@@ -112,6 +117,18 @@ def _roll(x: Any, shift: int | Sequence[int], axis: Axes) -> Array:
         each = arguments.as_axis("roll", axes[i % len(axes)], x.ndim)
         totals[each] = totals.get(each, 0) + shifts[i % len(shifts)]
     return primitive.roll(x, totals) if x.size and totals else x.copy()
+
+
+def _roll_by_array(x: Array, shifts: Array, axis: Axes) -> Array:
+    if axis is None:
+        return _roll_by_array(x.ravel(), shifts, 0).reshape(x.shape)
+    axes = arguments.integers("roll", axis)
+    (count,) = arguments.broadcast("roll, in shift and axis", shifts.shape, (len(axes),))
+    for i in range(count):
+        each = arguments.as_axis("roll", axes[i % len(axes)], x.ndim)
+        places = iota(x._value.engine, (x.shape[each],), dt.int64) - shifts[i % len(shifts)].astype(dt.int64)
+        x = x.take(places, each, mode="wrap") if x.size else x
+    return x.copy()
 
 
 _near_roll = repeatable(_roll)

@@ -10,10 +10,13 @@ from fusile._core import transfer
 from fusile._core.arguments import Axes
 from fusile._core.array import Array
 from fusile._core.elementwise import as_dtype
+from fusile._fusion import members
 from fusile._fusion.evaluation import locate
+from fusile._fusion.graph import base_of
 from fusile._fusion.operations import MAX
 from fusile._numpy import creation, joining, reductions, taking
 from fusile._numpy.indexing import unravelled
+from fusile._primitives import checks
 from fusile._primitives.compact import true_positions
 from fusile._primitives.histogram import tally
 from fusile._primitives.reduce import reduce
@@ -66,7 +69,8 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Array:
     """How often each of 0, 1, ... `x.max()` occurs in `x`, or the sum of its `weights`.
 
-    Weights are summed in float64, or in float32 on a device that has none.
+    Weights are summed in float64, or in float32 on a device that has none. Under `vmap` and `fs.jit` the
+    length is `minlength`, and a label beyond that is an error.
     """
     labels = creation.operand("bincount", x, creation.engine_among((x, weights)))
     if labels.ndim != 1:
@@ -82,7 +86,14 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Array:
         if weights.dtype in dt.COMPLEX:
             raise TypeError(f"bincount: weights must be real, not {weights.dtype}")
         weights = as_dtype(weights, dt.float64 if labels._value.engine.limits.float64 else dt.float32)
-    if labels.size:
+    if labels.size and not checks.can_read(labels) and bins:
+        message = (
+            f"bincount: under fs.vmap or fs.jit, the labels must lie from 0 to minlength - 1, {bins - 1}"
+        )
+        wrong = (labels < 0) | (labels >= bins)
+        labels = checks.unless(wrong, ValueError, message, as_dtype(labels, dt.int64) * ~wrong)
+    elif labels.size:
+        members.refuse(base_of(labels._value), "bincount", "Pass minlength, as the length of the result.")
         locate([labels._value])  # it is read twice
         # As unsigned numbers the negative ones are the greatest, so one pass finds either.
         top = transfer.peek(reduce(MAX, labels, (0,), False, dt.uint64), "bincount").view(dt.int64).item()

@@ -104,11 +104,10 @@ def _weights(name: str, weights: Any, x: Array) -> Any:
     w = creation.operand("cov", weights, x._value.engine).astype(dt.real_part(x.dtype), copy=False)
     if w.shape != x.shape[1:]:
         raise RuntimeError(f"cov: {name} of shape {w.shape} do not fit {x.shape[1]} observations")
-    if name == "fweights" and (w != rint(w)).any():
-        raise TypeError("cov: fweights must be whole numbers. Pass other weights as aweights.")
-    if (w < 0).any():
-        raise ValueError(f"cov: {name} cannot be negative")
-    return w
+    if name == "fweights":
+        message = "cov: fweights must be whole numbers. Pass other weights as aweights."
+        w = checks.refusing(w != rint(w), TypeError, message, w)
+    return checks.refusing(w < 0, ValueError, f"cov: {name} cannot be negative", w)
 
 
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Array:

@@ -10,7 +10,7 @@ from numpy.linalg import LinAlgError
 
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
-from fusile._core import arguments, transfer
+from fusile._core import arguments, batching, transfer
 from fusile._core.array import SCALARS, Array, own
 from fusile._core.primitive import Primitive, Result, Saved, bind
 from fusile._fusion.evaluation import pending_check
@@ -20,6 +20,20 @@ from fusile._runtime import recorder
 def unless(wrong: Array, error: type[Exception], message: str, x: Array) -> Array:
     """`x` broadcast against `wrong`. Reading it raises the error if any of `wrong` is true."""
     return bind(_checked, x, wrong, check=_Raise(error, message))
+
+
+def can_read(*arrays: Any) -> bool:
+    """Whether the host may look at their values, which it may not under `vmap` or `fs.jit`."""
+    return not recorder.is_inside_jit() and not batching.batches_of([x for x in arrays if type(x) is Array])
+
+
+def refusing(wrong: Array, error: type[Exception], message: str, x: Array) -> Array:
+    """`x`, or the error if any of `wrong` is true: at once if the host can look, else as in `unless`."""
+    if not can_read(wrong):
+        return unless(wrong.any(), error, message, x)
+    if wrong.any():
+        raise error(message)
+    return x
 
 
 def wait_for_success(results: Sequence[Array]) -> None:

@@ -16,7 +16,7 @@ from fusile._compiler import ops
 from fusile._compiler.builder import Builder
 from fusile._compiler.op import own_op
 from fusile._compiler.scalar import Scalar
-from fusile._core import filling, taping, views
+from fusile._core import batching, filling, taping, views
 from fusile._core.array import Array, own
 from fusile._core.elementwise import converted
 from fusile._core.primitive import Primitive, Result, Saved, bind, with_leading_axis
@@ -67,7 +67,7 @@ def _are_elements(parts: Sequence[Array]) -> bool:
     """Whether they are 0-d and alike, on a device where writing one may take no launch."""
     first = parts[0]
     is_plain = not first.shape and not first._value.engine.limits.simt and not taping.tapes
-    return is_plain and all(part.dtype is first.dtype for part in parts)
+    return is_plain and all(part.dtype is first.dtype and not batching.is_member(part) for part in parts)
 
 
 def _infer(*parts: Array, axis: int, dtype: DType) -> Result:

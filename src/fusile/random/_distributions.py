@@ -15,12 +15,13 @@ import fusile as fs
 from fusile import _dtypes as dt
 from fusile._algorithms import samplers
 from fusile._compiler import ops
-from fusile._core import arguments, host_data
+from fusile._core import arguments, batching, host_data
 from fusile._core.array import Array
 from fusile._core.elementwise import apply
 from fusile._core.views import as_scalar
 from fusile._integers import power_above
 from fusile._numpy import assignment, creation
+from fusile._primitives import checks
 from fusile.random._draws import (
     Draws,
     GeneratorState,
@@ -163,7 +164,7 @@ class Distributions:
         """Normal vectors along a last axis. `cov` is factored where it is, by "svd", "eigh" or "cholesky".
 
         Unless `check_valid` is "ignore", one that is not symmetric and positive semidefinite to within `tol`
-        makes it "warn" or "raise". Checking one on a device waits for it.
+        makes it "warn" or "raise". Checking one on a device waits for it. Under `vmap` it cannot warn.
         """
         name, mean, cov = "multivariate_normal", number(mean), number(cov)
         if method not in ("svd", "eigh", "cholesky") or check_valid not in ("warn", "raise", "ignore"):
@@ -178,10 +179,15 @@ class Distributions:
         else:
             variances, axes = xp.linalg.eigh(cov) if method == "eigh" else xp.linalg.svd(cov)[1::-1]
             factor = axes * xp.sqrt(abs(variances))
-            if check_valid != "ignore" and not xp.allclose(factor @ factor.T, cov, rtol=tol, atol=tol):
-                message = f"{name}: cov is not symmetric and positive semidefinite"
-                if check_valid == "raise":
-                    raise ValueError(message)
+            wrong = ~xp.isclose(factor @ factor.T, cov, rtol=tol, atol=tol).all()
+            message = f"{name}: cov is not symmetric and positive semidefinite"
+            if check_valid == "raise":
+                factor = (
+                    checks.refusing(wrong, ValueError, message, factor)
+                    if xp is fs
+                    else unless(wrong, message, factor)
+                )
+            elif check_valid == "warn" and not (xp is fs and batching.is_member(wrong)) and wrong:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         draw = self._draws(name, None, mean, cov)._replace(shape=_batch(name, size) + mean.shape)
         return draw(samplers.normal, _REAL) @ factor.T + mean
