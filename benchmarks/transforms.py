@@ -1,6 +1,6 @@
-"""vmap, Hessians and checkpointing, beside `torch.func`, `jax.jit` and the same work without the transform.
+"""vmap, Hessians, loops and checkpointing, beside `torch.func`, `jax.jit` and the plain function.
 
-    python benchmarks/transforms.py [--small] [--no-jax]
+    python benchmarks/transforms.py [--small] [--no-jax] [row ...]
 
 Times are in ms. It fails if a result differs from the first of its row.
 """
@@ -93,6 +93,35 @@ def pair_hessian(jax, shrink):
     return ways | ({"jax.jit": with_jax(jax, jax.hessian(energy), points)} if jax else {})
 
 
+def adaptive_solver(jax, shrink):
+    """1,024 damped pendulums, each in about 150 steps of its own, by the method of Bogacki and Shampine."""
+
+    def flow(xp, vmap, while_loop, tolerance=1e-5):
+        def f(y):
+            return xp.stack([y[1], -xp.sin(y[0]) - 0.2 * y[1]])
+
+        def attempt(state):
+            y, slope, left, h = state
+            h = xp.minimum(h, left)
+            second = f(y + h / 2 * slope)
+            third = f(y + 3 * h / 4 * second)
+            ahead = y + h * (2 * slope + 3 * second + 4 * third) / 9
+            last = f(ahead)
+            error = h * abs(-5 * slope + 6 * second + 8 * third - 9 * last).max() / 72
+            pairs = zip((y, slope, left), (ahead, last, left - h), strict=True)
+            kept = [xp.where(error > tolerance, old, new) for old, new in pairs]
+            return *kept, h * xp.clip(0.9 * xp.cbrt(tolerance / error), 0.2, 5)
+
+        return vmap(lambda y, time: while_loop(lambda s: s[2] > 0, attempt, (y, f(y), time, time / 4))[0])
+
+    starts = np.tanh(normal(1024 // shrink, 2))
+    given, ours = (starts, np.full(len(starts), 10, np.float32)), flow(fs, fs.vmap, fs.while_loop)
+    ways = {"Fusile": with_fusile(ours, *given), "fs.jit": with_fusile(fs.jit(ours), *given)}
+    if jax:
+        ways["jax.jit"] = with_jax(jax, flow(jax.numpy, jax.vmap, jax.lax.while_loop), *given)
+    return ways
+
+
 def checkpointing(jax, shrink):
     """The gradient of 12 transformer blocks of width 512, on 16 texts of 512 tokens."""
     width = 512 // shrink
@@ -129,13 +158,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--small", action="store_true", help="a quarter of each size, for a CPU")
     parser.add_argument("--no-jax", action="store_true")
+    parser.add_argument("rows", nargs="*", help="the names of those to run, if not all")
     options, jax, wrong = parser.parse_args(), None, False
     torch.backends.cudnn.allow_tf32 = False
     if not options.no_jax:
         import jax
 
         jax.config.update("jax_default_matmul_precision", "highest")
-    for row in batched_by_hand, example_gradients, pair_hessian, checkpointing:
+    for row in batched_by_hand, example_gradients, pair_hessian, adaptive_solver, checkpointing:
+        if options.rows and row.__name__ not in options.rows:
+            continue
         expected = None
         for name, (call, wait, to_host) in row(jax, 4 if options.small else 1).items():
             found = fs.tree.leaves(to_host(call()))

@@ -1,7 +1,7 @@
 """Learns the equation of a damped pendulum from where its swings begin and end.
 
-The solver is written for one trajectory. Under `fs.vmap` each chooses steps of its own, and `fs.grad` goes
-back through those steps.
+The solver is written for one trajectory. Under `fs.vmap` each chooses steps of its own. `fs.jit` records one
+step for all, and leaves the loop to the device. `fs.grad` runs it step by step, to go back through them.
 """
 
 import argparse
@@ -36,6 +36,7 @@ def solve(f, y, duration, tolerance=1e-3):
     return fs.while_loop(lambda state: state[2] > 0, attempt, (y, f(y), duration, duration / 4))[0]
 
 
+@fs.jit
 def flow(f, starts, durations):
     return fs.vmap(solve, in_axes=(None, 0, 0))(f, starts, durations)
 

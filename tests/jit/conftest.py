@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import fusile as fs
+from fusile._transforms.jit.actions import RECORD_BYTES
 
 
 class ListGraph:
@@ -37,7 +38,15 @@ def give_graphs(backend, monkeypatch):
     def clear(queue, address, nbytes):
         queue.call(lambda: backend.adopt(address, nbytes).fill(0), True)
 
-    maker = SimpleNamespace(capture=lambda queue, *work: ListGraph(*work), copy=copy, clear=clear)
+    def repeat(body, flag, records, count, queue):
+        claims = backend.adopt(records, RECORD_BYTES * count)[::RECORD_BYTES]
+        while queue.poll(queue.record(), 60) and flag[0] and not claims.any():
+            for action in body:
+                action(queue)
+
+    maker = SimpleNamespace(
+        capture=lambda queue, *work: ListGraph(*work), repeater=lambda: repeat, copy=copy, clear=clear
+    )
     monkeypatch.setattr(backend, "graph_maker", maker)
 
 

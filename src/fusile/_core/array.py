@@ -38,7 +38,7 @@ class Mode(enum.Enum):
 
     WRITABLE = enum.auto()
     SCALAR = enum.auto()  #: stands where NumPy gives a scalar, so `+=` rebinds
-    WEAK = enum.auto()  #: likewise where NumPy gives a Python float, so it does not widen an array's dtype
+    WEAK = enum.auto()  #: likewise for a Python float or integer, so it does not widen an array's dtype
     OVERLAPPING = "its elements share memory, as a broadcast array's do. Write to a copy."
     PART = (
         "it is a copy of the real or imaginary part of an array that is still in use, which would not see "

@@ -30,7 +30,7 @@ def apply_slowly(op: Op, *given: Any) -> Array:
     operands: Sequence[Any] = given
     if op.simplifies:
         op, operands = ops.simplify(op, pinned(given))
-    typed = op.resolve(tuple([type_of(x) for x in operands]))
+    typed = _resolved(op, operands)
     args = [
         x._value if type(x) is Array else constant(x, d) for x, d in zip(operands, typed.inputs, strict=True)
     ]
@@ -46,8 +46,15 @@ def typed_for(op: Op, *given: Any) -> Typed | None:
     if len(given) != op.arity:
         return None
     simpler, operands = ops.simplify(op, [np.bool_(x) if type(x) is bool else x for x in given])
-    typed = simpler.resolve(tuple(map(type_of, operands))) if simpler is op or len(operands) == 1 else None
+    typed = _resolved(simpler, operands) if simpler is op or len(operands) == 1 else None
     return None if typed is None or typed.check else typed  # Python notes whose fault it would be
+
+
+def _resolved(op: Op, operands: Sequence[Any]) -> Typed:
+    typed = op.resolve(tuple([type_of(x) for x in operands]))
+    if typed.output is dt.bool_ and typed.inputs[0].kind in "iu":  # a weak integer may not fit a narrow dtype
+        return op.resolve(tuple([x.dtype if type(x) is Array else type_of(x) for x in operands]))
+    return typed
 
 
 #: `apply(op, *operands)`: an op of the table on arrays, Python numbers and NumPy scalars.
@@ -73,7 +80,7 @@ def common_place(name: str, operands: Sequence[Any]) -> tuple[Engine, Shape]:
 def type_of(x: Any) -> Type:
     """The type of a prepared operand, for promotion."""
     if type(x) is Array:
-        return float if x._mode is Mode.WEAK else x._value.dtype
+        return x._value.dtype if x._mode is not Mode.WEAK else float if x.dtype is dt.float64 else int
     return dt.canonical(x.dtype) if isinstance(x, np.generic) else int if type(x) is Size else type(x)
 
 

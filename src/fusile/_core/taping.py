@@ -86,9 +86,13 @@ DIFFERENTIABLE = frozenset([*dt.FLOATS, *dt.COMPLEX])
 tapes: list[Tape] = []
 
 
+def own_tapes() -> list[Tape]:
+    """Those that this thread has open."""
+    return [tape for tape in tapes.copy() if tape.thread == threading.get_ident()]
+
+
 def is_under_grad() -> bool:
-    """Whether this thread has a tape open."""
-    return any(tape.thread == threading.get_ident() for tape in tapes.copy())
+    return bool(tapes and own_tapes())
 
 
 def is_tracked(*values: Any) -> bool:

@@ -11,8 +11,27 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Protocol
 
 from fusile import _dtypes as dt
-from fusile._fusion.graph import Constant, Node, Value, View, base_of
+from fusile._fusion.graph import Constant, Node, Operand, Value, View, base_of
 from fusile._runtime import Engine, recorder
+
+
+class Generator(Protocol):
+    """A key, and a count of draws."""
+
+    #: What `current()` was when it was seeded. Within that recording it starts over at every call.
+    born: Boundary | None
+
+    def take(self) -> tuple[int, int]:
+        """The key and the number of a new draw."""
+
+    def lend(self) -> tuple[int, int]:
+        """The key and the first number for a loop, which counts its draws on the device."""
+
+    def owe(self, count: Callable[[], int]) -> None:
+        """The loops have been launched. `count` waits for them, and says how many numbers they took."""
+
+    def catch_up(self) -> None:
+        """Waits for what it is owed."""
 
 
 class Boundary(Protocol):
@@ -24,7 +43,14 @@ class Boundary(Protocol):
 
     def note_write(self, node: Node) -> None: ...
 
-    def supply(self, engine: Engine, take: Callable[[], Sequence[int]], count: int) -> list[View]: ...
+    def draw_words(self, engine: Engine, generator: Generator) -> Sequence[Operand]: ...
+
+    def note_seeding(self, generator: Generator) -> None: ...
+
+    def has_drawn_in_loop(self, generator: Generator) -> bool: ...
+
+    def supply(self, engine: Engine, take: Callable[[], Sequence[int]], count: int) -> list[View]:
+        """The `count` words that `take` gives. Each run, even a replay, calls it once."""
 
 
 #: By thread.
@@ -65,15 +91,8 @@ def is_upload(value: Value) -> bool:
     return boundary is not None and base_of(value) in boundary.uploads
 
 
-def fresh_words(
-    engine: Engine, take: Callable[[], Sequence[int]], count: int, born: Boundary | None
-) -> Sequence[Constant | View]:
-    """The `count` words that `take` gives, as 0-d uint64 operands. Each run, even a replay, calls it once.
-
-    `born` is what `current()` was when the state behind `take` was made. State that is made within a
-    recorded function starts over at every call, so its words are constants of the recording.
-    """
-    boundary = current()
-    if boundary is None or boundary is born:
-        return [Constant(word, dt.uint64) for word in take()]
-    return boundary.supply(engine, take, count)
+def draw_words(engine: Engine, generator: Generator) -> Sequence[Operand]:
+    """The key and the number of a new draw, as 0-d uint64 operands. Each replay takes its own."""
+    if boundary := current():
+        return boundary.draw_words(engine, generator)
+    return [Constant(word, dt.uint64) for word in generator.take()]

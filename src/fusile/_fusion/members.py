@@ -21,7 +21,7 @@ from fusile._fusion.evaluation import evaluate, pending, pending_check, pending_
 from fusile._fusion.graph import Constant, Node, Operand, Table, Value, View, as_view, base_of, lock, stored
 from fusile._fusion.layout import Shape, c_strides
 from fusile._fusion.operations import Cast, ElementOp, Procedure, Reduction, Special, cast, check_of
-from fusile._native import next_birth, own, save_readers
+from fusile._native import next_birth, own, protect_older, save_readers
 from fusile._runtime.interrupts import scoped
 
 
@@ -73,11 +73,22 @@ def entering(batches: Batches) -> Iterator[None]:
         within.batches = before
 
 
+@scoped
+def protecting_older_nodes() -> Iterator[None]:
+    """Within it, this thread's writes to the nodes from before it raise."""
+    before = protect_older(next_birth())
+    try:
+        yield
+    finally:
+        protect_older(before)
+
+
 @lru_cache(maxsize=64)
 def in_order(batches: Batches) -> list[Batch]:
     return sorted(batches, key=attrgetter("birth"))
 
 
+@lru_cache(maxsize=64)
 def sizes_of(batches: Batches) -> Shape:
     return tuple([batch.size for batch in in_order(batches)])
 
@@ -132,17 +143,22 @@ def _leading(node: Node, batches: Batches, gap: int) -> tuple[Shape, Shape]:
 
 
 def make_member(node: Node, op: Any, args: tuple[Any, ...]) -> None:
-    """Called for a new node that reads a member."""
+    """Called for a new node that reads a member, where `_native/graph/members.c` has no quick way."""
     if type(op) is Procedure:
         raise NotImplementedError("fs.vmap has met a primitive that has no batching rule")
     batches = batches_of(args)
     if type(op) is Reduction:
-        op = op._replace(axes=tuple([axis + len(batches) for axis in op.axes]))
+        op = _after_axes(op, len(batches))
         args = (in_whole(args[0], batches, len(args[0].shape)),)
     else:
         op, args = over_wholes(op, args, batches, len(node.shape))
     make = pending_check if check_of(op) else pending
     node.become_member(batches, own(make(node.engine, op, args, node.dtype, sizes_of(batches) + node.shape)))
+
+
+@lru_cache(maxsize=256)
+def _after_axes(op: Reduction, count: int) -> Reduction:
+    return op._replace(axes=tuple([axis + count for axis in op.axes]))
 
 
 def over_wholes(

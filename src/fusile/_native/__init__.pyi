@@ -397,5 +397,6 @@ def watch(
     """Calls the function. Gives its result, and whether all of the call could be followed.
 
     `notice` is called before each line of the code objects whose ids are in `watched`, which may grow
-    meanwhile, and at the start of any Python function that they call.
+    meanwhile, and at the start of any Python function that they call. Calls may nest, and the innermost
+    hears first.
     """

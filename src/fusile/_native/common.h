@@ -32,7 +32,7 @@
 /* Names of attributes and modules, interned. */
 #define NAMES(X)                                                                                                 \
     X(_asyncio) X(_checks) X(_frozen) X(_lanes) X(_op) X(batches) X(derive) X(dtype) X(evaluate)                 \
-    X(f_trace_lines) X(receive_from_members)                                                                     \
+    X(f_trace_lines) X(receive_from_members) X(check)                                                            \
     X(float64) X(inputs) X(itemsize) X(launch_slowly) X(limits) X(lock) X(mark) X(nbytes) X(origin) X(output)    \
     X(pace) X(receive) X(records) X(refuse) X(return_record) X(runs_plain) X(shape) X(simplifies) X(stack)       \
     X(take_for) X(take_record) X(training)

@@ -30,9 +30,9 @@ def _operate(op: Op, a: Any, b: Any) -> Array:
 
 
 def _as_operator(op: Op, *operands: Any) -> Array:
-    """Python's operators make a weak float of weak operands. NumPy's functions do not."""
+    """Python's operators make a weak number of weak operands. NumPy's functions do not."""
     result = elementwise.apply(op, *operands)
-    if result._mode is Mode.SCALAR and result.dtype is dt.float64 and all(map(is_weak, operands)):
+    if result._mode is Mode.SCALAR and result.dtype in (dt.float64, dt.int64) and all(map(is_weak, operands)):
         result._mode = Mode.WEAK
     return result
 

@@ -159,13 +159,16 @@ class Check(Mark):
 class GraphFaults:
     """The fault records of a graph's kernels, on the host. Its lane keeps it, and settles it in the end."""
 
-    def __init__(self, copy: Bytes, sites: Sequence[Sequence[FaultSite]], owner: object) -> None:
+    def __init__(self, copy: Bytes, owner: object, sites: Sequence[Sequence[FaultSite]]) -> None:
         self.copy = copy
         self._sites = sites
         self._owner = owner  # of the copy's memory
 
     def attach(self, lane: object, check: Check) -> None:
         self._check = check
+
+    def has_any(self) -> bool:
+        return bool(self.copy.view(np.uint32)[::RECORD_WORDS].any())
 
     def settle(self) -> None:
         records = self.copy.view(np.uint32).reshape(-1, RECORD_WORDS)

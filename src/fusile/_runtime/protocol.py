@@ -381,11 +381,19 @@ class Graph(Protocol):
     def launch(self, queue: Any) -> None: ...
 
 
+class Repeat(Protocol):
+    def __call__(self, body: Sequence[Action], flag: Any, records: int, count: int, queue: Any, /) -> None:
+        """Runs `body` while the first byte of a handle is not zero, and `count` fault records are blank."""
+
+
 class GraphMaker(Protocol):
     """Turns many operations into one. An address plus an offset must be an address."""
 
     def capture(self, queue: Any, first: Action, turns: Sequence[Turn], actions: Sequence[Action]) -> Graph:
         """A graph of `first` and then the actions, to be launched on `queue` only. Nothing runs now."""
+
+    def repeater(self) -> Repeat:
+        """What adds a loop to a graph that is being captured. May be slow the first time."""
 
     def copy(self, queue: Any, target: int, source: int, nbytes: int) -> None: ...
 

@@ -66,6 +66,15 @@ def recording(recorder: Recorder | None) -> Iterator[None]:
         local.recorder = before
 
 
+@scoped
+def running_plain(is_jitted: bool = True) -> Iterator[None]:
+    before, local.runs_plain = local.runs_plain, is_jitted
+    try:
+        yield
+    finally:
+        local.runs_plain = before
+
+
 def is_inside_jit() -> bool:
     """Whether host reads are refused."""
     return local.recorder is not None or local.runs_plain

@@ -185,6 +185,20 @@ class Download:
         return target.collect()
 
 
+def count_later(memory: Memory) -> Callable[[], int]:
+    """Starts to copy a 64-bit count. The function waits for it, and gives 0 if a fault has spoiled it."""
+    stream = current_stream()
+    target, mark = _start_download(stream, memory, 0, 8)
+    fence = stream._lanes[memory.engine].fence()
+
+    def count() -> int:
+        fence.block()
+        is_spoiled = fence.lane.engine.failure is not None or (mark is not None and mark.fault is not None)
+        return 0 if is_spoiled else int(target.array.view(np.uint64)[0])
+
+    return count
+
+
 def fetch(engine: Engine, source: Memory) -> Memory:
     """A copy of another device's memory, made directly if that device can."""
     copy = source.engine.backend.peer_copy(engine.backend) if source.nbytes else None

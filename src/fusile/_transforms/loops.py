@@ -1,9 +1,12 @@
-"""Loops with JAX's signatures. Their bodies run as Python at each step, so transforms see through them."""
+"""Loops with JAX's signatures. Their bodies run as Python at each step, so transforms see through them.
+
+The exception is a `while_loop` that `fs.jit` records, as `jit/loops.py` describes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +15,11 @@ from fusile._compiler import ops
 from fusile._core import batching
 from fusile._core.array import SCALARS, Array, Mode
 from fusile._fusion import members
-from fusile._native import next_birth, protect_older
+from fusile._fusion.graph import Node
+from fusile._native import next_birth
 from fusile._numpy import creation, elementwise, joining, operators
-from fusile._runtime.interrupts import scoped
+from fusile._runtime import recorder
+from fusile._transforms.jit import loops
 
 __all__ = ["scan", "while_loop"]
 
@@ -64,23 +69,58 @@ def _stacked(*leaves: Any) -> Array | None:
 
 
 def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
-    """Runs `value = body_fun(value)` while `cond_fun(value)` holds, which the host reads at each step.
+    """Runs `value = body_fun(value)` while `cond_fun(value)` holds. The body may write to its argument.
 
-    Under `vmap` it goes on until every member has ended, and those that have keep their value.
+    Under `vmap` it goes on until every member has ended, and those that have keep their value. The host reads
+    the condition at each step, except under `fs.jit`, which records one step for all.
     """
-    value = given = init_val
-    while not _is_member(goes_on := cond_fun(value)):
-        if not goes_on:
-            return value
-        given = tree.map(_snapshot, value) if members.around() else value
-        value = body_fun(value)
-    goes_on = _truth(goes_on)
-    while _holds_somewhere(goes_on):
+    birth = next_birth()
+
+    def step(state: _State) -> _State:
+        _, goes_on, value, given = state
+        if not _is_member(goes_on):
+            given = tree.map(_snapshot, value) if members.around() else None
+            value = _separate(body_fun(value), birth)
+            return _state(_truth(cond_fun(value)), value, given)
         given = _where(goes_on, value, given)  # a member that has ended must not step out of bounds
-        with _protecting_older_arrays():
+        with members.protecting_older_nodes():
             value = _where(goes_on, body_fun(tree.map(_snapshot, given)), value)
-        goes_on = goes_on & _truth(cond_fun(value))  # a random condition could start one again
-    return value
+        return _state(goes_on & _truth(cond_fun(value)), value, given)  # a random one could start again
+
+    value = _separate(init_val, birth)
+    state = _state(_truth(cond_fun(value)), value, tree.map(_snapshot, value) if members.around() else None)
+    while True:
+        if type(state.in_any) is Array and (last := loops.record(step, state, [cond_fun, body_fun])):
+            return last.value
+        if not _holds(state.in_any):
+            return state.value
+        state = step(state)
+
+
+class _State(NamedTuple):
+    in_any: Array | bool  #: whether any member goes on
+    goes_on: Any
+    value: Any
+    given: Any  #: under `vmap`, what each member's last step began with
+
+
+def _state(goes_on: Any, value: Any, given: Any) -> _State:
+    in_any = goes_on
+    for batch in members.in_order(batching.batches_of([goes_on])) if _is_member(goes_on) else ():
+        in_any = batching.joined(in_any, batch).any()
+    return _State(in_any, goes_on, value, given)
+
+
+def _separate(value: Any, birth: int) -> Any:
+    """The value in arrays of the loop's own, so that a write to one changes nothing else."""
+
+    def of_its_own(leaf: Any) -> Any:
+        if type(leaf) is not Array:
+            return leaf
+        is_own = type(leaf._value) is Node and leaf._value.birth > birth and leaf._mode is Mode.WRITABLE
+        return leaf if is_own and leaf._base is None else _snapshot(leaf)
+
+    return _trees.mapped(of_its_own, _trees.walk(value))
 
 
 def _is_member(x: Any) -> bool:
@@ -95,19 +135,12 @@ def _truth(condition: Any) -> Any:
     return condition.astype(bool).reshape(())
 
 
-def _holds_somewhere(condition: Array) -> bool:
-    for batch in members.in_order(batching.batches_of([condition])):
-        condition = batching.joined(condition, batch).any()
-    return bool(condition)
-
-
-@scoped
-def _protecting_older_arrays() -> Iterator[None]:
-    before = protect_older(next_birth())
-    try:
-        yield
-    finally:
-        protect_older(before)
+def _holds(condition: Array | bool) -> bool:
+    """A jitted function that runs plain may make this one read on the host."""
+    if not recorder.local.runs_plain:
+        return bool(condition)
+    with recorder.running_plain(False):
+        return bool(condition)
 
 
 def _where(condition: Array, new: Any, old: Any) -> Any:
@@ -117,7 +150,7 @@ def _where(condition: Array, new: Any, old: Any) -> Any:
         if (after := np.shape(a)) != (before := np.shape(b)):
             raise ValueError(f"while_loop: under fs.vmap shapes must not change, but {before} became {after}")
         result = elementwise.apply(ops.where, condition, a, b)
-        if operators.is_weak(a) and operators.is_weak(b) and result.dtype.kind == "f":
+        if operators.is_weak(a) and operators.is_weak(b):
             result._mode = Mode.WEAK
         return result
 

@@ -1,6 +1,7 @@
 """A generator's state, and one draw from it as a pending array.
 
 The state is a key and a count of draws, both on the host. A draw takes the next count, whatever its size.
+A loop under `fs.jit` counts its draws on the device, and the host adds them before the next.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from fusile._fusion.evaluation import check_dtype
 from fusile._fusion.layout import Shape
 from fusile._numpy import creation
 from fusile._primitives import checks, random_bits
-from fusile._runtime import Engine
+from fusile._runtime import Engine, submitting
 
 Size: TypeAlias = int | Sequence[int] | None
 
@@ -45,16 +46,20 @@ class GeneratorState:
             seed = np.random.default_rng(seed).integers(2**63, size=2).tolist()
         seeds = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
         key = int(seeds.generate_state(1, np.uint64)[0])
+        if recording := boundary.current():
+            recording.note_seeding(self)
         with _lock:
             self.seeds, self.key, self.draws = seeds, key, 0
+            self._owed: Callable[[], int] | None = None
             # A generator that a replayed function seeds gives the same numbers at every call.
-            self.born = None if seed is None else boundary.current()
+            self.born = None if seed is None else recording
 
     def reseed(self, seed: Any) -> None:
         """`restart`, which a replayed function repeats in its turn among the draws."""
         recording = boundary.current()
         if recording is None or recording is self.born:
             return self.restart(seed)
+        recording.note_seeding(self)
         seeds = None if seed is None else GeneratorState(seed).seeds
         if seeds is not None:
             self.seeds = seeds  # for a `spawn` that follows in the function, which does not wait for the run
@@ -66,13 +71,31 @@ class GeneratorState:
             seeds = np.random.SeedSequence(**numbers) if numbers else None  # spawning changes the one in use
             return ()
 
-        boundary.fresh_words(arguments.engine_of(None), take_nothing, 0, None)
+        recording.supply(arguments.engine_of(None), take_nothing, 0)
 
     def take(self) -> tuple[int, int]:
-        """The key and the number of a new draw."""
+        self.catch_up()
         with _lock:
             self.draws += 1
             return self.key, self.draws - 1
+
+    def lend(self) -> tuple[int, int]:
+        self.catch_up()
+        with _lock:
+            self._owed = _being_launched
+            return self.key, self.draws
+
+    def owe(self, count: Callable[[], int]) -> None:
+        self._owed = count
+
+    def catch_up(self) -> None:
+        while owed := self._owed:
+            count = owed()
+            with submitting, _lock:  # a run holds the first from `lend` to `owe`
+                if self._owed is _being_launched:
+                    return
+                if self._owed is owed:
+                    self.draws, self._owed = self.draws + count, None
 
     def spawn(self, count: int) -> list[GeneratorState]:
         with _lock:
@@ -85,6 +108,7 @@ class GeneratorState:
     def numbers(self) -> dict[str, Any]:
         """All of the state, as JSON can hold it. This is a stored format."""
         self._refuse_replay("read")
+        self.catch_up()
         with _lock:
             return {"seeds": seed_numbers(self.seeds), "key": self.key, "draws": self.draws}
 
@@ -93,6 +117,7 @@ class GeneratorState:
         found = np.random.SeedSequence(**numbers["seeds"]), int(numbers["key"]), int(numbers["draws"])
         with _lock:
             self.seeds, self.key, self.draws = found
+            self._owed = None
 
     @classmethod
     def at(cls, numbers: dict[str, Any]) -> GeneratorState:
@@ -101,11 +126,16 @@ class GeneratorState:
         return state
 
     def _refuse_replay(self, action: str) -> None:
-        if boundary.current() not in (None, self.born):
+        recording = boundary.current()
+        if recording and (recording is not self.born or recording.has_drawn_in_loop(self)):
             raise RuntimeError(
                 f"fs.jit: a generator's state cannot be {action} inside the function, since a replay would "
                 "not repeat that. Do it outside, or use seed or spawn."
             )
+
+
+def _being_launched() -> int:
+    return 0
 
 
 def seed_numbers(seeds: np.random.SeedSequence) -> dict[str, Any]:
@@ -137,7 +167,7 @@ class Draws(NamedTuple):
             x = creation.operand(self.name, parameter, engine)
             given.append(x if x.dtype.kind == "i" and dtype.kind == "f" else x.astype(dtype, copy=False))
             taping.refuse_tracked(given[-1], self.name)
-        words = boundary.fresh_words(engine, self.state.take, 2, self.state.born)
+        words = boundary.draw_words(engine, self.state)
         like = Result(shape, dtype if result is None else result, engine)
         return random_bits.draw(Sample(sampler, dtype), words, like, *given)
 

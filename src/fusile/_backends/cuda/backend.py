@@ -89,6 +89,7 @@ class CudaBackend:
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._architecture = 10 * major + minor
         self._toolchain: CudaToolchain | None = None
+        self._repeater: graphs.Repeater | None = None
         self._loading = threading.Lock()
         self._blas = blas.Blas()
         self._peer_copies: dict[CudaBackend, Callable[[CudaQueue, int, int, int], None]] = {}
@@ -276,6 +277,11 @@ class CudaBackend:
     ) -> graphs.CudaGraph:
         with self.context:
             return graphs.capture(self.context, queue.branches, first, turns, actions)
+
+    def repeater(self) -> graphs.Repeater:
+        if self._repeater is None:
+            self._repeater = graphs.Repeater(self.context, self.toolchain())
+        return self._repeater
 
     def copy(self, queue: CudaQueue, target: int, source: int, nbytes: int) -> None:
         with self.context:

@@ -62,11 +62,16 @@ static PyObject *simplifying_types(PyObject *op) {
     return types;
 }
 
+/* What tells arrays apart for promotion. Any two objects that are no dtypes serve for the weak ones. */
+static PyObject *type_of(Handle *x) {
+    return x->mode != settings.WEAK ? dtype_of(x) : dtype_of(x) == settings.float64 ? settings.WEAK : settings.SCALAR;
+}
+
 static Resolved *resolved(PyObject *op, PyObject *const *operands, Py_ssize_t count) {
     struct Call call = {op};
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *x = operands[i];
-        call.types[i] = !is_array(x) ? (PyObject *)Py_TYPE(x) : is_weak(x) ? settings.WEAK : dtype_of((Handle *)x);
+        call.types[i] = !is_array(x) ? (PyObject *)Py_TYPE(x) : type_of((Handle *)x);
         if (!is_real(x)) continue;
         PyObject *simplifies = simplifying_types(op);
         if (!simplifies) return NULL;
@@ -125,11 +130,11 @@ static PyObject *as_operand(PyObject *x, PyObject *dtype, bool tracked) {
 }
 
 static PyObject *array_of(PyObject *node, bool stays_weak) {
-    stays_weak &= node && ((Node *)node)->dtype == settings.float64;
+    stays_weak &= node && (((Node *)node)->dtype == settings.float64 || ((Node *)node)->dtype == settings.int64);
     return stays_weak ? new_array(node, NULL, settings.WEAK) : own(node, true);
 }
 
-/* Python's operators make a weak float of weak operands. NumPy's functions do not. */
+/* Python's operators make a weak number of weak operands. NumPy's functions do not. */
 static PyObject *applied(PyObject *op, PyObject *const *args, Py_ssize_t count, bool is_operator) {
     PyObject *engine = NULL;
     OWNED PyObject *shape = NULL;

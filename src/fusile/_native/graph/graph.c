@@ -100,7 +100,7 @@ static int define_new(Node *node, PyObject *op, PyObject *args) {
         OWNED PyObject *nothing = PyTuple_New(0);
         if (define(node, settings.MEMBER, nothing, false) < 0) return -1;
         if (is_empty(node->shape)) return 0; /* it is about to be settled */
-        return status_of(PyObject_CallFunctionObjArgs(settings.make_member, node, op, args, NULL));
+        return make_member(node, op, args);
     }
     if (define(node, op, args, true) < 0) return -1;
     bool may_need_twin = is_twinning() && !log_of(node->engine);
@@ -293,12 +293,17 @@ static PyObject *node_unsettle(Node *self, PyObject *const *args, Py_ssize_t cou
     return TAKES(ANYTHING, ANYTHING) && are_operands(args[1]) && unsettle(self, args[0], args[1]) == 0 ? Py_NewRef(Py_None) : NULL;
 }
 
+int become_member(Node *node, PyObject *batches, PyObject *whole) {
+    OWNED PyObject *nothing = PyTuple_New(0);
+    if (!nothing || count_write(node) < 0) return -1;
+    Py_XSETREF(node->batches, Py_NewRef(batches));
+    Py_XSETREF(node->whole, Py_NewRef(whole));
+    return unsettle(node, settings.MEMBER, nothing);
+}
+
 static PyObject *node_become_member(Node *self, PyObject *const *args, Py_ssize_t count) {
-    OWNED PyObject *nothing = TAKES(&PyFrozenSet_Type, &HandleType) ? PyTuple_New(0) : NULL;
-    if (!nothing || count_write(self) < 0) return NULL;
-    Py_XSETREF(self->batches, Py_NewRef(args[0]));
-    Py_XSETREF(self->whole, Py_NewRef(args[1]));
-    return unsettle(self, settings.MEMBER, nothing) < 0 ? NULL : Py_NewRef(Py_None);
+    if (!TAKES(&PyFrozenSet_Type, &HandleType) || become_member(self, args[0], args[1]) < 0) return NULL;
+    return Py_NewRef(Py_None);
 }
 
 FUNCTION(next_birth) { return PyLong_FromUnsignedLongLong(++births); }

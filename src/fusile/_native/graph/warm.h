@@ -193,6 +193,8 @@ Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, 
 int bound(Node *node);              /* runs its graph if that has grown too large */
 PyObject *finished(PyObject *node); /* steals a new node, which may be NULL, and bounds it */
 PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape);
+int become_member(Node *node, PyObject *batches, PyObject *whole);
+int make_member(Node *node, PyObject *op, PyObject *args); /* in members.c */
 PyObject *new_view(Node *base, PyObject *shape, PyObject *strides, PyObject *offset);
 PyObject *new_constant(PyObject *value, PyObject *dtype);
 PyObject *interned(PyObject *op);

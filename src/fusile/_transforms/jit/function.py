@@ -195,7 +195,7 @@ class Variants:
         before = uploaded.traces_of_use()
         copied = Trace(uploaded.roots, interruptibly, [upload for _, upload in uploaded.hosts])
         did_the_same = own is not None and not own.error and own.lines == copied.lines
-        if not (copied.can_undo or did_the_same) or _is_interrupt(copied.error):
+        if copied.has_launched or not (copied.can_undo or did_the_same) or _is_interrupt(copied.error):
             result, is_written = self._run(copied, doubtful), bool(copied.written)
             del copied
             if is_written or not is_same(uploaded.traces_of_use(), before):
@@ -225,7 +225,7 @@ class Variants:
         roots = Replaced(uploaded.roots, [(x, placement.stand_in(x)) for x in slices]).roots
         if roots[1] is uploaded.roots[1] and roots[2] is uploaded.roots[2]:
             return False
-        trace = Trace(roots, operator.call, [upload for _, upload in uploaded.hosts])
+        trace = Trace(roots, operator.call, [upload for _, upload in uploaded.hosts], may_launch=False)
         trace.undo()
         if trace.recording:
             self._keep(Variant(trace.snapshot.freeze(), trace.recording), None)
@@ -257,12 +257,8 @@ class Variants:
 
 def _run_plain(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Whether a host read raises must not depend on whether the call happens to be recorded."""
-    before = recorder.local.runs_plain
-    try:
-        recorder.local.runs_plain = True
+    with recorder.running_plain():
         return function(*args, **kwargs)
-    finally:
-        recorder.local.runs_plain = before
 
 
 def _is_interrupt(error: BaseException | None) -> bool:

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Set
 from typing import NamedTuple
 
 from fusile._integers import round_up
-from fusile._runtime.faults import RECORD_WORDS
 from fusile._runtime.protocol import Turn
 from fusile._runtime.recorder import KernelCall
+from fusile._transforms.jit.actions import RECORD_BYTES, fault_sites
 from fusile._transforms.jit.launch_list import LaunchList, ListedStep
+from fusile._transforms.jit.steps import Loop
 
 ALIGNMENT = 512
-RECORD_BYTES = 4 * RECORD_WORDS
 
 #: Temporaries that are this small together share no memory with each other. Their kernels leave most of a
 #: device idle, so it pays to run them side by side, which sharing would prevent.
@@ -36,11 +36,9 @@ class GraphPlan:
 
     def __init__(self, launches: LaunchList, staged: Set[int]) -> None:
         steps = launches.steps
-        self.fault_sites = [
-            step.work.program.kernel.faults
-            for step in steps
-            if type(step.work) is KernelCall and step.work.program.kernel.faults
-        ]
+        works = [step.work for step in steps]
+        self.fault_sites = fault_sites(works)
+        self.has_loops = Loop in map(type, works)
         self.places: dict[int, SlotPosition] = {}
         self.nbytes = round_up(RECORD_BYTES * len(self.fault_sites), ALIGNMENT)
         for slot in staged:
@@ -50,7 +48,9 @@ class GraphPlan:
         ends = {slot: number for number, step in enumerate(steps) for slot in step.last_uses}
         is_small = sum(round_up(launches.sizes[slot], ALIGNMENT) for slot in ends) <= SMALL_BYTES
         self._place_temporaries(launches, ends, staged, reuses=not is_small)
-        self.turns = _branch(steps, self.places) if is_small else [Turn(0, None)] * len(steps)
+        # A loop looks at the fault records of all the steps before it.
+        is_forked = is_small and not self.has_loops
+        self.turns = _branch(steps, self.places) if is_forked else [Turn(0, None)] * len(steps)
 
     def _place_temporaries(
         self, launches: LaunchList, ends: dict[int, int], staged: Set[int], reuses: bool

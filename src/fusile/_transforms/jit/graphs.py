@@ -8,24 +8,22 @@ graph, the list runs step by step. The caller makes one run at a time.
 
 from __future__ import annotations
 
-import struct
 import warnings
 from collections import Counter
-from functools import partial
 from typing import Any
-
-import numpy as np
 
 from fusile._native import Memory, addresses_of, pick, size_class
 from fusile._runtime import profiling
-from fusile._runtime.faults import RECORD_WORDS, GraphFaults
+from fusile._runtime.faults import GraphFaults
 from fusile._runtime.lanes import Lane
-from fusile._runtime.protocol import Action, Graph, GraphMaker, Queue, Routine
+from fusile._runtime.protocol import Action, Graph, GraphMaker, Queue
 from fusile._runtime.recorder import KernelCall
 from fusile._runtime.streams import current_stream
 from fusile._runtime.workers import Job, Workers
-from fusile._transforms.jit.graph_plan import RECORD_BYTES, GraphPlan, peak_bytes
+from fusile._transforms.jit.actions import RECORD_BYTES, Actions, Place, fault_report, unless_spoiled
+from fusile._transforms.jit.graph_plan import GraphPlan, peak_bytes
 from fusile._transforms.jit.launch_list import LaunchList
+from fusile._transforms.jit.steps import fits_graph, within
 
 #: Fewer steps are launched faster one by one.
 FEWEST_STEPS = 3
@@ -45,12 +43,11 @@ _builders = Workers("graph", 1)
 
 def graphs_for(launches: LaunchList) -> Graphs | None:
     steps = launches.steps
-    if len(steps) < FEWEST_STEPS or (maker := steps[0].engine.backend.graph_maker) is None:
+    count = sum(1 for _ in within(step.work for step in steps))
+    if count < FEWEST_STEPS or (maker := steps[0].engine.backend.graph_maker) is None:
         return None
-    for engine, work, *_ in steps:
-        waits = work is None or (type(work) is Routine and work.blocks)
-        if waits or engine is not steps[0].engine:
-            return None
+    if not all(fits_graph(step.work) and step.engine is steps[0].engine for step in steps):
+        return None
     plan, peak = GraphPlan(launches, set()), peak_bytes(launches)
     extra = plan.nbytes + sum(launches.sizes[slot] for slot in launches.results) - peak
     return Graphs(launches, plan, maker) if extra <= max(MOST_EXTRA_BYTES, peak // 10) else None
@@ -129,24 +126,16 @@ class Graphs:
             return False
 
         reads, writes = pick(memories, self._reads), [workspace, *pick(memories, self._writes)]
-        if not self._staged and not plan.fault_sites:
-            engine.submit(stream, None, graph.launch, reads, writes)
-            return True
-        report = self._report()
-        action = self._surround(graph, memories, workspace, report)
+        action: Action = graph.launch
+        gate = report = None
+        if self._staged or plan.fault_sites:
+            report = fault_report(engine, plan.fault_sites)
+            action = self._surround(graph, memories, workspace, report)
+        if plan.has_loops:
+            action, gate = unless_spoiled(engine, reads, action)
         checker = report.attach if report else None
-        engine.submit(stream, None, action, reads, writes, keep=report, checker=checker)
+        engine.submit(stream, None, action, reads, writes, gate=gate, keep=report, checker=checker)
         return True
-
-    def _report(self) -> GraphFaults | None:
-        sites = self._plan.fault_sites
-        if not sites:
-            return None
-        nbytes = RECORD_BYTES * len(sites)
-        pinned = self._engine.staging.take(nbytes, grow=True)
-        copy = np.empty(nbytes, np.uint8) if pinned is None else pinned.array
-        copy.fill(0)
-        return GraphFaults(copy, sites, pinned)
 
     def _surround(
         self, graph: Graph, memories: list[Any], workspace: Memory, report: GraphFaults | None
@@ -242,8 +231,9 @@ class Graphs:
 
         # Libraries take one call at a time. With the backlog empty, they have also loaded what these need.
         with engine.lock:
-            works = [step.work for step in self._launches.steps]
-            if engine.diverted or not all(work.program.is_open for work in works if type(work) is KernelCall):
+            works = list(within(step.work for step in self._launches.steps))
+            is_loaded = all(work.program.is_open for work in works if type(work) is KernelCall)
+            if engine.diverted or not is_loaded or not all(map(fits_graph, works)):
                 return
             actions = self._actions(addresses, workspace)
             graph = self._maker.capture(lane.queue, clear_records, plan.turns, actions)
@@ -251,27 +241,10 @@ class Graphs:
         cache.building[key] = graph, _builders.submit(graph.instantiate)
 
     def _actions(self, addresses: list[int], records: int) -> list[Action]:
-        backend, sizes = self._engine.backend, self._launches.sizes
+        adopt, sizes = self._engine.backend.adopt, self._launches.sizes
+        actions = Actions(records, self._maker.repeater() if self._plan.has_loops else None)
 
-        def launch(work: KernelCall, buffers: list[int], record: int | None, queue: Queue) -> None:
-            program, grid, group, scalars, _ = work
-            if record is not None:
-                buffers, scalars = [*buffers, records], scalars + struct.pack("I", RECORD_WORDS * record)
-            queue.launch(program.address, grid, group, buffers, scalars, False)
+        def place(slot: int) -> Place:
+            return Place(addresses[slot], adopt(addresses[slot], sizes[slot]), sizes[slot])
 
-        def call(work: Routine, handles: list[Any], queue: Queue) -> None:
-            if work.enqueues:
-                work.run(queue, *handles)
-            else:
-                queue.call(lambda: work.run(queue, *handles), False)
-
-        actions: list[Action] = []
-        faulting = iter(range(len(self._plan.fault_sites)))
-        for _, work, operands, *_ in self._launches.steps:
-            if type(work) is KernelCall:
-                record = next(faulting) if work.program.kernel.faults else None
-                actions.append(partial(launch, work, [addresses[slot] for slot in operands], record))
-            elif type(work) is Routine:
-                handles = [backend.adopt(addresses[slot], sizes[slot]) for slot in operands]
-                actions.append(partial(call, work, handles))
-        return actions
+        return [actions.of(step.work, [*map(place, step.operands)]) for step in self._launches.steps]

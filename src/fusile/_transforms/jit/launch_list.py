@@ -7,6 +7,7 @@ so the list keeps none between runs, and runs on different streams cannot meet.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from fusile._native import Memory, pick
 from fusile._runtime.engine import Engine
 from fusile._runtime.protocol import Routine
 from fusile._runtime.recorder import KernelCall
-from fusile._transforms.jit.steps import Placeholder, RecordedStep, Work
+from fusile._transforms.jit.actions import run_loop
+from fusile._transforms.jit.steps import Body, Loop, Placeholder, RecordedStep, Work, fits_graph
 
 
 class ListedStep(NamedTuple):
@@ -89,8 +91,41 @@ class LaunchList:
                 engine.launch(program, grid, group, pick(memories, operands), scalars, overwritten)
             elif type(work) is Routine:
                 engine.call(work, pick(memories, operands), pick(memories, reads), pick(memories, writes))
+            elif type(work) is Loop:
+                run_loop(
+                    engine, work, pick(memories, operands), pick(memories, reads), pick(memories, writes)
+                )
             for slot in last_uses:
                 memories[slot] = None
+
+
+def as_loop(body: Body, flag: Memory) -> tuple[Loop, list[Memory], list[Memory], list[Memory]]:
+    """The work of a step that repeats the body, with its operands, reads and writes.
+
+    Nothing is allocated while a loop runs, so its temporaries are operands too. Those of one size take turns.
+    """
+    uses = {memory: step for step in body.steps for memory in (*step.reads, *step.writes)}
+    operands = [*{flag: None} | {m: None for m in uses if m not in body.made or _contents(m) is not None}]
+    places, lasting = {memory: place for place, memory in enumerate(operands)}, len(operands)
+    spare: defaultdict[int, list[int]] = defaultdict(list)
+    steps = []
+    for step in body.steps:
+        used = dict.fromkeys((*step.reads, *step.writes))
+        for memory in [memory for memory in used if memory not in places]:
+            if spare[memory.nbytes]:
+                places[memory] = spare[memory.nbytes].pop()
+            else:
+                places[memory] = len(operands)
+                operands.append(memory)
+        steps.append((step.work, [places[memory] for memory in step.operands]))
+        for memory in used:
+            if uses[memory] is step and places[memory] >= lasting:
+                spare[memory.nbytes].append(places[memory])
+    written = sorted(
+        {places[m] for step in body.steps for m in step.writes}.union(range(lasting, len(operands)))
+    )
+    loop = Loop(steps, all(fits_graph(work) for work, _ in steps))
+    return loop, operands, operands[:lasting], pick(operands, written)
 
 
 def _contents(memory: object) -> Any:

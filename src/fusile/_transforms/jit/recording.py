@@ -12,6 +12,7 @@ from fusile._core import mirrors
 from fusile._core import taping as autodiff
 from fusile._core.array import Array
 from fusile._fusion import writes
+from fusile._fusion.boundary import Generator
 from fusile._fusion.evaluation import evaluate
 from fusile._fusion.graph import View, as_view, base_of, lock
 from fusile._native import locate, pick
@@ -19,6 +20,7 @@ from fusile._primitives.write import refresh_mirrors
 from fusile._runtime import Memory, wait
 from fusile._runtime.faults import pass_marks
 from fusile._runtime.interrupts import uninterrupted
+from fusile._runtime.transfers import count_later
 from fusile._transforms.jit.boundary import Supply
 from fusile._transforms.jit.graphs import Graphs
 from fusile._transforms.jit.launch_list import LaunchList
@@ -42,6 +44,7 @@ class Recording:
     supplies: list[Supply]
     outputs: Outputs
     assumes_success: bool
+    counted: list[Generator]  #: the last results are the numbers of draws that loops have made from these
 
     @uninterrupted
     def replay(self, values: list[Any], originals: list[Any]) -> Any:
@@ -56,6 +59,9 @@ class Recording:
         mirrored = [base_of(x._value) for x in self.written(values)] if mirrors.live else ()
         if mirrored and mirrors.followers(mirrored) & {base_of(x._value) for x in pick(values, self.inputs)}:
             return FAILED
+
+        for generator in self.counted:
+            generator.catch_up()  # here, since it may wait
 
         with lock:
             # A write to all of an input leaves the fault of any memory that lies beyond it.
@@ -73,6 +79,8 @@ class Recording:
             memories = launches.table(memories)
             if self.graphs is None or not self.graphs.run(memories):
                 launches.run(memories)
+            for place, generator in enumerate(self.counted, -len(self.counted)):
+                generator.owe(count_later(memories[launches.results[place]]))
             for memory, mark in marked:
                 pass_marks([memory], [memory], [mark])
             for number, copy in copies.items():

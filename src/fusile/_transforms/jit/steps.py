@@ -7,7 +7,8 @@ become steps. Nothing reaches a device, so there is nothing to read back. Other 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, NoReturn, TypeAlias, cast
 
 from fusile._runtime import Engine, Memory
@@ -36,8 +37,31 @@ class Placeholder:
         return "<an array that exists only within a recording of fs.jit>"
 
 
+@dataclass(eq=False)
+class Loop:
+    """Repeats its steps while the first byte of its first operand is not zero."""
+
+    steps: list[tuple[Work, list[int]]]  #: each with the places of its operands among the loop's
+    fits_graph: bool
+    is_loaded: bool = False  #: it has run, so its kernels and libraries are ready
+
+
 #: None is a copy from another device.
-Work: TypeAlias = KernelCall | Routine | None
+Work: TypeAlias = KernelCall | Routine | Loop | None
+
+
+def within(works: Iterable[Work]) -> Iterator[Work]:
+    """Those, and after each loop all that it holds."""
+    for work in works:
+        yield work
+        if type(work) is Loop:
+            yield from within(inner for inner, _ in work.steps)
+
+
+def fits_graph(work: Work) -> bool:
+    if type(work) is Loop:
+        return work.fits_graph
+    return work is not None and not (type(work) is Routine and work.blocks)
 
 
 class RecordedStep(NamedTuple):
@@ -48,14 +72,26 @@ class RecordedStep(NamedTuple):
     writes: Sequence[Memory]
 
 
+class Body(NamedTuple):
+    """That of a loop which is being recorded."""
+
+    birth: int  #: nodes with a higher one were made within it
+    steps: list[RecordedStep]
+    made: set[Memory]
+
+
 class StepRecorder:
     def __init__(self) -> None:
         self.steps: list[RecordedStep] = []
+        self.bodies: list[Body] = []  #: the innermost is last, and gets the steps
         self.refused_read: RuntimeError | None = None
         self.assumes_success = False
 
     def allocate(self, engine: Engine, nbytes: int, contents: Memory | None = None) -> Memory:
-        return cast(Memory, Placeholder(engine, nbytes, contents, self))
+        memory = cast(Memory, Placeholder(engine, nbytes, contents, self))
+        if self.bodies:
+            self.bodies[-1].made.add(memory)
+        return memory
 
     def fetch(self, engine: Engine, memory: Memory) -> Memory:
         copy = self.allocate(engine, memory.nbytes)
@@ -75,7 +111,8 @@ class StepRecorder:
                 raise RuntimeError(
                     f"fs.jit: {memory} was used by another one. Return it, or make it outside."
                 )
-        self.steps.append(RecordedStep(engine, work, tuple(operands), tuple(reads), tuple(writes)))
+        steps = self.bodies[-1].steps if self.bodies else self.steps
+        steps.append(RecordedStep(engine, work, tuple(operands), tuple(reads), tuple(writes)))
 
 
 def is_placeholder(memory: object) -> bool:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Container, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeAlias
 
-from fusile import _dtypes as dt
 from fusile._core import mirrors
 from fusile._core.array import Array, owner_of
 from fusile._core.taping import refuse_tracked
 from fusile._frames import Line, users_line
 from fusile._fusion import members, writes
 from fusile._fusion.evaluation import deferring_exposed, evaluate
-from fusile._fusion.graph import Node, as_view, base_of, lock, stored
+from fusile._fusion.graph import Node, base_of, lock
 from fusile._native import ABSENT, attributes_of, flatten, keys_of, watch
 from fusile._runtime import Memory, recorder
 from fusile._runtime.interrupts import uninterrupted
-from fusile._transforms.jit.boundary import GraphBoundary
+from fusile._runtime.transfers import count_later
+from fusile._transforms.jit.boundary import GraphBoundary, copies_of_uploads
 from fusile._transforms.jit.following import Follower
 from fusile._transforms.jit.graphs import graphs_for
 from fusile._transforms.jit.launch_list import LaunchList
@@ -25,7 +26,7 @@ from fusile._transforms.jit.outputs import Description
 from fusile._transforms.jit.placement import Placement
 from fusile._transforms.jit.recording import Recording, fill, has_failed
 from fusile._transforms.jit.snapshot import Snapshot, Unreplayable, put
-from fusile._transforms.jit.steps import Placeholder, RecordedStep, StepRecorder, is_placeholder
+from fusile._transforms.jit.steps import StepRecorder, is_placeholder
 
 _MIRROR = "a picked row, a complex part or a view as another dtype"
 
@@ -39,8 +40,11 @@ class Trace:
     It has a `recording`, or the `refusal` that says why not, or the `error` that the function raised.
     """
 
-    def __init__(self, roots: Roots, call: Callable[..., Any], given: Sequence[Any] = ()) -> None:
-        """`given` are the NumPy arrays among the arguments, or their uploads.
+    def __init__(
+        self, roots: Roots, call: Callable[..., Any], given: Sequence[Any] = (), may_launch: bool = True
+    ) -> None:
+        """`given` are the NumPy arrays among the arguments, or their uploads. Unless it `may_launch`, a loop
+        that cannot be recorded ends the call.
 
         Signal handlers are held back until it is run or undone, unless `call` lets them into the function.
         """
@@ -49,7 +53,8 @@ class Trace:
         self.given_out: Container[int] = ()  #: the ids of what it has returned or stored
         self.viewed: Container[Node] = ()
         self.changes: dict[int, Any] = {}
-        self._call = call
+        self.has_launched = False  #: it has ended early, and the rest of the function has run plain
+        self._call, self._may_launch = call, may_launch
         self._result: Any = None
         self.error: BaseException | None = None
         self._notes = notes = StepRecorder()
@@ -60,8 +65,10 @@ class Trace:
 
         follower, description = Follower(snapshot, given), None
         evaluate([base_of(snapshot.values[n]._value) for n in snapshot.arrays])  # together, as in a replay
-        self._boundary = GraphBoundary(notes, uploads.values())
-        with recorder.recording(notes), self._boundary, deferring_exposed():
+        self._boundary = GraphBoundary(notes, uploads.values(), self._end_early)
+        with ExitStack() as self._scopes:
+            for scope in recorder.recording(notes), self._boundary, deferring_exposed():
+                self._scopes.enter_context(scope)
             try:
                 description = self._run(follower, *roots[:3])
             except Unreplayable as refusal:
@@ -73,7 +80,7 @@ class Trace:
                 self.attributes, self.computes_names = follower.attributes()
                 follower.close()
             results = [_memory(node) for node in description.results] if description else []
-            notes.steps[:0] = _copies_of_uploads(notes, results)
+            notes.steps[:0] = copies_of_uploads(notes.steps, results)
         #: The ids of the given arrays that it has written to.
         self.written = {key for key, (x, before) in self._hosts.items() if x.tobytes() != before.tobytes()}
         self.written |= {key for key, node in uploads.items() if node in self._boundary.written}
@@ -85,6 +92,7 @@ class Trace:
         #: With no line seen, as at a debugger's prompt, nothing is known of what it did.
         self.can_undo = bool(description) or (
             is_followed
+            and not self.has_launched
             and bool(self.lines)
             and all(snapshot.can_put(n) and snapshot.values[n] is not ABSENT for n in self.changes)
         )
@@ -100,6 +108,8 @@ class Trace:
             raise self._notes.refused_read
         follower.finish()
         self.changes = snapshot.changes()
+        if self.refusal:
+            raise self.refusal
         if not saw_all:
             raise Unreplayable("a debugger keeps it from being followed", snapshot.line, may_pass=True)
         if follower.refusal:
@@ -122,6 +132,18 @@ class Trace:
             )
         return description
 
+    @uninterrupted
+    def _end_early(self, refusal: Unreplayable) -> None:
+        """Called from within the function: makes the launches so far, and lets the rest of it run plain."""
+        self.refusal = refusal
+        if not self._may_launch:
+            raise Unreplayable(refusal.reason, refusal.line)
+        self._notes.steps[:0] = copies_of_uploads(self._notes.steps, [])
+        self._scopes.close()
+        self._scopes.enter_context(recorder.running_plain())
+        self.has_launched = True
+        self._launch()
+
     def _assemble(self, description: Description, results: list[Memory]) -> None:
         # A replay brings up to date the mirrors that there are by then.
         followers = {node.memory for node in mirrors.followers(self._boundary.written)}
@@ -143,10 +165,19 @@ class Trace:
         placement = Placement(arrays, [_memory(base_of(x._value)) for x in arrays], written)
 
         supplies = list(self._boundary.supplies.values())
+        counts = {each: x for each, x in self._boundary.counts.items() if each.born is not self._boundary}
+        results = results + [_memory(base_of(x._value)) for x in counts.values()]
         launches = LaunchList(steps, [*firsts, *[supply.memory for supply in supplies]], results)
         graphs = graphs_for(launches)
         self.recording = Recording(
-            launches, graphs, inputs, placement, supplies, description.outputs, self._notes.assumes_success
+            launches,
+            graphs,
+            inputs,
+            placement,
+            supplies,
+            description.outputs,
+            self._notes.assumes_success,
+            [*counts],
         )
 
     def makes_state(self) -> bool:
@@ -160,6 +191,16 @@ class Trace:
 
     def run(self) -> Any:
         """Makes the launches, which gives memory to the function's arrays. Returns or raises as it did."""
+        if not self.has_launched:
+            self._launch()
+        if self.error is None:
+            return self._result
+        try:
+            raise self.error
+        finally:
+            self.error = self._notes.refused_read = None  # or its arrays would wait for the collector
+
+    def _launch(self) -> None:
         boundary = self._boundary
         supplies = list(boundary.supplies.values())
         with lock:
@@ -174,15 +215,12 @@ class Trace:
             launches.run(memories)
             for node, slot in zip(waiting, launches.results, strict=True):
                 node.settle(memories[slot])
+            while boundary.counts:
+                generator, count = boundary.counts.popitem()
+                generator.owe(count_later(_memory(base_of(count._value))))
             for node in made:
                 node.recorded = False
             evaluate([node for node in made if node.held and _reads_exposed(node)])
-        if self.error is None:
-            return self._result
-        try:
-            raise self.error
-        finally:
-            self.error = self._notes.refused_read = None  # or its arrays would wait for the collector
 
     def has_failed(self) -> bool:
         """After `run`, whether the function must run plain instead. Its stores are then taken back."""
@@ -222,17 +260,3 @@ def _memory(node: Node) -> Memory:
     members.refuse(node, "fs.jit", "Pass it as an argument.")
     assert node.memory is not None
     return node.memory
-
-
-def _copies_of_uploads(notes: StepRecorder, results: Sequence[Memory]) -> list[RecordedStep]:
-    """An upload is made once and kept. Each run needs a copy of those that it writes or returns."""
-    start = len(notes.steps)
-    memory: Any
-    for memory in [*results, *[memory for step in notes.steps for memory in step.writes]]:
-        if type(memory) is Placeholder and memory.contents is not None:
-            target, source = (stored(each, dt.uint8, (memory.nbytes,)) for each in (memory, memory.contents))  # type: ignore[arg-type]
-            writes.write(as_view(target), source)
-            memory.contents = None
-    copies = notes.steps[start:]
-    del notes.steps[start:]
-    return copies
