@@ -56,7 +56,9 @@ def _merged(group: Sequence[Node]) -> tuple[Any, tuple[Operand, ...]]:
         return pinned(group[0].op), group[0].args
     operands = tuple(dict.fromkeys(arg for node in group for arg in node.args if arg not in group))
     places = {value: place for place, value in enumerate((*operands, *group))}
-    steps = [MergedStep(pinned(x.op), x.dtype, tuple([places[arg] for arg in x.args])) for x in group]
+    steps: list[Any] = [
+        MergedStep(pinned(x.op), x.dtype, tuple([places[arg] for arg in x.args])) for x in group
+    ]
     return _shared(*steps), operands
 
 

@@ -102,7 +102,8 @@ def _plan(
     steps = []
     for work, members in units:
         if isinstance(work, Results):
-            steps.append(_procedure_step(engine, members))
+            steps.append(_procedure_step(engine, members, slots))
+            slots = max(slots, *[slot + 1 for slot in _slots_of(steps[-1])])
         else:
             launches, scratch = schedule(work, engine.limits, slots)
             unallocated |= scratch
@@ -134,22 +135,26 @@ def _replaced_by(root: Entry) -> int | None:
 
 
 def _slots_of(step: Step) -> tuple[int, ...]:
-    return step.procedure.operands if step.procedure else step.kernel.slots if step.kernel else ()
+    return step.kernel.slots if step.kernel else step.procedure.operands if step.procedure else ()
 
 
-def _procedure_step(engine: Engine, results: Sequence[Entry]) -> Step:
+def _procedure_step(engine: Engine, results: Sequence[Entry], free_slot: int) -> Step:
     first, procedure = results[0], results[0].op
     operands = tuple([arg.source.number for arg in first.args])
     layouts = tuple([(arg.shape, arg.strides, arg.offset) for arg in first.args])
     kernel = None
     if native := procedure.natively and procedure.natively(engine, *layouts, *procedure.params):
+        wanted = {entry.op.number: entry.number for entry in results[1:]}
+        made = {first.number: _nbytes(first)}
+        for place, nbytes in enumerate(native.further_bytes):
+            made[wanted.get(place + 1, free_slot + place)] = nbytes
         kernel = KernelStep(
             native.code,
             with_registers((native.grid, (1, 1, 1))),
-            (first.number, *operands),
+            (*made, *operands),
             *_packed("q" * len(native.numbers), native.numbers),
-            overwritten=1,
-            allocate=((first.number, with_registers(_nbytes(first))),),
+            overwritten=(1 << len(made)) - 1,
+            allocate=with_registers(tuple(made.items())),
             is_brief=native.is_brief,
         )
     call = partial(_call, engine, procedure, [0 if entry is first else entry.op.number for entry in results])

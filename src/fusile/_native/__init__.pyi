@@ -157,9 +157,24 @@ class CudaContext:
     def __exit__(self, *exception: object) -> None: ...
 
 @final
-class Cublas:
-    entry: Final[int]
+class Cublas(Code):
     def __init__(self, library: str, handle: int, /) -> None: ...
+
+class CudnnPlan(Code):
+    """While any thread is within a `with` block of one, the warm path launches none."""
+
+    def hold(
+        self,
+        library: str,
+        handle: int,
+        plan: int,
+        workspace: int,
+        numbers: list[int],
+        constants: list[int],
+        /,
+    ) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
 
 class CufftPlan(Code):
     handle: Final[int]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from fusile._fusion.layout import Shape, c_strides, picked, strides_in_order
 from fusile._fusion.procedures import procedure
 from fusile._primitives.routines import allocate
 from fusile._runtime import Engine, Memory
-from fusile._runtime.protocol import ROW_ALIGNMENT, Attention, Convolution, Strided
+from fusile._runtime.protocol import ROW_ALIGNMENT, Attention, Convolution, NativeCall, Strided
 from fusile._sizes import pinned
 
 
@@ -65,7 +66,8 @@ def call(
     writes = [Strided(x.dtype, *pinned((x.shape, strides_in_order(x.shape, order)))) for x, order in results]
     stored = [(picked(x.shape, order), x.dtype) for x, order in results]
     evaluate([x.base for x in operands])  # so that a model's layers all use the same plans
-    nodes = procedure(_launch, operands, stored, spec._replace(operands=(*reads, *writes)), run, dense=False)
+    spec = spec._replace(operands=(*reads, *writes))
+    nodes = procedure(_launch, operands, stored, spec, run, dense=False, natively=_natively)
     if now:
         evaluate(nodes)
     views = [View(node, x.shape, x.strides, 0) for node, x in zip(nodes, writes, strict=True)]
@@ -73,6 +75,15 @@ def call(
         own(x.base if list(order) == sorted(order) else pending_copy(x))
         for x, (_, order) in zip(views, results, strict=True)
     ]
+
+
+def _natively(engine: Engine, *arguments: Any) -> NativeCall | None:
+    *layouts, spec, run = arguments
+    routine = engine.backend.routine(spec)
+    if run is not _run or routine is None or routine.native is None:
+        return None
+    further = [math.prod(x.shape) * x.dtype.itemsize for x in spec.operands[len(layouts) + 1 :]]
+    return routine.native._replace(further_bytes=tuple(further))
 
 
 def _launch(engine: Engine, *arguments: Any) -> list[Memory]:

@@ -189,6 +189,7 @@ class NativeCall(NamedTuple):
     grid: Extents
     numbers: tuple[int, ...]  #: its scalars, of 64 bits each
     is_brief: bool = False
+    further_bytes: tuple[int, ...] = ()  #: of each result after the first
 
 
 class Routine(NamedTuple):

@@ -15,7 +15,9 @@ import numpy as np
 
 from fusile import Array
 from fusile._core.recipes import repeatable
+from fusile._integers import round_up
 from fusile._primitives import convolution, implicit_convolution, routines
+from fusile._primitives.resize import resized
 from fusile._primitives.windows import Sliding, overlap_add, windows
 from fusile._sizes import pinned
 from fusile.nn._layers import Activation
@@ -226,6 +228,9 @@ def _by_library(
     )
     if not suits:
         return None
+    if unknown == "output" and groups == 1 and x.dtype.itemsize == 2 and n_b > 2 and 8 * x.size < 1 << 31:
+        # With the three channels of a photograph, cuDNN's gradients take twice as long.
+        x, weight = (resized(each, 1, round_up(n_b, 8)) for each in (x, weight))
     a, b = (x, weight) if unknown == "output" else (weight, x)
     return convolution.convolution(unknown, a, b, shape, (stride, before, dilation), not is_depthwise)
 

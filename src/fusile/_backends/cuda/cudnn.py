@@ -19,6 +19,7 @@ from fusile import _dtypes as dt
 from fusile._backends.cuda.driver import loading
 from fusile._dtypes import DType
 from fusile._errors import DeviceError, OutOfMemoryError
+from fusile._native import CudnnPlan
 from fusile._runtime.protocol import ROW_ALIGNMENT, Strided
 
 DATA_TYPES = {dt.float32: 0, dt.float16: 2, dt.int32: 4, dt.bfloat16: 9, dt.bool_: 11}
@@ -162,8 +163,8 @@ class Graph:
 
     def __init__(self) -> None:
         self.steps: list[Descriptor] = []
-        self._operands: list[int] = []
-        self._constants: dict[int, c_float] = {}
+        self.operands: list[int] = []
+        self.constants: dict[int, c_float] = {}
         self._count = 0
 
     def _tensor(self, x: Strided, **flags: bool) -> Tensor:
@@ -172,17 +173,17 @@ class Graph:
         return Tensor(Descriptor("tensor", number=self._count, alignment=ROW_ALIGNMENT, **layout, **flags), x)
 
     def operand(self, x: Strided) -> Tensor:
-        self._operands.append(self._count + 1)
+        self.operands.append(self._count + 1)
         return self._tensor(x)
 
     def constant(self, value: float) -> Tensor:
-        self._constants[self._count + 1] = c_float(value)
+        self.constants[self._count + 1] = c_float(value)
         return self._tensor(dense(dt.float32, (1, 1, 1, 1)), on_host=True)
 
     def addresses(self, workspace: int, *operands: int) -> Descriptor:
         """What a run is given. The operands come in the order in which they were added."""
-        addresses = [*operands, *map(ctypes.addressof, self._constants.values())]
-        numbers = [*self._operands, *self._constants]
+        addresses = [*operands, *map(ctypes.addressof, self.constants.values())]
+        numbers = [*self.operands, *self.constants]
         assert len(addresses) == len(numbers)
         return Descriptor("addresses", numbers=numbers, addresses=addresses, workspace=workspace)
 
@@ -233,6 +234,16 @@ class Plan:
         (self.workspace_bytes,) = self._descriptor.get("workspace", [0])
         # Describing them takes as long as the run, and a program keeps using the same few.
         self._addresses = lru_cache(MOST_ADDRESSES)(graph.addresses)
+        self._graph = graph
+
+    def hand_to(self, code: CudnnPlan, results: int) -> None:
+        """Lets the warm path launch it, for as long as it lives. The last operands are the `results`."""
+        operands, constants = self._graph.operands, self._graph.constants
+        numbers = [*operands[-results:], *operands[:-results], *constants]
+        pointers = self._handle.value or 0, self._descriptor.value or 0
+        code.written = (1 << results) - 1
+        addresses = list(map(ctypes.addressof, constants.values()))
+        code.hold(library()._name, *pointers, self.workspace_bytes, numbers, addresses)
 
     def _choices(self, unwanted: Set[Note]) -> Iterator[Descriptor]:
         for mode in BEST_GUESSES, FALLBACKS:

@@ -17,7 +17,8 @@ from fusile import _dtypes as dt
 from fusile._backends.cuda import cudnn
 from fusile._backends.cuda.cudnn import Descriptor, Graph, Note, Plan, Tensor, dense, transposed
 from fusile._integers import power_above, power_below, round_up
-from fusile._runtime.protocol import ROLES, Attention, Convolution, Routine, Strided
+from fusile._native import CudnnPlan
+from fusile._runtime.protocol import ROLES, Attention, Convolution, NativeCall, Routine, Strided
 
 if TYPE_CHECKING:
     from fusile._backends.cuda.backend import CudaQueue
@@ -56,7 +57,12 @@ class Networks:
             layouts = tuple(x._replace(offset=0) for x in piece.operands)
             calls.append((self._call(piece._replace(operands=layouts)), starts))
         variant = frozenset(call.serial for call, _ in calls)
-        return Routine(type(spec).__name__.lower(), partial(_run, calls), variant, enqueues=True)
+        (first, starts), native = calls[0], None
+        if len(calls) == 1 and first.results:
+            native = NativeCall(first, (1, 1, 1), (*starts[-first.results :], *starts[: -first.results]))
+        return Routine(
+            type(spec).__name__.lower(), partial(_run, calls), variant, enqueues=True, native=native
+        )
 
     def _is_offered(self, spec: Attention | Convolution) -> bool:
         """What cuDNN is known to take. Only making a plan tells what it refuses, and that is too late."""
@@ -67,13 +73,15 @@ class Networks:
         return spec.dtype in dt.HALVES and spec.width <= 128 and not spec.width % 8
 
 
-class _Call:
+class _Call(CudnnPlan):
     """Its plan is made at its first run, which the runtime leaves to the backlog's thread."""
 
     def __init__(self, handle: Callable[[], c_void_p], spec: Attention | Convolution) -> None:
         self._handle, self._spec, self.serial = handle, spec, next(_serials)
         #: A backward pass has one more operand, a float32 for each query. It comes first in the workspace.
         self.own_bytes = 0
+        #: How many of the operands it writes, or 0 if it is not for the warm path.
+        self.results = 1 if isinstance(spec, Convolution) else 0 if spec.backward else 2
         if isinstance(spec, Attention) and spec.backward:
             self.own_bytes = round_up(4 * math.prod(spec.operands[0].shape[:-1]), 1024)
 
@@ -90,10 +98,11 @@ def _run(calls: list[tuple[_Call, list[int]]], queue: CudaQueue, *handles: int) 
     with queue.context:
         stream = queue.stream
         for call, starts in calls:
-            plan, own_bytes = call.plan, call.own_bytes
-            with queue.borrow(own_bytes + plan.workspace_bytes) as space:
-                own = [space] if own_bytes else []
-                plan.run(stream, space + own_bytes, *map(operator.add, handles, starts), *own)
+            with call, queue.borrow(call.own_bytes + call.plan.workspace_bytes) as space:
+                own = [space] if call.own_bytes else []
+                call.plan.run(stream, space + call.own_bytes, *map(operator.add, handles, starts), *own)
+            if call.results and not call.entry:
+                call.plan.hand_to(call, call.results)
 
 
 def pieces(spec: Attention) -> Iterator[Attention]:

@@ -1,5 +1,5 @@
 /* Matrix products through cuBLAS, as if they were a kernel. One handle serves every stream of a device. */
-#include "cublas.h"
+#include "libraries.h"
 
 #define DEFAULT_ALGORITHM -1
 #define COMPUTE_64F 70
@@ -50,20 +50,24 @@ int multiply_on(Cublas *self, void *stream, Workspace workspace, const void *arg
     return cublas.many(HEAD, MANY(b), MANY(a), zero, MANY(out), p->batch, (int)p->compute, DEFAULT_ALGORITHM);
 }
 
+static bool queue_product(Library *base, void *stream, Workspace workspace, const void *arguments) {
+    Cublas *self = (Cublas *)base;
+    return !self->is_busy && workspace.address && multiply_on(self, stream, workspace, arguments) == 0;
+}
+
 static int cublas_init(Cublas *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     const char *library;
     unsigned long long handle;
     if (!PyArg_ParseTuple(args, "sK", &library, &handle)) return -1;
     self->handle = (void *)(uintptr_t)handle;
+    self->base.queue = queue_product;
+    self->base.base.entry = (uintptr_t)self | IS_LIBRARY;
     Py_INCREF(self); /* plans hold its address */
     return load_symbols(library, calls, (void **)&cublas);
 }
 
-static PyObject *cublas_entry(Cublas *self, void *unused) { return PyLong_FromSize_t((uintptr_t)self | IS_PRODUCT); }
-
 PyTypeObject CublasType = {
     TYPE_HEAD(Cublas),
-    .tp_new = PyType_GenericNew,
+    .tp_base = &CodeType,
     .tp_init = (initproc)cublas_init,
-    .tp_getset = (PyGetSetDef[]){{"entry", (getter)cublas_entry}, {0}},
 };

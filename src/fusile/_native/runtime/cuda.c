@@ -2,8 +2,7 @@
  *
  * Completion is reported by a thread that sleeps on the stream's events, one after another. A host
  * function would be simpler, but it never runs once the context has faulted. Queues are never freed. */
-#include "cublas.h"
-#include "cufft.h"
+#include "libraries.h"
 #include "runs.h"
 
 #include <errno.h>
@@ -157,19 +156,6 @@ typedef struct {
     atomic_long watched; /* how many of the latest notices still use their event */
 } CudaQueue;
 
-static int multiply(CudaQueue *queue, Cublas *cublas, const void *arguments) {
-    Before before = enter(queue->context);
-    int status = multiply_on(cublas, queue->stream, queue->workspace, arguments);
-    leave(before);
-    return status;
-}
-
-static int launch_product(CudaQueue *queue, Cublas *cublas, const void *arguments) {
-    if (cublas->is_busy || !queue->workspace.address) return 1;
-    int status = multiply(queue, cublas, arguments);
-    return status ? raise_status(&queue->base, "cublasGemmEx", status) : 0;
-}
-
 /* It lets go of the GIL, since cuBLAS may have code to load. The runtime makes one such call at a time. */
 static PyObject *queue_multiply(CudaQueue *self, PyObject *const *args, Py_ssize_t count) {
     if (!TAKES(&CublasType, &PyBytes_Type)) return NULL;
@@ -177,15 +163,17 @@ static PyObject *queue_multiply(CudaQueue *self, PyObject *const *args, Py_ssize
     int status;
     cublas->is_busy = true;
     Py_BEGIN_ALLOW_THREADS
-    status = multiply(self, cublas, PyBytes_AS_STRING(args[1]));
+    Before before = enter(self->context);
+    status = multiply_on(cublas, self->stream, self->workspace, PyBytes_AS_STRING(args[1]));
+    leave(before);
     Py_END_ALLOW_THREADS
     cublas->is_busy = false;
     return none_or_error(&self->base, "cublasGemmEx", status);
 }
 
-static int launch_transform(CudaQueue *queue, CufftPlan *plan, const void *arguments) {
+static int launch_library(CudaQueue *queue, Library *library, const void *arguments) {
     Before before = enter(queue->context);
-    bool is_queued = transform_on(plan, queue->stream, queue->workspace, arguments);
+    bool is_queued = library->queue(library, queue->stream, queue->workspace, arguments);
     leave(before);
     return !is_queued;
 }
@@ -254,10 +242,9 @@ static int cuda_launch(Queue *base, const KernelCall *call) {
     pack_arguments(call, launch->arguments);
 
     uintptr_t tagged = (uintptr_t)call->function;
-    bool may_wait = call->may_wait && call->brief && !(tagged & (IS_PRODUCT | IS_TRANSFORM));
+    bool may_wait = call->may_wait && call->brief && !(tagged & IS_LIBRARY);
     if (!may_wait && cuda_flush(base) < 0) return -1;
-    if (tagged & IS_PRODUCT) return launch_product(queue, (Cublas *)(tagged & ~IS_PRODUCT), launch->arguments);
-    if (tagged & IS_TRANSFORM) return launch_transform(queue, (CufftPlan *)(tagged & ~IS_TRANSFORM), launch->arguments);
+    if (tagged & IS_LIBRARY) return launch_library(queue, (Library *)(tagged & ~IS_LIBRARY), launch->arguments);
     int status = may_wait ? send_in_run(queue->runs, launch) : send_launch(base, launch);
     return status ? raise_status(base, "cuLaunchKernelEx", status) : 0;
 }

@@ -1,5 +1,5 @@
 /* A plan of cuFFT, launched as if it were a kernel. Python makes it, runs it first, and reports its failures. */
-#include "cufft.h"
+#include "libraries.h"
 
 static struct {
     int (*set_stream)(int plan, void *stream);
@@ -9,13 +9,21 @@ static struct {
 
 static const char *const calls[] = {"cufftSetStream", "cufftSetWorkArea", "cufftXtExec", NULL};
 
+typedef struct {
+    Library base;
+    int handle;
+    unsigned long long workspace_bytes;
+    char is_free; /* the handle exists, and no thread is using it without the GIL */
+} CufftPlan;
+
 /* The buffers, and then the number of `Fourier.native`. */
 typedef struct {
     void *target, *source;
     int64_t direction;
 } Transform;
 
-bool transform_on(CufftPlan *self, void *stream, Workspace workspace, const void *arguments) {
+static bool queue_transform(Library *base, void *stream, Workspace workspace, const void *arguments) {
+    CufftPlan *self = (CufftPlan *)base;
     const Transform *call = arguments;
     if (!self->is_free || self->workspace_bytes > workspace.nbytes || cufft.set_stream(self->handle, stream))
         return false;
@@ -27,8 +35,9 @@ static PyObject *plan_hold(CufftPlan *self, PyObject *args) {
     const char *library;
     if (!PyArg_ParseTuple(args, "siK", &library, &self->handle, &self->workspace_bytes)) return NULL;
     if (!cufft.execute && load_symbols(library, calls, (void **)&cufft) < 0) return NULL;
-    self->base.written = 1;
-    self->base.entry = (uintptr_t)self | IS_TRANSFORM;
+    self->base.queue = queue_transform;
+    self->base.base.written = 1;
+    self->base.base.entry = (uintptr_t)self | IS_LIBRARY;
     Py_RETURN_NONE;
 }
 

@@ -102,5 +102,5 @@ int poll_status(int (*query)(void *), void *subject, int pending, double seconds
 int load_symbols(const char *library, const char *const *names, void **functions);
 
 extern PyTypeObject QueueType, CpuQueueType, CudaContextType, CudaQueueType, OpenClQueueType, MailboxType;
-extern PyTypeObject CodeType, CoreType, CublasType, CufftPlanType, LaneType, LockType, MarkType, MemoryType,
-    UninterruptedType;
+extern PyTypeObject CodeType, CoreType, CublasType, CudnnPlanType, CufftPlanType, LaneType, LockType, MarkType,
+    MemoryType, UninterruptedType;
