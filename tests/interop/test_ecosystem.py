@@ -5,8 +5,6 @@ import pytest
 
 import fusile as fs
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* runs on the host")
-
 _rng = np.random.default_rng(0)
 LABELS = _rng.integers(0, 3, 60)
 SAMPLES = _rng.standard_normal((60, 5)) * [5, 4, 3, 2, 1] + LABELS[:, None]

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -266,8 +265,6 @@ def test_under_grad_and_jit_it_runs_inline(device):
 
 
 def test_other_libraries_and_kernels_are_replayed(device):
-    warnings.filterwarnings("ignore", ".*runs on the host")
-
     @fs.kernel
     def count(total):
         total[0] += 1

@@ -1,4 +1,4 @@
-"""Values and errors. The shapes reach each routine of cuSOLVER: single, batched, and looped."""
+"""Values and errors. The shapes reach the kernels and each routine of cuSOLVER: single, batched, looped."""
 
 import asyncio
 
@@ -8,9 +8,10 @@ from linalg_rig import DTYPES, adjoint, assert_close, positive_definite, sample,
 
 import fusile as fs
 from fusile import linalg
+from fusile._primitives.linalg import generated
 
-SQUARES = [(5, 5), (7, 3, 3), (2, 130, 130)]
-RECTANGLES = [(6, 4), (3, 5), (7, 4, 3), (7, 2, 4), (2, 40, 35)]
+SQUARES = [(17, 17), (7, 3, 3), (7, 18, 18), (2, 130, 130)]
+RECTANGLES = [(18, 4), (3, 17), (7, 18, 3), (7, 2, 18), (2, 40, 35), (7, 2, 4)]
 dtypes = pytest.mark.parametrize("dtype", DTYPES)
 
 
@@ -47,7 +48,7 @@ def test_eigh(library_device, shape, dtype):
 
 
 @dtypes
-@pytest.mark.parametrize("shape", SQUARES[:2])
+@pytest.mark.parametrize("shape", SQUARES[:3])
 def test_eig(library_device, shape, dtype):
     a = sample(shape, dtype)
     w, v = fs.to_numpy(linalg.eig(a))
@@ -84,7 +85,8 @@ def test_svd(library_device, shape, dtype):
     assert_close(linalg.svdvals(a), np.linalg.svdvals(a))
 
 
-def test_a_batch_longer_than_a_grid_axis(library_device):
+def test_a_batch_longer_than_a_grid_axis(library_device, monkeypatch):
+    monkeypatch.setattr(generated, "SMALL", 0)  # the kernels have no such limit
     a = positive_definite((70_000, 2, 2))
     x = fs.asarray(a)
     for name in ("inv", "det", "cholesky", "eigvalsh", "svdvals"):
@@ -172,7 +174,7 @@ def test_qr_iteration_takes_over_where_jacobi_fails(device, monkeypatch, dtype):
         spoiled.append(vectors)
 
     monkeypatch.setattr(Solver, "gesvdj", failing)
-    a = sample((7, 4, 3), dtype)
+    a = sample((7, 18, 3), dtype)
     u, s, vh = linalg.svd(a, full_matrices=False)
     assert_close((u * s[:, None]) @ vh, a)
     assert_close(linalg.svdvals(a), np.linalg.svdvals(a))
@@ -185,19 +187,11 @@ def test_singular_matrices_have_determinants(library_device):
     assert_close(linalg.slogdet(a).logabsdet, [-np.inf, 0.0])
 
 
-def test_only_opencl_uses_the_host_and_it_says_so(device, recwarn):
-    x = fs.asarray(np.eye(2, dtype=np.float32))
-    for function in (linalg.inv, fs.fft.fft):
-        if str(device).startswith("opencl"):
-            with pytest.warns(RuntimeWarning, match="runs on the host") as caught:
-                assert function(x).device == device
-            assert caught[0].filename == __file__
-            with fs.forbid_transfers(), pytest.raises(RuntimeError, match="forbid_transfers"):
-                function(x)
-        else:
-            with fs.profile() as profile:
-                fs.synchronize(function(x))
-            assert not profile.transfers and not recwarn
+def test_nothing_goes_by_way_of_the_host(device):
+    x = fs.asarray(np.eye(20))
+    with fs.forbid_transfers(), fs.profile() as profile:
+        fs.synchronize(linalg.inv(x), linalg.svd(x), fs.fft.fft(x[0, :2]))
+    assert not profile.transfers
 
 
 @pytest.mark.parametrize("order", [(0, 0, 1, 0), (1, 1, 0)])

@@ -18,6 +18,7 @@ from test_linalg_derivatives import test_forward_mode_and_second_order  # noqa: 
 import fusile as fs
 from fusile._backends.cuda import fourier, solver
 from fusile._core.recipes import Repeated
+from fusile._primitives.linalg import generated
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -33,6 +34,7 @@ def own_recipes():
 
 @pytest.fixture(autouse=True)
 def asked(monkeypatch):
+    monkeypatch.setattr(generated, "SMALL", 0)
     return played_libraries.play(monkeypatch)
 
 

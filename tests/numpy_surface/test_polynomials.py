@@ -6,8 +6,6 @@ from parity import SAMPLES, agrees, refuses
 
 import fusile as fs
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* runs on the host")
-
 test_arithmetic = agrees("""
     np.polyval(u, m), np.polyval([1, 2], k), np.polyval(u, 2), np.polyder(v, 2), np.polyadd(u, v)
     np.polysub(u, 1), np.polymul(u, v), np.vander(u), np.vander(k, 3, True)
@@ -16,9 +14,10 @@ test_arithmetic = agrees("""
 """)
 
 test_roots = agrees("""
-    np.sort(np.roots([1, -3, 2])), np.sort(np.roots([0, 1, 0, 4, 0, 0]).imag), np.sort(abs(np.roots(z)))
+    np.sort(np.roots([1, -3, 2])), np.sort(np.roots([0, 1, 0, 4, 0, 0]).imag)
     np.roots([3]), np.roots([0, 0]), np.roots([]), np.roots([2, 0]), np.roots(f[0, :2]), np.roots([1j, 2j])
     np.poly(u), np.poly(k), np.poly(z), np.poly([1j, 2, -1j]), np.poly(s), np.poly(f[0]), np.poly([])
+    np.sort(abs(np.roots(z)))
 """)
 
 test_objects = agrees("""
@@ -32,9 +31,9 @@ test_objects = agrees("""
 """)
 
 test_fits = agrees("""
-    np.polyfit(t, v, 2), np.polyfit(k, np.c_[v, t], 1, w=w), np.polyfit(t, z, 0), np.polyfit(k, v, 2.0)
+    np.polyfit(t, v, 2), np.polyfit(k, np.c_[v, t], 1, w=w), np.polyfit(k, v, 2.0)
     np.polyfit(t, v, 2, full=True), np.polyfit(t, np.c_[v, w], 1, None, True), np.polyfit(u, u, 2, full=True)
-    np.polyfit(t, v, 1, cov=True), np.polyfit(t, np.c_[v, w], 2, w=w, cov=True)
+    np.polyfit(t, v, 1, cov=True), np.polyfit(t, np.c_[v, w], 2, w=w, cov=True), np.polyfit(t, z, 0)
     np.polyfit(t, v, 1, w=w, cov="unscaled"), np.polyfit(f[0], f[1], 1), np.polyfit(t, v, 3, 0.3, True)
 """)
 

@@ -12,7 +12,7 @@ from fusile import nn
 from fusile._compiler.op import OPS
 from fusile._numpy.elementwise import apply
 
-pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("ignore:.*runs on the host")]
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def arrays(*shapes):

@@ -1,7 +1,6 @@
 """NumPy's compiled functions as pending procedures.
 
-They run on the CPU device's own memory, in the order of its stream. A device that cannot run them borrows
-the CPU, and says so.
+They run on the CPU device's own memory, in the order of its stream. No other device offers them.
 """
 
 from __future__ import annotations
@@ -10,34 +9,20 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from fusile import _runtime
-from fusile._core import arguments, taping
 from fusile._core.array import Array, own
 from fusile._core.primitive import Result
 from fusile._dtypes import DType
-from fusile._frames import warn_at_users_line
 from fusile._fusion.evaluation import through_copies
 from fusile._fusion.graph import lock
 from fusile._fusion.layout import Layout, c_strides
 from fusile._fusion.procedures import procedure
 from fusile._primitives import routines
-from fusile._primitives.move import move
 from fusile._runtime import Engine, Memory
 from fusile._runtime.protocol import HostFunction, Routine
 
 
 def run(spec: HostFunction, inputs: Sequence[Array], results: Sequence[Result]) -> list[Array]:
     """The results of the function, whose operands are the inputs and then the results."""
-    engine = inputs[0]._value.engine
-    if not routines.is_offered(spec, inputs[0]):
-        _runtime.implicit_transfer(f"{spec.name} on {engine.device}")
-        warn_at_users_line(
-            f"{spec.name} runs on the host: {engine.device} has no library for it, so the data is copied "
-            'there and back. Use a "cuda" or the "cpu" device to avoid the copies.'
-        )
-        moved = [move(taping.untracked(x), arguments.engine_of("cpu")) for x in inputs]
-        return [move(output, engine) for output in run(spec, moved, results)]
-
     with lock:  # no write may come between looking through a copy and becoming the reader of its source
         views = [through_copies(x._value) for x in inputs]
         dtypes = tuple([x.dtype for x in inputs])

@@ -69,12 +69,12 @@ def eigh(a: Any, UPLO: str = "L") -> EighResult:
 
     Only the lower triangle is read, or with "U" the upper one.
     """
-    return EighResult(*eigen.eigh(_hermitian("eigh", a, UPLO), True))
+    return EighResult(*eigen.eigh(_in_lower("eigh", a, UPLO), True))
 
 
 def eigvalsh(a: Any, UPLO: str = "L") -> Array:
     """The eigenvalues of `eigh` alone."""
-    return eigen.eigh(_hermitian("eigvalsh", a, UPLO), False)[0]
+    return eigen.eigh(_in_lower("eigvalsh", a, UPLO), False)[0]
 
 
 def eig(a: Any) -> EigResult:
@@ -101,7 +101,7 @@ def svd(
     That holds as written with `full_matrices=False`; otherwise U and Vh are completed to square matrices.
     With `hermitian`, only the lower triangle is read.
     """
-    x = _hermitian("svd", a, "L") if hermitian else matrices("svd", a)
+    x = from_lower(squares("svd", a)) if hermitian else matrices("svd", a)
     return SVDResult(*_svd.svd(x, bool(full_matrices))) if compute_uv else _svd.svdvals(x)
 
 
@@ -110,8 +110,9 @@ def svdvals(x: Any, /) -> Array:
     return _svd.svdvals(matrices("svdvals", x))
 
 
-def _hermitian(name: str, a: Any, triangle: str) -> Array:
+def _in_lower(name: str, a: Any, triangle: str) -> Array:
+    """Hermitian matrices, with the triangle that is to be read as their lower one."""
     if str(triangle).upper() not in ("L", "U"):
         raise ValueError(f'{name}: UPLO is "L" or "U", not {triangle!r}')
     x = squares(name, a)
-    return from_lower(x if triangle.upper() == "L" else adjoint(x))
+    return x if triangle.upper() == "L" else adjoint(x)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
+from fusile._algorithms import factorizations
 from fusile._core.array import Array
 from fusile._core.primitive import Result, like_operand
-from fusile._primitives.linalg import lapack
+from fusile._primitives.linalg import generated, lapack
 from fusile._primitives.linalg import notation as nt
 from fusile._primitives.linalg.lu import right_solve, solve
 from fusile._primitives.linalg.notation import adjoint
 
 
 def _lower(result: Result, a: Array) -> Array:
+    if found := generated.attempt(factorizations.cholesky, [a], [result]):
+        return found[0]
     if not lapack.has("potrf", a):
         return lapack.with_numpy(np.linalg.cholesky, [a], [result])[0]
     factor, info = lapack.call("potrf", a, a.shape[-1:], lapack.columns(a), lapack.status(a))

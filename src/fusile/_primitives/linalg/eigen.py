@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from fusile import _dtypes as dt
+from fusile._algorithms import factorizations
 from fusile._compiler import ops
 from fusile._core import taping
 from fusile._core.array import Array
 from fusile._core.primitive import Result, bind, like_operand
-from fusile._primitives.linalg import lapack
+from fusile._primitives.linalg import generated, lapack
 from fusile._primitives.linalg import notation as nt
 from fusile._primitives.linalg.lu import solve
 from fusile._primitives.linalg.notation import adjoint
@@ -18,7 +19,10 @@ from fusile._primitives.routines import InPlace
 
 
 def eigh(a: Array, vectors: bool) -> list[Array]:
-    return bind(_eigh, a, vectors=vectors or taping.is_tracked(a))
+    """Only the lower triangle is read, which a derivative has to know."""
+    if taping.is_tracked(a):
+        return bind(_eigh, nt.from_lower(a), vectors=True)
+    return bind(_eigh, a, vectors=vectors)
 
 
 def eig(a: Array, vectors: bool) -> list[Array]:
@@ -35,9 +39,11 @@ def _infer_eig(a: Array, vectors: bool) -> list[Result]:
 
 
 def _lower_eigh(results: list[Result], a: Array, vectors: bool) -> list[Array]:
+    if found := generated.attempt(factorizations.eigh, [a], results, has_arbitrary_signs=vectors):
+        return found
     if not lapack.has("syev", a):
         return lapack.with_numpy(np.linalg.eigh if vectors else np.linalg.eigvalsh, [a], results)
-    columns, invalid = lapack.finite(a.mT)
+    columns, invalid = lapack.finite(nt.from_lower(taping.untracked(a)).mT)
     v, w, info = lapack.call(
         "syev", a, (a.shape[-1], vectors), InPlace(columns), results[0], lapack.status(a)
     )
@@ -45,6 +51,8 @@ def _lower_eigh(results: list[Result], a: Array, vectors: bool) -> list[Array]:
 
 
 def _lower_eig(results: list[Result], a: Array, vectors: bool) -> list[Array]:
+    if found := generated.attempt(factorizations.eig, [a], results, has_arbitrary_signs=True):
+        return found
     if not lapack.has("geev", a):
         return lapack.with_numpy(np.linalg.eig if vectors else np.linalg.eigvals, [a], results)
     columns, invalid = lapack.finite(a.mT)

@@ -1,4 +1,4 @@
-"""The two ways to LAPACK: a device's own routines, and else NumPy's functions on the host.
+"""The two ways to LAPACK: a device's own routines, and on the CPU NumPy's functions.
 
 The routines work in place on column-major matrices. So an operand is copied, transposed, by the kernel that
 would have computed it anyway, and the kernel that transposes a result back turns a bad status into a fault.
@@ -28,6 +28,11 @@ from fusile._runtime.protocol import HostFunction, Lapack
 
 def has(name: str, a: Array) -> bool:
     return routines.is_offered(Lapack(name, a.dtype), a)
+
+
+def has_numpy(a: Array) -> bool:
+    """Whether NumPy's functions can run on the device's own memory."""
+    return a._value.engine.backend.host_memory
 
 
 def call(name: str, a: Array, sizes: Shape, *operands: Array | InPlace | Result) -> list[Array]:

@@ -7,12 +7,13 @@ import math
 import numpy as np
 
 from fusile import _dtypes as dt
+from fusile._algorithms import factorizations
 from fusile._compiler import ops
 from fusile._core import filling
 from fusile._core.array import Array
 from fusile._core.elementwise import apply
 from fusile._core.primitive import Result, bind, like_operand
-from fusile._primitives.linalg import lapack
+from fusile._primitives.linalg import generated, lapack
 from fusile._primitives.linalg import notation as nt
 from fusile._primitives.linalg.notation import adjoint
 from fusile._primitives.linalg.svd import svd
@@ -28,18 +29,34 @@ def right_solve(b: Array, a: Array) -> Array:
 
 
 def inverse(a: Array) -> Array:
-    return solve(a, nt.identity(a, *a.shape[-2:]))
+    return bind(_inverse, a)
+
+
+def _lower_inverse(result: Result, a: Array) -> Array:
+    if found := generated.attempt(factorizations.inv, [a], [result]):
+        return found[0]
+    if not lapack.has("getrs", a):
+        return lapack.with_numpy(np.linalg.inv, [a], [result])[0]
+    return _substituted(a, nt.identity(a, *a.shape[-2:]))
 
 
 def _lower_solve(result: Result, a: Array, b: Array) -> Array:
+    if found := generated.attempt(factorizations.solve, [a, b], [result]):
+        return found[0]
     if not lapack.has("getrs", a):
         return lapack.with_numpy(np.linalg.solve, [a, b], [result])[0]
+    return _substituted(a, b)
+
+
+def _substituted(a: Array, b: Array) -> Array:
     lu, pivots, info = _factors(a)
     (x,) = lapack.call("getrs", a, b.shape[-2:], lu, pivots, lapack.columns(b))
     return lapack.checked(info != 0, "Singular matrix", x.mT)[0]
 
 
 def _lower_det(result: Result, a: Array) -> Array:
+    if a.size and (found := generated.attempt(factorizations.det, [a], [result], can_fail=False)):
+        return found[0]
     if a.size and not lapack.has("getrf", a):
         return lapack.with_numpy(np.linalg.det, [a], [result], can_fail=False)[0]
     sign, log = _determinant(a)
@@ -51,6 +68,8 @@ def _infer_slogdet(a: Array) -> list[Result]:
 
 
 def _lower_slogdet(results: list[Result], a: Array) -> list[Array]:
+    if a.size and (found := generated.attempt(factorizations.det, [a], results, can_fail=False)):
+        return found
     if a.size and not lapack.has("getrf", a):
         return lapack.with_numpy(np.linalg.slogdet, [a], results, can_fail=False)
     return [x.astype(result.dtype) for x, result in zip(_determinant(a), results, strict=True)]
@@ -78,6 +97,10 @@ def _solve_pullback(a: Array, b: Array, x: Array, gx: Array) -> list[Array]:
     return [-gb @ adjoint(x), gb]
 
 
+def _inverse_pullback(a: Array, x: Array, gx: Array) -> list[Array]:
+    return [-(adjoint(x) @ gx @ adjoint(x))]
+
+
 def _det_pullback(a: Array, value: Array, g: Array) -> list[Array]:
     try:
         adjugate = value[..., None, None] * inverse(a)
@@ -99,5 +122,6 @@ def _slogdet_pullback(
 
 
 _solve = nt.primitive("solve", lambda a, b: like_operand(b), _lower_solve, _solve_pullback)
+_inverse = nt.primitive("inv", like_operand, _lower_inverse, _inverse_pullback)
 det = nt.primitive("det", lapack.room, _lower_det, _det_pullback)
 slogdet = nt.primitive("slogdet", _infer_slogdet, _lower_slogdet, _slogdet_pullback)

@@ -6,13 +6,14 @@ import math
 
 import numpy as np
 
+from fusile._algorithms import factorizations
 from fusile._core import filling, taping
 from fusile._core.array import Array
 from fusile._core.primitive import Result, bind
 from fusile._fusion.evaluation import evaluate
 from fusile._fusion.graph import base_of
 from fusile._primitives.concat import concat
-from fusile._primitives.linalg import lapack
+from fusile._primitives.linalg import generated, lapack
 from fusile._primitives.linalg import notation as nt
 from fusile._primitives.linalg.lu import right_solve
 from fusile._primitives.linalg.notation import adjoint
@@ -35,6 +36,8 @@ def _lower(results: list[Result], a: Array, mode: str) -> list[Array]:
     k, engine = min(m, n), a._value.engine
     if not a.size:
         return [nt.identity(a, m, inner).copy(), filling.empty(engine, a.shape, a.dtype)]
+    if found := generated.attempt(factorizations.qr, [a], results, can_fail=False):
+        return found
     if not lapack.has("geqrf", a):
         return lapack.with_numpy(np.linalg.qr, [a], results, mode, can_fail=False)
     packed, tau = lapack.call("geqrf", a, (m, n), lapack.columns(a), lapack.room(a, k))

@@ -9,10 +9,11 @@ from contextlib import suppress
 import numpy as np
 
 from fusile import _dtypes as dt
+from fusile._algorithms import factorizations
 from fusile._core import filling, taping
 from fusile._core.array import Array
 from fusile._core.primitive import Result, bind
-from fusile._primitives.linalg import lapack
+from fusile._primitives.linalg import generated, lapack
 from fusile._primitives.linalg import notation as nt
 from fusile._primitives.linalg.notation import adjoint
 from fusile._primitives.routines import InPlace
@@ -44,12 +45,17 @@ def _lower(results: list[Result], a: Array, vectors: bool, full: bool) -> list[A
     if not a.size:
         u, vh = [nt.identity(a, *x.shape[-2:]).copy() for x in results[::2]]
         return [u, filling.empty(a._value.engine, *results[1][:2]), vh]
+    tall = taping.untracked(a).mT if m < n else a
+    if found := generated.attempt(
+        factorizations.svd, [tall], _infer(tall, vectors, full), has_arbitrary_signs=vectors
+    ):
+        return [found[2].mT.copy(), found[1], found[0].mT.copy()] if vectors and m < n else found
     if not lapack.has("gesvd", a):
         if vectors:
             return lapack.with_numpy(np.linalg.svd, [a], results, full)
         return lapack.with_numpy(np.linalg.svdvals, [a], results)
     width = (max(m, n) if full else min(m, n)) if vectors else 0
-    for u, s, vh, failed in _attempts(a.mT if m < n else a, width):
+    for u, s, vh, failed in _attempts(tall, width):
         factors = [s] if not vectors else [vh.mT, s, u.mT] if m < n else [u, s, vh]
         with suppress(np.linalg.LinAlgError):
             return lapack.checked(failed, "SVD did not converge", *factors)
