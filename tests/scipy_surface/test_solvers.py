@@ -126,15 +126,15 @@ def test_members_of_a_batch_end_at_their_own_steps(device, name):
 @pytest.mark.filterwarnings("error")
 def test_a_replay_gives_the_plain_solution(device, name):
     thin(device)
-    most = {"cg": 20, "gmres": 3}[name]
-    replayed = fs.jit(lambda a, b: SOLVERS[name](a, b, maxiter=most))
+    replayed = fs.jit(SOLVERS[name])
     for scale, b in (1, B), (2, W), (3, B):
         a = sparse.csr_array(scale * MATRICES[name])
         x, info = replayed(a, fs.asarray(b))
         assert info == 0
         assert_close(x, np.asarray(SOLVERS[name](a, b)[0]), 1e-13)
-    with pytest.raises(RuntimeError, match="pass maxiter"):
-        fs.jit(SOLVERS[name])(a, fs.asarray(B))
+    assert replayed(a, fs.asarray(B), maxiter=1)[1] == 1
+    with pytest.raises(RuntimeError, match=r"not allowed inside fs\.jit"):
+        replayed(a, fs.asarray(B), callback=lambda x: None)
 
 
 def test_operators_combine_as_matrices_do(device):

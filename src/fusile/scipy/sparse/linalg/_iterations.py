@@ -1,13 +1,14 @@
 """Krylov methods, with all their numbers on the device.
 
 A step that is taken after convergence changes nothing. So the members of a batch can end at different steps,
-`fs.jit` can record a fixed number of them, and the host need not ask after each.
+`fs.jit` can record a whole cycle of them, and the host need not ask after each.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import fusile as fs
 from fusile._core import batching
@@ -17,6 +18,8 @@ from fusile._fusion import members
 from fusile._integers import round_up
 from fusile._runtime import recorder
 from fusile.scipy.sparse.linalg._operators import Map, conjugate
+
+_State = TypeVar("_State", "_Descent", "_Restart")
 
 
 class Problem(NamedTuple):
@@ -29,28 +32,37 @@ class Problem(NamedTuple):
     tolerance: Array
 
 
+class _Descent(NamedTuple):
+    goes_on: Array
+    went_on: Array  #: before the last step
+    x: Array
+    r: Array
+    rr: Array
+    p: Array
+    rho: Array
+
+
 def conjugate_gradients(problem: Problem, steps: int, callback: Map | None = None) -> tuple[Array, Array]:
     """Gives the solution, and whether the steps ran out. As in SciPy, the last one is not tested."""
     A, M, _, _, tolerance = problem
-    x, r = _start(problem)
-    rr = _dot(r, r)
-    z = M(r) if M else r
-    p, rho, next_look = z, _dot(r, z) if M else rr, 0
-    goes_on = fs.zeros_like(rr, bool)
-    for step in range(steps):
-        goes_on = fs.sqrt(rr) > tolerance
-        if callback or step == next_look:
-            if not _may_hold(goes_on):
-                break
-            next_look += 1 + step // 8  # a look makes the device idle, and a step too many wastes it
-        x, r, rr = _descended(x, r, p, A(p), rho, goes_on)
-        z = M(r) if M else r
-        rho, before = _dot(r, z) if M else rr, rho
-        p = _turned(p, z, rho, before, goes_on)
-        fs.eval(x, r, p, rr, rho)
+
+    def preconditioned(r: Array, rr: Array) -> tuple[Array, Array]:
+        return (z := M(r), _dot(r, z)) if M else (r, rr)
+
+    def step(old: _Descent) -> _Descent:
+        x, r, rr = _descended(old.x, old.r, old.p, A(old.p), old.rho, old.goes_on)
+        z, rho = preconditioned(r, rr)
+        p = _turned(old.p, z, rho, old.rho, old.goes_on)
         if callback:
             callback(x)
-    return _ended(x, rr, goes_on)
+        return _Descent(fs.sqrt(rr) > tolerance, old.goes_on, x, r, rr, p, rho)
+
+    x, r = _start(problem)
+    rr = _dot(r, r)
+    goes_on = fs.sqrt(rr) > tolerance
+    first = _Descent(goes_on, fs.zeros_like(goes_on), x, r, rr, *preconditioned(r, rr))
+    count, last = _iterated(step, first, steps, is_watched=bool(callback), looks_seldom=True)
+    return _ended(last.x, last.rr, last.went_on & (count == steps))
 
 
 @repeatable
@@ -65,46 +77,56 @@ def _turned(p: Array, z: Array, rho: Array, before: Array, goes_on: Array) -> Ar
     return z + _ratio(goes_on, rho, before) * p
 
 
+class _Restart(NamedTuple):
+    """A cycle minimizes the preconditioned residual, so its `target` is an estimate of what that is when the
+    true one is small enough. The `caution` in that estimate follows SciPy's rule, so both take the same steps.
+    """
+
+    goes_on: Array
+    x: Array
+    r: Array
+    residual: Array
+    caution: Array
+    target: Array
+
+
 def restarted_gmres(
     problem: Problem,
     cycles: int,
     restart: int,
-    most_steps: int | None = None,
+    most_steps: float = math.inf,
     after_step: Map | None = None,
     after_cycle: Map | None = None,
 ) -> tuple[Array, Array]:
-    """Gives the solution, and whether it misses the tolerance.
+    """Gives the solution, and whether it misses the tolerance."""
+    A, _, b, _, tolerance = problem
+    M = problem.M or (lambda v: v)
+    size, eps, is_watched = _norm(b), float(fs.finfo(b.dtype).eps), bool(after_step or after_cycle)
 
-    A cycle minimizes the preconditioned residual, so its target is an estimate of what that is when the true
-    one is small enough. The `caution` in that estimate follows SciPy's rule, so both take the same steps.
-    """
-    A, M, b, _, tolerance = problem
-    M = M or (lambda v: v)
-    x, r = _start(problem)
-    size, residual, eps = _norm(b), _norm(r), float(fs.finfo(b.dtype).eps)
-    goes_on, caution = residual > tolerance, fs.ones_like(size)
-    target = _norm(M(b)) * fs.minimum(caution, tolerance / size)
-    steps_left = cycles * restart if most_steps is None else most_steps
-    for _ in range(cycles):
-        if steps_left <= 0 or not _may_hold(goes_on):
-            break
-        basis = _Arnoldi(M(r), restart, goes_on)
-        while basis.count < min(restart, steps_left) and _may_hold(basis.grows):
-            basis.extend(lambda v: M(A(v)), target, eps)
+    def cycle(old: _Restart) -> _Restart:
+        nonlocal most_steps
+        basis = _Arnoldi(M(old.r), restart, old.goes_on)
+        while basis.count < min(restart, most_steps) and (_is_blind(is_watched) or _holds(basis.grows)):
+            basis.extend(lambda v: M(A(v)), old.target, eps)
             if after_step:
                 after_step(basis.residual / size)
-        steps_left -= basis.count
-        x = x + basis.best_step()
+        if most_steps < math.inf:
+            most_steps -= basis.count
+        x = old.x + basis.best_step()
         residual = _norm(r := b - A(x))
         if after_cycle:
             after_cycle(x)
-        goes_on = goes_on & (residual > tolerance) & ~basis.is_complete
-        caution = fs.where(
-            basis.residual <= target, fs.maximum(caution / 4, eps), fs.minimum(caution * 1.5, 1)
-        )
+        goes_on = old.goes_on & (residual > tolerance) & ~basis.is_complete & (most_steps > 0)
+        has_met = basis.residual <= old.target
+        caution = fs.where(has_met, fs.maximum(old.caution / 4, eps), fs.minimum(old.caution * 1.5, 1))
         target = basis.residual * fs.minimum(caution, tolerance / residual)
-        fs.eval(x, r, residual, goes_on, caution, target)
-    return _ended(x, residual, residual > tolerance)
+        return _Restart(goes_on, x, r, residual, caution, target)
+
+    x, r = _start(problem)
+    residual, target = _norm(r), _norm(M(b)) * fs.minimum(1, tolerance / size)
+    first = _Restart(residual > tolerance, x, r, residual, fs.ones_like(size), target)
+    _, last = _iterated(cycle, first, cycles, is_watched)
+    return _ended(last.x, last.residual, last.residual > tolerance)
 
 
 class _Arnoldi:
@@ -183,10 +205,33 @@ def _ratio(is_wanted: Array, a: Any, b: Array) -> Array:
     return fs.where(is_wanted, a / b, 0)
 
 
-def _may_hold(condition: Array) -> bool:
-    """For any member of a batch. Under `fs.jit` the host cannot ask."""
-    if recorder.is_inside_jit():
-        return True
+def _iterated(
+    step: Callable[[_State], _State], state: _State, most: int, is_watched: bool, looks_seldom: bool = False
+) -> tuple[Any, _State]:
+    """The number of steps that it took for `goes_on` to fail or for them to run out, and the last state."""
+    if _is_blind(is_watched):
+        return fs.while_loop(
+            lambda s: s[1].goes_on & (s[0] < most), lambda s: (s[0] + 1, step(s[1])), (0, state)
+        )
+    next_look = 0
+    for count in range(most):
+        if count == next_look:
+            if not _holds(state.goes_on):
+                return count, state
+            # A look makes the device idle, and a step too many wastes it.
+            next_look += 1 + (count // 8 if looks_seldom and not is_watched else 0)
+        state = step(state)
+        fs.eval(*state)
+    return most, state
+
+
+def _is_blind(is_watched: bool) -> bool:
+    """Whether the host is not to ask if a solve has ended. For a callback it must, which `fs.jit` refuses."""
+    return recorder.is_inside_jit() and not is_watched
+
+
+def _holds(condition: Array) -> bool:
+    """For any member of a batch."""
     for batch in members.in_order(batching.batches_of([condition])):
         condition = batching.joined(condition, batch).any()
     return bool(fs.to_numpy(condition))

@@ -103,8 +103,6 @@ class _Call:
             raise ValueError(f"{name}: A has shape {shape} and {others}, which is no square system")
         if atol is None or (type(atol) is not Array and atol < 0):
             raise ValueError(f"{name}: atol must be a number that is not negative, unlike {atol}")
-        if maxiter is None and recorder.is_inside_jit():
-            raise RuntimeError(f"{name}: inside fs.jit every step is launched, so pass maxiter")
         self.name, self.rtol, self.atol = name, fs.stop_gradient(rtol), fs.stop_gradient(atol)
         self.maxiter = 10 * n if maxiter is None else operator.index(maxiter)
 
