@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from thinning import cpu_only, is_pocl, thin
+from thinning import is_pocl, thin
 
 import fusile as fs
 from fusile.scipy import sparse
@@ -33,7 +33,7 @@ def assert_like(found, expected, tolerance=1e-12):
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_constructors_store_what_scipy_stores(device, name):
-    cpu_only(device, keep=name == "csr_array")
+    thin(device)
     source = theirs.coo_array(TRIPLETS)
     for given in (DENSE, TRIPLETS, (3, 4), (0, 2), source, source.tocsr(), source.tocsc(), source.tolil()):
         expected = getattr(theirs, name)(given)
@@ -66,7 +66,7 @@ FORMULAS = {
 @pytest.mark.parametrize("name", ["csr_array", "coo_array", "csc_matrix"])
 @pytest.mark.parametrize("formula", FORMULAS)
 def test_operations_give_scipys_values(device, formula, name):
-    thin(device, keep=formula == "products")
+    thin(device)
     found, expected = (
         FORMULAS[formula](getattr(xp, name)(TRIPLETS), xp.csr_array(OTHER)) for xp in (sparse, theirs)
     )

@@ -31,6 +31,9 @@ TILE = 8 * GROUP
 #: Terms in a CPU's task: enough to outweigh waking a thread.
 _TASK = 1 << 16
 
+#: The numbers of columns that a CPU takes together.
+_BLOCKS = 16, 4, 1
+
 
 class Level(NamedTuple):
     """The last three fields say where its lists begin in the table."""
@@ -218,22 +221,22 @@ def _build_columns(variant: _Variant) -> ir.Kernel:
 
 
 def _build_loops(variant: _Variant) -> ir.Kernel:
-    """A task takes a few tiles, and the columns of a wide `x` in blocks, which stay in the nearest cache."""
-    k, block = _Kernel(variant, 1), 256
+    """A task takes a few tiles, and the columns of a wide `x` in blocks, whose totals stay in registers."""
+    k = _Kernel(variant, 1)
     b, start = k.b, k.group * k.share
     with b.range(k.tile(start)[0], k.tile(b.minimum(start + k.share, k.tiles))[0]) as run:
         if not variant.is_wide:
             k.store(run, 0, k.total(run, unroll=1))
             return b.finish()
-        totals = b.local(k.dtype, block, "totals")
-        with b.range(0, k.width, block) as left:
-            count = b.minimum(k.width - left, block)
-            with b.range(0, count, independent=True) as column:
-                totals[column] = 0
-            with b.range(*k.entries(run)) as entry:
-                factors = k.factors(entry)
-                with b.range(0, count, independent=True) as column:
-                    totals[column] = totals[column] + k.term(*factors, left + column)
-            with b.range(0, count, independent=True) as column:
-                k.store(run, left + column, totals[column])
+        left = b.variable(0, b.index)
+        for count in _BLOCKS:
+            with b.range(left.get(), k.width - (count - 1), count, unroll=1) as first:
+                totals = [b.variable(0, k.dtype) for _ in range(count)]
+                with b.range(*k.entries(run), unroll=1) as entry:
+                    row, value = k.factors(entry)
+                    for column, total in enumerate(totals):
+                        total.set(total + k.term(row.after(first), value, column))
+                for column, total in enumerate(totals):
+                    k.store(run, first + column, total)
+                left.set(first + count)
     return b.finish()

@@ -78,8 +78,10 @@ def _turned(p: Array, z: Array, rho: Array, before: Array, goes_on: Array) -> Ar
 
 
 class _Restart(NamedTuple):
-    """A cycle minimizes the preconditioned residual, so its `target` is an estimate of what that is when the
-    true one is small enough. The `caution` in that estimate follows SciPy's rule, so both take the same steps.
+    """What a cycle leaves to the next.
+
+    A cycle minimizes the preconditioned residual, so its `target` is an estimate of what that is when the
+    true one is small enough. The `caution` in it follows SciPy's rule, so that both take the same steps.
     """
 
     goes_on: Array
