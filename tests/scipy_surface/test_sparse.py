@@ -119,7 +119,7 @@ def test_products_have_scipys_dtypes(device, ours, other):
 @pytest.mark.parametrize("columns", [(), (3,)])
 def test_rows_of_very_unequal_length_repeat_bit_for_bit(device, columns):
     lengths = np.concatenate(
-        [np.zeros(5000, int), [70_000, 255, 256, 0, 510], rng.integers(0, 9, 3000), [900]]
+        [np.zeros(5000, int), [70_000, 127, 128, 0, 254], rng.integers(0, 9, 3000), [900]]
     )
     starts = np.append(0, lengths.cumsum())
     parts = rng.standard_normal(starts[-1]), rng.integers(0, 500, starts[-1]), starts

@@ -23,10 +23,10 @@ from fusile._runtime import Engine, Memory
 Integers = np.ndarray[tuple[int, ...], np.dtype[np.signedinteger]]
 
 #: It is odd, so that neighbouring runs start in different banks of shared memory.
-LONGEST_RUN = 255
+LONGEST_RUN = 127
 
-#: The most entries of a tile, and the most runs.
-TILE = 8 * GROUP
+#: The most entries of a tile, and the most runs; and the items that share one. Larger ones are no faster.
+TILE, TILE_GROUP = 512, 128
 
 #: Terms in a CPU's task: enough to outweigh waking a thread.
 _TASK = 1 << 16
@@ -193,15 +193,15 @@ class _Kernel:
 
 def _build_staged(variant: _Variant) -> ir.Kernel:
     """A group loads the terms of its tile side by side, whatever the lengths of its runs."""
-    k = _Kernel(variant, GROUP)
+    k = _Kernel(variant, TILE_GROUP)
     b, terms, item = k.b, k.b.shared(k.dtype, TILE, "terms"), k.b.position("local_id")
     (first, start), (last, stop) = k.tile(k.group), k.tile(k.group + 1)
-    places = [item + step for step in range(0, TILE, GROUP)]
+    places = [item + step for step in range(0, TILE, TILE_GROUP)]
     factors = [k.factors(b.minimum(start + place, b.maximum(stop - 1, 0))) for place in places]
     for place, term in zip(places, [k.term(*each) for each in factors], strict=True):
         terms[place] = term
     b.barrier()
-    with b.range(first + item, last, GROUP) as run:
+    with b.range(first + item, last, TILE_GROUP) as run:
         total = b.variable(0, k.dtype)
         with b.range(*[entry - start for entry in k.entries(run)], unroll=4) as place:
             total.set(total + terms[place])
