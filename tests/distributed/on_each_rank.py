@@ -190,6 +190,19 @@ def replay():
 
 
 @check
+def a_recorded_loop():
+    def grow(x):
+        x = fs.while_loop(lambda x: x[0] < 50, lambda x: world.all_reduce(x + 1), x)
+        return world.all_gather(x)
+
+    expected, run = 0, fs.jit(grow)
+    while expected < 50:
+        expected = (expected + 1) * size
+    for _ in range(4):
+        assert (grow if rank == 1 else run)(fs.zeros(6, fs.float32)).tolist() == [[expected] * 6] * size
+
+
+@check
 def a_replay_that_fails_is_not_run_again():
     """On one rank alone, a second run would meet the others' next collective."""
 

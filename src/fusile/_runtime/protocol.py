@@ -206,8 +206,8 @@ class Routine(NamedTuple):
     blocks: bool = False  #: no graph can hold it. Unless brief, it may wait, so the backlog's thread calls it
     enqueues: bool = False  #: it only uses the queue's methods, and so needs no thread of its own
     native: NativeCall | None = None
-    #: For work that other processes take part in. It is called at each submission, and gives what has to
-    #: happen first, if anything. The runtime then adds no gate of its own.
+    #: For work that other processes take part in. `Engine.call` calls it first, and it gives the gate, if
+    #: one is needed. The body of a recorded loop runs without it, on the backlog's thread.
     announce: Callable[[], Gate | None] | None = None
     stream: Stream | None = None  #: where it runs, if not on the current stream
 

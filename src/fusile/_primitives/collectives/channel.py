@@ -55,6 +55,7 @@ class Channel:
         self.turn = filling.empty(self.engine, (1,), dt.uint8)
         self._aside = Stream()
         self._connected: set[object] = set()
+        self._begun: Meeting | None = None  #: by the collective that is the next to run
         self._flights: deque[_Flight] = deque()
         self._is_closed = threading.Event()
         self._watchdog = threading.Thread(target=self._watch, name="fusile-collectives", daemon=True)
@@ -64,31 +65,34 @@ class Channel:
     def _routine(self, spec: Collective, call: Call, aside: bool) -> Routine:
         """With `aside` it has a stream of its own, so that the current one can go on computing."""
         own = ticket(call, *((spec.to, spec.source) if spec.kind == "exchange" else ()))
-        announce: Callable[[], Gate | None]
-        if self.engine.backend.calls_later:  # then it has a thread on which to wait in its turn
-            run, announce = partial(self._meet_and_carry, spec, call, own), lambda: None
-        else:
-            # A library connects to a peer, and loads its code, when a kind and a size first come up.
-            sizes = {(dtype, count.bit_length()) for dtype, count in spec.buffers}
-            variant = spec._replace(buffers=()), frozenset(sizes)
-            run, announce = partial(self._carry, spec, call), partial(self._announce, call, own, variant)
+        # A library connects to a peer, and loads its code, when a kind and a size first come up.
+        variant = spec._replace(buffers=()), frozenset((d, count.bit_length()) for d, count in spec.buffers)
+        run = partial(self._run, spec, call, own, variant)
+        announce = partial(self._announce, call, own, variant)
         return Routine(spec.kind, run, blocks=True, announce=announce, stream=self._aside if aside else None)
 
     def _announce(self, call: Call, own: bytes, variant: object) -> Gate | None:
-        meeting = self._begin(call, own)
-        patience = PATIENCE_SECONDS if running_loop() is None else PATIENCE_OF_A_LOOP
-        if variant in self._connected and meeting.has_agreed(patience):
+        """Meets the other ranks now if that is quick, and otherwise leaves it to a thread that can wait."""
+        if self.engine.backend.calls_later:
             return None
+        if variant not in self._connected or self.engine.backlog.entries:  # which may hold earlier meetings
+            return Gate()
+        meeting = self._begun = self._begin(call, own)
+        patience = PATIENCE_SECONDS if running_loop() is None else PATIENCE_OF_A_LOOP
+        return None if meeting.has_agreed(patience) else Gate()
 
-        def prepare() -> None:
-            self._conclude(call, meeting, self.timeout)
-            self._connected.add(variant)
-
-        return Gate(prepare)
-
-    def _meet_and_carry(self, spec: Collective, call: Call, own: bytes, queue: Queue, *handles: Any) -> None:
-        self._conclude(call, self._begin(call, own), self.timeout)
-        self._carry(spec, call, queue, *handles)
+    def _run(
+        self, spec: Collective, call: Call, own: bytes, variant: object, queue: Queue, *handles: Any
+    ) -> None:
+        meeting, self._begun = self._begun or self._begin(call, own), None
+        self._conclude(call, meeting, self.timeout)
+        self._flights.append(flight := _Flight(call.title))
+        try:
+            flight.has_landed = self._carrier.run(queue, spec, handles[:-1])
+        except Exception as error:
+            flight.has_landed = lambda: True
+            raise self._fail(call.title, error) from None
+        self._connected.add(variant)
 
     def _meet(self, call: Call, timeout: float | None = None) -> None:
         self._conclude(call, self._begin(call, ticket(call)), timeout or self.timeout)
@@ -102,15 +106,6 @@ class Channel:
         try:
             meeting.conclude(timeout)
         except (TimeoutError, RuntimeError) as error:  # MPI's errors are RuntimeErrors
-            raise self._fail(call.title, error) from None
-
-    def _carry(self, spec: Collective, call: Call, queue: Queue, *handles: Any) -> None:
-        self._raise_if_failed()
-        self._flights.append(flight := _Flight(call.title))
-        try:
-            flight.has_landed = self._carrier.run(queue, spec, handles[:-1])
-        except Exception as error:
-            flight.has_landed = lambda: True
             raise self._fail(call.title, error) from None
 
     # Failure, and the end
