@@ -18,16 +18,22 @@ def batches_of(arrays: Iterable[Array]) -> Batches:
     return members.batches_of([x._value for x in arrays])
 
 
+def batches_in(x: Array) -> Batches:
+    return base_of(x._value).batches or members.NONE
+
+
 def is_member(x: Array) -> bool:
     return base_of(x._value).batches is not None
 
 
 def split(x: Array, batch: Batch) -> Array:
     """The members of the batch, which lie along the first axis of `x`."""
-    others = batches_of([x])
-    whole, batches = members.in_whole(x._value, others, x.ndim), others | {batch}
-    whole = pending_copy(_moved(whole, len(others), members.in_order(batches).index(batch)))
-    result = own(members.member(whole, batches), True)
+    whole, others = x._value, batches_in(x)
+    batches = others | {batch}
+    if others:
+        whole = members.in_whole(whole, others, x.ndim)
+        whole = _moved(whole, len(others), members.in_order(batches).index(batch))
+    result = own(members.member(pending_copy(whole), batches), True)
     if taping.is_tracked(x):
         taping.record(result, [x], partial(_pull_split, batch), taping.Need.MEMBERS)
     return result
@@ -35,12 +41,15 @@ def split(x: Array, batch: Batch) -> Array:
 
 def joined(x: Array, batch: Batch) -> Array:
     """The members of the batch along a new first axis. They are all alike if `x` is not of that batch."""
-    batches = batches_of([x])
+    batches = batches_in(x)
     if batch not in batches:
         return converted(views.as_mutable(x), x.dtype, (batch.size, *x.shape))
     whole = members.in_whole(x._value, batches, x.ndim)
-    whole = pending_copy(_moved(whole, members.in_order(batches).index(batch), len(batches) - 1))
-    result = own(members.member(whole, batches - {batch}))
+    if len(batches) == 1:
+        result = own(pending_copy(whole))
+    else:
+        whole = pending_copy(_moved(whole, members.in_order(batches).index(batch), len(batches) - 1))
+        result = own(members.member(whole, batches - {batch}))
     if taping.is_tracked(x):
         taping.record(result, [x], partial(_pull_joined, batch))
     return result
@@ -48,7 +57,7 @@ def joined(x: Array, batch: Batch) -> Array:
 
 def spread(x: Array, batches: Batches) -> Array:
     """`x` as a member of all those batches."""
-    for batch in batches - batches_of([x]):
+    for batch in batches - batches_in(x):
         x = split(joined(x, batch), batch)
     return x
 

@@ -40,6 +40,7 @@ class NativeState:
     save_carefully = writes.save_carefully
     boundaries, note_birth, touch = boundary.active, boundary.note_birth, boundary.touch
     MEMBER, make_member, write_members = Special.MEMBER, members.make_member, writes.write_members
+    after_axes = members.after_axes
     twins, make_twin = twins.active, twins.make_twin
 
     # Arrays

@@ -175,7 +175,7 @@ def _by_rule(
     if 0 in members.sizes_of(batches):  # there is no member to have a value
         return _empty(primitive.infer(*operands, **params), operands)
     batch = members.in_order(batches)[-1]
-    mapped = [batch in batching.batches_of([x]) for x in operands]
+    mapped = [batch in batching.batches_in(x) for x in operands]
     wholes = [
         batching.joined(x, batch) if is_mapped else x for x, is_mapped in zip(operands, mapped, strict=True)
     ]

@@ -54,12 +54,13 @@ def around() -> Batches:
 
 @scoped
 def new_batch(size: int) -> Iterator[Batch]:
-    batch = Batch(size, next_birth())
+    batch, before = Batch(size, next_birth()), within.batches
     try:
         opened.add(batch)
-        with entering(frozenset([batch])):
-            yield batch
+        within.batches = before | {batch}
+        yield batch
     finally:
+        within.batches = before
         opened.discard(batch)
 
 
@@ -148,7 +149,7 @@ def make_member(node: Node, op: Any, args: tuple[Any, ...]) -> None:
         raise NotImplementedError("fs.vmap has met a primitive that has no batching rule")
     batches = batches_of(args)
     if type(op) is Reduction:
-        op = _after_axes(op, len(batches))
+        op = after_axes(op, len(batches))
         args = (in_whole(args[0], batches, len(args[0].shape)),)
     else:
         op, args = over_wholes(op, args, batches, len(node.shape))
@@ -157,7 +158,8 @@ def make_member(node: Node, op: Any, args: tuple[Any, ...]) -> None:
 
 
 @lru_cache(maxsize=256)
-def _after_axes(op: Reduction, count: int) -> Reduction:
+def after_axes(op: Reduction, count: int) -> Reduction:
+    """The reduction of a whole, which has that many more axes in front."""
     return op._replace(axes=tuple([axis + count for axis in op.axes]))
 
 

@@ -3,7 +3,7 @@
 
 static Node *whole_of(const Node *member) { return (Node *)((Handle *)member->whole)->value; }
 
-/* One of the members, if all are of the same batches and are read elementwise. */
+/* One of the members, if all are of the same batches and none is a table. */
 static Node *typical_member(PyObject *args) {
     Node *found = NULL;
     EACH(i, args) {
@@ -43,19 +43,24 @@ static bool can_fault(PyObject *op) {
 }
 
 int make_member(Node *node, PyObject *op, PyObject *args) {
-    bool is_elementwise = !is_reduction(op) && (PyObject *)Py_TYPE(op) != settings.Procedure;
-    Node *typical = is_elementwise && !can_fault(op) ? typical_member(args) : NULL;
+    bool is_usual = is_reduction(op) || ((PyObject *)Py_TYPE(op) != settings.Procedure && !can_fault(op));
+    Node *typical = is_usual ? typical_member(args) : NULL;
     if (!typical) return status_of(PyObject_CallFunctionObjArgs(settings.make_member, node, op, args, NULL));
 
     OWNED PyObject *batches = Py_NewRef(typical->batches);
-    OWNED PyObject *sizes = PyTuple_GetSlice(whole_of(typical)->shape, 0, PySet_GET_SIZE(batches));
+    Py_ssize_t leading = PySet_GET_SIZE(batches);
+    OWNED PyObject *sizes = PyTuple_GetSlice(whole_of(typical)->shape, 0, leading);
     OWNED PyObject *shape = sizes ? PySequence_Concat(sizes, node->shape) : NULL;
     OWNED PyObject *operands = shape ? PyTuple_New(PyTuple_GET_SIZE(args)) : NULL;
     if (!operands) return -1;
     EACH(i, args) {
-        PyTuple_SET_ITEM(operands, i, in_whole(AT(args, i), PyTuple_GET_SIZE(shape)));
+        PyObject *domain = is_reduction(op) ? ((Operand *)AT(args, i))->shape : node->shape;
+        PyTuple_SET_ITEM(operands, i, in_whole(AT(args, i), leading + PyTuple_GET_SIZE(domain)));
         if (!PyTuple_GET_ITEM(operands, i)) return -1;
     }
-    OWNED PyObject *whole = own(new_pending(node->engine, op, operands, node->dtype, shape), false);
+    OWNED PyObject *moved =
+        is_reduction(op) ? PyObject_CallFunction(settings.after_axes, "On", op, leading) : Py_NewRef(op);
+    OWNED PyObject *known = moved ? interned(moved) : NULL;
+    OWNED PyObject *whole = known ? own(new_pending(node->engine, known, operands, node->dtype, shape), false) : NULL;
     return whole ? become_member(node, batches, whole) : -1;
 }
