@@ -3,6 +3,8 @@
 Weights are dicts with Hugging Face's names. These functions have less overhead than `transformers`.
 """
 
+import itertools
+
 import numpy as np
 import torch
 from torch.nn import functional as F
@@ -23,6 +25,8 @@ MINILM = {
     "vocab_size": 30522,
     "layer_norm_eps": 1e-12,
 }
+BATCH_NORM = "running_mean", "running_var", "weight", "bias"
+SMOLLM_PRODUCTS = "q", "k", "v", "o", "gate", "up", "down"
 
 
 def gpt2_weights(config):
@@ -109,3 +113,48 @@ def minilm(config, w, tokens, is_real):
         hidden = F.gelu(dense(x, at + "intermediate.dense"))
         x = norm(x + dense(hidden, at + "output.dense"), w, at + "output.LayerNorm", eps)
     return F.normalize((x * is_real[..., None]).sum(1, dtype=torch.float32), dim=-1)
+
+
+def resnet(w, images):
+    """In training. The weights are named and laid out as in Fusile's model."""
+
+    def normed(x, conv, norm, stride=1):
+        x = F.conv2d(x, w[conv + ".weight"], None, stride, w[conv + ".weight"].shape[-1] // 2)
+        return F.batch_norm(x, *[w[f"{norm}.{name}"] for name in BATCH_NORM], training=True)
+
+    x = F.max_pool2d(F.relu(normed(images, "conv1", "bn1", 2), inplace=True), 3, 2, 1)
+    for stage, block in itertools.product(range(1, 5), range(2)):
+        at, stride = f"layer{stage}.layers.{block}.", 2 if stage > 1 and not block else 1
+        y = F.relu(normed(x, at + "conv1", at + "bn1", stride), inplace=True)
+        x = x if stride == 1 else normed(x, at + "downsample.layers.0", at + "downsample.layers.1", stride)
+        x = F.relu(x + normed(y, at + "conv2", at + "bn2"), inplace=True)
+    return torch.addmm(w["fc.bias"], x.mean((2, 3)), w["fc.weight"])
+
+
+def smollm(config, w, tokens, slots, caches=None):
+    """The logits. The weights are named and laid out as in Fusile's model."""
+    size, heads, groups = config["hidden_size"], config["num_attention_heads"], config["num_key_value_heads"]
+    steps = torch.arange(0, size // heads, 2, device=slots.device) / (size // heads)
+    angles = slots[:, None] / config["rope_theta"] ** steps
+    dtype = torch.bfloat16
+    cos, sin = angles.cos().repeat(1, 2).to(dtype), torch.cat([-angles.sin(), angles.sin()], 1).to(dtype)
+    visible = caches and torch.arange(caches[0][0].shape[2], device=slots.device) <= slots[:, None]
+
+    def normed(x, name):
+        return F.rms_norm(x, (size,), w[name + ".weight"], config["rms_norm_eps"])
+
+    def turned(x):
+        return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+    x = F.embedding(tokens, w["embed_tokens.weight"])
+    for i in range(config["num_hidden_layers"]):
+        q, k, v, o, gate, up, down = (w[f"layers.{i}.{name}.weight"] for name in SMOLLM_PRODUCTS)
+        h = normed(x, f"layers.{i}.input_layernorm")
+        q, k, v = turned(split(h @ q, heads)), turned(split(h @ k, groups)), split(h @ v, groups)
+        if caches:
+            k, v = (cache.index_copy_(2, slots, new) for cache, new in zip(caches[i], (k, v), strict=True))
+        mixed = F.scaled_dot_product_attention(q, k, v, visible, is_causal=not caches, enable_gqa=True)
+        x = x + mixed.transpose(1, 2).flatten(2) @ o
+        h = normed(x, f"layers.{i}.post_attention_layernorm")
+        x = x + (F.silu(h @ gate) * (h @ up)) @ down
+    return F.linear(normed(x, "norm"), w["embed_tokens.weight"])

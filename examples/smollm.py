@@ -32,7 +32,8 @@ class Block(nn.Module):
         if cache is not None:
             cache[0][:, :, slots], cache[1][:, :, slots] = k, v
             k, v = cache
-        x = x + self.o(nn.attention(q, k, v, visible).swapaxes(1, 2).reshape(x.shape))
+        mixed = nn.attention(q, k, v, visible, causal=visible is None)
+        x = x + self.o(mixed.swapaxes(1, 2).reshape(x.shape))
         h = self.post_attention_layernorm(x)
         return x + self.down(nn.silu(self.gate(h)) * self.up(h))
 
@@ -59,7 +60,7 @@ class SmolLM(nn.Module):
         """The first of `tokens` stands in slot `start`. Each text begins after `padding` (batch,) slots."""
         slots = start + fs.arange(tokens.shape[1], device=tokens.device)
         keys = slots if caches is None else fs.arange(caches[0][0].shape[2], device=tokens.device)
-        visible = keys <= slots[None, None, :, None]
+        visible = None if caches is None and padding is None else keys <= slots[None, None, :, None]
         if padding is not None:  # only distances count, so the positions need no shifting
             visible = visible & (keys >= padding[:, None, None, None])
         angles = nn.rotary_angles(slots, self.layers[0].width, self.base)
