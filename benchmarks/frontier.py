@@ -1,4 +1,4 @@
-"""Attention and convolution, beside the fastest of PyTorch's ways.
+"""Attention, convolution and fused products, beside the fastest of PyTorch's ways.
 
     python benchmarks/frontier.py [WORD ...]
     FUSILE_DEVICE=cpu python benchmarks/frontier.py [WORD ...]
@@ -136,6 +136,36 @@ def convolution_rows(name, batch, **common):
     }
 
 
+def mlp(m, k, n):
+    def ours(x, w, b, u, c):
+        return x + (nn.gelu(x @ w + b, approximate=True) @ u + c)
+
+    def theirs(x, w, b, u, c):
+        return x + torch.addmm(c, F.gelu(torch.addmm(b, x, w), approximate="tanh"), u)
+
+    given = [normal(m, k), normal(k, n) / k**0.5, normal(n), normal(n, k) / n**0.5, normal(k)], None
+    return with_fusile(ours, *given), {"eager": with_torch(theirs, *given)}
+
+
+def nearest(count, width, centres):
+    """The elements are small integers, so that no rounding decides between two centres."""
+
+    def both(p, c):
+        return ((c * c).sum(-1) - 2 * (p @ c.T)).argmin(-1)
+
+    given = [(8 * normal(n, width, dtype=torch.float32)).round() for n in (count, centres)], None
+    return with_fusile(both, *given), {"eager": with_torch(both, *given)}
+
+
+def quantized(m, k, n):
+    """PyTorch's weights are made wide beforehand."""
+    x, w, scale = normal(m, k), (30 * normal(n, k)).clamp(-127, 127).to(torch.int8), normal(n, 1)
+    ours = with_fusile(lambda x, w, scale: x @ (w.astype(x.dtype) * scale).T, [x, w, scale], None)
+    return ours, {"wide weights": with_torch(F.linear, [x, w.to(x.dtype) * scale], None)}
+
+
+INT8_ROWS = {f"int8 weights {m}x4096x14336": partial(quantized, m, 4096, 14336) for m in (1, 4, 16)}
+
 LONG_AND_SHORT = (2, 16, 4096, 128), (16, 12, 1024, 64)
 
 GPU_ROWS = {
@@ -151,12 +181,17 @@ GPU_ROWS = {
     "conv grad depthwise 64x96x56": partial(convolution, 64, 96, 96, 56, 7, groups=96, backward=True),
     **convolution_rows(" float32", 64, dtype=torch.float32),
     **convolution_rows(" float32 in place", 64, dtype=torch.float32, in_place=True),
+    "mlp 16384x768x3072": partial(mlp, 16384, 768, 3072),
+    "mlp 262144x128x512": partial(mlp, 262144, 128, 512),
+    "nearest by product 1Mx64x1024 float32": partial(nearest, 1 << 20, 64, 1024),
+    **INT8_ROWS,
 }
 
 CPU_ROWS = {
     **attention_rows("", (1, 12, 1024, 64), (1, 2, 4096, 128), (16, 8, 128, 32)),
     **attention_rows(" full", (8, 12, 197, 64), (1, 4, 2048, 80), (64, 4, 49, 32), causal=False),
     **convolution_rows("", 8),
+    **INT8_ROWS,
 }
 
 

@@ -61,7 +61,7 @@ class _Printer:
         if dialect.starts_early(kernel):
             self.line(f"{dialect.helper('await_earlier_kernels')}();")
         for buffer in kernel.scratch:
-            space = f"{dialect.shared} " if buffer.space == "shared" else ""
+            space = f"{dialect.shared.format(buffer.alignment)} " if buffer.space == "shared" else ""
             self.line(f"{space}{self.type(buffer.dtype)} {self.names[buffer]}[{max(buffer.length, 1)}];")
         for register in flow.exposed(body, kernel.scalars):
             self.assign(register, "0")
@@ -135,6 +135,8 @@ class _Printer:
             case ir.Peek(target, buffer, index, group):
                 peek = self.dialect.helper("peek")
                 self.assign(target, f"{peek}(&{self.element(buffer, index)}, {self.value(group)})")
+            case ir.Instruction():
+                self.instruction(statement)
             case ir.Barrier(cluster):
                 self.line(f"{self.dialect.helper('sync_cluster')}();" if cluster else self.dialect.barrier)
             case ir.LoadHint():
@@ -154,6 +156,14 @@ class _Printer:
                 self.fault(statement)
             case _:
                 self.scope(statement)
+
+    def instruction(self, instruction: ir.Instruction) -> None:
+        for target in instruction.targets:
+            if target not in self.declared:
+                self.line(f"{self.target(target)};")
+        places = [f"&{self.element(*place)}" for place in instruction.places]
+        arguments = [*map(self.value, instruction.targets), *places, *map(self.value, instruction.args)]
+        self.line(f"{self.dialect.helper(instruction.name)}({', '.join(arguments)});")
 
     def fault(self, fault: ir.FaultBlock) -> None:
         function = self.dialect.fault_recorder(len(fault.details))
@@ -329,6 +339,8 @@ class _Printer:
             case "min" | "max":
                 nan = f" || {first} != {first}" if dtype.kind == "f" else ""
                 return f"{first} {'<' if primitive == 'min' else '>'} {rest[0]}{nan} ? {first} : {rest[0]}"
+            case "reciprocal" if dtype is not dt.float32 or primitive not in self.dialect.helpers:
+                return f"1 / {first}"
             case "neg":
                 return f"-({first})" if first.startswith("-") else f"-{first}"
             case "not":

@@ -8,7 +8,7 @@ from math import prod
 from typing import ClassVar
 
 from fusile import _dtypes as dt
-from fusile._compiler import c_constants, c_halves, c_negations, flow, ir
+from fusile._compiler import c_constants, c_halves, c_negations, c_tensor_cores, flow, ir
 from fusile._compiler.text import Names
 from fusile._dtypes import DType
 
@@ -87,6 +87,13 @@ static __device__ inline ushort half_div(ushort x, ushort y) {
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b));
     float estimate = a * reciprocal, remainder = fmaf(-b, estimate, a);
     return float_to_half(fabsf(remainder) > 0 ? fmaf(remainder, reciprocal, estimate) : estimate);
+}""",
+    # What a division does wherever its divisor is far from the ends of the range.
+    "reciprocal": """\
+static __device__ inline float reciprocal(float x) {
+    float estimate;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
+    return fmaf(estimate, fmaf(-x, estimate, 1), estimate);
 }""",
     # The instruction flushes subnormals, which bfloat16 has. The square of a root reaches them.
     "rough_exp": """\
@@ -215,7 +222,7 @@ class Dialect(ABC):
     long: ClassVar[str]  #: of 64-bit integers, in literals and in formats
     restrict: ClassVar[str]
     constructor: ClassVar[str]  #: formats a vector type into what makes one from its parts
-    shared: ClassVar[str]
+    shared: ClassVar[str]  #: formats an alignment
     barrier: ClassVar[str]
     fence: ClassVar[str]
     #: Lines that open a loop which may never end, so that the compiler does not take it that it will.
@@ -273,12 +280,12 @@ class Dialect(ABC):
 
 class Cuda(Dialect):
     types: ClassVar = {**_TYPES, dt.int8: "signed char", dt.int64: "long long", dt.uint64: "ulonglong"}
-    helpers = _CUDA_HELPERS
+    helpers = _CUDA_HELPERS | c_tensor_cores.HELPERS
     spaces: ClassVar = {"global": "", "shared": ""}
     long = "ll"
     restrict = "__restrict__"
     constructor = "make_{}"
-    shared = "__shared__ __align__(16)"
+    shared = "__shared__ __align__({})"
     #: CUDA: the group's earlier accesses, to shared and global memory, are visible to all of it afterwards.
     barrier = "__syncthreads();"
     #: It only steers the compiler. No result depends on it.
@@ -373,7 +380,7 @@ class OpenCL(Dialect):
     long = "l"
     restrict = "restrict"
     constructor = "({})"
-    shared = "__local __attribute__((aligned(16)))"
+    shared = "__local __attribute__((aligned({})))"
     #: OpenCL: a barrier orders the group's accesses only in the address spaces that its flags name.
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
     fence = ";"  # OpenCL has none that costs nothing

@@ -30,6 +30,8 @@ def _operands(statement: ir.Statement) -> Sequence[ir.Operand | str | int]:
             return (statement.flag,)
         case ir.Peek():
             return (statement.index, statement.group)
+        case ir.Instruction():
+            return (*[index for _, index in statement.places], *statement.args)
         case ir.Print():
             return statement.pieces
         case ir.If():
@@ -49,7 +51,7 @@ def writes(statement: ir.Statement) -> tuple[ir.Register, ...]:
     if type(statement) is ir.Compute:
         return (statement.target,)
     match statement:
-        case ir.Load():
+        case ir.Load() | ir.Instruction():
             return statement.targets
         case ir.Call() | ir.Position() | ir.Atomic() | ir.Shuffle() | ir.Ballot() | ir.Peek():
             return (statement.target,)

@@ -25,6 +25,7 @@ PRIMITIVES = {
     "mul": "integers wrap",
     "neg": "integers wrap",
     "div": "correctly rounded; integers truncate, and the builder rules out / 0 and MIN / -1",
+    "reciprocal": "1 / x as `div` gives it, for a float from 1 to 2 or NaN, which needs no branch",
     "rem": "integers only, with the sign of the dividend; the same cases are ruled out",
     "mulhi": "the high half of the product of two uint32 or uint64",
     "fma": "a * b + c on floats, rounded once where the target has the instruction",
@@ -78,6 +79,7 @@ class Buffer:
     name: str = ""
     length: int = 0  #: of shared and local buffers
     written: bool = False
+    alignment: int = 16  #: of a shared buffer
 
 
 @dataclass(eq=False, slots=True)
@@ -171,6 +173,16 @@ class Peek:
     buffer: Buffer
     index: Operand
     group: Operand  #: its number within the cluster
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    """One of those in `tensor_cores.py`. Only devices whose limits name tensor cores have them."""
+
+    name: str
+    targets: tuple[Register, ...] = ()
+    places: tuple[tuple[Buffer, Operand], ...] = ()  #: it writes no global memory
+    args: tuple[Operand, ...] = ()
 
 
 @dataclass(eq=False, slots=True)
@@ -270,6 +282,7 @@ Statement: TypeAlias = (
     | Shuffle
     | Ballot
     | Peek
+    | Instruction
     | Barrier
     | LoadHint
     | Print

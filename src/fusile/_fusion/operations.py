@@ -97,12 +97,17 @@ class Procedure(NamedTuple):
 
     `natively(engine, *layouts, *params)` may describe the same work as one call on the result's memory and
     the operands', which then needs no Python.
+
+    `absorbs_reader(pair, *params)` may give one `Schedule` for the work and a nest that reads its only
+    result, and `absorbs_source` for the work and the nest of its last operand. See `absorption.py`.
     """
 
     launch: Callable[..., Sequence[Memory]]
     params: tuple[Hashable, ...]
     natively: Callable[..., NativeCall | None] | None = None
     overwrites: bool = False  #: a result takes over the memory of an operand, so it can run only once
+    absorbs_reader: Callable[..., Any] | None = None  #: `_native/graph/flat.c` reads these two by position
+    absorbs_source: Callable[..., Any] | None = None
 
 
 class Sibling(NamedTuple):
@@ -156,6 +161,14 @@ class Reducer:
             better, tied = (better | new_nan) & ~old_nan, tied | (new_nan & old_nan)
         wins = better | (tied & (new_index < old_index))
         return [b.select(wins, new, old), b.select(wins, new_index, old_index)]
+
+    def extend(self, b: Builder, state: Sequence[Scalar], later: Sequence[Scalar]) -> list[Scalar]:
+        """`merge`, for a state whose index is not the lower one."""
+        if not self.indexed or dt.kind(state[0].dtype) != "f":
+            return self.merge(b, state, later)
+        old, new = state[0], later[0]
+        wins = ~(old <= new if self is ARGMIN else old >= new) & (old == old)
+        return [b.select(wins, x, y) for x, y in zip(later, state, strict=True)]
 
 
 SUM = Reducer("sum", "add", 0)

@@ -5,7 +5,8 @@ stored as well. Long reductions always are. Then kernels are merged wherever the
 is how a softmax becomes one kernel, and what was stored only for a merged reader is dropped again.
 Last, reductions down columns join a kernel that walks the rows of the same data.
 
-A procedure merges with nothing. It reads and writes memory, so its operands and results are all stored.
+A procedure reads and writes memory, so its operands and results are stored, unless it absorbs the kernel that
+gives its last operand or the first that reads its result.
 """
 
 from __future__ import annotations
@@ -18,11 +19,12 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from fusile._fusion import schedules
+from fusile._fusion.absorption import Pair
 from fusile._fusion.flat import Entry
 from fusile._fusion.nest import Nest
 from fusile._fusion.operations import Procedure, Reduction, Sibling, Special, check_of
 from fusile._fusion.tracer import Cut, GraphFacts, Traced, is_fold, trace
-from fusile._runtime import Limits
+from fusile._runtime import Engine, Limits
 
 #: Compile time and register pressure grow faster than the gain beyond these.
 MOST_TERMS = 512
@@ -67,6 +69,7 @@ class Results(NamedTuple):
 
     members: list[Entry]
     reads: set[Entry]
+    launch: schedules.Schedule | None = None  #: if it has absorbed a kernel, whose members follow its own
 
 
 class Unit(NamedTuple):
@@ -77,15 +80,17 @@ class Unit(NamedTuple):
 
 
 def partition(
-    entries: Sequence[Entry], wanted: Set[Entry], facts: GraphFacts, limits: Limits
+    entries: Sequence[Entry], wanted: Set[Entry], facts: GraphFacts, engine: Engine
 ) -> tuple[list[Unit], set[Entry]]:
     """The units in the order in which they run, and the nodes whose memory outlives the plan."""
+    limits = engine.limits
     results = {*wanted, *(e for e in entries if isinstance(e.op, Reduction) and not is_fold(e))}
     for entry in entries:
         if isinstance(entry.op, Procedure | Sibling):
             results |= {entry, *(arg.source for arg in entry.args if arg.source.op is not Special.STORED)}
     partitioner = _Partitioner(entries, set(results), facts, limits)
     groups = partitioner.singles()
+    _absorb_sources(groups, wanted, results, engine)
     if len(groups) > 1:
         groups = partitioner.merged(groups, _related, by_data=True)
         groups = partitioner.merged(groups, _alike, by_data=False)
@@ -93,9 +98,42 @@ def partition(
         groups = partitioner.merged(groups, partial(_crossing, limits), by_data=True)
 
     needed = results.union(*(group.reads for group in groups))
+    _absorb_readers(groups, wanted, needed, results, engine)
     return [
         Unit(_trimmed(g, needed, limits) if isinstance(g, Group) else g, g.members) for g in groups
     ], results
+
+
+def _absorb_sources(
+    groups: list[Group | Results], wanted: Set[Entry], results: set[Entry], engine: Engine
+) -> None:
+    """Before any merging, which would join the like operands of several procedures."""
+    for late in [g for g in groups if isinstance(g, Results) and g.members[0].op.absorbs_source]:
+        (entry,), operand = late.members, late.members[0].args[-1].source
+        early = next((g for g in groups if g.members == [operand]), None)
+        if not isinstance(early, Group) or operand in wanted or sum(operand in g.reads for g in groups) > 1:
+            continue
+        pair = Pair.of(engine, early.traced.nest.simplified(), entry, is_kept=True)
+        if launch := entry.op.absorbs_source(pair, *entry.op.params):
+            groups[groups.index(late)] = Results([entry], late.reads - {operand} | early.reads, launch)
+            groups.remove(early)
+            results.remove(operand)
+
+
+def _absorb_readers(
+    groups: list[Group | Results], wanted: Set[Entry], needed: Set[Entry], results: set[Entry], engine: Engine
+) -> None:
+    for early in [g for g in groups[::-1] if isinstance(g, Results) and g.members[0].op.absorbs_reader]:
+        entry = early.members[0]
+        readers = [g for g in groups if entry in g.reads]
+        if early.launch or not readers or not isinstance(late := readers[0], Group):
+            continue
+        is_kept = entry in wanted or len(readers) > 1
+        pair = Pair.of(engine, _trimmed(late, needed, engine.limits), entry, is_kept)
+        if launch := entry.op.absorbs_reader(pair, *entry.op.params):
+            groups[groups.index(late)] = Results([entry, *late.members], early.reads | late.reads, launch)
+            groups.remove(early)
+            results -= set() if is_kept else {entry}
 
 
 def _trimmed(group: Group, needed: Set[Entry], limits: Limits) -> Nest:

@@ -89,7 +89,7 @@ def _plan(
     take_apart(entries)
     wanted = kept(entries, roots, spare, purpose)
     facts = GraphFacts(set(), {}, root if is_effect and root.op is not Special.WRITE else None)
-    units, results = partition(entries, wanted.keys(), facts, engine.limits)
+    units, results = partition(entries, wanted.keys(), facts, engine)
     if is_effect:
         results.discard(root)
 
@@ -101,13 +101,18 @@ def _plan(
     slots = len(entries)
     steps = []
     for work, members in units:
-        if isinstance(work, Results):
+        if isinstance(work, Results) and not work.launch:
             steps.append(_procedure_step(engine, members, slots))
             slots = max(slots, *[slot + 1 for slot in _slots_of(steps[-1])])
         else:
-            launches, scratch = schedule(work, engine.limits, slots)
-            unallocated |= scratch
-            slots += len(scratch)
+            if isinstance(work, Results):
+                assert work.launch
+                launches, work = [work.launch], work.launch.geometry.nest
+                unallocated[members[0].number] = _nbytes(members[0])
+            else:
+                launches, scratch = schedule(work, engine.limits, slots)
+                unallocated |= scratch
+                slots += len(scratch)
             target = _replaced_by(root) if root in members else None
             for launch in launches:
                 replaces = target is not None and launch is launches[-1] and not work.reads(target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from fusile._dtypes import DType
 from fusile._fusion.evaluation import origin, pending, pending_copy
@@ -21,6 +22,7 @@ def procedure(
     dense: bool = True,
     overwrites: bool = False,
     natively: Callable[..., NativeCall | None] | None = None,
+    **absorbs: Callable[..., Any] | None,
 ) -> list[Node]:
     """The pending results of `launch(engine, *places, *params)`, which gives their memory.
 
@@ -31,7 +33,7 @@ def procedure(
     engine, (shape, dtype, *_), *others = operands[0].engine, *results
     with lock:  # no write may come between looking through a copy and becoming the reader of its source
         op, args = (
-            Procedure(launch, params, natively, overwrites),
+            Procedure(launch, params, natively, overwrites, **absorbs),
             tuple(map(dense_node, operands) if dense else operands),
         )
         # `pending` may run the graph, and by then it must have all the results.

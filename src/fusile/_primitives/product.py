@@ -9,16 +9,19 @@ from functools import lru_cache
 
 from fusile import _dtypes as dt
 from fusile._algorithms import tiled_matmul
+from fusile._algorithms.fused_matmul import few_rows, readers, sources
 from fusile._compiler import ops
 from fusile._core import arguments, filling, taping, views
 from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, Saved, bind, lined_up
 from fusile._dtypes import DType
+from fusile._fusion.absorption import Pair
 from fusile._fusion.evaluation import evaluate, origin, pending, pending_copy, through_copies
 from fusile._fusion.graph import Node, Value, View, as_view
 from fusile._fusion.layout import Layout, Shape, broadcast_strides, c_strides
 from fusile._fusion.operations import DOT, FOLD_LIMIT, OperandWindow, Reduction, cast
 from fusile._fusion.procedures import procedure
+from fusile._fusion.schedules import Schedule
 from fusile._integers import round_up
 from fusile._primitives.resize import resized
 from fusile._runtime import Engine, Gemm, Matrix, Memory
@@ -122,11 +125,21 @@ def _as_gemm(a: Value, b: Value, shape: Shape, tf32: bool) -> Node:
     operands = View(first, *left), View(second, *right)
     if _calls(a.dtype, left, right) is None:
         operands = _rearranged(a, b, shape)
+    is_large = a.engine.limits.simt and math.prod(shape) >= readers.SMALLEST
+    is_streamed = math.prod(shape[:-1]) == shape[-2] <= few_rows.MOST and math.prod(b.shape) >= STREAMED
     # With its operands launched, a graph ends at each product. Then a model's layers all use the same plans.
-    evaluate([view.base for view in operands])
-    return procedure(_multiply, operands, [(shape, a.dtype)], a.dtype, tf32, dense=False, natively=_natively)[
-        0
-    ]
+    evaluate([view.base for view in operands[: 1 if is_streamed else 2]])
+    (node,) = procedure(
+        _multiply,
+        operands,
+        [(shape, a.dtype)],
+        *(a.dtype, tf32),
+        dense=False,
+        natively=_natively,
+        absorbs_reader=_with_reader if is_large else None,
+        absorbs_source=_with_source if is_streamed else None,
+    )
+    return node
 
 
 def _with_even_rows(a: Value, b: Value) -> tuple[Value, Value]:
@@ -153,6 +166,16 @@ def _padded(value: Value, rows: int, columns: int, is_turned: bool) -> Value:
 def _natively(engine: Engine, left: Layout, right: Layout, dtype: DType, tf32: bool) -> NativeCall | None:
     (_, routine), *others = _routines(engine, dtype, left, right, tf32)
     return None if routine is None or others else routine.native
+
+
+def _with_reader(pair: Pair, dtype: DType, tf32: bool) -> Schedule | None:
+    (gemm, routine), *others = _routines(pair.engine, dtype, *pair.layouts, tf32)
+    return None if others else readers.schedule(pair, gemm, has_library=routine is not None)
+
+
+def _with_source(pair: Pair, dtype: DType, tf32: bool) -> Schedule | None:
+    (gemm, _), *others = _routines(pair.engine, dtype, *pair.layouts, tf32)
+    return None if others else sources.schedule(pair, gemm)
 
 
 def _multiply(engine: Engine, a: OperandWindow, b: OperandWindow, dtype: DType, tf32: bool) -> list[Memory]:

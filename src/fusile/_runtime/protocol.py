@@ -56,6 +56,8 @@ class Limits:
     cluster: int = 1  #: groups that can wait for each other, and read each other's shared memory
     atomic_bytes: int = 8  #: of the widest atomics
     half_row_multiple: int = 1  #: products in half precision are fast only if their rows' lengths are of this
+    tensor_cores: bool = False  #: it has the instructions of `_compiler/tensor_cores.py`
+    square_products: bool = False  #: even `add_square_product`
     vector_bytes: int = 32  #: of the vectors that a CPU's kernel should keep in registers
 
 

@@ -48,7 +48,7 @@ def build(variant: Variant) -> ir.Kernel:
     dtype, wide, lanes = variant.dtype, dt.widened(variant.dtype), count(variant.dtype)
     b = Builder("contraction", index=dt.int64, group=(1, 1, 1))
     tables = b.buffer(variant.entry, "tables")
-    out = Strided(b, wide, "out") if variant.in_parts else Tabled(b, dtype, "out", tables)
+    out = Strided.declared(b, wide, "out") if variant.in_parts else Tabled(b, dtype, "out", tables)
     left, right = Tabled(b, dtype, "a", tables), Tabled(b, wide, "b", tables)
     names = "m", "n", "k", "parts", "span", "batches", "width", "a_run", "out_run"
     m, n, k, parts, span, batches, width, a_run, out_run = (b.parameter(b.index, name) for name in names)

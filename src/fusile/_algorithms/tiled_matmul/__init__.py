@@ -59,7 +59,7 @@ def _multiply_in_tiles(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: Me
         layout = layout._replace(offset=0, leading=n, batch_stride=m * n)
     largest = max(m, n, k, *[memory.nbytes // dtype.itemsize for memory in (out, a, b, target)])
     index = dt.int32 if largest < _NARROW_INDEX else dt.int64
-    aligned = _is_aligned(spec.a, m, k) and _is_aligned(spec.b, k, n) and _is_aligned(layout, m, n)
+    aligned = is_aligned(spec._replace(out=layout), RUN)
     variant = simt.Variant(dtype, result, index, tiling, spec.a.transposed, spec.b.transposed, aligned)
     scalars = *_strides(layout, spec.a, spec.b), m, n, k, parts, span
     launch(engine, simt.build, variant, groups * parts, [target, a, b], *scalars, whole=whole or parts > 1)
@@ -93,9 +93,14 @@ def choose_tiling(limits: Limits, dtype: DType, batch: int, m: int, n: int) -> T
     return sensible[-1]
 
 
-def _is_aligned(matrix: Matrix, rows: int, columns: int) -> bool:
-    line = rows if matrix.transposed else columns
-    return (matrix.offset | matrix.leading | matrix.batch_stride | line) % RUN == 0
+def is_aligned(spec: Gemm, run: int) -> bool:
+    """Whether the lines of all three matrices consist of whole and aligned runs."""
+    m, n, k = spec.m, spec.n, spec.k
+    return not any(
+        number % run
+        for x, rows, columns in ((spec.a, m, k), (spec.b, k, n), (spec.out, m, n))
+        for number in (x.offset, x.leading, x.batch_stride, rows if x.transposed else columns)
+    )
 
 
 def _strides(*matrices: Matrix) -> list[int]:

@@ -21,7 +21,9 @@ def build(variant: tuple[DType, tuple[bool, ...]]) -> ir.Kernel:
     """Takes the matrices `out`, `a` and `b`, then m, n and k. The grid has a group for each block."""
     dtype, transposed = variant
     b = Builder("matmul", index=dt.int64, group=(1, 1, 1))
-    out, left, right = (Strided(b, dtype, *each) for each in zip(("out", "a", "b"), transposed, strict=True))
+    out, left, right = (
+        Strided.declared(b, dtype, *each) for each in zip(("out", "a", "b"), transposed, strict=True)
+    )
     m, n, k = (b.parameter(b.index, name) for name in "mnk")
     wide = dt.widened(dtype)
     totals, panel = b.local(wide, ROWS * COLUMNS, "totals"), b.local(wide, _DEPTH * COLUMNS, "panel")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import Pointer
@@ -10,15 +11,20 @@ from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 
 
-class Strided:
+class Strided(NamedTuple):
     """A `Matrix` among a kernel's parameters."""
 
-    def __init__(self, b: Builder, dtype: DType, name: str, transposed: bool = False) -> None:
-        self.data = b.buffer(dtype, name)
-        self.transposed = transposed
-        self.offset, self.batch_stride, self.leading = (
-            b.parameter(b.index, f"{name}_{part}") for part in ("offset", "batch_stride", "leading")
-        )
+    data: Pointer
+    transposed: bool
+    offset: Scalar
+    batch_stride: Scalar
+    leading: Scalar
+
+    @staticmethod
+    def declared(b: Builder, dtype: DType, name: str, transposed: bool = False) -> Strided:
+        """The next buffer and the next three scalars."""
+        numbers = [b.parameter(b.index, f"{name}_{part}") for part in ("offset", "batch_stride", "leading")]
+        return Strided(b.buffer(dtype, name), transposed, *numbers)
 
     def at(self, batch: Scalar, row: Scalar, column: Scalar) -> Scalar:
         slow, fast = (column, row) if self.transposed else (row, column)
@@ -64,7 +70,7 @@ class Tabled:
 def matrices(
     b: Builder, dtype: DType, name: str, tables: Pointer | None, transposed: bool = False
 ) -> Strided | Tabled:
-    return Strided(b, dtype, name, transposed) if tables is None else Tabled(b, dtype, name, tables)
+    return Strided.declared(b, dtype, name, transposed) if tables is None else Tabled(b, dtype, name, tables)
 
 
 def tiles(extent: Scalar, size: int) -> Scalar:

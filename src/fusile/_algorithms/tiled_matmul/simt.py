@@ -7,7 +7,7 @@ Every element is summed in one fixed order.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -17,7 +17,10 @@ from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar, Variable
 from fusile._dtypes import DType
-from fusile._integers import ceil_div
+from fusile._integers import ceil_div, log2
+
+#: The bits of an item's number that go to its column. A warp covers 4 x 8 items, and so reads few addresses.
+LANE_BITS = (1, 2, 4, 32)
 
 RUN = 4  #: the neighbours that an item moves together
 
@@ -26,6 +29,7 @@ class Tiling(NamedTuple):
     side: int  #: a group has side x side items
     share: int  #: an item has share x share results
     depth: int  #: of a slab
+    breadth: int = 1  #: squares side by side
 
     @property
     def tile(self) -> int:
@@ -36,15 +40,19 @@ class Tiling(NamedTuple):
         return self.side**2
 
     @property
-    def pitch(self) -> int:
-        """Of a slab's rows. The padding spreads the writes of a transposition over the banks."""
-        return self.tile + RUN
+    def shape(self) -> tuple[int, int]:
+        return self.tile, self.tile * self.breadth
+
+    @property
+    def lane_bits(self) -> list[int]:
+        """The bits of an item's number that choose its columns. The others choose its rows."""
+        return list(LANE_BITS[: log2(self.side)])
 
     def groups(self, batch: int, m: int, n: int) -> int:
         return batch * ceil_div(m, self.tile) * ceil_div(n, self.tile)
 
     def shared_bytes(self, dtype: DType) -> int:
-        return 2 * 2 * self.depth * self.pitch * accumulator(dtype).itemsize
+        return 2 * self.depth * (sum(self.shape) + 2 * RUN) * accumulator(dtype).itemsize
 
 
 class Variant(NamedTuple):
@@ -85,45 +93,77 @@ def build(variant: Variant) -> ir.Kernel:
     start = part * span
     length = b.minimum(k - start, span)
 
-    # The mask tells the compiler that shared indices are small, so that it folds their constant parts.
-    item = b.position("local_id").astype(dt.int32) & (tiling.items - 1)
-    slabs = (
-        _Slab(variant, item, left, False, (batch, top, start), m),
-        _Slab(variant, item, right, True, (batch, first_column, start), n),
+    tile = Tile(b, tiling, aligned)
+    tile.multiply(
+        (left, right),
+        (variant.a_transposed, variant.b_transposed),
+        (batch, top, first_column, start),
+        (m, n, length),
     )
-    row, column = _corner(item, tiling.side)
-    square = list(product(range(tiling.share), repeat=2))
-    totals = {place: b.variable(0, accumulator(dtype), "total") for place in square}
-
-    for slab in slabs:
-        slab.fetch(0, length)
-    with b.range(0, length, tiling.depth, unroll=1) as done:
-        stage = (done & tiling.depth).astype(dt.int32)  # the first row of the place to use
-        for slab in slabs:
-            slab.publish(stage)
-        b.barrier()
-        for slab in slabs:
-            slab.fetch(done + tiling.depth, length)
-        with b.range(0, tiling.depth, unroll=tiling.depth) as step:
-            xs, ys = slabs[0].read(stage, step, row), slabs[1].read(stage, step, column)
-            for i, j in square:
-                total = totals[i, j]
-                total.set(total | xs[i] & ys[j] if dtype is dt.bool_ else b.multiply_add(xs[i], ys[j], total))
-
-    for i, j in product(range(tiling.share), range(0, tiling.share, RUN)):
-        y, x = top + row + _spread(i, tiling.side), first_column + column + _spread(j, tiling.side)
-        width = RUN if aligned else 1
-        for lane in range(0, RUN, width):
-            with b.when((y < m) & (x + lane < n)):
-                out.data.store(out.at(matrix, y, x + lane), [totals[i, j + lane + e] for e in range(width)])
+    for (i, row), (j, column) in product(enumerate(tile.rows), enumerate(tile.columns)):
+        y, x = top + row, first_column + column
+        with b.when((y < m) & (x < n)):
+            out.data.store(out.at(matrix, y, x), tile.results(i, j))
     return b.finish()
 
 
-def _corner(item: Scalar, side: int) -> tuple[Scalar, Scalar]:
-    """An item's first row and column in the tile. A warp covers 4 x 8 items, and so reads few addresses."""
-    if side == 16:
-        return RUN * ((item >> 3 & 3) + (item >> 6) * 4), RUN * ((item & 7) + (item >> 5 & 1) * 8)
-    return RUN * (item // side), RUN * (item % side)
+class Tile:
+    """An item's part in a group's tile. It has `width` results from each of its `rows` and `columns` on."""
+
+    def __init__(self, b: Builder, tiling: Tiling, aligned: bool) -> None:
+        self.builder, self.tiling, self.width = b, tiling, RUN if aligned else 1
+        # The mask tells the compiler that shared indices are small, so that it folds their constant parts.
+        self.item = b.position("local_id").astype(dt.int32) & (tiling.items - 1)
+        row, column = _corner(self.item, tiling)
+        self.rows = [row + _spread(i, tiling.side) for i in range(tiling.share)]
+        self.columns = [
+            column + _spread(j, tiling.side) for j in range(0, tiling.share * tiling.breadth, self.width)
+        ]
+
+    def multiply(
+        self,
+        operands: Sequence[Strided | Tabled],
+        transposed: Sequence[bool],
+        corner: tuple[Scalar, Scalar, Scalar, Scalar | int],
+        extents: tuple[Scalar, Scalar, Scalar],
+    ) -> None:
+        """The `corner` is a batch, a row, a column and a step of the inner axis, where `length` begins."""
+        b, tiling, dtype = self.builder, self.tiling, operands[0].data.dtype
+        (batch, top, first_column, start), (m, n, length) = corner, extents
+        slabs = (
+            _Slab(self, operands[0], False, not transposed[0], (batch, top, start), m),
+            _Slab(self, operands[1], True, transposed[1], (batch, first_column, start), n),
+        )
+        square = list(product(range(tiling.share), range(tiling.share * tiling.breadth)))
+        totals = self._totals = {place: b.variable(0, accumulator(dtype), "total") for place in square}
+
+        for slab in slabs:
+            slab.fetch(0, length)
+        with b.range(0, b.maximum(length, 1), tiling.depth, unroll=1) as done:
+            stage = (done & tiling.depth).astype(dt.int32)  # the first row of the place to use
+            for slab in slabs:
+                slab.publish(stage)
+            b.barrier()
+            for slab in slabs:
+                slab.fetch(done + tiling.depth, length)
+            with b.range(0, tiling.depth, unroll=tiling.depth) as step:
+                xs, ys = slabs[0].read(stage, step, self.rows[0]), slabs[1].read(stage, step, self.columns[0])
+                for i, j in square:
+                    total, x, y = totals[i, j], xs[i], ys[j]
+                    total.set(total | x & y if dtype is dt.bool_ else b.multiply_add(x, y, total))
+
+    def results(self, i: int, j: int) -> Sequence[Scalar]:
+        return [self._totals[i, j * self.width + lane] for lane in range(self.width)]
+
+
+def _corner(item: Scalar, tiling: Tiling) -> tuple[Scalar, Scalar]:
+    """An item's first row and column in the tile."""
+
+    def gathered(bits: Sequence[int]) -> Scalar:
+        return RUN * sum(((item >> log2(bit) & 1) << i for i, bit in enumerate(bits)), item & 0)
+
+    others = [1 << i for i in range(log2(tiling.items)) if 1 << i not in tiling.lane_bits]
+    return gathered(others), gathered(tiling.lane_bits)
 
 
 def _spread(i: int, side: int) -> int:
@@ -149,23 +189,23 @@ class _Slab:
 
     def __init__(
         self,
-        variant: Variant,
-        item: Scalar,
+        tile: Tile,
         matrix: Strided | Tabled,
         is_right: bool,
-        corner: tuple[Scalar, Scalar, Scalar],
+        along_inner: bool,
+        corner: tuple[Scalar, Scalar, Scalar | int],
         extent: Scalar,
     ) -> None:
         """The `corner` is a batch and places on the outer and inner axes. The `extent` is the outer's."""
-        b, tiling, data = item.builder, variant.tiling, matrix.data
-        along_inner = variant.b_transposed if is_right else not variant.a_transposed
+        b, tiling, item, width, data = tile.builder, tile.tiling, tile.item, tile.width, matrix.data
         batch, first, start = corner
         self.builder, self.tiling, self.data, self.along_inner = b, tiling, data, along_inner
-        self.shared = b.shared(accumulator(data.dtype), 2 * tiling.depth * tiling.pitch, "slab")
+        self.length = tiling.shape[is_right]
+        self.pitch = self.length + RUN  # the padding spreads the writes of a transposition over the banks
+        self.shared = b.shared(accumulator(data.dtype), 2 * tiling.depth * self.pitch, "slab")
         self.runs = []
-        width = RUN if variant.aligned else 1
-        line = tiling.depth if along_inner else tiling.tile
-        for base in range(0, tiling.tile * tiling.depth, tiling.items * width):
+        line = tiling.depth if along_inner else self.length
+        for base in range(0, self.length * tiling.depth, tiling.items * width):
             place = item * width + base
             slow, fast = place // line, place % line
             outer, inner = (slow, fast) if along_inner else (fast, slow)
@@ -191,18 +231,18 @@ class _Slab:
             place = self._place(stage, run.inner, run.outer)
             if self.along_inner:
                 for step, value in enumerate(run.held):
-                    self.shared[place + step * self.tiling.pitch] = value
+                    self.shared[place + step * self.pitch] = value
             else:
                 self.shared.store(place, run.held)
 
     def read(self, stage: Scalar, step: Scalar, corner: Scalar) -> list[Scalar]:
         """What an item needs of one step."""
         place = self._place(stage, step.astype(dt.int32), corner)
-        runs = [_spread(i, self.tiling.side) for i in range(0, self.tiling.share, RUN)]
+        runs = [_spread(i, self.tiling.side) for i in range(0, self.length // self.tiling.side, RUN)]
         return [value for run in runs for value in self.shared.load(place + run, RUN)]
 
     def _place(self, stage: Scalar, inner: Scalar, outer: Scalar) -> Scalar:
-        return stage * self.tiling.pitch + outer + inner * self.tiling.pitch
+        return stage * self.pitch + outer + inner * self.pitch
 
 
 def build_sum(variant: tuple[DType, DType, int, bool]) -> ir.Kernel:

@@ -72,6 +72,7 @@ class CudaBackend:
 
         attribute = self._attribute
         memory_bytes = call(driver.cuDeviceTotalMem, device)
+        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self.limits = Limits(
             simt=True,
             gpu=True,
@@ -85,8 +86,8 @@ class CudaBackend:
             float64=True,
             cluster=self._largest_cluster() if attribute("CLUSTER_LAUNCH") else 1,
             half_row_multiple=8,
+            tensor_cores=major >= 8,
         )
-        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._architecture = 10 * major + minor
         self._toolchain: CudaToolchain | None = None
         self._repeater: graphs.Repeater | None = None

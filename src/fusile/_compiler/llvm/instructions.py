@@ -92,6 +92,8 @@ class Instructions:
         kind, first = TYPES[dtype], args[0]
         if name in ("div", "rem") and dtype.kind != "f" and dtype.itemsize <= 4 and args[1][0] == "%":
             return self._divided_as_floats(name, dtype, args)  # LLVM does better with a known divisor
+        if name == "reciprocal":
+            return self.let(f"fdiv {kind} 1.0, {first}", hint)
         if name in _BINARY:
             return self.let(f"{_BINARY[name][_COLUMNS[dtype.kind]]} {kind} {first}, {args[1]}", hint)
         if name in ("min", "max") and dtype.kind == "f":  # the intrinsics order zeros, at some cost

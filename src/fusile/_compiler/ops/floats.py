@@ -88,15 +88,22 @@ def _decay(b: Builder, x: Scalar, rate: int = 1) -> Scalar:
     return b.exp(-away if rate == 1 else -rate * away)
 
 
+def _of_one_more(b: Builder, small: Scalar) -> Scalar:
+    """1 / (1 + small). With no branch in it, a GPU overlaps the sigmoids of one item."""
+    return (
+        b.primitive("reciprocal", 1 + small) if small.dtype in (dt.float32, dt.float64) else 1 / (1 + small)
+    )
+
+
 def sigmoid(b: Builder, x: Scalar) -> Scalar:
     small = _decay(b, x)
-    return b.select(x.real < 0, small, 1) * (1 / (1 + small))
+    return b.select(x.real < 0, small, 1) * _of_one_more(b, small)
 
 
 def sigmoid_slope(b: Builder, x: Scalar) -> Scalar:
     """In a kernel that has the sigmoid too, all but the two products are shared."""
     small = _decay(b, x)
-    large = 1 / (1 + small)
+    large = _of_one_more(b, small)
     return small * large * large
 
 

@@ -22,3 +22,10 @@ class Running:
             merged = self.reducer.merge(b, merged, element)
         for variable, value in zip(self.state, merged, strict=True):
             variable.set(value if wanted is None else b.select(wanted, value, variable))
+
+    def extend(self, elements: Iterable[Sequence[Scalar]]) -> None:
+        """`add`, for points whose indices rise from the state's own."""
+        for element in elements:
+            merged = self.reducer.extend(self._builder, self.state, element)
+            for variable, value in zip(self.state, merged, strict=True):
+                variable.set(value)

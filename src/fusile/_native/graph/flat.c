@@ -20,6 +20,8 @@ static void put_operands(Flat *flat, PyObject *const *operands, Py_ssize_t count
     }
 }
 
+static bool is_procedure(Node *node) { return (PyObject *)Py_TYPE(node->op) == settings.Procedure; }
+
 /* A procedure runs once, so its other results join the graph, wanted or not. */
 static void add_siblings(Flat *flat, Node *procedure) {
     for (Link *link = procedure->readers; link; link = link->next) {
@@ -41,7 +43,7 @@ static void describe(Flat *flat, PyObject *item) {
     put_numbers(operand->shape);
     if (Py_IS_TYPE(item, &NodeType)) {
         Node *node = (Node *)item;
-        if ((PyObject *)Py_TYPE(node->op) == settings.Procedure) add_siblings(flat, node);
+        if (is_procedure(node)) add_siblings(flat, node);
         put_operands(flat, PySequence_Fast_ITEMS(node->args), PyTuple_GET_SIZE(node->args));
     } else if (Py_IS_TYPE(item, &ConstantType)) {
         Constant *constant = (Constant *)item;
@@ -64,6 +66,38 @@ static bool is_worth_storing(Node *node) {
     return wanted;
 }
 
+/* Fields of `Procedure` in `operations.py`. */
+enum { ABSORBS_READER = 4, ABSORBS_SOURCE };
+
+static bool has_field(Node *node, int field) { return is_procedure(node) && AT(node->op, field) != Py_None; }
+
+static bool is_sure_to_be_stored(Node *node, Py_ssize_t roots) {
+    if (node->number < roots || is_procedure(node)) return true;
+    if (!is_reduction(node->op)) return false;
+    return element_count(((Operand *)AT(node->args, 0))->shape) > FOLD_LIMIT * element_count(node->shape);
+}
+
+/* Whether anything will still lead to the node once the graph has run. It looks at so many `readers` at most. */
+static bool outlives_graph(Node *node, Py_ssize_t roots, int *readers) {
+    bool outlives = node->owner != NULL;
+    for (Link *link = node->readers; link && !outlives; link = link->next) {
+        Node *reader = link->reader;
+        outlives = reader->visit != visit || --*readers < 0 ||
+                   (!is_sure_to_be_stored(reader, roots) && outlives_graph(reader, roots, readers));
+    }
+    return outlives;
+}
+
+/* What lies between a procedure and a kernel that it absorbs is not stored unasked. If it were needed again,
+ * the procedure would run twice, or in another way than before. */
+static bool is_wanted(Node *node, Py_ssize_t roots) {
+    int readers = 1024;
+    bool is_between = has_field(node, ABSORBS_READER);
+    for (Link *link = is_pending(node) ? node->readers : NULL; link && !is_between; link = link->next)
+        is_between = link->reader->visit == visit && has_field(link->reader, ABSORBS_SOURCE);
+    return is_between ? outlives_graph(node, roots, &readers) : is_worth_storing(node);
+}
+
 static void walk(Flat *flat, PyObject *const *nodes, Py_ssize_t count, Purpose purpose) {
     visit++;
     begin_key();
@@ -79,7 +113,7 @@ static void walk(Flat *flat, PyObject *const *nodes, Py_ssize_t count, Purpose p
     put_word(roots);
     EACH(i, flat->items) {
         PyObject *item = PyList_GET_ITEM(flat->items, i);
-        if (i >= roots && Py_IS_TYPE(item, &NodeType) && is_worth_storing((Node *)item)) put_word(i);
+        if (i >= roots && Py_IS_TYPE(item, &NodeType) && is_wanted((Node *)item, roots)) put_word(i);
     }
 }
 
