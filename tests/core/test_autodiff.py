@@ -266,18 +266,20 @@ def test_a_deep_network_lets_go_of_each_cotangent(device):
     np.testing.assert_allclose(fs.to_numpy(grads[-1]), (1 - host_x**2).sum(0), rtol=0.02)
 
 
-def test_so_does_one_without_matrix_products(device):
+@pytest.mark.parametrize("length", [4, 8], ids=["whole", "slice"])
+def test_so_does_one_without_matrix_products(device, length):
     def loss(biases):
         h = x
         for bias in biases:
-            h = fs.cumsum(h, 1) + bias
+            h = fs.cumsum(h, 1) + (bias if length == 4 else bias[:4])
         return h.sum()
 
-    x, biases = fs.asarray(np.ones((1 << 16, 4), np.float32)), [fs.zeros(4, fs.float32) for _ in range(12)]
+    x = fs.asarray(np.ones((1 << 16, 4), np.float32))
+    biases = [fs.zeros(length, fs.float32) for _ in range(12)]
     before = fs.memory_stats(reset_peak=True).used
     grads = fs.to_numpy(fs.grad(loss)(biases))
     assert fs.memory_stats().peak - before < 8 * x.nbytes
-    assert grads[-2].tolist() == [k << 16 for k in (4, 3, 2, 1)]
+    assert grads[-2][:4].tolist() == [k << 16 for k in (4, 3, 2, 1)]
 
 
 def test_a_gradient_ends_with_one_cotangent_beside_its_results(device):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from checks import assert_same, launches, pair
+from checks import assert_close, assert_same, draw, launches, pair
 
 import fusile as fs
 
@@ -55,3 +55,43 @@ def test_a_widened_copy_takes_no_memory_however_often_it_is_read(device):
     x[...] = 0
     assert_same(y, np.float32(host) - 1)
     assert not launches(y)
+
+
+def test_one_that_a_procedure_reads_is_stored_in_c_order(device):
+    host, x = pair(SHAPE, np.int32)
+    y = x.transpose(0, 3, 1, 2) * 3
+    fs.eval(y + 1)
+    assert_same(fs.cumsum(y, -1, fs.int32), np.cumsum(host.transpose(0, 3, 1, 2) * 3, -1, np.int32))
+    assert_same(y, host.transpose(0, 3, 1, 2) * 3)
+
+
+def test_one_that_is_stored_on_the_way_into_a_recorded_loop_outlives_it(device):
+    host, x = pair(SHAPE)
+
+    @fs.jit
+    def f(x):
+        y = x.transpose(0, 3, 1, 2) * 3
+        fs.eval(y + 1)
+        top = y.max()
+        return y + fs.while_loop(lambda n: n < 2 * top, lambda n: n + top, fs.zeros((), fs.float32))
+
+    expected = host.transpose(0, 3, 1, 2) * 3
+    for _ in range(2):
+        assert_same(f(x), expected + 2 * expected.max())
+
+
+def test_checkpoint_gives_up_memory_in_any_order(device):
+    x = fs.asarray(draw((520, 1, 512)))
+
+    def block(x):
+        y = x.T
+        for _ in range(3):
+            y = used_twice(fs.sin(y))
+        return y.sum()
+
+    fs.synchronize(x)
+    before = fs.memory_stats().used
+    y, pullback = fs.vjp(fs.checkpoint(block), x)
+    fs.synchronize(y)
+    assert fs.memory_stats().used - before < x.nbytes
+    assert_close(pullback(fs.ones_like(y))[0], fs.to_numpy(fs.grad(block)(x)))

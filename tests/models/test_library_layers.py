@@ -294,3 +294,17 @@ def test_residual_blocks_with_batch_norms():
     compare(ours, theirs, normals((8, 64, 32, 32), (64, 64, 1, 1)), fs.float16, 0.1)  # slopes reach 100
     names = launched(ours, *halves((8, 64, 32, 32), (64, 64, 1, 1)))
     assert names.count("convolution") == 3 and sum("tanh" in name for name in names) == 3
+
+
+@pytest.mark.parametrize("before", [fs.tanh, lambda x: x])
+def test_a_residual_block_under_checkpoint(before):
+    conv, (x,) = nn.Conv(64, 64, (3, 3), padding=1, dtype=fs.float16, rng=0), halves((2, 64, 24, 24))
+
+    def slopes(wrap):
+        def loss(conv):
+            y = wrap(lambda y: fs.tanh(conv(z := before(y))) + z)(fs.tanh(x))
+            return y.astype(fs.float32).mean()
+
+        return fs.to_numpy(fs.grad(loss)(conv).weight)
+
+    np.testing.assert_allclose(slopes(fs.checkpoint), slopes(lambda f: f), atol=1e-4)

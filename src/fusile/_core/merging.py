@@ -23,9 +23,8 @@ def definitions(
     log: Log, nodes: Collection[Node], kept: Iterable[Node]
 ) -> dict[Node, tuple[Any, tuple[Operand, ...]]]:
     """The op and the operands of each of the `nodes` that is still to be made. The `kept` ones are."""
-    heads: dict[Node, Node | None] = dict.fromkeys(
-        kept
-    )  # what a node's readers merge into, if that is one node
+    # What a node's readers merge into, if that is one node.
+    heads: dict[Node, Node | None] = dict.fromkeys(kept)
     groups: dict[Node, list[Node]] = {}
     for entry in reversed(log):
         if isinstance(entry, Effect):  # nothing may be put off until after a write

@@ -41,7 +41,7 @@ class NativeState:
     boundaries, note_birth, touch = boundary.active, boundary.note_birth, boundary.touch
     MEMBER, make_member, write_members = Special.MEMBER, members.make_member, writes.write_members
     after_axes = members.after_axes
-    twins, make_twin = twins.active, twins.make_twin
+    twins, make_twin, note_reordered = twins.active, twins.make_twin, twins.note_reordered
 
     # Arrays
     Array, WRITABLE, SCALAR, WEAK = Array, Mode.WRITABLE, Mode.SCALAR, Mode.WEAK

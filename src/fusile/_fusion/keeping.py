@@ -28,10 +28,14 @@ def kept(
 ) -> dict[Entry, Shape | None]:
     """The entries to store, with strides for those that stand for a node in another order. It adds those."""
     found: dict[Entry, Shape | None] = dict.fromkeys(roots)
+    # A procedure's operands are stored in any case, and it has been told that they are in C order.
+    fixed = {arg.source for each in entries if isinstance(each.op, Procedure) for arg in each.args}
     for entry in sorted(spare, key=_by_rank):
-        if not (_is_large(entry) and _is_better_repeated(entry, found.keys())):
+        if entry in fixed or not (_is_large(entry) and _is_better_repeated(entry, found.keys())):
             found[entry] = None
-    free = [each for each in found if (purpose is Purpose.ROOM or each not in roots) and _is_large(each)]
+    if purpose is not Purpose.ROOM:
+        fixed |= roots
+    free = [each for each in found if each not in fixed and _is_large(each)]
     if not free:
         return found
     orders: dict[Entry, Shape | None] = {}

@@ -60,9 +60,9 @@ class Step(NamedTuple):
 
     kernel: KernelStep | None
     procedure: ProcedureStep | None
-    #: Items that keep their memory, and let go of their operands, once it is launched. Each comes with its
-    #: strides, or None for C order.
-    results: list[tuple[int, Shape | None]]
+    #: Items that keep their memory, and let go of their operands, once it is launched. One that is not in C
+    #: order comes with the shape of that memory, and its own strides there.
+    results: list[tuple[int, tuple[Shape, Shape] | None]]
     release: list[int]  #: slots that no later step uses
 
 
@@ -118,9 +118,10 @@ def _plan(
                 replaces = target is not None and launch is launches[-1] and not work.reads(target)
                 kernel = _kernel_step(engine, launch, unallocated, target if replaces else None)
                 steps.append(Step(kernel, None, [], []))
-        steps[-1].results.extend(
-            (each.number, with_registers(wanted.get(each))) for each in members if each in results
-        )
+        for each in members:
+            if each in results:
+                layout = (each.shape, strides) if (strides := wanted.get(each)) else None
+                steps[-1].results.append((each.number, with_registers(layout)))
 
     last_uses = {slot: step for step in steps for slot in (*_slots_of(step), *dict(step.results))}
     for slot, step in last_uses.items():

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from fusile._fusion.evaluation import evaluate
 from fusile._fusion.graph import Node, Table, Value, View, base_of, lock
+from fusile._fusion.layout import c_strides
 from fusile._fusion.operations import Procedure, Sibling, Special, cast
 from fusile._native import own
 from fusile._runtime.interrupts import scoped
@@ -23,7 +24,7 @@ DEEPEST = 512
 
 
 class _Twin(NamedTuple):
-    node: Node
+    value: Value  #: a view only for memory in another order, see `follow`
     writes: int  #: of the original. After one more, the twin has an older value
     depth: int = 0
     owner: object = None
@@ -45,7 +46,7 @@ class Twins:
                 for place, arg in enumerate(args):
                     if isinstance(arg, Node | View):
                         twin = self._source(base_of(arg), reads_memory)
-                        args[place], depth = _like(arg, twin.node), max(depth, twin.depth)
+                        args[place], depth = _like(arg, twin.value), max(depth, twin.depth)
                 made = Node(node.engine, node.op, tuple(args), node.dtype, node.shape)
                 # A write runs the nearest readers that are held, and leaves those in between out of date.
                 reads_original = reads_memory or Table in map(type, args)
@@ -72,24 +73,42 @@ class Twins:
         twin = self._snapshots.get(node)
         if node.exposed or not twin or twin.writes != node.writes:
             self._twins.pop(node, None)
-            copy = Node(node.engine, cast(node.dtype), (node,), node.dtype, node.shape)
+            copy = _copy(node)
             twin = self._snapshots[node] = _Twin(copy, node.writes, 0, own(copy))
             if node.exposed:
                 evaluate([copy])
         return twin
 
+    def follow(self, node: Node) -> None:
+        """The node has become a copy of memory in another order, so that is the memory to give up."""
+        (view,), twin = node.args, self._twins.get(node)
+        assert type(view) is View
+        if not twin or twin.writes != node.writes or type(twin.value) is not Node:
+            self._twins.pop(view.base, None)  # it would be computed from the node, and so from itself
+        elif view.base not in self._twins:
+            axes = zip(node.shape, view.strides, c_strides(node.shape), strict=True)
+            in_twin = {in_memory: step for extent, in_memory, step in axes if extent > 1}
+            strides = tuple([in_twin.get(step, 0) for step in c_strides(view.base.shape)])
+            turned = View(twin.value, view.base.shape, strides, 0)
+            self._twins[view.base] = _Twin(turned, 0, twin.depth + 1, twin.owner)
+
     def give_up_memory(self) -> None:
         with lock:
             for node, twin in list(self._twins.items()):
                 if node.memory is not None and not (node.held or node.writes or _is_table(node)):
-                    node.unsettle(cast(node.dtype), (twin.node,))
+                    node.unsettle(cast(node.dtype), (twin.value,))
 
 
 def _is_table(node: Node) -> bool:
     return any(type(arg) is Table and arg.base is node for reader in node.readers for arg in reader.args)
 
 
-def _like(value: Value, base: Node) -> Value:
+def _copy(value: Value) -> Node:
+    return Node(value.engine, cast(value.dtype), (value,), value.dtype, value.shape)
+
+
+def _like(value: Value, twin: Value) -> Value:
+    base = twin if isinstance(twin, Node) else _copy(twin)
     return View(base, value.shape, value.strides, value.offset) if isinstance(value, View) else base
 
 
@@ -100,6 +119,11 @@ active: dict[int, Twins] = {}
 def make_twin(node: Node) -> None:
     if twins := active.get(threading.get_ident()):
         twins.add(node)
+
+
+def note_reordered(node: Node) -> None:
+    if twins := active.get(threading.get_ident()):
+        twins.follow(node)
 
 
 @scoped

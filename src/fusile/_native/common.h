@@ -18,7 +18,7 @@
     /* Evaluating it */                                                                                          \
     X(lock) X(plans) X(make_plan) X(most_roots) X(check_dtype) X(cut) X(run_early) X(run_oldest) X(composed)     \
     X(prepare_write) X(prepare_effect) X(save_carefully) X(boundaries) X(note_birth) X(touch)                    \
-    X(MEMBER) X(make_member) X(write_members) X(twins) X(make_twin) X(after_axes)                                \
+    X(MEMBER) X(make_member) X(write_members) X(twins) X(make_twin) X(note_reordered) X(after_axes)              \
     /* Arrays */                                                                                                 \
     X(Array) X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(position) X(prepare_shape) X(mirrors) X(typed_for)        \
     /* Single elements */                                                                                        \

@@ -17,6 +17,7 @@ from fusile._fusion.evaluation import evaluate, origin, pending_copy
 from fusile._fusion.graph import Node, View, lock
 from fusile._fusion.layout import Shape, c_strides, memory_order
 from fusile._fusion.operations import cast
+from fusile._fusion.twins import note_reordered
 from fusile._primitives import implicit_convolution as implicit
 from fusile._primitives import routines, strided
 from fusile._primitives.windows import Sliding
@@ -62,6 +63,7 @@ def _read_from_now_on(node: Node, copy: View) -> None:
     with lock:
         if node.memory is None and not node.batches:
             node.define(cast(node.dtype), (copy,), True)
+            note_reordered(node)
 
 
 def _infer(a: Array, b: Array, shape: Shape, **params: Any) -> Result:

@@ -19,6 +19,10 @@ int append_waiting(Pass *pass, PyObject *nodes) {
     EACH(i, pass->waiting) {
         PyObject *sum = PyDict_GetItem(pass->sums, AT(pass->waiting, i));
         if (sum && append_origin(nodes, ((Handle *)sum)->value) < 0) return -1;
+        PyObject *pieces = PyDict_GetItem(pass->pieces, AT(pass->waiting, i)), *piece;
+        for (Py_ssize_t at = 0; pieces && PyDict_Next(pieces, &at, NULL, &piece);) {
+            if (append_origin(nodes, ((Handle *)piece)->value) < 0) return -1;
+        }
     }
     return PyList_SetSlice(pass->waiting, 0, PY_SSIZE_T_MAX, NULL) |
            PyList_SetSlice(pass->costly, 0, PY_SSIZE_T_MAX, NULL);

@@ -102,14 +102,15 @@ static int call_procedure(Run *run, PyObject *step) {
 /* Memory in another order than C's goes to a new node, of which this one becomes a pending copy. */
 static int keep_result(Run *run, Node *node, PyObject *memory, PyObject *pattern) {
     if (pattern == Py_None) return settle(node, memory);
-    OWNED PyObject *nothing = PyTuple_New(0), *zero = PyLong_FromLong(0), *strides = filled_in(run->registers, pattern);
+    OWNED PyObject *nothing = PyTuple_New(0), *zero = PyLong_FromLong(0), *layout = filled_in(run->registers, pattern);
     OWNED PyObject *base =
-        strides ? (PyObject *)new_node(node->engine, settings.STORED, nothing, node->dtype, node->shape) : NULL;
-    OWNED PyObject *view = base ? new_view((Node *)base, node->shape, strides, zero) : NULL;
+        layout ? (PyObject *)new_node(node->engine, settings.STORED, nothing, node->dtype, AT(layout, 0)) : NULL;
+    OWNED PyObject *view = base ? new_view((Node *)base, node->shape, AT(layout, 1), zero) : NULL;
     OWNED PyObject *copy = view ? copying(node->dtype) : NULL, *args = copy ? PyTuple_Pack(1, view) : NULL;
     if (!args || settle((Node *)base, memory) < 0 || define(node, copy, args, true) < 0) return -1;
+    ((Node *)base)->birth = node->birth; /* a value from before a recorded loop must not end with its body */
     note_orphan((Node *)base);
-    return 0;
+    return is_twinning() ? status_of(PyObject_CallOneArg(settings.note_reordered, (PyObject *)node)) : 0;
 }
 
 static int run_step(Run *run, PyObject *step) {

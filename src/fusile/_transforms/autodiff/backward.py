@@ -145,6 +145,7 @@ class Cotangents:
         They sum what the next cotangent is made of, so they can mostly share its kernel.
         """
         sums = [self._sums[variable] for variable in self._shrinking if variable in self._sums]
+        sums += [g for variable in self._shrinking for g in self._pieces.get(variable, {}).values()]
         self._shrinking.clear()
         self._costly.clear()
         locate([x._value for x in (*cotangents, *sums)])
@@ -205,14 +206,17 @@ class _Rehearsed(Cotangents):
         sums = [
             (variable, g) for variable, g in self._sums.items() if variable and variable in self._operands
         ]
-        return [Pulled(v, None, g, v in self._shrinking, v in self._costly) for v, g in sums] + self._parts
+        return [self._pulled(variable, None, g) for variable, g in sums] + self._parts
+
+    def _pulled(self, variable: Variable, place: Layout | None, g: Array) -> Pulled:
+        return Pulled(variable, place, g, variable in self._shrinking, variable in self._costly)
 
     def _may_shrink(self) -> bool:
         return True  # the real pass may have sums that are waiting
 
     def _add_part(self, variable: Variable, place: Layout, g: Array) -> None:
         if variable in self._operands:
-            self._parts.append(Pulled(variable, place, g))
+            self._parts.append(self._pulled(variable, place, g))
         else:
             super()._add_part(variable, place, g)
 
