@@ -290,7 +290,8 @@ static int unsettle(Node *node, PyObject *op, PyObject *args) {
 }
 
 static PyObject *node_unsettle(Node *self, PyObject *const *args, Py_ssize_t count) {
-    return TAKES(ANYTHING, ANYTHING) && are_operands(args[1]) && unsettle(self, args[0], args[1]) == 0 ? Py_NewRef(Py_None) : NULL;
+    if (!TAKES(ANYTHING, ANYTHING) || !are_operands(args[1])) return NULL;
+    return unsettle(self, args[0], args[1]) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 int become_member(Node *node, PyObject *batches, PyObject *whole) {

@@ -201,7 +201,8 @@ FUNCTION(evaluate) { return TAKES(&PyList_Type) && evaluate(args[0]) == 0 ? Py_N
 FUNCTION(run_for_room) {
     if (!TAKES(&PyList_Type) || lock_graph() < 0) return NULL;
     int status = is_recording() ? status_of(PyObject_CallOneArg(settings.touch, args[0])) : 0;
-    OWNED PyObject *flat = status < 0 ? NULL : flatten(PySequence_Fast_ITEMS(args[0]), PyList_GET_SIZE(args[0]), FOR_ROOM);
+    OWNED PyObject *flat =
+        status < 0 ? NULL : flatten(PySequence_Fast_ITEMS(args[0]), PyList_GET_SIZE(args[0]), FOR_ROOM);
     status = !flat ? -1 : flat == Py_None ? 0 : run_graph((Flat *)flat);
     return unlock_graph(status) < 0 ? NULL : Py_NewRef(Py_None);
 }

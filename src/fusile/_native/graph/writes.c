@@ -60,11 +60,12 @@ static int run_root(Node *target, PyObject *op, PyObject *args, PyObject *shape)
 static int effect_locked(PyObject *op, Node *target, PyObject *shape, PyObject *operands) {
     bool is_unusual = is_recording() || target->exposed || target->whole;
     EACH(i, operands) is_unusual |= is_member(AT(operands, i));
-    OWNED PyObject *args = is_unusual
-                               ? PyObject_CallFunctionObjArgs(settings.prepare_effect, op, target, shape, operands, NULL)
-                               : Py_NewRef(operands);
+    OWNED PyObject *args =
+        is_unusual ? PyObject_CallFunctionObjArgs(settings.prepare_effect, op, target, shape, operands, NULL)
+                   : Py_NewRef(operands);
     if (!args || args == Py_None) return args ? 0 : -1;
-    if (!is_unusual && (evaluate_one(target) < 0 || save_readers(target, NULL) < 0 || note_write(target) < 0)) return -1;
+    if (!is_unusual && (evaluate_one(target) < 0 || save_readers(target, NULL) < 0 || note_write(target) < 0))
+        return -1;
     return run_root(target, op, args, shape);
 }
 
