@@ -33,13 +33,13 @@ def to_numpy(tree_: Any, /) -> Coroutine[Any, Any, Any]:
     """Starts copying each array of the tree, as it is now. The coroutine gives the tree with NumPy arrays."""
     if type(tree_) is Array:  # the usual case needs no walk
         taping.refuse_tracked(tree_, "to_numpy")
-        return transfer.start_downloads([tree_])[0].result_later()
+        return _only_result(transfer.start_download([tree_]))
     arrays = transfer.arrays_to_download(tree_)
-    arrivals = dict(zip(map(id, arrays), transfer.start_downloads(arrays), strict=True))
+    keys, arrival = list(map(id, arrays)), transfer.start_download(arrays)
     frozen = tree.map(lambda leaf: leaf, tree_)  # the caller may change its containers meanwhile
 
     async def collect() -> Any:
-        hosts = {key: await arrival.result_later() for key, arrival in arrivals.items()}
+        hosts = dict(zip(keys, await arrival.results_later(), strict=True))
         return tree.map(lambda leaf: hosts.get(id(leaf), leaf), frozen)
 
     return collect()
@@ -60,6 +60,10 @@ def asarray(host: Any, /, dtype: Any = None, *, device: DeviceLike = None) -> Co
         return own(stored(await upload(), dtype, shape))
 
     return wrap()
+
+
+async def _only_result(arrival: transfer.Arrival) -> Any:
+    return (await arrival.results_later())[0]
 
 
 async def _ready(x: Array) -> Array:

@@ -20,7 +20,7 @@ def run(device):
         packed = kernel.packer().pack(*scalars)
         engine.launch(engine.program(kernel), grid, group or kernel.group, memories, packed, 0)
         return [
-            Download(memory, 0, array.nbytes).result().view(array.dtype).reshape(array.shape)
+            Download((memory, 0, array.nbytes)).results()[0].view(array.dtype).reshape(array.shape)
             for memory, array in zip(memories, arrays, strict=True)
         ]
 

@@ -45,7 +45,7 @@ def check(device, dtype, batch, m, n, k, layout="nn", margin=4, engine=None):
     spec = Gemm(dtype, batch, m, n, k, a_matrix, b_matrix, out_matrix)
     tiled_matmul.multiply(engine or real, spec, *memories, whole=False)
     out_view[...] = a_view.astype(dt.widened(dtype)) @ b_view.astype(dt.widened(dtype))
-    assert Download(memories[0], 0, out.nbytes).result().tobytes() == (out + dtype.type(0)).tobytes()
+    assert Download((memories[0], 0, out.nbytes)).results()[0].tobytes() == (out + dtype.type(0)).tobytes()
 
 
 @pytest.mark.parametrize("dtype", dt.ALL)

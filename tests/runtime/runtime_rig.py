@@ -103,13 +103,13 @@ class Rig:
         return self.add(x, amount, program=self.checked)
 
     def read(self, memory):
-        return _only_value(Download(memory, 0, 4 * LENGTH).result())
+        return _only_value(Download((memory, 0, 4 * LENGTH)).results()[0])
 
     def read_later(self, memory):
-        download = Download(memory, 0, 4 * LENGTH)
+        download = Download((memory, 0, 4 * LENGTH))
 
         async def value():
-            return _only_value(await download.result_later())
+            return _only_value(*await download.results_later())
 
         return value()
 

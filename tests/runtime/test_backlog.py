@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -154,6 +155,20 @@ def test_ctrl_c_while_the_caller_drains_the_backlog_loses_nothing_in_silence(moc
     assert mock.read(y) == 2
 
 
+def test_the_copies_of_a_tree_list_the_backlog_once(device):
+    """Once for each leaf, saving a model of many leaves from a busy device would be quadratic."""
+    leaves = [fs.asarray(np.full(3, n)) for n in range(200)]
+    go, stream = threading.Event(), rt.current_stream()
+    device._engine.submit(stream, None, lambda queue: None, [], [], gate=backlog.Gate(go.wait))
+    try:
+        with patch.object(rt.Event, "__init__", autospec=True, side_effect=rt.Event.__init__) as made:
+            copies = fs.aio.to_numpy(leaves)
+    finally:
+        go.set()
+    assert np.array_equal(asyncio.run(copies), [[n] * 3 for n in range(200)])
+    assert made.call_count == 1
+
+
 def test_copies_that_cannot_be_pinned_return_too(rig, monkeypatch):
     monkeypatch.setattr(memory, "LARGEST_STAGED", 0)
     fs.reclaim()
@@ -162,10 +177,10 @@ def test_copies_that_cannot_be_pinned_return_too(rig, monkeypatch):
     async def main():
         with rig.held():
             stalled = rt.current_stream().record()
-            download = Download(rig.engine.upload(host), 0, host.nbytes).result_later()
+            download = Download((rig.engine.upload(host), 0, host.nbytes)).results_later()
             await asyncio.sleep(0.01)
             assert not stalled.done()
         return await download
 
-    np.testing.assert_array_equal(asyncio.run(main()).view(np.int32), host)
+    np.testing.assert_array_equal(asyncio.run(main())[0].view(np.int32), host)
     until(lambda: rig.engine.backlog.host_bytes == 0)

@@ -23,7 +23,7 @@ def multiply(engine, a, b, transposed=(False, False), tf32=False):
     out = engine.allocate(batch * m * n * a.itemsize)
     spec = rt.Gemm(a.dtype, batch, m, n, k, *matrices, rt.Matrix(0, n, m * n, False), tf32)
     engine.call(engine.backend.routine(spec), [out, *memories], memories, [out])
-    return Download(out, 0, out.nbytes).result().view(a.dtype).reshape(batch, m, n)
+    return Download((out, 0, out.nbytes)).results()[0].view(a.dtype).reshape(batch, m, n)
 
 
 def small_integers(shape, dtype):

@@ -131,17 +131,17 @@ def test_an_upload_is_a_snapshot_in_c_order(rig, shape, dtype):
     with rig.held():
         memory = rig.engine.upload(host)
         host[...] = 0
-    assert Download(memory, 0, memory.nbytes).result().tobytes() == expected
+    assert Download((memory, 0, memory.nbytes)).results()[0].tobytes() == expected
 
 
 def test_a_download_takes_a_range_and_belongs_to_the_caller(rig):
     memory = rig.engine.upload(np.arange(100, dtype=np.uint8))
-    first = Download(memory, 10, 5).result()
-    Download(memory, 50, 5).result()
+    first = Download((memory, 10, 5)).results()[0]
+    Download((memory, 50, 5)).results()[0]
     assert first.tolist() == [10, 11, 12, 13, 14]
     first[0] = 0
     with pytest.raises(ValueError, match="not within 100 bytes"):
-        Download(memory, 99, 2).result()
+        Download((memory, 99, 2)).results()[0]
 
 
 def test_implicit_transfers_can_be_forbidden():

@@ -38,7 +38,7 @@ def count_tiles(mask: Memory, size: int) -> Memory:
 def total(ends: Memory, size: int) -> int:
     """Waits for the last of the counts."""
     (_, dtype, _), tiles = _geometry(ends.engine, size)
-    return Download(ends, (tiles - 1) * dtype.itemsize, dtype.itemsize).result().view(dtype).item()
+    return Download((ends, (tiles - 1) * dtype.itemsize, dtype.itemsize)).results()[0].view(dtype).item()
 
 
 def true_positions(mask: Memory, size: int, ends: Memory, count: int) -> Memory:

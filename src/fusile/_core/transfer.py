@@ -50,31 +50,33 @@ def launched(trees: tuple[Any, ...]) -> list[Memory]:
 
 
 class Arrival(NamedTuple):
-    """An array's elements on their way to the host."""
+    """The elements of some arrays on their way to the host."""
 
     download: Download
-    dtype: DType
-    shape: Shape
+    forms: list[tuple[DType, Shape]]
 
-    def result(self) -> Host:
-        return self.download.result().view(self.dtype).reshape(self.shape)
+    def results(self) -> list[Host]:
+        return self._formed(self.download.results())
 
-    async def result_later(self) -> Host:
-        return (await self.download.result_later()).view(self.dtype).reshape(self.shape)
+    async def results_later(self) -> list[Host]:
+        return self._formed(await self.download.results_later())
+
+    def _formed(self, copies: list[Host]) -> list[Host]:
+        return [x.view(dtype).reshape(shape) for x, (dtype, shape) in zip(copies, self.forms, strict=True)]
 
 
-def start_downloads(arrays: Sequence[Array]) -> list[Arrival]:
+def start_download(arrays: Sequence[Array]) -> Arrival:
     """Launches what makes each array contiguous in memory, and its copy to the host."""
-    arrivals = []
     with lock:  # a pending copy is read from its source, which no thread may write meanwhile
         views = [_contiguous(x) for x in arrays]
         evaluate([view.base for view in views])
-        for view in views:
-            memory, size, itemsize = view.base.memory, math.prod(view.shape), view.dtype.itemsize
-            assert memory is not None
-            download = Download(memory, view.offset * itemsize if size else 0, size * itemsize)
-            arrivals.append(Arrival(download, view.dtype, view.shape))
-    return arrivals
+        return Arrival(Download(*map(_span, views)), [(view.dtype, view.shape) for view in views])
+
+
+def _span(view: View) -> tuple[Memory, int, int]:
+    memory, size, itemsize = view.base.memory, math.prod(view.shape), view.dtype.itemsize
+    assert memory is not None
+    return memory, view.offset * itemsize if size else 0, size * itemsize
 
 
 def _contiguous(x: Array) -> View:
@@ -89,7 +91,7 @@ def _contiguous(x: Array) -> View:
 def peek(x: Array, what: str) -> Host:
     """The values on the host, for a purpose that has no gradient anyway."""
     _runtime.implicit_transfer(what)
-    return start_downloads([x])[0].result()
+    return start_download([x]).results()[0]
 
 
 def read(x: Array, what: str) -> Host:
@@ -122,10 +124,9 @@ def to_numpy(tree_: Any, /) -> Any:
     if len(arrays) > 1 and sum(x.nbytes for x in arrays) > MOST_BYTES_UNDER_WAY:
         locate([x._value for x in arrays])  # together, so that they can share kernels
         batches = [[x] for x in arrays]
-    hosts = {}
+    hosts: dict[int, Host] = {}
     for batch in batches:
-        for x, arrival in zip(batch, start_downloads(batch), strict=True):
-            hosts[id(x)] = arrival.result()
+        hosts.update(zip(map(id, batch), start_download(batch).results(), strict=True))
     return tree.map(lambda leaf: hosts.get(id(leaf), leaf), tree_)
 
 

@@ -163,26 +163,38 @@ def _start_download(
 
 
 class Download:
-    """A copy to the host, under way on the current stream."""
+    """Copies to the host, under way on the current stream. Each is of a memory, an offset and a length.
 
-    def __init__(self, memory: Memory, offset: int, nbytes: int) -> None:
-        if recorder.is_inside_jit():
+    They share one event. An event lists all that its stream has in the backlog, so one for each copy would
+    take time and memory in the square of their number.
+    """
+
+    def __init__(self, *spans: tuple[Memory, int, int]) -> None:
+        if spans and recorder.is_inside_jit():
             raise recorder.host_read_error("reading an array on the host")
         stream = current_stream()
-        self._target, mark = _start_download(stream, memory, offset, nbytes)
-        checks = list(stream._checks)
-        self._event = Event([stream._lanes[memory.engine].fence()], [] if mark is None else [mark], checks)
+        self._targets, marks, lanes = [], [], set()
+        for memory, offset, nbytes in spans:
+            target, mark = _start_download(stream, memory, offset, nbytes)
+            self._targets.append(target)
+            lanes.add(stream._lanes[memory.engine])
+            if mark is not None:
+                marks.append(mark)
+        checks = list(stream._checks) if spans else []
+        self._event = Event([lane.fence() for lane in lanes], marks, checks)
 
-    def result(self) -> Bytes:
+    def results(self) -> list[Bytes]:
         self._event.wait()
-        return self._target.collect()
+        return self._collect()
 
-    async def result_later(self) -> Bytes:
+    async def results_later(self) -> list[Bytes]:
         await self._event._wait_later()
-        target = self._target
-        if target.staged is not None and target.array.nbytes > INLINE_BYTES:
-            return await _copiers.submit(target.collect).result_later()
-        return target.collect()
+        if sum(target.array.nbytes for target in self._targets if target.staged) > INLINE_BYTES:
+            return await _copiers.submit(self._collect).result_later()
+        return self._collect()
+
+    def _collect(self) -> list[Bytes]:
+        return [target.collect() for target in self._targets]
 
 
 def count_later(memory: Memory) -> Callable[[], int]:
