@@ -1,12 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
+DIST ?= dist
 BIN := $(VENV)/bin
+PACKAGER := build/packager-$(notdir $(PYTHON))
 
 comma := ,
 GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),$(comma)cuda)
 NATIVE := $(wildcard src/fusile/_native/*.[ch] src/fusile/_native/*/*.[ch]) setup.py pyproject.toml
 
-.PHONY: demo test check-gpu lint clean
+.PHONY: demo test check-gpu lint docs wheel clean
 
 demo: $(VENV)/with-demo
 	$(BIN)/python examples/demo.py
@@ -24,8 +26,21 @@ lint: $(VENV)/with-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/with-docs
+	$(BIN)/python tools/reference.py build/docs
+
+# The wheel is built from the source distribution, for $(PYTHON). Its tag names the oldest glibc that it runs on.
+wheel: $(PACKAGER)/bin/auditwheel
+	rm -rf build/unrepaired
+	$(PACKAGER)/bin/python -m build --quiet --outdir build/unrepaired
+	PATH="$(PACKAGER)/bin:$$PATH" auditwheel repair --strip --wheel-dir $(DIST) build/unrepaired/*.whl
+
 clean:
-	rm -rf $(VENV) build .kernel-cache
+	rm -rf $(VENV) build dist .kernel-cache
+
+$(PACKAGER)/bin/auditwheel:
+	$(PYTHON) -m venv $(PACKAGER)
+	$(PACKAGER)/bin/python -m pip install --quiet auditwheel build patchelf
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
