@@ -1,46 +1,42 @@
-"""The kernels that an H100 would get for both benchmark tables compile with NVRTC. No GPU is needed."""
+"""Kernels compile with NVRTC, which needs no GPU.
 
+An H100's are those of both benchmark tables. Other architectures get one for each schedule and algorithm.
+"""
+
+import math
 import re
 import sys
 from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
+import played_gpu
 import pytest
 from negations import PATTERNS
 
 import fusile as fs
 from fusile import _dtypes as dt
+from fusile._algorithms import compaction, copies, packing, steep_attention
+from fusile._algorithms.groups import launch
 from fusile._algorithms.tiled_attention import passes, simt
 from fusile._dtypes import ALL
 from fusile._fusion import plan
 from fusile._fusion.flat import parse
 from fusile._fusion.graph import base_of
 from fusile._native import flatten
-from fusile._runtime import Limits
 from fusile._sizes import Cases
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "programs"))
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import awkward
+import schedule_coverage
 import workloads
 
-del sys.path[0]  # its other modules have the names of packages that tests import
+del sys.path[:2]  # other benchmarks have the names of packages that tests import
 
 cuda = pytest.importorskip("fusile._backends.cuda.toolchain", reason="NVRTC comes with the cuda extra")
 
-H100 = Limits(
-    simt=True,
-    gpu=True,
-    cores=132,
-    warp=32,
-    group_size=1024,
-    shared_bytes=48 << 10,
-    argument_bytes=32_764,
-    allocation_bytes=80 << 30,
-    memory_bytes=80 << 30,
-    float64=True,
-    cluster=8,
-)
+H100 = played_gpu.limits_of(90)
 
 CASES = {name: (*case, 0, "float32") for name, case in workloads.cases().items() if name != "bmm_512"}
 CASES |= {"cell_grad": (*workloads.gradient_cases()["cell_grad"], "float32"), **awkward.cases()}
@@ -190,3 +186,121 @@ def test_attention_compiles_and_keeps_to_registers(toolchain, build):
     kernel = build(passes.Variant(dt.bfloat16, 128, 128, 1, passes.Mask(dt.bool_, True, True), True, H100))
     assert ".local" not in toolchain.assembly(toolchain.translate(kernel))
     assert sum(x.length * x.dtype.itemsize for x in kernel.scratch) <= simt.shared_bytes(dt.float32, 128)
+
+
+# Other architectures
+
+#: By compute capability, the work-items that a multiprocessor can hold.
+RESIDENT_ITEMS = {75: 1024, 80: 2048, 89: 1536, 100: 2048, 120: 1536}
+
+
+def empty(*shape, dtype="float32"):
+    return fs.empty(shape, dtype)
+
+
+def centred(x, axis=-1):
+    return x - x.max(axis, keepdims=True)
+
+
+def stencil(u):
+    inner = [slice(1, -1)] * u.ndim
+    sides = slice(2, None), slice(-2)
+    return sum(u[*inner[:axis], side, *inner[axis + 1 :]] for axis in range(u.ndim) for side in sides)
+
+
+def every_schedule():
+    yield empty(1 << 20, dtype="bfloat16") * 2 + 1
+    yield fs.exp(empty(1 << 20, dtype="float16")[::2])
+    yield stencil(empty(2048, 2048))
+    yield stencil(empty(256, 256, 256))
+    yield empty(3, 1 << 20) + empty(1 << 20)
+    yield (empty(4096, 1, 3) - empty(4095, 3)).sum(-1)
+    yield empty(100_000, 16, 16) @ empty(100_000, 16, 16)
+    yield empty(100_000, 3, 3) @ empty(100_000, 3, 3)
+    yield empty(2048, 2048).T + empty(2048, 2048)
+    yield (empty(2048, 2048).T * empty(2048, 2048)).sum()
+    yield centred(empty(100_000, 4))
+    yield centred(empty(100_000, 19))
+    yield centred(empty(4096, 4096, dtype="float64"))
+    yield centred(empty(512, 50_257))
+    yield centred(empty(64, 100_000), 0)
+    yield empty(100_000, 512).argmax(0)
+    yield empty(1 << 20, 3).sum(0)
+    yield centred(x := empty(32_768, 768)), x.sum(0)
+
+
+def every_algorithm():
+    half, whole = partial(empty, dtype="float16"), partial(empty, dtype="int8")
+    yield fs.maximum(empty(8192, 64) @ empty(64, 8192) + empty(8192), 0)
+    yield fs.maximum(half(8192, 64) @ half(64, 8192), 0)
+    yield half(8, 4096) @ (whole(4096, 4096).astype("float16") * half(4096, 1)).T
+    yield whole(64, 8192) @ whole(8192, 64)
+    yield fs.grad(lambda x: fs.nn.attention(*x).sum())([half(4, 8, 1024, 64) for _ in "qkv"])
+    for groups in (1, 64):
+        yield fs.nn.Conv(64, 64, (3, 3), groups=groups, rng=0)(empty(32, 64, 128, 128))
+    yield fs.cumsum(empty(1 << 22)), fs.cumsum(empty(512, 4096), 0)
+    yield fs.sort(empty(4096, 100)), fs.argsort(whole(1 << 20))
+    yield fs.median(whole(1 << 22)), fs.top_k(whole(1 << 22), 10)
+    yield fs.bincount(empty(1 << 20, dtype="int32"), minlength=100)
+    yield fs.fft.fft(empty(64, 4, dtype="complex64"))
+    yield (sparse := fs.scipy.sparse.eye_array(1000, format="csr")) @ empty(1000), sparse @ empty(1000, 8)
+    yield fs.linalg.inv(empty(10_000, 3, 3)), fs.linalg.cholesky(empty(200, 200))
+
+    # No program reaches these without values from the device, a second rank, a CUDA graph or cuDNN.
+    engine = fs.device()._engine
+    memory = engine.allocate(4096)
+    compaction.true_positions(memory, 1024, compaction.count_tiles(memory, 1024), 1)
+    packing.pack(engine, [memory], [0], [1024], dt.float32, 1, 1024)
+    copies.copy_all(engine, [engine.allocate(4096)], [memory])
+    for build in (steep_attention._screen, steep_attention._complete):
+        kernel = build(variant := (dt.float16,))
+        launch(engine, build, variant, 1, [memory] * len(kernel.buffers), *[0] * len(kernel.scalars))
+
+
+#: The builders for devices whose work-items do not cooperate.
+FOR_THE_CPU = {
+    "contraction.lanes.build",
+    "fused_matmul.few_rows_cpu.build",
+    "host_pivots._build_split",
+    "short_rows._build_counting",
+    "sparse_rows._build_loops",
+    "tiled_matmul.loops.build",
+}
+
+
+def launches_of(programs, architecture):
+    with played_gpu.playing(architecture) as launches:
+        for result in programs():
+            fs.eval(result)
+    return launches
+
+
+def compile_within_limits(launches, architecture):
+    limits, toolchain = played_gpu.limits_of(architecture), cuda.CudaToolchain(architecture)
+    for builder, kernel, grid, argument_bytes in launches:
+        items = math.prod(kernel.group)
+        assert items <= limits.group_size, builder
+        assert items * kernel.resident <= RESIDENT_ITEMS[architecture], builder
+        assert kernel.cluster <= limits.cluster and grid[0] % kernel.cluster == 0, builder
+        assert argument_bytes <= limits.argument_bytes, builder
+        # The assembler refuses too much shared memory, and instructions that the architecture lacks.
+        assert toolchain.compile(toolchain.translate(kernel))[:4] == b"\x7fELF", builder
+
+
+@pytest.mark.parametrize("architecture", RESIDENT_ITEMS, ids="sm_{}".format)
+def test_every_schedule_compiles_for_other_architectures(architecture):
+    with schedule_coverage.watching() as reached:
+        launches = launches_of(every_schedule, architecture)
+    missed = schedule_coverage.everything(played_gpu.limits_of(architecture)) - reached
+    assert not missed, "add a program to every_schedule"
+    compile_within_limits(launches, architecture)
+
+
+@pytest.mark.parametrize("architecture", RESIDENT_ITEMS, ids="sm_{}".format)
+def test_every_algorithm_compiles_for_other_architectures(architecture):
+    wanted = played_gpu.algorithms() - FOR_THE_CPU
+    launches = [each for each in launches_of(every_algorithm, architecture) if each.builder in wanted]
+    assert not wanted - {each.builder for each in launches}, "add a program to every_algorithm"
+    compile_within_limits(
+        {(each.builder, each.kernel.name): each for each in launches}.values(), architecture
+    )
