@@ -168,7 +168,8 @@ def _by_batch(
     fs.eval(scale, origin := times(centre, scale))
     deviation = times(widened(x), scale) - origin
     drift, squares = (each.sum(axes, keepdims=True) / count for each in (deviation, deviation**2))
-    variance = squares - drift**2 + (fs.stop_gradient(drift) / 32) ** 2  # rounding cannot make that negative
+    variance, noise = squares - drift**2, (fs.stop_gradient(drift) / 1024) ** 2
+    variance = fs.where(variance < noise, noise, variance)  # rounding may have made it negative
     gain = _along_channels(weight, x) / _padded_root(variance, scale, eps)
     offset = _along_channels(bias, x) - drift * gain
     fs.eval(gain, offset)  # or each element would repeat their divisions
