@@ -47,8 +47,8 @@ SMALL = 16
 MOST_ROWS_OF_AN_ITEM = 8
 MOST_ROWS_OF_A_GROUP = 96
 
-#: A group that keeps its matrices in shared memory has this many items, and up to so many crews and bytes.
-WARP, MOST_CREWS, MOST_SHARED_BYTES = 32, 8, 16 << 10
+#: A group with its matrices in shared memory has this many items, and up to so many crews in so many bytes.
+WARP, MOST_CREWS, MOST_SHARED_BYTES = 32, 8, 12 << 10
 
 #: So many matrices for each multiprocessor fill a GPU.
 MANY_A_CORE = 16
@@ -119,12 +119,13 @@ def choose(
         return kernel(shapes, group, style._replace(lanes=1, unrolls=unrolls)), []
 
     nbytes = sum(m * (n | 1) * dtype.itemsize for m, n, dtype in needs.rooms)
-    fit = min(MOST_SHARED_BYTES, limits.shared_bytes // 2) // nbytes
+    fit = limits.shared_bytes // 2 // nbytes
     if side <= SMALL and style.lanes >= WARP and fit:
         # Much of a step is one item's work, so a GPU that is full gains from fewer items for each matrix.
         # The barriers of `eig` depend on the values, so its crews cannot share them.
+        most_crews = min(fit, MOST_CREWS, max(1, MOST_SHARED_BYTES // nbytes))
         is_full = batch >= MANY_A_CORE * limits.cores
-        crews = power_below(min(fit, MOST_CREWS)) if is_full and method is not eig else 1
+        crews = power_below(most_crews) if is_full and method is not eig else 1
         return kernel(shapes, WARP, style._replace(lanes=WARP // crews, crews=crews)), []
     return (kernel(None, style.lanes, style), needs.rooms) if rows <= MOST_ROWS_OF_A_GROUP else (style, [])
 
