@@ -74,7 +74,17 @@ def test_the_hessian_of_a_pair_energy():
     assert fs.vmap(fs.hessian(lambda x: x**3))(fs.asarray([1.0, 2.0], fs.float32)).tolist() == [6, 12]
 
 
-def test_complex_numbers_are_refused():
+def test_a_holomorphic_function():
+    z = np.complex64([1 + 2j, -0.5j])
+    for jacobian in fs.jacfwd, fs.jacrev:
+        np.testing.assert_allclose(jacobian(fs.sin, holomorphic=True)(z), np.diag(np.cos(z)), rtol=1e-5)
+    found = fs.hessian(lambda z: (z * z * z).sum(), holomorphic=True)(z)
+    np.testing.assert_allclose(found, np.diag(6 * z), rtol=1e-5)
+    with pytest.raises(TypeError, match="must be complex"):
+        fs.jacrev(fs.abs, holomorphic=True)(z)
+
+
+def test_other_complex_functions_are_refused():
     with pytest.raises(TypeError, match="jacfwd: complex64 has no real basis"):
         fs.jacfwd(fs.sin)(fs.ones(2, fs.complex64))
 

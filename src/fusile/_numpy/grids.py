@@ -133,6 +133,7 @@ class Grid:
     """Coordinates from slices: `mgrid[0:3, 0:1:5j]` stacks them, and `ogrid` gives arrays that broadcast."""
 
     __module__ = "fusile"
+    __iter__ = None  # or Python would try every index
 
     def __init__(self, sparse: bool) -> None:
         self._sparse = sparse
@@ -152,6 +153,7 @@ class Joiner:
     """Joins arrays, numbers and slices: `r_[...]` along the first axis, and `c_[...]` as columns."""
 
     __module__ = "fusile"
+    __iter__ = None  # or Python would try every index
 
     def __init__(self, name: str) -> None:
         self._name = name
