@@ -38,7 +38,7 @@ def tensor_cores(device, eager, monkeypatch):
         played_tensor_cores.play(monkeypatch)
         monkeypatch.setattr(engine, "limits", dataclasses.replace(engine.limits, tensor_cores=True))
         monkeypatch.setattr(readers, "BLOCKS", [readers.BLOCKS[0]._replace(tiling=SMALL_TILING)])
-        monkeypatch.setattr(sources, "ON_TENSOR_CORES", [((2, 8), 64, 1)] * 2)
+        monkeypatch.setattr(sources, "ON_TENSOR_CORES", ((2, 8), 64, 1))
     elif not engine.limits.tensor_cores:
         pytest.skip("the device has no tensor cores")
 
@@ -108,8 +108,10 @@ def test_random_programs_at_odd_sizes(device, eager, seed, dtype):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_programs_on_tensor_cores(device, tensor_cores, seed):
+def test_random_programs_on_tensor_cores(device, tensor_cores, seed, monkeypatch):
     thin(device, keep=seed == 1)
+    if seed >= 8:  # as on the GPUs before and after Hopper
+        monkeypatch.setattr(readers, "SQUARES", readers.BLOCKS)
     check_program(seed, [fs.bfloat16, fs.float16][seed // 3 % 2], 8)
 
 

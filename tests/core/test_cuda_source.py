@@ -6,6 +6,7 @@ An H100's are those of both benchmark tables. Other architectures get one for ea
 import math
 import re
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
@@ -24,6 +25,7 @@ from fusile._fusion import plan
 from fusile._fusion.flat import parse
 from fusile._fusion.graph import base_of
 from fusile._native import flatten
+from fusile._primitives import product
 from fusile._sizes import Cases
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "programs"))
@@ -304,3 +306,21 @@ def test_every_algorithm_compiles_for_other_architectures(architecture):
     compile_within_limits(
         {(each.builder, each.kernel.name): each for each in launches}.values(), architecture
     )
+
+
+@pytest.mark.parametrize(("architecture", "instruction"), [(80, "ldmatrix"), (90, "wgmma.mma_async")])
+def test_products_that_absorb_compile_and_keep_to_registers(architecture, instruction, monkeypatch):
+    def as_on_a_gpu(*args, procedure=product.procedure, **options):
+        return procedure(*args, **options | {"absorbs_reader": product._with_reader})
+
+    monkeypatch.setattr(product, "procedure", as_on_a_gpu)
+    toolchain, collector = cuda.CudaToolchain(architecture), Collector()
+    collector.limits = replace(H100, tensor_cores=True, square_products=architecture == 90)
+    collector.backend = Mock()
+    x, w = (fs.empty((n, 64), fs.bfloat16, device="cpu") for n in (1 << 16, 512))
+    kernels_for((x @ w.T).argmax(-1), collector)
+    kernels_for(x[:16] @ (fs.empty(x.shape, fs.int8, device="cpu").astype(x.dtype) * x[:, :1]).T, collector)
+    for kernel, expected in zip(collector.kernels, (instruction, "mma.sync"), strict=True):
+        source = toolchain.translate(kernel)
+        ptx = toolchain.assembly(source)
+        assert expected in ptx and ".local" not in ptx and toolchain.compile(source)[:4] == b"\x7fELF"

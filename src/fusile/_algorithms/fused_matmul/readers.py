@@ -28,7 +28,7 @@ class Way(NamedTuple):
     """Costs are for an element, in hundredths of the time that a step of the inner axis takes it alone."""
 
     tiling: simt.Tiling | tensor.Tiling
-    resident: int
+    resident: int  #: as in `epilogue.Options`
     batch: int
     step: int
     tile: int  #: of all that a group does besides its steps
@@ -36,12 +36,16 @@ class Way(NamedTuple):
     access: int  #: of writing the element to memory, or of reading it
 
 
-SQUARES = [Way(tensor.Tiling((128, 64), (4, 1), 64, 2, in_squares=True), 4, 8, 207, 21_000, 1150, 32_000)]
-BLOCKS = [Way(tensor.Tiling((128, 64), (2, 2), 64, 2), 4, 8, 207, 21_000, 1150, 32_000)]
+#: Measured beside cuBLAS. The accesses are an H200's, whose fast memory leaves the least to save.
+SQUARES = [Way(tensor.Tiling((128, 64), (4, 1), 64, 2, in_squares=True), 4, 8, 155, 26_000, 750, 32_000)]
+BLOCKS = [Way(tensor.Tiling((128, 64), (2, 2), 64, 2), 4, 8, 215, 21_000, 1150, 32_000)]
 SINGLE = [
-    Way(simt.Tiling(16, 8, 8), 2, 2, 120, 4000, 80, 4500),
+    Way(simt.Tiling(16, 8, 16), 2, 2, 120, 4000, 80, 4500),
     Way(simt.Tiling(8, 8, 8), 6, 2, 128, 4000, 80, 4500),
 ]
+
+#: A multiprocessor's share of the cache. A reduction reads its rows again for each tile, so they must fit.
+CACHE_BYTES = 256 << 10
 
 #: The instructions that a reduction takes for each element.
 REDUCER_COST = 8
@@ -121,6 +125,8 @@ def _saving(way: Way, gemm: Gemm, nest: Nest, limits: Limits, is_kept: bool) -> 
     apart = 100 * k + way.access * (not is_kept) + max(way.access, instructions)
     together = round_up(k, way.tiling.depth) * way.step + way.tile + instructions
     in_turn, side_by_side = (ceil_div(n, width), 1) if nest.reducers else (1, ceil_div(n, width))
+    if in_turn > 1 and way.resident * height * k * gemm.dtype.itemsize > CACHE_BYTES:
+        return 0
     wave = limits.cores * max(way.resident, 1)
     tiles = round_up(batch * ceil_div(m, height) * side_by_side, wave) * in_turn
     return batch * m * n * apart - tiles * height * width * together

@@ -18,12 +18,11 @@ from fusile._fusion.spec import Axes, separate
 from fusile._integers import ceil_div, power_above
 from fusile._runtime import Gemm, Limits
 
-#: An item's block, the items of a group, and how far their loop is unrolled. The first is for wider strips.
-ON_TENSOR_CORES = ((4, 16), 256, 2), ((2, 16), 256, 2)
-PLAIN = ((4, 8), 128, 1), ((2, 8), 256, 1)
+#: An item's block, the items of a group, and how far their loop is unrolled.
+ON_TENSOR_CORES, WIDE, NARROW = ((2, 16), 256, 2), ((4, 8), 128, 1), ((2, 8), 256, 1)
 
 #: A longer one must have columns in proportion, or too few groups would share the work.
-LONG_INNER_AXIS = 4096
+LONG_INNER_AXIS = 2048
 
 
 def schedule(pair: Pair, gemm: Gemm) -> Schedule | None:
@@ -61,8 +60,7 @@ def _on_gpu(nest: Nest, axes: Axes, along: int, gemm: Gemm, limits: Limits) -> S
     """Memory runs `along` one of the axes."""
     dtype, _, m, n, k, a = gemm[:6]
     has_tensor_cores = limits.tensor_cores and dtype in dt.HALVES and k % (QUAD * 2 * BLOCK) == 0
-    is_wide = along == COLUMNS if has_tensor_cores else n >= 64 * limits.cores
-    block, items, unroll = (ON_TENSOR_CORES if has_tensor_cores else PLAIN)[not is_wide]
+    block, items, unroll = ON_TENSOR_CORES if has_tensor_cores else WIDE if n >= 64 * limits.cores else NARROW
     if k % block[INNER] or a.offset % BLOCK or a.leading % BLOCK or k > max(LONG_INNER_AXIS, 4 * n):
         return None
     width = block[along]

@@ -115,20 +115,19 @@ class Tile:
                 places = stage + ((top & -SQUARE) + i) * depth, stage + right.base
                 tensor_cores.add_square_product(square, self.shared, *places, transposed[1])
 
-        for stage in range(ahead):
+        for stage in range(tiling.stages):
             fetch(stage * stage_length, stage * depth)
-        full, free = b.variable(0, dt.int32, "full"), b.variable(ahead * stage_length, dt.int32, "free")
+        full = b.variable(0, dt.int32, "full")
         with b.range(0, b.maximum(k, 1), depth, unroll=1) as done:
-            tensor_cores.await_batches(b, but=ahead - 1)
+            tensor_cores.await_batches(b, but=ahead)
             if tiling.in_squares:
                 tensor_cores.publish(b)
             b.barrier()
-            fetch(free, done + ahead * depth)
             (add_squares if tiling.in_squares else add_blocks)(full)
-            free.set(full)
+            b.barrier()
+            fetch(full, done + tiling.stages * depth)
             full.set(b.select(full == ahead * stage_length, 0, full + stage_length))
 
-        b.barrier()
         row, pair = _divided(lane, 4)
         own = _place(top + row, first, tiling.shape[1]) + 2 * pair
         for (i, j), values in totals.items():

@@ -29,7 +29,6 @@ class Tiling(NamedTuple):
     side: int  #: a group has side x side items
     share: int  #: an item has share x share results
     depth: int  #: of a slab
-    breadth: int = 1  #: squares side by side
 
     @property
     def tile(self) -> int:
@@ -41,7 +40,7 @@ class Tiling(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.tile, self.tile * self.breadth
+        return self.tile, self.tile
 
     @property
     def lane_bits(self) -> list[int]:
@@ -116,9 +115,7 @@ class Tile:
         self.item = b.position("local_id").astype(dt.int32) & (tiling.items - 1)
         row, column = _corner(self.item, tiling)
         self.rows = [row + _spread(i, tiling.side) for i in range(tiling.share)]
-        self.columns = [
-            column + _spread(j, tiling.side) for j in range(0, tiling.share * tiling.breadth, self.width)
-        ]
+        self.columns = [column + _spread(j, tiling.side) for j in range(0, tiling.share, self.width)]
 
     def multiply(
         self,
@@ -134,7 +131,7 @@ class Tile:
             _Slab(self, operands[0], False, not transposed[0], (batch, top, start), m),
             _Slab(self, operands[1], True, transposed[1], (batch, first_column, start), n),
         )
-        square = list(product(range(tiling.share), range(tiling.share * tiling.breadth)))
+        square = list(product(range(tiling.share), repeat=2))
         totals = self._totals = {place: b.variable(0, accumulator(dtype), "total") for place in square}
 
         for slab in slabs:

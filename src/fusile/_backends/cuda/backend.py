@@ -87,6 +87,7 @@ class CudaBackend:
             cluster=self._largest_cluster() if attribute("CLUSTER_LAUNCH") else 1,
             half_row_multiple=8,
             tensor_cores=major >= 8,
+            square_products=(major, minor) == (9, 0),
         )
         self._architecture = 10 * major + minor
         self._toolchain: CudaToolchain | None = None

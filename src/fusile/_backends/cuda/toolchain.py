@@ -41,6 +41,7 @@ class CudaToolchain:
         target = (
             f"sm_{architecture}" if self._native else f"compute_{max(a for a in known if a < architecture)}"
         )
+        target += "a" * (target == "sm_90")  # which adds the instructions that only Hopper has
         self._options = [option.encode() for option in (f"--gpu-architecture={target}", *OPTIONS)]
 
     def identity(self) -> str:
