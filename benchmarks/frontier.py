@@ -154,7 +154,8 @@ def nearest(count, width, centres):
         return ((c * c).sum(-1) - 2 * (p @ c.T)).argmin(-1)
 
     given = [(8 * normal(n, width, dtype=torch.float32)).round() for n in (count, centres)], None
-    return with_fusile(both, *given), {"eager": with_torch(both, *given)}
+    by_addmm = with_torch(lambda p, c: torch.addmm((c * c).sum(-1), p, c.T, alpha=-2).argmin(-1), *given)
+    return with_fusile(both, *given), {"addmm": by_addmm, "compiled": with_torch(torch.compile(both), *given)}
 
 
 def quantized(m, k, n):

@@ -1,7 +1,7 @@
 """The kernel that puts small arrays in one buffer. Jobs on OpenCL never reach its schedule for GPUs."""
 
 import numpy as np
-from checks import draw
+from checks import draw, launches
 
 import fusile as fs
 from fusile._core.array import own
@@ -15,5 +15,6 @@ def test_arrays_come_out_of_a_parcel_as_they_went_in(device):
     with fs.profile() as profile:
         memory = parcel.packed(device._engine, [x._value.memory for x in arrays], rows=3)
     assert len(profile.launches) == 2
-    found = fs.concat([own(node) for node in parcel.unpacked(memory, (3,))], axis=1)
-    assert np.array_equal(fs.to_numpy(found), np.concat(hosts, axis=1))
+    found = [own(node) for node in parcel.unpacked(memory, (3,))]
+    assert launches(found) == ["unpack"] * 2
+    assert np.array_equal(np.concat(fs.to_numpy(found), axis=1), np.concat(hosts, axis=1))

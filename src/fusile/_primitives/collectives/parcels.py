@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from fusile import _dtypes as dt
-from fusile._algorithms.packing import pack
+from fusile._algorithms.packing import pack, unpack
 from fusile._dtypes import DType
-from fusile._fusion.evaluation import pending
-from fusile._fusion.graph import Node, View, stored
-from fusile._fusion.layout import Shape, c_strides
-from fusile._fusion.operations import cast
+from fusile._fusion.graph import Node, stored
+from fusile._fusion.layout import Shape
+from fusile._fusion.operations import OperandWindow
+from fusile._fusion.procedures import procedure
 from fusile._integers import round_up
 from fusile._native import pick
 from fusile._runtime import Engine, Memory
@@ -31,7 +31,6 @@ class Parcel:
         self._lengths = list(map(math.prod, shapes))
         spaces = [round_up(length, ROW_ALIGNMENT // dtype.itemsize) for length in self._lengths[:-1]]
         self._starts = list(itertools.accumulate(spaces, initial=0))
-        self._strides = list(map(c_strides, shapes))
         self._width = self._starts[-1] + self._lengths[-1]
         self.nbytes = self._width * dtype.itemsize
 
@@ -49,14 +48,14 @@ class Parcel:
 
     def unpacked(self, memory: Memory, rows: Shape) -> list[Node]:
         """The arrays, with `rows` before their own axes. The copies out of a shared buffer stay pending."""
-        dtype, engine, shapes, strides = self.dtype, memory.engine, self._shapes, self._strides
-        if len(shapes) == 1:
-            return [stored(memory, dtype, rows + shapes[0])]
-        if rows:
-            shapes, strides = [rows + shape for shape in shapes], [(self._width, *each) for each in strides]
-        whole, copy = stored(memory, dtype, (*rows, self._width)), cast(dtype)
-        views = map(View, itertools.repeat(whole), shapes, strides, self._starts)
-        return [pending(engine, copy, (view,), dtype, view.shape) for view in views]
+        if len(self._shapes) == 1:
+            return [stored(memory, self.dtype, rows + self._shapes[0])]
+        results = [(rows + shape, self.dtype) for shape in self._shapes]
+        whole = stored(memory, self.dtype, (*rows, self._width))
+        return procedure(self._unpack, [whole], results, math.prod(rows))
+
+    def _unpack(self, engine: Engine, whole: OperandWindow, rows: int) -> list[Memory]:
+        return unpack(whole.memory, self._starts, self._lengths, self.dtype, rows, self._width)
 
 
 @lru_cache(maxsize=1024)
