@@ -11,7 +11,7 @@ NAMES = {"cupy": "CuPy", "torch": "PyTorch", "compile": "torch.compile", "jax": 
 
 def draw(cases, title):
     figure, axes = plt.subplots(figsize=(7.5, 0.27 * len(cases) + 1.4), layout="constrained")
-    ours = {name: rows.get("fs.jit", rows["fusile"])["seconds"] for name, rows in cases.items()}
+    ours = {name: rows["fusile"]["seconds"] for name, rows in cases.items()}
     for (peer, label), marker in zip(NAMES.items(), "osD^v", strict=True):
         points = [
             (rows[peer]["seconds"] / ours[name], y)
@@ -21,9 +21,7 @@ def draw(cases, title):
         if points:
             axes.scatter(*zip(*points, strict=True), label=label, marker=marker, s=22, alpha=0.85, zorder=2)
     axes.axvline(1, color="black", linewidth=1.2, label="Fusile", zorder=1)
-    axes.set_yticks(
-        range(len(cases)), [f"{name} (fs.jit)" if "fs.jit" in rows else name for name, rows in cases.items()]
-    )
+    axes.set_yticks(range(len(cases)), list(cases))
     axes.set(
         xscale="log",
         xlabel="time relative to Fusile's; to the right of the line, Fusile is faster",
