@@ -424,3 +424,15 @@ def test_the_parts_of_a_split_make_up_its_gradient(device, edges, axis, whole):
     counts = np.expand_dims(np.searchsorted(edges, range(8), "right"), [a for a in range(3) if a != axis])
     expected = 2 * counts.transpose(1, 2, 0) * x + 1 + whole
     np.testing.assert_array_equal(fs.grad(loss)(fs.asarray(x)), expected)
+
+
+@pytest.mark.parametrize("dtype", [fs.float16, fs.bfloat16])
+def test_float32_terms_of_a_half_precision_slice_are_not_rounded_one_by_one(device, dtype):
+    weights = [1, 1000.25, -1000, 0.5]
+
+    def loss(x):
+        y = x * 2
+        return sum((y[:32].astype(fs.float32) * fs.full(32, w, fs.float32)).sum() for w in weights)
+
+    found = fs.grad(loss)(fs.ones(64, dtype)).astype(fs.float32)
+    assert found.tolist() == [2 * sum(weights)] * 32 + [0] * 32

@@ -115,7 +115,7 @@ class Cotangents:
                     self._costly.append(variable)
                 g = _summed_to(g, shape)
             if g.dtype is not variable.dtype:
-                goes_on = owned or variable in self._sums
+                goes_on = owned or variable in self._sums or variable in self._pieces
                 if not (goes_on and g.dtype is dt.widened(variable.dtype)):
                     g = as_dtype(g, variable.dtype)
         if place is not None:
