@@ -89,8 +89,7 @@ def partition(
         if isinstance(entry.op, Procedure | Sibling):
             results |= {entry, *(arg.source for arg in entry.args if arg.source.op is not Special.STORED)}
     partitioner = _Partitioner(entries, set(results), facts, limits)
-    groups = partitioner.singles()
-    _absorb_sources(groups, wanted, results, engine)
+    groups = _absorb_sources(partitioner.singles(), wanted, results, engine)
     if len(groups) > 1:
         groups = partitioner.merged(groups, _related, by_data=True)
         groups = partitioner.merged(groups, _alike, by_data=False)
@@ -98,42 +97,64 @@ def partition(
         groups = partitioner.merged(groups, partial(_crossing, limits), by_data=True)
 
     needed = results.union(*(group.reads for group in groups))
-    _absorb_readers(groups, wanted, needed, results, engine)
+    groups = _absorb_readers(groups, wanted, needed, results, engine)
     return [
         Unit(_trimmed(g, needed, limits) if isinstance(g, Group) else g, g.members) for g in groups
     ], results
 
 
+class _Absorbing:
+    """Groups in the order in which they run, with gaps where one has been absorbed."""
+
+    def __init__(self, groups: Sequence[Group | Results]) -> None:
+        self.groups = dict(enumerate(groups))
+        self.procedures = [(place, g) for place, g in self.groups.items() if isinstance(g, Results)]
+        self.readers: dict[Entry, set[int]] = defaultdict(set)
+        for place, group in enumerate(groups if self.procedures else ()):
+            for entry in group.reads:
+                self.readers[entry].add(place)
+
+    def join(self, early: int, late: int, both: Results) -> None:
+        for entry in self.groups.pop(early).reads:
+            self.readers[entry] = self.readers[entry] - {early} | {late}
+        self.groups[late] = both
+
+
 def _absorb_sources(
     groups: list[Group | Results], wanted: Set[Entry], results: set[Entry], engine: Engine
-) -> None:
+) -> list[Group | Results]:
     """Before any merging, which would join the like operands of several procedures."""
-    for late in [g for g in groups if isinstance(g, Results) and g.members[0].op.absorbs_source]:
-        (entry,), operand = late.members, late.members[0].args[-1].source
-        early = next((g for g in groups if g.members == [operand]), None)
-        if not isinstance(early, Group) or operand in wanted or sum(operand in g.reads for g in groups) > 1:
+    order, places = _Absorbing(groups), {group.members[0]: place for place, group in enumerate(groups)}
+    for place, late in order.procedures:
+        entry = late.members[0]
+        if not entry.op.absorbs_source or (operand := entry.args[-1].source) not in places:
+            continue
+        early = groups[places[operand]]
+        if not isinstance(early, Group) or operand in wanted or len(order.readers[operand]) > 1:
             continue
         pair = Pair.of(engine, early.traced.nest.simplified(), entry, is_kept=True)
         if launch := entry.op.absorbs_source(pair, *entry.op.params):
-            groups[groups.index(late)] = Results([entry], late.reads - {operand} | early.reads, launch)
-            groups.remove(early)
+            order.join(places[operand], place, Results([entry], late.reads - {operand} | early.reads, launch))
             results.remove(operand)
+    return [*order.groups.values()]
 
 
 def _absorb_readers(
     groups: list[Group | Results], wanted: Set[Entry], needed: Set[Entry], results: set[Entry], engine: Engine
-) -> None:
-    for early in [g for g in groups[::-1] if isinstance(g, Results) and g.members[0].op.absorbs_reader]:
-        entry = early.members[0]
-        readers = [g for g in groups if entry in g.reads]
-        if early.launch or not readers or not isinstance(late := readers[0], Group):
+) -> list[Group | Results]:
+    order = _Absorbing(groups)
+    for place, early in reversed(order.procedures):
+        entry, readers = early.members[0], order.readers[early.members[0]]
+        if not entry.op.absorbs_reader or early.launch or not readers:
+            continue
+        if not isinstance(late := order.groups[min(readers)], Group):
             continue
         is_kept = entry in wanted or len(readers) > 1
         pair = Pair.of(engine, _trimmed(late, needed, engine.limits), entry, is_kept)
         if launch := entry.op.absorbs_reader(pair, *entry.op.params):
-            groups[groups.index(late)] = Results([entry, *late.members], early.reads | late.reads, launch)
-            groups.remove(early)
+            order.join(place, min(readers), Results([entry, *late.members], early.reads | late.reads, launch))
             results -= set() if is_kept else {entry}
+    return [*order.groups.values()]
 
 
 def _trimmed(group: Group, needed: Set[Entry], limits: Limits) -> Nest:

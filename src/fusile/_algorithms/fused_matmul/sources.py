@@ -76,9 +76,9 @@ def _on_gpu(nest: Nest, axes: Axes, along: int, gemm: Gemm, limits: Limits) -> S
 
 def _on_cpu(nest: Nest, axes: Axes, along: int, gemm: Gemm, limits: Limits) -> Schedule | None:
     lanes = limits.vector_bytes // dt.float32.itemsize
-    spec, geometry = separate(nest, axes, matrices.sizes(gemm))
     if along != INNER or gemm.k % lanes:
         return None
+    spec, geometry = separate(nest, axes, matrices.sizes(gemm))
     if any(len(pattern.strides[INNER]) > 1 for pattern in spec.patterns):
         return None  # a loop that divides would not vectorize
     return Schedule(few_rows_cpu.build, lanes, spec, geometry, (ceil_div(gemm.n, few_rows_cpu.STRIP), 1, 1))
