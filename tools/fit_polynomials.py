@@ -53,6 +53,7 @@ FITS = {
     "EXP": ("exp(r) = 1 + r + r^2 P(r), for |r| <= log(2) / 2", exp_tail, -0.3467, 0.3467),
     "ATANH": ("atanh(s) = s + s^3 P(s^2), for |s| <= 3 - 2 sqrt(2)", odd_tail(mp.atanh), 0, 0.02944),
     "SIN": ("sin(r) = r + r^3 P(r^2), for |r| <= pi / 4", odd_tail(mp.sin), 0, 0.617),
+    "TAN": ("tan(r) = r + r^3 P(r^2), for |r| <= pi / 4", odd_tail(mp.tan), 0, 0.617),
     "COS": ("cos(r) = 1 - r^2 / 2 + r^4 P(r^2), for |r| <= pi / 4", cos_tail, 0, 0.617),
     "ATAN": ("atan(x) = x + x^3 P(x^2), for |x| <= 1", odd_tail(mp.atan), 0, 1),
     "ASIN": ("asin(x) = x + x^3 P(x^2), for |x| <= 1 / 2", odd_tail(mp.asin), 0, 0.25),

@@ -13,7 +13,7 @@ from checks import assert_close, assert_same, draw, launches, pair
 from thinning import is_pocl, thin
 
 import fusile as fs
-from fusile._algorithms.fused_matmul import readers, sources, tensor
+from fusile._algorithms.fused_matmul import epilogue_cpu, readers, sources, tensor
 from fusile._fusion import plan
 
 #: PoCL is slow to compile the barriers that stand for each instruction.
@@ -23,9 +23,8 @@ SMALL_TILING = tensor.Tiling((32, 64), (2, 2), 32, 2)
 @pytest.fixture
 def eager(device, monkeypatch):
     """Every product that can absorb its reader does, whatever that costs."""
-    if device == "cpu":
-        pytest.skip("on the CPU no product absorbs its reader")
     monkeypatch.setattr(readers, "_saving", lambda *_: 1)
+    monkeypatch.setattr(epilogue_cpu, "_pays", lambda *_: True)
     plan.plans.clear()
     yield
     plan.plans.clear()
@@ -51,11 +50,11 @@ def integers(shape, dtype=np.float32, seed=0):
 def assert_equal(found, expected):
     """A zero may have either sign."""
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-    np.testing.assert_array_equal(np.float64(fs.to_numpy(found)), np.float64(expected))
+    np.testing.assert_array_equal(np.complex128(fs.to_numpy(found)), np.complex128(expected))
 
 
 def times(a, b):
-    return a @ b if isinstance(a, fs.Array) else (np.float32(a) @ np.float32(b)).astype(a.dtype)
+    return a @ b if isinstance(a, fs.Array) else (np.float32(a.real) @ np.float32(b.real)).astype(a.dtype)
 
 
 def matrix(rng, shape, dtype, run):
@@ -83,7 +82,7 @@ EPILOGUES = {
 def check_program(seed, dtype, run):
     rng, epilogue = np.random.default_rng(seed), list(EPILOGUES.values())[seed % len(EPILOGUES)]
     batch = (3,) * (seed % 4 == 3)
-    n, k = (run * int(rng.integers(low // run + 1, high // run)) for low, high in ((20, 400), (17, 150)))
+    n, k = (run * int(rng.integers(low // run + 1, high // run)) for low, high in ((32, 400), (17, 150)))
     m = run * (readers.SMALLEST // (n * run * 3 ** len(batch)) + int(rng.integers(1, 9)))
     operands = [matrix(rng, (*batch, m, k), dtype, run), matrix(rng, (*batch, k, n), dtype, run)]
     operands += [pair(shape, dtype) for shape in (n, (m, 1), (*batch, m, n))]
@@ -104,7 +103,18 @@ def test_random_programs(device, eager, seed):
 @pytest.mark.parametrize(("seed", "dtype"), [(0, "int32"), (1, "int64"), (2, "int16"), (9, "int32")])
 def test_random_programs_at_odd_sizes(device, eager, seed, dtype):
     thin(device, keep=seed == 1)
-    check_program(seed, dtype, 1)
+    check_program(seed, ["float64", "complex64", "float32"][min(seed, 2)] if device == "cpu" else dtype, 1)
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize(("m", "n"), [(1031, 1301), (5, 300_007), (40_003, 33), (3, 1 << 19)])
+@pytest.mark.parametrize("epilogue", ["dense", "nearest", "kept"])
+def test_rows_and_columns_that_cross_blocks(device, eager, m, n, epilogue):
+    (a, b, *others), (x, w, *arrays) = zip(*map(integers, [(m, 17), (17, n), n, (m, 1), (m, n)]), strict=True)
+    found = EPILOGUES[epilogue](fs, x @ w, *arrays)
+    assert len(launches(found)) == 1
+    for ours, expected in zip(found, EPILOGUES[epilogue](np, a @ b, *others), strict=True):
+        assert_equal(ours, expected)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -120,8 +130,6 @@ def layer(m=1100, k=24, n=1000):
 
 
 def test_nearest_centres_store_no_distances(device):
-    if device == "cpu":
-        pytest.skip("on the CPU no product absorbs its reader")
     (p, points), (c, centres) = integers((140_000, 24)), integers((256, 24))
 
     def nearest(p, c):

@@ -236,3 +236,27 @@ def test_a_few_results_from_each_large_row_or_column(device, axis, count):
 def test_a_batch_whose_members_share_large_operands(device):
     (host, x), (scales, y), (shifts, z) = pair((67, 1, 1)), pair((251, 252)), pair((251, 252), seed=1)
     assert_same(x * y + z, host * scales + shifts)
+
+
+@pytest.mark.parametrize(("rows", "centres", "width"), [(1031, 67, 8), (300, 5001, 3)])
+def test_each_of_many_rows_with_the_same_few(device, rows, centres, width):
+    """Small integers tie often, and the first wins."""
+    thin(device)
+    p, c = (draw((n, width), np.int8, seed=n).astype(np.float32) for n in (rows, centres))
+    p[5, 1] = c[40, 2] = np.inf
+
+    def nearest(p, c):
+        distances = ((p[:, None] - c) ** 2).sum(-1)
+        return distances.argmin(1), (distances - distances).argmax(1), distances.max(1) + p[:, 0]
+
+    with np.errstate(invalid="ignore"):
+        for found, expected in zip(nearest(fs.asarray(p), fs.asarray(c)), nearest(p, c), strict=True):
+            assert_same(found, expected)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "int64", "complex64"])
+def test_transposed_tiles_with_ragged_edges(device, dtype):
+    thin(device, keep=dtype == "float32")
+    (a, x), (b, y) = pair((2, 83, 277), dtype), pair((2, 279, 84), dtype)
+    for window in (np.s_[:, 2:, 1:], np.s_[:, :-2, :0:-1]):
+        assert_same(x + y[window].mT, a + b[window].mT)

@@ -55,6 +55,9 @@ CONVOLUTIONS = {
     "few channels": ((2, 3, 37, 40), (7, 3, 7, 7), {"stride": 2, "padding": 3}),
     "depthwise": ((2, 5, 9, 45), (5, 1, 3, 3), {"stride": (1, 2), "padding": 1}),
     "many small planes": ((2, 37, 4, 4), (74, 1, 3, 3), {"padding": 1}),
+    "a filter for each channel": ((2, 19, 7, 7), (19, 1, 3, 3), {"padding": 1}),
+    "the same, uneven": ((3, 9, 30, 23), (9, 1, 5, 2), {"stride": (2, 3), "padding": 2, "dilation": (1, 2)}),
+    "the same, short": ((2, 32, 5), (32, 1, 4), {"padding": 1}),
     "large batch": ((33, 2, 5, 4), (2, 2, 3, 2), {"stride": (1, 3)}),
     "long sums": ((2, 2, 5000), (3, 2, 4), {"stride": 3, "padding": 5, "dilation": 2}),
     "elements that no tap meets": ((2, 4, 30), (6, 2, 3), {"stride": 4, "dilation": 2}),
@@ -68,13 +71,13 @@ def test_convolution_and_its_gradients(name):
     assert_exact(*both(images, filters, **options), whole_numbers(images, filters))
 
 
-def test_operands_are_read_in_any_layout():
-    shapes = (2, 3, 8, 9), (5, 3, 3, 3)
+@pytest.mark.parametrize("shapes", [((2, 3, 8, 9), (5, 3, 3, 3)), ((2, 12, 8, 9), (12, 1, 3, 3))])
+def test_operands_are_read_in_any_layout(shapes):
     assert_exact(*both(*shapes), whole_numbers(*shapes), lambda x: fs.asarray(x.T[::-1].copy())[::-1].T)
 
 
-def test_half_precision_is_summed_in_float32():
-    shapes = (1, 2, 700), (3, 2, 300)
+@pytest.mark.parametrize("shapes", [((1, 2, 700), (3, 2, 300)), ((3, 8, 400), (8, 1, 120))])
+def test_half_precision_is_summed_in_float32(shapes):
     assert_exact(*both(*shapes), [abs(x) for x in whole_numbers(*shapes, dtype=fs.bfloat16)])
 
 
@@ -86,6 +89,15 @@ def test_a_nan_reaches_only_its_own_windows():
     y, dx, dweight = np.isnan(np.asarray(y)), *fs.to_numpy(pullback(fs.ones_like(y)))
     assert y[1, :, :2, 19:].all() and y.sum() == 5 * 4 and not np.isnan(dx).any()
     assert np.isnan(dweight[:, 2, :2, 1:]).all() and np.isnan(dweight).sum() == 5 * 4
+
+
+def test_a_nan_stays_in_its_channel():
+    x, weight = whole_numbers((2, 11, 9, 21), (11, 1, 3, 3))
+    x[1, 10, 0, 20] = np.nan
+    y, pullback = fs.vjp(both(x.shape, weight.shape, padding=1)[0], fs.asarray(x), fs.asarray(weight))
+    y, dx, dweight = (np.isnan(each) for each in fs.to_numpy([y, *pullback(fs.ones_like(y))]))
+    assert y[1, 10, :2, 19:].all() and y.sum() == 4 and not dx.any()
+    assert dweight[10, 0, :2, 1:].all() and dweight.sum() == 4
 
 
 def test_gradients_repeat_bit_for_bit_and_so_do_their_replays():

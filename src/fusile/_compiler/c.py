@@ -154,8 +154,10 @@ class _Printer:
                 self.leave(scope)
             case ir.FaultBlock() if len(self.kernel.faults) > MOST_INLINE_FAULTS:
                 self.fault(statement)
-            case _:
+            case ir.Block() | ir.Loop() | ir.For():
                 self.scope(statement)
+            case _:
+                raise ValueError(f"only the CPU has {type(statement).__name__}")
 
     def instruction(self, instruction: ir.Instruction) -> None:
         for target in instruction.targets:

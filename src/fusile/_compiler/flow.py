@@ -16,10 +16,12 @@ def _operands(statement: ir.Statement) -> Sequence[ir.Operand | str | int]:
     if type(statement) is ir.Compute:  # most are, and this is several times as fast as `match`
         return statement.args
     match statement:
-        case ir.Load():
+        case ir.Load() | ir.Prefetch():
             return (statement.index,)
         case ir.Store():
             return (statement.index, *statement.values)
+        case ir.Turn():
+            return (*statement.target_lines, *statement.source_lines)
         case ir.Call():
             return statement.args
         case ir.Atomic():
@@ -32,6 +34,8 @@ def _operands(statement: ir.Statement) -> Sequence[ir.Operand | str | int]:
             return (statement.index, statement.group)
         case ir.Instruction():
             return (*[index for _, index in statement.places], *statement.args)
+        case ir.NativeGroup():
+            return (statement.entry, *statement.place, *statement.numbers)
         case ir.Print():
             return statement.pieces
         case ir.If():

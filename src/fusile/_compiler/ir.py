@@ -121,6 +121,19 @@ class Store:
 
 
 @dataclass(eq=False, slots=True)
+class Turn:
+    """Copies a square of 8 by 8 elements, transposed, between buffers of one dtype. Only the CPU has it.
+
+    Each side is given by where its lines start. The lines are stored from the last to the first.
+    """
+
+    target: Buffer
+    target_lines: tuple[Operand, ...]
+    source: Buffer
+    source_lines: tuple[Operand, ...]
+
+
+@dataclass(eq=False, slots=True)
 class Atomic:
     """A relaxed read-modify-write of 32 or 64 bits in global or shared memory that gives the old value.
 
@@ -186,6 +199,16 @@ class Instruction:
 
 
 @dataclass(eq=False, slots=True)
+class NativeGroup:
+    """Runs one group of a routine's `NativeCall`, which writes only local buffers. Only the CPU has it."""
+
+    entry: Operand  #: the address of the code. All operands are int64
+    place: tuple[Operand, ...]  #: in the grid
+    buffers: tuple[Buffer, ...]
+    numbers: tuple[Operand, ...]
+
+
+@dataclass(eq=False, slots=True)
 class Barrier:
     """Waits for the whole group, and orders its accesses to shared and global memory."""
 
@@ -195,6 +218,14 @@ class Barrier:
 @dataclass(eq=False, slots=True)
 class LoadHint:
     """A hint for a GPU's compiler not to put off the loads before it until they are needed."""
+
+
+@dataclass(eq=False, slots=True)
+class Prefetch:
+    """A hint for a CPU to bring an element into its cache. The index may lie outside the buffer."""
+
+    buffer: Buffer
+    index: Operand
 
 
 @dataclass(eq=False, slots=True)
@@ -277,14 +308,17 @@ Statement: TypeAlias = (
     | Call
     | Load
     | Store
+    | Turn
     | Atomic
     | Position
     | Shuffle
     | Ballot
     | Peek
     | Instruction
+    | NativeGroup
     | Barrier
     | LoadHint
+    | Prefetch
     | Print
     | Comment
     | If

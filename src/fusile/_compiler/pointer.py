@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from fusile._compiler.builder import Builder
 
 ACCESS_BYTES = 16
+CACHE_LINE = 64  #: of a CPU
+SQUARE = 8  #: the side of what `Pointer.turn` copies
 
 
 def stored_as(dtype: DType) -> DType:
@@ -66,6 +68,22 @@ class Pointer:
         words = [word for value in values for word in self._encode(self.builder.astype(value, self.dtype))]
         for start, part in self._accesses(index, words):
             self.builder.add_statement(ir.Store(self.buffer, start, part))
+
+    def can_turn(self, source: Pointer) -> bool:
+        return self.dtype is source.dtype and self._words == 1
+
+    def turn(self, lines: Sequence[Scalar], source: Pointer, source_lines: Sequence[Scalar]) -> None:
+        """See `ir.Turn`."""
+        self.buffer.written = True
+        to, of = (
+            tuple([x._index(i).operand for i in xs]) for x, xs in ((self, lines), (source, source_lines))
+        )
+        self.builder.add_statement(ir.Turn(self.buffer, to, source.buffer, of))
+
+    def prefetch(self, index: Scalar, count: int) -> None:
+        first = self._index(index) * self._words
+        for offset in range(0, count * self._words, CACHE_LINE // self.buffer.dtype.itemsize):
+            self.builder.add_statement(ir.Prefetch(self.buffer, (first + offset).operand))
 
     def peek(self, group: Scalar, index: Scalar | int) -> Scalar:
         """An element of shared memory as another group of the cluster has it."""

@@ -15,10 +15,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 #: get_item, set_item: with integers (see `scalars.py`), slices, None and `...`.
 #: reshape: of an array in C order. The detail says whether the extents may be separate arguments.
 #: read: a 0-d array in the host's memory. The detail is a conversion or None, and whether to take only
-#: integers. repeat: see `recipes.py`.
+#: integers. repeat: see `recipes.py`. launch: the pending work of trees.
 Way: TypeAlias = Literal[
     "apply", "apply_reflected", "apply_in_place", "apply_named", "apply_own",
-    "get_item", "set_item", "reshape", "read", "repeat",
+    "get_item", "set_item", "reshape", "read", "repeat", "launch",
 ]  # fmt: skip
 
 

@@ -11,6 +11,7 @@ from fusile import _runtime, tree
 from fusile._core import taping
 from fusile._core.array import SCALARS, Array, own
 from fusile._core.host_data import Host
+from fusile._core.shortcuts import shortcut
 from fusile._dtypes import DType
 from fusile._fusion import members
 from fusile._fusion.evaluation import check_dtype, evaluate, locate, pending, through_copies
@@ -30,6 +31,7 @@ MOST_BYTES_UNDER_WAY = 16 << 20
 _INSTEAD_OF_READING = "Write fs.where in place of `if`, and fs.while_loop in place of `while`, or return it."
 
 
+@shortcut("launch")
 def eval(*trees: Any) -> None:
     """Launches the pending work of every array in the trees, and returns without waiting for it."""
     launch(*trees)

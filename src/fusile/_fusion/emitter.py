@@ -270,6 +270,13 @@ class Emitter:
         """Supplies a term's value at a point, for a schedule that has a better way to get it."""
         self.builder.once(self._identity(term, point), lambda: value)
 
+    def unfolded(self, terms: Iterable[int], point: Point) -> Iterable[tuple[int, Point]]:
+        """Each term at a point, once for each position along the folds that it moves with."""
+        for term in terms:
+            folds = enumerate(self._fold_positions, start=len(point))
+            for rest in itertools.product(*[x if axis in self._axes[term] else x[:1] for axis, x in folds]):
+                yield term, (*point, *rest)
+
     def loads(self, wanted: Sequence[int], along: Sequence[int] = ()) -> list[int]:
         """The loads that the wanted terms need outside folds and reductions, and that move `along` axes."""
         loads = [number for number in self.needed(wanted) if self.spec.terms[number].kind is TermKind.LOAD]

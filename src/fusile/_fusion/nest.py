@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from fusile import _dtypes as dt
 from fusile._dtypes import DType
-from fusile._fusion.operations import Reducer
+from fusile._fusion.operations import ARGMAX, ARGMIN, MAX, MIN, Reducer
 
 
 class TermKind(enum.Enum):
@@ -175,6 +176,12 @@ class Nest:
     def reducers(self) -> list[Reducer]:
         """Those along the rows."""
         return [term.detail for term in self.live_of(TermKind.REDUCE).values()]
+
+    @property
+    def depends_on_order(self) -> bool:
+        """Whether the order of a row's elements can change how a result rounds."""
+        inexact = [x for x in self.live_of(TermKind.REDUCE).values() if dt.kind(x.dtype) in "fc"]
+        return any(term.detail not in (MIN, MAX, ARGMIN, ARGMAX) for term in inexact)
 
     @cached_property
     def revisits(self) -> bool:

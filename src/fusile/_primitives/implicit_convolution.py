@@ -13,7 +13,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from fusile import _dtypes as dt
-from fusile._algorithms.contraction import Axis, Contraction, contract, lanes, with_lanes_on
+from fusile._algorithms.contraction import Axis, Contraction, contract, depthwise, lanes, with_lanes_on
 from fusile._compiler import ops
 from fusile._core import filling
 from fusile._core.array import Array, own, window
@@ -25,7 +25,7 @@ from fusile._fusion.evaluation import evaluate, locate
 from fusile._fusion.graph import View, as_view, lock
 from fusile._fusion.layout import Layout, Shape, c_strides
 from fusile._fusion.operations import OperandWindow
-from fusile._fusion.procedures import procedure
+from fusile._fusion.procedures import dense_node, procedure
 from fusile._integers import ceil_div, round_up
 from fusile._primitives.windows import Sliding
 from fusile._primitives.write import finished
@@ -95,6 +95,8 @@ def _pullback(
 def _lower(result: Result, a: Array, b: Array, form: Form, now: bool) -> Array:
     slid, other = (b, a) if form.unknown == "images" else (a, b)
     is_cpu = not a._value.engine.limits.simt
+    if is_cpu and _is_depthwise(form, a, b, result.shape):
+        return _lower_depthwise(result, a, b, form, now)
     axis, staging = _arrange(form, slid.shape, result.shape, lanes.count(a.dtype) * is_cpu)
     dtype = dt.widened(a.dtype) if is_cpu else a.dtype
     with lock:  # no write may come between finding the memory and becoming its reader
@@ -110,6 +112,44 @@ def _lower(result: Result, a: Array, b: Array, form: Form, now: bool) -> Array:
     if now:
         evaluate([node])
     return own(node)
+
+
+def _is_depthwise(form: Form, a: Array, b: Array, result: Shape) -> bool:
+    """And of sizes that suit the CPU's kernel for that."""
+    images, filters, output = _in_order(form.unknown, result, a.shape, b.shape)
+    return (
+        dt.kind(a.dtype) == "f"
+        and images[1] == output[1] == form.groups >= lanes.count(a.dtype) // 2
+        and math.prod(filters[2:]) <= depthwise.MOST_TAPS
+        and max(math.prod(images[2:]), math.prod(output[2:])) <= depthwise.MOST_CELLS
+    )
+
+
+def _in_order(unknown: str, result: Shape, *known: Shape) -> list[Shape]:
+    shapes = list(known)
+    shapes.insert(ROLES.index(unknown), result)
+    return shapes
+
+
+def _lower_depthwise(result: Result, a: Array, b: Array, form: Form, now: bool) -> Array:
+    shape = (a.shape[0], *result.shape) if form.unknown == "filters" else result.shape
+    with lock:
+        operands = [View(dense_node(x._value), x.shape, c_strides(x.shape), 0) for x in (a, b)]
+        made = shape, depthwise.result_type(form.unknown, a.dtype)
+        (node,) = procedure(_launch_depthwise, operands, [made], form, a.dtype, dense=False)
+    found = as_dtype(own(node).sum(0), a.dtype) if form.unknown == "filters" else own(node)
+    if now:
+        evaluate([as_view(found._value).base])
+    return found
+
+
+def _launch_depthwise(
+    engine: Engine, a: OperandWindow, b: OperandWindow, form: Form, dtype: DType
+) -> list[Memory]:
+    known = a.layout[0], b.layout[0]
+    shapes = _in_order(form.unknown, form.shape(*known), *known)
+    axes = list(map(depthwise.Slide, *[shape[2:] for shape in shapes], *form.sliding[1:4]))
+    return [depthwise.convolve(engine, form.unknown, dtype, shapes[0][:2], axes, a.memory, b.memory)]
 
 
 def in_groups(form: Form, mapped: Sequence[bool], a: Array, b: Array, now: bool) -> Array:

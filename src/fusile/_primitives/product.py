@@ -125,7 +125,7 @@ def _as_gemm(a: Value, b: Value, shape: Shape, tf32: bool) -> Node:
     operands = View(first, *left), View(second, *right)
     if _calls(a.dtype, left, right) is None:
         operands = _rearranged(a, b, shape)
-    is_large = a.engine.limits.simt and math.prod(shape) >= readers.SMALLEST
+    is_large = math.prod(shape) >= readers.SMALLEST
     is_streamed = math.prod(shape[:-1]) == shape[-2] <= few_rows.MOST and math.prod(b.shape) >= STREAMED
     # With its operands launched, a graph ends at each product. Then a model's layers all use the same plans.
     evaluate([view.base for view in operands[: 1 if is_streamed else 2]])

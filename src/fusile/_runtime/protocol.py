@@ -184,6 +184,14 @@ class HostFunction(NamedTuple):
 RoutineSpec: TypeAlias = Gemm | Transform | Lapack | Attention | Convolution | HostFunction
 
 
+class Blocks(NamedTuple):
+    """What each group of a CPU's product computes. The grid is blocks across, blocks down, and the batch."""
+
+    rows: int
+    columns: int
+    numbers: tuple[int, ...]  #: with these scalars, a group leaves its block at the start of `out`
+
+
 class NativeCall(NamedTuple):
     """A routine in a form that the warm path launches like a kernel."""
 
@@ -192,6 +200,7 @@ class NativeCall(NamedTuple):
     numbers: tuple[int, ...]  #: its scalars, of 64 bits each
     is_brief: bool = False
     further_bytes: tuple[int, ...] = ()  #: of each result after the first
+    blocks: Blocks | None = None
 
 
 class Routine(NamedTuple):

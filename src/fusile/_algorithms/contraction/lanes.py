@@ -14,6 +14,7 @@ from fusile import _dtypes as dt
 from fusile._algorithms.tiled_matmul.operands import Strided, Tabled, take, tiles
 from fusile._compiler import ir
 from fusile._compiler.builder import Builder
+from fusile._compiler.pointer import SQUARE
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 
@@ -22,8 +23,6 @@ HELD = 6
 
 WIDEST = 64 * HELD  #: the most columns of a group
 DEPTH = 288  #: of a panel, which takes about half of the nearest cache
-
-_BAND = 8  # LLVM transposes at most so many rows with shuffles
 
 
 class Variant(NamedTuple):
@@ -52,7 +51,7 @@ def build(variant: Variant) -> ir.Kernel:
     left, right = Tabled(b, dtype, "a", tables), Tabled(b, wide, "b", tables)
     names = "m", "n", "k", "parts", "span", "batches", "width", "a_run", "out_run"
     m, n, k, parts, span, batches, width, a_run, out_run = (b.parameter(b.index, name) for name in names)
-    block, panel = _Bands(b, wide, lanes, WIDEST), _Bands(b, wide, lanes if variant.a_varies else 1, DEPTH)
+    block, panel = Bands(b, wide, lanes, WIDEST), Bands(b, wide, lanes if variant.a_varies else 1, DEPTH)
     offsets = b.local(b.index, DEPTH, "offsets")
 
     rest, block_row = take(b.position("group_id"), tiles(m, lanes))
@@ -67,7 +66,7 @@ def build(variant: Variant) -> ir.Kernel:
         depth = b.minimum(stop - start, DEPTH)
         with b.range(0, depth, independent=True, unroll=1) as step:
             offsets[step] = right.row(start + step)
-        panel.fill(_Window(left, batch, top, rows, start, depth, a_run))
+        panel.fill(Window(left, batch, top, rows, start, depth, a_run))
         with b.range(0, columns, HELD) as j:
             corners = [origin + right.column(b.minimum(first + j + c, n - 1)) for c in range(HELD)]
             totals = {each: b.variable(0, wide, "total") for each in product(range(lanes), range(HELD))}
@@ -85,7 +84,7 @@ def build(variant: Variant) -> ir.Kernel:
                 block.data[block.at(i, j + c)] = total
 
     if not variant.out_step:
-        block.drain(_Window(out, matrix, top, rows, first, columns, out_run))
+        block.drain(Window(out, matrix, top, rows, first, columns, out_run))
         return b.finish()
     for length in [lanes >> i for i in range(lanes.bit_length())]:  # a store for each bit of the count
         with b.when((rows & length) != 0):
@@ -98,7 +97,7 @@ def build(variant: Variant) -> ir.Kernel:
     return b.finish()
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """A part of one matrix."""
 
     matrix: Strided | Tabled
@@ -110,42 +109,61 @@ class _Window(NamedTuple):
     run: Scalar
 
 
-class _Bands:
+class Bands:
     """A local matrix in bands of rows. The elements of a column within a band are neighbours."""
 
     def __init__(self, b: Builder, dtype: DType, rows: int, columns: int) -> None:
         self.builder, self.data = b, b.local(dtype, rows * columns, "bands")
-        self.rows, self.columns, self.band = rows, columns, min(rows, _BAND)
+        self.rows, self.columns, self.band = rows, columns, min(rows, SQUARE)
 
     def at(self, i: Scalar | int, j: Scalar | int) -> Scalar | int:
         return j * self.band + (i // self.band * self.band * self.columns + i % self.band)
 
-    def fill(self, source: _Window) -> None:
+    def fill(self, source: Window) -> None:
         def move(places: list[Scalar], cell: Scalar) -> None:
             self.data.store(cell, [source.matrix.data[place] for place in places])
 
-        self._for_columns(source, self.rows, move)
+        def turn(places: list[Scalar], cells: list[Scalar]) -> None:
+            self.data.turn(cells, source.matrix.data, places)
 
-    def drain(self, target: _Window) -> None:
+        self._for_columns(source, self.rows, move, turn)
+
+    def drain(self, target: Window) -> None:
+        """The last row overwrites its repeats, which hold anything."""
+
         def move(places: list[Scalar], cell: Scalar) -> None:
             for place, value in zip(places[::-1], self.data.load(cell, self.band)[::-1], strict=True):
-                target.matrix.data[place] = value  # the last row overwrites its repeats, which hold anything
+                target.matrix.data[place] = value
 
-        self._for_columns(target, target.rows, move)
+        def turn(places: list[Scalar], cells: list[Scalar]) -> None:
+            target.matrix.data.turn(places, self.data, cells)
+
+        self._for_columns(target, target.rows, move, turn)
 
     def _for_columns(
-        self, window: _Window, rows: Scalar | int, move: Callable[[list[Scalar], Scalar], None]
+        self,
+        window: Window,
+        rows: Scalar | int,
+        move: Callable[[list[Scalar], Scalar], None],
+        turn: Callable[[list[Scalar], list[Scalar]], None],
     ) -> None:
-        """Of each band. Rows beyond the window's repeat its last. The loop over a long run vectorizes."""
+        """Of each band. Rows beyond the window's repeat its last. A long run is moved in squares."""
         b, (matrix, batch, top, height, first, columns, run) = self.builder, window
         with b.range(0, rows, self.band, unroll=1) as i:
             lines = [
                 matrix.line(batch, top + b.minimum(i + e, height - 1), first, False) for e in range(self.band)
             ]
-            with b.when(run < _BAND) as scattered, b.range(0, columns, unroll=1) as j:
+            with b.when(run < SQUARE) as scattered, b.range(0, columns, unroll=1) as j:
                 move([line(j) for line in lines], i * self.columns + j * self.band)
             with b.otherwise(scattered), b.range(-take(first, run)[1], columns, run) as begin:
                 j = b.maximum(begin, 0)
                 places, cell = [line(j) for line in lines], i * self.columns + j * self.band
-                with b.range(0, b.minimum(begin + run, columns) - j, independent=True, unroll=1) as step:
+                length = b.minimum(begin + run, columns) - j
+                if self.band == SQUARE and self.data.can_turn(matrix.data):
+                    with b.when(length >= SQUARE), b.range(0, length, SQUARE, unroll=1) as step:
+                        step = b.minimum(step, length - SQUARE)  # the last square overlaps the one before
+                        cells = [cell + (step + e) * SQUARE for e in range(SQUARE)]
+                        turn([place + step for place in places], cells)
+                    length = b.select(length < SQUARE, length, 0)
+                with b.range(0, length, independent=True, unroll=1) as step:
                     move([place + step for place in places], cell + step * self.band)

@@ -1,4 +1,4 @@
-"""Whether a product on a GPU absorbs the nest that reads it, and in what tiles.
+"""Whether a product absorbs the nest that reads it, and in what tiles on a GPU.
 
 A generated product is slower than a library's, by an amount that grows with the inner axis, while the pass
 over memory that it saves does not. So where there is a library, only shallow products absorb.
@@ -10,11 +10,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fusile import _dtypes as dt
-from fusile._algorithms.fused_matmul import epilogue, matrices, tensor
+from fusile._algorithms.fused_matmul import epilogue, epilogue_cpu, matrices, tensor
 from fusile._algorithms.tiled_matmul import choose_tiling, cut_inner_axis, is_aligned, simt
 from fusile._fusion.absorption import Pair
 from fusile._fusion.nest import Access, Nest, Output, Term, TermKind
-from fusile._fusion.operations import ARGMAX, ARGMIN, MAX, MIN
 from fusile._fusion.schedules import Schedule
 from fusile._fusion.spec import separate
 from fusile._integers import ceil_div, round_up
@@ -65,8 +64,10 @@ def schedule(pair: Pair, gemm: Gemm, has_library: bool) -> Schedule | None:
     if lined is None or any(abs(access.strides[lined.reduced[-1]]) > 1 for access in lined.streams):
         return None
     is_stored = pair.is_kept or any(lined.moves(output, lined.reduced) for output in lined.outputs)
-    if is_stored and any(map(_depends_on_order, lined.live_of(TermKind.REDUCE).values())):
+    if is_stored and lined.depends_on_order:
         return None  # a sum of the stored rows, by another kernel, must have the same bits
+    if not limits.simt:
+        return epilogue_cpu.schedule(pair.engine, gemm, *_computing(lined, loads[0], pair, gemm))
     if (options := _options(gemm, lined, limits, has_library, pair.is_kept)) is None:
         return None
 
@@ -76,10 +77,6 @@ def schedule(pair: Pair, gemm: Gemm, has_library: bool) -> Schedule | None:
     spec, geometry = separate(nest, [nest.kept, nest.reduced], matrices.sizes(gemm), epilogue.COLUMNS, run)
     groups = gemm.batch * ceil_div(gemm.m, height) * (1 if nest.reducers else ceil_div(gemm.n, width))
     return Schedule(epilogue.build, options._replace(element=element), spec, geometry, (groups, 1, 1))
-
-
-def _depends_on_order(reduction: Term) -> bool:
-    return dt.kind(reduction.dtype) in "fc" and reduction.detail not in (MIN, MAX, ARGMIN, ARGMAX)
 
 
 def _options(

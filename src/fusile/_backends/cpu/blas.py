@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import sys
 from array import array
@@ -13,11 +14,14 @@ from typing import Any
 
 from fusile import _native
 from fusile._integers import ceil_div
-from fusile._runtime.protocol import BRIEF_PRODUCT, Gemm, NativeCall, Queue, Routine
+from fusile._runtime.protocol import BRIEF_PRODUCT, Blocks, Gemm, NativeCall, Queue, Routine
 
 #: Each tile packs its operands anew. With sides this long that costs little.
 LARGE_SIDE = 512
 SIDE_MULTIPLE = 16
+
+#: The most bytes of a tile, up to each depth. What reads the product finds a small one in the cache.
+TILE_BYTES = (128, 1 << 20), (1024, 8 << 20)
 
 
 def routine(spec: Gemm, threads: int) -> Routine:
@@ -25,7 +29,8 @@ def routine(spec: Gemm, threads: int) -> Routine:
     rows, columns = _tile(spec, threads)
     grid = ceil_div(n, columns), ceil_div(m, rows), batch
     numbers = ord(dtype.char), dtype.itemsize, m, n, k, rows, columns, *spec.matrices
-    call = NativeCall(_code(), grid, numbers, batch * m * n * k <= BRIEF_PRODUCT)
+    blocks = Blocks(rows, columns, (*numbers, 1))
+    call = NativeCall(_code(), grid, (*numbers, 0), batch * m * n * k <= BRIEF_PRODUCT, blocks=blocks)
     return Routine("gemm", partial(_multiply, call), enqueues=True, native=call)
 
 
@@ -63,10 +68,12 @@ def _tile(spec: Gemm, threads: int) -> tuple[int, int]:
     """The rows and columns that a group takes."""
     _, batch, m, n, k, *_ = spec
     rows, columns = m, n
+    most_bytes = next((size for depth, size in TILE_BYTES if k <= depth), math.inf)
     while rows * columns * k > BRIEF_PRODUCT and (longer := max(rows, columns)) > SIDE_MULTIPLE:
         # One tile for each thread, and while tiles stay large a few more, to even out the load.
         wanted = 4 * threads if threads > 1 and longer >= 2 * LARGE_SIDE else threads
-        if ceil_div(n, columns) * ceil_div(m, rows) * batch >= wanted:
+        is_small = rows * columns * spec.dtype.itemsize <= most_bytes
+        if is_small and ceil_div(n, columns) * ceil_div(m, rows) * batch >= wanted:
             break
         half = ceil_div(longer, 2 * SIDE_MULTIPLE) * SIDE_MULTIPLE
         rows, columns = (half, columns) if rows == longer else (rows, half)

@@ -57,8 +57,13 @@ def identity() -> str:
 
 
 def translate(kernel: ir.Kernel) -> str:
-    converts_half = _HOST.triple.startswith(("aarch64", "arm64")) or "+f16c" in _HOST.features
-    return llvm.translate(kernel, converts_half=converts_half, masks_lanes="+avx512bw" in _HOST.features)
+    is_arm, has = _HOST.triple.startswith(("aarch64", "arm64")), _HOST.features.split(",").__contains__
+    return llvm.translate(
+        kernel,
+        converts_half=is_arm or has("+f16c"),
+        masks_lanes=has("+avx512bw"),
+        fuses=is_arm or has("+fma"),
+    )
 
 
 def compile(source: str) -> bytes:

@@ -4,7 +4,7 @@ value; any other gets a stack slot, which LLVM promotes."""
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Protocol
 
 from fusile import _dtypes as dt
@@ -12,6 +12,13 @@ from fusile._compiler import flow, ir, text
 from fusile._compiler.llvm import rare
 from fusile._compiler.llvm.instructions import TYPES, Instructions, literal
 from fusile._dtypes import DType
+
+#: The rounds of a transposition: how far apart the lines of a pair are, and the lanes that each then takes.
+_SHUFFLES = (
+    (1, (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)),
+    (2, (0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)),
+    (4, (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)),
+)
 
 
 class EnclosingModule(Protocol):
@@ -74,7 +81,7 @@ class Function(Instructions):
                 case ir.Load(targets, buffer, index):
                     addresses = self.addresses(buffer, index, len(targets))
                     for target, address in zip(targets, addresses, strict=True):
-                        self.assign(target, self.let(f"load {TYPES[buffer.dtype]}, {address}{self.access()}"))
+                        self.assign(target, self.load(target, buffer, address))
                 case ir.Store(buffer, index, operands):
                     addresses = self.addresses(buffer, index, len(operands))
                     for operand, address in zip(operands, addresses, strict=True):
@@ -83,6 +90,12 @@ class Function(Instructions):
                     self.assign(target, self.convert(self.positions[kind, axis], dt.uint32, target.dtype))
                 case ir.Atomic():
                     self.atomic(statement)
+                case ir.Turn():
+                    self.turn(statement)
+                case ir.Prefetch():
+                    self.prefetch(statement)
+                case ir.NativeGroup():
+                    self.native_group(statement)
                 case ir.Print():
                     self.print(statement)
                 case ir.Comment():
@@ -105,6 +118,38 @@ class Function(Instructions):
         offset = self.convert(self.value(index), index.dtype, dt.int64)
         first = self.let(f"{step} %{self.names[buffer]}, i64 {offset}")
         return [f"ptr {self.let(f'{step} {first}, i64 {i}') if i else first}" for i in range(count)]
+
+    def load(self, target: ir.Register, buffer: ir.Buffer, address: str) -> str:
+        """LLVM would mask a store that may put back what was loaded, which is slow on AMD's cores."""
+        value = self.let(f"load {TYPES[buffer.dtype]}, {address}{self.access()}")
+        is_hidden = buffer.written and target in self._choices
+        return self.let(f"freeze {TYPES[buffer.dtype]} {value}") if is_hidden else value
+
+    @cached_property
+    def _choices(self) -> set[ir.Operand]:
+        computed = [s for s in ir.walk(self.kernel.body) if isinstance(s, ir.Compute)]
+        return {arg for s in computed if s.primitive in ("select", "min", "max") for arg in s.args}
+
+    def turn(self, square: ir.Turn) -> None:
+        """In 24 shuffles. For the same from single elements, LLVM finds a way with about 80."""
+        kind, alignment = f"<8 x {TYPES[square.source.dtype]}>", f"align {square.source.dtype.itemsize}"
+        sources = [self.addresses(square.source, index, 1)[0] for index in square.source_lines]
+        lines = [self.let(f"load {kind}, {address}, {alignment}") for address in sources]
+        for bit, *masks in _SHUFFLES:
+            for i in (i for i in range(8) if not i & bit):
+                pair = f"shufflevector {kind} {lines[i]}, {kind} {lines[i + bit]}, <8 x i32>"
+                lines[i], lines[i + bit] = (
+                    self.let(f"{pair} <{', '.join(f'i32 {n}' for n in mask)}>") for mask in masks
+                )
+        for column in reversed(range(8)):
+            (address,) = self.addresses(square.target, square.target_lines[column], 1)
+            self.do(f"store {kind} {lines[(0, 2, 1, 3, 4, 6, 5, 7)[column]]}, {address}, {alignment}")
+
+    def prefetch(self, hint: ir.Prefetch) -> None:
+        self.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
+        kind, buffer = TYPES[hint.buffer.dtype], self.names[hint.buffer]
+        address = self.let(f"getelementptr {kind}, ptr %{buffer}, {self.typed(hint.index)}")
+        self.do(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)")
 
     def access(self) -> str:
         groups = self._independent
@@ -146,6 +191,30 @@ class Function(Instructions):
                 arguments.append(f"{TYPES[wide]} {self.convert(self.value(operand), operand.dtype, wide)}")
             self.let(f"call i32 (ptr, ...) @printf({', '.join(arguments)})")
         self.let("call i32 @fflush(ptr null)")
+
+    def native_group(self, call: ir.NativeGroup) -> None:
+        """The group is the last of a grid that ends with it."""
+        pointers = [f"ptr %{self.names[buffer]}" for buffer in call.buffers]
+        extents = [self.let(f"add i64 {self.value(index)}, 1") for index in call.place]
+        narrow = [f"i32 {self.convert(extent, dt.int64, dt.int32)}" for extent in extents]
+        arguments, shape = (
+            self.record([*pointers, *map(self.typed, call.numbers)]),
+            self.record(narrow + ["i32 1"] * 3),
+        )
+        last = reduce(lambda x, y: self.let(f"mul i64 {x}, {y}"), extents)
+        entry, first = self.let(f"inttoptr {self.typed(call.entry)} to ptr"), self.let(f"sub i64 {last}, 1")
+        self.do(f"call void {entry}(ptr {arguments}, ptr {shape}, i64 {first}, i64 {last}) nounwind")
+
+    def record(self, fields: Sequence[str]) -> str:
+        """The address of a struct that holds these typed values."""
+        kind, name = (
+            f"{{{', '.join(field.split()[0] for field in fields)}}}",
+            f"%{self.names.fresh('record')}",
+        )
+        self.lines.insert(0, f"  {name} = alloca {kind}")  # in a loop, it would grow the stack
+        for i, field in enumerate(fields):
+            self.do(f"store {field}, ptr {self.let(f'getelementptr {kind}, ptr {name}, i32 0, i32 {i}')}")
+        return name
 
     # Control flow
 

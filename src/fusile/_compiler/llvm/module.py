@@ -17,13 +17,13 @@ from fusile._compiler.llvm import rare, routines
 from fusile._compiler.llvm.function import Function
 from fusile._compiler.llvm.instructions import TYPES, Instructions, libm_name
 from fusile._compiler.llvm.work_items import serialize
+from fusile._compiler.pointer import CACHE_LINE
 from fusile._dtypes import DType
 
 ENTRY = "entry"
 
 _EXACT = frozenset(["fabs", "sqrt", "floor", "ceil", "trunc", "rint", "copysign"])
 _STACK_BYTES = 128 << 10  # more scratch memory than this comes from the heap
-_CACHE_LINE = 64
 _ATTRIBUTES = 'nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512"'
 
 _RUN_GROUPS = """\
@@ -44,18 +44,21 @@ done:
 }}"""
 
 
-def translate(kernel: ir.Kernel, *, converts_half: bool, masks_lanes: bool = False) -> str:
-    """The module's text, for a CPU that may convert float16 itself, and may leave out lanes at no cost."""
-    module = _ModuleWriter(converts_half, masks_lanes)
+def translate(
+    kernel: ir.Kernel, *, converts_half: bool, masks_lanes: bool = False, fuses: bool = False
+) -> str:
+    """The module's text. The CPU may convert float16 itself, leave out lanes at no cost, and have FMA."""
+    module = _ModuleWriter(converts_half, masks_lanes, fuses)
     functions = module.kernel(serialize(kernel))
     nodes = [f"!{number} = {node}" for number, node in enumerate(module.nodes)]
     return "\n\n".join([*functions, *module.declarations, "\n".join(nodes)]) + "\n"
 
 
 class _ModuleWriter:
-    def __init__(self, converts_half: bool, masks_lanes: bool = False) -> None:
+    def __init__(self, converts_half: bool, masks_lanes: bool = False, fuses: bool = False) -> None:
         self.converts_half = converts_half
         self.masks_lanes = masks_lanes
+        self.fuses = fuses
         self.declarations: dict[str, None] = {}
         self.nodes: list[str] = []
         self._shared_nodes: dict[tuple[str, ...], str] = {}
@@ -78,7 +81,7 @@ class _ModuleWriter:
         """Calls the function that stands for a primitive or a math function. None if it is an instruction."""
         is_native = self.converts_half and name in ("float_to_half", "half_to_float")
         if (name, dtype) in routines.ROUTINES and not is_native:
-            symbol, result, needed = _routine(name, dtype)
+            symbol, result, needed = _routine(name, dtype, self.fuses)
             self.declarations.update(needed)
             return code.call(symbol, result, dtype, args)
         if name in ir.PRIMITIVES:
@@ -124,10 +127,10 @@ def _allocate(code: Function, scratch: Sequence[ir.Buffer]) -> list[str]:
         name, size = f"%{code.names[buffer]}", buffer.length * buffer.dtype.itemsize
         if size <= room:
             room -= size
-            code.do(f"{name} = alloca [{buffer.length} x {TYPES[buffer.dtype]}], align {_CACHE_LINE}")
+            code.do(f"{name} = alloca [{buffer.length} x {TYPES[buffer.dtype]}], align {CACHE_LINE}")
         else:
-            code.declarations["declare noalias ptr @malloc(i64)\ndeclare void @free(ptr)"] = None
-            code.do(f"{name} = call ptr @malloc(i64 {size})")
+            code.declarations["declare noalias ptr @aligned_alloc(i64, i64)\ndeclare void @free(ptr)"] = None
+            code.do(f"{name} = call ptr @aligned_alloc(i64 {CACHE_LINE}, i64 {size + -size % CACHE_LINE})")
             heap.append(name)
     return heap
 
@@ -158,9 +161,9 @@ class _InsideRoutine(_ModuleWriter):
 
 
 @cache
-def _routine(name: str, dtype: DType) -> tuple[str, DType, dict[str, None]]:
+def _routine(name: str, dtype: DType, fuses: bool) -> tuple[str, DType, dict[str, None]]:
     """The symbol of one of our own functions, the type of its result, and the text that defines it."""
-    kernel, result = routines.build(name, dtype)
+    kernel, result = routines.build(name, dtype, fuses)
     code = Function(_InsideRoutine(converts_half=False), kernel)
     code.values.update({scalar: f"%{code.names[scalar]}" for scalar in kernel.scalars})
     parameters = ", ".join(map(code.typed, kernel.scalars))

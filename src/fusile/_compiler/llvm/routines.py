@@ -18,7 +18,7 @@ _MATH: list[Callable[..., Scalar]] = [
     *(exponential.sinh, exponential.cosh, exponential.tanh),
     *(exponential.asinh, exponential.acosh, exponential.atanh),
     *(powers.pow, powers.cbrt, powers.hypot, powers.fmod),
-    *(trigonometric.sin, trigonometric.cos),
+    *(trigonometric.sin, trigonometric.cos, trigonometric.tan),
     *(trigonometric.asin, trigonometric.acos, trigonometric.atan, trigonometric.atan2),
 ]
 
@@ -27,14 +27,18 @@ ROUTINES: dict[tuple[str, DType], Callable[..., Scalar]] = {
     ("float_to_half", dt.float32): halves.float_to_half,
     ("half_to_float", dt.uint16): halves.half_to_float,
     ("float_to_bfloat", dt.float32): halves.float_to_bfloat,
-    ("tan", dt.float32): trigonometric.tan,  # in float64 the quotient would come too near 4 ulp
     **{(routine.__name__, dtype): routine for routine in _MATH for dtype in (dt.float32, dt.float64)},
 }
 
 
-def build(name: str, dtype: DType) -> tuple[ir.Kernel, ir.Operand]:
-    """A routine as a kernel whose scalars are the operands, and the operand that holds its result."""
+def build(name: str, dtype: DType, fuses: bool) -> tuple[ir.Kernel, ir.Operand]:
+    """A routine as a kernel whose scalars are the operands, and the operand that holds its result.
+
+    One that has a shorter way on a CPU with FMA takes the keyword `fuses`.
+    """
     routine, b = ROUTINES[name, dtype], Builder(name)
-    b.kernel.scalars = [ir.Register(dtype, operand) for operand in inspect.signature(routine).parameters]
-    result = routine(*[Scalar(b, dtype, register) for register in b.kernel.scalars])
+    spec = inspect.getfullargspec(routine)
+    b.kernel.scalars = [ir.Register(dtype, operand) for operand in spec.args]
+    operands = [Scalar(b, dtype, register) for register in b.kernel.scalars]
+    result = routine(*operands, **dict.fromkeys(spec.kwonlyargs, fuses))
     return b.finish(), result.operand

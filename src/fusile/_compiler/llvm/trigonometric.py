@@ -26,19 +26,25 @@ from fusile._compiler.scalar import Scalar
 _LARGEST_ANGLE = 2.0**20
 
 
-def _split_angle(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
-    """sin(r), cos(r) and a word whose low bits hold k, such that x = r + k pi / 2."""
-    wide = x.astype(dt.float64)
+def _reduced(x: Scalar, fuses: bool = False) -> tuple[Scalar, Scalar, Scalar]:
+    """r, what rounding took from it, and a word whose low bits hold k, such that x = r + k pi / 2."""
+    if fuses and x.dtype is dt.float32:  # a true FMA rounds no product, so the pieces may be long
+        wide, constant = x, pieces(PI / 2, 3, 24)
+    else:
+        wide, constant = x.astype(dt.float64), pieces(PI / 2, x.dtype.itemsize // 2, 33)
     k, quarter_turns = nearest_integer(wide, 2 / math.pi)
-    r = minus_multiple(wide, k, pieces(PI / 2, x.dtype.itemsize // 2, 33)).astype(x.dtype)
+    head, others = minus_multiple(wide, k, constant[:1]), constant[1:]
+    r = minus_multiple(head, k, others).astype(x.dtype)
+    lost = minus_multiple(head - r, k, others).astype(x.dtype)  # if that difference is exact
+    return r, where(abs(r) > 2.0**-8, lost, 0), quarter_turns.astype(bits_of(x).dtype)
+
+
+def _turned(r: Scalar, quarter_turns: Scalar) -> Scalar:
+    """sin(r + k pi / 2)."""
     square = r * r
     cosine = fma(square, fma(square, polynomial(square, coefficients.COS), -0.5), 1)
-    return odd_series(r, coefficients.SIN), cosine, quarter_turns.astype(bits_of(x).dtype)
-
-
-def _turned(sine: Scalar, cosine: Scalar, quarter_turns: Scalar) -> Scalar:
-    sign = (quarter_turns & 2) << 8 * sine.dtype.itemsize - 2
-    return from_bits(bits_of(where(quarter_turns & 1 == 0, sine, cosine)) ^ sign)
+    sign = (quarter_turns & 2) << 8 * r.dtype.itemsize - 2
+    return from_bits(bits_of(where(quarter_turns & 1 == 0, odd_series(r, coefficients.SIN), cosine)) ^ sign)
 
 
 def _unless_huge(function: str, x: Scalar, ordinary: Scalar) -> Scalar:
@@ -49,20 +55,21 @@ def _unless_huge(function: str, x: Scalar, ordinary: Scalar) -> Scalar:
     return result
 
 
-def sin(x: Scalar) -> Scalar:
-    return _unless_huge("sin", x, where(x == 0, x, _turned(*_split_angle(x))))
+def sin(x: Scalar, *, fuses: bool = False) -> Scalar:
+    r, _, quarter_turns = _reduced(x, fuses)
+    return _unless_huge("sin", x, where(x == 0, x, _turned(r, quarter_turns)))
 
 
-def cos(x: Scalar) -> Scalar:
-    sine, cosine, quarter_turns = _split_angle(x)
-    return _unless_huge("cos", x, _turned(sine, cosine, quarter_turns + 1))
+def cos(x: Scalar, *, fuses: bool = False) -> Scalar:
+    r, _, quarter_turns = _reduced(x, fuses)
+    return _unless_huge("cos", x, _turned(r, quarter_turns + 1))
 
 
 def tan(x: Scalar) -> Scalar:
-    sine, cosine, quarter_turns = _split_angle(x)
-    is_even = quarter_turns & 1 == 0
-    quotient = where(is_even, sine, -cosine) / where(is_even, cosine, sine)
-    return _unless_huge("tan", x, where(x == 0, x, quotient))
+    r, lost, quarter_turns = _reduced(x)
+    square = r * r
+    tangent = r + fma(r * square, polynomial(square, coefficients.TAN), fma(lost, square, lost))
+    return _unless_huge("tan", x, where(x == 0, x, where(quarter_turns & 1 == 0, tangent, -1 / tangent)))
 
 
 def atan(x: Scalar) -> Scalar:

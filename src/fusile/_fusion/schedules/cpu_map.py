@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from fusile import _dtypes as dt
+from fusile._compiler.pointer import SQUARE, Pointer
 from fusile._compiler.scalar import Scalar
-from fusile._fusion.emitter import Coordinate, Emitter, Template
-from fusile._fusion.nest import Nest
+from fusile._fusion.emitter import Coordinate, Emitter, Point, Template
+from fusile._fusion.nest import Nest, TermKind
 from fusile._fusion.operations import FOLD_LIMIT
 from fusile._fusion.schedules.decision import Schedule
 from fusile._fusion.spec import Spec, separate
@@ -16,11 +17,17 @@ from fusile._runtime import Limits
 
 OUTER, MIDDLE, INNER = range(3)
 
+Range: TypeAlias = tuple[Scalar | int, Scalar | int]
+
 #: Instructions in a task: enough to outweigh waking a thread, few enough to balance the load.
 TASK_COST = 1 << 19
 
 #: The most rows and columns of a tile that is copied from a transposed operand.
 TILE_ROWS, TILE_COLUMNS = 64, 256
+PITCH = TILE_COLUMNS + 16  #: so that a column is spread over the cache's sets
+
+#: A tile's lines are too short for the processor to fetch ahead by itself. It is asked for so many at a time.
+STRETCH = 64
 
 #: Below this many elements, compiling a loop that is unrolled takes longer than it will ever save.
 LARGE = 1 << 18
@@ -28,19 +35,23 @@ LARGE = 1 << 18
 #: Up to this many elements, a body of more than so many instructions is compiled once, in half the time.
 TINY, LONG_BODY = 1 << 12, 48
 
+#: From this many elements, arrays are taken to come from memory.
+UNCACHED = 1 << 20
+
 
 class LoopOptions(NamedTuple):
     independent: bool
     inner: int  #: the exact extent of a small matrix's rows, or 0
     turned: tuple[int, ...]  #: the loads that run along the middle loop, and go through a tile
     chains: int  #: vectors that are worked on at once, or 0 to leave it to LLVM
+    prefetches: bool  #: the next small matrices. The processor sees too little beyond their arithmetic
 
 
 def task_elements(nest: Nest) -> int:
     return max(TASK_COST // (nest.cost + 4), 256) // 64 * 64
 
 
-def share(emitter: Emitter, axis: int, grid_axis: int) -> tuple[Scalar | int, Scalar | int]:
+def share(emitter: Emitter, axis: int, grid_axis: int) -> Range:
     """The part of an axis that falls to this task."""
     if not emitter.spec.ranks[axis]:
         return 0, 1
@@ -52,6 +63,30 @@ def part_of(emitter: Emitter, axis: int, number: Scalar) -> tuple[Scalar, Scalar
     length = emitter.size(f"share{axis}")
     start = number * length
     return start, emitter.builder.minimum(start + length, emitter.extent(axis))
+
+
+def prefetch(emitter: Emitter, point: Point, axis: int, length: int) -> None:
+    """So many elements from a point on, of the arrays that run along that axis and move along another."""
+    for access in _moving(emitter, axis):
+        strides = emitter.spec.patterns[access].strides
+        if strides[axis] == (1,) and sum(row != (0,) for row in strides) > 1:
+            emitter.pointer(access).prefetch(emitter.address(access, point), length)
+
+
+def _moving(emitter: Emitter, axis: int) -> list[int]:
+    """The accesses to memory that move along an axis."""
+    terms, outputs, patterns = emitter.spec[:3]
+    loads = [terms[term].detail for term in emitter.live if terms[term].kind is TermKind.LOAD]
+    stores = [output.access for output in outputs if output.access is not None]
+    return [access for access in loads + stores if patterns[access].strides[axis] != (0,)]
+
+
+def chains(nest: Nest, length: int) -> int:
+    """For a loop of that length. A math function is one long chain, yet LLVM interleaves only short loops."""
+    size = nest.size([*nest.kept, *nest.reduced])
+    if size >= LARGE and length >= 256 and 16 < nest.cost <= 256:
+        return 4
+    return int(nest.cost > LONG_BODY and size <= TINY)
 
 
 def schedule(nest: Nest, limits: Limits) -> Schedule:
@@ -70,10 +105,9 @@ def schedule(nest: Nest, limits: Limits) -> Schedule:
     x, y, z = (ceil_div(nest.size(axes[axis]), shares[axis]) for axis in (INNER, MIDDLE, OUTER))
     is_large = nest.size(nest.kept) >= LARGE
     small = bool(nest.folds and middle) and nest.size(inner) <= FOLD_LIMIT
-    # A math function is one long chain of dependent instructions, yet LLVM interleaves only short loops.
-    chained = is_large and shares[INNER] >= 256 and 16 < nest.cost <= 256
-    chains = 4 if chained else int(nest.cost > LONG_BODY and nest.size(nest.kept) <= TINY)
-    options = LoopOptions(not nest.has_effects, nest.size(inner) if small else 0, turned, chains)
+    exact = nest.size(inner) if small else 0
+    prefetches = exact >= 8 and nest.size(middle) <= FOLD_LIMIT and nest.size(nest.kept) >= UNCACHED
+    options = LoopOptions(not nest.has_effects, exact, turned, chains(nest, shares[INNER]), prefetches)
     sizes = {f"share{axis}": size for axis, size in enumerate(shares)}
     return Schedule(_build, options, *separate(nest, axes, sizes, reverses=is_large), (x, y, z))
 
@@ -83,16 +117,24 @@ def _build(spec: Spec, options: LoopOptions) -> Template:
     b = emitter.builder
     rows = share(emitter, MIDDLE, 1)
     columns = (0, options.inner) if options.inner else share(emitter, INNER, 0)
-    pitch = TILE_ROWS + 16  # so that a row of the output is spread over the cache's sets
-    tiles = {term: b.local(spec.terms[term].dtype, TILE_COLUMNS * pitch, "tile") for term in options.turned}
+    tiles = {term: b.local(spec.terms[term].dtype, TILE_ROWS * PITCH, "tile") for term in options.turned}
     unrolled = 0 < options.inner < 8  # too short for a vector, so the loop around it gets to be one
+
+    def along_row(j: Scalar, place: Point, start: Scalar | int, stop: Scalar | int) -> None:
+        with b.range(start, stop, independent=options.independent, unroll=options.chains) as k:
+            point = (*place, Coordinate(k))
+            for term, tile in tiles.items():
+                emitter.provide(term, point, tile[(j - rows[0]) * PITCH + (k - columns[0])])
+            emitter.compute_and_store(spec.outputs, [[point]])
+
     with b.range(*share(emitter, OUTER, 2)) as i:
         for term, tile in tiles.items():
-            with b.range(*columns) as k, b.range(*rows, independent=True) as j:
-                (value,) = emitter.values([term], (Coordinate(i), Coordinate(j), Coordinate(k)))
-                tile[(k - columns[0]) * pitch + (j - rows[0])] = value
+            _turn(emitter, term, Coordinate(i), rows, columns, tile)
         with b.range(*rows, independent=options.independent and unrolled) as j:
             place = (Coordinate(i), Coordinate(j))
+            for access in _moving(emitter, OUTER) if options.prefetches else ():
+                start = emitter.address(access, (Coordinate(i + 2),)) + j * options.inner
+                emitter.pointer(access).prefetch(start, options.inner)
             if unrolled:
                 emitter.compute_and_store(
                     spec.outputs, [[(*place, Coordinate(k))] for k in range(options.inner)]
@@ -100,9 +142,32 @@ def _build(spec: Spec, options: LoopOptions) -> Template:
             else:
                 # LLVM would sink them into a user's branch, and then find the loop not worth vectorizing.
                 emitter.load_invariants([output.term for output in spec.outputs], place, INNER)
-                with b.range(*columns, independent=options.independent, unroll=options.chains) as k:
-                    point = (*place, Coordinate(k))
-                    for term, tile in tiles.items():
-                        emitter.provide(term, point, tile[(k - columns[0]) * pitch + (j - rows[0])])
-                    emitter.compute_and_store(spec.outputs, [[point]])
+                if tiles:
+                    with b.range(*columns, STRETCH) as k:
+                        prefetch(emitter, (place[0], Coordinate(j + 2), Coordinate(k)), INNER, STRETCH)
+                        along_row(j, place, k, b.minimum(k + STRETCH, columns[1]))
+                else:
+                    along_row(j, place, *columns)
     return emitter.finish()
+
+
+def _turn(emitter: Emitter, term: int, outer: Coordinate, rows: Range, columns: Range, tile: Pointer) -> None:
+    """Fills a tile with a load that runs down its columns."""
+    b, access = emitter.builder, emitter.spec.terms[term].detail
+    source, (top, bottom), (first, last) = emitter.pointer(access), rows, columns
+    turns = tile.can_turn(source) and emitter.spec.patterns[access].strides[MIDDLE] == (1,)
+    with b.range(first, last, SQUARE) as k:
+        width, rest = b.minimum(last - k, SQUARE), b.constant(0, b.index)
+        with b.range(k + 2 * SQUARE, k + 3 * SQUARE, unroll=1) as ahead:
+            prefetch(emitter, (outer, Coordinate(top), Coordinate(ahead)), MIDDLE, TILE_ROWS)
+        if turns:
+            starts = [
+                emitter.address(access, (outer, Coordinate(top), Coordinate(k + e))) for e in range(SQUARE)
+            ]
+            rest = b.select(width == SQUARE, b.astype(bottom - top, b.index) & -SQUARE, 0)
+            with b.range(0, rest, SQUARE, unroll=1) as j:
+                lines = [(j + e) * PITCH + (k - first) for e in range(SQUARE)]
+                tile.turn(lines, source, [start + j for start in starts])
+        with b.range(rest, bottom - top) as j, b.range(k, k + width, independent=True, unroll=1) as column:
+            point = outer, Coordinate(top + j), Coordinate(column)
+            (tile[j * PITCH + (column - first)],) = emitter.values([term], point)

@@ -19,7 +19,7 @@ from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Coordinate, Emitter, Pass, Point, Template
 from fusile._fusion.nest import Nest, TermKind
 from fusile._fusion.operations import FEW_ROWS, FOLD_LIMIT, Reducer, in_order_up_to
-from fusile._fusion.schedules.cpu_map import LARGE, part_of, share, task_elements
+from fusile._fusion.schedules.cpu_map import LARGE, UNCACHED, chains, part_of, prefetch, share, task_elements
 from fusile._fusion.schedules.decision import Schedule
 from fusile._fusion.spec import Spec, separate
 from fusile._integers import ceil_div, log2, power_above, round_up
@@ -28,11 +28,11 @@ from fusile._runtime import Limits
 #: The axes. SLOW is reduced. FAST is the dimension along which memory runs, reduced or kept.
 ROWS, SLOW, FAST, PARTS = range(4)
 
-#: Rows that are reduced side by side.
-TILE = 1024
+#: Rows that are reduced side by side, and those if the rows' own operands are copied, up to so many.
+TILE, TILE_OF_PAIRS, MOST_COPIED = 1024, 256, 32
 
-#: Totals that a row has at least: enough to fill a vector.
-FEWEST_TOTALS = 16
+#: The totals of a row. The fewest are enough to fill a vector.
+FEWEST_TOTALS, MOST_TOTALS = 16, 256
 
 #: Tasks that are enough for any number of cores.
 ENOUGH_TASKS = 64
@@ -46,6 +46,9 @@ DEPTH = 4
 #: From this length, rows that are reduced side by side wait for their totals unless the walks are deep.
 TALL = 64
 
+#: The longest row that is fetched ahead. It must wait in the cache.
+LONGEST_FETCHED = 1 << 16
+
 #: An op of this many instructions is worth keeping in memory from one pass over a row to the next.
 COSTLY = 8
 
@@ -57,18 +60,47 @@ class Along(NamedTuple):
     depth: int
     room: int  #: for a row of costly values, or 0
     rows: int  #: that are walked side by side
+    prefetches: bool
+    chains: int  #: as in `LoopOptions`
 
 
 class Across(NamedTuple):
     depth: int
     exact: int  #: the number of rows, if they are so few that their totals stay in registers, or 0
+    tile: int
+    copied: tuple[int, ...]  #: loads that stay the same along a row, and are first made neighbours
+
+
+def _is_of_pairs(nest: Nest) -> bool:
+    """Whether it pairs each of many rows with the same elements, as in finding the nearest centres.
+
+    No large array then decides the order of the loops. Rows side by side have no totals to combine.
+    A sum keeps its many totals, for their accuracy.
+    """
+    if not nest.kept or nest.extents[row := nest.kept[-1]] < TILE_OF_PAIRS:
+        return False
+    own = [access for access in nest.traffic if access.strides[row]]
+    if nest.revisits or nest.depends_on_order or any(x.strides[dim] for x in own for dim in nest.reduced):
+        return False
+    return sum(nest.size(dim for dim in nest.folds if x.strides[dim]) for x in own) <= MOST_COPIED
+
+
+def _far_apart(nest: Nest) -> tuple[int, ...]:
+    """The loads whose rows are not neighbours."""
+    loads = nest.live_of(TermKind.LOAD).items()
+    return tuple(n for n, term in loads if not 0 <= nest.accesses[term.detail].strides[nest.kept[-1]] <= 1)
+
+
+def _tile(nest: Nest) -> int:
+    """How many rows go side by side, or 0 if the lanes run along a row."""
+    return TILE_OF_PAIRS if _is_of_pairs(nest) else 0 if nest.reduces_innermost else TILE
 
 
 def _tasks(nest: Nest) -> int:
     """How many tasks there can be with whole rows."""
-    if nest.reduces_innermost:
+    if not (tile := _tile(nest)):
         return nest.size(nest.kept)
-    return nest.size(nest.kept[:-1]) * ceil_div(nest.size(nest.kept[-1:]), TILE)
+    return nest.size(nest.kept[:-1]) * ceil_div(nest.size(nest.kept[-1:]), tile)
 
 
 def parts(nest: Nest, limits: Limits) -> int:
@@ -80,7 +112,8 @@ def parts(nest: Nest, limits: Limits) -> int:
 
 
 def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Schedule:
-    along, count = nest.reduces_innermost, nest.size(part_dims)
+    tile, count = _tile(nest), nest.size(part_dims)
+    along = not tile
     if along:
         axes = [nest.kept, nest.reduced[:-1], nest.reduced[-1:], part_dims]
     else:
@@ -90,7 +123,7 @@ def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Schedule:
     # Parts are taken from the slow axis first, and from a reduced fast axis as far as more are needed.
     slow_parts = min(count, slow) if along else count
     slow_share = ceil_div(slow, slow_parts)
-    fast_share = ceil_div(fast, count // slow_parts) if along else min(fast, TILE)
+    fast_share = ceil_div(fast, count // slow_parts) if along else min(fast, tile)
     is_large = rows * slow * fast >= LARGE
     depth = DEPTH if nest.cost <= 16 and is_large else 1
     # Separate rows make longer walks than the stretches of one row do.
@@ -103,20 +136,27 @@ def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Schedule:
     spec, geometry = separate(nest, axes, sizes, unrolled=exact > 0, reverses=is_large)
     if not along:
         is_tall = slow >= TALL
-        across = Across(
-            DEPTH if nest.cost <= 16 and is_tall else depth, fast if is_tall and fast <= FOLD_LIMIT else 0
-        )
+        copied = _far_apart(nest) if tile == TILE_OF_PAIRS else ()
+        depth = DEPTH if nest.cost <= 16 and is_tall else 2 if copied and is_large else depth
+        across = Across(depth, fast if is_tall and fast <= FOLD_LIMIT else 0, tile, copied)
         return Schedule(
-            _build_across, across, spec, geometry, (ceil_div(fast, TILE), ceil_div(rows, row_share), count)
+            _build_across, across, spec, geometry, (ceil_div(fast, tile), ceil_div(rows, row_share), count)
         )
     room = max(power_above(fast), 1 << 14) if nest.revisits and slow == 1 and fast <= LONGEST_PART else 0
-    most_totals = 64 if abreast > 1 and slow_share * fast_share <= 1 << 16 else 256
-    totals = min(max(power_above(fast_share) // 16, FEWEST_TOTALS), most_totals)
-    options = Along(totals, exact, exact > 0 and is_large, depth // abreast, room, abreast)
+    totals = totals_for(fast_share, 64 if abreast > 1 and slow_share * fast_share <= 1 << 16 else MOST_TOTALS)
+    # One pass over a row reads memory and one writes it. It would idle during the others.
+    prefetches = nest.revisits and slow == 1 and fast <= LONGEST_FETCHED and rows * fast >= UNCACHED
+    at_once = min(chains(nest, MOST_TOTALS), totals * min(nest.itemsize, 4) // limits.vector_bytes)
+    vectors = exact > 0 and is_large
+    options = Along(totals, exact, vectors, depth // abreast, room, abreast, prefetches, at_once)
     return Schedule(_build_along, options, spec, geometry, (ceil_div(rows, row_share), count, 1))
 
 
-class _Totals:
+def totals_for(length: int, most: int = 64) -> int:
+    return min(max(power_above(length) // 16, FEWEST_TOTALS), most)
+
+
+class Totals:
     """A run of states for each reduction of a kernel."""
 
     def __init__(self, emitter: Emitter, passes: Sequence[Pass], length: int) -> None:
@@ -159,7 +199,11 @@ class _Totals:
         return states[0]
 
     def visit(
-        self, each: Pass, at: Scalar, points: Sequence[Point], states: Callable[[int], Sequence[Scalar]]
+        self,
+        each: Pass,
+        at: Scalar,
+        points: Sequence[Point],
+        states: Callable[[int], Sequence[Scalar]] | None = None,
     ) -> None:
         for reduction in each.reductions:
             total, args = self.get(reduction, at), self.emitter.spec.terms[reduction].args
@@ -235,18 +279,26 @@ def _build_along(spec: Spec, options: Along) -> Template:
             emitter.compute_and_store(each.outputs, [[point] for point in points], known)
 
     def looped(rows: Sequence[Coordinate]) -> None:
-        totals = {row: _Totals(emitter, passes, options.totals) for row in rows}
+        totals = {row: Totals(emitter, passes, options.totals) for row in rows}
         fast_part, slow_part = emitter.divide(number, "parts", lambda g: g.sizes["slow_parts"])
         slow, (start, stop) = part_of(emitter, SLOW, slow_part), part_of(emitter, FAST, fast_part)
         kept = _Kept(emitter, passes, options.room)
+        ahead = b.variable(0, b.index)
         for each in passes:
             for row in rows:
                 totals[row].clear(each, options.totals)
             run, depth = (options.totals, options.depth) if each.reductions else (LONGEST_PART, 1)
+            run = min(run, MOST_TOTALS) if options.prefetches else run
             with b.range(*slow) as i:
                 for firsts in _blocks(b, start, stop, run, depth):
                     count = run if len(firsts) > 1 else b.minimum(stop - firsts[0], run)
-                    with b.range(0, count, independent=True) as k:
+                    if options.prefetches:  # each pass fetches its share of the next row
+                        length = ceil_div(run * len(firsts), len(passes))
+                        prefetch(
+                            emitter, (Coordinate(rows[0].flat + 1), ORIGIN, Coordinate(ahead)), FAST, length
+                        )
+                        ahead.set(ahead + length)
+                    with b.range(0, count, independent=True, unroll=options.chains) as k:
                         places = [(Coordinate(i), Coordinate(first + k), part) for first in firsts]
                         for row in rows:
                             points, known = [(row, *place) for place in places], states[row].__getitem__
@@ -266,23 +318,29 @@ def _build_along(spec: Spec, options: Along) -> Template:
 
 
 def _build_across(spec: Spec, options: Across) -> Template:
-    depth, exact = options
+    depth, exact, tile, copied = options
     emitter = Emitter(spec, 1, dt.int64, rows=[ROWS, FAST])
     b = emitter.builder
     passes, row_outputs = emitter.passes([SLOW])
-    totals = _Totals(emitter, passes, exact or TILE)
+    totals = Totals(emitter, passes, exact or tile)
     number = b.position("group_id", 2)
     part = Coordinate(number)
     start, stop = (0, exact) if exact else share(emitter, FAST, 0)
     count = stop - start
     with b.range(*share(emitter, ROWS, 1)) as flat:
-        row = Coordinate(flat)
+        row, copies = Coordinate(flat), []
+        with b.range(0, count, independent=True) as k:
+            for term, point in emitter.unfolded(copied, (row, ORIGIN, Coordinate(k + start), part)):
+                copies.append(b.local(spec.terms[term].dtype, tile, "copy"))
+                (copies[-1][k],) = emitter.values([term], point)
         for each in passes:
             totals.clear(each, count)
             for places in _blocks(b, *part_of(emitter, SLOW, number), 1, depth if each.reductions else 1):
                 with b.range(0, count, independent=True) as k:
                     column = Coordinate(k + start)
                     points = [(row, Coordinate(i), column, part) for i in places]
+                    for (term, point), copy in zip(emitter.unfolded(copied, points[0]), copies, strict=True):
+                        emitter.provide(term, point, copy[k])
                     totals.visit(each, k, points, lambda reduction: totals.get(reduction, k))
         with b.range(0, count, independent=True) as k:
             point = (row, ORIGIN, Coordinate(k + start), part)

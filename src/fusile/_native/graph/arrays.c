@@ -83,6 +83,8 @@ FUNCTION(launch) {
     return Py_NewRef(nodes);
 }
 
+WAY(launch) { return status_of(py_launch(NULL, args, count)) < 0 ? NULL : Py_NewRef(Py_None); }
+
 /* It takes the place of the general one that Python gives `Array`, as it does any class. */
 void array_dealloc(PyObject *array) {
     Handle *self = (Handle *)array;

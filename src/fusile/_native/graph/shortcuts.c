@@ -3,7 +3,7 @@
 
 #define WAYS(X)                                                                                                  \
     X(apply) X(apply_named) X(apply_own) X(apply_reflected) X(apply_in_place) X(get_item) X(set_item) X(reshape) \
-    X(read) X(repeat)
+    X(read) X(repeat) X(launch)
 
 #define DECLARE(name) WAY(name);
 WAYS(DECLARE)

@@ -26,6 +26,7 @@ typedef struct {
     int64_t kind; /* NumPy's letter for the dtype */
     int64_t item_size, m, n, k, tile_rows, tile_columns;
     Matrix a, b, out;
+    int64_t in_blocks; /* each tile goes to the start of `out` */
 } Product;
 
 /* The wheels' OpenBLAS has buffers for its own 64 threads and for 64 callers, and can crash past that. */
@@ -51,13 +52,14 @@ static void multiply_tile(const Product *p, int64_t batch, int64_t row, int64_t 
     int64_t m = Py_MIN(p->tile_rows, p->m - row), n = Py_MIN(p->tile_columns, p->n - column);
     char *a = p->a_data + p->item_size * position(&p->a, batch, row, 0);
     char *b = p->b_data + p->item_size * position(&p->b, batch, 0, column);
-    char *out = p->out_data + p->item_size * position(&p->out, batch, row, column);
+    char *out = p->out_data + (p->in_blocks ? 0 : p->item_size * position(&p->out, batch, row, column));
+    int64_t out_leading = p->in_blocks ? p->tile_columns : p->out.leading;
     static const float floats[] = {1, 0, 0};
     static const double doubles[] = {1, 0, 0};
 
 #define CALL(function, one, zero)                                                                           \
     blas.function(ROW_MAJOR, PLAIN + (int)p->a.transposed, PLAIN + (int)p->b.transposed, m, n, p->k, one, a, \
-                  p->a.leading, b, p->b.leading, zero, out, p->out.leading)
+                  p->a.leading, b, p->b.leading, zero, out, out_leading)
     switch (p->kind) {
     case 'f': CALL(float32, 1, 0); break;
     case 'd': CALL(float64, 1, 0); break;
