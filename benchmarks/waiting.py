@@ -12,7 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cache, partial
 
 import libraries
 import numpy as np
@@ -22,8 +22,9 @@ import fusile as fs
 
 TICK = 0.001
 TASKS = 32
-WIDTH = 1024
-SERVING_SECONDS = 1.5
+SERVING_SECONDS = 0.6
+#: Requests, which pass through four square layers: rows, width, and whether each gets a task of its own.
+REQUESTS = [(8, 1024, False), (16, 256, False), (16, 256, True), (2048, 1024, False)]
 
 
 def report(what, value, unit, goal=""):
@@ -83,7 +84,7 @@ async def latency(cupy):
     awaited = await median_seconds(lambda: fs.aio.synchronize(x + x), 2000)
     report("idle synchronize, in a task", idle * 1e6, "µs")
     report("tiny kernel and blocking wait", blocking * 1e6, "µs")
-    report("tiny kernel and await", awaited * 1e6, "µs")
+    report("tiny kernel and await", awaited * 1e6, "µs", "goal on CUDA: 18")
     if cupy is None:
         return
     y, stream = cupy.xp.ones(32, np.float32), cupy.xp.cuda.Stream(non_blocking=True)
@@ -120,12 +121,12 @@ def five_millisecond_kernel():
 
 async def long_work():
     long_kernel = five_millisecond_kernel()
-    blocking = seconds_per_call(long_kernel, fs.synchronize, calls=1, rounds=50)
+    blocking = seconds_per_call(long_kernel, fs.synchronize, calls=1, rounds=30)
     wall, processor = time.perf_counter(), time.process_time()
-    awaited = await median_seconds(lambda: fs.aio.synchronize(long_kernel()), 100)
+    awaited = await median_seconds(lambda: fs.aio.synchronize(long_kernel()), 50)
     cores = (time.process_time() - processor) / (time.perf_counter() - wall)
     report("long kernel and blocking wait", blocking * 1e3, "ms")
-    report("long kernel and await", awaited * 1e3, "ms", f"ratio {awaited / blocking:.2f}, goal: 1.10")
+    report("long kernel and await", awaited * 1e3, "ms", f"goal: {blocking * 1e3 + 1:.2f}")
     report("processor use while awaiting", cores, "cores", "goal on a GPU: 0.15")
 
     def launch(count):
@@ -133,7 +134,7 @@ async def long_work():
             fs.eval(long_kernel())
 
     async with ticker() as lags:
-        for _ in range(10):
+        for _ in range(6):
             launch(10)
             await fs.aio.synchronize()
     report("ticker lag while awaiting long work (p99)", np.percentile(lags, 99), "ms", "goal: 2")
@@ -147,7 +148,7 @@ async def long_work():
             counter += 1
             await asyncio.sleep(0)
         assert (await fs.aio.to_numpy(counter) == 5001).all()
-    report("worst ticker lag with 5,000 launches behind long work", max(lags), "ms")
+    report("worst ticker lag with 5,000 launches behind long work", max(lags), "ms", "goal: 10")
 
 
 def model(xp, x, *weights):
@@ -172,13 +173,13 @@ def peer_handler(library, host_weights):
     )
 
 
-async def serve(handle, request, expected):
+async def serve(handle, request, expected, own_task):
     """Requests a second, and the ticker's lag (p99)."""
 
     async def client(seconds):
         count, end = 0, time.perf_counter() + seconds
         while time.perf_counter() < end:
-            reply = await handle(request)
+            reply = await (asyncio.create_task(handle(request)) if own_task else handle(request))
             count += 1
         return count, reply
 
@@ -193,22 +194,28 @@ async def serve(handle, request, expected):
     return sum(count for count, _ in results) / seconds, np.percentile(lags, 99)
 
 
-async def serving(peers, row_counts):
+async def serving(peers, most_rows):
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(TASKS))
     rng = np.random.default_rng(0)
-    weights = [rng.standard_normal((WIDTH, WIDTH), np.float32) / 32 for _ in range(4)]
-    handlers = {name: peer_handler(library, weights) for name, library in peers.items()}
-    handlers["fusile"] = fusile_handler(weights)
-    for rows in row_counts:
-        request = rng.standard_normal((rows, WIDTH), np.float32)
-        expected, best = model(np, request[:: rows // 8], *weights), 0
+
+    @cache
+    def handlers_for(width):
+        weights = [rng.standard_normal((width, width), np.float32) / width**0.5 for _ in range(4)]
+        handlers = {name: peer_handler(library, weights) for name, library in peers.items()}
+        return weights, {**handlers, "fusile": fusile_handler(weights)}
+
+    for rows, width, own_task in REQUESTS:
+        weights, handlers = handlers_for(width)
+        request = rng.standard_normal((min(rows, most_rows), width), np.float32)
+        expected, rates = model(np, request[:: len(request) // 8], *weights), {}
         for name, handle in handlers.items():
-            rate, lag = await serve(handle, request, expected)
+            rates[name], lag = await serve(handle, request, expected, own_task)
             note = f"ticker lag {lag:.1f} ms (p99)"
-            if name == "fusile" and best:
-                note += f", goal: 10; ratio {rate / best:.2f}, goal: 1.25"
-            best = max(best, rate)
-            report(f"{name}: {TASKS} tasks, {rows} rows", rate, "req/s", note)
+            if name == "fusile":
+                note += ", goal: 2"
+                note += f"; {rates[name] / rates['jax']:.2f} times JAX, goal: 4" if "jax" in rates else ""
+            what = f"{name}: {TASKS} clients, {request.shape}" + ", a task for each request" * own_task
+            report(what, rates[name], "req/s", note)
 
 
 async def measure(device, peer_names):
@@ -216,7 +223,7 @@ async def measure(device, peer_names):
     await long_work()  # before the peers' threads can add to the process's time
     peers = {name: libraries.make(name, on_gpu=device != "cpu") for name in peer_names}
     await latency(peers.pop("cupy", None))
-    await serving(peers, (8, 2048) if device != "cpu" else (8, 64))
+    await serving(peers, 2048 if device != "cpu" else 64)
 
 
 def main():

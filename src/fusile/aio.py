@@ -18,6 +18,7 @@ from fusile._core.arguments import DeviceLike
 from fusile._core.array import Array, own
 from fusile._fusion.evaluation import check_dtype
 from fusile._fusion.graph import stored
+from fusile._native import launched
 from fusile._numpy import creation
 from fusile._runtime.transfers import INLINE_BYTES, start_upload
 
@@ -26,7 +27,7 @@ __all__ = ["asarray", "synchronize", "to_numpy"]
 
 def synchronize(*trees: Any) -> Coroutine[Any, Any, None]:
     """Launches the pending work of the trees. The coroutine waits for it and for the current stream."""
-    return _runtime.wait_later(transfer.launched(trees))
+    return _runtime.wait_later(launched(trees))
 
 
 def to_numpy(tree_: Any, /) -> Coroutine[Any, Any, Any]:

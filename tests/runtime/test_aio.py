@@ -83,6 +83,18 @@ def test_an_upload_has_its_snapshot_when_the_call_returns(device, size):
         assert [np.unique(host).tolist() for host in asyncio.run(main())] == [[0], [1], [2]]
 
 
+def test_threads_take_large_snapshots_at_once(device):
+    def round_trips(seed):
+        host = np.random.default_rng(seed).integers(0, 256, 3_000_001 + seed, np.uint8)
+        for _ in range(3):
+            x, expected = fs.asarray(host, device=device), host.copy()
+            host += 1
+            np.testing.assert_array_equal(fs.to_numpy(x), expected)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(round_trips, range(3)))
+
+
 def test_bad_arguments_raise_at_the_call(device):
     with pytest.raises(TypeError, match="cannot live on a device"):
         fs.aio.asarray(np.zeros(LARGE, "U1"))

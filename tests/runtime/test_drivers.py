@@ -146,6 +146,22 @@ def test_atomic_sums_keep_subnormal_numbers(device):
     assert gradient.tolist() == [0, float(2 * tiny), 0, 0, 0]
 
 
+def test_other_threads_run_while_cublas_is_opened():
+    pytest.importorskip("cuda.bindings")
+    code = """
+        from fusile._backends.cuda import blas, driver
+
+        def find(name, find=driver.load_nvidia_dynamic_lib):
+            print(find(name).was_already_loaded_from_elsewhere)  # or it would open it, with the GIL held
+            driver.load_nvidia_dynamic_lib = find
+            return find(name)
+
+        driver.load_nvidia_dynamic_lib = find
+        print(blas.version().split(".")[0], "nvmath" in sys.modules)
+    """
+    assert run_script(code).split() == ["True", "13", "False"]
+
+
 def test_a_missing_nvidia_library_says_what_to_install(monkeypatch):
     driver = pytest.importorskip("fusile._backends.cuda.driver")
     pathfinder = pytest.importorskip("cuda.pathfinder")

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import random
+import statistics
 import sys
 import threading
 from collections import Counter
@@ -71,7 +72,9 @@ def test_awaiting_finished_work_still_yields(rig):
     assert asyncio.run(main()) == ["other"]
 
 
-def test_a_crowd_of_waiters_goes_on_a_few_at_a_time(rig, run):
+@pytest.mark.parametrize(("turn_seconds", "most"), [(1e9, waiting.BURST), (0, 1)], ids=["quick", "slow"])
+def test_a_crowd_of_waiters_goes_on_a_few_at_a_time(rig, run, monkeypatch, turn_seconds, most):
+    monkeypatch.setattr(waiting, "TURN_SECONDS", turn_seconds)
     turns, resumed_in = 0, Counter()
 
     async def client():
@@ -88,6 +91,44 @@ def test_a_crowd_of_waiters_goes_on_a_few_at_a_time(rig, run):
 
     run(main())
     assert resumed_in.total() == 200 and max(resumed_in.values()) <= 2 * waiting.BURST
+    assert statistics.mode(resumed_in.values()) == most
+
+
+def test_a_stalled_or_cancelled_waiter_in_a_crowd_holds_up_no_other(rig, run):
+    async def count(x):
+        for _ in range(5):
+            x = rig.add(x, 1)
+            await rt.wait_later([x])
+        return await rig.read_later(x)
+
+    async def main():
+        x = rig.full(0)
+        with rig.held():
+            stalled = [asyncio.create_task(rt.wait_later()) for _ in range(12)]
+            others = asyncio.gather(*(count(x) for _ in range(3)))
+            await asyncio.sleep(0)
+            for task in stalled[::2]:
+                task.cancel()
+            assert await asyncio.wait_for(others, PATIENCE) == [5] * 3
+            assert [task.done() for task in stalled] == [True, False] * 6
+        await asyncio.wait_for(asyncio.gather(*stalled[1::2]), PATIENCE)
+
+    run(main())
+
+
+def test_an_earlier_event_is_reported_even_if_a_later_one_was_awaited_first(rig):
+    async def main():
+        with rig.held() as let_go:
+            early = rt.current_stream().record()
+            with rig.held():
+                waiters = [asyncio.ensure_future(event) for event in (rt.current_stream().record(), early)]
+                await asyncio.sleep(0.005)
+                let_go()
+                done, _ = await asyncio.wait(waiters, timeout=PATIENCE, return_when=asyncio.FIRST_COMPLETED)
+                assert done == {waiters[1]}
+        await waiters[0]
+
+    asyncio.run(main())
 
 
 def test_cancelling_one_waiter_leaves_the_others_and_the_work(rig, run):

@@ -10,7 +10,7 @@ from fusile._core import arguments, elementwise, filling, mirrors, recipes, scal
 from fusile._core.array import Array, Mode
 from fusile._fusion import boundary, evaluation, graph, layout, members, operations, plan, twins, writes
 from fusile._fusion.operations import Special
-from fusile._runtime import engine, recorder, streams, transfers
+from fusile._runtime import engine, faults, recorder, streams, transfers
 
 
 class NativeState:
@@ -19,6 +19,7 @@ class NativeState:
     # Streams
     thread_streams, task_streams = streams.thread_streams, streams.task_streams
     new_task_stack, task_number = streams.new_task_stack, streams.task_number
+    GraphFaults = faults.GraphFaults
 
     # What the caller has switched on
     jit_state, forbidden, tf32 = recorder.local, transfers.forbidden, engine.tf32_is_allowed

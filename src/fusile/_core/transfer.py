@@ -18,7 +18,7 @@ from fusile._fusion.evaluation import check_dtype, evaluate, locate, pending, th
 from fusile._fusion.graph import Constant, View, as_view, lock, stored
 from fusile._fusion.layout import Shape, is_contiguous
 from fusile._fusion.operations import cast
-from fusile._native import launch, wait_if_idle
+from fusile._native import launch, launched, wait_if_idle
 from fusile._runtime import Engine, Memory
 from fusile._runtime.transfers import Download
 
@@ -41,11 +41,6 @@ def synchronize(*trees: Any) -> None:
     """Launches the pending work of the trees, and waits for it and for the current stream."""
     if trees or not wait_if_idle():
         _runtime.wait(launched(trees))
-
-
-def launched(trees: tuple[Any, ...]) -> list[Memory]:
-    nodes = [node.whole._value if node.batches else node for node in launch(*trees)]
-    return [node.memory for node in nodes if node.memory is not None]
 
 
 # To the host

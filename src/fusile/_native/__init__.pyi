@@ -11,11 +11,13 @@ from fusile._fusion.layout import Shape
 from fusile._runtime import Engine, engine, faults, lanes, protocol
 from fusile._runtime.protocol import Bytes, Extents
 from fusile._runtime.streams import Stream
+from fusile._runtime.workers import Signal
 from fusile._sizes import Key
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+FENCE_INTERVAL: int
 LONGEST_RUN: int
 MAX_LANES: int
 MAX_ARGUMENT_BYTES: int
@@ -30,6 +32,10 @@ def stream_stack() -> list[Stream]:
 def wait_if_idle() -> bool:
     """Does the whole wait for the current stream, if it has nothing to wait for, release or raise."""
 
+def sole_fence(memories: Sequence[Memory], /) -> lanes.Fence | None:
+    """A fence for the current stream, if no other is needed to wait for the memory and no fault can come."""
+
+def copy_in_parallel(target: Bytes, source: Bytes, threads: int, /) -> None: ...
 def export_tensor(owner: object, tensor: tuple[Any, ...], versioned: bool, /) -> object:
     """A DLPack capsule, which holds `owner` until its deleter is called."""
 
@@ -78,15 +84,39 @@ class Code:
     can_fault: bool
     def ignore(self, index: int, buffers: int, /) -> None: ...
 
+class Fence:
+    lane: Final[lanes.Lane]
+    ticket: Final[int]
+    kept: Final[list[object] | None]
+    event: Any
+    sent: Signal | None  # set when the driver gets it, if it went into the backlog
+    fault_buffer: faults.FaultBuffer | None
+    def __new__(cls, lane: Lane, /) -> Self: ...
+    def poll(self, seconds: float, /) -> bool:
+        """Whether it has ended, after waiting that long at most. If so, the lane retires what it covers."""
+
 class Lane:
-    finished: int
     limit: int
-    def __init__(self, core: Core, queue: protocol.Queue, /) -> None: ...
+    fault_buffer: faults.FaultBuffer | None  # of the launches since the last fence
+    def __init__(self, core: Core, queue: protocol.Queue, fence_type: type[Fence], /) -> None: ...
+    finished: Final[int]
+    kept: Final[list[object]]  # what must live until the operations since the last fence have run
+    fences: Final[list[lanes.Fence]]  # those not known to have passed
     engine: Final[engine.Engine]
     queue: Final[protocol.Queue]
     issued: Final[int]
     def claim(self, reads: list[Memory], writes: list[Memory], /) -> tuple[Self, int] | None: ...
     def note_following(self, other: Self, ticket: int, /) -> None: ...
+    def fence(self, ticket: int = ..., /) -> lanes.Fence:
+        """A fence that covers the ticket, and as little more as can be. By default it covers everything."""
+
+    def reopen(self) -> None:
+        """Lets the warm path run up to where the next fence is due."""
+
+    def upload(self, memory: Memory, host: Bytes, keep: object, /) -> bool:
+        """Queues the copy if that needs no decision, and says whether it has. It places no fence."""
+
+    def download(self, memory: Memory, offset: int, host: Bytes, keep: object, /) -> bool: ...
 
 class Core:
     log: list[Any]  # only a stand-in has one, to which its nodes are added
@@ -95,6 +125,7 @@ class Core:
     threshold: int
     used: Final[int]
     cached: Final[int]
+    has_chores: Final[bool]  # a wait may have memory to release, or the device may be lost
     def launch(
         self,
         program: Code,
@@ -147,7 +178,7 @@ class CpuQueue(Queue):
     def hold(self) -> None: ...
     def release(self) -> None: ...
     def poll(self, count: int, seconds: float, /) -> bool: ...
-    def notify(self, count: int, mailbox: Mailbox, token: int, /) -> None: ...
+    def notify(self, count: int, ticket: int, mailbox: Mailbox, token: int, /) -> None: ...
 
 class CudaContext:
     """A `with` block makes it current, and leaves the thread as other libraries had it."""
@@ -182,6 +213,10 @@ class CufftPlan(Code):
     is_free: bool  # the warm path may launch it
     def hold(self, library: str, handle: int, workspace_bytes: int, /) -> None: ...
 
+@final
+class CudaEvent:
+    handle: Final[int]
+
 class CudaQueue(Queue):
     stream: Final[int]  # a CUstream, for libraries. Asking for it sends what the queue holds back
     graphs_sent: Final[int]
@@ -189,16 +224,18 @@ class CudaQueue(Queue):
     workspace_bytes: int
     def multiply(self, cublas: Cublas, arguments: bytes, /) -> None: ...
     def __init__(self, context: CudaContext, stream: int, /) -> None: ...
-    def record_event(self, event: int, /) -> None: ...
-    def poll_event(self, event: int, seconds: float, /) -> bool: ...
-    def watch_event(self, event: int, mailbox: Mailbox, token: int, /) -> int:
-        """Returns how many of the latest events given to this method are still in use."""
+    def upload(self, handle: int, host: Bytes, /) -> None: ...
+    def download(self, handle: int, offset: int, host: Bytes, /) -> None: ...
+    def record(self, foreign_stream: int = ..., /) -> CudaEvent: ...
+    def stamp(self) -> CudaEvent: ...
+    def poll(self, event: CudaEvent, seconds: float, /) -> bool: ...
+    def notify(self, event: CudaEvent, ticket: int, mailbox: Mailbox, token: int, /) -> None: ...
 
 class OpenClQueue(Queue):
     def __init__(self, library: str, queue: int, spin_seconds: float, /) -> None: ...
     def transfer(self, buffer: int, offset: int, host: Bytes, to_host: bool, /) -> None: ...
     def poll_event(self, event: int, seconds: float, /) -> bool: ...
-    def watch_event(self, event: int, mailbox: Mailbox, token: int, /) -> None: ...
+    def watch_event(self, event: int, ticket: int, mailbox: Mailbox, token: int, /) -> None: ...
 
 _Operands = tuple[Node | View | Table | Constant, ...]
 
@@ -316,6 +353,9 @@ def nodes_of(*trees: Any) -> list[Node]:
 
 def launch(*trees: Any) -> list[Node]:
     """Evaluates those nodes, and sends what the stream holds back. Gives them."""
+
+def launched(trees: tuple[Any, ...], /) -> list[Memory]:
+    """The same, but it gives their memory."""
 
 def own(node: Node, scalar: bool = False, /) -> Array: ...
 def detached(x: Array, /) -> Array:

@@ -12,6 +12,7 @@
 #define SETTINGS(X)                                                                                              \
     /* Streams, and what the caller has switched on */                                                           \
     X(thread_streams) X(task_streams) X(new_task_stack) X(task_number) X(jit_state) X(forbidden) X(tf32)         \
+    X(GraphFaults)                                                                                               \
     /* The graph */                                                                                              \
     X(STORED) X(CONSTANT) X(VIEW) X(TABLE) X(WRITE) X(Cast) X(Reduction) X(Procedure) X(Sibling) X(float32)      \
     X(float64) X(complex64) X(complex128) X(cast) X(convert) X(constant) X(Merged)                               \
@@ -35,7 +36,8 @@
     X(f_trace_lines) X(receive_from_members) X(check)                                                            \
     X(float64) X(inputs) X(itemsize) X(launch_slowly) X(limits) X(lock) X(mark) X(nbytes) X(origin) X(output)    \
     X(pace) X(receive) X(records) X(refuse) X(return_record) X(runs_plain) X(shape) X(simplifies) X(stack)       \
-    X(take_for) X(take_record) X(training)
+    X(take_for) X(take_record) X(training)                                                                       \
+    X(catch_up) X(download) X(failure) X(poll) X(record) X(send) X(settle) X(upload)
 
 #define FIELD(name) PyObject *name;
 extern struct Settings { SETTINGS(FIELD) } settings;

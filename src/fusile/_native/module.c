@@ -5,7 +5,7 @@
 #define FUNCTIONS(X)                                                                                         \
     /* runtime */                                                                                            \
     X(any_overlap) X(divert) X(import_tensor) X(product_entry) X(running_loop) X(size_class) X(stream_stack) \
-    X(joined_mark) X(wait_if_idle) X(launch)                                                                 \
+    X(joined_mark) X(wait_if_idle) X(launch) X(launched) X(sole_fence)                                       \
     /* graph */                                                                                              \
     X(as_view) X(detached) X(edge_to) X(evaluate) X(flatten) X(indexed) X(is_copy) X(nodes_of) X(own)        \
     X(pending) X(pull_back) X(record) X(record_slopes) X(run_effect) X(save) X(save_readers) X(window)       \
@@ -36,6 +36,7 @@ static PyObject *connect_state(PyObject *module, PyObject *state) {
 static PyMethodDef functions[] = {
     FUNCTIONS(LIST)
     {"connect", connect_state, METH_O},
+    {"copy_in_parallel", copy_in_parallel, METH_VARARGS},
     {"export_tensor", export_tensor, METH_VARARGS},
     {"interruptibly", (PyCFunction)(void (*)(void))interruptibly, METH_FASTCALL},
     {"uninterrupted", uninterrupted, METH_O},
@@ -46,7 +47,7 @@ static PyTypeObject *const types[] = {
     &QueueType, &CpuQueueType, &CudaContextType, &CudaQueueType, &OpenClQueueType, &MailboxType, &CodeType,
     &CoreType, &LaneType, &LockType, &MemoryType, &UninterruptedType, &NodeType, &ViewType, &TableType,
     &ConstantType, &FlatType, &VariableType, &SlopesType, &RepeatedType, &MarkType, &CublasType, &CufftPlanType,
-    &CudnnPlanType,
+    &CudnnPlanType, &CudaEventType, &FenceType,
 };
 
 /* Adds a type whose own name is the one that users see. */
@@ -64,7 +65,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     bool failed = !module || PyModule_AddObjectRef(module, "ABSENT", absent) ||
                   PyModule_AddIntMacro(module, MAX_LANES) || PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES) ||
                   add_shown_type(module, "Handle", &HandleType) || add_shown_type(module, "Shortcut", &ShortcutType) ||
-                  PyModule_AddIntMacro(module, LONGEST_RUN);
+                  PyModule_AddIntMacro(module, LONGEST_RUN) || PyModule_AddIntMacro(module, FENCE_INTERVAL);
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);
     return failed ? NULL : Py_NewRef(module);
 }

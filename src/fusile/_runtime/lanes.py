@@ -2,16 +2,15 @@
 
 Each operation on a lane takes the next ticket. A fence is a driver's event that covers the tickets up to its
 own; fences are placed when somebody waits, and at intervals so that progress is always known. All that
-changes a lane happens under its engine's lock.
+changes a lane happens under its engine's lock. `_native/runtime/fences.c` places, polls and retires fences.
 """
 
 from __future__ import annotations
 
-from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fusile import _native
-from fusile._native import stream_stack
+from fusile._native import FENCE_INTERVAL, stream_stack
 from fusile._runtime.faults import RECORD_WORDS, Check, FaultBuffer, GraphFaults
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import Queue
@@ -22,25 +21,38 @@ if TYPE_CHECKING:
     from fusile._runtime.engine import Engine
     from fusile._runtime.programs import Program
 
-FENCE_INTERVAL = 64
 #: A stream's uploads may run ahead of its device by at most twice this many bytes.
 STRETCH_BYTES = 64 << 20
 
 
-class Fence(Waitable):
+class Fence(_native.Fence, Waitable):
     """A point in a lane. It also ends when the device is lost, so look at `engine.failure` after waiting."""
 
-    __slots__ = ("event", "fault_buffer", "kept", "lane", "sent", "ticket")
+    __slots__ = ()
 
-    def __init__(self, lane: Lane, fault_buffer: FaultBuffer | None, kept: list[object]) -> None:
-        self.lane = lane
-        self.ticket = lane.issued
-        self.fault_buffer = fault_buffer
-        self.kept = kept
-        self.event: Any = None
-        self.sent: Signal | None = None  #: set when the driver gets it, if it went into the backlog
+    def wait(self) -> None:
+        """The whole of a wait that can meet no fault."""
+        self.block()
+        if self.lane.engine.has_chores:
+            self._conclude()
 
-    def record(self, queue: Queue) -> None:
+    async def _wait_later(self) -> None:
+        await self.suspend()
+        if self.lane.engine.has_chores:
+            self._conclude()
+
+    def _conclude(self) -> None:
+        self.lane.engine.raise_if_lost()
+        self.lane.engine.allocator.trim()
+
+    def send(self) -> None:
+        """The C calls it for a fence that has fault records to fetch, or may have to join the backlog."""
+        backlog = self.lane.engine.backlog
+        if backlog.entries:
+            self.sent = Signal()
+        backlog.send(self.lane, self._record)
+
+    def _record(self, queue: Queue) -> None:
         try:
             if self.fault_buffer is not None:
                 queue.download(self.fault_buffer.handle, 0, self.fault_buffer.copy)
@@ -50,22 +62,15 @@ class Fence(Waitable):
         if self.sent is not None:
             self.sent.set()
 
-    @uninterrupted
-    def poll(self, seconds: float) -> bool:
-        lane = self.lane
-        if lane.engine.failure is not None:
-            return True
-        if self.event is None and self.sent is not None and not self.sent.poll(seconds):
-            return False
-        try:
-            if self.event is not None and not lane.queue.poll(self.event, seconds):
-                return False
-        except Exception as error:
-            lane.engine.lose(error)
-            return True
-        if self.event is not None and lane.finished < self.ticket:
-            lane.retire(self.ticket)
-        return True
+    def settle(self) -> None:
+        """The C calls it before it retires a fence that has fault records."""
+        fault_buffer, self.fault_buffer = self.fault_buffer, None
+        if fault_buffer is not None:
+            fault_buffer.settle()
+            self.lane.engine.spare_fault_buffers.append(fault_buffer)
+        for kept in self.kept or ():
+            if type(kept) is GraphFaults:
+                kept.settle()
 
     @uninterrupted
     def notify(self, mailbox: _native.Mailbox, token: int) -> None:
@@ -73,7 +78,7 @@ class Fence(Waitable):
             if self.event is None or self.lane.engine.failure is not None:
                 mailbox.post(token)
             else:
-                self.lane.queue.notify(self.event, mailbox, token)
+                self.lane.queue.notify(self.event, self.ticket, mailbox, token)
 
         if self.sent is None:
             hand_over()
@@ -86,12 +91,8 @@ class Fence(Waitable):
 
 class Lane(_native.Lane):
     def __init__(self, engine: Engine) -> None:
-        super().__init__(engine, engine.backend.new_queue())
+        super().__init__(engine, engine.backend.new_queue(), Fence)
         self.borrowers = 0
-        self.fences: deque[Fence] = deque()  #: those not known to have passed
-        self.kept: list[object] = []  #: what must live until the operations since the last fence have run
-        self.fault_buffer: FaultBuffer | None = None
-        self.last_fence = Fence(self, None, [])
 
     def order(self, reads: list[_native.Memory], writes: list[_native.Memory]) -> None:
         """Issues a ticket, after making this lane wait for the other lanes' conflicting uses."""
@@ -104,59 +105,19 @@ class Lane(_native.Lane):
     def _follow(self, fence: Fence) -> None:
         self.engine.backlog.send(self, lambda queue: queue.follow(fence.lane.queue, fence.event))
 
-    def fence(self, ticket: int | None = None) -> Fence:
-        """A fence that covers the ticket, and as little more as can be. By default it covers everything."""
-        with self.engine.lock:
-            if ticket is not None:
-                for fence in self.fences:
-                    if fence.ticket >= ticket:
-                        return fence
-            if self.last_fence.ticket < self.issued:
-                self._place_fence()
-            return self.last_fence
-
-    def _place_fence(self) -> None:
-        self.limit = 0  # making the event lets other threads run, and the warm path must stay out meanwhile
-        if len(self.fences) > 1:  # a program that never waits must still have its finished work retired
-            self.catch_up()
-        fence = Fence(self, self.fault_buffer, self.kept)
-        if self.engine.backlog.entries:
-            fence.sent = Signal()
-        self.engine.backlog.send(self, fence.record)
-        self.fences.append(fence)
-        self.last_fence, self.fault_buffer, self.kept = fence, None, []
-        self.reopen()
-
     def pace(self) -> None:
         """The warm path calls it when a fence is due. If the queue is full, its launch is deferred."""
         with self.engine.lock:
             if 0 < self.limit <= self.issued and self.engine.backlog.admits(self, None):
-                self._place_fence()
-
-    def reopen(self) -> None:
-        """Lets the warm path run up to where the next fence is due."""
-        self.limit = self.last_fence.ticket + FENCE_INTERVAL - 1
+                self.fence()
 
     def catch_up(self) -> None:
         """Retires the fences that have passed, without waiting."""
         with self.engine.lock:
+            if len(self.fences) > 1 and self.fences[-1].event is not None:
+                self.fences[-1].poll(0)  # often all have
             while self.fences and self.engine.failure is None and self.fences[0].poll(0):
                 pass
-
-    def retire(self, ticket: int) -> None:
-        with self.engine.lock:
-            while self.fences and self.fences[0].ticket <= ticket:
-                fence = self.fences[0]
-                fault_buffer, fence.fault_buffer = fence.fault_buffer, None
-                if fault_buffer is not None:
-                    fault_buffer.settle()
-                    self.engine.spare_fault_buffers.append(fault_buffer)
-                for kept in fence.kept:
-                    if type(kept) is GraphFaults:
-                        kept.settle()
-                self.finished = fence.ticket
-                self.fences.popleft()
-                fence.kept.clear()
 
     def take_record(self, program: Program, check: Check | None = None) -> tuple[Check, int, int]:
         """For the next launch, which can fault: its check, an address, and its first word there."""
@@ -201,16 +162,26 @@ class InputThrottle:
 
 
 def borrow_lane(engine: Engine) -> Lane:
-    """An idle lane if there is one or room for one. Past that, streams share lanes."""
-    with engine.lock:
-        engine.raise_if_lost()
-        spare = [lane for lane in engine.lanes if not lane.borrowers]
-        chosen = next((lane for lane in spare if lane.finished == lane.issued), None)
-        # A lane whose last stream never waited may be idle without knowing it, so ask the driver.
-        chosen = chosen or next((lane for lane in spare if lane.fence().poll(0)), None)
-        if chosen is None and len(engine.lanes) < _native.MAX_LANES:
-            chosen = Lane(engine)
-            engine.lanes.append(chosen)
-        chosen = chosen or min(engine.lanes, key=lambda lane: (lane.borrowers, lane.issued - lane.finished))
-        chosen.borrowers += 1
-        return chosen
+    """An idle lane if there is one or room for one. Past that, streams share lanes. The lock is held."""
+    engine.raise_if_lost()
+    lane = _idle_lane(engine) or min(engine.lanes, key=_load)
+    lane.borrowers += 1
+    return lane
+
+
+def _idle_lane(engine: Engine) -> Lane | None:
+    for lane in engine.lanes:
+        if not lane.borrowers and lane.finished == lane.issued:
+            return lane
+    # A lane whose last stream never waited may be idle without knowing it, so ask the driver.
+    for lane in engine.lanes:
+        if not lane.borrowers and lane.fence().poll(0):
+            return lane
+    if len(engine.lanes) == _native.MAX_LANES:
+        return None
+    engine.lanes.append(Lane(engine))
+    return engine.lanes[-1]
+
+
+def _load(lane: Lane) -> tuple[int, int]:
+    return lane.borrowers, lane.issued - lane.finished

@@ -353,9 +353,9 @@ class Queue(Protocol):
         self, entry: int, grid: Extents, group: Extents, addresses: list[int], scalars: bytes, brief: bool, /
     ) -> None: ...
 
-    def upload(self, handle: Any, host: Bytes) -> None: ...
+    def upload(self, handle: Any, host: Bytes, /) -> None: ...
 
-    def download(self, handle: Any, offset: int, host: Bytes) -> None: ...
+    def download(self, handle: Any, offset: int, host: Bytes, /) -> None: ...
 
     def call(self, function: Callable[[], None], brief: bool) -> None:
         """Runs a function that uses a library on this queue. A brief one is not worth another thread."""
@@ -372,8 +372,8 @@ class Queue(Protocol):
     def poll(self, event: Any, seconds: float, /) -> bool:
         """Waits that long at most, without the GIL. Success ends with the driver's real synchronization."""
 
-    def notify(self, event: Any, mailbox: Mailbox, token: int, /) -> None:
-        """Has native code post the token once the event has passed or failed."""
+    def notify(self, event: Any, ticket: int, mailbox: Mailbox, token: int, /) -> None:
+        """Has native code post the token once the event has passed or failed. Tickets order events."""
 
     def error(self, call: str, status: int) -> Exception:
         """The exception for a driver's status code."""

@@ -13,9 +13,10 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fusile._native import Mark, Memory, stream_stack
+from fusile._native import Mark, Memory, sole_fence, stream_stack
 from fusile._runtime.faults import Check, PendingChecks, before_raising
 from fusile._runtime.interrupts import scoped, uninterrupted
 from fusile._runtime.lanes import Fence, InputThrottle, Lane, borrow_lane
@@ -46,6 +47,8 @@ class Stream:
 
     Every thread and every asyncio task has one already. `with Stream():` gives a block another.
     """
+
+    _task: weakref.ref[Task[Any]]
 
     def __init__(self) -> None:
         self._lanes = _Lanes()
@@ -92,11 +95,12 @@ task_streams: dict[int, list[Stream]] = {}
 
 @uninterrupted
 def new_task_stack(task: Task[Any]) -> list[Stream]:
-    stack = task_streams[id(task)] = [Stream()]
+    stream = Stream()
+    stack = task_streams[id(task)] = [stream]
     # The entry goes when the task ends or, if its loop was closed on it, when the task is collected.
-    forget = weakref.finalize(task, task_streams.pop, id(task))
-    forget.atexit = False
-    task.add_done_callback(lambda _: forget())
+    forget = partial(task_streams.pop, id(task))
+    stream._task = weakref.ref(task, forget)
+    task.add_done_callback(forget)
     return stack
 
 
@@ -247,11 +251,11 @@ def _event_for(stream: Stream, memories: Iterable[Memory]) -> Event:
     return Event(list(fences), marks, checks)
 
 
-def wait(memories: Iterable[Memory] = ()) -> None:
+def wait(memories: Sequence[Memory] = ()) -> None:
     """Blocks for the work that writes this memory, and for the current stream. Then raises faults."""
-    _event_for(current_stream(), memories).wait()
+    (sole_fence(memories) or _event_for(current_stream(), memories)).wait()
 
 
-def wait_later(memories: Iterable[Memory] = ()) -> Coroutine[Any, Any, None]:
+def wait_later(memories: Sequence[Memory] = ()) -> Coroutine[Any, Any, None]:
     """The same as a coroutine. What it covers is settled now, and not when it is awaited."""
-    return _event_for(current_stream(), memories)._wait_later()
+    return (sole_fence(memories) or _event_for(current_stream(), memories))._wait_later()

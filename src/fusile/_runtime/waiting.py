@@ -17,7 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fusile._native import Mailbox, running_loop
 from fusile._runtime.interrupts import Lock, interruptibly, uninterrupted
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
 #: A blocking wait returns to Python this often, so that Ctrl-C is handled.
 SLICE_SECONDS = 0.05
 #: A loop polls this long before it sleeps: being woken costs about as much.
-POLL_SECONDS = 30e-6
-#: How many waiters go on in one turn of a loop. Each may run a whole request before it waits again, and
-#: timers and sockets are looked at only between turns.
-BURST = 4
-#: Some OpenCL runtimes never call back for a failed event, so pending waits are also polled, slowly.
+POLL_SECONDS = 80e-6
+#: In one turn of a loop at most this many waiters go on, and no more than take about that long. Each may run
+#: a whole request before it waits again, and a timer or a socket needs two or three turns.
+BURST, TURN_SECONDS = 4, 250e-6
+#: A device may be lost while a queue of its stands still, so pending waits are also polled, slowly.
 WATCHDOG_SECONDS = 0.25
 
 #: The layers above hold this while they decide on work and submit it. An event loop may need it at any time,
@@ -45,7 +45,7 @@ class Waitable:
 
     __slots__ = ()
 
-    def poll(self, seconds: float) -> bool:
+    def poll(self, seconds: float, /) -> bool:
         """Whether it has ended, after waiting that long at most."""
         raise NotImplementedError
 
@@ -62,19 +62,18 @@ class Waitable:
         while not ended:
             ended = interruptibly(self.poll, SLICE_SECONDS)
 
-    async def suspend(self) -> None:
+    @types.coroutine
+    def suspend(self) -> Generator[Any, None, None]:
         """It always lets other tasks run, even if the wait is over already."""
-        loop = running_loop()
-        if loop is None:
-            raise RuntimeError("awaiting a device needs a running asyncio event loop")
-        callbacks = _LoopCallbacks.of(loop)
+        callbacks = _LoopCallbacks.of(running_loop())
         callbacks.waiters += 1
         try:
-            if callbacks.waiters <= BURST:
-                await _next_turn()
-                if self.poll(0 if callbacks.pending else POLL_SECONDS):
-                    return
-            await callbacks.sleep_until(self)
+            if callbacks.waiters > BURST:
+                yield from callbacks.join_line(self)
+            else:
+                yield
+                if not self.poll(0 if callbacks.pending else POLL_SECONDS):
+                    yield from callbacks.sleep_until(self)
         finally:
             callbacks.waiters -= 1
 
@@ -84,11 +83,6 @@ class Waitable:
         loop = running_loop()
         callbacks = _ThreadCallbacks.get() if loop is None else _LoopCallbacks.of(loop)
         callbacks.add(self, callback)
-
-
-@types.coroutine
-def _next_turn() -> Generator[None, None, None]:
-    yield
 
 
 def finish_callbacks(deadline: float) -> None:
@@ -145,26 +139,32 @@ class _Callbacks:
 
 
 class _LoopCallbacks(_Callbacks):
-    """Only its loop keeps it alive, so closing the loop drops the pending waits and the descriptor."""
+    """Only its loop keeps it alive, so closing the loop drops the pending waits and the descriptor.
 
-    instances: ClassVar[weakref.WeakValueDictionary[int, _LoopCallbacks]] = weakref.WeakValueDictionary()
+    A crowd of waiters stands in a line. If the loop has more to do than the device, their work has ended by
+    their turn, and no other thread is involved. Otherwise they sleep, and then join the line again.
+    """
 
-    @classmethod
+    instances: ClassVar[dict[int, weakref.ref[_LoopCallbacks]]] = {}
+
+    @staticmethod
+    def of(loop: AbstractEventLoop | None) -> _LoopCallbacks:
+        known = _LoopCallbacks.instances.get(id(loop))
+        return (known and known()) or _LoopCallbacks(loop)
+
     @uninterrupted
-    def of(cls, loop: AbstractEventLoop) -> _LoopCallbacks:
-        callbacks = cls.instances.get(id(loop))
-        if callbacks is None:
-            callbacks = cls.instances[id(loop)] = cls(loop)
-        return callbacks
-
-    def __init__(self, loop: AbstractEventLoop) -> None:
+    def __init__(self, loop: AbstractEventLoop | None) -> None:
+        if loop is None:
+            raise RuntimeError("awaiting a device needs a running asyncio event loop")
         super().__init__()
         self._loop = loop
         self._watching = False
-        self._to_wake: deque[Future[None]] = deque()  # the waiters whose wait is over
+        self._line: deque[tuple[Future[None], Waitable | None]] = deque()  # None if it is known to have ended
+        self._last_turn = 0.0, 0  # when it was, and how many went on
         self.waiters = 0
         # An empty context, or the loop would keep the first waiter's context variables alive for good.
         contextvars.Context().run(loop.add_reader, self.mailbox.fileno(), self.read_mail)
+        self.instances[id(loop)] = weakref.ref(self, partial(self.instances.pop, id(loop)))
 
     @uninterrupted
     def add(self, waitable: Waitable, callback: Callable[[], None]) -> int:
@@ -173,36 +173,52 @@ class _LoopCallbacks(_Callbacks):
             self._loop.call_later(WATCHDOG_SECONDS, self._watch)
         return super().add(waitable, callback)
 
-    async def sleep_until(self, waitable: Waitable) -> None:
+    def join_line(self, waitable: Waitable) -> Future[None]:
         # Each waiter has a future of its own, so cancelling one disturbs no other.
         future = self._loop.create_future()
-        if waitable.poll(0):
-            self._queue_wakeup(future)
-            return await future
-        token = self.add(waitable, partial(self._queue_wakeup, future))
-        try:
-            await future
-        finally:
-            self.pending.pop(token, None)
+        self._line_up(future, waitable)
+        return future
+
+    def sleep_until(self, waitable: Waitable) -> Future[None]:
+        future = self._loop.create_future()
+        self._sleep(future, waitable)
+        return future
+
+    def _sleep(self, future: Future[None], waitable: Waitable) -> None:
+        token = self.add(waitable, partial(self._line_up, future, None))
+        future.add_done_callback(partial(self.pending.pop, token))
 
     @uninterrupted
-    def _queue_wakeup(self, future: Future[None]) -> None:
-        self._to_wake.append(future)
-        if len(self._to_wake) > 1:
+    def _line_up(self, future: Future[None], waitable: Waitable | None) -> None:
+        self._line.append((future, waitable))
+        if len(self._line) > 1:
             return
         if self.waiters <= BURST:
-            self._wake_some()
+            self._take_turn()
         else:
-            self._loop.call_soon(self._wake_some)
+            self._loop.call_soon(self._take_turn)
 
     @uninterrupted
-    def _wake_some(self) -> None:
-        for _ in range(min(BURST, len(self._to_wake))):
-            future = self._to_wake.popleft()
-            if not future.done():
-                future.set_result(None)
-        if self._to_wake:
-            self._loop.call_soon(self._wake_some)
+    def _take_turn(self) -> None:
+        (then, woken_then), now = self._last_turn, time.perf_counter()
+        allowed = min(BURST, 1 + woken_then * TURN_SECONDS // (now - then + 1e-9))
+        woken, patience = 0, POLL_SECONDS
+        while self._line and woken < allowed:
+            future, waitable = self._line.popleft()
+            if future.done():
+                continue
+            try:
+                if waitable is None or waitable.poll(patience):
+                    future.set_result(None)
+                    woken += 1
+                else:
+                    self._sleep(future, waitable)
+            except Exception as error:  # such as that no thread could be started
+                future.set_exception(error)
+            patience = 0
+        self._last_turn = now, woken
+        if self._line:
+            self._loop.call_soon(self._take_turn)
 
     @uninterrupted
     def _watch(self) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
@@ -28,7 +27,6 @@ from fusile._backends.cuda.scratch import Scratch
 from fusile._backends.cuda.solver import Solver, is_brief
 from fusile._backends.cuda.toolchain import CudaToolchain
 from fusile._integers import power_below
-from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import (
     Action,
     Attention,
@@ -45,9 +43,8 @@ from fusile._runtime.protocol import (
 )
 
 NON_BLOCKING = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-TIMED = int(driver.CUevent_flags.CU_EVENT_DEFAULT)
 #: Without blocking synchronization, a thread that waits for the event spins.
-UNTIMED = int(driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC) | int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+SLEEPING = int(driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC | driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 #: The largest cluster that a kernel may have without asking.
 PORTABLE_CLUSTER = 8
@@ -255,7 +252,7 @@ class CudaBackend:
                 return
             # If an event on this stream would ruin a capture, this call raises first, and does no harm.
             call(driver.cuStreamIsCapturing, stream)
-            event = call(driver.cuEventCreate, UNTIMED)
+            event = call(driver.cuEventCreate, SLEEPING)
             try:
                 call(driver.cuEventRecord, event, stream)
                 call(driver.cuEventSynchronize, event)
@@ -292,7 +289,7 @@ class CudaBackend:
     def clear(self, queue: CudaQueue, address: int, nbytes: int) -> None:
         call(driver.cuMemsetD8Async, address, 0, nbytes, queue.stream)
 
-    def seconds_between(self, start: _CudaEvent, end: _CudaEvent) -> float:
+    def seconds_between(self, start: _native.CudaEvent, end: _native.CudaEvent) -> float:
         with self.context:
             return call(driver.cuEventElapsedTime, start.handle, end.handle) / 1000
 
@@ -309,36 +306,11 @@ def _new_pool(index: int) -> Any:
     return call(driver.cuMemPoolCreate, properties)
 
 
-class _CudaEvent:
-    """A driver's event, on loan from a list of spares."""
-
-    __slots__ = ("_spares", "handle")
-
-    def __init__(self, handle: int, spares: list[int]) -> None:
-        self.handle = handle
-        self._spares = spares
-
-    @uninterrupted
-    def __del__(self) -> None:
-        self._spares.append(self.handle)
-
-
 class CudaQueue(_native.CudaQueue):
     def __init__(self, backend: CudaBackend, handle: Any) -> None:
         super().__init__(backend.context, int(handle))
         self.context = backend.context
         self._backend = backend
-        self._spares: dict[int, list[int]] = {TIMED: [], UNTIMED: []}
-        self._watched: deque[_CudaEvent] = deque()
-        self._watching = threading.Lock()
-
-    def upload(self, handle: int, host: Bytes) -> None:
-        with self.context:
-            call(driver.cuMemcpyHtoDAsync, handle, host, host.nbytes, self.stream)
-
-    def download(self, handle: int, offset: int, host: Bytes) -> None:
-        with self.context:
-            call(driver.cuMemcpyDtoHAsync, host, handle + offset, host.nbytes, self.stream)
 
     def call(self, function: Callable[[], None], brief: bool) -> None:
         with self.context:
@@ -369,46 +341,15 @@ class CudaQueue(_native.CudaQueue):
         main.workspace, main.workspace_bytes = self.workspace, self.workspace_bytes
         return [main, side]
 
-    def record(self) -> _CudaEvent:
-        return self._record(UNTIMED)
-
-    def stamp(self) -> _CudaEvent:
-        return self._record(TIMED)
-
     def order(self, earlier: int, later: int) -> None:
         """Makes one stream wait for what another holds now. Either may be a foreign one."""
         with self.context:
-            event = self._spare_event(UNTIMED)
-            call(driver.cuEventRecord, event.handle, earlier)
+            event = self.record(earlier)
             call(driver.cuStreamWaitEvent, later, event.handle, 0)
 
-    def _record(self, flags: int) -> _CudaEvent:
-        event = self._spare_event(flags)
-        self.record_event(event.handle)
-        return event
-
-    def _spare_event(self, flags: int) -> _CudaEvent:
-        spares = self._spares[flags]
-        try:
-            return _CudaEvent(spares.pop(), spares)
-        except IndexError:
-            with self.context:
-                return _CudaEvent(int(call(driver.cuEventCreate, flags)), spares)
-
-    def follow(self, other: CudaQueue, event: _CudaEvent) -> None:
+    def follow(self, other: CudaQueue, event: _native.CudaEvent) -> None:
         with self.context:
             call(driver.cuStreamWaitEvent, self.stream, event.handle, 0)
-
-    def poll(self, event: _CudaEvent, seconds: float) -> bool:
-        return self.poll_event(event.handle, seconds)
-
-    def notify(self, event: _CudaEvent, mailbox: _native.Mailbox, token: int) -> None:
-        # Even if its waiter gives up, the event must not be recorded again while the native thread has it.
-        with self._watching:
-            self._watched.append(event)
-            in_use = self.watch_event(event.handle, mailbox, token)
-            while len(self._watched) > in_use:
-                self._watched.popleft()
 
     def error(self, call: str, status: int) -> Exception:
         return blas.error(status) if call.startswith("cublas") else error(call, status)

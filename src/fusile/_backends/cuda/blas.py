@@ -5,6 +5,7 @@ One handle serves every stream of a device, which the runtime allows: it makes o
 
 from __future__ import annotations
 
+import ctypes
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable
@@ -26,6 +27,9 @@ DATA_TYPES = {dt.float32: 0, dt.float64: 1, dt.float16: 2, dt.complex64: 4, dt.c
 #: cublasComputeType_t
 COMPUTE_32F, COMPUTE_64F, COMPUTE_TF32 = 68, 70, 77
 
+#: cublasMath_t
+DISALLOW_REDUCED_PRECISION_REDUCTION = 16
+
 #: cublasStatus_t
 ALLOCATION_FAILED = 3
 
@@ -35,11 +39,19 @@ def error(status: int) -> Exception:
     return kind(f"matmul: cuBLAS failed with status {status}")
 
 
-def version() -> str:
-    with loading("cuBLAS"):
-        from nvmath.bindings import cublas
+def _call(function: str, *arguments: object) -> None:
+    """Through ctypes, since importing NVIDIA's bindings stalls an event loop for tens of milliseconds."""
+    with loading("cuBLAS") as path:
+        status = ctypes.CDLL(path)[function](*arguments)
+    if status:
+        raise error(status)
 
-        return ".".join(str(cublas.get_property(part)) for part in range(3))
+
+def version() -> str:
+    parts = [ctypes.c_int() for _ in range(3)]
+    for index, part in enumerate(parts):
+        _call("cublasGetProperty", index, ctypes.byref(part))
+    return ".".join(str(part.value) for part in parts)
 
 
 class Blas:
@@ -68,12 +80,8 @@ class Blas:
 
     @cached_property
     def _library(self) -> _native.Cublas:
+        handle = ctypes.c_void_p()
+        _call("cublasCreate_v2", ctypes.byref(handle))
+        _call("cublasSetMathMode", handle, DISALLOW_REDUCED_PRECISION_REDUCTION)
         with loading("cuBLAS") as path:
-            from nvmath.bindings import cublas
-
-        try:
-            handle = cublas.create()
-            cublas.set_math_mode(handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
-        except cublas.cuBLASError as failure:
-            raise error(int(failure.status)) from None
-        return _native.Cublas(path, handle)
+            return _native.Cublas(path, handle.value or 0)

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver
@@ -11,6 +16,9 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from fusile._backends.cuda import INSTALL
 from fusile._errors import DeviceError, OutOfMemoryError
+
+#: Their initializers run for tens of milliseconds.
+SLOW_TO_OPEN = ("cuBLAS", "cuFFT", "cuSOLVER")
 
 
 def call(function: Any, *args: Any) -> Any:
@@ -30,12 +38,28 @@ def error(call: str, status: int) -> Exception:
     return kind(f"{call} failed with {name}")
 
 
+@cache
+def _open_without_gil(name: str) -> None:
+    """Opens the library of NVIDIA's wheel, the pathfinder's first choice too, unless another is open.
+
+    The pathfinder would hold the GIL meanwhile, and has no way to give a path without opening it.
+    """
+    wheels, dlopen = find_spec("nvidia"), ctypes.CDLL(None).dlopen
+    dlopen.restype = ctypes.c_void_p
+    for folder in (wheels and wheels.submodule_search_locations) or ():
+        for path in Path(folder).glob(f"cu13/lib/lib{name}.so.*"):
+            if not dlopen(path.name.encode(), os.RTLD_LAZY | os.RTLD_NOLOAD):
+                dlopen(os.fsencode(path), os.RTLD_NOW | os.RTLD_GLOBAL)
+
+
 @contextmanager
 def loading(library: str) -> Iterator[str]:
     """Opens one of NVIDIA's libraries, such as "cuBLAS", for a block that imports and tries its bindings.
 
     It gives the library's path.
     """
+    if library in SLOW_TO_OPEN:
+        _open_without_gil(library.lower())
     try:
         yield str(load_nvidia_dynamic_lib(library.lower()).abs_path)
     except (ImportError, RuntimeError, OSError) as error:

@@ -170,8 +170,8 @@ class OpenClQueue(_native.OpenClQueue):
     def poll(self, event: Any, seconds: float) -> bool:
         return self.poll_event(event.int_ptr, seconds)
 
-    def notify(self, event: Any, mailbox: _native.Mailbox, token: int) -> None:
-        self.watch_event(event.int_ptr, mailbox, token)
+    def notify(self, event: Any, ticket: int, mailbox: _native.Mailbox, token: int) -> None:
+        self.watch_event(event.int_ptr, ticket, mailbox, token)
 
     def error(self, call: str, status: int) -> Exception:
         return _error(call, status)

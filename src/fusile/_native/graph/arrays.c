@@ -85,6 +85,18 @@ FUNCTION(launch) {
 
 WAY(launch) { return status_of(py_launch(NULL, args, count)) < 0 ? NULL : Py_NewRef(Py_None); }
 
+FUNCTION(launched) {
+    if (!TAKES(&PyTuple_Type)) return NULL;
+    OWNED PyObject *nodes = py_launch(module, PySequence_Fast_ITEMS(args[0]), PyTuple_GET_SIZE(args[0]));
+    PyObject *memories = nodes ? PyList_New(0) : NULL;
+    for (Py_ssize_t i = 0; memories && i < PyList_GET_SIZE(nodes); i++) {
+        Node *node = (Node *)AT(nodes, i);
+        if (node->whole) node = source_of(((Handle *)node->whole)->value);
+        if (!is_pending(node) && PyList_Append(memories, node->memory) < 0) Py_CLEAR(memories);
+    }
+    return memories;
+}
+
 /* It takes the place of the general one that Python gives `Array`, as it does any class. */
 void array_dealloc(PyObject *array) {
     Handle *self = (Handle *)array;

@@ -42,16 +42,25 @@ static Memory *memory_at(const Core *core, PyObject *list, Py_ssize_t index) {
     return NULL;
 }
 
+PyObject *lock_engine(Core *core) {
+    OWNED PyObject *lock = PyObject_GetAttr((PyObject *)core, names.lock);
+    return lock && has_type(lock, &LockType) && status_of(lock_enter((Lock *)lock, NULL)) == 0 ? Py_NewRef(lock) : NULL;
+}
+
 /* ---- Lane ---- */
 
 static int lane_init(Lane *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     Core *core;
     Queue *queue;
-    if (!PyArg_ParseTuple(args, "O!O!", &CoreType, &core, &QueueType, &queue)) return -1;
+    PyObject *fence_type;
+    if (!PyArg_ParseTuple(args, "O!O!O", &CoreType, &core, &QueueType, &queue, &fence_type)) return -1;
     if (core->lane_count == MAX_LANES) {
         PyErr_SetString(PyExc_OverflowError, "no room for another lane");
         return -1;
     }
+    if (!(self->fences = PyList_New(0)) || !(self->kept = PyList_New(0))) return -1;
+    self->last_fence = PyObject_CallOneArg(fence_type, (PyObject *)self);
+    if (!self->last_fence || !has_type(self->last_fence, &FenceType)) return -1;
     self->core = (Core *)Py_NewRef(core);
     self->queue = (Queue *)Py_NewRef(queue);
     self->index = core->lane_count++;
@@ -92,6 +101,45 @@ static PyObject *lane_note_following(Lane *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *lane_reopen(Lane *self, PyObject *Py_UNUSED(args)) {
+    reopen(self);
+    Py_RETURN_NONE;
+}
+
+/* The warm copy: `args` are the memory, the rest of what the queue's method takes, and what to keep alive. */
+static int copy_now(Lane *lane, bool writes, PyObject *const *args, Py_ssize_t count) {
+    Memory *memory = (Memory *)args[0];
+    /* Every queue takes two intervals. Beyond that Python must see whether it is full. */
+    bool has_room = lane->issued < Py_MIN(lane->limit, lane->finished + 2 * FENCE_INTERVAL);
+    if (!has_room || diversions || lane->core->diverted || memory->core != lane->core) return 0;
+    if (memory->shared || is_live(memory->mark) || hazards(lane->core, lane, memory->block, writes)) return 0;
+
+    lane->limit = 0; /* the queue may let other threads run */
+    lane->issued++;
+    note_use(lane, memory->block, writes);
+    PyObject *call[] = {(PyObject *)lane->queue, memory->block->handle, args[1], args[2]};
+    PyObject *method = writes ? names.upload : names.download;
+    bool failed = PyList_Append(lane->kept, args[count - 1]) < 0 ||
+                  status_of(PyObject_VectorcallMethod(method, call, (size_t)count, NULL)) < 0;
+    reopen(lane);
+    return failed ? -1 : 1;
+}
+
+static PyObject *copy_warm(Lane *lane, bool writes, PyObject *const *args, Py_ssize_t count) {
+    OWNED PyObject *lock = lock_engine(lane->core);
+    if (!lock) return NULL;
+    int status = copy_now(lane, writes, args, count);
+    return lock_leave((Lock *)lock, status) < 0 ? NULL : PyBool_FromLong(status);
+}
+
+static PyObject *lane_upload(Lane *self, PyObject *const *args, Py_ssize_t count) {
+    return TAKES(&MemoryType, ANYTHING, ANYTHING) ? copy_warm(self, true, args, count) : NULL;
+}
+
+static PyObject *lane_download(Lane *self, PyObject *const *args, Py_ssize_t count) {
+    return TAKES(&MemoryType, ANYTHING, ANYTHING, ANYTHING) ? copy_warm(self, false, args, count) : NULL;
+}
+
 PyTypeObject LaneType = {
     TYPE_HEAD(Lane),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
@@ -100,13 +148,20 @@ PyTypeObject LaneType = {
     .tp_methods = (PyMethodDef[]){
         {"claim", (PyCFunction)lane_claim, METH_VARARGS, NULL},
         {"note_following", (PyCFunction)lane_note_following, METH_VARARGS, NULL},
+        {"fence", (PyCFunction)(void (*)(void))lane_fence, METH_FASTCALL, NULL},
+        {"reopen", (PyCFunction)lane_reopen, METH_NOARGS, NULL},
+        {"upload", (PyCFunction)(void (*)(void))lane_upload, METH_FASTCALL, NULL},
+        {"download", (PyCFunction)(void (*)(void))lane_download, METH_FASTCALL, NULL},
         {0},
     },
     .tp_members = (PyMemberDef[]){
         {"engine", T_OBJECT_EX, offsetof(Lane, core), READONLY, NULL},
         {"queue", T_OBJECT_EX, offsetof(Lane, queue), READONLY, NULL},
         {"issued", T_ULONGLONG, offsetof(Lane, issued), READONLY, NULL},
-        {"finished", T_ULONGLONG, offsetof(Lane, finished), 0, NULL},
+        {"finished", T_ULONGLONG, offsetof(Lane, finished), READONLY, NULL},
+        {"fences", T_OBJECT_EX, offsetof(Lane, fences), READONLY, NULL},
+        {"kept", T_OBJECT_EX, offsetof(Lane, kept), READONLY, NULL},
+        {"fault_buffer", T_OBJECT, offsetof(Lane, fault_buffer), 0, NULL},
         {"limit", T_ULONGLONG, offsetof(Lane, limit), 0, NULL},
         {0},
     },
@@ -248,8 +303,8 @@ int launch_warm(Lane *lane, Code *code, KernelCall *call, PyObject *const *memor
     int status = call->buffer_count >= MAX_WARM_BUFFERS ? 0 : make_way(lane, code);
     if (status <= 0) return status;
     if (!code->can_fault) return launch_now(lane, code, call, memories, overwritten, NULL);
-    OWNED PyObject *lock = PyObject_GetAttr((PyObject *)lane->core, names.lock);
-    if (!lock || !has_type(lock, &LockType) || status_of(lock_enter((Lock *)lock, NULL)) < 0) return -1;
+    OWNED PyObject *lock = lock_engine(lane->core);
+    if (!lock) return -1;
     bool has_room = is_open(lane) && !lane->core->diverted;
     status = has_room ? launch_checked(lane, code, call, memories, overwritten) : 0;
     return lock_leave((Lock *)lock, status) < 0 ? -1 : status;
@@ -270,6 +325,8 @@ static PyObject *core_launch(Core *self, PyObject *const *args, Py_ssize_t count
     return PyObject_VectorcallMethod(names.launch_slowly, forwarded, 7, NULL);
 }
 
+static PyObject *core_has_chores(Core *self, void *Py_UNUSED(closure)) { return PyBool_FromLong(has_chores(self)); }
+
 static void core_dealloc(Core *self) {
     Py_XDECREF(self->log);
     Py_TYPE(self)->tp_free(self);
@@ -288,6 +345,7 @@ PyTypeObject CoreType = {
         {"evict", (PyCFunction)core_evict, METH_O, NULL},
         {0},
     },
+    .tp_getset = (PyGetSetDef[]){{"has_chores", (getter)core_has_chores}, {0}},
     .tp_members = (PyMemberDef[]){
         {"log", T_OBJECT_EX, offsetof(Core, log), 0, NULL},
         {"diverted", T_BOOL, offsetof(Core, diverted), 0, NULL},

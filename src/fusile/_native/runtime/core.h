@@ -11,6 +11,7 @@
 #define MAX_WARM_BUFFERS 64 /* so is a set of buffers */
 #define MAX_ARGUMENT_BYTES 32764
 #define SIZE_CLASSES 448
+#define FENCE_INTERVAL 64
 
 typedef struct Core Core;
 
@@ -23,6 +24,10 @@ typedef struct {
     unsigned long long finished; /* the last ticket known to have run */
     unsigned long long limit;    /* a fence is due at this ticket; 0 keeps the warm path off the lane */
     uint64_t followed[MAX_LANES]; /* for each other lane, the last ticket that this one waits for */
+    PyObject *fences;       /* a list of those not known to have passed */
+    PyObject *last_fence;
+    PyObject *kept;         /* a list of what must live until the operations since the last fence have run */
+    PyObject *fault_buffer; /* of those operations, if any can fault */
 } Lane;
 
 typedef struct Block {
@@ -81,8 +86,21 @@ struct Core {
 /* How many observers want to see every launch and allocation of every engine. */
 extern long diversions;
 
+PyObject *current_stream(void);
+
 /* The current stream's lane, borrowed: a core keeps its lanes for ever. */
 Lane *current_lane(Core *core);
+
+/* Takes the engine's lock, and returns it for `lock_leave`. */
+PyObject *lock_engine(Core *core);
+
+/* Whether a wait has more to do than wait: release memory, or perhaps raise that the device is lost. */
+static inline bool has_chores(const Core *core) {
+    return core->diverted || core->cached > core->threshold || core->oldest[0];
+}
+
+/* Lets the warm path run up to where the next fence is due. */
+void reopen(Lane *lane);
 
 /* Sends what the current stream holds back. */
 int flush_stream(Core *core);
@@ -109,6 +127,7 @@ int has_nothing_to_raise(Core *core); /* if the current stream were waited for *
 
 PyObject *allocate_on(Lane *lane, size_t nbytes, PyObject *asked); /* which may be NULL, unless `nbytes` is clipped */
 PyObject *allocate_idle(Core *core, size_t nbytes);                /* which the host can write at once */
+PyObject *lane_fence(Lane *self, PyObject *const *args, Py_ssize_t count);
 PyObject *core_allocate(Core *self, PyObject *nbytes);
 PyObject *core_reuse(Core *self, PyObject *args);
 PyObject *core_wrap(Core *self, PyObject *args);

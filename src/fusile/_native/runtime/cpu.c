@@ -32,7 +32,6 @@ struct CpuQueue {
     _Atomic uint64_t finished;
     uint64_t holds;
     _Atomic uint64_t releases;
-    Notice *notices, *last_notice; /* sorted by the count that they wait for */
 };
 
 static struct {
@@ -62,11 +61,7 @@ static void pop(CpuQueue *queue) {
     queue->head = command->next;
     free(command);
     queue->finished++;
-    while (queue->notices && queue->notices->subject <= queue->finished) {
-        Notice *notice = queue->notices;
-        queue->notices = notice->next;
-        post_notice(notice, 0);
-    }
+    for (Notice *notice; (notice = take_notice(&queue->base.notices, queue->finished));) post_notice(notice, 0);
     if (queue->head) offer(queue->head);
 }
 
@@ -263,11 +258,7 @@ static PyObject *queue_release(CpuQueue *self, PyObject *Py_UNUSED(args)) {
 /* ---- Waiting ---- */
 
 static void sleep_until(CpuQueue *queue, uint64_t count, double seconds) {
-    struct timespec end;
-    clock_gettime(CLOCK_REALTIME, &end);
-    long long nanoseconds = end.tv_nsec + (long long)(1e9 * seconds);
-    end.tv_sec += nanoseconds / 1000000000;
-    end.tv_nsec = nanoseconds % 1000000000;
+    struct timespec end = time_after(seconds);
     lock_pool();
     while (queue->finished < count && !pthread_cond_timedwait(&pool.progress, &pool.mutex, &end)) continue;
     unlock_pool();
@@ -289,22 +280,14 @@ static PyObject *queue_poll(CpuQueue *self, PyObject *args) {
 }
 
 static PyObject *queue_notify(CpuQueue *self, PyObject *args) {
-    unsigned long long count, token;
+    unsigned long long count, ticket, token;
     PyObject *mailbox;
-    if (!PyArg_ParseTuple(args, "KO!K", &count, &MailboxType, &mailbox, &token)) return NULL;
+    if (!PyArg_ParseTuple(args, "KKO!K", &count, &ticket, &MailboxType, &mailbox, &token)) return NULL;
     Notice *notice = new_notice(mailbox, token, count);
     if (!notice) return NULL;
     lock_pool();
-    if (self->finished >= count) {
-        post_notice(notice, 0);
-    } else {
-        bool in_order = self->notices && self->last_notice->subject <= count;
-        Notice **link = in_order ? &self->last_notice->next : &self->notices;
-        while (*link && (*link)->subject <= count) link = &(*link)->next;
-        notice->next = *link;
-        *link = notice;
-        if (!notice->next) self->last_notice = notice;
-    }
+    if (self->finished >= count) post_notice(notice, 0);
+    else add_notice(&self->base.notices, notice);
     unlock_pool();
     Py_RETURN_NONE;
 }

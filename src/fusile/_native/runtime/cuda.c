@@ -1,16 +1,11 @@
-/* The parts of CUDA that are native: borrowing a context, launching, and waiting without the interpreter.
- *
- * Completion is reported by a thread that sleeps on the stream's events, one after another. A host
- * function would be simpler, but it never runs once the context has faulted. Queues are never freed. */
+/* The parts of CUDA that are native: borrowing a context, launching, copying, and events. Queues are never freed. */
 #include "libraries.h"
 #include "runs.h"
 
-#include <errno.h>
-
 #define NOT_READY 600
 #define RELAXED_CAPTURE 2
-#define STACK_BYTES (1 << 20)
-#define SPIN_SECONDS 20e-3 /* being woken by the driver takes 0.3 ms, so short blocking waits spin */
+#define DISABLE_TIMING 2
+#define SPIN_SECONDS 20e-3 /* a nap oversleeps, so short blocking waits spin */
 
 #define STARTS_EARLY 1 /* a flag in the address of a function: see `toolchain.py` */
 #define PROGRAMMATIC_STREAM_SERIALIZATION 6
@@ -47,6 +42,9 @@ static struct {
     int (*exchange_capture_mode)(int *mode);
     int (*launch)(const Configuration *, void *function, void **parameters, void **extra);
     int (*synchronize_stream)(void *stream);
+    int (*upload)(void *to, const void *host, size_t nbytes, void *stream);
+    int (*download)(void *host, const void *from, size_t nbytes, void *stream);
+    int (*new_event)(void **event, unsigned flags);
     int (*record)(void *event, void *stream);
     int (*query)(void *event);
     int (*synchronize)(void *event);
@@ -61,6 +59,7 @@ static struct {
 static const char *const calls[] = {
     "cuCtxGetCurrent",     "cuCtxSetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2",
     "cuThreadExchangeStreamCaptureMode",      "cuLaunchKernelEx",    "cuStreamSynchronize",
+    "cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2",   "cuEventCreate",
     "cuEventRecord",       "cuEventQuery",    "cuEventSynchronize",  "cuGraphCreate",
     "cuGraphAddKernelNode_v2",                "cuGraphInstantiateWithFlags",
     "cuGraphDestroy",      "cuGraphLaunch",   "cuGraphExecDestroy",  NULL};
@@ -141,6 +140,43 @@ PyTypeObject CudaContextType = {
     },
 };
 
+/* ---- Events ---- */
+
+/* A driver's event goes back among the spares once neither Python nor the watcher has it. */
+typedef struct Event {
+    struct Event *next;
+    _Atomic(struct Event *) *spares; /* any thread adds to them, and only one with the GIL takes */
+    atomic_int owners;
+    void *handle;
+} Event;
+
+typedef struct {
+    PyObject_HEAD
+    Event *event;
+} CudaEvent;
+
+static void release_event(void *given) {
+    Event *event = given;
+    if (atomic_fetch_sub(&event->owners, 1) > 1) return;
+    event->next = atomic_load(event->spares);
+    while (!atomic_compare_exchange_weak(event->spares, &event->next, event)) continue;
+}
+
+static void event_dealloc(CudaEvent *self) {
+    release_event(self->event);
+    PyObject_Free(self);
+}
+
+static PyObject *event_handle(CudaEvent *self, void *Py_UNUSED(closure)) {
+    return PyLong_FromVoidPtr(self->event->handle);
+}
+
+PyTypeObject CudaEventType = {
+    TYPE_HEAD(CudaEvent),
+    .tp_dealloc = (destructor)event_dealloc,
+    .tp_getset = (PyGetSetDef[]){{"handle", (getter)event_handle}, {0}},
+};
+
 /* ---- Streams ---- */
 
 typedef struct {
@@ -149,11 +185,7 @@ typedef struct {
     void *stream;
     Workspace workspace; /* cuBLAS's, once there is one */
     Runs *runs;
-    pthread_mutex_t mutex;
-    pthread_cond_t wanted;
-    Notice *head, *tail;
-    bool watching;
-    atomic_long watched; /* how many of the latest notices still use their event */
+    _Atomic(Event *) spares[2]; /* untimed, timed */
 } CudaQueue;
 
 /* It lets go of the GIL, since cuBLAS may have code to load. The runtime makes one such call at a time. */
@@ -266,20 +298,76 @@ static int cuda_synchronize_idle(Queue *base) {
     return status;
 }
 
-static PyObject *queue_record_event(CudaQueue *self, PyObject *number) {
-    void *event = PyLong_AsVoidPtr(number);
-    if (PyErr_Occurred() || cuda_flush(&self->base) < 0) return NULL;
-    bool borrowed = borrow(self->context);
-    int status = driver.record(event, self->stream);
-    give_back(borrowed);
-    return none_or_error(&self->base, "cuEventRecord", status);
+/* It lets go of the GIL, since a copy of memory that is not pinned blocks. */
+static PyObject *transfer(CudaQueue *self, unsigned long long address, Py_buffer *host, bool to_host) {
+    void *device = (void *)(uintptr_t)address;
+    int status = 0, flushed = cuda_flush(&self->base);
+    if (flushed == 0) {
+        Py_BEGIN_ALLOW_THREADS
+        Before before = enter(self->context);
+        status = to_host ? driver.download(host->buf, device, (size_t)host->len, self->stream)
+                         : driver.upload(device, host->buf, (size_t)host->len, self->stream);
+        leave(before);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(host);
+    return flushed ? NULL : none_or_error(&self->base, to_host ? "cuMemcpyDtoHAsync" : "cuMemcpyHtoDAsync", status);
 }
 
-static PyObject *queue_poll_event(CudaQueue *self, PyObject *args) {
+static PyObject *queue_upload(CudaQueue *self, PyObject *args) {
     unsigned long long address;
-    double seconds;
-    if (!PyArg_ParseTuple(args, "Kd", &address, &seconds)) return NULL;
-    void *event = (void *)(uintptr_t)address;
+    Py_buffer host;
+    return PyArg_ParseTuple(args, "Ky*", &address, &host) ? transfer(self, address, &host, false) : NULL;
+}
+
+static PyObject *queue_download(CudaQueue *self, PyObject *args) {
+    unsigned long long address, offset;
+    Py_buffer host;
+    if (!PyArg_ParseTuple(args, "KKw*", &address, &offset, &host)) return NULL;
+    return transfer(self, address + offset, &host, true);
+}
+
+static Event *spare_event(CudaQueue *queue, bool is_timed) {
+    _Atomic(Event *) *spares = &queue->spares[is_timed];
+    Event *event = atomic_load(spares);
+    while (event && !atomic_compare_exchange_weak(spares, &event, event->next)) continue;
+    if (!event) {
+        if (!(event = calloc(1, sizeof *event))) return (Event *)PyErr_NoMemory();
+        Before before = enter(queue->context);
+        int status = driver.new_event(&event->handle, is_timed ? 0 : DISABLE_TIMING);
+        leave(before);
+        if (status) return free(event), raise_status(&queue->base, "cuEventCreate", status), NULL;
+        event->spares = spares;
+    }
+    event->owners = 1;
+    return event;
+}
+
+static PyObject *record_on(CudaQueue *queue, void *stream, bool is_timed) {
+    Event *event = cuda_flush(&queue->base) < 0 ? NULL : spare_event(queue, is_timed);
+    if (!event) return NULL;
+    bool borrowed = borrow(queue->context);
+    int status = driver.record(event->handle, stream);
+    give_back(borrowed);
+    CudaEvent *result = status ? NULL : PyObject_New(CudaEvent, &CudaEventType);
+    if (result) result->event = event;
+    else release_event(event);
+    if (status) raise_status(&queue->base, "cuEventRecord", status);
+    return (PyObject *)result;
+}
+
+static PyObject *queue_record(CudaQueue *self, PyObject *const *args, Py_ssize_t count) {
+    if (!TAKES_OPTIONAL(1, &PyLong_Type)) return NULL;
+    return record_on(self, count ? PyLong_AsVoidPtr(args[0]) : self->stream, false);
+}
+
+static PyObject *queue_stamp(CudaQueue *self, PyObject *Py_UNUSED(args)) { return record_on(self, self->stream, true); }
+
+static PyObject *queue_poll(CudaQueue *self, PyObject *const *args, Py_ssize_t count) {
+    if (!TAKES(&CudaEventType, ANYTHING)) return NULL;
+    double seconds = PyFloat_AsDouble(args[1]);
+    if (seconds == -1 && PyErr_Occurred()) return NULL;
+    void *event = ((CudaEvent *)args[0])->event->handle;
     Before before = enter(self->context);
     int status = poll_status(driver.query, event, NOT_READY, seconds, SPIN_SECONDS);
     /* It returns at once, but only a real synchronization delivers what kernels printed. */
@@ -290,40 +378,20 @@ static PyObject *queue_poll_event(CudaQueue *self, PyObject *args) {
     return status ? none_or_error(&self->base, "cuEventSynchronize", status) : Py_NewRef(Py_True);
 }
 
-static void *watch(void *argument) {
-    CudaQueue *queue = argument;
-    enter(queue->context);
-    for (;;) {
-        pthread_mutex_lock(&queue->mutex);
-        while (!queue->head) pthread_cond_wait(&queue->wanted, &queue->mutex);
-        Notice *notice = queue->head;
-        queue->head = notice->next;
-        pthread_mutex_unlock(&queue->mutex);
-
-        int status = driver.synchronize((void *)(uintptr_t)notice->subject);
-        queue->watched--;
-        post_notice(notice, status);
-    }
-    return NULL;
+static int cuda_query(Queue *base, void *event) {
+    Before before = enter(((CudaQueue *)base)->context);
+    int status = driver.query(((Event *)event)->handle);
+    leave(before);
+    return status == NOT_READY ? STILL_RUNNING : status;
 }
 
-static PyObject *queue_watch_event(CudaQueue *self, PyObject *args) {
-    unsigned long long event, token;
+static PyObject *queue_notify(Queue *self, PyObject *args) {
+    CudaEvent *given;
+    unsigned long long ticket, token;
     PyObject *mailbox;
-    if (!PyArg_ParseTuple(args, "KO!K", &event, &MailboxType, &mailbox, &token)) return NULL;
-    if (!self->watching && (errno = start_thread(watch, self, STACK_BYTES)))
-        return PyErr_SetFromErrno(PyExc_OSError);
-    self->watching = true;
-
-    Notice *notice = new_notice(mailbox, token, event);
-    if (!notice) return NULL;
-    pthread_mutex_lock(&self->mutex);
-    *(self->head ? &self->tail->next : &self->head) = notice;
-    self->tail = notice;
-    long watched = ++self->watched;
-    pthread_mutex_unlock(&self->mutex);
-    pthread_cond_signal(&self->wanted);
-    return PyLong_FromLong(watched);
+    if (!PyArg_ParseTuple(args, "O!KO!K", &CudaEventType, &given, &ticket, &MailboxType, &mailbox, &token)) return NULL;
+    given->event->owners++;
+    return watch_event(self, given->event, ticket, mailbox, token);
 }
 
 static int queue_init(CudaQueue *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -335,10 +403,10 @@ static int queue_init(CudaQueue *self, PyObject *args, PyObject *Py_UNUSED(keywo
     self->base.flush = cuda_flush;
     self->base.is_within_run = cuda_is_within_run;
     self->base.synchronize_idle = cuda_synchronize_idle;
+    self->base.query = cuda_query;
+    self->base.release = release_event;
     self->context = (CudaContext *)Py_NewRef(context);
     self->stream = (void *)(uintptr_t)stream;
-    pthread_mutex_init(&self->mutex, NULL);
-    pthread_cond_init(&self->wanted, NULL);
     Py_INCREF(self);
     return 0;
 }
@@ -351,9 +419,12 @@ PyTypeObject CudaQueueType = {
     .tp_init = (initproc)queue_init,
     .tp_methods = (PyMethodDef[]){
         {"multiply", (PyCFunction)(void (*)(void))queue_multiply, METH_FASTCALL, NULL},
-        {"record_event", (PyCFunction)queue_record_event, METH_O, NULL},
-        {"poll_event", (PyCFunction)queue_poll_event, METH_VARARGS, NULL},
-        {"watch_event", (PyCFunction)queue_watch_event, METH_VARARGS, NULL},
+        {"upload", (PyCFunction)queue_upload, METH_VARARGS, NULL},
+        {"download", (PyCFunction)queue_download, METH_VARARGS, NULL},
+        {"record", (PyCFunction)(void (*)(void))queue_record, METH_FASTCALL, NULL},
+        {"stamp", (PyCFunction)queue_stamp, METH_NOARGS, NULL},
+        {"poll", (PyCFunction)(void (*)(void))queue_poll, METH_FASTCALL, NULL},
+        {"notify", (PyCFunction)queue_notify, METH_VARARGS, NULL},
         {0},
     },
     .tp_getset = (PyGetSetDef[]){{"stream", (getter)queue_stream}, {"graphs_sent", (getter)queue_graphs_sent}, {0}},

@@ -30,10 +30,10 @@ static void release(Inbox *inbox) {
     free(inbox);
 }
 
-Notice *new_notice(PyObject *mailbox, uint64_t token, uint64_t subject) {
+Notice *new_notice(PyObject *mailbox, uint64_t token, uint64_t place) {
     Notice *notice = malloc(sizeof(Notice));
     if (!notice) return (Notice *)PyErr_NoMemory();
-    *notice = (Notice){.inbox = ((Mailbox *)mailbox)->inbox, .token = token, .subject = subject};
+    *notice = (Notice){.inbox = ((Mailbox *)mailbox)->inbox, .token = token, .place = place};
     atomic_fetch_add(&notice->inbox->owners, 1);
     return notice;
 }
@@ -47,6 +47,22 @@ void post_notice(Notice *notice, int status) {
     /* One byte announces the whole list. If the pipe is full, the reader is about to wake anyway. */
     if (!before) (void)!write(inbox->pipe[1], "", 1);
     release(inbox);
+}
+
+void add_notice(Notices *notices, Notice *notice) {
+    bool in_order = notices->first && notices->last->place <= notice->place;
+    Notice **link = in_order ? &notices->last->next : &notices->first;
+    while (*link && (*link)->place <= notice->place) link = &(*link)->next;
+    notice->next = *link;
+    *link = notice;
+    if (!notice->next) notices->last = notice;
+}
+
+Notice *take_notice(Notices *notices, uint64_t reached) {
+    Notice *first = notices->first;
+    if (!first || first->place > reached) return NULL;
+    notices->first = first->next;
+    return first;
 }
 
 static PyObject *mailbox_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords)) {

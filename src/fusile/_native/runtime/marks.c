@@ -6,7 +6,9 @@ static PyObject *new_mark(PyTypeObject *type, Py_ssize_t sources) {
     if (!self) return NULL;
     self->fault = Py_NewRef(Py_None);
     self->open = sources;
-    if (!(self->dependents = PyList_New(0))) Py_CLEAR(self);
+    /* A backlog holds thousands of marks, which would otherwise prompt a full collection. No cycle runs through one. */
+    if ((self->dependents = PyList_New(0))) PyObject_GC_UnTrack(self->dependents);
+    else Py_CLEAR(self);
     return (PyObject *)self;
 }
 

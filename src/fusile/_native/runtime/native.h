@@ -9,6 +9,32 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+/* ---- Completion ---- */
+
+typedef struct Inbox Inbox;
+
+/* One request to be told of completion. Whoever holds it must post it, exactly once. */
+typedef struct Notice {
+    struct Notice *next;
+    Inbox *inbox;
+    uint64_t token;
+    uint64_t place; /* in its queue's order, of what is awaited */
+    void *event;    /* the driver's, if there is one */
+    double since;
+    int status;
+} Notice;
+
+Notice *new_notice(PyObject *mailbox, uint64_t token, uint64_t place);
+void post_notice(Notice *notice, int status); /* from any thread */
+
+/* Those that wait for one queue, sorted by their places. */
+typedef struct {
+    Notice *first, *last;
+} Notices;
+
+void add_notice(Notices *notices, Notice *notice);
+Notice *take_notice(Notices *notices, uint64_t reached); /* the first, or NULL if its place is beyond that */
+
 /* ---- Launching ---- */
 
 typedef struct {
@@ -33,7 +59,20 @@ typedef struct Queue {
     int (*flush)(struct Queue *);                      /* sends what it holds back; NULL if it never does */
     bool (*is_within_run)(struct Queue *);             /* it holds launches back, or is about to learn to */
     bool (*has_run_all)(struct Queue *);               /* NULL unless its memory is the host's */
+    Notices notices;
+
+    /* For the watcher, which calls the functions without the GIL. */
+    int (*query)(struct Queue *, void *event); /* STILL_RUNNING, or the driver's status */
+    void (*release)(void *event);
+    struct Queue *next_watched;
+    double next_look;
+    bool is_watched;
 } Queue;
+
+#define STILL_RUNNING INT_MAX
+
+/* Has the token posted once the event has passed or failed. It takes over a reference to the event. */
+PyObject *watch_event(Queue *queue, void *event, uint64_t ticket, PyObject *mailbox, uint64_t token);
 
 static inline int flush_queue(Queue *queue) { return queue->flush ? queue->flush(queue) : 0; }
 
@@ -59,22 +98,6 @@ static inline PyObject *none_or_error(Queue *queue, const char *call, int status
     return status && raise_status(queue, call, status) ? NULL : Py_NewRef(Py_None);
 }
 
-/* ---- Completion ---- */
-
-typedef struct Inbox Inbox;
-
-/* One request to be told of completion. Whoever holds it must post it, exactly once. */
-typedef struct Notice {
-    struct Notice *next;
-    Inbox *inbox;
-    uint64_t token;
-    uint64_t subject; /* what is awaited, in the holder's terms */
-    int status;
-} Notice;
-
-Notice *new_notice(PyObject *mailbox, uint64_t token, uint64_t subject);
-void post_notice(Notice *notice, int status); /* from any thread */
-
 /* ---- Signals: between the two, Python runs no signal handler. Neither sets or clears an exception. ---- */
 
 int check_runtime_layout(void);
@@ -92,7 +115,10 @@ int lock_leave(Lock *self, int status); /* which is negative if an exception is 
 /* ---- Threads and libraries ---- */
 
 double monotonic_seconds(void);
+struct timespec time_after(double seconds); /* for a timed wait on a condition */
 int start_thread(void *(*main)(void *), void *argument, size_t stack_bytes); /* 0, or an errno */
+
+PyObject *copy_in_parallel(PyObject *module, PyObject *args);
 
 /* Calls `query` until it gives something other than `pending`, or `seconds` have passed. It spins
  * for the first `spin` seconds and naps from then on. */
@@ -101,6 +127,6 @@ int poll_status(int (*query)(void *), void *subject, int pending, double seconds
 /* Looks up a NULL-terminated list of names in a shared library and what that depends on. */
 int load_symbols(const char *library, const char *const *names, void **functions);
 
-extern PyTypeObject QueueType, CpuQueueType, CudaContextType, CudaQueueType, OpenClQueueType, MailboxType;
+extern PyTypeObject QueueType, CpuQueueType, CudaContextType, CudaEventType, CudaQueueType, OpenClQueueType;
 extern PyTypeObject CodeType, CoreType, CublasType, CudnnPlanType, CufftPlanType, LaneType, LockType, MarkType,
-    MemoryType, UninterruptedType;
+    FenceType, MailboxType, MemoryType, UninterruptedType;

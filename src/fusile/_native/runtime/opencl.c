@@ -1,13 +1,11 @@
-/* The part of an OpenCL queue that is native: launching, copying, and the completion callback.
+/* The part of an OpenCL queue that is native: launching, copying, and asking about events.
  *
- * The functions come from the ICD loader that pyopencl is linked to, so both see the same objects. */
+ * The functions come from the ICD loader that pyopencl is linked to, so both see the same objects. Queues are
+ * never freed. */
 #include "native.h"
 
-#define COMPLETE 0
-#define PENDING 1
 #define EXECUTION_STATUS 0x11D3
 
-typedef void (*Callback)(void *event, int32_t status, void *data);
 typedef int32_t (*Transfer)(void *queue, void *buffer, uint32_t blocking, size_t offset, size_t size,
                             void *host, uint32_t wait_count, const void *wait_list, void **event);
 
@@ -20,12 +18,13 @@ static struct {
     int32_t (*finish)(void *queue);
     int32_t (*event_info)(void *event, uint32_t name, size_t size, void *value, size_t *size_given);
     int32_t (*wait)(uint32_t count, void *const *events);
-    int32_t (*set_callback)(void *event, int32_t when, Callback callback, void *data);
+    int32_t (*retain)(void *event);
+    int32_t (*release)(void *event);
 } driver;
 
 static const char *const calls[] = {"clSetKernelArg", "clEnqueueNDRangeKernel", "clEnqueueReadBuffer",
                                     "clEnqueueWriteBuffer", "clFlush", "clFinish", "clGetEventInfo",
-                                    "clWaitForEvents", "clSetEventCallback", NULL};
+                                    "clWaitForEvents", "clRetainEvent", "clReleaseEvent", NULL};
 
 typedef struct {
     Queue base;
@@ -79,7 +78,7 @@ static PyObject *queue_transfer(OpenClQueue *self, PyObject *args) {
 static int query(void *event) {
     int32_t state = 0;
     int32_t status = driver.event_info(event, EXECUTION_STATUS, sizeof state, &state, NULL);
-    return status ? status : Py_MIN(state, PENDING);
+    return status ? status : state > 0 ? STILL_RUNNING : state;
 }
 
 static PyObject *queue_poll_event(OpenClQueue *self, PyObject *args) {
@@ -87,37 +86,38 @@ static PyObject *queue_poll_event(OpenClQueue *self, PyObject *args) {
     double seconds;
     if (!PyArg_ParseTuple(args, "Kd", &address, &seconds)) return NULL;
     void *event = (void *)(uintptr_t)address;
-    int status = poll_status(query, event, PENDING, seconds, self->spin_seconds);
-    if (status == PENDING) Py_RETURN_FALSE;
+    int status = poll_status(query, event, STILL_RUNNING, seconds, self->spin_seconds);
+    if (status == STILL_RUNNING) Py_RETURN_FALSE;
     /* Some runtimes call a failed event complete, and own up only when it is waited for. */
     if (!status) status = driver.wait(1, &event);
     fflush(stdout); /* what kernels printed */
     return status ? none_or_error(&self->base, "clWaitForEvents", status) : Py_NewRef(Py_True);
 }
 
-static void on_completion(void *Py_UNUSED(event), int32_t status, void *notice) {
-    post_notice(notice, status);
-}
+static int opencl_query(Queue *Py_UNUSED(queue), void *event) { return query(event); }
 
-static PyObject *queue_watch_event(OpenClQueue *Py_UNUSED(self), PyObject *args) {
-    unsigned long long event, token;
+static void opencl_release(void *event) { driver.release(event); }
+
+static PyObject *queue_watch_event(Queue *self, PyObject *args) {
+    unsigned long long address, ticket, token;
     PyObject *mailbox;
-    if (!PyArg_ParseTuple(args, "KO!K", &event, &MailboxType, &mailbox, &token)) return NULL;
-    Notice *notice = new_notice(mailbox, token, event);
-    if (!notice) return NULL;
-    int status = driver.set_callback((void *)(uintptr_t)event, COMPLETE, on_completion, notice);
-    if (status) post_notice(notice, status);
-    Py_RETURN_NONE;
+    if (!PyArg_ParseTuple(args, "KKO!K", &address, &ticket, &MailboxType, &mailbox, &token)) return NULL;
+    void *event = (void *)(uintptr_t)address;
+    driver.retain(event);
+    return watch_event(self, event, ticket, mailbox, token);
 }
 
 static int queue_init(OpenClQueue *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     const char *library;
     unsigned long long queue;
     if (!PyArg_ParseTuple(args, "sKd", &library, &queue, &self->spin_seconds)) return -1;
-    if (!driver.set_callback && load_symbols(library, calls, (void **)&driver) < 0) return -1;
+    if (!driver.release && load_symbols(library, calls, (void **)&driver) < 0) return -1;
     self->base.launch = opencl_launch;
     self->base.synchronize_idle = opencl_synchronize_idle;
+    self->base.query = opencl_query;
+    self->base.release = opencl_release;
     self->queue = (void *)(uintptr_t)queue;
+    Py_INCREF(self);
     return 0;
 }
 

@@ -11,6 +11,13 @@ double monotonic_seconds(void) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
+struct timespec time_after(double seconds) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    long long nanoseconds = now.tv_nsec + (long long)(1e9 * seconds);
+    return (struct timespec){now.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+}
+
 int start_thread(void *(*main)(void *), void *argument, size_t stack_bytes) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);

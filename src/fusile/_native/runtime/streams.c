@@ -38,7 +38,7 @@ FUNCTION(stream_stack) {
     return stack ? Py_NewRef(stack) : PyObject_CallOneArg(settings.new_task_stack, task);
 }
 
-static PyObject *current_stream(void) {
+PyObject *current_stream(void) {
     OWNED PyObject *stack = py_stream_stack(NULL, NULL, 0);
     return stack ? PySequence_GetItem(stack, -1) : NULL;
 }
@@ -49,8 +49,6 @@ Lane *current_lane(Core *core) {
     OWNED PyObject *lane = lanes ? PyObject_GetItem(lanes, (PyObject *)core) : NULL;
     return (Lane *)lane;
 }
-
-static bool has_chores(const Core *core) { return core->diverted || core->cached > core->threshold || core->oldest[0]; }
 
 /* A lane's limit is 0 while Python is putting an operation on it. */
 static bool has_run_all(const Lane *lane) {
