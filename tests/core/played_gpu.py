@@ -50,7 +50,7 @@ class PlayedBackend(CpuBackend):
     def new_queue(self):
         return CpuQueue(1)
 
-    def allocate(self, nbytes):
+    def allocate(self, nbytes, queue=None):
         memory = np.zeros(nbytes, np.uint8)
         return memory, memory.ctypes.data
 

@@ -185,9 +185,9 @@ def test_each_op_rounds_and_none_is_contracted(device):
 
 
 def kernels_built(work):
-    before = len(plan._kernels)
+    before = plan._kernel.cache_info().misses
     work()
-    return len(plan._kernels) - before
+    return plan._kernel.cache_info().misses - before
 
 
 def test_new_lengths_and_scalars_reuse_kernels(device):
@@ -219,12 +219,13 @@ def test_a_long_loop_runs_in_flat_memory_and_stops_compiling(device):
     host, x = pair(64)
     state = steps(x, x, 2000)
     settle()
-    objects, used, kernels = len(gc.get_objects()), fs.memory_stats().used, len(plan._kernels)
+    objects, used = len(gc.get_objects()), fs.memory_stats().used
+    kernels = plan._kernel.cache_info().misses
     state = steps(*state, 98_000)
     settle()
     assert len(gc.get_objects()) - objects < 5000
     assert fs.memory_stats().used - used < 1 << 16
-    assert len(plan._kernels) - kernels <= 2
+    assert plan._kernel.cache_info().misses - kernels <= 2
     assert_same(state[0], steps(host, host, 100_000)[0])
 
 

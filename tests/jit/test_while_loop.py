@@ -1,8 +1,10 @@
 """`fs.while_loop` under `fs.jit`: one recorded step for all, and the results of the plain loop."""
 
 import asyncio
+import threading
 import warnings
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from jit_rig import counted
 from thinning import thin
 
 import fusile as fs
+from fusile._runtime.protocol import Routine
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("error")]
 
@@ -363,6 +366,43 @@ def test_graphs_hold_loops(graph_counter):
     x[...] = 0
     with pytest.raises(IndexError, match="index 3 is out of bounds"):
         int(jitted(x))
+
+
+def lone_loop(monkeypatch):
+    """A call of a function that has no graph around its loop, and the list of that loop's captures."""
+    monkeypatch.setattr("fusile._transforms.jit.graphs.FEWEST_STEPS", 1000)
+    maker, jitted, captures = fs.device()._engine.backend.graph_maker, fs.jit(halved), []
+    capture, x = maker.capture, numbers(3, 20)
+    monkeypatch.setattr(maker, "capture", lambda *args: captures.append(None) or capture(*args))
+    assert int(jitted(x)[1]) == 5
+    return partial(jitted, x), captures
+
+
+def test_a_loop_on_the_same_memory_is_captured_once(graph_counter, monkeypatch):
+    call, captures = lone_loop(monkeypatch)
+    x = call.args[0]
+    for steps in range(2, 42):
+        x[1] = 2.0**steps
+        assert int(call()[1]) == steps
+    assert graph_counter.launches == 40 and 1 <= len(captures) <= 8
+
+
+def test_a_loop_is_not_captured_during_a_call_of_a_library(graph_counter, monkeypatch, device):
+    (call, captures), begun, may_end = lone_loop(monkeypatch), threading.Event(), threading.Event()
+    slow = Routine("slow", lambda queue: begun.set() or may_end.wait(20), blocks=True, enqueues=True)
+    device._engine.call(slow, [], [], [])
+    assert begun.wait(20)
+    _, steps = call()
+    may_end.set()
+    assert int(steps) == 5 and not captures
+    assert int(call()[1]) == 5 and graph_counter.launches == 1
+
+
+def test_one_spoiled_capture_does_not_cost_a_loop_its_graphs(graph_counter, monkeypatch, device):
+    call, _ = lone_loop(monkeypatch)
+    with patch.object(device._engine.backend.graph_maker, "capture", side_effect=fs.DeviceError):
+        assert int(call()[1]) == 5 and graph_counter.launches == 0
+    assert int(call()[1]) == 5 and graph_counter.launches == 1
 
 
 def test_a_loop_gets_a_graph_where_its_function_can_have_none(graph_counter):

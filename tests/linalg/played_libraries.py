@@ -5,6 +5,7 @@ passes an array of bytes. As in the real libraries, matrices are column-major an
 """
 
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +13,7 @@ from scipy.linalg import get_lapack_funcs
 
 from fusile._backends.cpu.backend import CpuBackend, CpuQueue
 from fusile._backends.cuda.backend import CudaBackend
-from fusile._runtime.protocol import Lapack, Transform
+from fusile._runtime.protocol import Lapack, Routine, Transform
 
 
 def play(monkeypatch):
@@ -102,8 +103,8 @@ class Solver:
 
 
 class Fourier:
-    def native(self, spec):
-        return None
+    def routine(self, spec):
+        return Routine("fft", partial(self.transform, spec), spec)
 
     @np.errstate(all="ignore")
     def transform(self, spec, queue, source, target):

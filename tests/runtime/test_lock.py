@@ -73,14 +73,15 @@ def test_an_export_from_a_finalizer_that_interrupts_a_launch_is_up_to_date():
 def test_the_pool_is_bounded_while_the_lock_is_held(mock, monkeypatch):
     monkeypatch.setattr(mock.engine, "threshold", 1 << 20)
     most = 0
-    with submitting:
-        threading.Timer(0.05, mock.hold()).start()
+    with submitting, mock.held():
+        stalled = fs.current_stream().record()
         for doubling in range(12):
             for quarter in range(4, 8):  # each size has a class of its own, so none is reused
                 memory = mock.engine.allocate(quarter << 8 + doubling)
                 mock.engine.call(Routine("use", lambda queue: None, enqueues=True), [], [], [memory])
                 most = max(most, mock.engine.cached)
                 del memory
+        assert not stalled.done()
     assert most <= 8 << 20
 
 

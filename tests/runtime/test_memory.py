@@ -1,19 +1,22 @@
 """The pool, running out of memory, and copies."""
 
+import asyncio
 import gc
 import threading
 import weakref
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from runtime_rig import rig_for
+from runtime_rig import in_thread, rig_for
 
 import fusile as fs
 from fusile import _dtypes as dt
 from fusile import _runtime as rt
 from fusile._errors import OutOfMemoryError
 from fusile._native import size_class
+from fusile._runtime.backlog import Gate
 from fusile._runtime.transfers import Download
 
 MIB = 1 << 20
@@ -85,13 +88,101 @@ def test_out_of_memory_first_collects_garbage(small):
         gc.enable()
 
 
-def test_out_of_memory_first_waits_for_other_streams(small, rig):
-    x = rig.full(1)
-    with rt.Stream() as other:
-        threading.Timer(0.02, rig.hold()).start()
-        rig.add(x, 1, out=small.allocate(8 * MIB))
-    assert small.allocate(8 * MIB).nbytes == 8 * MIB
-    assert other.record().done()
+@contextmanager
+def busy_block(rig, nbytes):
+    """A stalled stream has yet to write a block that is back in the pool, and then to read it."""
+    x, result = rig.full(1), rig.full(0)
+    with rt.Stream():
+        let_go = rig.hold()
+        rig.add(rig.add(x, 1, out=rig.engine.allocate(nbytes)), 1, out=result)
+        stalled = rt.current_stream().record()
+    try:
+        yield stalled, let_go
+    finally:
+        let_go()
+    assert rig.read(result) == 3
+
+
+@pytest.mark.parametrize("nbytes", [8 * MIB, 5 * MIB, 9 * MIB])
+def test_out_of_memory_makes_the_stream_wait_for_busy_blocks_and_not_the_host(small, rig, nbytes):
+    x = rig.full(10)
+    with busy_block(rig, 8 * MIB) as (stalled, let_go):
+        with rt.submitting:
+            memory = rig.add(x, 1, out=small.allocate(nbytes))
+        written = rt.current_stream().record()
+        if not (small.backend.allocates_lazily and small.limits.gpu):  # there it waits in the backlog
+            assert in_thread(lambda: rig.read(rig.add(x, 2))) == 12
+        assert not stalled.done() and not written.done()
+        let_go()
+        assert rig.read(memory) == 11
+    assert small.used + small.cached <= small.allocator.capacity
+
+
+def test_other_tasks_run_on_while_one_recovers(small, rig):
+    x, events = fs.asarray(np.float32([1])), []
+    large = lambda: fs.broadcast_to(x, (6 * MIB // 4,)) + 1  # noqa: E731
+    fs.synchronize(large(), x * 2), fs.synchronize(large()), fs.synchronize(x * 2)
+    fs.reclaim()
+
+    async def recovering():
+        await fs.aio.synchronize(y := large())
+        events.append("recovered")
+        return y
+
+    async def other(stalled, let_go):
+        fs.eval(x * 2)
+        events.append(("submitted", stalled.done()))
+        let_go()
+
+    async def main():
+        with busy_block(rig, 8 * MIB) as stall:
+            return (await asyncio.gather(recovering(), other(*stall)))[0]
+
+    assert (fs.to_numpy(asyncio.run(main())) == 2).all()
+    assert events == [("submitted", False), "recovered"]
+
+
+def test_an_allocation_that_no_wait_could_help_fails_without_one(small, rig):
+    held = small.allocate(4 * MIB)
+    with busy_block(rig, 4 * MIB) as (stalled, _):
+        with pytest.raises(OutOfMemoryError, match="arrays hold"):
+            small.allocate(10 * MIB - held.nbytes + 1)
+        assert not stalled.done()
+
+
+def test_memory_for_the_host_to_write_is_waited_for(small, rig):
+    with busy_block(rig, 8 * MIB) as (stalled, let_go):
+        threading.Timer(0.02, let_go).start()
+        assert small.allocator.allocate(8 * MIB, None).nbytes == 8 * MIB
+        assert stalled.done()
+
+
+def test_a_lazy_gpu_gets_no_launch_on_new_memory_until_the_old_is_free(mock):
+    engine = mock.engine
+    engine.limits, engine.allocator.capacity = replace(engine.limits, gpu=True), engine.used + 10 * MIB
+    x = mock.full(10)
+    with busy_block(mock, 8 * MIB) as (stalled, let_go):
+        memory = mock.add(x, 1, out=engine.allocate(5 * MIB))
+        assert len(engine.backlog.entries) >= 2 and not stalled.done()
+        let_go()
+        assert mock.read(memory) == 11
+
+
+@pytest.mark.parametrize("allocates_lazily", [True, False])
+def test_no_block_is_freed_ahead_of_its_launch_in_the_backlog(mock, monkeypatch, allocates_lazily):
+    engine, opened = mock.engine, threading.Event()
+    monkeypatch.setattr(engine.backend, "allocates_lazily", allocates_lazily)
+    engine.allocator.capacity = engine.used + 10 * MIB
+    engine.submit(rt.current_stream(), None, lambda queue: None, [], [], gate=Gate(opened.wait))
+    block = mock.add(mock.full(1), 1, out=engine.allocate(8 * MIB))
+    result, alive = mock.add(block, 1), weakref.ref(block.handle)
+    del block
+    if not allocates_lazily:
+        threading.Timer(0.02, opened.set).start()
+    engine.allocate(5 * MIB)
+    assert (alive() is not None) is allocates_lazily is not opened.is_set()
+    opened.set()
+    assert mock.read(result) == 3 and alive() is None
 
 
 def test_the_last_bytes_are_not_lost_to_rounding(small):

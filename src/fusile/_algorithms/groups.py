@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import lru_cache
 from typing import TypeVar
 
 from fusile import _dtypes as dt
@@ -55,7 +55,7 @@ def launch(
     engine.launch(program, (groups, 1, 1), group, memories, pack(*scalars), program.written if whole else 0)
 
 
-@cache
+@lru_cache(maxsize=4096)
 def _program(
     engine: Engine, build: Callable[[Variant], ir.Kernel], variant: Variant
 ) -> tuple[Program, Callable[..., bytes]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import cmath
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fusile import _dtypes as dt
@@ -77,7 +77,7 @@ class OwnOp:
 
 def own_op(name: str, cost: int) -> Callable[[Callable[..., Scalar | None]], Callable[..., OwnOp]]:
     """Decorates `code(builder, *operands, **options)`. Called with options, it gives the one op for them."""
-    return lambda code: cache(lambda **options: OwnOp(name, cost, partial(code, **options)))
+    return lambda code: lru_cache(1024)(lambda **options: OwnOp(name, cost, partial(code, **options)))
 
 
 class Slope:

@@ -39,6 +39,7 @@ constant_types = {types.FunctionType, Shortcut, Reducer, *map(type, dt.ALL)}
 
 #: After this many recipes for arguments that differ only in numbers, other numbers get none.
 MOST_VARIANTS = 512
+MOST_COUNTS = 4096  #: of such recipes, for one function
 
 
 class Repeated(NamedTuple):
@@ -125,6 +126,8 @@ def _keeps_changing(repeated: Repeated, leaves: list[Any]) -> bool:
     rest = tuple(map(_apart_from_numbers, leaves))
     if None not in rest:
         return False
+    if len(repeated.variants) > MOST_COUNTS:
+        repeated.variants.clear()
     repeated.variants[rest] += 1
     return repeated.variants[rest] > MOST_VARIANTS
 

@@ -1,7 +1,8 @@
 """A plan: the launches that evaluate one flattened graph, ready to be replayed on other memory.
 
 There are two caches. A plan is found by its graph and a class of sizes, for which `_sizes` repeats the
-arithmetic that made it. A kernel is found by its spec, which many plans share.
+arithmetic that made it. A kernel is found by its spec, which many plans share. Both are bounded, and
+a plan keeps its own kernels.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -73,7 +74,6 @@ class Plan(NamedTuple):
 
 
 plans = Cases()
-_kernels: dict[Hashable, tuple[Program, Template]] = {}
 
 
 def make_plan(key: Key) -> Case:
@@ -181,14 +181,7 @@ def _kernel_step(
     """It allocates the slots that it is the first to use. It overwrites those whole, and `replaced` too."""
     spec, options = launch.spec, pinned(launch.options)
     spec = spec._replace(patterns=pinned(spec.patterns), folds=pinned(spec.folds))
-    key = (engine, launch.build, options, spec)
-    if key not in _kernels:
-        template = launch.build(spec, options)
-        program = engine.program(template.kernel)
-        if len(spec.outputs) > 1:
-            _separate_faults(program, spec, template.buffers)
-        _kernels[key] = program, template
-    program, (kernel, buffers, recipes) = _kernels[key]
+    program, (kernel, buffers, recipes) = _kernel(engine, launch.build, options, spec)
     assert kernel.group is not None
     nest, slots = launch.geometry.nest, tuple([launch.geometry.slots[buffer] for buffer in buffers])
     return KernelStep(
@@ -202,6 +195,17 @@ def _kernel_step(
         ),
         is_brief=_is_brief(nest, engine.limits),
     )
+
+
+@lru_cache(maxsize=1024)
+def _kernel(
+    engine: Engine, build: Callable[[Spec, Any], Template], options: Hashable, spec: Spec
+) -> tuple[Program, Template]:
+    template = build(spec, options)
+    program = engine.program(template.kernel)
+    if len(spec.outputs) > 1:
+        _separate_faults(program, spec, template.buffers)
+    return program, template
 
 
 def _is_brief(nest: Nest, limits: Limits) -> bool:

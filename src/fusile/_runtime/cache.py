@@ -12,8 +12,11 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from fusile._integers import round_up
+
 MAX_BYTES = 256 << 20
 DIGEST_BYTES = 32
+BLOCK_BYTES = 4096  #: a file takes whole blocks of the disk, and many kernels fill less than half of one
 
 
 class KernelCache:
@@ -54,7 +57,7 @@ class KernelCache:
             with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 file.write(_digest(key, binary) + binary)
             draft.replace(self.folder / key)
-            self._unpruned_bytes += len(binary)
+            self._unpruned_bytes += round_up(DIGEST_BYTES + len(binary), BLOCK_BYTES)
             if self._unpruned_bytes > self._max_bytes // 8:
                 self._prune()
         except OSError:
@@ -72,7 +75,7 @@ class KernelCache:
         for entry in list(os.scandir(self.folder)):
             with suppress(OSError):  # another process may be pruning too
                 status = entry.stat()
-                files.append((status.st_mtime, status.st_size, entry.path))
+                files.append((status.st_mtime, round_up(status.st_size, BLOCK_BYTES), entry.path))
         room = self._max_bytes * 3 // 4
         for _, size, path in sorted(files, reverse=True):
             room -= size

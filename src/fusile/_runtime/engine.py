@@ -8,11 +8,14 @@ The lock is never held while waiting.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from numpy.typing import NDArray
 
@@ -26,7 +29,7 @@ from fusile._runtime.interrupts import Lock, scoped
 from fusile._runtime.lanes import Lane
 from fusile._runtime.memory import Allocator, Staging
 from fusile._runtime.profiling import Label
-from fusile._runtime.programs import LaunchAction, Program, SharedBuild
+from fusile._runtime.programs import DroppedCode, LaunchAction, Program, SharedBuild
 from fusile._runtime.protocol import Action, Backend, Extents, Queue, Routine
 from fusile._runtime.streams import Stream, current_stream
 from fusile._runtime.waiting import submitting
@@ -34,6 +37,9 @@ from fusile._runtime.waiting import submitting
 if TYPE_CHECKING:
     from fusile._backends.device_table import Device
     from fusile._compiler.ir import Kernel
+
+#: So many variants of routines are remembered to have loaded their code.
+MOST_ROUTINES = 4096
 
 _is_shared = attrgetter("shared")
 tf32_is_allowed = ContextVar("fusile.allow_tf32", default=False)
@@ -57,6 +63,8 @@ class Engine(_native.Core):
         self.backend = backend
         self.limits = backend.limits
         self.lock = Lock()
+        #: Held in a call of a library, which the backlog's thread may make without the lock above.
+        self.in_library = threading.RLock()
         self.failure: DeviceError | None = None
         self.lanes: list[Lane] = []
         self.backlog = Backlog(self)
@@ -66,11 +74,12 @@ class Engine(_native.Core):
         from fusile._runtime.cache import KernelCache  # hashlib and pathlib are a tenth of the import time
 
         self.cache = KernelCache.from_environment()
-        self.builds: dict[str, SharedBuild] = {}
+        self.builds: WeakValueDictionary[str, SharedBuild] = WeakValueDictionary()
+        self.dropped_code: deque[DroppedCode] = deque()
         self.spare_fault_buffers: list[FaultBuffer] = []
         #: Foreign arrays may overlap, so every use of one is also ordered as a use of this.
         self.all_shared = self.wrap(None, 0, 0, 0)
-        self._first_uses: dict[Hashable, Gate] = {}
+        self._first_use = lru_cache(MOST_ROUTINES)(lambda *_: Gate(self.backlog.wait_for_idle_device))
 
     def __repr__(self) -> str:
         return f"<Engine {self.device}>"
@@ -168,15 +177,14 @@ class Engine(_native.Core):
         elif blocks and not brief:
             gate = Gate()
         elif self.backend.loads_when_idle:
-            gate = self._first_uses.get((name, variant))
-            if gate is None:
-                gate = self._first_uses[name, variant] = Gate(self.backlog.wait_for_idle_device)
+            gate = self._first_use(name, variant)
 
         def run(queue: Queue) -> None:
-            if enqueues:
-                function(queue, *handles)
-            else:
-                queue.call(lambda: function(queue, *handles), brief)
+            with self.in_library:
+                if enqueues:
+                    function(queue, *handles)
+                else:
+                    queue.call(lambda: function(queue, *handles), brief)
 
         def catch_errors(lane: Lane, check: Check) -> None:
             nonlocal function

@@ -1,19 +1,24 @@
 """The policy around a device's pool: when to grow, when to shrink, and what to do when nothing is left.
 
 The pool itself, with the warm path through it, is in the C extension.
+
+An allocation is mostly made with the submitting lock held, and maybe on an event loop's thread. So when it
+fails and queued work still uses the cached blocks, the caller's lane waits for that work, and not the host.
 """
 
 from __future__ import annotations
 
 import gc
 from collections import defaultdict
+from functools import partial
 from typing import TYPE_CHECKING
 
 from fusile._errors import OutOfMemoryError
 from fusile._integers import power_above
 from fusile._native import Memory, size_class
+from fusile._runtime.backlog import Gate
 from fusile._runtime.interrupts import uninterrupted
-from fusile._runtime.protocol import Backend, Bytes
+from fusile._runtime.protocol import Backend, Bytes, Queue
 from fusile._runtime.waiting import submitting
 
 if TYPE_CHECKING:
@@ -42,6 +47,8 @@ class Allocator:
         self.capacity = limits.memory_bytes
         # A wait leaves at most this much cached: less on a host, where other programs need memory too.
         engine.threshold = limits.memory_bytes // (2 if limits.gpu else 8)
+        #: Stands for all the blocks that have been given up while they were in use.
+        self._heir = engine.wrap(None, 0, 0, 0)
 
     def allocate(self, nbytes: int, lane: Lane | None) -> Memory:
         """Memory that `lane` can write without waiting for another. With no lane, memory that is idle."""
@@ -57,37 +64,74 @@ class Allocator:
         if memory := engine.reuse(nbytes, lane):
             return memory
         self.trim()
-        # Cached memory that `trim` could not free is used by queued work, so wait for the device. Normally
-        # that is put off until the submitting lock is free, but a long replay holds the lock throughout.
-        if engine.cached > 3 * engine.threshold:
-            self._let_device_catch_up()
-        elif engine.cached > 2 * engine.threshold:
+        # Cached memory that `trim` could not free is used by queued work, so wait for the device. That is
+        # put off until the submitting lock is free, and a long replay holds the lock throughout.
+        if engine.cached > 2 * engine.threshold:
             submitting.outside(self._let_device_catch_up)
+        if engine.cached > 3 * engine.threshold and not (lane and self._free_in_order(lane)):
+            self._let_device_catch_up()
         size = min(size_class(nbytes), largest)
-        if memory := self._grow(nbytes, size):
+        if memory := self._grow(nbytes, size) or self._recover(nbytes, size, lane):
             return memory
-
-        # Out of memory: try each remedy, the cheapest first, and then also the size without rounding up.
-        for remedy in (engine.catch_up, engine.drain, gc.collect):
-            remedy()
-            self.release(0)
-            if memory := self._grow(nbytes, size) or self._grow(nbytes, max(nbytes, 1)):
-                return memory
         raise self._refusal(
             nbytes, f"arrays hold {format_bytes(engine.used)} of its {format_bytes(self.capacity)}"
         )
+
+    def _recover(self, nbytes: int, size: int, lane: Lane | None) -> Memory | None:
+        """Tries each remedy that could make enough room, those that hold up other tasks last."""
+        engine = self._engine
+        for remedy in (engine.catch_up, gc.collect, engine.drain):
+            room = min(self.capacity, engine.backend.reachable_bytes())
+            if nbytes + (0 if remedy is gc.collect else engine.used) > room:
+                continue
+            remedy()
+            self.release(0)
+            if memory := self._grow_at_least(nbytes, size) or (lane and self._take_over(nbytes, size, lane)):
+                return memory
+        return None
+
+    def _take_over(self, nbytes: int, size: int, lane: Lane) -> Memory | None:
+        """Memory that queued work has yet to let go of. The lane waits for that work."""
+        engine = self._engine
+        with engine.lock:
+            memory = engine.reuse_busy(nbytes)
+            if not memory and engine.used + nbytes <= self.capacity and self._free_in_order(lane):
+                memory = self._grow_at_least(nbytes, size, lane.queue)
+            if memory:
+                lane.order([], [memory])
+            return memory
+
+    def _free_in_order(self, lane: Lane) -> bool:
+        """Has the lane free all cached blocks after their uses, if that makes room for allocations now."""
+        engine, backend = self._engine, self._engine.backend
+        with engine.lock:
+            if engine.backlog.entries and not backend.allocates_lazily:
+                return False
+            handles = engine.evict(0, self._heir)
+            lane.kept.append(handles)
+            lane.order([], [self._heir])
+            free = partial(backend.free, handles)
+            if backend.allocates_lazily and engine.limits.gpu:
+                # Its driver wants the memory as soon as it gets a launch, so launches wait in the backlog.
+                engine.backlog.defer(lane, 0, free, Gate(lane.fence().block), None)
+            else:
+                engine.backlog.send(lane, free)
+            return True
 
     def _let_device_catch_up(self) -> None:
         self._engine.drain()
         self.trim()
 
+    def _grow_at_least(self, nbytes: int, size: int, queue: Queue | None = None) -> Memory | None:
+        return self._grow(nbytes, size, queue) or self._grow(nbytes, max(nbytes, 1), queue)
+
     @uninterrupted
-    def _grow(self, nbytes: int, size: int) -> Memory | None:
+    def _grow(self, nbytes: int, size: int, queue: Queue | None = None) -> Memory | None:
         engine = self._engine
         if engine.used + engine.cached + size > self.capacity:
             return None
         try:
-            handle, address = engine.backend.allocate(size)
+            handle, address = engine.backend.allocate(size, queue)
         except MemoryError:
             return None
         return engine.wrap(handle, address, nbytes, size)

@@ -1,7 +1,12 @@
 """From a kernel to something that can be launched, without keeping the caller waiting.
 
 Translating, the disk cache and compiling happen on a pool of threads. The first launch of a program passes
-through the backlog, which waits for them. Loaded code stays for good, since queued work may refer to it.
+through the backlog, which waits for them.
+
+Whatever may launch a program holds it: a plan, a recording, a graph, an entry of the backlog. Only the
+queues have bare addresses. So code that has lost its last program is unloaded once the lanes have run all
+that they had been given by then. That is done ahead of the next load, which has the same need for a thread
+that can wait and, on CUDA, for an idle device.
 """
 
 from __future__ import annotations
@@ -10,11 +15,12 @@ import os
 import struct
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fusile import _native
 from fusile._runtime.backlog import Gate
 from fusile._runtime.faults import Check
+from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import Extents, Loaded, Queue
 from fusile._runtime.workers import Job, Workers
 
@@ -29,6 +35,40 @@ BRIEF_BYTES = 128 << 10
 compilers = Workers("compile", min(8, os.cpu_count() or 1))
 
 
+class DroppedCode(NamedTuple):
+    loaded: Loaded
+    tickets: list[tuple[Lane, int]]  #: the last that may have launched it
+
+
+class CodeLease:
+    """Code stays loaded while this lives."""
+
+    __slots__ = ("_engine", "loaded")
+
+    def __init__(self, engine: Engine, loaded: Loaded) -> None:
+        self._engine = engine
+        self.loaded = loaded
+
+    @uninterrupted
+    def __del__(self) -> None:
+        tickets = [(lane, lane.issued) for lane in self._engine.lanes]
+        self._engine.dropped_code.append(DroppedCode(self.loaded, tickets))
+
+
+def _unload_dropped_code(engine: Engine) -> None:
+    dropped = engine.dropped_code
+    while dropped:
+        with engine.lock:
+            if not dropped or not all(_has_run(*each) for each in dropped[0].tickets) or engine.failure:
+                return
+            loaded = dropped.popleft().loaded
+        engine.backend.unload(loaded, [lane.queue for lane in engine.lanes])
+
+
+def _has_run(lane: Lane, ticket: int) -> bool:
+    return lane.finished >= ticket or lane.fence(ticket).poll(0)
+
+
 class SharedBuild:
     """The compiled code of one source text on one device, for all the programs that have that source."""
 
@@ -39,27 +79,28 @@ class SharedBuild:
         self.source = source
         self.job: Job[None] = Job()
         self.compile_seconds: float | None = None  #: None if it came from the disk
-        self._loaded: Loaded | None = None
+        self._lease: CodeLease | None = None
 
     def make(self) -> None:
         self._binary = self._engine.cache.read(self._key) or self._compile()
         if not self._engine.backend.loads_when_idle:
             self.load()
 
-    def load(self) -> Loaded:
-        if self._loaded is None:
+    def load(self) -> CodeLease:
+        if self._lease is None:
             if self._engine.backend.loads_when_idle:
                 # The load would wait for the running kernels anyway, but with the driver locked.
                 self._engine.backlog.wait_for_idle_device()
+            _unload_dropped_code(self._engine)
             toolchain = self._engine.backend.toolchain()
             try:
-                self._loaded = toolchain.load(self._binary, self._kernel)
+                loaded = toolchain.load(self._binary, self._kernel)
             except Exception:
                 if self.compile_seconds is not None:
                     raise
-                self._loaded = toolchain.load(self._compile(), self._kernel)  # the cached binary was bad
-            self._binary = b""
-        return self._loaded
+                loaded = toolchain.load(self._compile(), self._kernel)  # the cached binary was bad
+            self._lease, self._binary = CodeLease(self._engine, loaded), b""
+        return self._lease
 
     def _compile(self) -> bytes:
         start = time.perf_counter()
@@ -103,8 +144,8 @@ class Program(_native.Code, Gate):
         return self.engine.backend.toolchain().assembly(self.source)
 
     def open(self) -> None:
-        self.address = self.job.result().load().address
-        self.entry = self.address
+        self.lease = lease = self.job.result().load()
+        self.entry = self.address = lease.loaded.address
         self.is_open = True
 
     def _make(self) -> SharedBuild:
@@ -114,7 +155,8 @@ class Program(_native.Code, Gate):
         source = toolchain.translate(kernel)
         key = engine.cache.key(toolchain.identity(), source)
         fresh = SharedBuild(engine, kernel, source, key)
-        build = self.build = engine.builds.setdefault(key, fresh)
+        with engine.lock:  # a weak dictionary takes several steps
+            build = self.build = engine.builds.setdefault(key, fresh)
         self.is_first = build is fresh
         if self.is_first:
             build.job.run(build.make)

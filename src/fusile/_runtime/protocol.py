@@ -286,7 +286,7 @@ class Loaded(NamedTuple):
     """Code that is ready to launch."""
 
     address: int  #: what `Queue.launch` takes as its entry
-    owner: object  #: the address is valid while this lives
+    owner: Any  #: the address is valid while this lives, and until `Backend.unload`
 
 
 class Backend(Protocol):
@@ -295,6 +295,7 @@ class Backend(Protocol):
     limits: Limits
     queue_depth: int  #: how many operations a queue takes before submitting one more could block
     host_memory: bool  #: handles are `Bytes`, which the host can use directly
+    allocates_lazily: bool  #: a block takes no memory until its first use
     loads_when_idle: bool  #: loading code waits for running kernels, and blocks other threads meanwhile
     calls_later: bool  #: `Queue.call` can return before its function has run
     survives_fork: bool  #: a forked child can go on using it, if it was idle
@@ -312,6 +313,9 @@ class Backend(Protocol):
     def toolchain(self) -> Toolchain:
         """May be slow the first time."""
 
+    def unload(self, code: Loaded, queues: Sequence[Any]) -> None:
+        """For code whose launches have all run, on any of these queues. It may wait as loading does."""
+
     def routine(self, spec: RoutineSpec) -> Routine | None:
         """None if the device has no library for it. Asking is quick, and loads nothing."""
 
@@ -326,14 +330,20 @@ class Backend(Protocol):
 
     def new_queue(self) -> Queue: ...
 
-    def allocate(self, nbytes: int) -> tuple[Any, int]:
-        """A handle, and the address that a launch takes. Usable on every queue. Raises `MemoryError`."""
+    def allocate(self, nbytes: int, queue: Any = None) -> tuple[Any, int]:
+        """A handle, and the address that a launch takes. Raises `MemoryError`.
+
+        It is usable on every queue, or if one is given, after all that this holds now.
+        """
+
+    def reachable_bytes(self) -> int:
+        """No less than could be allocated, if all that it has allocated were freed first."""
 
     def adopt(self, address: int, nbytes: int) -> Any:
         """A handle for memory that someone else owns."""
 
-    def free(self, handles: list[Any]) -> None:
-        """Hands idle memory back to the driver."""
+    def free(self, handles: list[Any], queue: Any = None) -> None:
+        """Hands memory back to the driver. It is idle, or will be once the queue has run what it holds."""
 
     def pin(self, nbytes: int) -> Bytes:
         """Host memory that copies can use without blocking. It is freed with its last view."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from fusile._runtime.protocol import (
     Gemm,
     HostFunction,
     Limits,
+    Loaded,
     Routine,
     RoutineSpec,
     Toolchain,
@@ -37,7 +38,7 @@ _library_turn = threading.Lock()
 
 class CpuBackend:
     queue_depth = 4096
-    host_memory = True
+    host_memory = allocates_lazily = True
     loads_when_idle = False
     graph_maker = foreign_streams = None
     calls_later = True
@@ -68,6 +69,9 @@ class CpuBackend:
     def toolchain(self) -> Toolchain:
         return _toolchain()
 
+    def unload(self, code: Loaded, queues: Sequence[CpuQueue]) -> None:
+        code.owner.close()
+
     def routine(self, spec: RoutineSpec) -> Routine | None:
         if isinstance(spec, HostFunction):
             return Routine(spec.name, partial(_call_on_arrays, spec), brief=spec.work <= BRIEF_PRODUCT)
@@ -84,18 +88,24 @@ class CpuBackend:
     def new_queue(self) -> CpuQueue:
         return CpuQueue(self.limits.cores)
 
-    def allocate(self, nbytes: int) -> tuple[Bytes, int]:
+    def allocate(self, nbytes: int, queue: CpuQueue | None = None) -> tuple[Bytes, int]:
         # NumPy asks for huge pages for a large array.
         padded = np.empty(nbytes + ALIGNMENT, np.uint8)
         address = padded.ctypes.data
         skip = -address % ALIGNMENT
         return padded[skip : skip + nbytes], address + skip
 
+    def reachable_bytes(self) -> int:
+        return self.limits.memory_bytes
+
     def adopt(self, address: int, nbytes: int) -> Bytes:
         return np.asarray((ctypes.c_uint8 * nbytes).from_address(address))
 
-    def free(self, handles: list[Bytes]) -> None:
-        handles.clear()
+    def free(self, handles: list[Bytes], queue: CpuQueue | None = None) -> None:
+        if queue is None:
+            handles.clear()
+        else:
+            queue.call(handles.clear, brief=True)
 
     def pin(self, nbytes: int) -> Bytes:
         return np.empty(nbytes, np.uint8)

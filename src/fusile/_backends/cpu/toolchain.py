@@ -9,6 +9,7 @@ import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import llvmlite.binding as binding
@@ -19,6 +20,8 @@ from fusile._runtime.protocol import Loaded
 #: The time to optimize a kernel grows with the square of its checks, and is some seconds for this many.
 #: One with more is only tidied, which takes linear time.
 MOST_CHECKS = 256
+#: A linker keeps 9 kB of each library that has been closed. So it gets only so many, and ends with the last.
+LIBRARIES_PER_LINKER = 64
 
 
 class Host:
@@ -44,8 +47,6 @@ def _this_host() -> Host:
 
 
 _HOST = _this_host()
-# JITLink keeps an object's sections together, which the small code model relies on.
-_LINKER = binding.create_lljit_compiler(_HOST.machine, use_jit_link=True, suppress_errors=True)
 _library_numbers = itertools.count()
 _compiling = threading.Lock()  # a target machine serves one module at a time
 
@@ -80,9 +81,17 @@ def assembly(source: str) -> str:
 
 def load(binary: bytes, kernel: ir.Kernel) -> Loaded:
     builder = binding.JITLibraryBuilder().add_object_img(binary).add_current_process()
-    name = f"{kernel.name!a} {next(_library_numbers)}"
-    library = builder.export_symbol(llvm.ENTRY).link(_LINKER, name)
+    number = next(_library_numbers)
+    linker = _linker(number // LIBRARIES_PER_LINKER)
+    library = builder.export_symbol(llvm.ENTRY).link(linker, f"{kernel.name!a} {number}")
+    library.linker = linker
     return Loaded(library[llvm.ENTRY], library)
+
+
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    # JITLink keeps an object's sections together, which the small code model relies on.
+    return binding.create_lljit_compiler(_HOST.machine, use_jit_link=True, suppress_errors=True)
 
 
 def _machine_for(source: str) -> Any:

@@ -36,6 +36,7 @@ from fusile._runtime.protocol import (
     Gemm,
     Lapack,
     Limits,
+    Loaded,
     Routine,
     RoutineSpec,
     Transform,
@@ -45,6 +46,8 @@ from fusile._runtime.protocol import (
 NON_BLOCKING = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
 #: Without blocking synchronization, a thread that waits for the event spins.
 SLEEPING = int(driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC | driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+RESERVED = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+ADDS_WAITS = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES
 
 #: The largest cluster that a kernel may have without asking.
 PORTABLE_CLUSTER = 8
@@ -55,7 +58,7 @@ EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry 
 
 class CudaBackend:
     queue_depth = 384  # the driver blocks at about 1,000 commands, and an operation can be two
-    host_memory = False
+    host_memory = allocates_lazily = False
     loads_when_idle = True
     calls_later = False
     survives_fork = False
@@ -96,6 +99,8 @@ class CudaBackend:
         # Unlike cuMemFree, a pool frees without waiting for the device. Its stream never has any work.
         with self.context:
             self._pool = _new_pool(index) if attribute("MEMORY_POOLS_SUPPORTED") else None
+            if self._pool is not None:  # or that stream could be made to wait for a queue that has freed
+                call(driver.cuMemPoolSetAttribute, self._pool, ADDS_WAITS, 0)
             self._pool_stream = call(driver.cuStreamCreate, NON_BLOCKING)
         self._index = index
         self.graph_maker = self.foreign_streams = self
@@ -143,6 +148,13 @@ class CudaBackend:
                 self._toolchain = CudaToolchain(self._architecture, self.context)
             return self._toolchain
 
+    def unload(self, code: Loaded, queues: Sequence[CudaQueue]) -> None:
+        graphs.destroy_dropped()
+        for queue in queues:
+            queue.forget_runs(code.address)
+        with self.context:
+            call(driver.cuModuleUnload, code.owner)
+
     @cached_property
     def fourier(self) -> Fourier:
         return Fourier()
@@ -160,9 +172,7 @@ class CudaBackend:
         if isinstance(spec, Attention | Convolution):
             return self.networks.routine(spec)
         if isinstance(spec, Transform):
-            return Routine(
-                "fft", partial(self.fourier.transform, spec), spec, native=self.fourier.native(spec)
-            )
+            return self.fourier.routine(spec)
         if isinstance(spec, Lapack):
             return Routine(
                 f"linalg.{spec.name}", partial(_factorize, spec), spec, is_brief(spec), blocks=True
@@ -203,23 +213,40 @@ class CudaBackend:
         with self.context:
             return CudaQueue(self, call(driver.cuStreamCreate, NON_BLOCKING))
 
-    def allocate(self, nbytes: int) -> tuple[int, int]:
+    def allocate(self, nbytes: int, queue: CudaQueue | None = None) -> tuple[int, int]:
         with self.context:
             if self._pool is None:
                 pointer = int(call(driver.cuMemAlloc, nbytes))
+            elif queue is not None:
+                pointer = int(call(driver.cuMemAllocFromPoolAsync, nbytes, self._pool, queue.stream))
             else:
                 pointer = int(call(driver.cuMemAllocFromPoolAsync, nbytes, self._pool, self._pool_stream))
                 call(driver.cuStreamSynchronize, self._pool_stream)  # now every stream may use it
             return pointer, pointer
 
+    def reachable_bytes(self) -> int:
+        if self._pool is None:
+            return self.limits.memory_bytes
+        pools = [self._pool, self.scratch.pool] if "scratch" in vars(self) else [self._pool]
+        with self.context:
+            status, free, _ = driver.cuMemGetInfo()
+            if status:
+                raise error("cuMemGetInfo", int(status))
+            return free + sum(int(call(driver.cuMemPoolGetAttribute, pool, RESERVED)) for pool in pools)
+
     def adopt(self, address: int, nbytes: int) -> int:
         return address
 
-    def free(self, handles: list[int]) -> None:
+    def free(self, handles: list[int], queue: CudaQueue | None = None) -> None:
         with self.context:
             if self._pool is None:
+                if queue is not None:
+                    call(driver.cuStreamSynchronize, queue.stream)
                 for pointer in handles:
                     call(driver.cuMemFree, pointer)
+            elif queue is not None:
+                for pointer in handles:
+                    call(driver.cuMemFreeAsync, pointer, queue.stream)
             else:
                 for pointer in handles:
                     call(driver.cuMemFreeAsync, pointer, self._pool_stream)

@@ -8,9 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 from contextlib import nullcontext
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from cuda.bindings import driver
 
@@ -19,7 +20,7 @@ from fusile._backends.cuda.driver import call, loading
 from fusile._dtypes import COMPLEX
 from fusile._errors import DeviceError, OutOfMemoryError
 from fusile._native import CufftPlan
-from fusile._runtime.protocol import NativeCall, Transform
+from fusile._runtime.protocol import NativeCall, Routine, Transform
 
 if TYPE_CHECKING:
     from fusile._backends.cuda.backend import CudaQueue
@@ -32,24 +33,33 @@ class _Plan(CufftPlan):
     """It outlasts its handle while the warm path holds it, and may be given another."""
 
 
+@dataclass(eq=False)
+class _Use:
+    """It lives as long as one routine, and so as long as any graph that has captured that."""
+
+    plan: _Plan
+
+
 class Fourier:
     def __init__(self) -> None:
         self._plans: WeakValueDictionary[Hashable, _Plan] = WeakValueDictionary()
         self._made: dict[_Plan, None] = {}  #: those with a handle, of which the latest used here is last
-        self._captured: set[_Plan] = set()  #: whose tables a graph may read at any time
+        self._captured: WeakSet[_Use] = WeakSet()  #: a graph may read their plans' tables at any time
 
-    def native(self, spec: Transform) -> NativeCall:
-        return NativeCall(self._plan_for(spec), (1, 1, 1), (INVERSE if spec.inverse else FORWARD,))
+    def routine(self, spec: Transform) -> Routine:
+        plan = self._plan_for(spec)
+        native = NativeCall(plan, (1, 1, 1), (INVERSE if spec.inverse else FORWARD,))
+        return Routine("fft", partial(self._transform, spec, _Use(plan)), spec, native=native)
 
-    def transform(self, spec: Transform, queue: CudaQueue, source: int, target: int) -> None:
-        (cufft, path), plan, stream = self._library, self._plan_for(spec), queue.stream
+    def _transform(self, spec: Transform, use: _Use, queue: CudaQueue, source: int, target: int) -> None:
+        (cufft, path), plan, stream = self._library, use.plan, queue.stream
         plan.is_free = False
         try:
             if is_new := plan not in self._made:
                 plan.hold(path, *self._new_handle(spec))
             self._made[plan] = self._made.pop(plan, None)
             if int(call(driver.cuStreamIsCapturing, stream)):
-                self._captured.add(plan)
+                self._captured.add(use)
             elif is_new:
                 self._evict()
             cufft.set_stream(plan.handle, stream)
@@ -75,7 +85,8 @@ class Fourier:
         return self._plans.setdefault(spec[:-1], _Plan())  # one serves both directions
 
     def _evict(self) -> None:
-        for plan in [plan for plan in self._made if plan not in self._captured][:-MOST_PLANS]:
+        captured = {use.plan for use in self._captured}
+        for plan in [plan for plan in self._made if plan not in captured][:-MOST_PLANS]:
             plan.is_free = False
             del self._made[plan]
             self._library[0].destroy(plan.handle)  # freeing its tables waits for their readers

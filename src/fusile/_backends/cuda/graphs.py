@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import struct
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver
@@ -37,29 +39,45 @@ extern "C" __global__ void fs_test(const char *flag, const unsigned *records, Wo
 }}"""
 
 
+#: Each is a context, a call of the driver, and what that destroys. A finalizer may run on an event loop's
+#: thread and within any lock, so it leaves them here.
+_dropped: deque[tuple[CudaContext, Any, Any]] = deque()
+
+
+def destroy_dropped() -> None:
+    """A graph that is still running is freed when it ends."""
+    with suppress(IndexError):
+        while True:
+            context, destroy, graph = _dropped.popleft()
+            with context:
+                destroy(graph)
+
+
 class CudaGraph:
-    def __init__(self, context: CudaContext, template: Any) -> None:
+    def __init__(self, context: CudaContext, template: Any, actions: object) -> None:
         self._context = context
         self._template = template
         self._executable: Any = None
+        self._actions = actions  # which keep its kernels loaded
+        self._drop_template = self._when_dropped(driver.cuGraphDestroy, template)
+
+    def _when_dropped(self, destroy: Any, graph: Any) -> Callable[[], object]:
+        finalizer = weakref.finalize(self, _dropped.append, (self._context, destroy, graph))
+        finalizer.atexit = False
+        return finalizer
 
     def instantiate(self) -> None:
-        with self._context:
-            try:
+        try:
+            with self._context:
                 self._executable = call(driver.cuGraphInstantiate, self._template, 0)
-            finally:
-                driver.cuGraphDestroy(self._template)
-        weakref.finalize(self, _destroy, self._context, self._executable).atexit = False
+            self._when_dropped(driver.cuGraphExecDestroy, self._executable)
+        finally:
+            self._drop_template()
+            destroy_dropped()
 
     def launch(self, queue: CudaQueue) -> None:
         with self._context:
             call(driver.cuGraphLaunch, self._executable, queue.stream)
-
-
-def _destroy(context: CudaContext, executable: Any) -> None:
-    """A graph that is still running is freed when it ends."""
-    with context:
-        driver.cuGraphExecDestroy(executable)
 
 
 def capture(
@@ -102,7 +120,7 @@ def capture(
             driver.cuGraphDestroy(abandoned)
         raise
     else:
-        return CudaGraph(context, call(driver.cuStreamEndCapture, streams[0]))
+        return CudaGraph(context, call(driver.cuStreamEndCapture, streams[0]), actions)
     finally:
         for event in events.values():
             driver.cuEventDestroy(event)

@@ -16,7 +16,7 @@ from fusile._backends.cuda.driver import call
 
 class Scratch:
     def __init__(self, pool: Any, kept_bytes: int) -> None:
-        self._pool = pool
+        self.pool = pool
         if pool is not None:
             threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
             call(driver.cuMemPoolSetAttribute, pool, threshold, driver.cuuint64_t(kept_bytes))
@@ -25,19 +25,19 @@ class Scratch:
     def borrow(self, stream: int, nbytes: int) -> Iterator[int]:
         """The address of memory for the work that is put on `stream` within the block."""
         nbytes = max(nbytes, 1)
-        if self._pool is None:
+        if self.pool is None:
             pointer = call(driver.cuMemAlloc, nbytes)
         else:
-            pointer = call(driver.cuMemAllocFromPoolAsync, nbytes, self._pool, stream)
+            pointer = call(driver.cuMemAllocFromPoolAsync, nbytes, self.pool, stream)
         try:
             yield int(pointer)
         finally:
-            if self._pool is None:
+            if self.pool is None:
                 call(driver.cuStreamSynchronize, stream)
                 call(driver.cuMemFree, pointer)
             else:
                 call(driver.cuMemFreeAsync, pointer, stream)
 
     def trim(self) -> None:
-        if self._pool is not None:
-            call(driver.cuMemPoolTrimTo, self._pool, 0)
+        if self.pool is not None:
+            call(driver.cuMemPoolTrimTo, self.pool, 0)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,6 +53,7 @@ def _driver_errors() -> Iterator[None]:
 class OpenClBackend:
     queue_depth = 256
     host_memory = False
+    allocates_lazily = True
     loads_when_idle = False
     graph_maker = foreign_streams = None
     calls_later = False
@@ -101,6 +103,9 @@ class OpenClBackend:
     def toolchain(self) -> OpenClToolchain:
         return self._toolchain
 
+    def unload(self, code: Loaded, queues: Sequence[OpenClQueue]) -> None:
+        _loader().clReleaseKernel(code.owner)
+
     def routine(self, spec: RoutineSpec) -> None:
         return None
 
@@ -116,16 +121,19 @@ class OpenClBackend:
         # Spinning while a CPU device works would take a core from it.
         return OpenClQueue(queue, spin_seconds=20e-3 if self.limits.gpu else 50e-6)
 
-    def allocate(self, nbytes: int) -> tuple[Any, int]:
+    def allocate(self, nbytes: int, queue: OpenClQueue | None = None) -> tuple[Any, int]:
         with _driver_errors():
             buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
         return buffer, buffer.int_ptr
 
+    def reachable_bytes(self) -> int:
+        return self.limits.memory_bytes
+
     def adopt(self, address: int, nbytes: int) -> Any:
         raise BufferError("an OpenCL device cannot share memory with other libraries. Copy it through NumPy.")
 
-    def free(self, handles: list[Any]) -> None:
-        handles.clear()
+    def free(self, handles: list[Any], queue: OpenClQueue | None = None) -> None:
+        handles.clear()  # the driver keeps a buffer while commands that use it are queued
 
     def pin(self, nbytes: int) -> Bytes:
         if not self.limits.gpu:
@@ -177,9 +185,15 @@ class OpenClQueue(_native.OpenClQueue):
         return _error(call, status)
 
 
+@cache
+def _loader() -> ctypes.CDLL:
+    """The OpenCL that pyopencl is linked to, for calls that must let go of the GIL."""
+    return ctypes.CDLL(cl._cl.__file__)
+
+
 def _binary_of(program: Any) -> bytes:
     """PoCL generates its code only when asked for it, and pyopencl would ask with the GIL held."""
-    get_info = ctypes.CDLL(cl._cl.__file__).clGetProgramInfo
+    get_info = _loader().clGetProgramInfo
     get_info.argtypes = [ctypes.c_void_p, ctypes.c_uint32, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p]
 
     def ask(name: int, answer: Any) -> None:
@@ -223,7 +237,9 @@ class OpenClToolchain:
         with _driver_errors():
             program = self._build(cl._cl._Program(self._context, [self._device], [binary]))
             function = cl._cl.Kernel(program, c.entry_name(kernel))
-        return Loaded(function.int_ptr, function)
+        # pyopencl would release it with the GIL held, and a driver may then wait for running kernels.
+        _loader().clRetainKernel(handle := ctypes.c_void_p(function.int_ptr))
+        return Loaded(function.int_ptr, handle)
 
     def group_allowed(self, source: str, name: str) -> int:
         kernel = cl._cl.Kernel(self._build(cl._cl._Program(self._context, source)), name)

@@ -3,7 +3,7 @@
 
 /* The fields of `cases.Key`, `cases.Family` and `cases.Case`. */
 enum { KEY_NUMBERS = 2 };
-enum { STRUCTURE, CASES };
+enum { STRUCTURE, CASES, USED };
 enum { INPUTS, STEPS, RESULT };
 
 typedef struct {
@@ -97,6 +97,7 @@ int find_case(PyObject *table, Found *found) {
     PyObject *family = PyDict_GetItem(table, hashed);
     if (!family || !is_same_words(AT(family, STRUCTURE), &key.structure)) return 0;
 
+    PyByteArray_AS_STRING(AT(family, USED))[0] = true;
     PyObject **cases = PySequence_Fast_ITEMS(AT(family, CASES));
     EACH(i, AT(family, CASES)) {
         PyObject *tried = cases[i];

@@ -177,13 +177,20 @@ static PyObject *code_ignore(Code *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static void code_dealloc(Code *self) {
+    Py_XDECREF(self->lease);
+    Py_TYPE(self)->tp_free(self);
+}
+
 PyTypeObject CodeType = {
     TYPE_HEAD(Code),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = PyType_GenericNew,
+    .tp_dealloc = (destructor)code_dealloc,
     .tp_methods = (PyMethodDef[]){{"ignore", (PyCFunction)code_ignore, METH_VARARGS, NULL}, {0}},
     .tp_members = (PyMemberDef[]){
         {"entry", T_ULONGLONG, offsetof(Code, entry), 0, NULL},
+        {"lease", T_OBJECT, offsetof(Code, lease), 0, NULL},
         {"written", T_ULONGLONG, offsetof(Code, written), 0, NULL},
         {"can_fault", T_BOOL, offsetof(Code, can_fault), 0, NULL},
         {"brief_bytes", T_PYSSIZET, offsetof(Code, brief_bytes), 0, NULL},
@@ -341,8 +348,9 @@ PyTypeObject CoreType = {
         {"launch", (PyCFunction)(void (*)(void))core_launch, METH_FASTCALL, NULL},
         {"allocate", (PyCFunction)core_allocate, METH_O, NULL},
         {"reuse", (PyCFunction)core_reuse, METH_VARARGS, NULL},
+        {"reuse_busy", (PyCFunction)core_reuse_busy, METH_O, NULL},
         {"wrap", (PyCFunction)core_wrap, METH_VARARGS, NULL},
-        {"evict", (PyCFunction)core_evict, METH_O, NULL},
+        {"evict", (PyCFunction)core_evict, METH_VARARGS, NULL},
         {0},
     },
     .tp_getset = (PyGetSetDef[]){{"has_chores", (getter)core_has_chores}, {0}},

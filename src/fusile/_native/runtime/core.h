@@ -69,6 +69,8 @@ typedef struct {
     unsigned long long written; /* a bit for each buffer */
     Py_ssize_t brief_bytes;     /* a launch on less memory than this is brief; 0 if it may loop for any time */
     char can_fault;             /* it then takes one more buffer and one more scalar, which say where to report */
+    /* What keeps it loaded. The collector does not see this, so it outlasts any finalizer that could launch it. */
+    PyObject *lease;
     uint64_t ignored[MAX_WARM_BUFFERS]; /* for each written buffer, those whose marks it does not take */
 } Code;
 
@@ -130,6 +132,7 @@ PyObject *allocate_idle(Core *core, size_t nbytes);                /* which the 
 PyObject *lane_fence(Lane *self, PyObject *const *args, Py_ssize_t count);
 PyObject *core_allocate(Core *self, PyObject *nbytes);
 PyObject *core_reuse(Core *self, PyObject *args);
+PyObject *core_reuse_busy(Core *self, PyObject *nbytes);
 PyObject *core_wrap(Core *self, PyObject *args);
-PyObject *core_evict(Core *self, PyObject *keep_bytes);
+PyObject *core_evict(Core *self, PyObject *args);
 PyObject *export_tensor(PyObject *module, PyObject *args);

@@ -290,6 +290,13 @@ static PyObject *queue_graphs_sent(CudaQueue *self, void *Py_UNUSED(closure)) {
     return PyLong_FromUnsignedLongLong(graphs_sent(self->runs));
 }
 
+static PyObject *queue_forget_runs(CudaQueue *self, PyObject *number) {
+    void *function = PyLong_AsVoidPtr(number);
+    if (PyErr_Occurred() || cuda_flush(&self->base) < 0) return NULL;
+    forget_runs(self->runs, function);
+    Py_RETURN_NONE;
+}
+
 static int cuda_synchronize_idle(Queue *base) {
     CudaQueue *queue = (CudaQueue *)base;
     Before before = enter(queue->context);
@@ -425,6 +432,7 @@ PyTypeObject CudaQueueType = {
         {"stamp", (PyCFunction)queue_stamp, METH_NOARGS, NULL},
         {"poll", (PyCFunction)(void (*)(void))queue_poll, METH_FASTCALL, NULL},
         {"notify", (PyCFunction)queue_notify, METH_VARARGS, NULL},
+        {"forget_runs", (PyCFunction)queue_forget_runs, METH_O, NULL},
         {0},
     },
     .tp_getset = (PyGetSetDef[]){{"stream", (getter)queue_stream}, {"graphs_sent", (getter)queue_graphs_sent}, {0}},

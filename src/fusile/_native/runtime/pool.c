@@ -118,6 +118,17 @@ PyObject *core_reuse(Core *self, PyObject *args) {
     return reuse(self, PyObject_TypeCheck(lane, &LaneType) ? (Lane *)lane : NULL, nbytes);
 }
 
+/* A cached block of this size, whatever still uses it, or None. */
+PyObject *core_reuse_busy(Core *self, PyObject *number) {
+    size_t nbytes, size;
+    if (read_size(number, &nbytes) < 0) return NULL;
+    int class = size_class(nbytes, &size);
+    Block *block = self->oldest[class];
+    if (!block) Py_RETURN_NONE;
+    unshelve(self, class, block);
+    return new_memory(self, block, nbytes);
+}
+
 PyObject *core_wrap(Core *self, PyObject *args) {
     PyObject *handle, *owner = NULL;
     unsigned long long address;
@@ -132,11 +143,22 @@ PyObject *core_wrap(Core *self, PyObject *args) {
     return new_memory(self, block, (size_t)nbytes);
 }
 
+static void inherit_uses(Block *heir, const Block *block) {
+    for (uint64_t rest = block->users; rest; rest &= rest - 1) {
+        int index = __builtin_ctzll(rest);
+        heir->used[index] = Py_MAX(block->used[index], heir->users >> index & 1 ? heir->used[index] : 0);
+    }
+    heir->users |= block->users;
+}
+
 /* Gives up idle blocks, the largest first, until at most `keep_bytes` are cached, and every idle block
- * that cannot be reused. Returns the handles that the driver should free. */
-PyObject *core_evict(Core *self, PyObject *number) {
+ * that cannot be reused. Returns the handles that the driver should free.
+ * With a memory as their heir, it gives up the pool's own busy blocks too, and their uses become the heir's. */
+PyObject *core_evict(Core *self, PyObject *args) {
+    PyObject *number;
+    Memory *heir = NULL;
     size_t keep_bytes;
-    if (read_size(number, &keep_bytes) < 0) return NULL;
+    if (!PyArg_ParseTuple(args, "O|O!", &number, &MemoryType, &heir) || read_size(number, &keep_bytes) < 0) return NULL;
 
     Block *evicted = NULL;
     for (int step = 0; step < SIZE_CLASSES && (step == 0 || (size_t)self->cached > keep_bytes); step++) {
@@ -144,7 +166,8 @@ PyObject *core_evict(Core *self, PyObject *number) {
         for (Block *block = self->oldest[class], *next; block; block = next) {
             next = block->newer;
             if (class && (size_t)self->cached <= keep_bytes) break;
-            if (hazards(self, NULL, block, true)) continue;
+            if (heir && !block->owner) inherit_uses(heir->block, block);
+            else if (hazards(self, NULL, block, true)) continue;
             unshelve(self, class, block);
             block->older = evicted;
             evicted = block;

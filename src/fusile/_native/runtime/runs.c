@@ -99,6 +99,18 @@ static void keep(Runs *runs, Run *run) {
     }
 }
 
+void forget_runs(Runs *runs, const void *function) {
+    for (Run **place = runs->known; place < runs->known + KNOWN; place++) {
+        for (int i = 0; *place && i < (*place)->count; i++) {
+            if ((*place)->launches[i]->function != function) continue;
+            runs->sender->free_graph(runs->queue, (*place)->graph);
+            cut(*place, 0);
+            PyMem_Free(*place);
+            *place = NULL;
+        }
+    }
+}
+
 static int send_held(Runs *runs, Run *run) {
     int status = 0;
     for (int i = 0; !status && i < runs->held; i++) status = runs->sender->launch(runs->queue, run->launches[i]);

@@ -31,5 +31,8 @@ int send_in_run(Runs *runs, Launch *launch);
 /* Sends what is held back. Anything else that goes on the stream must come after this. */
 int end_run(Runs *runs);
 
+/* Drops the runs that launch a function, whose address the next to be loaded may get. Nothing may be held back. */
+void forget_runs(Runs *runs, const void *function);
+
 bool is_within_run(const Runs *runs);
 unsigned long long graphs_sent(const Runs *runs);

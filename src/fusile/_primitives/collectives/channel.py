@@ -45,6 +45,7 @@ class Channel:
     def __init__(self, ranks: Ranks, engine: Engine, timeout: float) -> None:
         self.ranks, self.rank, self.size, self.timeout = ranks, ranks.rank, ranks.size, timeout
         self.failure: DeviceError | None = None
+        self._begun: tuple[Collective | None, Call, Meeting] | None = None  #: until its collective runs
         self._meet(Call(f"init for a device of kind {engine.device._kind}"))
         carrier = engine.backend.carrier(ranks.rank, ranks.size, ranks.share)
         self._carrier: Carrier = carrier or ranks
@@ -55,7 +56,6 @@ class Channel:
         self.turn = filling.empty(self.engine, (1,), dt.uint8)
         self._aside = Stream()
         self._connected: set[object] = set()
-        self._begun: Meeting | None = None  #: by the collective that is the next to run
         self._flights: deque[_Flight] = deque()
         self._is_closed = threading.Event()
         self._watchdog = threading.Thread(target=self._watch, name="fusile-collectives", daemon=True)
@@ -68,24 +68,23 @@ class Channel:
         # A library connects to a peer, and loads its code, when a kind and a size first come up.
         variant = spec._replace(buffers=()), frozenset((d, count.bit_length()) for d, count in spec.buffers)
         run = partial(self._run, spec, call, own, variant)
-        announce = partial(self._announce, call, own, variant)
+        announce = partial(self._announce, spec, call, own, variant)
         return Routine(spec.kind, run, blocks=True, announce=announce, stream=self._aside if aside else None)
 
-    def _announce(self, call: Call, own: bytes, variant: object) -> Gate | None:
+    def _announce(self, spec: Collective, call: Call, own: bytes, variant: object) -> Gate | None:
         """Meets the other ranks now if that is quick, and otherwise leaves it to a thread that can wait."""
         if self.engine.backend.calls_later:
             return None
         if variant not in self._connected or self.engine.backlog.entries:  # which may hold earlier meetings
             return Gate()
-        meeting = self._begun = self._begin(call, own)
+        meeting = self._meeting(spec, call, own)
         patience = PATIENCE_SECONDS if running_loop() is None else PATIENCE_OF_A_LOOP
         return None if meeting.has_agreed(patience) else Gate()
 
     def _run(
         self, spec: Collective, call: Call, own: bytes, variant: object, queue: Queue, *handles: Any
     ) -> None:
-        meeting, self._begun = self._begun or self._begin(call, own), None
-        self._conclude(call, meeting, self.timeout)
+        self._conclude(call, self._meeting(spec, call, own), self.timeout)
         self._flights.append(flight := _Flight(call.title))
         try:
             flight.has_landed = self._carrier.run(queue, spec, handles[:-1])
@@ -95,14 +94,19 @@ class Channel:
         self._connected.add(variant)
 
     def _meet(self, call: Call, timeout: float | None = None) -> None:
-        self._conclude(call, self._begin(call, ticket(call)), timeout or self.timeout)
+        self._conclude(call, self._meeting(None, call, ticket(call)), timeout or self.timeout)
 
-    def _begin(self, call: Call, own: bytes) -> Meeting:
+    def _meeting(self, spec: Collective | None, call: Call, own: bytes) -> Meeting:
+        """An exception may end a call that has begun one. The other ranks go on to move that call's data."""
         self._raise_if_failed()
-        return Meeting(self.ranks, call, own)
+        if self._begun is None:
+            self._begun = spec, call, Meeting(self.ranks, call, own)
+        elif self._begun[:2] != (spec, call):
+            raise self._fail(call.title, f"it left out {self._begun[1].title}, which an exception had ended")
+        return self._begun[2]
 
     def _conclude(self, call: Call, meeting: Meeting, timeout: float) -> None:
-        self._raise_if_failed()
+        self._begun = None
         try:
             meeting.conclude(timeout)
         except (TimeoutError, RuntimeError) as error:  # MPI's errors are RuntimeErrors

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import struct
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,6 +30,10 @@ from fusile._runtime.waiting import SLICE_SECONDS
 from fusile._transforms.jit.steps import Loop, Work, within
 
 RECORD_BYTES = 4 * RECORD_WORDS
+
+MOST_GRAPHS = 16  #: of one loop
+#: Another thread's wait for the whole device spoils a capture too, so one failure says little about the loop.
+MOST_FAILED_CAPTURES = 3
 
 
 class Place(NamedTuple):
@@ -137,7 +141,7 @@ def run_loop(
         action,
         reads,
         [*writes, records],
-        gate=gate or Gate(),
+        gate=gate or (None if driver.is_ready else Gate()),
         keep=report,
         checker=report.attach if report else None,
     )
@@ -151,6 +155,8 @@ class _Driver:
         self._records, *self._places = places
         self._flag, self._flags_owner = _host_bytes(engine, 1)
         self._graph: Graph | None = None
+        self._key: Hashable = None
+        self.is_ready = False  #: it has an earlier run's graph, and so nothing slow to do
         self._errors: list[Exception] = []
 
     def capture(self, queue: Queue) -> None:
@@ -158,25 +164,35 @@ class _Driver:
         engine, loop, maker = self._engine, self._loop, self._engine.backend.graph_maker
         if maker is None or not (loop.is_loaded and loop.fits_graph):
             return
-        with engine.lock:  # libraries take one call at a time
-            if not engine.diverted or Routine not in map(type, within([loop])):
+        self._key = queue, self._records.address, *[place.address for place in self._places]
+        self._graph = loop.graphs.get(self._key)
+        self.is_ready = self._graph is not None
+        with engine.lock:
+            # Libraries take one call at a time, and any call of theirs may be such a wait.
+            if self.is_ready or not engine.in_library.acquire(blocking=False):
+                return
+            try:
                 action = Actions(self._records.address, maker.repeater()).of(loop, self._places)
                 with self._trying_a_graph():
                     self._graph = maker.capture(queue, lambda queue: None, [Turn(0, None)], [action])
+            finally:
+                engine.in_library.release()
 
     def run(self, queue: Queue) -> None:
-        """On the backlog's thread."""
+        """On the backlog's thread, unless it is ready."""
         if self._report:
             queue.upload(self._records.handle, self._report.copy)
-        if self._graph:
+        if self._graph and not self.is_ready:
             with self._trying_a_graph():
                 self._graph.instantiate()
+                self._keep(self._graph)
         if self._graph:
             self._graph.launch(queue)
             return self._fetch_faults(queue)
         self._load()
         self._next_pause = time.monotonic() + TURN_SECONDS
-        Actions(self._records.address, self._repeat, self._guarded).of(self._loop, self._places)(queue)
+        with self._engine.in_library if Routine in map(type, within([self._loop])) else nullcontext():
+            Actions(self._records.address, self._repeat, self._guarded).of(self._loop, self._places)(queue)
         self._loop.is_loaded = True
         if self._errors:
             raise self._errors.pop(0)
@@ -186,7 +202,15 @@ class _Driver:
         try:
             yield
         except DeviceError:  # a library has done what the body of a graph's loop may not, such as allocate
-            self._graph, self._loop.fits_graph = None, False
+            self._graph = None
+            self._loop.failed_captures += 1
+            self._loop.fits_graph = self._loop.failed_captures < MOST_FAILED_CAPTURES
+
+    def _keep(self, graph: Graph) -> None:
+        graphs, self._loop.failed_captures = self._loop.graphs, 0
+        graphs[self._key] = graph
+        if len(graphs) > MOST_GRAPHS:
+            del graphs[next(iter(graphs))]
 
     def _load(self) -> None:
         for work in within([self._loop]):

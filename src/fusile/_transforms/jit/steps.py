@@ -7,12 +7,12 @@ become steps. Nothing reaches a device, so there is nothing to read back. Other 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn, TypeAlias, cast
 
 from fusile._runtime import Engine, Memory
-from fusile._runtime.protocol import Routine
+from fusile._runtime.protocol import Graph, Routine
 from fusile._runtime.recorder import KernelCall, host_read_error
 
 
@@ -44,6 +44,9 @@ class Loop:
     steps: list[tuple[Work, list[int]]]  #: each with the places of its operands among the loop's
     fits_graph: bool
     is_loaded: bool = False  #: it has run, so its kernels and libraries are ready
+    failed_captures: int = 0  #: in a row
+    #: Those of the loop alone, by their queue and the addresses that they have built in.
+    graphs: dict[Hashable, Graph] = field(default_factory=dict)
 
 
 #: None is a copy from another device.
