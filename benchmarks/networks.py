@@ -11,6 +11,7 @@ channels last.
 
 import argparse
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -30,6 +31,7 @@ from smollm import SmolLM
 ON_GPU = str(fs.device(None)).startswith("cuda")
 DEVICE = "cuda" if ON_GPU else "cpu"
 CACHED = 128
+WARM_SECONDS = 3  # fs.jit compiles a graph that keeps running a second time, in the background
 
 SMOLLM = {
     "hidden_size": 576,
@@ -173,6 +175,9 @@ def main(argv=None):
             fs.random.seed(0)
             run = CASES[case](*contender)
             values = [run(), run()]  # a second loss has seen an update
+            start = time.perf_counter()
+            while ON_GPU and time.perf_counter() < start + WARM_SECONDS:
+                run()
             seconds = harness.seconds_per_call(run, lambda _: None, *((3, 7) if ON_GPU else (1, 1)))
             expected, unit = baseline = baseline or (values, seconds)
             agrees = np.allclose(values, expected, rtol=0.05)

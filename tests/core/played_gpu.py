@@ -38,6 +38,7 @@ def limits_of(architecture):
         half_row_multiple=8,
         tensor_cores=architecture >= 80,
         square_products=architecture == 90,
+        early_starts=architecture >= 90,
     )
 
 

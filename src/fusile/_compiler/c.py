@@ -59,7 +59,8 @@ class _Printer:
         body = flow.pruned(dialect.adapted(kernel.body))
         self.lines += dialect.signature(kernel, entry_name(kernel), self.parameters(body), self.names)
         if dialect.starts_early(kernel):
-            self.line(f"{dialect.helper('await_earlier_kernels')}();")
+            first = "admit_next_kernel" if flow.contains(body, ir.Await) else "await_earlier_kernels"
+            self.line(f"{dialect.helper(first)}();")
         for buffer in kernel.scratch:
             space = f"{dialect.shared.format(buffer.alignment)} " if buffer.space == "shared" else ""
             self.line(f"{space}{self.type(buffer.dtype)} {self.names[buffer]}[{max(buffer.length, 1)}];")
@@ -141,6 +142,9 @@ class _Printer:
                 self.line(f"{self.dialect.helper('sync_cluster')}();" if cluster else self.dialect.barrier)
             case ir.LoadHint():
                 self.line(self.dialect.fence)
+            case ir.Await():
+                if self.dialect.starts_early(self.kernel):
+                    self.line(f"{self.dialect.helper('await_earlier_kernels')}();")
             case ir.Print():
                 self.print(statement)
             case ir.Comment():

@@ -110,12 +110,17 @@ static __device__ inline float rough_tanh(float x) {
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(power + 1));
     return fabsf(x) < 0.01f ? x : fmaf(-2, reciprocal, 1);
 }""",
-    # A kernel that is launched early may touch no memory before this. PTX: the wait ends when the earlier
-    # grids have completed, and all their memory operations are performed and visible to this one. Every early
-    # kernel begins with it, so the order carries on to the grids before those.
+    # PTX: the wait ends when the earlier grids have completed, and all their memory operations are performed
+    # and visible to this one. Every item of an early kernel makes it, so the order carries on to the grids
+    # before those. Ahead of it, a kernel touches only memory that none of them writes.
     "await_earlier_kernels": """\
 static __device__ inline void await_earlier_kernels() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
+}""",
+    # PTX: the next grid may be scheduled once every group of this one has come here. It orders no memory.
+    "admit_next_kernel": """\
+static __device__ inline void admit_next_kernel() {
+    asm volatile("griddepcontrol.launch_dependents;");
 }""",
     "peek": """\
 template <typename T> static __device__ inline T peek(T *own, uint group) {

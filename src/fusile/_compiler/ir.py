@@ -229,6 +229,14 @@ class Prefetch:
 
 
 @dataclass(eq=False, slots=True)
+class Await:
+    """Where an early kernel waits for those before it. One that has this lets its successor start at once.
+
+    Every item reaches one. Until then it writes nothing, and reads nothing that a running kernel may write.
+    """
+
+
+@dataclass(eq=False, slots=True)
 class Print:
     """Writes one line: text as it stands, operands as numbers."""
 
@@ -319,6 +327,7 @@ Statement: TypeAlias = (
     | Barrier
     | LoadHint
     | Prefetch
+    | Await
     | Print
     | Comment
     | If

@@ -20,7 +20,7 @@ from fusile._fusion.operations import ElementOp, Failure, cast
 from fusile._native import any_overlap, run_effect, save_readers, write, written_nodes
 from fusile._runtime import Memory, faults, recorder
 
-__all__ = ["apply_effect", "expose", "writable", "write"]
+__all__ = ["all_writable", "apply_effect", "expose", "writable", "write"]
 
 T = TypeVar("T")
 
@@ -85,6 +85,17 @@ def writable(node: Node) -> Memory:
         node.note_write()
     assert node.memory is not None
     return node.memory
+
+
+def all_writable(nodes: list[Node]) -> None:
+    """`writable` for each, at a fraction of the cost. The caller holds the lock."""
+    evaluate(nodes)
+    for node in nodes:
+        if boundary.active or node.exposed or node.batches:
+            writable(node)
+        else:
+            save_readers(node)
+            node.note_write()
 
 
 def expose(node: Node) -> Memory:

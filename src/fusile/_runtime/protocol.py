@@ -58,6 +58,7 @@ class Limits:
     half_row_multiple: int = 1  #: products in half precision are fast only if their rows' lengths are of this
     tensor_cores: bool = False  #: it has the instructions of `_compiler/tensor_cores.py`
     square_products: bool = False  #: even `add_square_product`
+    early_starts: bool = False  #: an early kernel is launched while the one before it still runs
     vector_bytes: int = 32  #: of the vectors that a CPU's kernel should keep in registers
 
 

@@ -88,6 +88,7 @@ class CudaBackend:
             half_row_multiple=8,
             tensor_cores=major >= 8,
             square_products=(major, minor) == (9, 0),
+            early_starts=major >= 9,
         )
         self._architecture = 10 * major + minor
         self._toolchain: CudaToolchain | None = None

@@ -212,9 +212,9 @@ static int launch_library(CudaQueue *queue, Library *library, const void *argume
 
 static int send_launch(Queue *base, Launch *launch) {
     CudaQueue *queue = (CudaQueue *)base;
-    /* An early start saves a microsecond between two kernels. No kernel asks for its successor before it ends,
-     * since groups that only wait would take multiprocessors from other streams. CUDA gives an early kernel no view
-     * of its predecessor's writes until `griddepcontrol.wait`, so only kernels that begin with that are tagged. */
+    /* An early start saves a microsecond between two kernels. Only the small kernels of a chain ask for their
+     * successors, since groups that wait take multiprocessors from other streams. CUDA gives an early kernel no view
+     * of its predecessor's writes until `griddepcontrol.wait`, so only kernels that have that are tagged. */
     static const Attribute early = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
     uintptr_t tagged = (uintptr_t)launch->function;
     Configuration configuration = {

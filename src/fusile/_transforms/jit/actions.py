@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ from fusile._runtime.protocol import Action, Bytes, Graph, Queue, Repeat, Routin
 from fusile._runtime.recorder import KernelCall
 from fusile._runtime.streams import current_stream
 from fusile._runtime.waiting import SLICE_SECONDS
-from fusile._transforms.jit.steps import Loop, Work, within
+from fusile._transforms.jit.steps import Link, Loop, Work, within
 
 RECORD_BYTES = 4 * RECORD_WORDS
 
@@ -88,13 +89,9 @@ class Actions:
             body = [self.of(inner, pick(places, operands)) for inner, operands in work.steps]
             assert self._repeat is not None
             return partial(self._repeat, body, places[0].handle, self._records, self._taken)
-        if type(work) is KernelCall:
-            program, grid, group, scalars, _ = work
-            buffers = [place.address for place in places]
-            if program.kernel.faults:
-                buffers.append(self._records)
-                scalars += struct.pack("I", RECORD_WORDS * self._taken)
-                self._taken += 1
+        if isinstance(work, KernelCall | Link):
+            program, grid, group = work[:3]
+            buffers, scalars = self._arguments(work.calls if isinstance(work, Link) else [work], places)
             brief = sum(place.nbytes for place in places) < program.brief_bytes
             return lambda queue: queue.launch(program.address, grid, group, buffers, scalars, brief)
         assert type(work) is Routine
@@ -103,6 +100,18 @@ class Actions:
             return lambda queue: work.run(queue, *handles)
         run = self._guard(work.run) if self._guard else work.run
         return lambda queue: queue.call(lambda: run(queue, *handles), work.brief)
+
+    def _arguments(self, calls: list[KernelCall], places: list[Place]) -> tuple[list[int], bytes]:
+        addresses, scalars = (place.address for place in places), b""
+        buffers: list[int] = []
+        for call in calls:
+            buffers += islice(addresses, len(call.program.writes))
+            scalars += bytes(-len(scalars) % 8) + call.scalars
+            if call.program.kernel.faults:
+                buffers.append(self._records)
+                scalars += struct.pack("I", RECORD_WORDS * self._taken)
+                self._taken += 1
+        return buffers, scalars
 
 
 def unless_spoiled(engine: Engine, reads: Iterable[Memory], action: Action) -> tuple[Action, Gate | None]:

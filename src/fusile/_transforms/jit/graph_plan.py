@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Set
 from typing import NamedTuple
 
 from fusile._integers import round_up
-from fusile._runtime.protocol import Turn
-from fusile._runtime.recorder import KernelCall
+from fusile._runtime.protocol import Routine, Turn
 from fusile._transforms.jit.actions import RECORD_BYTES, fault_sites
 from fusile._transforms.jit.launch_list import LaunchList, ListedStep
 from fusile._transforms.jit.steps import Loop
@@ -101,7 +100,8 @@ def _first_gap(taken: Iterable[tuple[int, int]], start: int, nbytes: int) -> int
     return start
 
 
-def _dependencies(steps: list[ListedStep], places: Mapping[int, SlotPosition]) -> list[set[int]]:
+def dependencies(steps: list[ListedStep], places: Mapping[int, SlotPosition]) -> list[set[int]]:
+    """For each step, the earlier ones that it must follow."""
     guests: dict[int | None, list[int]] = {}
     for slot, place in places.items():
         guests.setdefault(place.host, []).append(slot)
@@ -121,24 +121,24 @@ def _dependencies(steps: list[ListedStep], places: Mapping[int, SlotPosition]) -
 
 def _branch(steps: list[ListedStep], places: Mapping[int, SlotPosition]) -> list[Turn]:
     """The longest chain is one branch, and all the rest is the other."""
-    dependencies = _dependencies(steps, places)
+    needs = dependencies(steps, places)
     lengths: list[int] = []
-    for step, earlier in zip(steps, dependencies, strict=True):
-        cost = 1 if type(step.work) is KernelCall else 2
+    for step, earlier in zip(steps, needs, strict=True):
+        cost = 2 if type(step.work) is Routine else 1
         lengths.append(cost + max((lengths[number] for number in earlier), default=0))
     chain: set[int] = set()
     candidates = set(range(len(steps)))
     while candidates:
         last = max(candidates, key=lengths.__getitem__)
         chain.add(last)
-        candidates = dependencies[last]
+        candidates = needs[last]
     # A graph that is one straight line is the cheapest to launch.
     if len(steps) - len(chain) < max(2, len(steps) // 5):
         return [Turn(0, None)] * len(steps)
 
     turns: list[Turn] = []
     awaited = [-1, -1]
-    for number, earlier in enumerate(dependencies):
+    for number, earlier in enumerate(needs):
         branch = int(number not in chain)
         after = max((other for other in earlier if turns[other].branch != branch), default=-1)
         turns.append(Turn(branch, after if after > awaited[branch] else None))

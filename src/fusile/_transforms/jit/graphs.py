@@ -10,20 +10,24 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from fusile._native import Memory, addresses_of, pick, size_class
 from fusile._runtime import profiling
 from fusile._runtime.faults import GraphFaults
 from fusile._runtime.lanes import Lane
+from fusile._runtime.programs import Program
 from fusile._runtime.protocol import Action, Graph, GraphMaker, Queue
 from fusile._runtime.recorder import KernelCall
 from fusile._runtime.streams import current_stream
 from fusile._runtime.workers import Job, Workers
 from fusile._transforms.jit.actions import RECORD_BYTES, Actions, Place, fault_report, unless_spoiled
+from fusile._transforms.jit.chain import chained, is_worth_chaining
 from fusile._transforms.jit.graph_plan import GraphPlan, peak_bytes
 from fusile._transforms.jit.launch_list import LaunchList
-from fusile._transforms.jit.steps import fits_graph, within
+from fusile._transforms.jit.steps import Link, fits_graph, within
 
 #: Fewer steps are launched faster one by one.
 FEWEST_STEPS = 3
@@ -38,7 +42,10 @@ MOST_STAGED_BYTES = 16 << 20
 #: So a run that finds a graph unfinished sleeps this long.
 BUILDERS_TURN_SECONDS = 20e-6
 
-_builders = Workers("graph", 1)
+#: After this many launches of graphs, their kernels may be compiled anew as a chain.
+RUNS_BEFORE_CHAINING = 32
+
+_builders, _chainers = Workers("graph", 1), Workers("chain", 1)
 
 
 def graphs_for(launches: LaunchList) -> Graphs | None:
@@ -48,9 +55,14 @@ def graphs_for(launches: LaunchList) -> Graphs | None:
         return None
     if not all(fits_graph(step.work) and step.engine is steps[0].engine for step in steps):
         return None
-    plan, peak = GraphPlan(launches, set()), peak_bytes(launches)
+    plan = GraphPlan(launches, set())
+    return Graphs(launches, plan, maker) if _is_affordable(plan, launches) else None
+
+
+def _is_affordable(plan: GraphPlan, launches: LaunchList) -> bool:
+    peak = peak_bytes(launches)
     extra = plan.nbytes + sum(launches.sizes[slot] for slot in launches.results) - peak
-    return Graphs(launches, plan, maker) if extra <= max(MOST_EXTRA_BYTES, peak // 10) else None
+    return extra <= max(MOST_EXTRA_BYTES, peak // 10)
 
 
 class _AddressNumbers(dict[int, int]):
@@ -94,6 +106,8 @@ class Graphs:
         self._address_numbers = _AddressNumbers()
         self._plan = plan
         self._by_lane: dict[Lane, _LaneGraphs] = {}
+        self._launched = 0
+        self._chaining: Job[tuple[LaunchList, list[Program]]] | None = None
 
     def _allocate(self, memories: list[Any]) -> tuple[bytes, Memory]:
         """Fills in the results. Gives the addresses that a graph would have built in, and its workspace."""
@@ -107,6 +121,8 @@ class Graphs:
         """Launches a graph if one fits. Either way the results may have been allocated."""
         if profiling.active or self._has_failed:
             return False
+        if self._chaining and self._chaining.poll(0):
+            self._take_chain(self._chaining)
         engine, plan, stream = self._engine, self._plan, current_stream()
         lane = stream._lanes[engine]
         cache = self._by_lane.get(lane) or self._by_lane.setdefault(lane, _LaneGraphs(len(self._direct)))
@@ -135,7 +151,24 @@ class Graphs:
             action, gate = unless_spoiled(engine, reads, action)
         checker = report.attach if report else None
         engine.submit(stream, None, action, reads, writes, gate=gate, keep=report, checker=checker)
+        self._launched += 1
+        if self._launched == RUNS_BEFORE_CHAINING and is_worth_chaining(self._launches):
+            with suppress(RuntimeError):  # the interpreter is exiting
+                self._chaining = _chainers.submit(partial(chained, self._launches))
         return True
+
+    def _take_chain(self, job: Job[tuple[LaunchList, list[Program]]]) -> None:
+        self._chaining = None
+        try:
+            launches, programs = job.result()
+        except Exception as error:
+            message = f"fs.jit: kernels could not be chained, so they run as before: {error}"
+            return warnings.warn(message, RuntimeWarning, stacklevel=1)
+        if _is_affordable(plan := GraphPlan(launches, set(self._staged)), self._launches):
+            for program in programs:  # they load as they would for a launch
+                self._engine.submit(current_stream(), None, lambda queue: None, [], [], gate=program)
+            self._launches, self._plan = launches, plan
+            self._by_lane.clear()
 
     def _surround(
         self, graph: Graph, memories: list[Any], workspace: Memory, report: GraphFaults | None
@@ -232,7 +265,7 @@ class Graphs:
         # Libraries take one call at a time. With the backlog empty, they have also loaded what these need.
         with engine.lock:
             works = list(within(step.work for step in self._launches.steps))
-            is_loaded = all(work.program.is_open for work in works if type(work) is KernelCall)
+            is_loaded = all(work.program.is_open for work in works if isinstance(work, KernelCall | Link))
             if engine.diverted or not is_loaded or not all(map(fits_graph, works)):
                 return
             actions = self._actions(addresses, workspace)

@@ -7,6 +7,7 @@ so the list keeps none between runs, and runs on different streams cannot meet.
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -58,7 +59,16 @@ class LaunchList:
         ]
         self._rest = [*self.held, *[None] * len(self.made)]
         self._untouched = [(slots[m], m.engine) for m in results if m not in used and slots[m] in self.made]
+        self._note_lifetimes()
 
+    def with_steps(self, steps: Sequence[ListedStep]) -> LaunchList:
+        """A list that does the same with the same slots, by other steps."""
+        other = copy.copy(self)
+        other.steps = [step._replace(first_uses=[], last_uses=[]) for step in steps]
+        other._note_lifetimes()
+        return other
+
+    def _note_lifetimes(self) -> None:
         users: dict[int, list[ListedStep]] = {}
         for step in self.steps:
             for slot in (*step.reads, *step.writes):

@@ -31,6 +31,7 @@ MOST_HOST_BYTES = 4 << 20
 _MAY_HAVE_STATE = "may have state or effects that a replay would miss"
 
 _BASE, _CODE, _CLOSURE, _GLOBALS = map(attrgetter, ("base", "__code__", "__closure__", "__globals__"))
+_ARRAY_BASE = attrgetter("_base")  # the property would run Python for each of a model's arrays
 _FUNCTION_LABELS = {
     name: attrgetter(name)
     for name in ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__")
@@ -187,7 +188,8 @@ class Reach:
         self._snapshot.pin(self._snapshot.part(0, _registrations, "the count of ABC.register calls"))
 
     def _read_base(self, number: int, name: str) -> None:
-        self.add(self._snapshot.part(number, _BASE, f"{self._snapshot.path(number)}.base"))
+        getter = _ARRAY_BASE if type(self._snapshot.values[number]) is Array else _BASE
+        self.add(self._snapshot.part(number, getter, f"{self._snapshot.path(number)}.base"))
 
     def _open_object(self, number: int) -> None:
         snapshot = self._snapshot

@@ -56,7 +56,8 @@ class Recording:
             return MISFIT
         if autodiff.tapes and autodiff.is_tracked(*pick(values, self.inputs)):  # by another thread
             return MISFIT
-        mirrored = [base_of(x._value) for x in self.written(values)] if mirrors.live else ()
+        written = [base_of(x._value) for x in self.written(values)] if placement.written else []
+        mirrored = written if mirrors.live else ()
         if mirrored and mirrors.followers(mirrored) & {base_of(x._value) for x in pick(values, self.inputs)}:
             return FAILED
 
@@ -64,12 +65,13 @@ class Recording:
             generator.catch_up()  # here, since it may wait
 
         with lock:
+            writes.all_writable(written)
             # A write to all of an input leaves the fault of any memory that lies beyond it.
-            marked = []
-            for number in placement.written:
-                memory = writes.writable(base_of(values[inputs[number]]._value))
-                if memory.mark is not None and memory.nbytes > launches.sizes[number]:
-                    marked.append((memory, memory.mark))
+            marked = [
+                (memory, memory.mark)
+                for number in placement.written
+                if (memory := memories[number]).nbytes > launches.sizes[number] and memory.mark is not None
+            ]
             copies: dict[int, View] = {}
             for number in moved:
                 copies[number] = placement.copy(number, values[inputs[number]])

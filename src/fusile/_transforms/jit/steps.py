@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn, TypeAlias, cast
 
 from fusile._runtime import Engine, Memory
-from fusile._runtime.protocol import Graph, Routine
+from fusile._runtime.programs import Program
+from fusile._runtime.protocol import Extents, Graph, Routine
 from fusile._runtime.recorder import KernelCall, host_read_error
 
 
@@ -49,16 +50,27 @@ class Loop:
     graphs: dict[Hashable, Graph] = field(default_factory=dict)
 
 
+class Link(NamedTuple):
+    """One launch that does the work of several, whose operands it takes in turn. Only a graph can run it."""
+
+    program: Program
+    grid: Extents
+    group: Extents
+    calls: list[KernelCall]
+
+
 #: None is a copy from another device.
-Work: TypeAlias = KernelCall | Routine | Loop | None
+Work: TypeAlias = KernelCall | Link | Routine | Loop | None
 
 
 def within(works: Iterable[Work]) -> Iterator[Work]:
-    """Those, and after each loop all that it holds."""
+    """Those, and after each loop or link all that it holds."""
     for work in works:
         yield work
         if type(work) is Loop:
             yield from within(inner for inner, _ in work.steps)
+        elif type(work) is Link:
+            yield from work.calls
 
 
 def fits_graph(work: Work) -> bool:
