@@ -140,6 +140,15 @@ def test_nearest_centres_store_no_distances(device):
     assert fs.memory_stats().peak - before < p.nbytes
 
 
+def test_a_layer_stores_only_its_result(device, eager):
+    thin(device)
+    (a, b, c), (x, w, bias) = layer()
+    before = fs.memory_stats(reset_peak=True).used
+    assert len(launches(y := fs.maximum(x @ w + bias, 0))) == 1
+    assert fs.memory_stats().peak - before < 1.5 * y.nbytes
+    assert_equal(y, np.maximum(a @ b + c, 0))
+
+
 def test_other_sizes_reuse_the_kernel(device, eager):
     for turn, sizes in enumerate([(1100, 24, 1000), (1101, 40, 1004), (1299, 28, 996), (1303, 36, 992)]):
         (a, b, c), (x, w, bias) = layer(*sizes)

@@ -138,3 +138,14 @@ def test_a_nan_that_is_made_of_constants_is_found(device, dtype):
     assert fs.isnan(x / x).any()
     x = fs.arange(3, dtype=dtype)
     assert not (x / x == x / x).all()
+
+
+@pytest.mark.parametrize(("dtype", "worst"), [("float32", np.inf), ("uint8", 255)])
+@pytest.mark.parametrize("shape", [(3, 300_000), (70, 41)])
+def test_the_first_of_equally_bad_elements_is_the_least(device, dtype, worst, shape):
+    thin(device)
+    host = np.full(shape, worst, dtype)
+    host[1, -2:] = host[2, 17::9] = 3
+    x = fs.asarray(host)
+    for axis in (0, 1, None):
+        assert_same(x.argmin(axis), host.argmin(axis))

@@ -1,5 +1,6 @@
 """Convolution and pooling that copy no windows. Small whole numbers make every order of summing exact."""
 
+import dataclasses
 from functools import partial
 
 import numpy as np
@@ -79,6 +80,15 @@ def test_operands_are_read_in_any_layout(shapes):
 @pytest.mark.parametrize("shapes", [((1, 2, 700), (3, 2, 300)), ((3, 8, 400), (8, 1, 120))])
 def test_half_precision_is_summed_in_float32(shapes):
     assert_exact(*both(*shapes), [abs(x) for x in whole_numbers(*shapes, dtype=fs.bfloat16)])
+
+
+@pytest.mark.parametrize("vector_bytes", [32, 64])
+def test_vectors_of_other_processors(device, vector_bytes, monkeypatch):
+    if device != "cpu":
+        pytest.skip("only a CPU has vectors")
+    engine, shapes = device._engine, ((2, 30, 9, 10), (61, 30, 3, 3))
+    monkeypatch.setattr(engine, "limits", dataclasses.replace(engine.limits, vector_bytes=vector_bytes))
+    assert_exact(*both(*shapes, padding=1), whole_numbers(*shapes))
 
 
 def test_a_nan_reaches_only_its_own_windows():

@@ -164,7 +164,7 @@ class Reducer:
 
     def extend(self, b: Builder, state: Sequence[Scalar], later: Sequence[Scalar]) -> list[Scalar]:
         """`merge`, for a state whose index is not the lower one."""
-        if not self.indexed or dt.kind(state[0].dtype) != "f":
+        if not self.indexed or dt.kind(state[0].dtype) in "bc":
             return self.merge(b, state, later)
         old, new = state[0], later[0]
         wins = ~(old <= new if self is ARGMIN else old >= new) & (old == old)

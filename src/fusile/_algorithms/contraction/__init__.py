@@ -83,10 +83,13 @@ def _in_lanes(limits: Limits, spec: Contraction, dtype: DType, index: DType) -> 
     (batch, m, n, k), (rows,), width = spec.sizes, spec.rows, lanes.WIDEST
     if not rows.a:  # other groups read the same lines of `b`, and should find them in the cache
         width = min(round_up(_CACHED // (spec.inner[0].extent * m) + 1, lanes.HELD), width)
-    groups = batch * ceil_div(m, lanes.count(dtype)) * ceil_div(n, width)
+    count = lanes.count(dtype)
+    if limits.vector_bytes == 64 and not rows.b and ceil_div(m, count) % 2 == 0:
+        count *= 2  # two vectors for each column, to keep both multipliers busy
+    groups = batch * ceil_div(m, count) * ceil_div(n, width)
     parts, span = cut_inner_axis(_CORES, groups, max(k, 1), 16 * lanes.DEPTH)
     out_step = rows.out if parts == 1 and rows.out <= 2 else 0
-    variant = lanes.Variant(dtype, index, parts > 1, rows.a != 0, rows.b, out_step)
+    variant = lanes.Variant(dtype, index, count, parts > 1, rows.a != 0, rows.b, out_step)
     a_run = _run([(axis.extent, axis.a) for axis in spec.inner])
     out_run = n if parts > 1 else _run([(axis.extent, axis.out) for axis in spec.columns])
     return _Product(lanes.build, variant, groups * parts, parts, (span, batch, width, a_run, out_run))

@@ -12,7 +12,7 @@ from itertools import product
 from typing import NamedTuple
 
 from fusile import _dtypes as dt
-from fusile._algorithms.contraction.lanes import Bands, Window, count
+from fusile._algorithms.contraction.lanes import Panel, Window, count
 from fusile._algorithms.groups import launch
 from fusile._algorithms.tiled_matmul.operands import Strided, take, tiles
 from fusile._compiler import ir
@@ -89,10 +89,10 @@ def build(variant: tuple[str, DType, int]) -> ir.Kernel:
     channels, cells, taps, positions = (b.parameter(b.index) for _ in range(4))
     member, block = take(b.position("group_id"), tiles(channels, lanes))
     top, zero, pitch = block * lanes, b.constant(0, b.index), tiles(positions, _HELD) * _HELD
-    x, w, y = bands = [Bands(b, wide, lanes, most + _HELD) for most in (room, MOST_TAPS, room)]
+    x, w, y = panels = [Panel(b, wide, lanes, most + _HELD) for most in (room, MOST_TAPS, room)]
 
     windows = []
-    for role, local, length in zip(ROLES, bands, (cells, taps, positions), strict=True):
+    for role, local, length in zip(ROLES, panels, (cells, taps, positions), strict=True):
         matrix = Strided(buffers[role], False, zero, channels * length, length)
         batch = zero if role == "filters" != unknown else member
         windows.append(Window(matrix, batch, top, b.minimum(channels - top, lanes), zero, length, length))
@@ -122,5 +122,5 @@ def build(variant: tuple[str, DType, int]) -> ir.Kernel:
                 w.data[w.at(i, tap)] = weight
         for (i, h), total in held.items() if unknown == "output" else ():
             y.data[y.at(i, first + h)] = total
-    bands[ROLES.index(unknown)].drain(windows[ROLES.index(unknown)])
+    panels[ROLES.index(unknown)].drain(windows[ROLES.index(unknown)])
     return b.finish()

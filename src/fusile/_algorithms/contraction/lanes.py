@@ -28,6 +28,7 @@ DEPTH = 288  #: of a panel, which takes about half of the nearest cache
 class Variant(NamedTuple):
     dtype: DType  #: of `a` and the result. That of `b` is widened
     entry: DType  #: of the tables
+    lanes: int
     in_parts: bool
     a_varies: bool  #: from row to row
     b_step: int  #: each row reads `b` this much further on than the row before
@@ -44,14 +45,14 @@ def build(variant: Variant) -> ir.Kernel:
     A run is how many columns in turn are neighbours in memory. The grid has a group for each block of each
     part. Those of the same columns follow each other, since they read the same lines of `b`.
     """
-    dtype, wide, lanes = variant.dtype, dt.widened(variant.dtype), count(variant.dtype)
+    dtype, wide, lanes = variant.dtype, dt.widened(variant.dtype), variant.lanes
     b = Builder("contraction", index=dt.int64, group=(1, 1, 1))
     tables = b.buffer(variant.entry, "tables")
     out = Strided.declared(b, wide, "out") if variant.in_parts else Tabled(b, dtype, "out", tables)
     left, right = Tabled(b, dtype, "a", tables), Tabled(b, wide, "b", tables)
     names = "m", "n", "k", "parts", "span", "batches", "width", "a_run", "out_run"
     m, n, k, parts, span, batches, width, a_run, out_run = (b.parameter(b.index, name) for name in names)
-    block, panel = Bands(b, wide, lanes, WIDEST), Bands(b, wide, lanes if variant.a_varies else 1, DEPTH)
+    block, panel = Panel(b, wide, lanes, WIDEST), Panel(b, wide, lanes if variant.a_varies else 1, DEPTH)
     offsets = b.local(b.index, DEPTH, "offsets")
 
     rest, block_row = take(b.position("group_id"), tiles(m, lanes))
@@ -109,15 +110,15 @@ class Window(NamedTuple):
     run: Scalar
 
 
-class Bands:
-    """A local matrix in bands of rows. The elements of a column within a band are neighbours."""
+class Panel:
+    """A local matrix in which the elements of a column are neighbours."""
 
     def __init__(self, b: Builder, dtype: DType, rows: int, columns: int) -> None:
-        self.builder, self.data = b, b.local(dtype, rows * columns, "bands")
-        self.rows, self.columns, self.band = rows, columns, min(rows, SQUARE)
+        self.builder, self.data, self.rows = b, b.local(dtype, rows * columns, "panel"), rows
+        self.band = min(rows, SQUARE)  #: the rows that are copied together
 
     def at(self, i: Scalar | int, j: Scalar | int) -> Scalar | int:
-        return j * self.band + (i // self.band * self.band * self.columns + i % self.band)
+        return j * self.rows + i
 
     def fill(self, source: Window) -> None:
         def move(places: list[Scalar], cell: Scalar) -> None:
@@ -154,16 +155,16 @@ class Bands:
                 matrix.line(batch, top + b.minimum(i + e, height - 1), first, False) for e in range(self.band)
             ]
             with b.when(run < SQUARE) as scattered, b.range(0, columns, unroll=1) as j:
-                move([line(j) for line in lines], i * self.columns + j * self.band)
+                move([line(j) for line in lines], j * self.rows + i)
             with b.otherwise(scattered), b.range(-take(first, run)[1], columns, run) as begin:
                 j = b.maximum(begin, 0)
-                places, cell = [line(j) for line in lines], i * self.columns + j * self.band
+                places, cell = [line(j) for line in lines], j * self.rows + i
                 length = b.minimum(begin + run, columns) - j
                 if self.band == SQUARE and self.data.can_turn(matrix.data):
                     with b.when(length >= SQUARE), b.range(0, length, SQUARE, unroll=1) as step:
                         step = b.minimum(step, length - SQUARE)  # the last square overlaps the one before
-                        cells = [cell + (step + e) * SQUARE for e in range(SQUARE)]
+                        cells = [cell + (step + e) * self.rows for e in range(SQUARE)]
                         turn([place + step for place in places], cells)
                     length = b.select(length < SQUARE, length, 0)
                 with b.range(0, length, independent=True, unroll=1) as step:
-                    move([place + step for place in places], cell + step * self.band)
+                    move([place + step for place in places], cell + step * self.rows)

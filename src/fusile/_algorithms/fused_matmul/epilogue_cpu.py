@@ -54,9 +54,8 @@ def schedule(engine: Engine, gemm: Gemm, nest: Nest, element: int) -> Schedule |
     if any(len(pattern.strides[COLUMNS]) > 1 for pattern in spec.patterns):
         return None  # a loop that divides would not vectorize
     run = totals_for(width) if nest.reducers else chains(nest, width)
-    return Schedule(
-        _build, Options(element, room // gemm.dtype.itemsize, len(numbers), run), spec, geometry, grid
-    )
+    options = Options(element, room // gemm.dtype.itemsize, len(numbers), run)
+    return Schedule(_build, options, spec, geometry, grid)
 
 
 def _pays(blocks: Extents, groups: Extents, room: int, cores: int) -> bool:
@@ -71,10 +70,8 @@ def _build(spec: Spec, options: Options) -> Template:
     b, (_, dtype, _, (*tables, _)) = emitter.builder, spec.terms[options.element]
     (each,), row_outputs = emitter.passes([COLUMNS])
     block = b.local(dtype, options.room, "block")
-    lanes, totals = (
-        Totals(emitter, [each], options.run),
-        Totals(emitter, [each], options.room // SHORTEST_ROW),
-    )
+    lanes = Totals(emitter, [each], options.run, COLUMNS)  # of one row within a block
+    totals = Totals(emitter, [each], options.room // SHORTEST_ROW)  # one for each row
     m, height, width, across = map(emitter.size, ("m", "height", "width", "across"))
     place, down, matrix = (b.position("group_id", axis) for axis in range(3))
     top, rows = matrix * m + down * height, b.minimum(m - down * height, height)
@@ -89,7 +86,7 @@ def _build(spec: Spec, options: Options) -> Template:
         with b.range(0, rows) as i:
             row, run = Coordinate(top + i), options.run if each.reductions else width
             emitter.load_invariants(each.terms(spec), (row,), COLUMNS)
-            lanes.clear(each, options.run)
+            lanes.clear(each, options.run, (row, Coordinate(first)))
             with b.range(0, columns, run) as start:
                 count, unroll = b.minimum(columns - start, run), 0 if each.reductions else options.run
                 with b.range(0, count, independent=True, unroll=unroll) as j:

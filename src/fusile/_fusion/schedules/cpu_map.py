@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from fusile import _dtypes as dt
 from fusile._compiler.pointer import SQUARE, Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import Coordinate, Emitter, Point, Template
-from fusile._fusion.nest import Nest, TermKind
+from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FOLD_LIMIT
 from fusile._fusion.schedules.decision import Schedule
 from fusile._fusion.spec import Spec, separate
@@ -26,8 +27,9 @@ TASK_COST = 1 << 19
 TILE_ROWS, TILE_COLUMNS = 64, 256
 PITCH = TILE_COLUMNS + 16  #: so that a column is spread over the cache's sets
 
-#: A tile's lines are too short for the processor to fetch ahead by itself. It is asked for so many at a time.
-STRETCH = 64
+#: A processor's own fetching stops at each page, and never starts on a tile's short lines. So it is asked for
+#: so many elements at a time, so far ahead.
+STRETCH, AHEAD = 64, 512
 
 #: Below this many elements, compiling a loop that is unrolled takes longer than it will ever save.
 LARGE = 1 << 18
@@ -44,7 +46,7 @@ class LoopOptions(NamedTuple):
     inner: int  #: the exact extent of a small matrix's rows, or 0
     turned: tuple[int, ...]  #: the loads that run along the middle loop, and go through a tile
     chains: int  #: vectors that are worked on at once, or 0 to leave it to LLVM
-    prefetches: bool  #: the next small matrices. The processor sees too little beyond their arithmetic
+    ahead: tuple[int, ...]  #: the accesses that are fetched ahead
 
 
 def task_elements(nest: Nest) -> int:
@@ -65,20 +67,18 @@ def part_of(emitter: Emitter, axis: int, number: Scalar) -> tuple[Scalar, Scalar
     return start, emitter.builder.minimum(start + length, emitter.extent(axis))
 
 
-def prefetch(emitter: Emitter, point: Point, axis: int, length: int) -> None:
-    """So many elements from a point on, of the arrays that run along that axis and move along another."""
-    for access in _moving(emitter, axis):
-        strides = emitter.spec.patterns[access].strides
-        if strides[axis] == (1,) and sum(row != (0,) for row in strides) > 1:
-            emitter.pointer(access).prefetch(emitter.address(access, point), length)
+def fetched(nest: Nest, dim: int, dense: bool = True) -> tuple[int, ...]:
+    """The accesses that are worth fetching ahead along a dimension. Of those to one array, the foremost."""
+    if nest.size([*nest.kept, *nest.reduced]) < UNCACHED:
+        return ()
+    moving = [x for x in nest.streams if (x.strides[dim] == 1 if dense else x.strides[dim] > 0)]
+    foremost = {x.slot: x for x in sorted(moving, key=lambda x: x.offset)}
+    return tuple(sorted(map(nest.accesses.index, foremost.values())))
 
 
-def _moving(emitter: Emitter, axis: int) -> list[int]:
-    """The accesses to memory that move along an axis."""
-    terms, outputs, patterns = emitter.spec[:3]
-    loads = [terms[term].detail for term in emitter.live if terms[term].kind is TermKind.LOAD]
-    stores = [output.access for output in outputs if output.access is not None]
-    return [access for access in loads + stores if patterns[access].strides[axis] != (0,)]
+def prefetch(emitter: Emitter, accesses: Iterable[int], point: Point, length: int) -> None:
+    for access in accesses:
+        emitter.pointer(access).prefetch(emitter.address(access, point), length)
 
 
 def chains(nest: Nest, length: int) -> int:
@@ -106,8 +106,11 @@ def schedule(nest: Nest, limits: Limits) -> Schedule:
     is_large = nest.size(nest.kept) >= LARGE
     small = bool(nest.folds and middle) and nest.size(inner) <= FOLD_LIMIT
     exact = nest.size(inner) if small else 0
-    prefetches = exact >= 8 and nest.size(middle) <= FOLD_LIMIT and nest.size(nest.kept) >= UNCACHED
-    options = LoopOptions(not nest.has_effects, exact, turned, chains(nest, shares[INNER]), prefetches)
+    if exact >= 8 and axes[OUTER] and nest.size(middle) <= FOLD_LIMIT:
+        ahead = fetched(nest, axes[OUTER][-1], dense=False)
+    else:
+        ahead = fetched(nest, inner[0]) if shares[INNER] >= 4 * STRETCH and (AHEAD or turned) else ()
+    options = LoopOptions(not nest.has_effects, exact, turned, chains(nest, shares[INNER]), ahead)
     sizes = {f"share{axis}": size for axis, size in enumerate(shares)}
     return Schedule(_build, options, *separate(nest, axes, sizes, reverses=is_large), (x, y, z))
 
@@ -132,7 +135,7 @@ def _build(spec: Spec, options: LoopOptions) -> Template:
             _turn(emitter, term, Coordinate(i), rows, columns, tile)
         with b.range(*rows, independent=options.independent and unrolled) as j:
             place = (Coordinate(i), Coordinate(j))
-            for access in _moving(emitter, OUTER) if options.prefetches else ():
+            for access in options.ahead if options.inner else ():  # that row of a later matrix
                 start = emitter.address(access, (Coordinate(i + 2),)) + j * options.inner
                 emitter.pointer(access).prefetch(start, options.inner)
             if unrolled:
@@ -142,9 +145,10 @@ def _build(spec: Spec, options: LoopOptions) -> Template:
             else:
                 # LLVM would sink them into a user's branch, and then find the loop not worth vectorizing.
                 emitter.load_invariants([output.term for output in spec.outputs], place, INNER)
-                if tiles:
+                if options.ahead and not options.inner:
                     with b.range(*columns, STRETCH) as k:
-                        prefetch(emitter, (place[0], Coordinate(j + 2), Coordinate(k)), INNER, STRETCH)
+                        later = (j + 2, k) if tiles else (j, k + AHEAD)
+                        prefetch(emitter, options.ahead, (place[0], *map(Coordinate, later)), STRETCH)
                         along_row(j, place, k, b.minimum(k + STRETCH, columns[1]))
                 else:
                     along_row(j, place, *columns)
@@ -159,7 +163,7 @@ def _turn(emitter: Emitter, term: int, outer: Coordinate, rows: Range, columns: 
     with b.range(first, last, SQUARE) as k:
         width, rest = b.minimum(last - k, SQUARE), b.constant(0, b.index)
         with b.range(k + 2 * SQUARE, k + 3 * SQUARE, unroll=1) as ahead:
-            prefetch(emitter, (outer, Coordinate(top), Coordinate(ahead)), MIDDLE, TILE_ROWS)
+            prefetch(emitter, [access], (outer, Coordinate(top), Coordinate(ahead)), TILE_ROWS)
         if turns:
             starts = [
                 emitter.address(access, (outer, Coordinate(top), Coordinate(k + e))) for e in range(SQUARE)

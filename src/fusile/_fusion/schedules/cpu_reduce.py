@@ -19,7 +19,7 @@ from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Coordinate, Emitter, Pass, Point, Template
 from fusile._fusion.nest import Nest, TermKind
 from fusile._fusion.operations import FEW_ROWS, FOLD_LIMIT, Reducer, in_order_up_to
-from fusile._fusion.schedules.cpu_map import LARGE, UNCACHED, chains, part_of, prefetch, share, task_elements
+from fusile._fusion.schedules.cpu_map import LARGE, chains, fetched, part_of, prefetch, share, task_elements
 from fusile._fusion.schedules.decision import Schedule
 from fusile._fusion.spec import Spec, separate
 from fusile._integers import ceil_div, log2, power_above, round_up
@@ -60,7 +60,7 @@ class Along(NamedTuple):
     depth: int
     room: int  #: for a row of costly values, or 0
     rows: int  #: that are walked side by side
-    prefetches: bool
+    ahead: tuple[int, ...]  #: the accesses whose next row is fetched
     chains: int  #: as in `LoopOptions`
 
 
@@ -128,6 +128,8 @@ def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Schedule:
     depth = DEPTH if nest.cost <= 16 and is_large else 1
     # Separate rows make longer walks than the stretches of one row do.
     abreast = depth if along and not nest.revisits and fast > FOLD_LIMIT and rows >= ENOUGH_TASKS else 1
+    if along and abreast == 1 and any(reducer.indexed for reducer in nest.reducers):
+        depth = 1  # elements that come in order take half the comparisons
     row_share = round_up(max(task_elements(nest) // (slow_share * fast_share), 1), abreast)
     shares = {ROWS: row_share, SLOW: slow_share, FAST: fast_share}
     sizes = {f"share{axis}": size for axis, size in shares.items()} | {"slow_parts": slow_parts}
@@ -137,7 +139,7 @@ def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Schedule:
     if not along:
         is_tall = slow >= TALL
         copied = _far_apart(nest) if tile == TILE_OF_PAIRS else ()
-        depth = DEPTH if nest.cost <= 16 and is_tall else 2 if copied and is_large else depth
+        depth = DEPTH if nest.cost <= 16 and is_tall else depth
         across = Across(depth, fast if is_tall and fast <= FOLD_LIMIT else 0, tile, copied)
         return Schedule(
             _build_across, across, spec, geometry, (ceil_div(fast, tile), ceil_div(rows, row_share), count)
@@ -145,10 +147,10 @@ def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Schedule:
     room = max(power_above(fast), 1 << 14) if nest.revisits and slow == 1 and fast <= LONGEST_PART else 0
     totals = totals_for(fast_share, 64 if abreast > 1 and slow_share * fast_share <= 1 << 16 else MOST_TOTALS)
     # One pass over a row reads memory and one writes it. It would idle during the others.
-    prefetches = nest.revisits and slow == 1 and fast <= LONGEST_FETCHED and rows * fast >= UNCACHED
+    ahead = fetched(nest, nest.reduced[-1]) if nest.revisits and slow == 1 and fast <= LONGEST_FETCHED else ()
     at_once = min(chains(nest, MOST_TOTALS), totals * min(nest.itemsize, 4) // limits.vector_bytes)
     vectors = exact > 0 and is_large
-    options = Along(totals, exact, vectors, depth // abreast, room, abreast, prefetches, at_once)
+    options = Along(totals, exact, vectors, depth // abreast, room, abreast, ahead, at_once)
     return Schedule(_build_along, options, spec, geometry, (ceil_div(rows, row_share), count, 1))
 
 
@@ -157,10 +159,15 @@ def totals_for(length: int, most: int = 64) -> int:
 
 
 class Totals:
-    """A run of states for each reduction of a kernel."""
+    """A run of states for each reduction of a kernel. Each may meet its elements `in_order` along an axis."""
 
-    def __init__(self, emitter: Emitter, passes: Sequence[Pass], length: int) -> None:
+    def __init__(
+        self, emitter: Emitter, passes: Sequence[Pass], length: int, in_order: int | None = None
+    ) -> None:
         self.emitter = emitter
+        self.rising = {
+            r for each in passes for r in each.reductions if _has_index_along(emitter.spec, r, in_order)
+        }
         self.arrays: dict[int, list[Pointer]] = {
             reduction: [
                 emitter.builder.local(part.dtype, length, "totals") for part in emitter.identity(reduction)
@@ -180,10 +187,14 @@ class Totals:
         reducer: Reducer = self.emitter.spec.terms[reduction].detail
         return reducer.merge(self.emitter.builder, state, other)
 
-    def clear(self, each: Pass, count: Scalar | int) -> None:
-        with self.emitter.builder.range(0, count, independent=True) as at:
+    def clear(self, each: Pass, count: Scalar | int, first: Point = ()) -> None:
+        emitter = self.emitter
+        with emitter.builder.range(0, count, independent=True) as at:
             for reduction in each.reductions:
-                self.put(reduction, at, self.emitter.identity(reduction))
+                state = emitter.identity(reduction)
+                if reduction in self.rising:  # the answer, if no element beats the neutral value
+                    state[1:] = emitter.values(emitter.spec.terms[reduction].args[1:], first)
+                self.put(reduction, at, state)
 
     def combined(self, reduction: int, count: int) -> list[Scalar]:
         """Halves the run until one state is left, at last in registers."""
@@ -206,11 +217,20 @@ class Totals:
         states: Callable[[int], Sequence[Scalar]] | None = None,
     ) -> None:
         for reduction in each.reductions:
-            total, args = self.get(reduction, at), self.emitter.spec.terms[reduction].args
+            total, (_, _, reducer, args) = self.get(reduction, at), self.emitter.spec.terms[reduction]
+            merge = reducer.extend if reduction in self.rising else reducer.merge
             for point in points:
-                total = self.merged(reduction, total, self.emitter.values(args, point, states))
+                total = merge(self.emitter.builder, total, self.emitter.values(args, point, states))
             self.put(reduction, at, total)
         self.emitter.compute_and_store(each.outputs, [[point] for point in points], states)
+
+
+def _has_index_along(spec: Spec, reduction: int, axis: int | None) -> bool:
+    """Whether the reduction has an index, which counts along that axis alone."""
+    index = spec.terms[spec.terms[reduction].args[-1]]
+    if axis is None or not spec.terms[reduction].detail.indexed or index.kind is not TermKind.INDEX:
+        return False
+    return all(row == (int(each == axis),) for each, row in enumerate(spec.patterns[index.detail].strides))
 
 
 class _Kept:
@@ -279,24 +299,25 @@ def _build_along(spec: Spec, options: Along) -> Template:
             emitter.compute_and_store(each.outputs, [[point] for point in points], known)
 
     def looped(rows: Sequence[Coordinate]) -> None:
-        totals = {row: Totals(emitter, passes, options.totals) for row in rows}
+        totals = {
+            row: Totals(emitter, passes, options.totals, FAST if options.depth == 1 else None) for row in rows
+        }
         fast_part, slow_part = emitter.divide(number, "parts", lambda g: g.sizes["slow_parts"])
         slow, (start, stop) = part_of(emitter, SLOW, slow_part), part_of(emitter, FAST, fast_part)
         kept = _Kept(emitter, passes, options.room)
         ahead = b.variable(0, b.index)
         for each in passes:
             for row in rows:
-                totals[row].clear(each, options.totals)
+                totals[row].clear(each, options.totals, (row, ORIGIN, Coordinate(start)))
             run, depth = (options.totals, options.depth) if each.reductions else (LONGEST_PART, 1)
-            run = min(run, MOST_TOTALS) if options.prefetches else run
+            run = min(run, MOST_TOTALS) if options.ahead else run
             with b.range(*slow) as i:
                 for firsts in _blocks(b, start, stop, run, depth):
                     count = run if len(firsts) > 1 else b.minimum(stop - firsts[0], run)
-                    if options.prefetches:  # each pass fetches its share of the next row
+                    if options.ahead:  # each pass fetches its share of the next row
                         length = ceil_div(run * len(firsts), len(passes))
-                        prefetch(
-                            emitter, (Coordinate(rows[0].flat + 1), ORIGIN, Coordinate(ahead)), FAST, length
-                        )
+                        later = Coordinate(rows[0].flat + 1), ORIGIN, Coordinate(ahead)
+                        prefetch(emitter, options.ahead, later, length)
                         ahead.set(ahead + length)
                     with b.range(0, count, independent=True, unroll=options.chains) as k:
                         places = [(Coordinate(i), Coordinate(first + k), part) for first in firsts]
@@ -322,7 +343,7 @@ def _build_across(spec: Spec, options: Across) -> Template:
     emitter = Emitter(spec, 1, dt.int64, rows=[ROWS, FAST])
     b = emitter.builder
     passes, row_outputs = emitter.passes([SLOW])
-    totals = Totals(emitter, passes, exact or tile)
+    totals = Totals(emitter, passes, exact or tile, SLOW if depth == 1 else None)
     number = b.position("group_id", 2)
     part = Coordinate(number)
     start, stop = (0, exact) if exact else share(emitter, FAST, 0)
@@ -334,8 +355,9 @@ def _build_across(spec: Spec, options: Across) -> Template:
                 copies.append(b.local(spec.terms[term].dtype, tile, "copy"))
                 (copies[-1][k],) = emitter.values([term], point)
         for each in passes:
-            totals.clear(each, count)
-            for places in _blocks(b, *part_of(emitter, SLOW, number), 1, depth if each.reductions else 1):
+            begin, end = part_of(emitter, SLOW, number)
+            totals.clear(each, count, (row, Coordinate(begin)))
+            for places in _blocks(b, begin, end, 1, depth if each.reductions else 1):
                 with b.range(0, count, independent=True) as k:
                     column = Coordinate(k + start)
                     points = [(row, Coordinate(i), column, part) for i in places]

@@ -10,6 +10,7 @@
 
 #define STACK_BYTES (64 << 20) /* kernels keep their shared and local arrays on the stack */
 #define SPIN_SECONDS 50e-6     /* about what it costs to sleep and be woken */
+#define LOCK_TRIES 32
 #define COPY_CHUNK (256 << 10)
 
 typedef struct CpuQueue CpuQueue;
@@ -30,6 +31,7 @@ struct CpuQueue {
     CpuQueue *next_busy;
     unsigned long long pushed;
     _Atomic uint64_t finished;
+    uint64_t awaited; /* the least count that a thread sleeps for, or 0. Waking it sooner would stall a worker */
     uint64_t holds;
     _Atomic uint64_t releases;
 };
@@ -42,6 +44,17 @@ static struct {
     _Atomic uint64_t offers; /* moves whenever there is new work, for the workers that spin */
 } pool = {.mutex = PTHREAD_MUTEX_INITIALIZER, .work = PTHREAD_COND_INITIALIZER,
           .progress = PTHREAD_COND_INITIALIZER};
+
+/* Workers come for it together and hold it briefly. One that slept for it would lose far longer. */
+static void lock_pool(void) {
+    for (int i = 0; i < LOCK_TRIES; i++) {
+        if (!pthread_mutex_trylock(&pool.mutex)) return;
+        sched_yield();
+    }
+    pthread_mutex_lock(&pool.mutex);
+}
+
+static void unlock_pool(void) { pthread_mutex_unlock(&pool.mutex); }
 
 /* ---- Scheduling, with the mutex held ---- */
 
@@ -60,7 +73,10 @@ static void pop(CpuQueue *queue) {
     Command *command = queue->head;
     queue->head = command->next;
     free(command);
-    queue->finished++;
+    if (++queue->finished == queue->awaited) {
+        queue->awaited = 0;
+        pthread_cond_broadcast(&pool.progress);
+    }
     for (Notice *notice; (notice = take_notice(&queue->base.notices, queue->finished));) post_notice(notice, 0);
     if (queue->head) offer(queue->head);
 }
@@ -75,7 +91,6 @@ static void advance(void) {
         }
         pop(queue);
         if (!queue->head) *link = queue->next_busy;
-        pthread_cond_broadcast(&pool.progress);
         link = &pool.busy;
     }
 }
@@ -100,14 +115,14 @@ static void spin_until(const _Atomic uint64_t *counter, uint64_t target, double 
 }
 
 static void *serve(void *Py_UNUSED(argument)) {
-    pthread_mutex_lock(&pool.mutex);
+    lock_pool();
     for (;;) {
         Command *command = next_command();
         if (!command) {
             uint64_t seen = pool.offers;
-            pthread_mutex_unlock(&pool.mutex);
+            unlock_pool();
             spin_until(&pool.offers, seen + 1, SPIN_SECONDS);
-            pthread_mutex_lock(&pool.mutex);
+            lock_pool();
             if (pool.offers == seen) pthread_cond_wait(&pool.work, &pool.mutex);
             continue;
         }
@@ -115,9 +130,9 @@ static void *serve(void *Py_UNUSED(argument)) {
         uint64_t first = command->claimed, left = command->groups - first;
         uint64_t share = 1 + Py_MIN(left / 2, command->groups / 16) / pool.size;
         command->claimed += share;
-        pthread_mutex_unlock(&pool.mutex);
+        unlock_pool();
         command->entry(command->arguments, command->shape, first, first + share);
-        pthread_mutex_lock(&pool.mutex);
+        lock_pool();
         command->completed += share;
         if (is_over(command)) advance();
     }
@@ -125,9 +140,6 @@ static void *serve(void *Py_UNUSED(argument)) {
 }
 
 /* ---- Fork: the child inherits consistent queues, and starts its own workers ---- */
-
-static void lock_pool(void) { pthread_mutex_lock(&pool.mutex); }
-static void unlock_pool(void) { pthread_mutex_unlock(&pool.mutex); }
 
 static void reset_pool(void) {
     pool.started = 0;
@@ -260,7 +272,10 @@ static PyObject *queue_release(CpuQueue *self, PyObject *Py_UNUSED(args)) {
 static void sleep_until(CpuQueue *queue, uint64_t count, double seconds) {
     struct timespec end = time_after(seconds);
     lock_pool();
-    while (queue->finished < count && !pthread_cond_timedwait(&pool.progress, &pool.mutex, &end)) continue;
+    while (queue->finished < count) {
+        if (!queue->awaited || count < queue->awaited) queue->awaited = count;
+        if (pthread_cond_timedwait(&pool.progress, &pool.mutex, &end)) break;
+    }
     unlock_pool();
 }
 
