@@ -144,7 +144,8 @@ def test_a_layer_stores_only_its_result(device, eager):
     thin(device)
     (a, b, c), (x, w, bias) = layer()
     before = fs.memory_stats(reset_peak=True).used
-    assert len(launches(y := fs.maximum(x @ w + bias, 0))) == 1
+    y = fs.maximum(x @ w + bias, 0)
+    assert len(launches(y)) == 1
     assert fs.memory_stats().peak - before < 1.5 * y.nbytes
     assert_equal(y, np.maximum(a @ b + c, 0))
 
