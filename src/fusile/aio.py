@@ -16,10 +16,12 @@ from fusile import _runtime, tree
 from fusile._core import arguments, taping, transfer
 from fusile._core.arguments import DeviceLike
 from fusile._core.array import Array, own
+from fusile._core.host_data import Host
 from fusile._fusion.evaluation import check_dtype
 from fusile._fusion.graph import stored
-from fusile._native import launched
+from fusile._native import download_at_hand, launched, upload_at_hand
 from fusile._numpy import creation
+from fusile._runtime.lanes import Fence
 from fusile._runtime.transfers import INLINE_BYTES, start_upload
 
 __all__ = ["asarray", "synchronize", "to_numpy"]
@@ -34,7 +36,8 @@ def to_numpy(tree_: Any, /) -> Coroutine[Any, Any, Any]:
     """Starts copying each array of the tree, as it is now. The coroutine gives the tree with NumPy arrays."""
     if type(tree_) is Array:  # the usual case needs no walk
         taping.refuse_tracked(tree_, "to_numpy")
-        return _only_result(transfer.start_download([tree_]))
+        started = download_at_hand(tree_)
+        return _copy_later(*started) if started else _only_result(transfer.start_download([tree_]))
     arrays = transfer.arrays_to_download(tree_)
     keys, arrival = list(map(id, arrays)), transfer.start_download(arrays)
     frozen = tree.map(lambda leaf: leaf, tree_)  # the caller may change its containers meanwhile
@@ -48,6 +51,9 @@ def to_numpy(tree_: Any, /) -> Coroutine[Any, Any, Any]:
 
 def asarray(host: Any, /, dtype: Any = None, *, device: DeviceLike = None) -> Coroutine[Any, Any, Array]:
     """`fs.asarray`, which takes its snapshot now. The coroutine waits where that would block."""
+    is_plain = dtype is None and type(host) is np.ndarray
+    if is_plain and (x := upload_at_hand(host, arguments.engine_of(device))) is not None:
+        return _ready(x)
     if type(host) is not np.ndarray or host.nbytes <= INLINE_BYTES:
         return _ready(creation.asarray(host, dtype, device=device))
 
@@ -61,6 +67,11 @@ def asarray(host: Any, /, dtype: Any = None, *, device: DeviceLike = None) -> Co
         return own(stored(await upload(), dtype, shape))
 
     return wrap()
+
+
+async def _copy_later(fence: Fence, pinned: Host) -> Host:
+    await fence._wait_later()
+    return pinned.copy()
 
 
 async def _only_result(arrival: transfer.Arrival) -> Any:

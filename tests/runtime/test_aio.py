@@ -83,6 +83,32 @@ def test_an_upload_has_its_snapshot_when_the_call_returns(device, size):
         assert [np.unique(host).tolist() for host in asyncio.run(main())] == [[0], [1], [2]]
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int16", ">i4", "float64", "complex64", fs.bfloat16], ids=str)
+def test_small_copies_keep_their_values_in_any_layout(device, dtype):
+    table = (np.arange(24).reshape(4, 6) % 5).astype(dtype)
+    ways = [
+        lambda x: x,
+        lambda x: x[1:3],
+        lambda x: x[2].copy(),
+        lambda x: x.T,
+        lambda x: x[:, :1],
+        lambda x: x[:0],
+    ]
+
+    async def main():
+        x = await fs.aio.asarray(table)
+        parts = [y for way in ways for y in (way(x), await fs.aio.asarray(way(table)))]
+        copies = [fs.aio.to_numpy(y) for y in parts]
+        x[...] = 0
+        return await asyncio.gather(*copies)
+
+    for _ in range(2):  # the second time, pinned memory is at hand
+        for index, found in enumerate(asyncio.run(main())):
+            expected = ways[index // 2](table)
+            assert found.dtype.name == expected.dtype.name and found.flags.writeable
+            np.testing.assert_array_equal(found, expected)
+
+
 def test_threads_take_large_snapshots_at_once(device):
     def round_trips(seed):
         host = np.random.default_rng(seed).integers(0, 256, 3_000_001 + seed, np.uint8)

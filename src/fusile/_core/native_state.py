@@ -48,6 +48,7 @@ class NativeState:
     Array, WRITABLE, SCALAR, WEAK = Array, Mode.WRITABLE, Mode.SCALAR, Mode.WEAK
     leaves, position, prepare_shape = tree.leaves, views.checked_position, views.prepare_shape
     mirrors, typed_for = mirrors.live, elementwise.typed_for
+    dtypes = {dtype: dtype for dtype in dt.ALL}  # noqa: RUF012
 
     # Single elements
     element_dtypes, element_types, scalar_entry = scalars.DTYPES, scalars.TYPES, scalars.entry

@@ -18,7 +18,7 @@ from fusile._fusion.evaluation import check_dtype, evaluate, locate, pending, th
 from fusile._fusion.graph import Constant, View, as_view, lock, stored
 from fusile._fusion.layout import Shape, is_contiguous
 from fusile._fusion.operations import cast
-from fusile._native import launch, launched, wait_if_idle
+from fusile._native import download_at_hand, launch, launched, upload_at_hand, wait_if_idle
 from fusile._runtime import Engine, Memory
 from fusile._runtime.transfers import Download
 
@@ -85,10 +85,18 @@ def _contiguous(x: Array) -> View:
     return view if is_contiguous(view.shape, view.strides) else as_view(taping.detached(x)._value)
 
 
+def _download(x: Array) -> Host:
+    if (started := download_at_hand(x)) is None:
+        return start_download([x]).results()[0]
+    fence, pinned = started
+    fence.wait()
+    return pinned.copy()
+
+
 def peek(x: Array, what: str) -> Host:
     """The values on the host, for a purpose that has no gradient anyway."""
     _runtime.implicit_transfer(what)
-    return start_download([x]).results()[0]
+    return _download(x)
 
 
 def read(x: Array, what: str) -> Host:
@@ -116,6 +124,9 @@ def arrays_to_download(values: Any) -> list[Array]:
 
 def to_numpy(tree_: Any, /) -> Any:
     """The tree with each array copied to a NumPy array. Waits for the device."""
+    if type(tree_) is Array:  # the usual case needs no walk
+        taping.refuse_tracked(tree_, "to_numpy")
+        return _download(tree_)
     arrays = arrays_to_download(tree_)
     batches = [arrays]
     if len(arrays) > 1 and sum(x.nbytes for x in arrays) > MOST_BYTES_UNDER_WAY:
@@ -131,6 +142,8 @@ def to_numpy(tree_: Any, /) -> Any:
 
 
 def upload(host: Host, engine: Engine) -> Array:
+    if (x := upload_at_hand(host, engine)) is not None:
+        return x
     dtype = dt.canonical(host.dtype)
     check_dtype(engine, dtype)
     if not host.shape:  # one number travels as an argument of whichever kernel reads it

@@ -77,6 +77,14 @@ class Memory:
     address: Final[int]
     pending_write: Final[tuple[lanes.Lane, int] | None]
 
+@final
+class PinnedLoan:
+    """A loan of pinned memory, which ends with the last reference."""
+
+    array: Final[Bytes]
+
+def take_loan(spares: list[Bytes], nbytes: int, /) -> PinnedLoan | None: ...
+
 class Code:
     entry: int
     lease: object
@@ -113,11 +121,6 @@ class Lane:
 
     def reopen(self) -> None:
         """Lets the warm path run up to where the next fence is due."""
-
-    def upload(self, memory: Memory, host: Bytes, keep: object, /) -> bool:
-        """Queues the copy if that needs no decision, and says whether it has. It places no fence."""
-
-    def download(self, memory: Memory, offset: int, host: Bytes, keep: object, /) -> bool: ...
 
 class Core:
     log: list[Any]  # only a stand-in has one, to which its nodes are added
@@ -359,6 +362,12 @@ def launch(*trees: Any) -> list[Node]:
 
 def launched(trees: tuple[Any, ...], /) -> list[Memory]:
     """The same, but it gives their memory."""
+
+def upload_at_hand(host: Any, engine: Engine, /) -> Array | None:
+    """A small NumPy array on a GPU, if copying it needs no decision."""
+
+def download_at_hand(x: Array, /) -> tuple[lanes.Fence, Any] | None:
+    """Likewise starts the copy back. The NumPy array is pinned, and has the values once the fence has passed."""
 
 def own(node: Node, scalar: bool = False, /) -> Array: ...
 def detached(x: Array, /) -> Array:

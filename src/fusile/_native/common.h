@@ -22,6 +22,7 @@
     X(MEMBER) X(make_member) X(write_members) X(twins) X(make_twin) X(note_reordered) X(after_axes)              \
     /* Arrays */                                                                                                 \
     X(Array) X(WRITABLE) X(SCALAR) X(WEAK) X(leaves) X(position) X(prepare_shape) X(mirrors) X(typed_for)        \
+    X(dtypes)                                                                                                    \
     /* Single elements */                                                                                        \
     X(element_dtypes) X(element_types) X(scalar_entry) X(default_engine) X(catch_up) X(ndarray) X(bool_)         \
     X(int32) X(int64)                                                                                            \
@@ -37,7 +38,8 @@
     X(float64) X(inputs) X(itemsize) X(launch_slowly) X(limits) X(lock) X(mark) X(nbytes) X(origin) X(output)    \
     X(pace) X(receive) X(records) X(refuse) X(return_record) X(runs_plain) X(shape) X(simplifies) X(stack)       \
     X(take_for) X(take_record) X(training)                                                                       \
-    X(catch_up) X(download) X(failure) X(poll) X(record) X(send) X(settle) X(upload)
+    X(catch_up) X(download) X(failure) X(poll) X(record) X(send) X(settle) X(upload)                           \
+    X(spares_by_size) X(staging)
 
 #define FIELD(name) PyObject *name;
 extern struct Settings { SETTINGS(FIELD) } settings;

@@ -5,13 +5,13 @@
 #define FUNCTIONS(X)                                                                                         \
     /* runtime */                                                                                            \
     X(any_overlap) X(divert) X(import_tensor) X(product_entry) X(running_loop) X(size_class) X(stream_stack) \
-    X(joined_mark) X(wait_if_idle) X(launch) X(launched) X(sole_fence)                                       \
+    X(joined_mark) X(wait_if_idle) X(launch) X(launched) X(sole_fence) X(take_loan)                          \
     /* graph */                                                                                              \
     X(as_view) X(detached) X(edge_to) X(evaluate) X(flatten) X(indexed) X(is_copy) X(nodes_of) X(own)        \
     X(pending) X(pull_back) X(record) X(record_slopes) X(run_effect) X(save) X(save_readers) X(window)       \
     X(write) X(written_nodes) X(bind_operators) X(next_birth) X(protect_older)                               \
     X(bytes_at_hand) X(checked_at_hand) X(oldest_part) X(behind_copies) X(through_copies)                    \
-    X(call_at_hand) X(pick_at_hand) X(put_at_hand) X(run_for_room)                                           \
+    X(call_at_hand) X(pick_at_hand) X(put_at_hand) X(run_for_room) X(download_at_hand) X(upload_at_hand)     \
     /* trees */                                                                                              \
     X(join_module) X(objects_among) X(put_together) X(referents) X(split_module) X(take_apart)               \
     /* jit */                                                                                                \
@@ -47,7 +47,7 @@ static PyTypeObject *const types[] = {
     &QueueType, &CpuQueueType, &CudaContextType, &CudaQueueType, &OpenClQueueType, &MailboxType, &CodeType,
     &CoreType, &LaneType, &LockType, &MemoryType, &UninterruptedType, &NodeType, &ViewType, &TableType,
     &ConstantType, &FlatType, &VariableType, &SlopesType, &RepeatedType, &MarkType, &CublasType, &CufftPlanType,
-    &CudnnPlanType, &CudaEventType, &FenceType,
+    &CudnnPlanType, &CudaEventType, &FenceType, &PinnedLoanType,
 };
 
 /* Adds a type whose own name is the one that users see. */

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 
 from fusile._errors import OutOfMemoryError
 from fusile._integers import power_above
-from fusile._native import Memory, size_class
 from fusile._runtime.backlog import Gate
+from fusile._native import Memory, PinnedLoan, size_class, take_loan
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import Backend, Bytes, Queue
 from fusile._runtime.waiting import submitting
@@ -153,21 +153,6 @@ class Allocator:
         self._engine.backend.free(self._engine.evict(keep_bytes))
 
 
-class PinnedLoan:
-    """A loan of pinned memory, which ends with the last reference."""
-
-    __slots__ = ("_piece", "_spares", "array")
-
-    def __init__(self, spares: list[Bytes], piece: Bytes, nbytes: int) -> None:
-        self._spares = spares
-        self._piece = piece
-        self.array = piece[:nbytes]
-
-    @uninterrupted
-    def __del__(self) -> None:
-        self._spares.append(self._piece)
-
-
 def _staged_size(nbytes: int) -> int:
     return max(power_above(nbytes), SMALLEST_STAGED)
 
@@ -180,27 +165,25 @@ class Staging:
         self.clear()
 
     def clear(self) -> None:
-        self._spares_by_size: defaultdict[int, list[Bytes]] = defaultdict(list)
+        self.spares_by_size: defaultdict[int, list[Bytes]] = defaultdict(list)
         self.pinned_bytes = 0
 
     def has_spare(self, nbytes: int) -> bool:
-        return bool(self._spares_by_size.get(_staged_size(nbytes)))
+        return bool(self.spares_by_size.get(_staged_size(nbytes)))
 
     @uninterrupted
     def take(self, nbytes: int, *, grow: bool) -> PinnedLoan | None:
         size = _staged_size(nbytes)
-        spares = self._spares_by_size[size]
-        try:
-            return PinnedLoan(spares, spares.pop(), nbytes)
-        except IndexError:
-            pass
+        spares = self.spares_by_size[size]
+        if loan := take_loan(spares, nbytes):
+            return loan
         slab_bytes = max(size, SLAB_BYTES)
         if not grow or size > LARGEST_STAGED or self.pinned_bytes + slab_bytes > MAX_PINNED_BYTES:
             return None
         try:
-            first, *rest = self._backend.pin(slab_bytes).reshape(-1, size)
+            pieces = self._backend.pin(slab_bytes).reshape(-1, size)
         except MemoryError:
             return None
         self.pinned_bytes += slab_bytes
-        spares += rest
-        return PinnedLoan(spares, first, nbytes)
+        spares.extend(pieces)
+        return take_loan(spares, nbytes)

@@ -1,7 +1,7 @@
 """Copies between the host and a device, and between devices.
 
 A copy through pinned memory never blocks its caller. When none can be had, the copy may block in the driver,
-so a gate sends it to the backlog's thread.
+so a gate sends it to the backlog's thread. `_native/graph/transfers.c` has the warm path for one small array.
 """
 
 from __future__ import annotations
@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fusile._native import Mark, Memory, copy_in_parallel, sole_fence
+from fusile._native import Mark, Memory, PinnedLoan, copy_in_parallel
 from fusile._runtime import profiling, recorder
 from fusile._runtime.backlog import Gate
 from fusile._runtime.interrupts import scoped, uninterrupted
-from fusile._runtime.memory import PinnedLoan
 from fusile._runtime.protocol import Bytes, Queue
 from fusile._runtime.streams import Event, Stream, current_stream
 from fusile._runtime.workers import Job, Workers
@@ -29,8 +28,7 @@ if TYPE_CHECKING:
 
 #: An event loop copies this much itself, in the time that handing it to a thread would take.
 INLINE_BYTES = 512 << 10
-
-#: From this size, a snapshot is taken by several threads.
+#: From this size, a snapshot for a GPU is taken by several threads.
 PARALLEL_BYTES, SNAPSHOT_THREADS = 2 << 20, min(8, os.cpu_count() or 1)
 
 _copiers = Workers("copy", 6)
@@ -60,43 +58,36 @@ def implicit_transfer(what: str) -> None:
         )
 
 
-def _label(name: str, nbytes: int) -> profiling.Label | None:
-    return profiling.Label(name, nbytes, transfer=True) if profiling.active else None
-
-
 def _snapshot(target: Bytes, host: NDArray[Any]) -> None:
-    if host.nbytes >= PARALLEL_BYTES and host.flags.c_contiguous:
-        copy_in_parallel(target, host.reshape(-1).view(np.uint8), SNAPSHOT_THREADS)
-    else:
-        np.ndarray(host.shape, host.dtype, target)[...] = host
+    np.ndarray(host.shape, host.dtype, target)[...] = host
 
 
 def upload(engine: Engine, host: NDArray[Any], stream: Stream) -> Memory:
     nbytes = host.nbytes
+    label = profiling.Label("upload", nbytes, transfer=True)
     if engine.backend.host_memory or not nbytes:
         memory = engine.allocator.allocate(nbytes, None)
         if nbytes:
-            np.ndarray(host.shape, host.dtype, memory.handle)[...] = host
+            _snapshot(memory.handle, host)
         if profiling.active:
-            engine.submit(stream, _label("upload", nbytes), lambda queue: None, [], [memory])
+            engine.submit(stream, label, lambda queue: None, [], [memory])
         return memory
 
-    lane = stream._lanes[engine]
-    memory = engine.allocator.allocate(nbytes, lane)
+    memory = engine.allocator.allocate(nbytes, stream._lanes[engine])
     staged = engine.staging.take(nbytes, grow=True)
     source = np.empty(nbytes, np.uint8) if staged is None else staged.array
-    _snapshot(source, host)
+    if nbytes >= PARALLEL_BYTES and host.flags.c_contiguous:
+        copy_in_parallel(source, host.reshape(-1).view(np.uint8), SNAPSHOT_THREADS)
+    else:
+        _snapshot(source, host)
     gate = None
     if staged is None:
         engine.backlog.hold_back_caller()
         gate = _CountedGate(engine, nbytes)
-    elif lane.upload(memory, source, staged):
-        lane.fence()  # so that its readers on other streams need wait for nothing later
-        return memory
     handle = memory.handle
     engine.submit(
         stream,
-        _label("upload", nbytes),
+        label,
         lambda queue: queue.upload(handle, source),
         [],
         [memory],
@@ -167,21 +158,13 @@ def _start_download(
         raise ValueError(f"download: {nbytes} bytes at {offset} are not within {memory.nbytes} bytes")
     engine, handle = memory.engine, memory.handle
     target = _DownloadTarget(engine, nbytes)
-    if nbytes and target.is_open and stream._lanes[engine].download(memory, offset, target.array, target):
-        return target, None
 
     def copy(queue: Queue) -> None:
         if nbytes:
             queue.download(handle, offset, target.array)
 
-    label = _label("download", nbytes)
+    label = profiling.Label("download", nbytes, transfer=True)
     return target, engine.submit(stream, label, copy, [memory], [], gate=target, keep=target)
-
-
-def _event_for_copies(stream: Stream, memories: list[Memory], marks: list[Mark]) -> Event:
-    checks = list(stream._checks) if memories else []
-    lanes = {stream._lanes[memory.engine] for memory in memories}
-    return Event([lane.fence() for lane in lanes], marks, checks)
 
 
 class Download:
@@ -195,15 +178,15 @@ class Download:
         if spans and recorder.is_inside_jit():
             raise recorder.host_read_error("reading an array on the host")
         stream = current_stream()
-        self._targets, memories, marks = [], [], []
+        self._targets, marks, lanes = [], [], set()
         for memory, offset, nbytes in spans:
             target, mark = _start_download(stream, memory, offset, nbytes)
             self._targets.append(target)
-            memories.append(memory)
+            lanes.add(stream._lanes[memory.engine])
             if mark is not None:
                 marks.append(mark)
-        fence = sole_fence(memories) if memories and not marks else None
-        self._event = fence or _event_for_copies(stream, memories, marks)
+        checks = list(stream._checks) if spans else []
+        self._event = Event([lane.fence() for lane in lanes], marks, checks)
 
     def results(self) -> list[Bytes]:
         self._event.wait()
@@ -244,7 +227,7 @@ def _fetch_directly(engine: Engine, source: Memory, copy: Callable[[Queue, Any, 
     stream, origin, nbytes = current_stream(), source.engine, source.nbytes
     memory = engine.allocator.allocate(nbytes, None)
     handles = memory.handle, source.handle
-    label = _label("peer copy", nbytes)
+    label = profiling.Label("peer copy", nbytes, transfer=True)
     mark = origin.submit(
         stream, label, lambda queue: copy(queue, *handles, nbytes), [source], [], keep=memory
     )
@@ -280,6 +263,6 @@ def _fetch_through_host(engine: Engine, source: Memory) -> Memory:
         if nbytes:
             queue.upload(handle, target.array)
 
-    label = _label("upload", nbytes)
+    label = profiling.Label("upload", nbytes, transfer=True)
     engine.submit(stream, label, copy, [], [memory], inherits=mark, gate=Gate(wait_for_source), keep=target)
     return memory

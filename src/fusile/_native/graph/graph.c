@@ -124,7 +124,7 @@ Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, 
     return node;
 }
 
-static int check_dtype(PyObject *engine, PyObject *dtype) {
+int check_dtype(PyObject *engine, PyObject *dtype) {
     static PyObject *last_able; /* a device keeps its engine for ever */
     if (engine == last_able || (dtype != settings.float64 && dtype != settings.complex128)) return 0;
     OWNED PyObject *limits = PyObject_GetAttr(engine, names.limits);

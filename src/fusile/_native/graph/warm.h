@@ -190,6 +190,7 @@ static inline Py_ssize_t value_of(PyObject *number) {
 extern uint64_t births;
 
 Node *new_node(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape);
+int check_dtype(PyObject *engine, PyObject *dtype);
 int bound(Node *node);              /* runs its graph if that has grown too large */
 PyObject *finished(PyObject *node); /* steals a new node, which may be NULL, and bounds it */
 PyObject *new_pending(PyObject *engine, PyObject *op, PyObject *args, PyObject *dtype, PyObject *shape);

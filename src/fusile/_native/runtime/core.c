@@ -106,40 +106,6 @@ static PyObject *lane_reopen(Lane *self, PyObject *Py_UNUSED(args)) {
     Py_RETURN_NONE;
 }
 
-/* The warm copy: `args` are the memory, the rest of what the queue's method takes, and what to keep alive. */
-static int copy_now(Lane *lane, bool writes, PyObject *const *args, Py_ssize_t count) {
-    Memory *memory = (Memory *)args[0];
-    /* Every queue takes two intervals. Beyond that Python must see whether it is full. */
-    bool has_room = lane->issued < Py_MIN(lane->limit, lane->finished + 2 * FENCE_INTERVAL);
-    if (!has_room || diversions || lane->core->diverted || memory->core != lane->core) return 0;
-    if (memory->shared || is_live(memory->mark) || hazards(lane->core, lane, memory->block, writes)) return 0;
-
-    lane->limit = 0; /* the queue may let other threads run */
-    lane->issued++;
-    note_use(lane, memory->block, writes);
-    PyObject *call[] = {(PyObject *)lane->queue, memory->block->handle, args[1], args[2]};
-    PyObject *method = writes ? names.upload : names.download;
-    bool failed = PyList_Append(lane->kept, args[count - 1]) < 0 ||
-                  status_of(PyObject_VectorcallMethod(method, call, (size_t)count, NULL)) < 0;
-    reopen(lane);
-    return failed ? -1 : 1;
-}
-
-static PyObject *copy_warm(Lane *lane, bool writes, PyObject *const *args, Py_ssize_t count) {
-    OWNED PyObject *lock = lock_engine(lane->core);
-    if (!lock) return NULL;
-    int status = copy_now(lane, writes, args, count);
-    return lock_leave((Lock *)lock, status) < 0 ? NULL : PyBool_FromLong(status);
-}
-
-static PyObject *lane_upload(Lane *self, PyObject *const *args, Py_ssize_t count) {
-    return TAKES(&MemoryType, ANYTHING, ANYTHING) ? copy_warm(self, true, args, count) : NULL;
-}
-
-static PyObject *lane_download(Lane *self, PyObject *const *args, Py_ssize_t count) {
-    return TAKES(&MemoryType, ANYTHING, ANYTHING, ANYTHING) ? copy_warm(self, false, args, count) : NULL;
-}
-
 PyTypeObject LaneType = {
     TYPE_HEAD(Lane),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
@@ -150,8 +116,6 @@ PyTypeObject LaneType = {
         {"note_following", (PyCFunction)lane_note_following, METH_VARARGS, NULL},
         {"fence", (PyCFunction)(void (*)(void))lane_fence, METH_FASTCALL, NULL},
         {"reopen", (PyCFunction)lane_reopen, METH_NOARGS, NULL},
-        {"upload", (PyCFunction)(void (*)(void))lane_upload, METH_FASTCALL, NULL},
-        {"download", (PyCFunction)(void (*)(void))lane_download, METH_FASTCALL, NULL},
         {0},
     },
     .tp_members = (PyMemberDef[]){
@@ -315,6 +279,29 @@ int launch_warm(Lane *lane, Code *code, KernelCall *call, PyObject *const *memor
     bool has_room = is_open(lane) && !lane->core->diverted;
     status = has_room ? launch_checked(lane, code, call, memories, overwritten) : 0;
     return lock_leave((Lock *)lock, status) < 0 ? -1 : status;
+}
+
+static PyObject *copy_now(Lane *lane, Memory *memory, PyObject *offset, PyObject *loan) {
+    /* Every queue takes two intervals. Beyond that Python must see whether it is full, or is fed too fast. */
+    bool writes = !offset, has_room = lane->issued < Py_MIN(lane->limit, lane->finished + 2 * FENCE_INTERVAL);
+    if (!has_room || diversions || lane->core->diverted || !Py_IS_TYPE(memory, &MemoryType)) Py_RETURN_NONE;
+    if (memory->shared || is_live(memory->mark) || hazards(lane->core, lane, memory->block, writes)) Py_RETURN_NONE;
+    if (PyList_Append(lane->kept, loan) < 0) return NULL;
+
+    lane->limit = 0; /* the queue may let other threads run */
+    lane->issued++;
+    note_use(lane, memory->block, writes);
+    PyObject *call[] = {(PyObject *)lane->queue, memory->block->handle, writes ? loan : offset, loan};
+    int status = status_of(PyObject_VectorcallMethod(writes ? names.upload : names.download, call, 4 - writes, NULL));
+    reopen(lane);
+    return status < 0 ? NULL : lane_fence(lane, NULL, 0);
+}
+
+PyObject *copy_warm(Lane *lane, PyObject *memory, PyObject *offset, PyObject *loan) {
+    OWNED PyObject *lock = lock_engine(lane->core);
+    if (!lock) return NULL;
+    OWNED PyObject *fence = copy_now(lane, (Memory *)memory, offset, loan);
+    return lock_leave((Lock *)lock, fence ? 0 : -1) < 0 ? NULL : Py_NewRef(fence);
 }
 
 static PyObject *core_launch(Core *self, PyObject *const *args, Py_ssize_t count) {

@@ -62,6 +62,16 @@ static inline bool is_live(PyObject *mark) {
     return mark != Py_None && (((Mark *)mark)->open || ((Mark *)mark)->fault != Py_None);
 }
 
+typedef struct {
+    PyObject_HEAD
+    PyObject *spares;
+    Py_buffer piece;
+    Py_ssize_t nbytes;
+} PinnedLoan;
+
+/* The first bytes of the last of a list of pinned arrays, or None if the list is empty. */
+PyObject *take_loan(PyObject *spares, Py_ssize_t nbytes);
+
 /* What the warm path knows of a program. */
 typedef struct {
     PyObject_HEAD
@@ -115,6 +125,9 @@ int make_way(Lane *lane, const Code *code);
 
 /* Completes the call from the code and the memories. Returns 1 if it launched, 0 if Python must, and -1 on an error. */
 int launch_warm(Lane *lane, Code *code, KernelCall *call, PyObject *const *memories, uint64_t overwritten);
+
+/* Copies from the memory at that offset, or with none to it. Gives a fence behind the copy, or None if Python must. */
+PyObject *copy_warm(Lane *lane, PyObject *memory, PyObject *offset, PyObject *loan);
 
 /* The mark of a result whose inputs have these marks, any of which may be None. It runs no Python. */
 PyObject *joined_mark(PyObject *const *marks, Py_ssize_t count);

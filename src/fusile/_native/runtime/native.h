@@ -129,4 +129,4 @@ int load_symbols(const char *library, const char *const *names, void **functions
 
 extern PyTypeObject QueueType, CpuQueueType, CudaContextType, CudaEventType, CudaQueueType, OpenClQueueType;
 extern PyTypeObject CodeType, CoreType, CublasType, CudnnPlanType, CufftPlanType, LaneType, LockType, MarkType,
-    FenceType, MailboxType, MemoryType, UninterruptedType;
+    FenceType, PinnedLoanType, MailboxType, MemoryType, UninterruptedType;
