@@ -367,7 +367,7 @@ def upload_at_hand(host: Any, engine: Engine, /) -> Array | None:
     """A small NumPy array on a GPU, if copying it needs no decision."""
 
 def download_at_hand(x: Array, /) -> tuple[lanes.Fence, Any] | None:
-    """Likewise starts the copy back. The NumPy array is pinned, and has the values once the fence has passed."""
+    """Likewise starts the copy back. The pinned NumPy array has the values once the fence has passed."""
 
 def own(node: Node, scalar: bool = False, /) -> Array: ...
 def detached(x: Array, /) -> Array:

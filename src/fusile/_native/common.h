@@ -37,9 +37,8 @@
     X(f_trace_lines) X(receive_from_members) X(check)                                                            \
     X(float64) X(inputs) X(itemsize) X(launch_slowly) X(limits) X(lock) X(mark) X(nbytes) X(origin) X(output)    \
     X(pace) X(receive) X(records) X(refuse) X(return_record) X(runs_plain) X(shape) X(simplifies) X(stack)       \
-    X(take_for) X(take_record) X(training)                                                                       \
-    X(catch_up) X(download) X(failure) X(poll) X(record) X(send) X(settle) X(upload)                           \
-    X(spares_by_size) X(staging)
+    X(take_for) X(take_record) X(training) X(catch_up) X(download) X(failure) X(poll) X(record) X(send)          \
+    X(settle) X(spares_by_size) X(staging) X(upload)
 
 #define FIELD(name) PyObject *name;
 extern struct Settings { SETTINGS(FIELD) } settings;

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 
 from fusile._errors import OutOfMemoryError
 from fusile._integers import power_above
-from fusile._runtime.backlog import Gate
 from fusile._native import Memory, PinnedLoan, size_class, take_loan
+from fusile._runtime.backlog import Gate
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import Backend, Bytes, Queue
 from fusile._runtime.waiting import submitting

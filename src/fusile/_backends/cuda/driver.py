@@ -17,8 +17,13 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from fusile._backends.cuda import INSTALL
 from fusile._errors import DeviceError, OutOfMemoryError
 
-#: Their initializers run for tens of milliseconds.
-SLOW_TO_OPEN = ("cuBLAS", "cuFFT", "cuSOLVER")
+#: The files of the libraries that take tens of milliseconds to open. NVRTC 13.0 needs its builtins.
+SLOW_TO_OPEN = {
+    "NVRTC": ("nvrtc-builtins", "nvrtc"),
+    "cuBLAS": ("cublas",),
+    "cuFFT": ("cufft",),
+    "cuSOLVER": ("cusolver",),
+}
 
 
 def call(function: Any, *args: Any) -> Any:
@@ -58,8 +63,8 @@ def loading(library: str) -> Iterator[str]:
 
     It gives the library's path.
     """
-    if library in SLOW_TO_OPEN:
-        _open_without_gil(library.lower())
+    for name in SLOW_TO_OPEN.get(library, ()):
+        _open_without_gil(name)
     try:
         yield str(load_nvidia_dynamic_lib(library.lower()).abs_path)
     except (ImportError, RuntimeError, OSError) as error:

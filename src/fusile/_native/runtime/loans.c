@@ -6,7 +6,8 @@ PyObject *take_loan(PyObject *spares, Py_ssize_t nbytes) {
     Py_ssize_t last = PyList_GET_SIZE(spares) - 1;
     if (last < 0) Py_RETURN_NONE;
     OWNED PyObject *piece = Py_NewRef(AT(spares, last));
-    OWNED PyObject *made = PyList_SetSlice(spares, last, last + 1, NULL) ? NULL : PyType_GenericAlloc(&PinnedLoanType, 0);
+    if (PyList_SetSlice(spares, last, last + 1, NULL) < 0) return NULL;
+    OWNED PyObject *made = PyType_GenericAlloc(&PinnedLoanType, 0);
     PinnedLoan *loan = (PinnedLoan *)made;
     if (!made || PyObject_GetBuffer(piece, &loan->piece, PyBUF_WRITABLE) < 0) return NULL;
     loan->spares = Py_NewRef(spares);
