@@ -1,6 +1,7 @@
 """What waiting costs: latency, the event loop's lag, and a server's throughput, beside the peers.
 
-python benchmarks/waiting.py                      # the default device; on CUDA, with CuPy, PyTorch and JAX
+python benchmarks/waiting.py                      # the default device; on CUDA, with CuPy and JAX
+python benchmarks/waiting.py --peers torch,jax
 python benchmarks/waiting.py --device cpu --peers ""
 """
 
@@ -22,7 +23,7 @@ import fusile as fs
 
 TICK = 0.001
 TASKS = 32
-SERVING_SECONDS = 0.6
+WARMING_SECONDS, SERVING_SECONDS = 0.25, 0.5
 #: Requests, which pass through four square layers: rows, width, and whether each gets a task of its own.
 REQUESTS = [(8, 1024, False), (16, 256, False), (16, 256, True), (2048, 1024, False)]
 
@@ -184,7 +185,7 @@ async def serve(handle, request, expected, own_task):
         return count, reply
 
     await handle(request)
-    await asyncio.gather(*(client(SERVING_SECONDS / 3) for _ in range(TASKS)))
+    await asyncio.gather(*(client(WARMING_SECONDS) for _ in range(TASKS)))
     async with ticker() as lags:
         start = time.perf_counter()
         results = await asyncio.gather(*(client(SERVING_SECONDS) for _ in range(TASKS)))
@@ -236,7 +237,7 @@ def main():
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["FUSILE_CACHE_DIR"] = empty_cache
         device = fs.device(options.device)
-        default_peers = "cupy,torch,jax" if device.name.startswith("cuda") else ""
+        default_peers = "cupy,jax" if device.name.startswith("cuda") else ""
         peers = default_peers if options.peers is None else options.peers
         print(device)
         with fs.default_device(device):

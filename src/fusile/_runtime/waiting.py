@@ -161,6 +161,7 @@ class _LoopCallbacks(_Callbacks):
         self._watching = False
         self._line: deque[tuple[Future[None], Waitable | None]] = deque()  # None if it is known to have ended
         self._last_turn = 0.0, 0  # when it was, and how many went on
+        self._step_seconds = POLL_SECONDS  # how long one of them may keep the loop
         self.waiters = 0
         # An empty context, or the loop would keep the first waiter's context variables alive for good.
         contextvars.Context().run(loop.add_reader, self.mailbox.fileno(), self.read_mail)
@@ -200,8 +201,10 @@ class _LoopCallbacks(_Callbacks):
 
     @uninterrupted
     def _take_turn(self) -> None:
-        (then, woken_then), now = self._last_turn, time.perf_counter()
-        allowed = min(BURST, 1 + woken_then * TURN_SECONDS // (now - then + 1e-9))
+        (then, woken), now = self._last_turn, time.perf_counter()
+        if woken:  # a task's steps differ in length, so a long one is remembered for some turns
+            self._step_seconds = max(min((now - then) / woken, 4 * TURN_SECONDS), 0.9 * self._step_seconds)
+        allowed = min(BURST, 1 + TURN_SECONDS // self._step_seconds)
         woken, patience = 0, POLL_SECONDS
         while self._line and woken < allowed:
             future, waitable = self._line.popleft()

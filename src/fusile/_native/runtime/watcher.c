@@ -10,8 +10,8 @@
 #define STACK_BYTES (1 << 20)
 
 /* A nap is a share of the time waited so far, within these bounds. */
-#define NAP_SHARE 0.125
-#define SHORTEST_NAP 20e-6
+#define NAP_SHARE 0.25
+#define SHORTEST_NAP 40e-6
 #define LONGEST_NAP 400e-6
 
 static struct {
