@@ -99,6 +99,20 @@ def test_waiting_for_room_in_another_devices_backlog(mock, monkeypatch):
     assert mock.read(x) == 500
 
 
+def test_only_the_outermost_holder_starts_again_and_only_once():
+    events = []
+
+    def work(name):
+        events.append(name)
+        submitting.wait_first(lambda: events.append("wait"))
+        return name
+
+    assert submitting.restartably(lambda name: submitting.restartably(work, name), "outer") == "outer"
+    with submitting:
+        assert submitting.restartably(work, "inner") == "inner"
+    assert events == ["outer", "wait", "outer", "wait", "inner", "wait"]
+
+
 def test_what_is_put_off_runs_in_order_after_the_last_release():
     events = []
 

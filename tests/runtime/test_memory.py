@@ -4,12 +4,13 @@ import asyncio
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from runtime_rig import in_thread, rig_for
+from runtime_rig import PATIENCE, in_thread, rig_for
 
 import fusile as fs
 from fusile import _dtypes as dt
@@ -105,6 +106,8 @@ def busy_block(rig, nbytes):
 
 @pytest.mark.parametrize("nbytes", [8 * MIB, 5 * MIB, 9 * MIB])
 def test_out_of_memory_makes_the_stream_wait_for_busy_blocks_and_not_the_host(small, rig, nbytes):
+    if nbytes > 8 * MIB and not small.backend.allocates_lazily:
+        pytest.skip("it cannot make a busy block larger")
     x = rig.full(10)
     with busy_block(rig, 8 * MIB) as (stalled, let_go):
         with rt.submitting:
@@ -140,6 +143,26 @@ def test_other_tasks_run_on_while_one_recovers(small, rig):
 
     assert (fs.to_numpy(asyncio.run(main())) == 2).all()
     assert events == [("submitted", False), "recovered"]
+
+
+@pytest.mark.parametrize("force", [fs.eval, fs.to_numpy])
+def test_an_evaluation_that_has_to_wait_for_memory_lets_go_of_the_lock(small, rig, monkeypatch, force):
+    x, waiting, drain = fs.asarray(np.ones(32, np.float32)), threading.Event(), small.drain
+
+    def two_launches():
+        return fs.broadcast_to(x[0], (6 * MIB // 4,)) + x.sum()
+
+    force(two_launches()), fs.synchronize(x * 2), fs.reclaim()
+    monkeypatch.setattr(small.allocator, "_free_in_order", lambda lane: False)
+    monkeypatch.setattr(small, "drain", lambda: waiting.set() or drain())
+    with ThreadPoolExecutor(1) as pool, busy_block(rig, 8 * MIB) as (stalled, let_go):
+        recovering = pool.submit(force, y := two_launches())
+        assert waiting.wait(PATIENCE)
+        fs.eval(x * 2)
+        assert not stalled.done() and not recovering.done()
+        let_go()
+        recovering.result()
+    assert (fs.to_numpy(y) == 33).all()
 
 
 def test_an_allocation_that_no_wait_could_help_fails_without_one(small, rig):

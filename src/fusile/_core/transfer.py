@@ -64,10 +64,14 @@ class Arrival(NamedTuple):
 
 def start_download(arrays: Sequence[Array]) -> Arrival:
     """Launches what makes each array contiguous in memory, and its copy to the host."""
-    with lock:  # a pending copy is read from its source, which no thread may write meanwhile
-        views = [_contiguous(x) for x in arrays]
-        evaluate([view.base for view in views])
-        return Arrival(Download(*map(_span, views)), [(view.dtype, view.shape) for view in views])
+    # A pending copy is read from its source, which no thread may write meanwhile.
+    return lock.restartably(_start_download, arrays)
+
+
+def _start_download(arrays: Sequence[Array]) -> Arrival:
+    views = [_contiguous(x) for x in arrays]
+    evaluate([view.base for view in views])
+    return Arrival(Download(*map(_span, views)), [(view.dtype, view.shape) for view in views])
 
 
 def _span(view: View) -> tuple[Memory, int, int]:

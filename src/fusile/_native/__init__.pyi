@@ -129,6 +129,7 @@ class Core:
     threshold: int
     used: Final[int]
     cached: Final[int]
+    largest_cached: Final[int]
     has_chores: Final[bool]  # a wait may have memory to release, or the device may be lost
     def launch(
         self,
@@ -158,6 +159,12 @@ class Lock:
     def __exit__(self, *exception: object) -> None: ...
     def outside(self, function: Callable[[], None], /) -> None:
         """Calls it now or, if this thread holds the lock, as soon as it has let go."""
+
+    def restartably(self, function: Callable[[Any], _T], argument: object, /) -> _T:
+        """Calls it with the lock held. Unless that was held already, it may be cut short and called again."""
+
+    def wait_first(self, wait: Callable[[], object], /) -> None:
+        """For a wait that cannot be put off. If the holder can start again after it, this ends the holder."""
 
     def reset(self) -> None:
         """For a forked child."""

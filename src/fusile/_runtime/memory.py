@@ -4,6 +4,7 @@ The pool itself, with the warm path through it, is in the C extension.
 
 An allocation is mostly made with the submitting lock held, and maybe on an event loop's thread. So when it
 fails and queued work still uses the cached blocks, the caller's lane waits for that work, and not the host.
+Where the driver cannot do that, the host waits: without the lock, if its holder can start again.
 """
 
 from __future__ import annotations
@@ -24,6 +25,9 @@ from fusile._runtime.waiting import submitting
 if TYPE_CHECKING:
     from fusile._runtime.engine import Engine
     from fusile._runtime.lanes import Lane
+
+#: From this size it pays to ask what is left. CUDA takes up to 200 ms to refuse an allocation.
+LARGE_BYTES = 64 << 20
 
 SMALLEST_STAGED = 4 << 10
 SLAB_BYTES = 1 << 20
@@ -49,6 +53,7 @@ class Allocator:
         engine.threshold = limits.memory_bytes // (2 if limits.gpu else 8)
         #: Stands for all the blocks that have been given up while they were in use.
         self._heir = engine.wrap(None, 0, 0, 0)
+        self._remnant_bytes = 0  # of the largest of those
 
     def allocate(self, nbytes: int, lane: Lane | None) -> Memory:
         """Memory that `lane` can write without waiting for another. With no lane, memory that is idle."""
@@ -80,9 +85,8 @@ class Allocator:
     def _recover(self, nbytes: int, size: int, lane: Lane | None) -> Memory | None:
         """Tries each remedy that could make enough room, those that hold up other tasks last."""
         engine = self._engine
-        for remedy in (engine.catch_up, gc.collect, engine.drain):
-            room = min(self.capacity, engine.backend.reachable_bytes())
-            if nbytes + (0 if remedy is gc.collect else engine.used) > room:
+        for remedy in (engine.catch_up, gc.collect, partial(submitting.wait_first, engine.drain)):
+            if nbytes + (0 if remedy is gc.collect else engine.used) > self._room():
                 continue
             remedy()
             self.release(0)
@@ -94,12 +98,20 @@ class Allocator:
         """Memory that queued work has yet to let go of. The lane waits for that work."""
         engine = self._engine
         with engine.lock:
-            memory = engine.reuse_busy(nbytes)
-            if not memory and engine.used + nbytes <= self.capacity and self._free_in_order(lane):
-                memory = self._grow_at_least(nbytes, size, lane.queue)
-            if memory:
+            if memory := engine.reuse_busy(nbytes) or self._exchange(nbytes, size, lane):
                 lane.order([], [memory])
             return memory
+
+    def _exchange(self, nbytes: int, size: int, lane: Lane) -> Memory | None:
+        engine = self._engine
+        # A driver that maps memory at once can split a busy block, but not join two. And it is slow to fail.
+        piece = max(engine.largest_cached, self._remnant_bytes)
+        may_fit = engine.backend.allocates_lazily or nbytes <= piece
+        if not (may_fit and engine.used + nbytes <= self.capacity and self._free_in_order(lane)):
+            return None
+        memory = self._grow_at_least(nbytes, size, lane.queue)
+        self._remnant_bytes = piece - size if memory else 0
+        return memory
 
     def _free_in_order(self, lane: Lane) -> bool:
         """Has the lane free all cached blocks after their uses, if that makes room for allocations now."""
@@ -118,6 +130,9 @@ class Allocator:
                 engine.backlog.send(lane, free)
             return True
 
+    def _room(self) -> int:
+        return min(self.capacity, self._engine.backend.reachable_bytes())
+
     def _let_device_catch_up(self) -> None:
         self._engine.drain()
         self.trim()
@@ -128,7 +143,7 @@ class Allocator:
     @uninterrupted
     def _grow(self, nbytes: int, size: int, queue: Queue | None = None) -> Memory | None:
         engine = self._engine
-        if engine.used + engine.cached + size > self.capacity:
+        if engine.used + engine.cached + size > (self._room() if size >= LARGE_BYTES else self.capacity):
             return None
         try:
             handle, address = engine.backend.allocate(size, queue)

@@ -181,12 +181,16 @@ static PyObject *with_wholes(PyObject *nodes) {
     return found;
 }
 
+/* Each step of a plan leaves a graph that can be evaluated, so this may be cut short and begun again. */
+static PyObject *evaluate_locked(PyObject *nodes, PyObject *Py_UNUSED(nothing)) {
+    OWNED PyObject *wholes = with_wholes(nodes);
+    return wholes && run_all(wholes) == 0 ? Py_NewRef(Py_None) : NULL;
+}
+
 int evaluate(PyObject *nodes) {
     if (PyList_GET_SIZE(nodes) && Py_IS_TYPE(AT(nodes, 0), &NodeType) && log_of(((Node *)AT(nodes, 0))->engine))
         return status_of(PyObject_CallMethodOneArg(((Node *)AT(nodes, 0))->engine, names.evaluate, nodes));
-    if (lock_graph() < 0) return -1;
-    OWNED PyObject *wholes = with_wholes(nodes);
-    return unlock_graph(wholes ? run_all(wholes) : -1);
+    return status_of(call_restartably((Lock *)settings.lock, evaluate_locked, nodes, NULL));
 }
 
 int evaluate_one(Node *node) {

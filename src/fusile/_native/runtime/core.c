@@ -340,7 +340,11 @@ PyTypeObject CoreType = {
         {"evict", (PyCFunction)core_evict, METH_VARARGS, NULL},
         {0},
     },
-    .tp_getset = (PyGetSetDef[]){{"has_chores", (getter)core_has_chores}, {0}},
+    .tp_getset = (PyGetSetDef[]){
+        {"has_chores", (getter)core_has_chores},
+        {"largest_cached", (getter)core_largest_cached},
+        {0},
+    },
     .tp_members = (PyMemberDef[]){
         {"log", T_OBJECT_EX, offsetof(Core, log), 0, NULL},
         {"diverted", T_BOOL, offsetof(Core, diverted), 0, NULL},

@@ -146,6 +146,7 @@ PyObject *lane_fence(Lane *self, PyObject *const *args, Py_ssize_t count);
 PyObject *core_allocate(Core *self, PyObject *nbytes);
 PyObject *core_reuse(Core *self, PyObject *args);
 PyObject *core_reuse_busy(Core *self, PyObject *nbytes);
+PyObject *core_largest_cached(Core *self, void *closure);
 PyObject *core_wrap(Core *self, PyObject *args);
 PyObject *core_evict(Core *self, PyObject *args);
 PyObject *export_tensor(PyObject *module, PyObject *args);

@@ -9,7 +9,10 @@ struct Lock {
     unsigned long holder;
     Py_ssize_t depth;
     PyObject *postponed; /* a list, or NULL */
+    bool may_restart;    /* its holder is in the first call that `call_restartably` makes */
 };
+
+static PyObject *Restart;
 
 bool is_held(const Lock *self) { return self->depth; }
 
@@ -64,6 +67,30 @@ static PyObject *lock_outside(Lock *self, PyObject *function) {
     return PyList_Append(self->postponed, function) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+PyObject *call_restartably(Lock *self, PyObject *(*work)(PyObject *, PyObject *), PyObject *a, PyObject *b) {
+    for (bool is_first = !is_mine(self);; is_first = false) {
+        if (status_of(lock_enter(self, NULL)) < 0) return NULL;
+        self->may_restart |= is_first;
+        OWNED PyObject *result = work(a, b);
+        self->may_restart &= !is_first;
+        bool restarts = !result && is_first && PyErr_Occurred() == Restart;
+        if (restarts) PyErr_Clear();
+        if (lock_leave(self, result || restarts ? 0 : -1) < 0) return NULL;
+        if (result) return Py_NewRef(result);
+    }
+}
+
+static PyObject *lock_restartably(Lock *self, PyObject *const *args, Py_ssize_t count) {
+    return TAKES(ANYTHING, ANYTHING) ? call_restartably(self, PyObject_CallOneArg, args[0], args[1]) : NULL;
+}
+
+static PyObject *lock_wait_first(Lock *self, PyObject *function) {
+    if (!is_mine(self) || !self->may_restart) return PyObject_CallNoArgs(function);
+    if (!Restart && !(Restart = PyErr_NewException("fusile.Restart", PyExc_BaseException, NULL))) return NULL;
+    if (status_of(lock_outside(self, function)) == 0) PyErr_SetNone(Restart);
+    return NULL;
+}
+
 static PyObject *lock_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords)) {
     Lock *self = (Lock *)type->tp_alloc(type, 0);
     if (self && !(self->mutex = PyThread_allocate_lock())) return Py_DECREF(self), PyErr_NoMemory();
@@ -75,7 +102,7 @@ static PyObject *lock_reset(Lock *self, PyObject *Py_UNUSED(args)) {
     PyThread_type_lock mutex = PyThread_allocate_lock();
     if (!mutex) return PyErr_NoMemory();
     self->mutex = mutex;
-    self->depth = 0;
+    self->depth = self->may_restart = 0;
     Py_CLEAR(self->postponed);
     Py_RETURN_NONE;
 }
@@ -94,6 +121,8 @@ PyTypeObject LockType = {
         {"__enter__", (PyCFunction)lock_enter, METH_NOARGS, NULL},
         {"__exit__", (PyCFunction)(void (*)(void))lock_exit, METH_FASTCALL, NULL},
         {"outside", (PyCFunction)lock_outside, METH_O, NULL},
+        {"restartably", (PyCFunction)(void (*)(void))lock_restartably, METH_FASTCALL, NULL},
+        {"wait_first", (PyCFunction)lock_wait_first, METH_O, NULL},
         {"reset", (PyCFunction)lock_reset, METH_NOARGS, NULL},
         {0},
     },

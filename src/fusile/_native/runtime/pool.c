@@ -129,6 +129,15 @@ PyObject *core_reuse_busy(Core *self, PyObject *number) {
     return new_memory(self, block, nbytes);
 }
 
+PyObject *core_largest_cached(Core *self, void *Py_UNUSED(closure)) {
+    size_t largest = 0;
+    for (Block *block = self->oldest[0]; block; block = block->newer) largest = Py_MAX(largest, block->size);
+    for (int class = 1; class < SIZE_CLASSES; class++) {
+        if (self->oldest[class]) largest = Py_MAX(largest, self->oldest[class]->size);
+    }
+    return PyLong_FromSize_t(largest);
+}
+
 PyObject *core_wrap(Core *self, PyObject *args) {
     PyObject *handle, *owner = NULL;
     unsigned long long address;
