@@ -369,3 +369,13 @@ def test_another_thread_works_and_writes_a_capture_during_a_recording(device):
         f(fs.zeros(4, fs.float32))
     assert seen == [10]
     assert_array_equal(w, ramp(4) + 1)
+
+
+def test_a_wait_within_a_recording_on_a_stream_with_one_device(device):
+    def f(x):
+        fs.synchronize(y := x * 2)
+        return y + 1
+
+    with fs.Stream():
+        fs.synchronize(f(x := fs.asarray(np.float32([1, 2]))))
+        assert fs.jit(f)(x).tolist() == [3, 5]

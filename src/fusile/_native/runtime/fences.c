@@ -154,7 +154,7 @@ FUNCTION(sole_fence) {
     if (lane->core->diverted) Py_RETURN_NONE;
     EACH(i, memories) {
         Memory *memory = (Memory *)AT(memories, i);
-        if (!has_type((PyObject *)memory, &MemoryType)) return NULL;
+        if (!Py_IS_TYPE(memory, &MemoryType)) Py_RETURN_NONE; /* a recording's placeholder */
         if (memory->core != lane->core || is_live(memory->mark)) Py_RETURN_NONE;
         if (hazards(lane->core, lane, memory->block, false)) Py_RETURN_NONE;
     }
