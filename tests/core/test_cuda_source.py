@@ -18,12 +18,14 @@ from negations import PATTERNS
 import fusile as fs
 from fusile import _dtypes as dt
 from fusile._algorithms import compaction, copies, packing, steep_attention
+from fusile._algorithms.contraction import margins
 from fusile._algorithms.groups import launch
 from fusile._algorithms.tiled_attention import passes, simt
 from fusile._dtypes import ALL
 from fusile._fusion import plan
 from fusile._fusion.flat import parse
 from fusile._fusion.graph import base_of
+from fusile._fusion.operations import OperandWindow
 from fusile._native import flatten
 from fusile._primitives import product
 from fusile._sizes import Cases
@@ -184,10 +186,12 @@ def test_a_softmax_over_a_growing_row_needs_few_kernels(toolchain):
 
 
 @pytest.mark.parametrize("build", [passes.forward, passes.query_gradient, passes.key_gradients])
-def test_attention_compiles_and_keeps_to_registers(toolchain, build):
-    kernel = build(passes.Variant(dt.bfloat16, 128, 128, 1, passes.Mask(dt.bool_, True, True), True, H100))
+@pytest.mark.parametrize("dtype", [dt.bfloat16, dt.float32])
+def test_attention_compiles_and_keeps_to_registers(toolchain, build, dtype):
+    kernel = build(passes.Variant(dtype, 128, 128, 1, passes.Mask(dt.bool_, True, True), True, H100))
     assert ".local" not in toolchain.assembly(toolchain.translate(kernel))
-    assert sum(x.length * x.dtype.itemsize for x in kernel.scratch) <= simt.shared_bytes(dt.float32, 128)
+    shared = sum(x.length * x.dtype.itemsize for x in kernel.scratch if x.space == "shared")
+    assert shared <= (simt.shared_bytes(dtype, 128) if dtype is dt.float32 else H100.shared_bytes)
 
 
 # Other architectures
@@ -254,6 +258,9 @@ def every_algorithm():
     compaction.true_positions(memory, 1024, compaction.count_tiles(memory, 1024), 1)
     packing.pack(engine, [memory], [0], [1024], dt.float32, 1, 1024)
     copies.copy_all(engine, [engine.allocate(4096)], [memory])
+    margins.with_margins(
+        engine, OperandWindow(memory, ((8,), (1,), 0)), (dt.float16,) * 2, 10, ((8,), (1,), 1)
+    )
     for build in (steep_attention._screen, steep_attention._complete):
         kernel = build(variant := (dt.float16,))
         launch(engine, build, variant, 1, [memory] * len(kernel.buffers), *[0] * len(kernel.scalars))

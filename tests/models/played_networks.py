@@ -1,27 +1,49 @@
 """A CPU whose attention and convolution routines are played by PyTorch, under the contract of their specs."""
 
+from contextlib import contextmanager
 from functools import cache, partial
 
 import numpy as np
 import torch
 
+from fusile._backends.cpu.backend import CpuQueue
 from fusile._backends.device_table import Device
-from fusile._runtime.protocol import ROLES, ROW_ALIGNMENT, Attention, Convolution, Routine
+from fusile._runtime.protocol import ROLES, ROW_ALIGNMENT, Attention, Convolution, Refusal, Routine
 
 
 @cache
-def device():
+def device(refuses=lambda spec: False):
     """It has an engine of its own, since recipes remember which routines an engine has."""
     played = Device("cpu", 0)
     backend = played._engine.backend
-    backend.routine = partial(routine, backend.routine)
+    backend.routine = partial(routine, backend.routine, refuses)
+    backend.new_queue = partial(LendingQueue, 1)
     return played
 
 
-def routine(others, spec):
+class LendingQueue(CpuQueue):
+    """As on CUDA, a handle serves as an address."""
+
+    @contextmanager
+    def borrow(self, nbytes):
+        scratch = np.full(nbytes + 256, 0xFF, np.uint8)
+        yield scratch.ctypes.data + -scratch.ctypes.data % 256
+        self.call(scratch.view, False)  # which keeps it until then
+
+    def launch(self, entry, grid, group, addresses, *rest):
+        addresses = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in addresses]
+        super().launch(entry, grid, group, addresses, *rest)
+
+
+def routine(others, refuses, spec):
     if not isinstance(spec, Attention | Convolution):
         return others(spec)
-    return Routine(type(spec).__name__.lower(), partial(run, spec))
+    name = type(spec).__name__.lower()
+    return Routine(name, refuse, enqueues=True) if refuses(spec) else Routine(name, partial(run, spec))
+
+
+def refuse(*_):
+    raise Refusal
 
 
 def run(spec, queue, *memories):

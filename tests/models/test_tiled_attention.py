@@ -148,16 +148,50 @@ def test_other_dtypes_and_widths(device, dtype, widths, mask, tolerance):
     compare(partial(tiled, **options), partial(sdpa, **options), arrays, dtype, tolerance)
 
 
-def test_dropout_drops_the_weights_that_the_composed_form_does(device):
+@pytest.mark.parametrize(
+    ("dtype", "widths", "mask"),
+    [
+        (fs.float16, (64, 64), None),
+        (fs.bfloat16, (128, 128), np.arange(300) < np.array([300, 41])[:, None, None, None]),
+        (fs.float16, (24, 104), np.random.default_rng(0).standard_normal((1, 4, 1, 300))),
+        (fs.bfloat16, (256, 8), None),
+    ],
+    ids=["plain", "padding", "unequal widths", "widest"],
+)
+def test_half_precision_in_rows_that_suit_tensor_cores(device, dtype, widths, mask):
+    thin(device)
+    for queries, causal in (200, False), (300, True), (391, True), (5, True):
+        arrays = normals((2, 4, queries, widths[0]), (2, 2, 300, widths[0]), (2, 2, 300, widths[1]))
+        options = {"mask": mask, "scale": widths[0] ** -0.5, "causal": causal}
+        tolerance = 1e-2 if dtype is fs.float16 else 8e-2
+        compare(partial(tiled, **options), partial(sdpa, **options), arrays, dtype, tolerance)
+
+
+def test_half_precision_with_huge_scores_hidden_nans_and_rows_that_begin_anywhere(device):
+    thin(device)
+    q, k, v = normals((2, 2, 150, 33), (2, 2, 200, 32), (2, 2, 200, 32))
+    q[0], k[0], mask = 1e8 * q[0], 1e8 * k[0], np.arange(200) % 9 > 0
+    spoiled = fs.asarray(np.where(mask, 0, [[np.nan], [-np.inf]])[..., None], fs.bfloat16)
+    compare(
+        lambda q, k, v: tiled(q[..., 1:], k + spoiled, v, mask, scale=0.125),
+        lambda q, k, v: sdpa(q[..., 1:], k, v, mask, scale=0.125),
+        [q, k, v],
+        fs.bfloat16,
+        8e-2,
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float16, 5e-2)])
+def test_dropout_drops_the_weights_that_the_composed_form_does(device, dtype, tolerance):
     thin(device)
     arrays, seeds = (
-        qkv(6, 2, 70, 100),
-        np.random.default_rng(0).integers(2**32, size=(2, 6, 1, 170), dtype="u4"),
+        [x.astype(dtype) for x in normals((2, 6, 170, 24), *[(2, 2, 200, 24)] * 2)],
+        np.random.default_rng(0).integers(2**32, size=(2, 6, 1, 370), dtype="u4"),
     )
     ours = partial(tiled, causal=True, seeds=seeds, rate=0.3)
     found, expected = (with_gradients(f, *arrays) for f in (ours, partial(ours, form=composed)))
     for x, y in zip(found, expected, strict=True):
-        assert_allclose(x, y, rtol=1e-4, atol=1e-4)
+        assert_allclose(x, y, rtol=tolerance, atol=tolerance)
 
 
 def test_dropped_weights_are_independent(device):

@@ -22,7 +22,7 @@ from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._integers import ceil_div
 from fusile._runtime import Engine, Memory
-from fusile._runtime.protocol import Attention
+from fusile._runtime.protocol import Attention, Routine
 
 #: Beyond this, rounding a logarithm to float32 changes a weight by more than rounding that to float16 does.
 STEEP = 4096.0
@@ -40,14 +40,15 @@ Variant: TypeAlias = tuple[DType, ...]
 Row: TypeAlias = tuple[Scalar, Scalar, Scalar]
 
 
-def backward(engine: Engine, spec: Attention, reads: list[Memory], writes: list[Memory]) -> None:
+def backward(
+    engine: Engine, routine: Routine, spec: Attention, reads: list[Memory], writes: list[Memory]
+) -> None:
     variant, rows, items, given, made = _arguments(spec)
     *operands, y, logarithms, dy = reads
     screened, notes = engine.allocate(4 * rows), engine.allocate(16 * rows)
     buffers = [*operands, dy, logarithms, notes]
     launch(engine, _screen, variant, ceil_div(rows, GROUP), [*buffers, screened], *given)
-    routine, reads = engine.backend.routine(spec), [*operands, y, screened, dy]
-    assert routine is not None
+    reads = [*operands, y, screened, dy]
     engine.call(routine, reads + writes, reads, writes)
     launch(engine, _complete, variant, ceil_div(items, GROUP), buffers + writes, *given, *made, whole=False)
 

@@ -67,7 +67,16 @@ static __device__ inline void {_name}(uint &a, uint &b, uint &c, uint &d, const 
         : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"((uint)__cvta_generic_to_shared(shared)) : "memory");
 }}"""
 
-for _name, _type in {"float16": "f16", "bfloat16": "bf16"}.items():
+for _name, _type, _largest in ("float16", "f16", 0x7BFF7BFF), ("bfloat16", "bf16", 0x7F7F7F7F):
+    HELPERS[f"{_name}_word"] = f"""\
+static __device__ inline void {_name}_word(uint &word, float low, float high) {{
+    asm("cvt.rn.{_type}x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+}}"""
+    HELPERS[f"finite_{_name}_word"] = f"""\
+static __device__ inline void finite_{_name}_word(uint &finite, uint word) {{
+    asm("min.{_type}x2 %0, %1, %2;" : "=r"(word) : "r"(word), "r"({_largest:#x}u));
+    asm("max.{_type}x2 %0, %1, %2;" : "=r"(finite) : "r"(word), "r"({_largest | 0x80008000:#x}u));
+}}"""
     for _square in (f"add_{_name}_square_product", f"add_{_name}_square_product_transposed"):
         HELPERS[_square] = _square_product(_square, _type, _square.endswith("transposed"))
     HELPERS[f"add_{_name}_product"] = f"""\

@@ -58,6 +58,20 @@ def add_product(
         total.set(Scalar(b, dt.float32, value))
 
 
+def word_of(pair: Sequence[Scalar], dtype: DType) -> Scalar:
+    """Two neighbours, rounded to that dtype."""
+    b, word = pair[0].builder, ir.Register(dt.uint32)
+    b.add_statement(ir.Instruction(f"{dtype.name}_word", (word,), args=tuple(x.operand for x in pair)))
+    return Scalar(b, dt.uint32, word)
+
+
+def made_finite(word: Scalar, dtype: DType) -> Scalar:
+    """Infinities and NaNs become the largest numbers."""
+    finite = ir.Register(dt.uint32)
+    word.builder.add_statement(ir.Instruction(f"finite_{dtype.name}_word", (finite,), args=(word.operand,)))
+    return Scalar(word.builder, dt.uint32, finite)
+
+
 def publish(b: Builder) -> None:
     """Lets `add_square_product` see, after a barrier, what this item has put in shared memory."""
     b.add_statement(ir.Instruction("publish"))

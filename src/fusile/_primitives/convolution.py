@@ -81,7 +81,8 @@ def _lower(
 ) -> Array:
     stride, padding, dilation = steps
     spec = Convolution(result.dtype, unknown, stride, padding, dilation)
-    return strided.call(spec, [strided.packed(x, order) for x in known], [(result, order)], now)[0]
+    operands = [strided.packed(x, order) for x in known]
+    return strided.call(spec, operands, [(result, order)], now, implicit.as_a_library)[0]
 
 
 def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, **params: Any) -> list[Array | None]:
@@ -99,7 +100,7 @@ def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, **params: Any) -> 
 
 
 def _batch(primitive: Primitive, mapped: Sequence[bool], a: Array, b: Array, **params: Any) -> Array:
-    """A library may refuse the groups that members with filters of their own need, or the larger size."""
+    """A library is slow with the groups that members with filters of their own need, and limits sizes."""
     unknown, shape, (stride, padding, dilation) = params["unknown"], params["shape"], params["steps"]
     count = (a if mapped[0] else b).shape[0]
     if max(a.size, b.size, count * math.prod(shape)) < 1 << 31:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from fusile import _dtypes as dt
 from fusile._algorithms.contraction import Axis, Contraction, contract, depthwise, lanes, with_lanes_on
+from fusile._algorithms.contraction.margins import with_margins
 from fusile._compiler import ops
 from fusile._core import filling
 from fusile._core.array import Array, own, window
@@ -30,7 +31,7 @@ from fusile._integers import ceil_div, round_up
 from fusile._primitives.windows import Sliding
 from fusile._primitives.write import finished
 from fusile._runtime import Engine, Memory
-from fusile._runtime.protocol import ROLES
+from fusile._runtime.protocol import ROLES, Convolution
 
 #: The axes of images and outputs, with their channels split. Those of positions follow.
 MEMBERS, GROUPS, CHANNELS = range(3)
@@ -256,20 +257,41 @@ def _staged(x: View, staging: _Staging, dtype: DType) -> View:
 def _launch(
     engine: Engine, other: OperandWindow, slid: OperandWindow, form: Form, axis: int | None, dtype: DType
 ) -> list[Memory]:
-    size, specs = _contractions(form, other.layout, slid.layout, axis)
+    size, specs = _contractions(form, other.layout, slid.layout, axis, None)
     out = engine.allocate(size * dtype.itemsize)
     for spec in specs:
         contract(engine, spec, dtype, out, other.memory, slid.memory, whole=spec is specs[0])
     return [out]
 
 
+def as_a_library(engine: Engine, spec: Convolution, operands: list[OperandWindow]) -> None:
+    known = [role for role in ROLES if role != spec.unknown]
+    arrays = dict(zip([*known, spec.unknown], operands, strict=True))
+    images, filters, _ = (arrays[role].layout[0] for role in ROLES)
+    sliding = Sliding(filters[2:], spec.stride, spec.dilation, spec.padding, spec.padding)
+    form = Form(spec.unknown, sliding, images[1] // filters[1], sliding.spare(images))
+    out, other, slid = (arrays[role] for role in _MATRICES[spec.unknown])
+    _, staging = _arrange(form, slid.layout[0], out.layout[0], 0)
+    dtypes = spec.dtype, spec.dtype if engine.limits.simt else dt.widened(spec.dtype)
+    slid = with_margins(
+        engine, OperandWindow(slid.memory, _split(slid.layout, 1, form.groups)), dtypes, *staging
+    )
+    for product in _contractions(form, other.layout, slid.layout, None, out.layout[1])[1]:
+        contract(engine, product, spec.dtype, out.memory, other.memory, slid.memory, whole=False)
+
+
 @lru_cache(maxsize=1024)
-def _contractions(form: Form, other: Layout, slid: Layout, axis: int | None) -> tuple[int, list[Contraction]]:
-    """The size of the unknown, and the products that fill it: `other` is their `a`, and `slid` their `b`."""
+def _contractions(
+    form: Form, other: Layout, slid: Layout, axis: int | None, strides: Shape | None
+) -> tuple[int, list[Contraction]]:
+    """The size of the unknown, and the products that fill it: `other` is their `a`, and `slid` their `b`.
+
+    The unknown has those `strides`, or else is in C order.
+    """
     (unknown, sliding, groups, _), roles = form, _MATRICES[form.unknown]
     shapes = {roles[1]: other[0], roles[2]: (slid[0][MEMBERS], groups * slid[0][CHANNELS], *slid[0][3:])}
     shape = form.shape(*[shapes[role] for role in ROLES if role != unknown])
-    plain = zip(roles, [(shape, c_strides(shape), 0), other], strict=False)
+    plain = zip(roles, [(shape, strides or c_strides(shape), 0), other], strict=False)
     layouts = {role: _split(layout, int(role != "filters"), groups) for role, layout in plain} | {
         roles[2]: slid
     }

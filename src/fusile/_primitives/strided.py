@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeAlias
 
 from fusile._core.array import Array, own
 from fusile._core.primitive import Result
 from fusile._fusion.evaluation import evaluate, origin, pending_copy
 from fusile._fusion.graph import View
 from fusile._fusion.layout import Shape, c_strides, picked, strides_in_order
+from fusile._fusion.operations import OperandWindow
 from fusile._fusion.procedures import procedure
 from fusile._primitives.routines import allocate
 from fusile._runtime import Engine, Memory
-from fusile._runtime.protocol import ROW_ALIGNMENT, Attention, Convolution, NativeCall, Strided
+from fusile._runtime.protocol import ROW_ALIGNMENT, Attention, Convolution, NativeCall, Routine, Strided
+from fusile._runtime.substitutes import with_substitute
 from fusile._sizes import pinned
+
+#: Launches generated kernels that do what a spec says to its operands.
+Generated: TypeAlias = Callable[[Engine, Any, list[OperandWindow]], None]
 
 
 def in_rows(x: Array) -> View:
@@ -45,29 +51,25 @@ def packed(x: Array, order: Shape) -> View:
     return View(pending_copy(source), shape, wanted, 0)
 
 
-def _run(engine: Engine, spec: Any, reads: list[Memory], writes: list[Memory]) -> None:
-    routine = engine.backend.routine(spec)
-    assert routine is not None
-    engine.call(routine, reads + writes, reads, writes)
-
-
 def call(
     spec: Attention | Convolution,
     operands: Sequence[View],
     results: Sequence[tuple[Result, Shape]],
     now: bool,
-    run: Callable[[Engine, Any, list[Memory], list[Memory]], None] = _run,
+    generated: Generated,
+    around: Callable[[Engine, Routine, Any, list[Memory], list[Memory]], None] | None = None,
 ) -> list[Array]:
     """The routine's results, each stored in its order, and launched `now` or left pending.
 
     Like any new array they are in C order: one that is stored otherwise is given as a pending copy.
+    `generated` serves if the library refuses the spec. `around` calls the routine among kernels of its own.
     """
     reads = [Strided(x.dtype, *pinned((x.shape, x.strides, x.offset))) for x in operands]
     writes = [Strided(x.dtype, *pinned((x.shape, strides_in_order(x.shape, order)))) for x, order in results]
     stored = [(picked(x.shape, order), x.dtype) for x, order in results]
     evaluate([x.base for x in operands])  # so that a model's layers all use the same plans
     spec = spec._replace(operands=(*reads, *writes))
-    nodes = procedure(_launch, operands, stored, spec, run, dense=False, natively=_natively)
+    nodes = procedure(_launch, operands, stored, spec, generated, around, dense=False, natively=_natively)
     if now:
         evaluate(nodes)
     views = [View(node, x.shape, x.strides, 0) for node, x in zip(nodes, writes, strict=True)]
@@ -77,20 +79,36 @@ def call(
     ]
 
 
-def _natively(engine: Engine, *arguments: Any) -> NativeCall | None:
-    *layouts, spec, run = arguments
+@lru_cache(maxsize=512)
+def _routine(engine: Engine, spec: Attention | Convolution, generated: Generated) -> Routine:
+    def launch(memories: list[Memory]) -> None:
+        generated(
+            engine, spec, [OperandWindow(m, x[1:]) for m, x in zip(memories, spec.operands, strict=True)]
+        )
+
     routine = engine.backend.routine(spec)
-    if run is not _run or routine is None or routine.native is None:
+    assert routine is not None
+    return with_substitute(engine, routine, [x.reach * x.dtype.itemsize for x in spec.operands], launch)
+
+
+def _natively(engine: Engine, *arguments: Any) -> NativeCall | None:
+    *layouts, spec, generated, around = arguments
+    routine = _routine(engine, spec, generated)
+    if around is not None or routine.native is None:
         return None
     further = [math.prod(x.shape) * x.dtype.itemsize for x in spec.operands[len(layouts) + 1 :]]
     return routine.native._replace(further_bytes=tuple(further))
 
 
 def _launch(engine: Engine, *arguments: Any) -> list[Memory]:
-    *places, spec, run = arguments
+    *places, spec, generated, around = arguments
     reads = [place.memory for place in places]
     writes = [allocate(engine, Result(x.shape, x.dtype)) for x in spec.operands[len(reads) :]]
-    run(engine, spec, reads, writes)
+    routine = _routine(engine, spec, generated)
+    if around is None:
+        engine.call(routine, reads + writes, reads, writes)
+    else:
+        around(engine, routine, spec, reads, writes)
     return writes
 
 

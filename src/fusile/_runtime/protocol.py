@@ -133,6 +133,11 @@ class Strided(NamedTuple):
     strides: tuple[int, ...]
     offset: int = 0
 
+    @property
+    def reach(self) -> int:
+        """The length of the shortest buffer that holds it."""
+        return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+
 
 class Attention(NamedTuple):
     """`y = softmax(scale * q @ k.mT + bias) @ v`, of arrays (batch, heads, length, width).
@@ -202,6 +207,13 @@ class NativeCall(NamedTuple):
     is_brief: bool = False
     further_bytes: tuple[int, ...] = ()  #: of each result after the first
     blocks: Blocks | None = None
+
+
+class Refusal(Exception):
+    """The library has no way to do an `Attention` or a `Convolution`, and the routine has queued nothing.
+
+    The caller then launches its own kernels. A handle is an address there, and the queue can `borrow` memory.
+    """
 
 
 class Routine(NamedTuple):

@@ -14,6 +14,7 @@ import fusile as fs
 from fusile import Array
 from fusile import _dtypes as dt
 from fusile._algorithms import steep_attention
+from fusile._algorithms.tiled_attention import as_a_library
 from fusile._core import taping
 from fusile._core.primitive import Primitive, Result, Saved, all_mapped, bind
 from fusile._fusion.graph import View, as_view
@@ -143,14 +144,14 @@ def _order(x: View) -> Shape:
 def _lower_forward(results: list[Result], *operands: Array, causal: bool, scale: float) -> list[Array]:
     views, (y, logarithms) = [strided.in_rows(x) for x in operands], results
     spec = Attention(y.dtype, int(y.shape[-1]), causal, scale, len(operands) > 3)
-    return strided.call(spec, views, [(y, _order(views[0])), (logarithms, (0, 1, 2, 3))], False)
+    return strided.call(spec, views, [(y, _order(views[0])), (logarithms, (0, 1, 2, 3))], False, as_a_library)
 
 
 def _lower_backward(results: list[Result], *operands: Array, causal: bool, scale: float) -> list[Array]:
     views, q = [strided.in_rows(x) for x in operands], operands[0]
     spec = Attention(q.dtype, int(q.shape[-1]), causal, scale, len(operands) > 6, backward=True)
     placed = [(result, _order(x)) for result, x in zip(results, views, strict=False)]
-    return strided.call(spec, views, placed, True, steep_attention.backward)
+    return strided.call(spec, views, placed, True, as_a_library, steep_attention.backward)
 
 
 def _infer_forward(q: Array, *others: Array, **params: Any) -> list[Result]:

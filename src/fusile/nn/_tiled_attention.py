@@ -11,7 +11,7 @@ import fusile as fs
 from fusile import Array
 from fusile import _dtypes as dt
 from fusile._algorithms import tiled_attention as kernels
-from fusile._algorithms.tiled_attention import Problem, stored_shape
+from fusile._algorithms.tiled_attention import Problem, stored_shape, tensor
 from fusile._core import arguments, taping
 from fusile._core.array import own
 from fusile._core.primitive import Primitive, Result, Saved, bind, with_leading_axis
@@ -47,10 +47,12 @@ def suits_tiles(q: Array, k: Array, v: Array, mask: Array | None, scores: Shape)
         return False
     if any(x is not None and x.device != q.device for x in (k, v, mask)):
         return False
-    dtype = fs.result_type(q, k, v)
+    dtype, widths = fs.result_type(q, k, v), (int(q.shape[-1]), int(v.shape[-1]))
+    if tensor.suits(limits, dtype, widths):
+        return True
     if routines.is_gpu_with_blas(dtype, q) and count < FEWEST_SCORES_BESIDE_BLAS:
         return False
-    return kernels.fits(limits, dtype, max(int(q.shape[-1]), int(v.shape[-1])))
+    return kernels.fits(limits, dtype, max(widths))
 
 
 def tiled(q: Array, k: Array, v: Array, mask: Array | None, seeds: Array | None, **options: Any) -> Array:
@@ -76,10 +78,14 @@ def _with_heads(x: Array, batch: Shape, heads: int) -> Array:
     return x if x.shape == shape else fs.broadcast_to(x, shape)
 
 
-def _in_rows(x: Array, leading: Shape) -> View:
-    """Where `x` lies, with its leading axes broadcast. It is copied unless its rows are dense."""
+def _in_rows(x: Array, leading: Shape, multiple: int) -> View:
+    """Where `x` lies, with its leading axes broadcast.
+
+    It is copied unless its rows are dense, and begin at that multiple of an element.
+    """
     base, (shape, strides, offset) = origin(x._value)
-    if shape[-1] > 1 and strides[-1] != 1:
+    starts = [offset, *[step for n, step in zip(shape[:-1], strides, strict=False) if n > 1]]
+    if (shape[-1] > 1 and strides[-1] != 1) or (multiple > 1 and any(step % multiple for step in starts)):
         shape = (*[n if step else 1 for n, step in zip(shape[:-1], strides, strict=False)], shape[-1])
         base = pending_copy(View(base, shape, strides, offset))
         strides, offset = c_strides(shape), 0
@@ -90,8 +96,11 @@ def _in_rows(x: Array, leading: Shape) -> View:
 def _lower(
     results: list[Result], *operands: Array, backward: bool, has_mask: bool, **options: Any
 ) -> list[Array]:
-    views = [_in_rows(x, x.shape[:-2]) for x in operands[:3]]
-    views += [_in_rows(x, operands[0].shape[:-2]) for x in operands[3:]]
+    q, _, v, *others = operands
+    multiple = kernels.row_multiple(q._value.engine.limits, q.dtype, int(q.shape[-1]), int(v.shape[-1]))
+    multiples = [1] * (len(others) - 2 * backward) + [multiple] * 2 * backward  # the last are `dy` and `y`
+    views = [_in_rows(x, x.shape[:-2], multiple) for x in operands[:3]]
+    views += [_in_rows(x, q.shape[:-2], n) for x, n in zip(others, multiples, strict=True)]
     # Heads that were split from the features are joined to them again with no copy.
     ways = [0 < x.strides[-3] < x.strides[-2] for x in views[:3]]
     ways = ways if backward else [ways[0], False]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from fusile import _dtypes as dt
 from fusile._algorithms.groups import launch
-from fusile._algorithms.tiled_attention import passes, simt
+from fusile._algorithms.tiled_attention import passes, simt, tensor
 from fusile._algorithms.tiled_attention.passes import Mask, Variant
 from fusile._compiler import ir
 from fusile._dtypes import DType
@@ -23,6 +23,7 @@ from fusile._fusion.layout import Shape, c_strides
 from fusile._fusion.operations import OperandWindow
 from fusile._integers import ceil_div
 from fusile._runtime import Engine, Limits, Memory
+from fusile._runtime.protocol import Attention
 
 #: A sum of two positions must fit in 32 bits.
 LONGEST = 1 << 29
@@ -46,6 +47,11 @@ def fits(limits: Limits, dtype: DType, widest: int) -> bool:
     return not limits.simt or (limits.group_size >= simt.ITEMS and needed <= limits.shared_bytes)
 
 
+def row_multiple(limits: Limits, dtype: DType, *widths: int) -> int:
+    """The rows of `q`, `k`, `v`, `y` and its cotangent must begin at multiples of so many elements."""
+    return tensor.RUN if tensor.suits(limits, dtype, widths) else 1
+
+
 def variant_for(q: View, v: View, mask: View | None, drops: bool) -> Variant:
     kind = None if mask is None else Mask(mask.dtype, mask.strides[-2] != 0, mask.strides[-1] != 0)
     return Variant(
@@ -67,13 +73,39 @@ def backward(engine: Engine, *arguments: Any) -> list[Memory]:
     """Takes the operands, the notes, the cotangent of `y`, `y`, and the `Problem`. Gives three gradients."""
     *given, y, problem = arguments
     dtype = problem.variant.dtype
-    dq, dk, dv = (
+    gradients = [
         _new(engine, dtype, x.layout[0], way) for x, way in zip(given, problem.interleaved, strict=False)
-    )
-    means = _new(engine, dt.widened(dtype), (*y.layout[0][:-1], 1))
+    ]
+    _differentiate(engine, problem, given, y, *gradients)
+    return [x.memory for x in gradients]
+
+
+def as_a_library(engine: Engine, spec: Attention, operands: list[OperandWindow]) -> None:
+    arrays = list(map(_spread, operands))
+    given, (y, logarithms, *rest) = arrays[: 3 + spec.has_bias], arrays[3 + spec.has_bias :]
+    mask = Mask(spec.operands[3].dtype, *map(bool, given[3].layout[1][-2:])) if spec.has_bias else None
+    variant = Variant(spec.dtype, spec.width, spec.width, 1, mask, False, engine.limits, one_note=True)
+    problem = Problem(variant, (), spec.causal, spec.scale, 0)
+    if spec.backward:
+        _differentiate(engine, problem, [*given, logarithms, rest[0]], y, *rest[1:])
+    else:
+        _launch(engine, passes.forward, problem, [*given, y, logarithms], y)
+
+
+def _spread(x: OperandWindow) -> OperandWindow:
+    """Its axes of one element broadcast."""
+    shape, strides, offset = x.layout
+    steps = tuple([step * (n > 1) for n, step in zip(shape, strides, strict=True)])
+    return OperandWindow(x.memory, (shape, steps, offset))
+
+
+def _differentiate(
+    engine: Engine, problem: Problem, given: list[OperandWindow], y: OperandWindow, *gradients: OperandWindow
+) -> None:
+    dq, dk, dv = gradients
+    means = _new(engine, dt.widened(problem.variant.dtype), (*y.layout[0][:-1], 1))
     _launch(engine, passes.query_gradient, problem, [*given, y, means, dq], dq)
     _launch(engine, passes.key_gradients, problem, [*given, means, dk, dv], dk)
-    return [dq.memory, dk.memory, dv.memory]
 
 
 def stored_shape(shape: Shape, interleaved: bool) -> Shape:
@@ -98,11 +130,11 @@ def _launch(
     *leading, rows, _ = owned.layout[0]
     sizes = queries, keys, keys - queries if causal else keys, heads // key_heads, *leading
     layouts = [number for x in arrays for number in (x.layout[2], *x.layout[1][:-1])]
-    groups = math.prod(leading) * ceil_div(rows, _lanes(variant))
+    groups = math.prod(leading) * ceil_div(rows, _lanes(variant, build))
     memories = [x.memory for x in arrays]
     launch(engine, build, variant, groups, memories, scale, 1 / (1 - rate), cut(rate), *sizes, *layouts)
 
 
 @cache
-def _lanes(variant: Variant) -> int:
-    return variant.schedule().lanes
+def _lanes(variant: Variant, build: Callable[[Variant], ir.Kernel]) -> int:
+    return variant.schedule(is_forward=build is passes.forward).lanes

@@ -7,11 +7,11 @@ vector, and only the group's own rows are ever transposed.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
 from fusile import _dtypes as dt
-from fusile._algorithms.tiled_attention.schedule import Cell, Rows, Schedule
+from fusile._algorithms.tiled_attention.schedule import Cell, Combine, Lane, Rows, Schedule
 from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
@@ -51,8 +51,10 @@ class Loops(Schedule):
     def totals(self, width: int) -> _Totals:
         return _Totals(self, width)
 
-    def each_lane(self) -> AbstractContextManager[Scalar]:
-        return self.b.range(0, self.filled, independent=True, unroll=1)
+    @contextmanager
+    def each_lane(self) -> Iterator[Lane]:
+        with self.b.range(0, self.filled, independent=True, unroll=1) as lane:
+            yield Lane(lane, self.first + lane)
 
     @contextmanager
     def each_cell(self) -> Iterator[Cell]:
@@ -60,7 +62,7 @@ class Loops(Schedule):
         with b.range(0, self.count) as row, b.range(0, lanes, independent=True, unroll=VECTORS) as lane:
             yield Cell(row * self.pitch + lane, lane, self.first + lane, self.start + row)
 
-    def fold(self, combine: Callable[[Scalar, Scalar], Scalar], into: Pointer, tile: Pointer) -> None:
+    def fold(self, combine: Combine, identity: float, into: Pointer, tile: Pointer) -> None:
         b = self.b
         with b.range(0, self.filled, self.strip) as lane:
             totals = [b.variable(x) for x in into.load(lane, self.strip)]
@@ -131,7 +133,7 @@ class _Totals:
                 sums[place] + part if decay is None else s.b.multiply_add(sums[place], decay[lane], part)
             )
 
-    def drain(self, write: Callable[[Scalar, Scalar, Scalar], None]) -> None:
+    def drain(self, write: Callable[[Lane, Scalar, Scalar], None]) -> None:
         s = self.schedule
         with s.b.range(0, s.filled) as lane, s.b.range(0, self.width, independent=True, unroll=1) as column:
-            write(lane, column, self.sums[column * s.pitch + lane])
+            write(Lane(lane, s.first + lane), column, self.sums[column * s.pitch + lane])

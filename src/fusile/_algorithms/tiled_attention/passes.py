@@ -8,14 +8,17 @@ same scores again, and the weights from them. Each row of a result has one owner
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusile import _dtypes as dt
+from fusile._algorithms.tiled_attention import tensor
 from fusile._algorithms.tiled_attention.loops import Loops
-from fusile._algorithms.tiled_attention.schedule import Cell, Rows, Schedule, Totals
+from fusile._algorithms.tiled_attention.schedule import Cell, Rows, Schedule, Span, Totals
 from fusile._algorithms.tiled_attention.simt import Simt
 from fusile._algorithms.tiled_matmul.operands import take, tiles
 from fusile._compiler import ir
@@ -39,9 +42,12 @@ class Variant(NamedTuple):
     mask: Mask | None
     drops: bool
     limits: Limits
+    one_note: bool = False  #: the logarithm of a query's sum of exponentials, as a library keeps it
 
-    def schedule(self, name: str = "") -> Schedule:
+    def schedule(self, name: str = "", *, is_forward: bool) -> Schedule:
         wide, widest = dt.widened(self.dtype), max(self.width, self.value_width)
+        if tensor.suits(self.limits, self.dtype, (self.width, self.value_width)):
+            return tensor.Tensor(name, self.dtype, widest, is_forward)
         return (Simt if self.limits.simt else Loops)(name, wide, widest, self.limits)
 
 
@@ -58,39 +64,42 @@ def chance(query_seed: Any, key_seed: Any) -> Any:
 
 def forward(variant: Variant) -> ir.Kernel:
     """Also takes `y` and the notes, which it writes."""
-    p = _Pass(variant, "tiled_attention", owns_queries=True)
+    p = _Pass(variant, "tiled_attention", owns_queries=True, is_forward=True)
     s, b, head = p.s, p.b, p.head
     y, notes = p.array(variant.dtype, variant.value_width), p.array(s.dtype, 2)
     tile, mixture = s.tile(), s.totals(variant.value_width)
     top, total, decay, part = (s.per_lane() for _ in range(4))
     dots, seed = s.dots_with(p.q.rows(head)), p.own_seeds(head)
-    with s.each_lane() as lane:
+    keys, values = p.k.rows(p.key_head), p.v.rows(p.key_head)
+    with s.each_lane() as (lane, _):
         top[lane], total[lane] = float(np.finfo(s.dtype).min), 0  # finite, so that hidden keys lie below it
 
-    with s.steps(0, p.keys_seen()):
-        dots(tile, p.k.rows(p.key_head))
+    for _ in p.steps(keys, values):
+        dots(tile, keys)
         score = p.scoring(head)
-        with s.each_lane() as lane:
+        with s.each_lane() as (lane, _):
             decay[lane], part[lane] = top[lane], 0
         with s.each_cell() as cell:
             tile[cell.place] = score(cell, tile[cell.place])
-        s.fold(lambda x, y: b.select(y > x, y, x), top, tile)  # a NaN does not win, but spoils the total
+        # A NaN does not win, but spoils the total.
+        s.fold(lambda x, y: b.select(y > x, y, x), -math.inf, top, tile)
         with s.each_cell() as cell:
-            tile[cell.place] = _weight(tile[cell.place], top[cell.lane])
-        s.fold(b.add, part, tile)
-        with s.each_lane() as lane:
-            decay[lane] = _weight(decay[lane], top[lane])
+            tile[cell.place] = s.weight(b.lead(tile[cell.place], top[cell.lane]))
+        s.fold(b.add, 0, part, tile)
+        with s.each_lane() as (lane, _):
+            decay[lane] = s.weight(b.lead(decay[lane], top[lane]))
             total[lane] = b.multiply_add(total[lane], decay[lane], part[lane])
         if variant.drops:
             with s.each_cell() as cell:
                 tile[cell.place] = p.dropped(tile[cell.place], head, cell, seed)
-        mixture.add(tile, p.v.rows(p.key_head), decay)
+        mixture.add(tile, values, decay)
 
-    with s.each_lane() as lane:
+    with s.each_lane() as (lane, query):
         is_undefined = (top[lane] == math.inf) & (total[lane] > 1)  # infinities say nothing of their shares
+        logarithm = top[lane] + b.log(total[lane]) if variant.one_note else None
         total[lane] = b.select(is_undefined, math.nan, b.select(total[lane] == 0, 0, 1 / total[lane]))
-        for column, note in enumerate([top, total]):
-            notes.write(head, s.first + lane, column, note[lane])
+        for column, note in enumerate([top[lane], total[lane]] if logarithm is None else [logarithm]):
+            notes.write(head, query, column, note)
     p.store(mixture, y, head, lambda lane: total[lane])
     return b.finish()
 
@@ -105,24 +114,22 @@ def query_gradient(variant: Variant) -> ir.Kernel:
     scores, slopes, totals = s.tile(), s.tile(), s.totals(variant.width)
     top, share, mean = (s.per_lane() for _ in range(3))
     dots, cotangents, seed = s.dots_with(p.q.rows(head)), s.dots_with(dy.rows(head)), p.own_seeds(head)
-    with s.each_lane() as lane:
-        # In the order of a tile's products, so that the two cancel exactly where one key has all the weight.
-        query, dot = s.first + lane, b.variable(0, s.dtype)
-        with b.range(0, variant.value_width) as column:
-            dot.set(b.multiply_add(dy.read(head, query, column), y.read(head, query, column), dot))
-        top[lane], share[lane], mean[lane] = notes.read(head, query, 0), notes.read(head, query, 1), dot
-        means.write(head, query, 0, dot)
+    keys, values = p.k.rows(p.key_head), p.v.rows(p.key_head)
+    s.own_dots(mean, dy.rows(head), y.rows(head))  # it cancels exactly where one key has all the weight
+    with s.each_lane() as (lane, query):
+        top[lane], share[lane] = p.noted(notes, head, query)
+        means.write(head, query, 0, mean[lane])
 
-    with s.steps(0, p.keys_seen()):
-        dots(scores, p.k.rows(p.key_head))
-        cotangents(slopes, p.v.rows(p.key_head))
+    for _ in p.steps(keys, values):
+        dots(scores, keys)
+        cotangents(slopes, values)
         score = p.scoring(head)
         with s.each_cell() as cell:
-            weight = _weight(score(cell, scores[cell.place]), top[cell.lane], share[cell.lane])
+            weight = s.weight(b.lead(score(cell, scores[cell.place]), top[cell.lane]), share[cell.lane])
             slopes[cell.place] = _slope(
                 weight, p.dropped(slopes[cell.place], head, cell, seed), mean[cell.lane]
             )
-        totals.add(slopes, _finite(p.k.rows(p.key_head)))
+        totals.add(slopes, p.tamed(keys))
     p.store(totals, dq, head, lambda lane: p.scale)
     return b.finish()
 
@@ -138,45 +145,27 @@ def key_gradients(variant: Variant) -> ir.Kernel:
     dots, cotangents = s.dots_with(p.k.rows(key_head)), s.dots_with(p.v.rows(key_head))
 
     with b.range(p.head, p.head + p.sharing, unroll=1) as head:
-        seed = p.own_seeds(head)
-        with s.steps(b.maximum(s.first - p.ahead, 0), p.queries):
-            dots(weights, p.q.rows(head))
-            cotangents(slopes, dy.rows(head))
+        seed, queries, given = p.own_seeds(head), p.q.rows(head), dy.rows(head)
+        for _ in p.steps(queries, given):
+            dots(weights, queries)
+            cotangents(slopes, given)
             score = p.scoring(head)
             with s.each_cell() as cell:
-                top, share = (notes.read(head, cell.other, column) for column in range(2))
-                weight = _weight(score(cell, weights[cell.place]), top, share)
+                top, share = p.noted(notes, head, cell.other)
+                weight = s.weight(b.lead(score(cell, weights[cell.place]), top), share)
                 cotangent = p.dropped(slopes[cell.place], head, cell, seed)
                 slopes[cell.place] = _slope(weight, cotangent, means.read(head, cell.other, 0))
                 weights[cell.place] = p.dropped(weight, head, cell, seed)
-            key_totals.add(slopes, _finite(p.q.rows(head)))
-            value_totals.add(weights, dy.rows(head))
+            key_totals.add(slopes, p.tamed(queries))
+            value_totals.add(weights, given)
     p.store(key_totals, dk, key_head, lambda lane: p.scale)
     p.store(value_totals, dv, key_head, lambda lane: 1)
     return b.finish()
 
 
-def _weight(score: Scalar, top: Scalar, share: Scalar | None = None) -> Scalar:
-    """Next to nothing becomes 0, since some CPUs take a hundred times as long over subnormal numbers."""
-    b, least = score.builder, math.log(np.finfo(score.dtype).smallest_normal) + 16
-    behind = b.lead(score, top)
-    weight = b.exp(b.select(behind < least, least, behind))
-    return b.select(behind < least, 0, weight if share is None else weight * share)
-
-
 def _slope(weight: Scalar, cotangent: Scalar, mean: Scalar) -> Scalar:
     """The cotangent of a score."""
     return weight.builder.select(weight == 0, 0, weight * (cotangent - mean))
-
-
-def _finite(rows: Rows) -> Rows:
-    """A row that is hidden may hold anything, which a slope of 0 would not cancel."""
-
-    def read(row: Scalar, column: Scalar) -> Scalar:
-        x = rows.read(row, column)
-        return x.builder.select(abs(x) < math.inf, x, 0)
-
-    return Rows(rows.width, read)
 
 
 class _Array:
@@ -200,7 +189,7 @@ class _Array:
         self.memory[self.at(head, row, column)] = value
 
     def rows(self, head: Scalar) -> Rows:
-        return Rows(self.width, lambda row, column: self.read(head, row, column))
+        return Rows(self.memory, self.at(head, 0, 0), self.stride, self.width)
 
 
 class _Pass:
@@ -209,9 +198,9 @@ class _Pass:
     A key head serves `sharing` heads. Query i sees the keys up to i + `ahead`.
     """
 
-    def __init__(self, variant: Variant, name: str, owns_queries: bool) -> None:
+    def __init__(self, variant: Variant, name: str, owns_queries: bool, is_forward: bool = False) -> None:
         self.variant, self.owns_queries = variant, owns_queries
-        self.s = s = variant.schedule(name)
+        self.s = s = variant.schedule(name, is_forward=is_forward)
         self.b = b = s.b
         self.scale, self.gain, self.cut = b.parameter(s.dtype), b.parameter(s.dtype), b.parameter(dt.uint32)
         self.queries, self.keys, self.ahead, self.sharing = (b.parameter(b.index) for _ in range(4))
@@ -237,8 +226,27 @@ class _Pass:
     def array(self, dtype: DType, width: int) -> _Array:
         return _Array(self.s, self.member, dtype, width)
 
-    def keys_seen(self) -> Scalar:
-        return self.b.minimum(self.s.first + self.s.filled + self.ahead, self.keys)
+    def noted(self, notes: _Array, head: Scalar, query: Scalar) -> tuple[Scalar, Scalar]:
+        """What its scores are lessened by, and what their exponentials are then multiplied by."""
+        share = self.b.constant(1, notes.wide) if self.variant.one_note else notes.read(head, query, 1)
+        return notes.read(head, query, 0), share
+
+    def steps(self, *operands: Rows) -> Iterator[None]:
+        """Those in which a query sees a key. In a *clear* one, no key comes too late for any query."""
+        s, b, end = self.s, self.b, self.s.first + self.s.filled
+
+        def is_clear() -> Scalar:
+            query, beyond = (s.first, s.start + s.count) if self.owns_queries else (s.start, end)
+            return beyond - 1 <= query + self.ahead
+
+        span: Span = (0, b.minimum(end + self.ahead, self.keys))
+        if not self.owns_queries:
+            span = b.maximum(s.first - self.ahead, 0), self.queries
+        for self.is_clear in s.steps(span, operands, is_clear):
+            yield
+
+    def tamed(self, rows: Rows) -> Rows:
+        return rows._replace(tamed=self.mask is not None or not self.is_clear)
 
     def scoring(self, head: Scalar) -> Callable[[Cell, Scalar], Scalar]:
         """For this step, a function from a cell's product to its score, which is -inf if it is hidden."""
@@ -254,11 +262,12 @@ class _Pass:
 
         def score(cell: Cell, dot: Scalar) -> Scalar:
             query, key = self._query_and_key(cell.own, cell.other)
-            score, is_seen = dot * self.scale, key.astype(dt.int32) <= (query + self.ahead).astype(dt.int32)
+            score = dot * self.scale
+            tests = [] if self.is_clear else [key.astype(dt.int32) <= (query + self.ahead).astype(dt.int32)]
             if biases is not None:
                 bias = biases(cell)
-                score, is_seen = score + bias, is_seen & (bias != -math.inf)
-            return b.select(is_seen, score, -math.inf)
+                score, tests = score + bias, [*tests, bias != -math.inf]
+            return b.select(reduce(operator.and_, tests), score, -math.inf) if tests else score
 
         return score
 
@@ -269,8 +278,8 @@ class _Pass:
         if self.seeds is None:
             return None
         s, seeds = self.s, self.s.per_lane(dt.uint32)
-        with s.each_lane() as lane:
-            seeds[lane] = self._seed(head, s.first + lane, self.owns_queries)
+        with s.each_lane() as (lane, own):
+            seeds[lane] = self._seed(head, own, self.owns_queries)
         return seeds
 
     def dropped(self, x: Scalar, head: Scalar, cell: Cell, own_seeds: Pointer | None) -> Scalar:
@@ -286,4 +295,4 @@ class _Pass:
     def store(
         self, totals: Totals, out: _Array, head: Scalar, factor: Callable[[Scalar], Scalar | int]
     ) -> None:
-        totals.drain(lambda lane, column, x: out.write(head, self.s.first + lane, column, x * factor(lane)))
+        totals.drain(lambda lane, column, x: out.write(head, lane.own, column, x * factor(lane.place)))

@@ -7,27 +7,50 @@ those beyond the last row may compute anything. Every sum has one fixed order.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
+from fusile import _dtypes as dt
 from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 
+Combine: TypeAlias = Callable[[Scalar, Scalar], Scalar]
+Span: TypeAlias = tuple[Scalar | int, Scalar]
+
 
 class Rows(NamedTuple):
     """One head of an operand."""
 
+    memory: Pointer
+    start: Scalar
+    stride: Scalar
     width: int
-    read: Callable[[Scalar, Scalar], Scalar]  #: takes a row and a column
+    #: A row that is hidden may hold anything, which a weight of 0 would not cancel. This makes it finite.
+    tamed: bool = False
+
+    def at(self, row: Scalar, column: Scalar | int) -> Scalar:
+        return self.start + row * self.stride + column
+
+    def read(self, row: Scalar, column: Scalar | int) -> Scalar:
+        x = self.memory[self.at(row, column)].astype(dt.widened(self.memory.dtype))
+        return x.builder.select(abs(x) < math.inf, x, 0) if self.tamed else x
+
+
+class Lane(NamedTuple):
+    place: Scalar  #: among the numbers of `per_lane`
+    own: Scalar  #: the row that it stands for
 
 
 class Cell(NamedTuple):
     place: Scalar  #: in a tile
-    lane: Scalar
+    lane: Scalar  #: its place
     own: Scalar  #: the row that the lane stands for
     other: Scalar
 
@@ -38,7 +61,7 @@ class Totals(Protocol):
     def add(self, weights: Pointer, rows: Rows, decay: Pointer | None = None) -> None:
         """Multiplies each lane's sums by its `decay`, and adds the step's rows times their weights."""
 
-    def drain(self, write: Callable[[Scalar, Scalar, Scalar], None]) -> None:
+    def drain(self, write: Callable[[Lane, Scalar, Scalar], None]) -> None:
         """Calls `write(lane, column, sum)` for each."""
 
 
@@ -54,11 +77,29 @@ class Schedule(ABC):
         """The group owns the rows from `first`, of `length` in all."""
         self.first, self.filled = first, self.b.minimum(length - first, self.lanes)
 
-    @contextmanager
-    def steps(self, start: Scalar | int, stop: Scalar) -> Iterator[None]:
+    def steps(self, span: Span, operands: Sequence[Rows], is_clear: Callable[[], Scalar]) -> Iterator[bool]:
+        """Goes through those rows of the operands. The body is built once for each item that this gives.
+
+        True stands for a copy that runs only for whole steps of which `is_clear` holds.
+        """
+        start, stop = span
         with self.b.range(start, stop, self.step, unroll=1) as self.start:
             self.count = self.b.minimum(stop - self.start, self.step)
-            yield
+            yield False
+
+    def weight(self, behind: Scalar, share: Scalar | None = None) -> Scalar:
+        """`exp(behind) * share`. Next to nothing becomes 0, since subnormal numbers slow some CPUs."""
+        b, least = self.b, math.log(np.finfo(self.dtype).smallest_normal) + 16
+        weight = b.exp(b.select(behind < least, least, behind))
+        return b.select(behind < least, 0, weight if share is None else weight * share)
+
+    def own_dots(self, into: Pointer, x: Rows, y: Rows) -> None:
+        """The product of each lane's two rows, rounded just as a tile's would be."""
+        with self.each_lane() as lane:
+            dot = self.b.variable(0, self.dtype)
+            with self.b.range(0, x.width) as column:
+                dot.set(self.b.multiply_add(x.read(lane.own, column), y.read(lane.own, column), dot))
+            into[lane.place] = dot
 
     @abstractmethod
     def tile(self) -> Pointer: ...
@@ -71,23 +112,23 @@ class Schedule(ABC):
     def totals(self, width: int) -> Totals: ...
 
     @abstractmethod
-    def each_lane(self) -> AbstractContextManager[Scalar]:
+    def each_lane(self) -> AbstractContextManager[Lane]:
         """Those that have a row."""
 
     @abstractmethod
     def each_cell(self) -> AbstractContextManager[Cell]: ...
 
     @abstractmethod
-    def fold(self, combine: Callable[[Scalar, Scalar], Scalar], into: Pointer, tile: Pointer) -> None:
-        """Combines each lane's number with its cells, one after the other."""
+    def fold(self, combine: Combine, identity: float, into: Pointer, tile: Pointer) -> None:
+        """Combines each lane's number with its cells."""
 
     @abstractmethod
     def dots_with(self, own: Rows) -> Callable[[Pointer, Rows], None]:
         """A function that fills a tile with the products of these rows and the step's.
 
-        Each is a chain of fused multiply-adds from column 0, so it does not depend on which side is owned.
+        Each is summed from column 0 in a way that does not depend on which side is owned.
         """
 
-    @abstractmethod
     def staged(self, read: Callable[[Scalar, Scalar], Scalar], by_lane: bool) -> Callable[[Cell], Scalar]:
         """`read(own, other)` for the step's cells. `by_lane` says that a lane's are neighbours in memory."""
+        return lambda cell: read(cell.own, cell.other)

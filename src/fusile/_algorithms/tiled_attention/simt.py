@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from itertools import product
 
 from fusile import _dtypes as dt
-from fusile._algorithms.tiled_attention.schedule import Cell, Rows, Schedule
+from fusile._algorithms.tiled_attention.schedule import Cell, Combine, Lane, Rows, Schedule
 from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
@@ -57,9 +57,9 @@ class Simt(Schedule):
         return _Totals(self, width)
 
     @contextmanager
-    def each_lane(self) -> Iterator[Scalar]:
+    def each_lane(self) -> Iterator[Lane]:
         with self.b.when(self.item < self.filled):
-            yield self.item
+            yield Lane(self.item, self.first + self.item)
         self.b.barrier()
 
     @contextmanager
@@ -69,8 +69,8 @@ class Simt(Schedule):
             yield Cell(row * self.lanes + lane, lane, self.first + lane, self.start + row)
         self.b.barrier()
 
-    def fold(self, combine: Callable[[Scalar, Scalar], Scalar], into: Pointer, tile: Pointer) -> None:
-        with self.each_lane() as lane:
+    def fold(self, combine: Combine, identity: float, into: Pointer, tile: Pointer) -> None:
+        with self.each_lane() as (lane, _):
             total = self.b.variable(into[lane])
             with self.b.range(0, self.count) as row:
                 total.set(combine(total, tile[row * self.lanes + lane]))
@@ -100,9 +100,6 @@ class Simt(Schedule):
             b.barrier()
 
         return dots
-
-    def staged(self, read: Callable[[Scalar, Scalar], Scalar], by_lane: bool) -> Callable[[Cell], Scalar]:
-        return lambda cell: read(cell.own, cell.other)
 
     def unrolled(self, count: int) -> AbstractContextManager[Scalar]:
         """A loop that keeps what it indexes in a GPU's registers. PoCL would take minutes over so many."""
@@ -157,14 +154,14 @@ class _Totals:
                         sums[square * SQUARE + n] = b.multiply_add(x, y, sums[square * SQUARE + n])
             b.barrier()
 
-    def drain(self, write: Callable[[Scalar, Scalar, Scalar], None]) -> None:
+    def drain(self, write: Callable[[Lane, Scalar, Scalar], None]) -> None:
         s = self.schedule
         with s.unrolled(self.squares * SQUARE) as place:
             square, within = _split(place, SQUARE)
             i, j = _split(within, RUN)
             lane, column = s.lane + j, square * s.step + s.row + i
             with s.b.when((lane < s.filled) & (column < self.width)):
-                write(lane, column, self.sums[place])
+                write(Lane(lane, s.first + lane), column, self.sums[place])
 
 
 def _split(number: Scalar, count: int) -> tuple[Scalar, Scalar]:

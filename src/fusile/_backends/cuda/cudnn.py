@@ -11,6 +11,7 @@ import ctypes
 import enum
 import math
 from collections.abc import Iterator, Sequence, Set
+from contextlib import suppress
 from ctypes import byref, c_bool, c_float, c_int, c_int64, c_void_p
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -222,15 +223,12 @@ class Plan:
 
     def __init__(self, handle: c_void_p, graph: Graph, unwanted: Set[Note]) -> None:
         self._handle, self._steps = handle, Descriptor("graph", handle=handle, steps=graph.steps)
-        refusal = DeviceError("cuDNN has no kernel for it that is exact and repeats bit for bit")
         for choice in self._choices(unwanted):
-            try:
+            with suppress(DeviceError):
                 self._descriptor = Descriptor("plan", handle=handle, choice=choice)
                 break
-            except DeviceError as error:
-                refusal = error
         else:
-            raise refusal
+            raise DeviceError("none of cuDNN's choices works")
         (self.workspace_bytes,) = self._descriptor.get("workspace", [0])
         # Describing them takes as long as the run, and a program keeps using the same few.
         self._addresses = lru_cache(MOST_ADDRESSES)(graph.addresses)

@@ -16,14 +16,15 @@ from typing import TYPE_CHECKING
 from fusile import _dtypes as dt
 from fusile._backends.cuda import cudnn
 from fusile._backends.cuda.cudnn import Descriptor, Graph, Note, Plan, Tensor, dense, transposed
+from fusile._errors import DeviceError
 from fusile._integers import power_above, power_below, round_up
 from fusile._native import CudnnPlan
-from fusile._runtime.protocol import ROLES, Attention, Convolution, NativeCall, Routine, Strided
+from fusile._runtime.protocol import ROLES, Attention, Convolution, NativeCall, Refusal, Routine, Strided
 
 if TYPE_CHECKING:
     from fusile._backends.cuda.backend import CudaQueue
 
-HOPPER = 90
+AMPERE, HOPPER = 80, 90
 
 #: The latest used are kept, and any that a recording of `fs.jit` or a queued call holds.
 MOST_PLANS = 512
@@ -65,12 +66,12 @@ class Networks:
         )
 
     def _is_offered(self, spec: Attention | Convolution) -> bool:
-        """What cuDNN is known to take. Only making a plan tells what it refuses, and that is too late."""
-        if self._architecture != HOPPER:
-            return False
+        """What cuDNN usually takes. Its patterns for attention differ from one architecture to the next."""
         if isinstance(spec, Convolution):
-            return spec.dtype in (dt.float32, *dt.HALVES)
-        return spec.dtype in dt.HALVES and spec.width <= 128 and not spec.width % 8
+            return spec.dtype in (dt.float32, dt.float16) or (
+                spec.dtype is dt.bfloat16 and self._architecture >= AMPERE
+            )
+        return self._architecture == HOPPER and spec.dtype in dt.HALVES and spec.width in range(8, 129, 8)
 
 
 class _Call(CudnnPlan):
@@ -86,23 +87,32 @@ class _Call(CudnnPlan):
             self.own_bytes = round_up(4 * math.prod(spec.operands[0].shape[:-1]), 1024)
 
     @cached_property
-    def plan(self) -> Plan:
-        spec = self._spec
-        if isinstance(spec, Attention):
-            return Plan(self._handle(), (_attention_backward if spec.backward else _attention)(spec), set())
-        unwanted = INEXACT | {Note.TENSOR_CORES} if spec.dtype is dt.float32 else INEXACT
-        return Plan(self._handle(), _convolution(spec), unwanted)
+    def plan(self) -> Plan | None:
+        """None if cuDNN has no kernel for it that is exact and repeats bit for bit."""
+        spec, handle = self._spec, self._handle()
+        try:
+            if isinstance(spec, Attention):
+                return Plan(handle, (_attention_backward if spec.backward else _attention)(spec), set())
+            unwanted = INEXACT | {Note.TENSOR_CORES} if spec.dtype is dt.float32 else INEXACT
+            return Plan(handle, _convolution(spec), unwanted)
+        except DeviceError:
+            return None
 
 
 def _run(calls: list[tuple[_Call, list[int]]], queue: CudaQueue, *handles: int) -> None:
     with queue.context:
-        stream = queue.stream
-        for call, starts in calls:
-            with call, queue.borrow(call.own_bytes + call.plan.workspace_bytes) as space:
+        plans = []
+        for call, _ in calls:
+            with call:
+                if call.plan is None:
+                    raise Refusal
+                plans.append(call.plan)
+        for (call, starts), plan in zip(calls, plans, strict=True):
+            with call, queue.borrow(call.own_bytes + plan.workspace_bytes) as space:
                 own = [space] if call.own_bytes else []
-                call.plan.run(stream, space + call.own_bytes, *map(operator.add, handles, starts), *own)
+                plan.run(queue.stream, space + call.own_bytes, *map(operator.add, handles, starts), *own)
             if call.results and not call.entry:
-                call.plan.hand_to(call, call.results)
+                plan.hand_to(call, call.results)
 
 
 def pieces(spec: Attention) -> Iterator[Attention]:
