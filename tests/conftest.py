@@ -8,6 +8,7 @@ import importlib
 import os
 from pathlib import Path
 
+import older_gpu
 import pytest
 
 import fusile as fs
@@ -21,11 +22,15 @@ REQUIRED = [name.strip() for name in os.environ.get("FUSILE_TEST_DEVICES", "").s
 
 def pytest_addoption(parser):
     parser.addoption("--all-packages", action="store_true", help="fail, not skip, where a package is missing")
+    parser.addoption(
+        "--capability", help="an older compute capability for the GPU to pretend to, such as 7.6"
+    )
 
 
 def pytest_configure(config):
     if config.getoption("--all-packages"):
         pytest.importorskip = lambda name, **_: importlib.import_module(name)
+    older_gpu.pretend(config.getoption("--capability"))
 
 
 @pytest.fixture(params=REQUIRED or discovery.KINDS)

@@ -22,6 +22,10 @@ PACKAGES += ["mpi4py"]
 PROGRAMS = 3000
 SANITIZED_PROGRAMS = {"memcheck": 200, "racecheck": 200}
 
+#: Neither has clusters, and the first has no tensor cores either.
+OLDER_CAPABILITIES = "7.6", "8.1"
+BY_ARCHITECTURE = ["tests/core/test_schedules.py", "tests/core/test_absorption.py"]
+
 
 def stages(cores: int) -> dict[str, list[str]]:
     python, sweep, jobs = sys.executable, "tests/programs/sweep.py", "tests/distributed/test_jobs.py"
@@ -31,6 +35,17 @@ def stages(cores: int) -> dict[str, list[str]]:
         "NCCL ranks": [*pytest, "-n", "2", "--dist", "worksteal", jobs],
         "random programs": [python, sweep, f"--count={PROGRAMS}", f"--processes={max(cores * 3 // 8, 1)}"],
     }
+    for capability in OLDER_CAPABILITIES:
+        older = f"--capability={capability}"
+        found[f"programs as {capability}"] = [
+            python,
+            sweep,
+            older,
+            "--count=250",
+            "--processes=1",
+            "--sample",
+        ]
+        found[f"schedules as {capability}"] = [*pytest, older, *BY_ARCHITECTURE]
     for tool, count in SANITIZED_PROGRAMS.items():
         sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
         found[tool] = [*sanitizer, python, sweep, f"--count={count}", "--processes=1", "--sample"]

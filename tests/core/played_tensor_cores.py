@@ -6,7 +6,7 @@ from fusile._compiler.scalar import Scalar
 
 
 def play(monkeypatch):
-    for function in (start_copy, close_batch, await_batches, load_blocks, add_product):
+    for function in (start_copy, close_batch, await_batches, load_blocks, add_product, word_of, made_finite):
         monkeypatch.setattr(tensor_cores, function.__name__, function)
 
 
@@ -23,6 +23,25 @@ def close_batch(b):
 
 def await_batches(b, but):
     pass
+
+
+def word_of(pair, dtype):
+    b = pair[0].builder
+    low, high = (Scalar(b, dt.uint16, b.to_half_bits(x.operand, dtype)).astype(dt.uint32) for x in pair)
+    return low | high << 16
+
+
+def made_finite(word, dtype):
+    b, largest = word.builder, 0x7BFF if dtype is dt.float16 else 0x7F7F
+    low, high = (half & 0x8000 | b.minimum(half & 0x7FFF, largest) for half in (word, word >> 16))
+    return low | high << 16
+
+
+def shuffle(b, value, lane):
+    """Of a float32."""
+    lane = lane if isinstance(lane, Scalar) else b.position("local_id") & 31 ^ lane
+    word = exchanged([b.primitive("bitcast", value, dtype=dt.uint32)])(0, lane)
+    return b.primitive("bitcast", word, dtype=dt.float32)
 
 
 def exchanged(words):
@@ -47,9 +66,8 @@ def load_blocks(shared, at, transposed):
     row, pair = row_and_pair(b)
     for block in range(4):
         places = [(2 * pair + e, row) if transposed else (row, 2 * pair + e) for e in (0, 1)]
-        low, high = (shared[starts(0, 8 * block + i).astype(dt.int32) + j] for i, j in places)
-        low, high = (Scalar(b, dt.uint16, b.to_half_bits(x.operand, x.dtype)) for x in (low, high))
-        words.append(low.astype(dt.uint32) | high.astype(dt.uint32) << 16)
+        pair_of_them = [shared[starts(0, 8 * block + i).astype(dt.int32) + j] for i, j in places]
+        words.append(word_of(pair_of_them, shared.dtype))
     return words
 
 

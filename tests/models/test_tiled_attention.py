@@ -3,11 +3,13 @@
 PoCL takes seconds to compile each, so the tests that it keeps share theirs.
 """
 
+import dataclasses
 import math
 from functools import partial
 
 import numpy as np
 import pytest
+from core import played_tensor_cores
 from numpy.testing import assert_allclose, assert_array_equal
 from thinning import thin
 
@@ -18,6 +20,9 @@ from test_like_pytorch import assert_close, compare, compare_further, normals, q
 import fusile as fs  # noqa: E402
 from fusile import nn  # noqa: E402
 from fusile._algorithms import tiled_attention  # noqa: E402
+from fusile._algorithms.tiled_attention import tensor  # noqa: E402
+from fusile._backends.device_table import Device  # noqa: E402
+from fusile._compiler.builder import Builder  # noqa: E402
 from fusile.nn import _tiled_attention  # noqa: E402
 from fusile.nn._composed_attention import composed  # noqa: E402
 
@@ -148,6 +153,26 @@ def test_other_dtypes_and_widths(device, dtype, widths, mask, tolerance):
     compare(partial(tiled, **options), partial(sdpa, **options), arrays, dtype, tolerance)
 
 
+@pytest.fixture
+def tensor_cores(device, monkeypatch):
+    """The CPU plays them, on an engine that keeps the kernels to itself."""
+    thin(device)
+    if device != "cpu":
+        yield
+        return
+    played_tensor_cores.play(monkeypatch)
+    monkeypatch.setattr(Builder, "shuffle", played_tensor_cores.shuffle)
+    monkeypatch.setattr(
+        tensor.Tensor, "unrolled", lambda s, count, step=1: s.b.range(0, count, step, unroll=1)
+    )
+    played = Device("cpu", 0)
+    limits = played._engine.limits = dataclasses.replace(played._engine.limits, warp=32)
+    monkeypatch.setattr(tensor, "suits", lambda given, dtype, _: given is limits and dtype.itemsize == 2)
+    with fs.default_device(played):
+        yield
+
+
+@pytest.mark.usefixtures("tensor_cores")
 @pytest.mark.parametrize(
     ("dtype", "widths", "mask"),
     [
@@ -159,7 +184,8 @@ def test_other_dtypes_and_widths(device, dtype, widths, mask, tolerance):
     ids=["plain", "padding", "unequal widths", "widest"],
 )
 def test_half_precision_in_rows_that_suit_tensor_cores(device, dtype, widths, mask):
-    thin(device)
+    if device == "cpu" and widths != (24, 104):
+        pytest.skip("played tensor cores are slow")
     for queries, causal in (200, False), (300, True), (391, True), (5, True):
         arrays = normals((2, 4, queries, widths[0]), (2, 2, 300, widths[0]), (2, 2, 300, widths[1]))
         options = {"mask": mask, "scale": widths[0] ** -0.5, "causal": causal}

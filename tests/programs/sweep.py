@@ -8,8 +8,11 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
+from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
 import large_programs
+import older_gpu
 import schedule_coverage
 
 import fusile as fs
@@ -36,11 +39,13 @@ def main():
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     parser.add_argument("--sample", action="store_true", help="too few to reach every schedule")
+    parser.add_argument("--capability", help="an older compute capability for the GPU to pretend to")
     arguments = parser.parse_args()
 
     seeds = range(arguments.first, arguments.first + arguments.count)
     failed, counts, wanted = 0, Counter(), set()
-    with ProcessPoolExecutor(arguments.processes, get_context("spawn")) as pool:
+    start = partial(older_gpu.pretend, arguments.capability)
+    with ProcessPoolExecutor(arguments.processes, get_context("spawn"), start) as pool:
         for problems, reached, everything in pool.map(partial(check, arguments.device), seeds):
             failed += bool(problems)
             counts.update(reached)

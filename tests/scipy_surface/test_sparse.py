@@ -52,6 +52,7 @@ FORMULAS = {
     "sums": lambda a, b: (a + b, a - b, a + a, a + OTHER, OTHER - a, sum([a, b])),
     "scaling": lambda a, b: (2 * a, a * np.float64(3), a / 4, -a, abs(a), a.power(2), a.multiply(X[:, 0])),
     "totals": lambda a, b: (a.sum(), a.sum(0), a.sum(axis=-1), a.mean(1), a.trace()),
+    "totals of named axes": lambda a, b: (b.sum((0, 1)), b.mean(axis=(1, 0)), b.sum((1,))),
     "diagonals": lambda a, b: [a.diagonal(k) for k in (0, 3, -15, 30)],
     "formats": lambda a, b: (a.T, a.tocsr(), a.tocsc(), a.tocoo(), a.astype(complex), a.conj()),
     "parts": lambda a, b: (
@@ -59,6 +60,7 @@ FORMULAS = {
         a.tocsr()[[5, 1, 5]],
         a.tocsc()[:, X[:, 0] > 0],
         a.tocsr()[2, -1],
+        a.tocsr()[[], :],
     ),
 }
 
@@ -82,6 +84,7 @@ def test_the_star_multiplies_matrices_but_the_elements_of_arrays(device):
     assert_like(m * fs.asarray(X), DENSE @ X)
     assert_like(fs.asarray(Y).T * m, Y.T @ DENSE)
     assert_like((m[:30] ** 2).toarray(), square @ square)
+    assert_like((m[:30] ** 0).toarray(), np.eye(30))
     transposed = a.T
     a *= 2
     assert_like(transposed.toarray(), 2 * DENSE.T)

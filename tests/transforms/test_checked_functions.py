@@ -53,6 +53,13 @@ def test_under_vmap_and_jit(device, name):
         assert_like(fs.jit(lambda x, n: call(fs, x, n))(values[0], labels[0]), rows[0])
 
 
+def test_insert_counts_from_the_end_with_positions_too_narrow_for_the_length(device):
+    cpu_only(device)
+    x, positions = np.arange(300.0), np.int8([-1, 3, -128])
+    for insert in (fs.insert, fs.jit(fs.insert)):
+        assert_like(insert(*fs.to_device((x, positions), device), 7), np.insert(x, [-1, 3, -128], 7))
+
+
 @pytest.mark.parametrize(
     ("f", "message"),
     [

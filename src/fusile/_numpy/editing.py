@@ -59,6 +59,8 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
         raise ValueError(f"insert: the positions must be a number or a vector, not of shape {index.shape}")
     if index.dtype == dt.bool_:
         index = flatnonzero(index)
+    elif index.dtype.kind in "iu" and index.dtype.itemsize < 8:
+        index = index.astype(dt.int64)
     wrong: Any = (index < -extent) | (index > extent)
     if type(index) is Array and index.size and not checks.can_read(index):
         message = f"insert: a position is out of bounds for axis {axis} with size {extent}"

@@ -52,6 +52,12 @@ class Labels:
             return None
         return labels(np.argsort(self.numbers, kind="stable"), len(self))
 
+    def ordered_as(self, order: Integers) -> Labels:
+        """Spares `order` its sorting, for a caller that has done it."""
+        if "order" not in vars(self) and (order[:-1] > order[1:]).any():
+            self.order = labels(order, len(self))
+        return self
+
     @cached_property
     def starts(self) -> Integers:
         """For each label, and then for `count`, how many entries have a smaller one."""

@@ -179,6 +179,7 @@ class Distributions:
         else:
             variances, axes = xp.linalg.eigh(cov) if method == "eigh" else xp.linalg.svd(cov)[1::-1]
             factor = axes * xp.sqrt(abs(variances))
+        if method != "cholesky" and check_valid != "ignore":
             wrong = ~xp.isclose(factor @ factor.T, cov, rtol=tol, atol=tol).all()
             message = f"{name}: cov is not symmetric and positive semidefinite"
             if check_valid == "raise":
@@ -187,7 +188,7 @@ class Distributions:
                     if xp is fs
                     else unless(wrong, message, factor)
                 )
-            elif check_valid == "warn" and not (xp is fs and batching.is_member(wrong)) and wrong:
+            elif not (xp is fs and batching.is_member(wrong)) and wrong:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         draw = self._draws(name, None, mean, cov)._replace(shape=_batch(name, size) + mean.shape)
         return draw(samplers.normal, _REAL) @ factor.T + mean

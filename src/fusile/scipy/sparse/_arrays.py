@@ -23,7 +23,7 @@ from fusile._primitives import gather_scatter, sparse
 from fusile._primitives.selection import Index, select
 from fusile._primitives.sparse import Labels, labels
 from fusile.scipy.sparse import _reading
-from fusile.scipy.sparse._entries import Entries, joined, on_host, picks, sums
+from fusile.scipy.sparse._entries import Entries, joined, on_host, picks, placed, sums
 
 __all__ = ["coo_array", "coo_matrix", "csc_array", "csc_matrix", "csr_array", "csr_matrix"]
 __all__ += ["SparseArray", "issparse", "isspmatrix", "sparray", "spmatrix"]
@@ -320,18 +320,18 @@ class SparseArray:
 
     # Sums and parts
 
-    def sum(self, axis: int | None = None, dtype: Any = None) -> Array:
+    def sum(self, axis: int | tuple[int, ...] | None = None, dtype: Any = None) -> Array:
         """Of all elements, or along an axis. A `spmatrix` keeps that axis, with an extent of 1."""
         values = self._entries.values
-        if axis is None:
+        if (axis := _one_axis("sum", axis)) is None:
             return values.sum(dtype=dtype)
-        axis = arguments.as_axis("sum", axis, 2)
         wide = values.astype(np.zeros(0, values.dtype).sum(dtype=dtype).dtype, copy=False)
         total = sums(wide, self._rows if axis else self._columns)
         return fs.expand_dims(total, axis) if isinstance(self, spmatrix) else total
 
-    def mean(self, axis: int | None = None, dtype: Any = None) -> Array:
+    def mean(self, axis: int | tuple[int, ...] | None = None, dtype: Any = None) -> Array:
         """Of all elements, zeros included, or along an axis."""
+        axis = _one_axis("mean", axis)
         mean = self.sum(axis) / (self.shape[0] * self.shape[1] if axis is None else self.shape[axis])
         return mean if dtype is None else mean.astype(dtype)
 
@@ -351,7 +351,7 @@ class SparseArray:
         keys = (*key, slice(None))[: max(len(key), 2)] if isinstance(key, tuple) else (key, slice(None))
         if len(keys) != 2:
             raise IndexError(f"a sparse array takes two indices, not {len(keys)}")
-        keys = tuple(each if isinstance(each, slice) else on_host("indexing", each) for each in keys)
+        keys = tuple(each if isinstance(each, slice) else _positions(each) for each in keys)
         rows, columns = (np.arange(extent)[each] for extent, each in zip(self.shape, keys, strict=True))
         lists = sum(not isinstance(each, slice) and each.ndim > 0 for each in keys)
         ranks = sorted([rows.ndim, columns.ndim])
@@ -390,8 +390,11 @@ class spmatrix(SparseArray):
         return self.multiply(other) if _is_number(other) else self.__rmatmul__(other)
 
     def __pow__(self, n: int) -> Any:
-        if operator.index(n) < 1 or self.shape[0] != self.shape[1]:
+        if operator.index(n) < 0 or self.shape[0] != self.shape[1]:
             raise ValueError(f"a matrix of shape {self.shape} cannot be raised to the power {n}")
+        if n == 0:
+            diagonal, ones = np.arange(self.shape[0]), fs.ones(self.shape[0], self.dtype, device=self.device)
+            return self._result(placed(ones, diagonal, diagonal, self.shape))
         return self.copy() if n == 1 else self ** (n - 1) @ self
 
 
@@ -495,6 +498,19 @@ def made(format: str, is_matrix: bool, entries: Entries) -> Any:
 
 def _in_order(entries: Entries, format: str) -> Entries:
     return entries.merged() if format == "csr" else entries.T.merged().T if format == "csc" else entries
+
+
+def _one_axis(name: str, axis: int | tuple[int, ...] | None) -> int | None:
+    """None stands for both."""
+    axes = arguments.as_axes(name, axis, 2)
+    if not axes:
+        raise ValueError(f"{name}: a sparse array needs at least one axis")
+    return None if len(axes) == 2 else axes[0]
+
+
+def _positions(key: Any) -> Any:
+    found = on_host("indexing", key)
+    return found if found.size or found.dtype.kind == "b" else found.astype(np.int64)
 
 
 def _is_number(x: Any) -> bool:

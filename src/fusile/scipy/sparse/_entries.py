@@ -48,10 +48,12 @@ class Entries(NamedTuple):
         places = self.places
         if (places[:-1] < places[1:]).all():
             return self
-        distinct, slots = np.unique(places, return_inverse=True)
-        return placed(
-            sums(self.values, labels(slots, len(distinct))), *divmod(distinct, self.shape[1]), self.shape
-        )
+        order = np.argsort(places, kind="stable")  # which merges runs that are in order already
+        is_first = np.append(True, np.diff(places[order]) > 0)
+        firsts, slots = order[is_first], np.empty_like(order)
+        slots[order] = np.cumsum(is_first) - 1
+        values = sums(self.values, labels(slots, len(firsts)).ordered_as(order))
+        return placed(values, self.rows.numbers[firsts], self.columns.numbers[firsts], self.shape)
 
     def chosen(self, which: Integers) -> Entries:
         rows, columns = self.rows.numbers[which], self.columns.numbers[which]
@@ -64,11 +66,11 @@ class Entries(NamedTuple):
         return placed(picks(self.values, which), rows, self.columns.numbers[which], shape)
 
     def times(self, other: Entries) -> Entries:
-        """The matrix product. Every pair of entries that meet takes memory on the way."""
+        """The matrix product. It has an entry for every pair of entries that meet."""
         left, right = members(other.rows, self.columns.numbers)
         values = picks(self.values, left) * picks(other.values, right)
         shape = self.shape[0], other.shape[1]
-        return placed(values, self.rows.numbers[left], other.columns.numbers[right], shape).merged()
+        return placed(values, self.rows.numbers[left], other.columns.numbers[right], shape)
 
 
 def placed(values: Array, rows: Integers, columns: Integers, shape: Shape) -> Entries:
