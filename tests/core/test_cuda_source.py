@@ -242,7 +242,7 @@ def every_algorithm():
     yield half(8, 4096) @ (whole(4096, 4096).astype("float16") * half(4096, 1)).T
     yield whole(64, 8192) @ whole(8192, 64)
     yield fs.grad(lambda x: fs.nn.attention(*x).sum())([half(4, 8, 1024, 64) for _ in "qkv"])
-    for groups in (1, 64):
+    for groups in (1, 32, 64):
         yield fs.nn.Conv(64, 64, (3, 3), groups=groups, rng=0)(empty(32, 64, 128, 128))
     yield fs.cumsum(empty(1 << 22)), fs.cumsum(empty(512, 4096), 0)
     yield fs.sort(empty(4096, 100)), fs.argsort(whole(1 << 20))

@@ -211,7 +211,7 @@ def test_a_training_step_repeats_bit_for_bit_and_so_do_its_replays():
     [
         (fs.bfloat16, nn.Conv, (4, 32, 41, 30), (48, 32, 3, 3), {"padding": 1}),
         (fs.float16, nn.Conv, (4, 3, 70, 71), (64, 3, 7, 7), {"stride": 2, "padding": 3}),
-        (fs.float32, nn.Conv, (8, 96, 32, 32), (96, 1, 7, 7), {"padding": 3, "groups": 96}),
+        (fs.float32, nn.Conv, (8, 96, 32, 32), (96, 1, 11, 9), {"padding": 4, "groups": 96}),
         (fs.float16, nn.Conv, (9, 64, 700), (80, 32, 3), {"dilation": 2, "groups": 2}),
         (fs.float16, nn.Conv, (2, 16, 12, 20, 21), (24, 16, 2, 3, 3), {}),
         (fs.float16, nn.ConvTranspose, (4, 64, 21, 20), (64, 40, 3, 3), {"stride": 2, "padding": 1,

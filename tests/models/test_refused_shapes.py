@@ -66,7 +66,7 @@ def library(device, refuses, monkeypatch):
     [
         (fs.float16, nn.Conv, (4, 32, 61, 60), (48, 32, 3, 3), {"padding": (1, 0), "stride": 2}),
         (fs.float16, nn.Conv, (9, 64, 700), (80, 32, 3), {"dilation": 2, "groups": 2}),
-        (fs.float32, nn.Conv, (8, 96, 32, 32), (96, 1, 7, 7), {"padding": 3, "groups": 96}),
+        (fs.float32, nn.Conv, (8, 96, 32, 32), (96, 1, 11, 9), {"padding": 4, "groups": 96}),
         (fs.float16, nn.ConvTranspose, (4, 64, 21, 20), (64, 40, 3, 3), {"stride": 2, "padding": 1}),
     ],
     ids=["strided", "groups", "depthwise", "transposed"],

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from thinning import thin
 
 torch = pytest.importorskip("torch", reason="the reference is missing: pip install 'fusile[reference]'")
 
@@ -13,6 +14,7 @@ from test_like_pytorch import assert_close, compare, compare_further, normals, t
 
 import fusile as fs  # noqa: E402
 from fusile import nn  # noqa: E402
+from fusile._algorithms import depthwise  # noqa: E402
 from fusile._primitives.implicit_convolution import convolve  # noqa: E402
 from fusile._primitives.windows import Sliding  # noqa: E402
 from fusile.nn._convolution import _copies_windows  # noqa: E402
@@ -70,6 +72,46 @@ CONVOLUTIONS = {
 def test_convolution_and_its_gradients(name):
     images, filters, options = CONVOLUTIONS[name]
     assert_exact(*both(images, filters, **options), whole_numbers(images, filters))
+
+
+DEPTHWISE = {
+    "wide filters": (fs.float16, (3, 5, 13, 10), (7, 7), {"padding": 3}),
+    "strided": (fs.float32, (2, 35, 14, 19), (3, 2), {"stride": (2, 3), "padding": (3, 1)}),
+    "elements that no tap meets": (fs.bfloat16, (2, 4, 30), (3,), {"stride": 4, "dilation": 2}),
+    "long sums": (fs.float64, (3, 2, 90_000), (4,), {"padding": 3}),
+    "three axes": (fs.float32, (2, 2, 5, 6, 7), (2, 3, 3), {"stride": (2, 1, 2), "padding": (1, 0, 2)}),
+}
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("name", DEPTHWISE)
+def test_the_kernel_for_depthwise_filters(device, monkeypatch, name, channels_last):
+    thin(device)
+    if device == "cpu" and (name, channels_last) not in [("strided", True), ("long sums", False)]:
+        pytest.skip("only a GPU uses it, and the CPU is slow to compile it")
+    dtype, images, size, options = DEPTHWISE[name]
+    layer = nn.Conv(images[1], images[1], size, groups=images[1], bias=False, **options)
+    suits = depthwise.suits
+    monkeypatch.setattr(
+        depthwise, "suits", lambda limits, *rest: suits(dataclasses.replace(limits, gpu=True, group_size=128), *rest)
+    )
+
+    def ours(x, weight):
+        layer.weight = weight
+        return layer(fs.moveaxis(fs.moveaxis(x, 1, -1) + 0, -1, 1) if channels_last else x)
+
+    arrays = whole_numbers(images, layer.weight.shape, dtype=dtype)
+    with fs.profile() as profile:
+        assert_exact(ours, both(images, layer.weight.shape, **options)[1], arrays)
+    assert [launch.name for launch in profile.launches].count("depthwise") == 3
+
+
+def test_an_infinity_reaches_only_the_taps_of_a_depthwise_filter_that_meet_it(device):
+    thin(device)
+    layer, x = nn.Conv(2, 2, 3, groups=2, bias=False, rng=0), np.ones((1, 2, 7), np.float32)
+    x[0, 1, 6] = np.inf
+    found = fs.grad(lambda layer: layer(x).sum())(layer).weight
+    assert_array_equal(fs.to_numpy(found), [[[5, 5, 5]], [[5, 5, np.inf]]])
 
 
 @pytest.mark.parametrize("shapes", [((2, 3, 8, 9), (5, 3, 3, 3)), ((2, 12, 8, 9), (12, 1, 3, 3))])

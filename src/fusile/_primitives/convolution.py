@@ -1,4 +1,4 @@
-"""Convolution by a device's library, of arrays (batch, channels, *extents).
+"""Convolution of arrays (batch, channels, *extents), by a library or by the kernel for depthwise filters.
 
 `sum(output * convolution(images, filters))` is linear in each of its three arrays, and the primitive is its
 gradient in one of them, the *unknown*. So every pullback is the same primitive with another unknown.
@@ -11,21 +11,30 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from fusile import _dtypes as dt
+from fusile._algorithms import depthwise
 from fusile._core.array import Array, own
 from fusile._core.primitive import Primitive, Result, Saved, bind, like_operand
 from fusile._fusion.evaluation import evaluate, origin, pending_copy
-from fusile._fusion.graph import Node, View, lock
-from fusile._fusion.layout import Shape, c_strides, memory_order
+from fusile._fusion.graph import Node, View, as_view, lock
+from fusile._fusion.layout import Shape, c_strides, memory_order, picked
 from fusile._fusion.operations import cast
+from fusile._fusion.procedures import procedure
 from fusile._fusion.twins import note_reordered
 from fusile._primitives import implicit_convolution as implicit
 from fusile._primitives import routines, strided
 from fusile._primitives.windows import Sliding
 from fusile._runtime.protocol import ROLES, Convolution
+from fusile._sizes import pinned
 
 
 def is_offered(x: Array) -> bool:
     return routines.is_offered(Convolution(x.dtype, "output", (), (), ()), x)
+
+
+def is_depthwise(x: Array, images: Shape, filters: Shape, stride: Shape) -> bool:
+    """Whether it suits the kernel for depthwise filters, on the device of `x`."""
+    return depthwise.suits(x._value.engine.limits, x.dtype, images, filters, stride)
 
 
 def is_channels_last(x: Array) -> bool:
@@ -80,9 +89,42 @@ def _lower(
     now: bool,
 ) -> Array:
     stride, padding, dilation = steps
+    shapes = [x.shape for x in known]
+    shapes.insert(ROLES.index(unknown), shape)
+    if is_depthwise(known[0], shapes[0], shapes[1], stride):
+        return _lower_depthwise(known, unknown, pinned(tuple(shapes)), steps, order, now)
     spec = Convolution(result.dtype, unknown, stride, padding, dilation)
     operands = [strided.packed(x, order) for x in known]
     return strided.call(spec, operands, [(result, order)], now, implicit.as_a_library)[0]
+
+
+def _lower_depthwise(
+    known: Sequence[Array],
+    unknown: str,
+    shapes: tuple[Shape, ...],
+    steps: tuple[Shape, ...],
+    order: Shape,
+    now: bool,
+) -> Array:
+    (stride, padding, dilation), (channels, _, *size), dtype = steps, shapes[1], known[0].dtype
+    variant = depthwise.Variant(dtype, unknown, tuple(size), stride, dilation, order[-1] == 1)
+    operands, shape = [strided.packed(x, order) for x in known], shapes[ROLES.index(unknown)]
+    evaluate([x.base for x in operands])  # so that a model's layers all use the same plans
+    stored = picked(shape, order), dtype
+    if unknown == "filters":
+        parts = depthwise.parts(operands[0].engine.limits, variant, shapes, padding)
+        axes = (parts, channels) if variant.channels_last else (channels, parts)
+        stored = (math.prod(size), *axes), dt.widened(dtype)
+    (node,) = procedure(depthwise.run, operands, [stored], variant, shapes, padding, dense=False)
+    if unknown == "filters":
+        sums = own(node).sum(1 if variant.channels_last else 2).astype(dtype)
+        node, order = (
+            as_view(sums.reshape(*size, channels, 1).copy()._value).base,
+            (*range(2, len(shape)), 0, 1),
+        )
+    if now:
+        evaluate([node])
+    return strided.in_c_order(node, shape, order)
 
 
 def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, **params: Any) -> list[Array | None]:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from fusile._core.array import Array, own
 from fusile._core.primitive import Result
 from fusile._fusion.evaluation import evaluate, origin, pending_copy
-from fusile._fusion.graph import View
+from fusile._fusion.graph import Node, View
 from fusile._fusion.layout import Shape, c_strides, picked, strides_in_order
 from fusile._fusion.operations import OperandWindow
 from fusile._fusion.procedures import procedure
@@ -72,11 +72,16 @@ def call(
     nodes = procedure(_launch, operands, stored, spec, generated, around, dense=False, natively=_natively)
     if now:
         evaluate(nodes)
-    views = [View(node, x.shape, x.strides, 0) for node, x in zip(nodes, writes, strict=True)]
     return [
-        own(x.base if list(order) == sorted(order) else pending_copy(x))
-        for x, (_, order) in zip(views, results, strict=True)
+        in_c_order(node, x.shape, order) for node, x, (_, order) in zip(nodes, writes, results, strict=True)
     ]
+
+
+def in_c_order(node: Node, shape: Shape, order: Shape) -> Array:
+    """The array of that shape whose axes the node has in that order."""
+    if list(order) == sorted(order):
+        return own(node)
+    return own(pending_copy(View(node, shape, strides_in_order(shape, order), 0)))
 
 
 @lru_cache(maxsize=512)

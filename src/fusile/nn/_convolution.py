@@ -84,7 +84,7 @@ class Conv(Module):
         self.groups = groups
 
     def __call__(self, x: Any) -> Array:
-        settings = self.stride, self.padding, self.dilation, self.groups
+        settings = self.stride, self.padding, self.dilation, self.groups, _stays_channels_last(x, self.groups)
         y = _convolved(type(self).__name__, x, self.weight, self.bias, *settings)
         return y if self.activation is None else self.activation(y)
 
@@ -99,13 +99,15 @@ def _convolved(
     padding: _Shape | str,
     dilation: _Shape,
     groups: int,
+    channels_last: bool,
 ) -> Array:
     (n_out, per_group), size = weight.shape[:2], pinned(weight.shape[2:])
     rank, depth = len(size), per_group * math.prod(size)
     x = _images(layer, x, weight, per_group * groups)
     sliding = _sliding(layer, x, size, stride, padding, dilation)
     batch, positions = x.shape[0], sliding.positions(x.shape)
-    if (y := _by_library("output", x, weight, (batch, n_out, *positions), sliding, groups)) is not None:
+    shape = batch, n_out, *positions
+    if (y := _by_library("output", x, weight, shape, sliding, groups, channels_last)) is not None:
         return y if bias is None else _biased(y, bias)
     if not _copies_windows(x, x.shape, sliding):
         y = implicit_convolution.convolve(x, weight, sliding, groups)
@@ -188,7 +190,7 @@ def _spread(
             f"{sliding.spans}, stride {stride} and padding {padding}"
         )
     shape = (batch, groups * per_group, *sliding.extents(x.shape[2:], spare))
-    if (y := _by_library("images", x, weight, shape, sliding, groups)) is not None:
+    if (y := _by_library("images", x, weight, shape, sliding, groups, False)) is not None:
         return y if bias is None else _biased(y, bias)
     if not _copies_windows(x, shape, sliding):
         y = implicit_convolution.spread(x, weight, sliding, groups, spare)
@@ -201,12 +203,20 @@ def _spread(
 
 
 def _by_library(
-    unknown: str, x: Array, weight: Array, shape: _Shape, sliding: Sliding, groups: int
+    unknown: str, x: Array, weight: Array, shape: _Shape, sliding: Sliding, groups: int, channels_last: bool
 ) -> Array | None:
-    """The result of that shape, where the device's library beats copying the windows for one product."""
-    if x.dtype is not weight.dtype or x.ndim > 5 or not convolution.is_offered(x):
-        return None
+    """The result of that shape, where a library or the depthwise kernel beats the other ways.
+
+    The latter takes either order of axes, as `channels_last` says.
+    """
     size, stride, dilation, before, after = sliding
+    if x.dtype is not weight.dtype or x.ndim > 5 or before != after or not x.size:
+        return None
+    if convolution.is_depthwise(x, x.shape if unknown == "output" else shape, weight.shape, stride):
+        a, b = (x, weight) if unknown == "output" else (weight, x)
+        return convolution.convolution(unknown, a, b, shape, (stride, before, dilation), channels_last)
+    if not convolution.is_offered(x):
+        return None
     is_depthwise = 1 < groups == x.shape[1] == shape[1] and max(dilation) == 1
     batch, count, *positions = shape if unknown == "output" else x.shape
     places = batch * math.prod(positions)
@@ -222,7 +232,6 @@ def _by_library(
         and (any(map(operator.gt, size, stride)) or (groups == 1 and not (n_a % 8 or n_b % 8)))
         and places * weight.size >= FEWEST_MULTIPLICATIONS
         and places >= 2 * count  # or the filters, which are reordered, would outweigh the windows
-        and before == after
         and all(map(operator.lt, before, sliding.spans))
         and all(math.prod(each) < 1 << 31 for each in (x.shape, weight.shape, shape))
     )
@@ -233,6 +242,10 @@ def _by_library(
         x, weight = (resized(each, 1, round_up(n_b, 8)) for each in (x, weight))
     a, b = (x, weight) if unknown == "output" else (weight, x)
     return convolution.convolution(unknown, a, b, shape, (stride, before, dilation), not is_depthwise)
+
+
+def _stays_channels_last(x: Any, groups: int) -> bool:
+    return groups > 1 and type(x) is Array and convolution.is_channels_last(x)
 
 
 def _copies_windows(x: Array, images: _Shape, sliding: Sliding) -> bool:
