@@ -8,7 +8,7 @@ comma := ,
 GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),$(comma)cuda)
 NATIVE := $(wildcard src/fusile/_native/*.[ch] src/fusile/_native/*/*.[ch]) setup.py pyproject.toml
 
-.PHONY: demo test check-gpu lint docs wheel clean
+.PHONY: demo test check-gpu bench lint docs wheel clean
 
 demo: $(VENV)/with-demo
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,10 @@ test: $(VENV)/with-test
 # It installs nothing, so that it can run where there is no network. It says what is missing.
 check-gpu:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tools/check_gpu.py
+
+# The peers must be installed by hand.
+bench:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/everything.py
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check

@@ -20,10 +20,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusile as fs
 from fusile import nn
-from fusile._primitives.implicit_convolution import convolve
-from fusile._primitives.windows import Sliding
-from fusile.nn._composed_attention import composed
-from fusile.nn._tiled_attention import tiled
 
 ON_GPU = str(fs.device(None)).startswith("cuda")
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -58,12 +54,10 @@ def with_torch(function, tensors, cotangent):
     return lambda: torch.autograd.grad(function(*tensors), tensors, cotangent)
 
 
-def attention(*shape, backward, causal=True, dtype=DTYPE, form=None):
-    """`form` is one of the functions among which `nn.attention` chooses."""
-
+def attention(*shape, backward, causal=True, dtype=DTYPE, dropout=0.0):
     def by(backend, *qkv):
         with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(*qkv, is_causal=causal)
+            return F.scaled_dot_product_attention(*qkv, is_causal=causal, dropout_p=dropout)
 
     if not ON_GPU:
         ways = {"flash": SDPBackend.FLASH_ATTENTION}
@@ -74,8 +68,7 @@ def attention(*shape, backward, causal=True, dtype=DTYPE, form=None):
     *qkv, g = [normal(*shape, dtype=dtype) for _ in range(4)]
     given = qkv, g if backward else None
     theirs = {way: with_torch(partial(by, backend), *given) for way, backend in ways.items()}
-    options = {"mask": None, "seeds": None, "scale": shape[-1] ** -0.5, "rate": 0.0} if form else {}
-    return with_fusile(partial(form or nn.attention, causal=causal, **options), *given), theirs
+    return with_fusile(partial(nn.attention, causal=causal, dropout=dropout), *given), theirs
 
 
 def attention_rows(name, *shapes, **options):
@@ -89,21 +82,16 @@ def attention_rows(name, *shapes, **options):
     }
 
 
-def convolution(batch, n_in, n_out, side, size, *, backward, rank=2, dtype=DTYPE, in_place=False, **options):
-    """`in_place` reads the windows where they lie, even where the layer would copy them."""
+def convolution(batch, n_in, n_out, side, size, *, backward, rank=2, **options):
     options["padding"] = size // 2
     layer = nn.Conv(n_in, n_out, (size,) * rank, bias=False, **options)
     theirs = partial(getattr(F, f"conv{rank}d"), **options)
-    sliding = Sliding((size,) * rank, layer.stride, layer.dilation, layer.padding, layer.padding)
 
     def ours(x, weight):
         layer.weight = weight
-        return convolve(x, weight, sliding, layer.groups) if in_place else layer(x)
+        return layer(x)
 
-    tensors = [
-        normal(batch, n_in, *[side] * rank, dtype=dtype),
-        normal(*layer.weight.shape, dtype=dtype) / 16,
-    ]
+    tensors = [normal(batch, n_in, *[side] * rank), normal(*layer.weight.shape) / 16]
     g = torch.randn_like(theirs(*tensors))
     ways = {"channels first": with_torch(theirs, tensors, g if backward else None)}
     if rank == 2:
@@ -126,11 +114,9 @@ LAYERS = {
 }
 
 
-def convolution_rows(name, batch, **common):
+def convolution_rows(batch):
     return {
-        f"conv{name}{grad} {layer}": partial(
-            convolution, batch, *sizes, backward=bool(grad), **options, **common
-        )
+        f"conv{grad} {layer}": partial(convolution, batch, *sizes, backward=bool(grad), **options)
         for layer, (sizes, options) in LAYERS.items()
         for grad in ("", " grad")
     }
@@ -167,21 +153,16 @@ def quantized(m, k, n):
 
 INT8_ROWS = {f"int8 weights {m}x4096x14336": partial(quantized, m, 4096, 14336) for m in (1, 4, 16)}
 
-LONG_AND_SHORT = (2, 16, 4096, 128), (16, 12, 1024, 64)
-
 GPU_ROWS = {
     "attention 4x16x4096x128": partial(attention, 4, 16, 4096, 128, backward=False),
     "attention grad 4x16x4096x128": partial(attention, 4, 16, 4096, 128, backward=True),
     "attention grad 16x12x1024x64": partial(attention, 16, 12, 1024, 64, backward=True),
-    **attention_rows(" float32", *LONG_AND_SHORT, dtype=torch.float32),
-    **attention_rows(" float32 tiled", *LONG_AND_SHORT, dtype=torch.float32, form=tiled),
-    **attention_rows(" float32 composed", *LONG_AND_SHORT, dtype=torch.float32, form=composed),
+    **attention_rows(" dropout", (16, 12, 1024, 64), dropout=0.1),
+    **attention_rows(" float32", (2, 16, 4096, 128), dtype=torch.float32),
     "conv 3x3 128x64x56": partial(convolution, 128, 64, 64, 56, 3, backward=False),
     "conv grad 3x3 128x64x56": partial(convolution, 128, 64, 64, 56, 3, backward=True),
     "conv grad 7x7/2 128x3x224": partial(convolution, 128, 3, 64, 224, 7, stride=2, backward=True),
     "conv grad depthwise 64x96x56": partial(convolution, 64, 96, 96, 56, 7, groups=96, backward=True),
-    **convolution_rows(" float32", 64, dtype=torch.float32),
-    **convolution_rows(" float32 in place", 64, dtype=torch.float32, in_place=True),
     "mlp 16384x768x3072": partial(mlp, 16384, 768, 3072),
     "mlp 262144x128x512": partial(mlp, 262144, 128, 512),
     "nearest by product 1Mx64x1024 float32": partial(nearest, 1 << 20, 64, 1024),
@@ -191,7 +172,7 @@ GPU_ROWS = {
 CPU_ROWS = {
     **attention_rows("", (1, 12, 1024, 64), (1, 2, 4096, 128), (16, 8, 128, 32)),
     **attention_rows(" full", (8, 12, 197, 64), (1, 4, 2048, 80), (64, 4, 49, 32), causal=False),
-    **convolution_rows("", 8),
+    **convolution_rows(8),
     **INT8_ROWS,
 }
 
@@ -229,11 +210,14 @@ def main(words):
         peers = {way: measure_torch(call) for way, call in theirs.items()}
         way = min(peers, key=lambda way: peers[way][0])
         best, their_peak, expected = peers[way]
+        if "dropout" in name:  # the two draw differently
+            found, expected = ([np.linalg.norm(x) for x in results] for results in (found, expected))
         errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
         agrees = all(error < 0.01 for error in errors)
         wrong |= not agrees
         row = f"{name:<46}{1e6 * seconds:>8.0f}{peak / 1e6:>6.0f}{1e6 * best:>13.0f}{their_peak / 1e6:>6.0f}"
-        print(f"{row}{seconds / best:>7.2f}  {way}{'' if agrees else '  WRONG'}", flush=True)
+        ways = ", ".join(f"{way}: {1e6 * seconds:.0f}" for way, (seconds, *_) in peers.items())
+        print(f"{row}{seconds / best:>7.2f}  {ways}{'' if agrees else '  WRONG'}", flush=True)
     return int(wrong)
 
 

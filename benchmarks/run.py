@@ -175,11 +175,11 @@ def main(options, device):
             )
             if "error" in row and not row["error"] < (1e-2 if table[name][4] == "float16" else 1e-4):
                 wrong.append(name)
-        ratios += [] if np.isnan(best) else [row["seconds"] / best]
+        ratios += [] if np.isnan(best) else [rows["fusile"]["seconds"] / best]
 
     if ratios:
         print(
-            f"time over the best peer's: geometric mean {geometric_mean(ratios):.2f}, worst {max(ratios):.2f}"
+            f"undecorated, over the best peer's: geometric mean {geometric_mean(ratios):.2f}, worst {max(ratios):.2f}"
         )
     for who in ("fusile", *peers):
         firsts = [rows[who]["first"] for rows in results.values() if who in rows]

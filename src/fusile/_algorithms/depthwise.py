@@ -41,7 +41,7 @@ class Variant(NamedTuple):
     stride: Shape
     dilation: Shape
     channels_last: bool
-    index: DType = dt.int32
+    positions: DType = dt.int32
 
     @property
     def tile(self) -> Shape:
@@ -113,7 +113,7 @@ def run(
     )
     layouts = [n for x in arrays for n in (x.layout[2], *x.layout[0], *x.layout[1])]
     beyond = max(x.memory.nbytes for x in arrays) // variant.dtype.itemsize + 2 * channels * share
-    variant = variant._replace(index=position_type(beyond))
+    variant = variant._replace(positions=position_type(beyond))
     groups, memories = ceil_div(channels * share, ITEMS), [x.memory for x in arrays]
     launch(engine, build, variant, groups, memories, *layouts, share, *counts, *padding)
     return [out]
@@ -161,7 +161,7 @@ class _Array:
 
 
 def build(variant: Variant) -> ir.Kernel:
-    b, wide = Builder("depthwise", index=variant.index, group=(ITEMS, 1, 1)), dt.widened(variant.dtype)
+    b, wide = Builder("depthwise", index=variant.positions, group=(ITEMS, 1, 1)), dt.widened(variant.dtype)
     rank, unknown = len(variant.size), ROLES.index(variant.unknown)
     dense = 1 if variant.channels_last else rank + 1
     images, filters, output = arrays = [

@@ -1,0 +1,53 @@
+"""Runs, one after the other, every benchmark that docs/performance.md quotes for the default device.
+
+It fails if one finds a wrong result. On a GPU, torch.compile takes several minutes the first time.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import fusile as fs
+
+ROOT = Path(__file__).resolve().parent.parent
+
+#: These two share a kernel cache that starts empty, for the times of first calls.
+FIRST_CALLS = ["run.py --json build/figures.json", "run.py --peers none"]
+
+ON_A_GPU = [
+    "programs.py",
+    "models.py",
+    "models.py --dtype float16",
+    "networks.py --compile",
+    "frontier.py",
+    "run.py --table awkward --peers torch,compile,jax",
+    "run.py --table patterns --peers compile,jax",
+    "waiting.py",
+    "kernels.py",
+    "transforms.py",
+    "algorithms.py",
+    "linear_algebra.py",
+    "scientific.py",
+]
+ON_THE_CPU = ["programs.py", "simulations.py", "frontier.py"]
+
+
+def fails(command, **variables):
+    print(f"\n== {command}", flush=True)
+    words = shlex.split(f"benchmarks/{command}")
+    return subprocess.run([sys.executable, *words], cwd=ROOT, env=os.environ | variables).returncode != 0
+
+
+def main():
+    (ROOT / "build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as kernels:
+        failed = [command for command in FIRST_CALLS if fails(command, FUSILE_CACHE_DIR=kernels)]
+    failed += filter(fails, ON_THE_CPU if fs.device(None).name.startswith("cpu") else ON_A_GPU)
+    return f"These failed: {', '.join(failed)}" if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
