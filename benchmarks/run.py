@@ -178,9 +178,7 @@ def main(options, device):
         ratios += [] if np.isnan(best) else [rows["fusile"]["seconds"] / best]
 
     if ratios:
-        print(
-            f"undecorated, over the best peer's: geometric mean {geometric_mean(ratios):.2f}, worst {max(ratios):.2f}"
-        )
+        print(f"undecorated ratios: geometric mean {geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
     for who in ("fusile", *peers):
         firsts = [rows[who]["first"] for rows in results.values() if who in rows]
         print(f"median first call, {who}: {np.median(firsts) * 1e3:.1f} ms")

@@ -38,12 +38,9 @@ _Shape: TypeAlias = tuple[int, ...]
 #: A smaller convolution takes less time than a call to a library, and is not worth a plan.
 FEWEST_MULTIPLICATIONS = 1 << 25
 
-#: In float32 one product is as fast as a library, so it is used for windows of up to this many elements.
+#: On a GPU with a BLAS, windows of up to this many elements are copied for one product, which is as fast as
+#: a library in float32.
 MOST_COPIED = 1 << 24
-
-#: Without a library, on a GPU with a BLAS, windows are copied for its product while they take at most this
-#: part of the memory.
-MEMORY_OVER_WINDOWS = 32
 
 
 class Conv(Module):
@@ -253,8 +250,7 @@ def _copies_windows(x: Array, images: _Shape, sliding: Sliding) -> bool:
     count = math.prod((*images[:2], *sliding.positions(images), *sliding.size))
     if not x.size or count <= math.prod(sliding.padded(images)):
         return True  # they are no larger than the images
-    memory = x._value.engine.limits.memory_bytes
-    return routines.is_gpu_with_blas(x.dtype, x) and count * x.dtype.itemsize * MEMORY_OVER_WINDOWS <= memory
+    return count <= MOST_COPIED and routines.is_gpu_with_blas(x.dtype, x)
 
 
 def _checked_filters(
