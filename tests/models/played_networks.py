@@ -17,7 +17,7 @@ def device(refuses=lambda spec: False):
     played = Device("cpu", 0)
     backend = played._engine.backend
     backend.routine = partial(routine, backend.routine, refuses)
-    backend.new_queue = partial(LendingQueue, 1)
+    backend.new_queue, backend.loads_when_idle = partial(LendingQueue, 1), True
     return played
 
 

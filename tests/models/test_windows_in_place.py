@@ -93,7 +93,9 @@ def test_the_kernel_for_depthwise_filters(device, monkeypatch, name, channels_la
     layer = nn.Conv(images[1], images[1], size, groups=images[1], bias=False, **options)
     suits = depthwise.suits
     monkeypatch.setattr(
-        depthwise, "suits", lambda limits, *rest: suits(dataclasses.replace(limits, gpu=True, group_size=128), *rest)
+        depthwise,
+        "suits",
+        lambda limits, *rest: suits(dataclasses.replace(limits, gpu=True, group_size=128), *rest),
     )
 
     def ours(x, weight):
