@@ -32,7 +32,7 @@ pytestmark = pytest.mark.usefixtures("device")
 def tiled(
     q, k, v, mask=None, *, causal=False, scale=24**-0.5, seeds=None, rate=0.0, form=_tiled_attention.tiled
 ):
-    """At these sizes `nn.attention` would prefer cuBLAS."""
+    """`nn.attention` would store the fewest of these scores."""
     operands = [x if x is None or isinstance(x, fs.Array) else fs.asarray(x) for x in (q, k, v, mask, seeds)]
     return form(*operands, causal=causal, scale=scale, rate=rate)
 
@@ -65,10 +65,8 @@ def test_scores_of_any_size_keep_their_gradients():
     compare(tiled, sdpa, [q, k, v])
 
 
-def test_long_attention_stores_no_scores(device):
-    limits = device._engine.limits
-    stored = _tiled_attention.FEWEST_SCORES_BESIDE_BLAS if limits.gpu else 0
-    length = 8 * (max(math.isqrt(stored), 2000) // 8 + 1)
+def test_long_attention_stores_no_scores():
+    length = 2008
     k, v = (
         fs.asarray(np.zeros((length, 24), np.float32)),
         fs.asarray(np.float32(np.indices((length, 20))[0] % 8)),

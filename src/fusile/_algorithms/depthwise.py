@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ MOST_STRIDE = 16  #: over all axes
 #: The tile of each rank.
 TILES = {1: (4,), 2: (4, 4), 3: (2, 2, 4)}
 #: For the filters' gradient: the sums that a multiprocessor's items keep, and the most tiles in one sum.
-SUMS_A_CORE, LONGEST_SUM = 24576, 256
+SUMS_A_CORE, LONGEST_SUM = 256 * 49, 256
 
 
 class Variant(NamedTuple):
@@ -128,34 +129,34 @@ class _Array:
         if dense is not None:
             self.strides[dense] = b.constant(1, b.index)
 
-    def aim(self, first: Scalar, second: Scalar | int, corner: Sequence[Scalar | int]) -> None:
-        """Later positions count from there."""
-        self.corner = corner
-        steps = zip([first, second, *corner], self.strides, strict=True)
-        self.start = sum((i * stride for i, stride in steps), self.offset)
+    def aim(self, first: Scalar, second: Scalar | int, corner: Sequence[Scalar] | None) -> None:
+        """Later positions count from there. With no corner they count from 0, and all exist."""
+        self.corner, self.start = corner, self.offset + first * self.strides[0] + second * self.strides[1]
 
-    def place(self, at: Shape) -> Scalar:
-        if not any(at):
-            return self.start
-        axis = max(axis for axis, i in enumerate(at) if i)
-        before = (*at[:axis], *[0] * (len(at) - axis))
-        return self.b.once((self, at), lambda: self.place(before) + at[axis] * self.strides[2 + axis])
+    def along(self, axis: int, at: int) -> tuple[Scalar, Scalar | None]:
+        """The offset of the nearest position that exists, and whether that is the one asked for."""
+        b, stride = self.b, self.strides[2 + axis]
+        if self.corner is None:
+            return at * stride, None
+        wanted = self.corner[axis] + at
+        nearest = b.minimum(b.maximum(wanted, 0), self.shape[2 + axis] - 1)
+        return nearest * stride, nearest == wanted
 
-    def has(self, at: Shape) -> Scalar:
-        def along(axis: int) -> Scalar:
-            i = self.corner[axis] + at[axis]
-            return (i >= 0) & (i < self.shape[2 + axis])
+    def find(self, at: Shape) -> tuple[Scalar, Scalar | None]:
+        """The same for positions along the first few axes."""
+        if not at:
+            return self.start, None
+        start, so_far = self.b.once((self, at[:-1]), lambda: self.find(at[:-1]))
+        offset, exists = self.b.once((self, len(at), at[-1]), lambda: self.along(len(at) - 1, at[-1]))
+        return start + offset, exists if so_far is None else so_far & exists
 
-        last = self.b.once((self, "along", len(at), at[-1]), lambda: along(len(at) - 1))
-        return last & self.b.once((self, "has", at[:-1]), lambda: self.has(at[:-1])) if at[:-1] else last
+    def read(self, at: Shape) -> Scalar:
+        """Loads under no condition travel together, so what lies outside is dropped afterwards."""
 
-    def read(self, at: Shape, is_padded: bool) -> Scalar:
         def load() -> Scalar:
-            place = self.place(at)
-            value = self.b.variable(0, dt.widened(self.memory.dtype))
-            with self.b.provided(self.has(at) if is_padded else None):
-                value.set(self.memory[place].astype(value.dtype))
-            return value
+            place, exists = self.find(at)
+            value = self.memory[place].astype(dt.widened(self.memory.dtype))
+            return value if exists is None else self.b.select(exists, value, 0)
 
         return self.b.once((self, "read", at), load)
 
@@ -190,14 +191,16 @@ def build(variant: Variant) -> ir.Kernel:
         images.aim(
             number, channel, [i * step - pad for i, (_, _, step, pad) in zip(windows, axes, strict=True)]
         )
-        filters.aim(channel, 0, [0] * rank)
+        filters.aim(channel, 0, None)
         output.aim(number, channel, windows)
         known = [(i, x) for i, x in enumerate(arrays) if i != unknown]
-        for at, group in itertools.groupby(sorted(meetings, key=lambda each: each[2]), lambda each: each[2]):
-            terms = [(each[unknown], [x.read(each[i], x is not filters) for i, x in known]) for each in group]
+        terms: dict[Shape, list[tuple[Shape, list[Scalar]]]] = defaultdict(list)  # by place in the output
+        for each in meetings:
+            terms[each[2]].append((each[unknown], [x.read(each[i]) for i, x in known]))
+        for at, products in terms.items():
             # Beyond the output, a factor of 0 would turn an infinity into a NaN.
-            with b.provided(output.has(at) if variant.unknown == "filters" else None):
-                for result, factors in terms:
+            with b.provided(output.find(at)[1] if variant.unknown == "filters" else None):
+                for result, factors in products:
                     sums[result].set(b.multiply_add(*factors, sums[result]))
 
     with b.when(item < channels * share):
@@ -218,7 +221,7 @@ def build(variant: Variant) -> ir.Kernel:
             add_tile(channel, number)
             out = arrays[unknown]
             for at, total in sums.items():
-                place = out.place(at)
-                with b.when(out.has(at)):
+                place, exists = out.find(at)
+                with b.provided(exists):
                     out.memory[place] = total
     return b.finish()

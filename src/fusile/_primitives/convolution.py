@@ -108,7 +108,11 @@ def _lower_depthwise(
 ) -> Array:
     (stride, padding, dilation), (channels, _, *size), dtype = steps, shapes[1], known[0].dtype
     variant = depthwise.Variant(dtype, unknown, tuple(size), stride, dilation, order[-1] == 1)
-    operands, shape = [strided.packed(x, order) for x in known], shapes[ROLES.index(unknown)]
+    by_tap, shape = (*range(2, len(order)), 0, 1), shapes[ROLES.index(unknown)]
+    orders = [
+        by_tap if role == "filters" and variant.channels_last else order for role in ROLES if role != unknown
+    ]
+    operands = list(map(strided.packed, known, orders))  # neighbouring items read neighbouring elements
     evaluate([x.base for x in operands])  # so that a model's layers all use the same plans
     stored = picked(shape, order), dtype
     if unknown == "filters":
@@ -118,10 +122,7 @@ def _lower_depthwise(
     (node,) = procedure(depthwise.run, operands, [stored], variant, shapes, padding, dense=False)
     if unknown == "filters":
         sums = own(node).sum(1 if variant.channels_last else 2).astype(dtype)
-        node, order = (
-            as_view(sums.reshape(*size, channels, 1).copy()._value).base,
-            (*range(2, len(shape)), 0, 1),
-        )
+        node, order = as_view(sums.reshape(*size, channels, 1).copy()._value).base, by_tap
     if now:
         evaluate([node])
     return strided.in_c_order(node, shape, order)

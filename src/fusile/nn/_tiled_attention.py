@@ -19,7 +19,6 @@ from fusile._fusion.evaluation import evaluate, origin, pending_copy
 from fusile._fusion.graph import View
 from fusile._fusion.layout import Shape, c_strides
 from fusile._fusion.procedures import procedure
-from fusile._primitives import routines
 from fusile.nn._composed_attention import composed
 from fusile.nn._operands import converted
 
@@ -31,9 +30,6 @@ FEWEST_QUERIES_ON_A_CPU = 8
 
 #: Fewer take less time to store than these kernels take to launch.
 FEWEST_SCORES = 1 << 14
-
-#: With fewer, a GPU that has a BLAS stores them: its products make a gradient a third faster.
-FEWEST_SCORES_BESIDE_BLAS = 1 << 24
 
 
 def suits_tiles(q: Array, k: Array, v: Array, mask: Array | None, scores: Shape) -> bool:
@@ -48,11 +44,7 @@ def suits_tiles(q: Array, k: Array, v: Array, mask: Array | None, scores: Shape)
     if any(x is not None and x.device != q.device for x in (k, v, mask)):
         return False
     dtype, widths = fs.result_type(q, k, v), (int(q.shape[-1]), int(v.shape[-1]))
-    if tensor.suits(limits, dtype, widths):
-        return True
-    if routines.is_gpu_with_blas(dtype, q) and count < FEWEST_SCORES_BESIDE_BLAS:
-        return False
-    return kernels.fits(limits, dtype, max(widths))
+    return tensor.suits(limits, dtype, widths) or kernels.fits(limits, dtype, max(widths))
 
 
 def tiled(q: Array, k: Array, v: Array, mask: Array | None, seeds: Array | None, **options: Any) -> Array:

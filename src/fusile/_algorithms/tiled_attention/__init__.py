@@ -130,11 +130,11 @@ def _launch(
     *leading, rows, _ = owned.layout[0]
     sizes = queries, keys, keys - queries if causal else keys, heads // key_heads, *leading
     layouts = [number for x in arrays for number in (x.layout[2], *x.layout[1][:-1])]
-    groups = math.prod(leading) * ceil_div(rows, _lanes(variant, build))
+    groups = math.prod(leading) * ceil_div(rows, _lanes(variant))
     memories = [x.memory for x in arrays]
     launch(engine, build, variant, groups, memories, scale, 1 / (1 - rate), cut(rate), *sizes, *layouts)
 
 
 @cache
-def _lanes(variant: Variant, build: Callable[[Variant], ir.Kernel]) -> int:
-    return variant.schedule(is_forward=build is passes.forward).lanes
+def _lanes(variant: Variant) -> int:
+    return variant.schedule().lanes

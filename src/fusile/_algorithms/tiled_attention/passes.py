@@ -44,10 +44,10 @@ class Variant(NamedTuple):
     limits: Limits
     one_note: bool = False  #: the logarithm of a query's sum of exponentials, as a library keeps it
 
-    def schedule(self, name: str = "", *, is_forward: bool) -> Schedule:
+    def schedule(self, name: str = "") -> Schedule:
         wide, widest = dt.widened(self.dtype), max(self.width, self.value_width)
         if tensor.suits(self.limits, self.dtype, (self.width, self.value_width)):
-            return tensor.Tensor(name, self.dtype, widest, is_forward)
+            return tensor.Tensor(name, self.dtype, widest)
         return (Simt if self.limits.simt else Loops)(name, wide, widest, self.limits)
 
 
@@ -64,7 +64,7 @@ def chance(query_seed: Any, key_seed: Any) -> Any:
 
 def forward(variant: Variant) -> ir.Kernel:
     """Also takes `y` and the notes, which it writes."""
-    p = _Pass(variant, "tiled_attention", owns_queries=True, is_forward=True)
+    p = _Pass(variant, "tiled_attention", owns_queries=True)
     s, b, head = p.s, p.b, p.head
     y, notes = p.array(variant.dtype, variant.value_width), p.array(s.dtype, 2)
     tile, mixture = s.tile(), s.totals(variant.value_width)
@@ -198,9 +198,9 @@ class _Pass:
     A key head serves `sharing` heads. Query i sees the keys up to i + `ahead`.
     """
 
-    def __init__(self, variant: Variant, name: str, owns_queries: bool, is_forward: bool = False) -> None:
+    def __init__(self, variant: Variant, name: str, owns_queries: bool) -> None:
         self.variant, self.owns_queries = variant, owns_queries
-        self.s = s = variant.schedule(name, is_forward=is_forward)
+        self.s = s = variant.schedule(name)
         self.b = b = s.b
         self.scale, self.gain, self.cut = b.parameter(s.dtype), b.parameter(s.dtype), b.parameter(dt.uint32)
         self.queries, self.keys, self.ahead, self.sharing = (b.parameter(b.index) for _ in range(4))

@@ -1,7 +1,7 @@
 """The schedule for half precision on tensor cores. Tiles, totals and the group's own rows stay in registers.
 
-A warp owns *bands* of 16 lanes. Four neighbouring items share two lanes of each band, 8 apart, and each has
-two of every 8 cells of those. The other side's rows are copied to shared memory a step ahead of their use.
+A warp owns 16 lanes. Four neighbouring items share two of them, 8 apart, and each has two of every 8 cells
+of those. The other side's rows are copied to shared memory a step ahead of their use.
 Weights are rounded to half precision for their products, as they are in the composed form.
 """
 
@@ -23,7 +23,8 @@ from fusile._integers import round_up
 from fusile._runtime import Limits
 
 RUN = BLOCK  #: the neighbours that an item copies together
-BAND = 2 * BLOCK  #: also the columns, and the step's rows, that one product takes
+SIDE = 2 * BLOCK  #: of the squares that a warp multiplies
+WARPS = 4
 WIDEST = 256
 
 
@@ -31,25 +32,20 @@ def suits(limits: Limits, dtype: DType, widths: Sequence[int]) -> bool:
     return limits.tensor_cores and dtype in dt.HALVES and all(n <= WIDEST and not n % RUN for n in widths)
 
 
-def _sizes(widest: int, is_forward: bool) -> tuple[int, int, int]:
-    """The warps, the bands of each, and the step."""
-    return 4, 1, 64 if widest <= 80 else 32 if widest <= 176 else 16
-
-
 class Tensor(Schedule):
-    """Of a matrix of `n` columns an item has `n / 2` numbers for each band, as `add_product` has them."""
+    """Of a matrix of `n` columns an item has `n / 2` numbers, as `add_product` has them."""
 
-    dtype = dt.float32
+    dtype, lanes, items = dt.float32, WARPS * SIDE, WARPS * WARP
 
-    def __init__(self, name: str, stored: DType, widest: int, is_forward: bool) -> None:
-        warps, self.bands, self.step = _sizes(widest, is_forward)
-        self.lanes, self.items, self.stored = warps * self.bands * BAND, warps * WARP, stored
+    def __init__(self, name: str, stored: DType, widest: int) -> None:
+        self.stored = stored
+        self.step = 64 if widest <= 80 else 32 if widest <= 176 else 16  # the stages must fit in 48 kB
         self.b = b = Builder(name, group=(self.items, 1, 1), warp=WARP)
-        self.pitch = round_up(widest, BAND) + RUN  # the padding spreads a column over the banks
+        self.pitch = round_up(widest, SIDE) + RUN  # the padding spreads a column over the banks
         self.stage_length = 2 * self.step * self.pitch
         self.stages = b.shared(stored, 2 * self.stage_length, "stages")
         self.item = b.position("local_id") & (self.items - 1)
-        self.top_lane = (self.item >> 5) * (self.bands * BAND) + (self.item >> 2 & BLOCK - 1)
+        self.top_lane = (self.item >> 5) * SIDE + (self.item >> 2 & BLOCK - 1)
         self.pair = 2 * (self.item & 3)  #: the first of its two columns in a block
 
     def unrolled(self, count: int, step: int = 1) -> AbstractContextManager[Scalar]:
@@ -62,30 +58,27 @@ class Tensor(Schedule):
         return numbers
 
     def tile(self) -> Pointer:
-        return self.zeros(self.bands * self.step // 2)
+        return self.zeros(self.step // 2)
 
     def per_lane(self, dtype: DType | None = None) -> Pointer:
-        return self.zeros(2 * self.bands, self.dtype if dtype is None else dtype)
+        return self.zeros(2, self.dtype if dtype is None else dtype)
 
     def totals(self, width: int) -> _Totals:
         return _Totals(self, width)
 
-    def lane(self, place: Scalar | int) -> Lane:
+    def lane(self, place: Scalar) -> Lane:
         """Those beyond the last row repeat it."""
-        place = self.b.astype(place, self.b.index)
         return Lane(place, self.first + self.b.minimum(self.top_lane + BLOCK * place, self.filled - 1))
 
     @contextmanager
     def numbers(self, columns: int) -> Iterator[tuple[Scalar, Lane, Scalar]]:
         """The place, lane and column of each of the item's numbers in a matrix."""
-        with self.unrolled(self.bands * columns // 2) as place:
-            band, within = take(place, self.b.constant(columns // 2, self.b.index))
-            column = (within >> 2) * BLOCK + (within & 1) + self.pair
-            yield place, self.lane(2 * band + (within >> 1 & 1)), column
+        with self.unrolled(columns // 2) as place:
+            yield place, self.lane(place >> 1 & 1), (place >> 2) * BLOCK + (place & 1) + self.pair
 
     @contextmanager
     def each_lane(self) -> Iterator[Lane]:
-        with self.unrolled(2 * self.bands) as place:
+        with self.unrolled(2) as place:
             yield self.lane(place)
 
     @contextmanager
@@ -147,7 +140,7 @@ class Tensor(Schedule):
 
     def fetch(self, rows: Rows, first: Scalar, stop: Scalar) -> None:
         """With zeros beyond the last row and the last column."""
-        b, runs = self.b, round_up(rows.width, BAND) // RUN
+        b, runs = self.b, round_up(rows.width, SIDE) // RUN
         with self.unrolled(self.step * runs, self.items) as done:
             row, run = take(done + self.item, b.constant(runs, b.index))
             exists = (row < stop - first) & (run < rows.width // RUN)
@@ -173,16 +166,16 @@ class Tensor(Schedule):
             for place, total in zip(places, sums, strict=True):
                 into[place] = total
 
-    def own_words(self, rows: Rows) -> Callable[[int, Scalar], list[Scalar]]:
-        """A function from a band and a column to that square of the group's own rows."""
-        b, columns = self.b, round_up(rows.width, BAND)
-        words = self.zeros(self.bands * columns // 4, dt.uint32)
+    def own_words(self, rows: Rows) -> Callable[[Scalar], list[Scalar]]:
+        """A function from a column to that square of the group's own rows."""
+        b, columns = self.b, round_up(rows.width, SIDE)
+        words = self.zeros(columns // 4, dt.uint32)
         with self.numbers(columns) as (place, lane, column):
             is_first = (place & 1 == 0) & (column - self.pair < rows.width)
             with b.when(is_first):
                 pair = rows.memory.load(rows.at(lane.own, column), 2)
                 words[place >> 1] = tensor_cores.word_of(pair, self.stored)
-        return lambda band, column: [words[(band * columns + column >> 2) + i] for i in range(4)]
+        return lambda column: [words[(column >> 2) + i] for i in range(4)]
 
     def dots_with(self, own: Rows) -> Callable[[Pointer, Rows], None]:
         square = self.own_words(own)
@@ -190,30 +183,27 @@ class Tensor(Schedule):
         def dots(tile: Pointer, rows: Rows) -> None:
             with self.numbers(self.step) as (place, _, _):
                 tile[place] = 0
-            with self.unrolled(own.width, BAND) as column, self.unrolled(self.step, BAND) as row:
-                right = self.blocks(rows, row, column, False)
-                for band in range(self.bands):
-                    self.multiply(tile, band * self.step + row >> 1, square(band, column), right)
+            with self.unrolled(own.width, SIDE) as column, self.unrolled(self.step, SIDE) as row:
+                self.multiply(tile, row >> 1, square(column), self.blocks(rows, row, column, False))
 
         return dots
 
     def own_dots(self, into: Pointer, x: Rows, y: Rows) -> None:
         """They are the diagonal of a product."""
         b, left, right, lane = self.b, self.own_words(x), self.own_words(y), self.item >> 2 & BLOCK - 1
-        for band in range(self.bands):
-            product = self.zeros(BLOCK)
-            with self.unrolled(x.width, BAND) as column:
-                words = right(band, column)
-                self.multiply(product, 0, left(band, column), words[::2] + words[1::2])
-            for half in (0, 1):
-                mine = b.select(lane & 1 == 0, product[6 * half], product[6 * half + 1])
-                into[2 * band + half] = b.shuffle(mine, 4 * lane + (lane >> 1))
+        product = self.zeros(BLOCK)
+        with self.unrolled(x.width, SIDE) as column:
+            words = right(column)
+            self.multiply(product, 0, left(column), words[::2] + words[1::2])
+        for half in (0, 1):
+            mine = b.select(lane & 1 == 0, product[6 * half], product[6 * half + 1])
+            into[half] = b.shuffle(mine, 4 * lane + (lane >> 1))
 
 
 class _Totals:
     def __init__(self, schedule: Tensor, width: int) -> None:
-        self.schedule, self.width, self.columns = schedule, width, round_up(width, BAND)
-        self.sums = schedule.zeros(schedule.bands * self.columns // 2)
+        self.schedule, self.width, self.columns = schedule, width, round_up(width, SIDE)
+        self.sums = schedule.zeros(self.columns // 2)
 
     def add(self, weights: Pointer, rows: Rows, decay: Pointer | None = None) -> None:
         s, sums = self.schedule, self.sums
@@ -221,15 +211,11 @@ class _Totals:
         if decay is not None:
             with s.numbers(self.columns) as (place, lane, _):
                 sums[place] = sums[place] * decay[lane.place]
-        with s.unrolled(s.step, BAND) as row:
-            lefts = []
-            for band in range(s.bands):
-                cells = [weights[(band * s.step + row >> 1) + i] for i in range(BLOCK)]
-                lefts.append([tensor_cores.word_of(cells[i : i + 2], s.stored) for i in range(0, BLOCK, 2)])
-            with s.unrolled(self.columns, BAND) as column:
-                right = s.blocks(rows, row, column, True)
-                for band, left in enumerate(lefts):
-                    s.multiply(sums, band * self.columns + column >> 1, left, right)
+        with s.unrolled(s.step, SIDE) as row:
+            cells = [weights[(row >> 1) + i] for i in range(BLOCK)]
+            left = [tensor_cores.word_of(cells[i : i + 2], s.stored) for i in range(0, BLOCK, 2)]
+            with s.unrolled(self.columns, SIDE) as column:
+                s.multiply(sums, column >> 1, left, s.blocks(rows, row, column, True))
 
     def drain(self, write: Callable[[Lane, Scalar, Scalar], None]) -> None:
         s = self.schedule
