@@ -160,11 +160,11 @@ class Panel:
                 j = b.maximum(begin, 0)
                 places, cell = [line(j) for line in lines], j * self.rows + i
                 length = b.minimum(begin + run, columns) - j
-                if self.band == SQUARE and self.data.can_turn(matrix.data):
+                if turns := self.band == SQUARE and self.data.can_turn(matrix.data):
                     with b.when(length >= SQUARE), b.range(0, length, SQUARE, unroll=1) as step:
                         step = b.minimum(step, length - SQUARE)  # the last square overlaps the one before
                         cells = [cell + (step + e) * self.rows for e in range(SQUARE)]
                         turn([place + step for place in places], cells)
                     length = b.select(length < SQUARE, length, 0)
-                with b.range(0, length, independent=True, unroll=1) as step:
+                with b.range(0, length, independent=not turns, unroll=1) as step:
                     move([place + step for place in places], cell + step * self.rows)

@@ -274,6 +274,8 @@ class Function(Instructions):
             unroll = (
                 hint("unroll.count", f"i32 {loop.unroll}") if loop.unroll else hint("unroll.runtime.disable")
             )
+            if loop.unroll == 1:  # its body may spell out vectors, and LLVM would gather across its turns
+                hints.append(hint("vectorize.enable", "i1 false"))
             return [*hints, unroll]
         hints.append(hint("parallel_accesses", self._independent[-1]))
         if loop.unroll:
