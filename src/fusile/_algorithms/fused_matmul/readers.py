@@ -39,7 +39,7 @@ class Way(NamedTuple):
 SQUARES = [Way(tensor.Tiling((128, 64), (4, 1), 64, 2, in_squares=True), 4, 8, 155, 26_000, 750, 32_000)]
 BLOCKS = [Way(tensor.Tiling((128, 64), (2, 2), 64, 2), 4, 8, 215, 21_000, 1150, 32_000)]
 SINGLE = [
-    Way(simt.Tiling(16, 8, 16), 2, 2, 120, 4000, 80, 4500),
+    Way(simt.Tiling(16, 8, 8), 2, 2, 120, 4000, 80, 4500),
     Way(simt.Tiling(8, 8, 8), 6, 2, 128, 4000, 80, 4500),
 ]
 

@@ -43,6 +43,11 @@ class Tiling(NamedTuple):
         return self.tile, self.tile
 
     @property
+    def pitch(self) -> int:
+        """Of a slab's lines. The padding spreads the writes of a transposition over the banks."""
+        return self.tile + RUN
+
+    @property
     def lane_bits(self) -> list[int]:
         """The bits of an item's number that choose its columns. The others choose its rows."""
         return list(LANE_BITS[: log2(self.side)])
@@ -51,7 +56,7 @@ class Tiling(NamedTuple):
         return batch * ceil_div(m, self.tile) * ceil_div(n, self.tile)
 
     def shared_bytes(self, dtype: DType) -> int:
-        return 2 * self.depth * (sum(self.shape) + 2 * RUN) * accumulator(dtype).itemsize
+        return 4 * self.depth * self.pitch * accumulator(dtype).itemsize
 
 
 class Variant(NamedTuple):
@@ -131,7 +136,7 @@ class Tile:
             _Slab(self, operands[0], False, not transposed[0], (batch, top, start), m),
             _Slab(self, operands[1], True, transposed[1], (batch, first_column, start), n),
         )
-        square = list(product(range(tiling.share), repeat=2))
+        square = _winding(tiling.share)
         totals = self._totals = {place: b.variable(0, accumulator(dtype), "total") for place in square}
 
         for slab in slabs:
@@ -151,6 +156,15 @@ class Tile:
 
     def results(self, i: int, j: int) -> Sequence[Scalar]:
         return [self._totals[i, j * self.width + lane] for lane in range(self.width)]
+
+
+def _winding(share: int) -> list[tuple[int, int]]:
+    """An item's results, in an order in which each has an operand of the one before it.
+
+    A GPU then has that operand at hand. Reading all three from registers takes it a further cycle.
+    """
+    runs = [range(first, first + RUN) for first in range(0, share, RUN)]
+    return [(i, j) for run in runs for i in range(share) for j in (reversed(run) if i % 2 else run)]
 
 
 def _corner(item: Scalar, tiling: Tiling) -> tuple[Scalar, Scalar]:
@@ -197,12 +211,10 @@ class _Slab:
         b, tiling, item, width, data = tile.builder, tile.tiling, tile.item, tile.width, matrix.data
         batch, first, start = corner
         self.builder, self.tiling, self.data, self.along_inner = b, tiling, data, along_inner
-        self.length = tiling.shape[is_right]
-        self.pitch = self.length + RUN  # the padding spreads the writes of a transposition over the banks
-        self.shared = b.shared(accumulator(data.dtype), 2 * tiling.depth * self.pitch, "slab")
+        self.shared = b.shared(accumulator(data.dtype), 2 * tiling.depth * tiling.pitch, "slab")
         self.runs = []
-        line = tiling.depth if along_inner else self.length
-        for base in range(0, self.length * tiling.depth, tiling.items * width):
+        line = tiling.depth if along_inner else tiling.tile
+        for base in range(0, tiling.tile * tiling.depth, tiling.items * width):
             place = item * width + base
             slow, fast = place // line, place % line
             outer, inner = (slow, fast) if along_inner else (fast, slow)
@@ -228,18 +240,18 @@ class _Slab:
             place = self._place(stage, run.inner, run.outer)
             if self.along_inner:
                 for step, value in enumerate(run.held):
-                    self.shared[place + step * self.pitch] = value
+                    self.shared[place + step * self.tiling.pitch] = value
             else:
                 self.shared.store(place, run.held)
 
     def read(self, stage: Scalar, step: Scalar, corner: Scalar) -> list[Scalar]:
         """What an item needs of one step."""
         place = self._place(stage, step.astype(dt.int32), corner)
-        runs = [_spread(i, self.tiling.side) for i in range(0, self.length // self.tiling.side, RUN)]
+        runs = [_spread(i, self.tiling.side) for i in range(0, self.tiling.share, RUN)]
         return [value for run in runs for value in self.shared.load(place + run, RUN)]
 
     def _place(self, stage: Scalar, inner: Scalar, outer: Scalar) -> Scalar:
-        return stage * self.pitch + outer + inner * self.pitch
+        return stage * self.tiling.pitch + outer + inner * self.tiling.pitch
 
 
 def build_sum(variant: tuple[DType, DType, int, bool]) -> ir.Kernel:
