@@ -88,7 +88,7 @@ class PyTorch(Library):
 
         self.torch, self.compiled = torch, compiled
         same = ("tanh", "sin", "cos", "atan2", "sqrt", "abs", "exp", "sum", "mean", "argmin", "where")
-        same += ("stack", "concatenate")
+        same += ("stack", "concatenate", "cumsum")
         self.xp = SimpleNamespace(max=torch.amax, **{name: getattr(torch, name) for name in same})
 
     def from_host(self, x):

@@ -35,9 +35,17 @@ def batchnorm(xp, x, g):
     return d / xp.sqrt(xp.mean(d * d, axis=(0, 2, 3), keepdims=True) + 1e-5) * g
 
 
+def pair_potential(xp, p):
+    return xp.sum(1 / xp.sqrt(xp.sum((p[:, None] - p[None]) ** 2, axis=-1) + 1e-3), axis=1)
+
+
+def running_totals(xp, x):
+    return xp.cumsum(x, axis=1)
+
+
 def cases(shrink=1):
     n = (1 << 26) // shrink
-    wide, side = (n // 8192, 8192), round(n ** (1 / 3))
+    wide, side, points = (n // 8192, 8192), round(n ** (1 / 3)), 16384 // shrink
     table = {
         "trace_product": (trace_of_product, [wide, wide[::-1]], 2 * n),
         "diag_product": (diagonal_of_product, [wide, wide[::-1]], 2 * n),
@@ -50,6 +58,8 @@ def cases(shrink=1):
         "standardize_odd": (standardize, [(n // 4099, 4099)], 2 * n),
         "batchnorm": (batchnorm, [(n // 200704, 64, 56, 56), (64, 1, 1)], 2 * n),
         "skinny_matmul": (bmm, [(n // 64, 64), (64, 8)], 9 * n // 8),
+        "pair_potential": (pair_potential, [(points, 3)], 4 * points),
+        "cumsum_10": (running_totals, [(n // 10, 10)], 2 * n),
     }
     return {name: (*case, 0, "float32") for name, case in table.items()} | {
         "stencil_3d_half": (stencil3, [(side,) * 3], n, 0, "float16"),

@@ -224,6 +224,12 @@ def every_schedule():
     yield empty(100_000, 16, 16) @ empty(100_000, 16, 16)
     yield empty(100_000, 3, 3) @ empty(100_000, 3, 3)
     yield empty(2048, 2048).T + empty(2048, 2048)
+    yield empty(2048, 2048, dtype="float16").T + 1
+    yield fs.concat([empty(4096, 100) + 1, empty(4096, 156)], 1)
+    yield empty(1 << 17, 64) @ empty(64, 8)
+    yield (1 / fs.sqrt(empty(4096, 1) + empty(4096)) ** 6).sum()
+    yield (empty(4096, 1, 3) * empty(4096, 3)).sum(1)
+    yield centred(empty(8192, 512), 0)
     yield (empty(2048, 2048).T * empty(2048, 2048)).sum()
     yield centred(empty(100_000, 4))
     yield centred(empty(100_000, 19))
@@ -244,7 +250,7 @@ def every_algorithm():
     yield fs.grad(lambda x: fs.nn.attention(*x).sum())([half(4, 8, 1024, 64) for _ in "qkv"])
     for groups in (1, 32, 64):
         yield fs.nn.Conv(64, 64, (3, 3), groups=groups, rng=0)(empty(32, 64, 128, 128))
-    yield fs.cumsum(empty(1 << 22)), fs.cumsum(empty(512, 4096), 0)
+    yield fs.cumsum(empty(1 << 22)), fs.cumsum(empty(512, 4096), 0), fs.cumsum(empty(4096, 10), 1)
     yield fs.sort(empty(4096, 100)), fs.argsort(whole(1 << 20))
     yield fs.median(whole(1 << 22)), fs.top_k(whole(1 << 22), 10)
     yield fs.bincount(empty(1 << 20, dtype="int32"), minlength=100)
@@ -268,7 +274,10 @@ def every_algorithm():
 
 #: The builders for devices whose work-items do not cooperate.
 FOR_THE_CPU = {
+    "contraction.depthwise.build",
+    "contraction.depthwise.build_table",
     "contraction.lanes.build",
+    "fused_matmul.epilogue_cpu._build",
     "fused_matmul.few_rows_cpu.build",
     "host_pivots._build_split",
     "short_rows._build_counting",

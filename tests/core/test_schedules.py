@@ -108,6 +108,8 @@ def test_many_long_rows_with_one_scale(device, length):
         ((1, 300, 5), "complex64"),
         ((2, 700, 136), "int8"),
         ((1, 4096, 70), "float32"),
+        ((2, 5001, 24), "float32"),
+        ((1, 16_001, 12), "float64"),
     ],
 )
 def test_columns_that_are_walked_twice(device, shape, dtype):
@@ -115,7 +117,8 @@ def test_columns_that_are_walked_twice(device, shape, dtype):
     (host, x), (scale, y) = pair(shape, dtype), pair((shape[1], 1), dtype)
     host[:, -1, ::2] = x[:, -1, ::2] = 9
     found = (x - x.max(1, keepdims=True)) + y
-    assert len(launches(found)) == 1 or not device._engine.limits.warp
+    limits = device._engine.limits
+    assert len(launches(found)) == 1 or not limits.warp or (shape[1] > 4096 and limits.cluster == 1)
     assert_same(found, host - host.max(1, keepdims=True) + scale)
 
 
@@ -260,3 +263,15 @@ def test_transposed_tiles_with_ragged_edges(device, dtype):
     (a, x), (b, y) = pair((2, 83, 277), dtype), pair((2, 279, 84), dtype)
     for window in (np.s_[:, 2:, 1:], np.s_[:, :-2, :0:-1]):
         assert_same(x + y[window].mT, a + b[window].mT)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((268, 324), "float16"), ((3, 70, 258), "bfloat16"), ((136, 264), "int8"), ((36, 44), "int16")],
+)
+def test_narrow_elements_are_transposed_several_at_a_time(device, shape, dtype):
+    thin(device, keep=dtype == "bfloat16")
+    (a, x), (b, y) = pair(shape, dtype), pair((*shape[:-2], shape[-1], shape[-2]), dtype)
+    (c, z), (d, w) = pair(shape[-1], dtype), pair((shape[-2], 1), dtype)
+    assert_same(run(device, (x + y.mT) * z - w, staged=False), (a + b.mT) * c - d)
+    assert_same(y.mT.astype("float32"), b.mT.astype("float32"))

@@ -275,8 +275,11 @@ class Program:
         return [Result(u)]
 
     def products(self):
-        """Batches of small matrices, or one large pair."""
-        if self.chance(0.7):
+        """Many rows times a few columns, batches of small matrices, or one large pair."""
+        if self.chance(0.2):
+            batch, k, n = (), self.length(17, 1 << 10), self.length(2, 16)
+            m = self.length(self.elements // k, 2 * self.elements // k)
+        elif self.chance(0.7):
             sides = self.choose([[2, 3, 4, 5, 7, 8, 12, 16], [3, 5, 7, 9], [8, 12, 16]])
             m, k, n = (self.choose(sides) for _ in range(3))
             most = self.elements // (4 * max(m, n) * k) + 1
@@ -287,6 +290,30 @@ class Program:
         if self.xp is np and a.dtype in FLOATS:
             return [Result((a.astype(np.float32) @ b.astype(np.float32)).astype(a.dtype))]
         return [Result(a @ b)]
+
+    def pairs(self):
+        """Reductions over every pair of two sets of points."""
+        count, parts = self.length(32, 1 << 13), self.choose([1, 2, 3, 4])
+        p, q = (
+            self.operand((n, parts))
+            for n in (self.length(self.elements // count, 2 * self.elements // count), count)
+        )
+        x = p[:, None] * q
+        if self.chance(0.5) and x.dtype.kind != "c":
+            x = x.max(-1)
+        if x.dtype in FLOATS and self.chance(0.5):
+            x = x / self.xp.sqrt(abs(x) + x.dtype.type(1))
+        axis = self.choose([0, 1, 1, (0, 1)])
+        return [self.statistic(x, axis, False) for _ in range(self.choose([1, 1, 2]))]
+
+    def joins(self):
+        rows, length = self.matrix(2, 1 << 10)
+        inner, unit = self.choose([(), (), (self.length(2, 8),)]), self.choose([1, 2, 4, 8])
+        widths = [self.length(1, length // 2) * unit for _ in range(self.choose([2, 2, 3, 6]))]
+        parts = [
+            self.expression(self.operand((rows // unit + 1, n, *inner)), 1).astype(self.dtype) for n in widths
+        ]
+        return [self.written(Result(self.expression(self.xp.concat(parts, 1), 2)))]
 
     def algorithms(self):
         """Scans, sorts, and reads and writes through indices."""
@@ -324,6 +351,7 @@ FAMILIES = [
     *[Program.elementwise, Program.short_rows, Program.rows, Program.long_rows, Program.columns] * 2,
     *[Program.everything, Program.some_axes, Program.rows_and_columns, Program.transposed],
     *[Program.scaled_rows, Program.stencil, Program.products, Program.products, Program.algorithms],
+    *[Program.pairs, Program.joins],
 ]
 
 

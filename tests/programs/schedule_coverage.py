@@ -13,6 +13,7 @@ FORMS = {
     "simt_map._build_flat": {
         "vectors": lambda spec, options: options.width > 1,
         "single elements": lambda spec, options: options.width == 1,
+        "a join": lambda spec, options: spec.picks,
     },
     "simt_map._build_strips": {
         "a stencil": lambda spec, options: options.adjacent and options.planes == 1 and not spec.folds,
@@ -21,11 +22,21 @@ FORMS = {
         "products": lambda spec, options: options.width > 1 and spec.folds,
         "spread rows": lambda spec, options: not options.adjacent,
     },
+    "simt_blocks._build": {
+        "one column": lambda spec, block: not block.has_columns,
+        "columns of small operands": lambda spec, block: block.has_columns and block.rows.width == 1,
+        "columns of large rows": lambda spec, block: block.rows.width > 1,
+    },
+    "simt_tiles._build_map": {
+        "vectors": lambda spec, options: options.width > 1,
+        "single elements": lambda spec, options: options.width == 1,
+    },
     "simt_rows.build": {
         "one item a row": lambda spec, options: options.lanes == 1,
         "rows in a warp's registers": lambda spec, o: o.along and o.items and 1 < o.lanes <= 32,
         "rows in a group's registers": lambda spec, o: o.along and o.items and o.lanes > 32,
-        "rows in a cluster": lambda spec, options: options.cluster > 1,
+        "rows in a cluster": lambda spec, options: options.along and options.cluster > 1,
+        "columns in a cluster": lambda spec, options: not options.along and options.cluster > 1,
         "staged rows": lambda spec, options: options.staged,
         "looped rows": lambda spec, options: options.along and not options.items,
         "rows in parts": lambda spec, options: options.along and spec.ranks[PARTS],

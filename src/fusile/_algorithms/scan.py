@@ -3,10 +3,13 @@
 A line is cut into chunks. One pass totals each chunk but the last, the totals are scanned in turn, and a
 second pass scans each chunk on from the total before it. That reads the input twice, where a chained scan
 reads it once; but the order of every operation is fixed, so floats repeat bit for bit.
+Short lines take one pass.
 """
 
 from __future__ import annotations
 
+import itertools
+import math
 from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import Any, NamedTuple
@@ -28,6 +31,8 @@ ASSOCIATIVE = frozenset(
 )
 
 _SHORT_LINE = 32  # an item of a GPU scans this much alone
+_SMALL_BLOCK = 224  # and from shared memory, lines that interleave in blocks of up to so many elements
+_RUN = 4  # of which it loads this many at a time
 _ITEMS_A_CORE = 2048
 _TASK_ELEMENTS = 1 << 16
 _TASK_COLUMNS = 256
@@ -51,6 +56,9 @@ def scan(source: Memory, op: str, given: DType, dtype: DType, outer: int, length
     """The scan of `given` elements, converted to `dtype` first. No extent is 0."""
     engine, limits = source.engine, source.engine.limits
     index = index_type(limits, outer * length * inner)
+    if cooperates(limits) and length * inner <= _SMALL_BLOCK and inner < _SHORT_LINE:
+        variant = _Variant(op, given, dtype, index, GROUP // 2, min(64 // dtype.itemsize, 32))
+        return _scan_blocks(source, variant, outer, length, inner)
     tiled = op in ASSOCIATIVE and cooperates(limits) and inner == 1 and length > _SHORT_LINE
     if tiled:
         group, width = _tile(length, dt.widened(dtype))
@@ -83,11 +91,20 @@ def scan(source: Memory, op: str, given: DType, dtype: DType, outer: int, length
     return result
 
 
+def _scan_blocks(source: Memory, variant: _Variant, outer: int, length: int, inner: int) -> Memory:
+    size = length * inner
+    blocks = variant.group * variant.width // size
+    result = source.engine.allocate(outer * size * variant.dtype.itemsize)
+    sizes = length, blocks, inner, outer, 31 if size % 2 else 5
+    launch(source.engine, _build_blocks, variant, ceil_div(outer, blocks), [result, source, source], *sizes)
+    return result
+
+
 def _tile(length: int, dtype: DType) -> tuple[int, int]:
     """A group's size, and an item's share: an odd one, so that items' runs start in different banks."""
-    if length <= 64 * 5:
-        return 64, 5
-    return GROUP, 5 if length <= GROUP * 5 else {8: 9, 16: 5}.get(dtype.itemsize, 15)
+    most = {8: 9, 16: 5}.get(dtype.itemsize, 15)
+    tiles = itertools.product((64, 128, GROUP), (5, min(7, most)))
+    return next((tile for tile in tiles if length <= math.prod(tile)), (GROUP, most))
 
 
 def _chunk(limits: Limits, lines: int, length: int) -> int:
@@ -143,6 +160,43 @@ def _build_tiles(variant: _Variant) -> ir.Kernel:
     for place in places:
         with b.when(place < count):
             out[start + place] = tile[place]
+    return b.finish()
+
+
+def _build_blocks(variant: _Variant) -> ir.Kernel:
+    """A group copies whole blocks of short lines to shared memory, where an item walks along each line.
+
+    Blocks of an even size would start in few banks, so there a cell is skipped after every `1 << spacing`.
+    """
+    op, group, cells = variant.op, variant.group, variant.group * variant.width
+    b, out, source, _, length, blocks = _begin(variant)
+    inner, outer, spacing = (b.parameter(b.index, name) for name in ("inner", "outer", "spacing"))
+    tile, item = b.shared(variant.dtype, cells + cells // 32, "tile"), b.position("local_id")
+    first, size = b.position("group_id") * blocks, length * inner
+    present = b.minimum(outer - first, blocks)
+    source, out, count = source.after(first * size), out.after(first * size), present * size
+
+    def cell(place: Scalar) -> Scalar:
+        return place + b.primitive("shr", place, spacing)
+
+    step = cell(b.constant(group, b.index))
+    places = [(item + group * k, cell(item) + step * k) for k in range(variant.width)]
+    for at, value in [(at, source[b.minimum(place, count - 1)]) for place, at in places]:
+        tile[at] = value
+    b.barrier()
+    with b.range(item, present * inner, group, unroll=1) as line:
+        start = line + b.primitive("div", line, inner) * (size - inner)
+        running = b.variable(tile[cell(start)], variant.accumulator)
+        with b.range(1, length, _RUN, unroll=1) as k:  # a compiler would not load ahead of the stores
+            run = [cell(start + b.minimum(k + j, length - 1) * inner) for j in range(_RUN)]
+            for j, (at, value) in enumerate([(at, tile[at]) for at in run]):
+                with b.provided(k + j < length if j else None):
+                    running.set(b.apply(op, running, value.astype(variant.accumulator)))
+                    tile[at] = running
+    b.barrier()
+    for place, at in places:
+        with b.when(place < count):
+            out[place] = tile[at]
     return b.finish()
 
 

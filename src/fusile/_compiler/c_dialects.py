@@ -95,6 +95,60 @@ static __device__ inline float reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
     return fmaf(estimate, fmaf(-x, estimate, 1), estimate);
 }""",
+    # The same for a square root.
+    "root": """\
+static __device__ inline void root(float &result, float x) {
+    float inverse;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+    float estimate = x * inverse;
+    result = fmaf(fmaf(-estimate, estimate, x), 0.5f * inverse, estimate);
+}""",
+    # Small whole and half exponents take a fraction of the instructions of `pow`. `low` carries what the
+    # products round away, and means nothing once they have reached zero or infinity.
+    "power": """\
+#define FOR_EACH _Pragma("unroll") for (int i = 0; i < N; i++)
+template <int N, typename T> static __device__ inline void powers(T *x, T y) {
+    T size = fabs(y), base[N], rest[N], high[N], low[N];
+    if (!(size >= 1 && size < 32 && 2 * y == rint(2 * y))) {
+#pragma unroll 1
+        for (int turn = 0; turn < N; turn++) {
+            T last = pow(x[0], y);
+            FOR_EACH x[i] = i + 1 < N ? x[i + 1] : last;
+        }
+        return;
+    }
+    int whole = (int)size;
+    FOR_EACH base[i] = x[i], rest[i] = 0;
+    if (y < 0) FOR_EACH base[i] = 1 / x[i], rest[i] = base[i] * fma(-base[i], x[i], (T)1);
+    FOR_EACH high[i] = base[i], low[i] = rest[i];
+#pragma unroll 1
+    for (int bit = 0x40000000 >> __clz(whole); bit; bit >>= 1) {
+        FOR_EACH {
+            T next = high[i] * high[i];
+            low[i] = fma(2 * high[i], low[i], fma(high[i], high[i], -next));
+            high[i] = next;
+        }
+        if (whole & bit) FOR_EACH {
+            T next = high[i] * base[i];
+            low[i] = fma(low[i], base[i], fma(high[i], rest[i], fma(high[i], base[i], -next)));
+            high[i] = next;
+        }
+    }
+    FOR_EACH if (fabs(low[i]) < fabs(high[i])) high[i] += low[i];
+    if (size != whole) FOR_EACH {
+        T root = isinf(x[i]) ? fabs(x[i]) : sqrt(x[i]);
+        high[i] = fabs(y < 0 ? high[i] / root : high[i] * root);
+    }
+    FOR_EACH x[i] = high[i];
+}
+template <typename T> static __device__ inline T power(T x, T y) {
+    powers<1>(&x, y);
+    return x;
+}""",
+    "four_powers": """\
+static __device__ inline void four_powers(float *x, float y) {
+    powers<4>(x, y);
+}""",
     # The instruction flushes subnormals, which bfloat16 has. The square of a root reaches them.
     "rough_exp": """\
 static __device__ inline float rough_exp(float x) {
@@ -308,6 +362,8 @@ class Cuda(Dialect):
         self.type(dt.uint16)
         self.type(dt.uint32)
         kind, _, operation = name.partition("_")
+        if name == "four_powers":
+            super().helper("power")
         if name == "half_div" or (kind == "bfloat" and operation in c_halves.ARITHMETIC):
             super().helper(f"float_to_{kind}")
             super().helper(f"{kind}_to_float")
@@ -348,6 +404,8 @@ class Cuda(Dialect):
             return "__umul64hi" if dtype.itemsize == 8 else "__umulhi"
         if name == "popcount":
             return "__popcll" if dtype.itemsize == 8 else "__popc"
+        if name == "pow":
+            return self.helper("power")
         return f"{name}f" if dtype is dt.float32 else name
 
     def atomic(self, kind: str, dtype: DType, space: str) -> str:

@@ -25,7 +25,7 @@ PRIMITIVES = {
     "mul": "integers wrap",
     "neg": "integers wrap",
     "div": "correctly rounded; integers truncate, and the builder rules out / 0 and MIN / -1",
-    "reciprocal": "1 / x as `div` gives it, for a float from 1 to 2 or NaN, which needs no branch",
+    "reciprocal": "1 / x as `div` gives it, for a float of moderate size or NaN, which needs no branch",
     "rem": "integers only, with the sign of the dividend; the same cases are ruled out",
     "mulhi": "the high half of the product of two uint32 or uint64",
     "fma": "a * b + c on floats, rounded once where the target has the instruction",
@@ -190,7 +190,7 @@ class Peek:
 
 @dataclass(eq=False, slots=True)
 class Instruction:
-    """One of those in `tensor_cores.py`. Only devices whose limits name tensor cores have them."""
+    """One of those in `tensor_cores.py` or `batches.py`, which only some devices have."""
 
     name: str
     targets: tuple[Register, ...] = ()

@@ -12,7 +12,16 @@ from typing import Any
 
 from fusile._core.stand_ins import Call, Effect, Launch, Log
 from fusile._fusion.graph import Node, Operand, Table, View, base_of
-from fusile._fusion.operations import Merged, MergedStep, Procedure, Reduction, Sibling, Special, check_of
+from fusile._fusion.operations import (
+    Join,
+    Merged,
+    MergedStep,
+    Procedure,
+    Reduction,
+    Sibling,
+    Special,
+    check_of,
+)
 from fusile._sizes import pinned
 
 #: A graph is cut only between nodes, so each must be a small part of a kernel.
@@ -46,7 +55,7 @@ def definitions(
 
 
 def _is_plain(node: Node) -> bool:
-    is_elementwise = not isinstance(node.op, Special | Reduction | Procedure | Sibling)
+    is_elementwise = not isinstance(node.op, Special | Join | Reduction | Procedure | Sibling)
     return is_elementwise and not check_of(node.op) and Table not in map(type, node.args)
 
 

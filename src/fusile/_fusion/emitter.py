@@ -12,13 +12,13 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from fusile import _dtypes as dt
-from fusile._compiler import ir
+from fusile._compiler import batches, ir
 from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import ACCESS_BYTES, Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._fusion.nest import Output, TermKind, ancestors, levels
-from fusile._fusion.operations import DOT, Cast
+from fusile._fusion.operations import DOT, Cast, Reducer
 from fusile._fusion.spec import Geometry, Spec
 from fusile._integers import power_above
 
@@ -27,6 +27,9 @@ BRANCHING_COST = 8
 
 #: More loaded values than this are not worth their registers.
 MOST_PINNED = 32
+
+#: The terms that compute their operands themselves, at other points.
+_NESTING = TermKind.FOLD, TermKind.JOIN
 
 
 class Coordinate:
@@ -105,7 +108,8 @@ class Emitter:
         self._template = Template(self.builder.kernel, [], [])
         self._arguments: dict[str, Any] = {}
         self._orders: dict[tuple[int, ...], list[int]] = {}
-        self._fold_positions = [[Coordinate(i) for i in range(extent)] for extent in spec.folds]
+        self.fold_positions = [[Coordinate(i) for i in range(extent)] for extent in spec.folds]
+        self._first_pick = len(spec.ranks) + len(spec.folds)
         self._moving = [
             [a for a, row in enumerate(p.strides) if any(s != 0 for s in row)] for p in spec.patterns
         ]
@@ -116,6 +120,8 @@ class Emitter:
                 axes.update(self._moving[term.detail])
             elif term.kind is TermKind.FOLD:
                 axes -= {len(spec.ranks) + fold for fold in term.detail[1]}
+            elif term.kind is TermKind.JOIN:
+                axes.discard(self._first_pick + term.detail)
             elif term.kind is TermKind.REDUCE:
                 axes = set(rows)
             self._axes.append(tuple(sorted(axes)))
@@ -239,17 +245,17 @@ class Emitter:
     # Values
 
     def needed(self, wanted: Sequence[int]) -> list[int]:
-        """The wanted terms and those that they need outside folds and reductions, in order."""
+        """The wanted terms and those that they need outside folds, joins and reductions, in order."""
         key = tuple(wanted)
         if key not in self._orders:
-            self._orders[key] = ancestors(self.spec.terms, wanted, stop=(TermKind.FOLD, TermKind.REDUCE))
+            self._orders[key] = ancestors(self.spec.terms, wanted, stop=(*_NESTING, TermKind.REDUCE))
         return self._orders[key]
 
     def values(
         self, wanted: Sequence[int], point: Point, states: Callable[[int], Any] | None = None
     ) -> list[Any]:
         """The wanted terms at a point. `states` gives the result of a reduction there."""
-        point += (ORIGIN,) * (len(self.spec.ranks) + len(self.spec.folds) - len(point))
+        point = self._whole(point)
         known: dict[int, Any] = {}
         for number in self.needed(wanted):
             term = self.spec.terms[number]
@@ -257,23 +263,40 @@ class Emitter:
                 assert states is not None
                 known[number] = states(number)
                 continue
-            args = [] if term.kind is TermKind.FOLD else [known[arg] for arg in term.args]
+            args = [] if term.kind in _NESTING else [known[arg] for arg in term.args]
             known[number] = self.builder.once(
                 self._identity(number, point), partial(self._compute, number, args, point, states)
             )
         return [known[number] for number in wanted]
+
+    def compute_together(self, wanted: Sequence[int], points: Sequence[Point]) -> None:
+        """Of what the wanted terms need, computes each op that `batches` has at all the points at once."""
+        b = self.builder
+        for number in self.needed(wanted):
+            kind, dtype, op, args = self.spec.terms[number]
+            if kind is TermKind.MAP and dtype is dt.float32 and op.name in batches.FUNCTIONS:
+                distinct = {
+                    self._identity(number, point): point for point in map(self._whole, points)
+                }.values()
+                operands = [[b.astype(x, dtype) for x in self.values(args, point)] for point in distinct]
+                results = batches.FUNCTIONS[op.name](b, *zip(*operands, strict=True))
+                for point, result in zip(distinct, results, strict=True):
+                    self.provide(number, point, result)
+
+    def _whole(self, point: Point) -> Point:
+        return point + (ORIGIN,) * (self._first_pick + self.spec.picks - len(point))
 
     def _identity(self, term: int, point: Point) -> tuple[Any, ...]:
         return ("term", term, *map(point.__getitem__, self._axes[term]))
 
     def provide(self, term: int, point: Point, value: Scalar) -> None:
         """Supplies a term's value at a point, for a schedule that has a better way to get it."""
-        self.builder.once(self._identity(term, point), lambda: value)
+        self.builder.once(self._identity(term, self._whole(point)), lambda: value)
 
     def unfolded(self, terms: Iterable[int], point: Point) -> Iterable[tuple[int, Point]]:
         """Each term at a point, once for each position along the folds that it moves with."""
         for term in terms:
-            folds = enumerate(self._fold_positions, start=len(point))
+            folds = enumerate(self.fold_positions, start=len(point))
             for rest in itertools.product(*[x if axis in self._axes[term] else x[:1] for axis, x in folds]):
                 yield term, (*point, *rest)
 
@@ -312,18 +335,50 @@ class Emitter:
             return self._index(detail, point).astype(dtype)
         if kind is TermKind.TABLE:
             return self.pointer(detail)
+        if kind is TermKind.JOIN:
+            return self._joined(self._first_pick + detail, operands, point, states)
         reducer, folds = detail
-        state, factors = None, self._factors(*operands) if reducer is DOT else ()
-        for positions in itertools.product(*[self._fold_positions[fold] for fold in folds]):
+        points = []
+        for positions in itertools.product(*[self.fold_positions[fold] for fold in folds]):
             inner = list(point)
             for fold, position in zip(folds, positions, strict=True):
                 inner[len(self.spec.ranks) + fold] = position
-            if state is not None and factors:
-                x, y = (b.astype(factor, dtype) for factor in self.values(factors, tuple(inner), states))
+            points.append(tuple(inner))
+        return self.merged(reducer, operands, self.values(operands, points[0], states), points[1:], states)
+
+    def _joined(
+        self, axis: int, operands: Sequence[int], point: Point, states: Callable[[int], Any] | None
+    ) -> Scalar:
+        """Outside a part, its last element is computed and dropped, so that no load waits for a branch."""
+        b, (index, part, *earlier) = self.builder, operands
+        access, unsigned = self.spec.terms[index].detail, dt.WORDS[b.index.itemsize]
+        places = self._shared(access, point)
+
+        def locate() -> tuple[Scalar, Coordinate]:
+            place = self.address(access, places)
+            nearest = b.minimum(place.astype(unsigned), (self.extent(axis) - 1).astype(unsigned))
+            return place >= 0, Coordinate(nearest.astype(b.index))
+
+        has_begun, position = b.once(("join", axis, *[places[a] for a in self._moving[access]]), locate)
+        (value,) = self.values([part], (*point[:axis], position, *point[axis + 1 :]), states)
+        return b.select(has_begun, value, *self.values(earlier, point, states)) if earlier else value
+
+    def merged(
+        self,
+        reducer: Reducer,
+        operands: Sequence[int],
+        state: Sequence[Scalar],
+        points: Iterable[Point],
+        states: Callable[[int], Any] | None = None,
+    ) -> Sequence[Scalar]:
+        """The state of a reduction, with its operands at these points merged in."""
+        b, factors = self.builder, self._factors(*operands) if reducer is DOT else ()
+        for point in points:
+            if factors:
+                x, y = (b.astype(factor, state[0].dtype) for factor in self.values(factors, point, states))
                 state = [b.multiply_add(x, y, *state)]
             else:
-                new = self.values(operands, tuple(inner), states)
-                state = new if state is None else reducer.merge(b, state, new)
+                state = reducer.merge(b, state, self.values(operands, point, states))
         return state
 
     def _factors(self, term: int) -> tuple[int, ...]:
@@ -344,6 +399,13 @@ class Emitter:
         first = self.address(access, (*point[:axis], position.first, *point[axis + 1 :]))
         return first & -width | position.lane
 
+    def _shared(self, access: int, point: Point) -> Point:
+        """The first point of the packs within which the access stands still."""
+        strides = self.spec.patterns[access].strides
+        return tuple(
+            [place if row[-1] != 0 else place.first for place, row in zip(point, strides, strict=True)]
+        )
+
     def _load(self, access: int, point: Point) -> Scalar:
         pattern = self.spec.patterns[access]
         axis, width = pattern.vector_axis, pattern.vector_width
@@ -351,27 +413,28 @@ class Emitter:
         if width > 1 and axis >= len(self.spec.ranks):
             assert isinstance(position.flat, int)
             lane = position.flat % width
-            places[axis] = self._fold_positions[axis - len(self.spec.ranks)][position.flat - lane]
+            places[axis] = self.fold_positions[axis - len(self.spec.ranks)][position.flat - lane]
         elif width > 1 and position.first.packed:
             lane, places[axis] = position.lane, position.first
         else:
             width = 1
-        for moving in self._moving[access]:
-            if pattern.strides[moving][-1] == 0:
-                places[moving] = places[moving].first
-        key = ("load", access, *[places[moving] for moving in self._moving[access]])
+        point = self._shared(access, tuple(places))
+        key = ("load", access, *[point[moving] for moving in self._moving[access]])
 
         def load() -> list[Scalar]:
-            pointer, address = self._place(access, tuple(places), self.load_windows)
+            pointer, address = self._place(access, point, self.load_windows)
             return pointer.load(address, width)
 
         return self.builder.once(key, load)[lane]
 
     def store(self, output: Output, points: Sequence[Point], values: Sequence[Scalar]) -> None:
-        """Stores at one point, or at the points of one pack."""
+        """Stores at one point, or at the points of one pack or fold."""
         if output.access is None:
             return
-        width = len(points) if len(points) == self.spec.patterns[output.access].vector_width else 1
+        pattern = self.spec.patterns[output.access]
+        axis, width = pattern.vector_axis, pattern.vector_width
+        if len(points) % width or axis >= len(points[0]) or points[0][axis] is points[-1][axis]:
+            width = 1
         for lane in range(0, len(points), width):
             pointer, address = self._place(output.access, points[lane], self.store_windows)
             pointer.store(address, values[lane : lane + width])

@@ -25,6 +25,7 @@ class TermKind(enum.Enum):
     FOLD = "a reducer, and the numbers of the folds that it runs over; the value is a state"
     REDUCE = "a reducer, which runs over all reduced dimensions; the value is a state"
     CROSS = "a reducer, which runs over all kept dimensions instead; the value is a state"
+    JOIN = "the number of a pick; the operands are a place along it, a part, and perhaps the parts before it"
     PART = "which part of a state"
 
 
@@ -52,7 +53,10 @@ class Access(NamedTuple):
 
 @dataclass(frozen=True)
 class Nest:
-    """Every dimension is kept, reduced or folded. Kept and reduced ones are listed slowest first."""
+    """Every dimension is kept, reduced, folded or picked. Kept and reduced ones are listed slowest first.
+
+    A picked one runs along a part of a join. It has no loop: its position is computed from the others.
+    """
 
     terms: Sequence[Term]
     outputs: Sequence[Output]
@@ -63,6 +67,7 @@ class Nest:
     reduced: Sequence[int]
     folds: Sequence[int]
     wide: bool  #: positions need 64 bits
+    picks: Sequence[int] = ()
 
     def size(self, dims: Iterable[int]) -> int:
         return math.prod(self.extents[dim] for dim in dims)
@@ -157,6 +162,7 @@ class Nest:
         if not outer or self.folds or self.has_effects:
             return None, ()
         loads = {number: self.accesses[term.detail] for number, term in self.live_of(TermKind.LOAD).items()}
+        loads = {t: a for t, a in loads.items() if not any(a.strides[dim] for dim in self.picks)}
         strided = {t: a for t, a in loads.items() if a in self.streams and abs(a.strides[inner]) >= 8}
         across = next((dim for a in strided.values() for dim in outer if abs(a.strides[dim]) == 1), None)
         if across is None or min(self.extents[inner], self.extents[across]) < 16:
@@ -173,9 +179,13 @@ class Nest:
         return list(self.live_of(TermKind.CROSS).values())
 
     @property
-    def reducers(self) -> list[Reducer]:
+    def reductions(self) -> list[Term]:
         """Those along the rows."""
-        return [term.detail for term in self.live_of(TermKind.REDUCE).values()]
+        return list(self.live_of(TermKind.REDUCE).values())
+
+    @property
+    def reducers(self) -> list[Reducer]:
+        return [term.detail for term in self.reductions]
 
     @property
     def depends_on_order(self) -> bool:

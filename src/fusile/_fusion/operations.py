@@ -73,6 +73,18 @@ class Failure:
         raise copy.copy(self.error)
 
 
+@dataclass(frozen=True, eq=False)
+class Join:
+    """Its operands, converted, end to end along an axis. They do not broadcast."""
+
+    axis: int
+    name = "join"
+    cost = 8
+
+
+join = cache(Join)
+
+
 class MergedStep(NamedTuple):
     op: ElementOp
     dtype: DType

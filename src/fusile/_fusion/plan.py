@@ -88,7 +88,8 @@ def _plan(
     root, items, is_effect = entries[0], len(entries), purpose is Purpose.EFFECT
     take_apart(entries)
     wanted = kept(entries, roots, spare, purpose)
-    facts = GraphFacts(set(), {}, root if is_effect and root.op is not Special.WRITE else None)
+    effect = root if is_effect and root.op is not Special.WRITE else None
+    facts = GraphFacts(set(), {}, effect, engine.limits.simt)
     units, results = partition(entries, wanted.keys(), facts, engine)
     if is_effect:
         results.discard(root)

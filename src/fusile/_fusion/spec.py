@@ -41,6 +41,7 @@ class Spec(NamedTuple):
     patterns: tuple[Pattern, ...]
     ranks: tuple[int, ...]  #: dimensions in each of the schedule's axes
     folds: tuple[int, ...]  #: extents of the further axes that are unrolled
+    picks: int  #: axes after those
     wide: bool
 
 
@@ -65,9 +66,13 @@ def strides_along(nest: Nest, access: Access, dims: Sequence[int]) -> list[int]:
     return [step] if strides == [step * unit for unit in dense] else strides
 
 
+def _every_axis(nest: Nest, axes: Axes) -> Axes:
+    return [*axes, *([dim] for dim in (*nest.folds, *nest.picks))]
+
+
 def alignment(nest: Nest, access: Access, axes: Axes, axis: int) -> int:
     """How many neighbours along `axis` the access can move at once, at most an access's worth."""
-    strides = [strides_along(nest, access, dims) for dims in [*axes, *([dim] for dim in nest.folds)]]
+    strides = [strides_along(nest, access, dims) for dims in _every_axis(nest, axes)]
     if strides[axis].pop() != 1:
         return 1
     return _common_power(ACCESS_BYTES // access.dtype.itemsize, access.offset, *chain(*strides))
@@ -91,16 +96,16 @@ def separate(
     nest: Nest,
     axes: Axes,
     sizes: Mapping[str, int],
-    packed_axis: int = 0,
+    packed_axis: int | tuple[int, ...] = 0,
     width: int = 1,
     unrolled: bool = False,
     reverses: bool = False,
 ) -> tuple[Spec, Geometry]:
-    """`width` is how many neighbours along `packed_axis` the schedule takes together.
+    """`width` is how many neighbours along `packed_axis`, or each of several, the schedule takes together.
 
     A compiler that `reverses` whole vectors is told of a stride of -1 too.
     """
-    every_axis = [*axes, *([dim] for dim in nest.folds)]
+    every_axis = _every_axis(nest, axes)
     # Small matrices and `unrolled` rows have strides as fixed as their extents, worth folding into addresses.
     least, most = -1 if reverses else 0, FOLD_LIMIT if nest.folds or unrolled else 1
     slots: dict[int, int] = {}
@@ -112,8 +117,9 @@ def separate(
             (_common_power(alignment(nest, access, axes, axis), nest.extents[dim]), axis)
             for axis, dim in enumerate(nest.folds, start=len(axes))
         ]
-        if width > 1 and is_aligned(nest, access, axes, packed_axis, width):
-            vectors = [(width, packed_axis)]
+        for axis in packed_axis if isinstance(packed_axis, tuple) else (packed_axis,):
+            if width > 1 and is_aligned(nest, access, axes, axis, width):
+                vectors = [(width, axis)]
         vector_width, vector_axis = max(vectors, default=(1, 0))
         pattern = Pattern(
             buffer=None if access.slot is None else slots.setdefault(access.slot, len(slots)),
@@ -130,7 +136,13 @@ def separate(
 
     folds = tuple(nest.extents[dim] for dim in nest.folds)
     spec = Spec(
-        tuple(nest.terms), tuple(nest.outputs), tuple(patterns), tuple(map(len, axes)), folds, nest.wide
+        tuple(nest.terms),
+        tuple(nest.outputs),
+        tuple(patterns),
+        tuple(map(len, axes)),
+        folds,
+        len(nest.picks),
+        nest.wide,
     )
     extents = [[nest.extents[dim] for dim in dims] for dims in every_axis]
     return spec, Geometry(nest, extents, all_strides, list(slots), sizes)

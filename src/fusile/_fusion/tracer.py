@@ -19,7 +19,7 @@ from fusile._dtypes import DType
 from fusile._fusion.flat import Entry
 from fusile._fusion.layout import Misfit, Shape, broadcast_strides, c_strides, compose, may_overlap
 from fusile._fusion.nest import Access, Nest, Output, Term, TermKind
-from fusile._fusion.operations import FEW_ROWS, FOLD_LIMIT, Reduction, Special, cast, in_order_up_to
+from fusile._fusion.operations import FEW_ROWS, FOLD_LIMIT, Join, Reduction, Special, cast, in_order_up_to
 
 #: Below this, every position and every loop bound fits an int32, with room for a group to overshoot.
 NARROW_LIMIT = (1 << 31) - (1 << 24)
@@ -29,6 +29,9 @@ RECOMPUTE_LIMIT = 1 << 24
 
 #: Fewer instructions than this are hidden by the time that an element takes to move.
 COSTLY = 16
+
+#: On a GPU, up to this many results of a row share what is computed for each element, as a force's do.
+COMPONENTS = 4
 
 
 class Cut(Exception):
@@ -53,6 +56,7 @@ class GraphFacts:
     stored: Set[Entry]  #: pending nodes that get memory of their own
     costs: dict[Entry, int]  #: instructions to compute one element from what is in memory
     effect: Entry | None  #: the root that is run for its effect
+    simt: bool
 
 
 class Traced(NamedTuple):
@@ -101,6 +105,7 @@ class _Request(NamedTuple):
     operands: list[tuple[Entry, AxisWalk]]
     position: AxisWalk | None = None  #: within a reduction
     folds: tuple[int, ...] | None = None  #: None for a reduction over the nest's own dimensions
+    picks: Sequence[tuple[int, AxisWalk]] = ()  #: for each part of a join, a pick and the place along it
 
 
 class _Tracer:
@@ -120,6 +125,8 @@ class _Tracer:
         self.reduced = [dim for dim, (_, reduced) in enumerate(dims) if reduced]
         self.full = self._dense(range(self.rank))
         self.row = self._dense(self.kept)
+        self.folds: list[int] = []
+        self.picks: list[int] = []
         self.requests: dict[Entry, dict[AxisWalk, _Request]] = {}
         self.terms: dict[Term, int] = {}
         self.accesses: dict[Access, int] = {}
@@ -155,8 +162,9 @@ class _Tracer:
             extents=self.extents,
             kept=self.kept,
             reduced=self.reduced,
-            folds=range(self.rank, rank),
+            folds=self.folds,
             wide=wide,
+            picks=self.picks,
         )
         return Traced(nest, self.reads, [entry for entry in entries if entry not in own])
 
@@ -195,29 +203,54 @@ class _Tracer:
                     wanted.setdefault(source, {})[walk] = None
 
     def _better_stored(self, entry: Entry, walks: Sequence[AxisWalk]) -> bool:
+        if isinstance(entry.op, Join):  # only the schedules of maps know picks
+            return walks != [self.full] or bool(self.reduced)
         if walks == [self.full] and not isinstance(entry.op, Reduction):
             return False
         size, cost = entry.size, self.facts.costs[entry]
+        short = [dim for dim in self.kept if self.extents[dim] <= COMPONENTS]
+        shared = short if self.facts.simt and self.reduced and len(short) == 1 else []
         work = 0
         for walk in walks:
-            moving = [dim for dim, step in enumerate(walk.steps) if step]
+            moving = [dim for dim, step in enumerate(walk.steps) if step and dim not in self.picks]
             per_row = not any(dim in self.reduced for dim in moving)
-            work += self._size({*(self.kept if per_row else range(self.rank)), *moving})
+            loops = self.kept if per_row else [dim for dim in range(self.rank) if dim not in shared]
+            work += self._size({*loops, *moving})
         if is_fold(entry):
-            unrolled = max(self._size(range(self.rank, len(walk.steps))) for walk in walks)
+            unrolled = max(self._size([dim for dim in self.folds if dim < len(walk.steps)]) for walk in walks)
             return work >= 2 * size or unrolled * entry.length > 4 * FOLD_LIMIT
         if len(walks) > 2 and cost > 1 and work >= 2 * size:
             return True  # stencils of stencils would otherwise grow without bound
         least = COSTLY // 2 if work >= 64 * size else COSTLY  # storing so few elements is nearly free
+        if shared and work <= 2 * size:
+            least = 4 * COSTLY
         return work >= 2 * size and cost >= least and (work - size) * cost > RECOMPUTE_LIMIT
 
     def _request(self, entry: Entry, walk: AxisWalk, is_member: bool) -> _Request:
         if isinstance(entry.op, Reduction):
             return self._reduction(entry, walk, is_member)
+        if isinstance(entry.op, Join):
+            return self._join(entry, walk)
         operands = [(arg, self._operand(entry, walk, entry.shape, arg)) for arg in entry.args]
         if entry.op is Special.WRITE:
             self.written = operands.pop(0)
         return _Request(operands)
+
+    def _join(self, entry: Entry, walk: AxisWalk) -> _Request:
+        """Each part is walked like the whole, but along the joined axis by a dimension of its own."""
+        shape, axis = entry.shape, entry.op.axis
+        place = self._through(entry, walk, shape, _dense_over(shape, [axis]))
+        operands, picks = [], []
+        for part in entry.args:
+            strides = c_strides(part.shape)
+            outer = self._through(entry, walk, shape, (*strides[:axis], 0, *strides[axis + 1 :]))
+            steps = outer.steps + (0,) * (len(self.extents) - len(outer.steps)) + (strides[axis],)
+            picks.append((len(self.picks), place))
+            self.picks.append(len(self.extents))
+            self.extents.append(part.shape[axis])
+            operands.append((part, self._operand(entry, _walk(steps, outer.start), part.shape, part)))
+            place = place._replace(start=place.start - part.shape[axis])
+        return _Request(operands, picks=picks)
 
     def _reduction(self, entry: Entry, walk: AxisWalk, is_member: bool) -> _Request:
         (arg,), axes = entry.args, entry.op.axes
@@ -240,7 +273,8 @@ class _Tracer:
         steps = outer.steps + (0,) * (first - len(outer.steps)) + tuple(strides[axis] for axis in folded)
         inner = self._operand(entry, _walk(steps, outer.start), shape, arg)
         dims = range(first, len(self.extents))
-        return _Request([(arg, inner)], self._dense(dims), tuple(dim - self.rank for dim in dims))
+        self.folds += dims
+        return _Request([(arg, inner)], self._dense(dims), tuple(map(self.folds.index, dims)))
 
     def _operand(self, entry: Entry, walk: AxisWalk, shape: Shape, arg: Entry) -> AxisWalk:
         """The walk over the source of `arg` that goes with a walk over `shape`, to which it broadcasts."""
@@ -272,6 +306,12 @@ class _Tracer:
             return args[0]
         if entry.op is Special.IOTA:
             return self._cast(self._index(walk), entry.dtype)
+        if request.picks:
+            earlier: tuple[int, ...] = ()
+            for arg, (pick, place) in zip(args, request.picks, strict=True):
+                operands = self._index(place), self._cast(arg, entry.dtype), *earlier
+                earlier = (self._add(TermKind.JOIN, entry.dtype, pick, operands),)
+            return earlier[0]
         if request.position is None:
             return self._add(TermKind.MAP, entry.dtype, entry.op, args)
 

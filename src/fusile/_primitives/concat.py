@@ -1,6 +1,6 @@
 """Joining arrays. Each part is computed straight into its place in the result.
 
-On a GPU, a few equal parts that interleave finely are instead a pending choice among them, which fuses.
+On a GPU, a few parts that interleave finely are instead a pending choice among them, which fuses.
 Their separate kernels would each write a piece of every line of memory.
 """
 
@@ -15,6 +15,7 @@ from fusile import _dtypes as dt
 from fusile._compiler import ops
 from fusile._compiler.builder import Builder
 from fusile._compiler.op import own_op
+from fusile._compiler.pointer import ACCESS_BYTES
 from fusile._compiler.scalar import Scalar
 from fusile._core import batching, filling, taping, views
 from fusile._core.array import Array, own
@@ -25,18 +26,24 @@ from fusile._fusion import writes
 from fusile._fusion.evaluation import pending, pending_copy
 from fusile._fusion.graph import Node, Operand, View, as_view
 from fusile._fusion.layout import Shape, c_strides
-from fusile._fusion.operations import Procedure, Reduction, Sibling, Special
+from fusile._fusion.operations import Procedure, Reduction, Sibling, Special, join
 from fusile._fusion.tracer import COSTLY
 from fusile._primitives.write import finished
 
 #: Every element of a choice computes all the parts, so they must be few.
-MOST_CHOICES = 4
+MOST_CHOICES = 8
+
+#: Up to this many equal parts are broadcast, and so can share their loads and fuse with reductions.
+MOST_BROADCAST = 4
 
 #: Runs of up to this many elements are still in the nearest cache when their neighbours read them again.
 NEAR_RUN = 1024
 
 #: Writing runs this short takes longer than storing costly parts and choosing among them afterwards.
 SHORT_RUN = 8
+
+#: Other joins of fewer elements stay in the cache, and their writes take the host less time.
+LARGE = 1 << 16
 
 _LEAVES = {Special, Reduction, Procedure, Sibling}
 
@@ -89,7 +96,7 @@ def _places(shapes: Sequence[Shape], axis: int) -> list[tuple[slice, ...]]:
 
 def _lower(result: Result, *parts: Array, axis: int, dtype: DType) -> Array:
     if _interleave(parts, axis):
-        return own(_chosen(parts, axis, dtype, result.shape))
+        return own((_chosen if _are_few_and_equal(parts) else _joined)(parts, axis, dtype, result.shape))
     joined = filling.empty(parts[0]._value.engine, result.shape, dtype)
     for place, part in zip(_places([part.shape for part in parts], axis), parts, strict=True):
         writes.write(as_view(joined[place]._value), part._value)
@@ -114,29 +121,54 @@ def _choice(b: Builder, which: Scalar, *parts: Any, dtype: DType) -> Scalar:
 
 
 def _interleave(parts: Sequence[Array], axis: int) -> bool:
-    first = parts[0]
-    run = math.prod(first.shape[axis:])
-    if not (first._value.engine.limits.simt and 1 < len(parts) <= MOST_CHOICES and run <= NEAR_RUN):
+    if not parts[0]._value.engine.limits.simt or len(parts) > MOST_CHOICES:
         return False
-    if not first.size or any(part.shape != first.shape for part in parts):
+    run = min(math.prod(part.shape[axis:]) for part in parts)
+    if run > NEAR_RUN or not all(part.size for part in parts):
+        return False
+    is_large = math.prod(parts[0].shape[:axis]) > 1 and sum(part.size for part in parts) >= LARGE
+    if not (is_large or _are_few_and_equal(parts)):
         return False
     return run < SHORT_RUN or all(_is_cheap(part._value) for part in parts)
 
 
+def _are_few_and_equal(parts: Sequence[Array]) -> bool:
+    return len(parts) <= MOST_BROADCAST and all(part.shape == parts[0].shape for part in parts)
+
+
 def _is_cheap(value: Operand) -> bool:
-    """Whether the tracer would compute it again for each part, rather than store it."""
+    """Whether the tracer would compute it again for each part, and it needs no tiles to be read."""
     below, total = [value], 0
     while below and total < COSTLY:
         operand = below.pop()
         node = operand if type(operand) is Node else operand.base
         if node is None:
             continue
+        if type(operand) is View and 1 in operand.strides[:-1] and operand.strides[-1] >= SHORT_RUN:
+            return False
         if type(op := node.op) in _LEAVES:
             total += 1
         else:
             total += op.cost or 1
             below += node.args
     return total < COSTLY
+
+
+def _joined(parts: Sequence[Array], axis: int, dtype: DType, shape: Shape) -> Node:
+    """The last axis is joined in the longest runs that divide every part, of which each is one access."""
+    unit = ACCESS_BYTES // dtype.itemsize if axis == len(shape) - 1 else 1
+    while any(part.shape[axis] % unit for part in parts):
+        unit //= 2
+
+    def in_runs(whole: Shape) -> Shape:
+        return (*whole[:-1], whole[-1] // unit, unit)
+
+    runs = []
+    for view in (as_view(part._value) for part in parts):
+        *outer, step = view.strides
+        runs.append(View(view.base, in_runs(view.shape), (*outer, step * unit, step), view.offset))
+    joined = pending(parts[0]._value.engine, join(axis), tuple(runs), dtype, in_runs(shape))
+    return pending_copy(View(joined, shape, c_strides(shape), 0))
 
 
 def _chosen(parts: Sequence[Array], axis: int, dtype: DType, shape: Shape) -> Node:

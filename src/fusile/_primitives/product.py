@@ -21,7 +21,7 @@ from fusile._fusion.graph import Node, Value, View, as_view
 from fusile._fusion.layout import Layout, Shape, broadcast_strides, c_strides
 from fusile._fusion.operations import DOT, FOLD_LIMIT, OperandWindow, Reduction, cast
 from fusile._fusion.procedures import procedure
-from fusile._fusion.schedules import Schedule
+from fusile._fusion.schedules import Schedule, simt_blocks, simt_map
 from fusile._integers import round_up
 from fusile._primitives.resize import resized
 from fusile._runtime import Engine, Gemm, Matrix, Memory
@@ -36,6 +36,9 @@ LARGE = 1 << 28
 
 #: From this many elements, a matrix that a product reads just once is computed on the way.
 STREAMED = 1 << 16
+
+#: From this many rows, a product with a few columns is a reduction on a GPU.
+TALL = 1 << 10
 
 #: Padding the operands pays from this many multiplications, if each element takes part in so many.
 WORTH_PADDING, FEWEST_USES = 1 << 32, 512
@@ -77,6 +80,8 @@ def _lower(result: Result, left: Array, right: Array, tf32: bool, launched: bool
     small = k <= FOLD_LIMIT and (min(m, n) <= FOLD_LIMIT or math.prod(shape) * k <= TINY)
     if small or min(m, n) == 1 or m * n <= FOLD_LIMIT:
         return own(_as_reduction(a, b, shape, dtype))
+    if _is_skinny(a, n, dtype):
+        return own(_as_reduction(a, _by_columns(b), shape, dtype))
     a, b = _converted(a, dtype), _converted(b, dtype)
     if dtype in dt.HALVES and min(m, n, k) >= FEWEST_USES and math.prod(shape) * k >= WORTH_PADDING:
         a, b = _with_even_rows(a, b)
@@ -84,6 +89,27 @@ def _lower(result: Result, left: Array, right: Array, tf32: bool, launched: bool
     if launched:
         evaluate([node])
     return resized(resized(own(node), len(shape) - 2, m), len(shape) - 1, n)
+
+
+def _is_skinny(a: Value, n: int, dtype: DType) -> bool:
+    """Whether it is many rows times a few columns, for which a library's tiles are mostly empty."""
+    limits, (m, k) = a.engine.limits, a.shape[-2:]
+    if not limits.simt or m < TALL or n * max(dtype.itemsize, 4) > simt_blocks.ROW_BYTES:
+        return False
+    if dtype in dt.HALVES and (unit := limits.half_row_multiple) > 1 and k % unit == n % unit == 0:
+        return False  # tensor cores keep up with the memory
+    return math.prod(a.shape) >= simt_map.LARGE and origin(a)[1][1][-1] == 1
+
+
+def _by_columns(b: Value) -> Value:
+    """A row's lanes then read neighbours, not one bank of many lines. A plain copy would be seen through."""
+    base, (shape, strides, offset) = origin(b)
+    if strides[-2] == 1 or b.dtype is dt.bool_:
+        return b
+    turned = View(base, (*shape[:-2], *shape[:-3:-1]), (*strides[:-2], *strides[:-3:-1]), offset)
+    return own(
+        pending(b.engine, ops.positive.resolve((b.dtype,)), (turned,), b.dtype, turned.shape)
+    ).mT._value
 
 
 def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, **params: bool) -> list[Array | None]:

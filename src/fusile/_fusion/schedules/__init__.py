@@ -7,7 +7,15 @@ the kernel from the spec and those options alone, and runs only when that pair i
 from __future__ import annotations
 
 from fusile._fusion.nest import Nest
-from fusile._fusion.schedules import cpu_map, cpu_reduce, simt_crossing, simt_map, simt_reduce, simt_tiles
+from fusile._fusion.schedules import (
+    cpu_map,
+    cpu_reduce,
+    simt_blocks,
+    simt_crossing,
+    simt_map,
+    simt_reduce,
+    simt_tiles,
+)
 from fusile._fusion.schedules.decision import SMALL, Schedule
 from fusile._runtime import Limits
 
@@ -47,10 +55,13 @@ def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[list[Schedule
     if nest.crossings:
         launch, rest, sizes = simt_crossing.first_stage(nest, limits, first_slot)
         return [launch, reduce(rest, limits, [])], sizes
-    if limits.simt and (shared := simt_reduce.shared_rows(nest, limits)):
-        return [shared], {}
-    may_tile = limits.simt and nest.size([*nest.kept, *nest.reduced]) >= TILED
-    if may_tile and (stage := simt_tiles.first_stage(nest, limits, simt_map.group_size(limits), first_slot)):
+    if limits.simt and (blocks := simt_blocks.schedule(nest, limits)):
+        return [blocks], {}
+    is_large = limits.simt and nest.size([*nest.kept, *nest.reduced]) >= TILED
+    if is_large and (
+        stage := simt_tiles.first_stage(nest, limits, simt_map.group_size(limits), first_slot)
+        or simt_blocks.first_stage(nest, limits, first_slot)
+    ):
         launches, sizes = schedule(stage.rest, limits, first_slot + len(stage.sizes))
         return [stage.launch, *launches], stage.sizes | sizes
     parts = 1 if nest.revisits else _parts(nest, limits)

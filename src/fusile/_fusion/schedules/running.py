@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from fusile._compiler.scalar import Scalar
-from fusile._fusion.emitter import Emitter
+from fusile._fusion.emitter import Emitter, Point
 
 
 class Running:
     def __init__(self, emitter: Emitter, reduction: int, name: str = "total") -> None:
-        self._builder = emitter.builder
+        self._emitter, self._builder = emitter, emitter.builder
         _, _, self.reducer, self.operands = emitter.spec.terms[reduction]
         self.state = [emitter.builder.variable(value, name=name) for value in emitter.identity(reduction)]
 
@@ -22,6 +22,12 @@ class Running:
             merged = self.reducer.merge(b, merged, element)
         for variable, value in zip(self.state, merged, strict=True):
             variable.set(value if wanted is None else b.select(wanted, value, variable))
+
+    def visit(self, points: Iterable[Point]) -> None:
+        """`add`, which computes the operands itself, and so need not round the terms of a matrix product."""
+        merged = self._emitter.merged(self.reducer, self.operands, self.state, points)
+        for variable, value in zip(self.state, merged, strict=True):
+            variable.set(value)
 
     def extend(self, elements: Iterable[Sequence[Scalar]]) -> None:
         """`add`, for points whose indices rise from the state's own."""

@@ -131,7 +131,7 @@ class _CrossingKernel(RowKernel):
             for (load, column), value in zip(places, fetched, strict=True):
                 emitter.provide(load, (self.rows[0], column), value)
             self.walk()
-            if self.turn:
+            if any(self.turns.values()):
                 b.barrier()  # the next turn begins with the buffers that this one has ended with
 
     def accumulate(

@@ -8,7 +8,6 @@ A very short row that is written too is staged.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from fusile._compiler.pointer import ACCESS_BYTES
 from fusile._dtypes import DType
@@ -16,7 +15,7 @@ from fusile._fusion.nest import Nest
 from fusile._fusion.operations import FEW_ROWS, FOLD_LIMIT, in_order_up_to
 from fusile._fusion.schedules import staging
 from fusile._fusion.schedules.decision import SMALL, Schedule
-from fusile._fusion.schedules.simt_map import LARGE, STAGED_GROUP, UNROLL_BUDGET, group_size, pack_width
+from fusile._fusion.schedules.simt_map import STAGED_GROUP, UNROLL_BUDGET, group_size, pack_width
 from fusile._fusion.schedules.simt_rows import REDUCED, ROWS, RowOptions, build, exchange_bytes
 from fusile._fusion.spec import separate
 from fusile._integers import ceil_div, power_above, power_below
@@ -54,9 +53,6 @@ STAGED_ROW_BYTES = 256
 LINE_BYTES = 128
 SECTOR_BYTES = 32
 
-#: The most results of one row that an item computes together.
-MOST_SHARING = 4
-
 #: The lanes of a row and the elements of each, in the kernels that serve a few rows of any length up to that.
 GENERAL = ((256, 4), (512, 8), (1024, 16))
 
@@ -70,7 +66,7 @@ def _options(nest: Nest, limits: Limits, may_unroll: bool) -> RowOptions:
         return at_once
     usual = (_along if along else _across)(nest, limits, width)
     if may_unroll:
-        special = (_staged, _clustered) if along else (_strip_of_columns,)
+        special = (_staged, _clustered) if along else (_strip_of_columns, _strip_in_cluster)
         for options in (*(propose(nest, limits, width) for propose in special), usual):
             if options and fits_registers(nest, options):
                 return options
@@ -174,6 +170,23 @@ def _strip_of_columns(nest: Nest, limits: Limits, width: int) -> RowOptions | No
     return in_registers(nest, limits, 1, lanes, rows)._replace(along=False, width=width)
 
 
+def _strip_in_cluster(nest: Nest, limits: Limits, width: int) -> RowOptions | None:
+    """Columns too tall for one group. With narrow elements or split sectors, reading them again is faster."""
+    if limits.cluster == 1 or not nest.revisits or nest.itemsize < 4:
+        return None
+    steps = [(x, step) for x in nest.streams for step in (x.offset, *[x.strides[d] for d in nest.reduced])]
+    if any(step * access.dtype.itemsize % SECTOR_BYTES for access, step in steps):
+        return None
+    group, width = 512, min(width, max(8 // nest.itemsize, 1))
+    lanes = power_above(nest.size(nest.reduced)) * width // REGISTER_ELEMENTS
+    rows = SECTOR_BYTES // (width * nest.itemsize)
+    rows *= 2 if 2 * rows * lanes <= group * limits.cluster else 1
+    cluster = rows * lanes // group
+    if not 1 < cluster <= limits.cluster or group * exchange_bytes(nest) > limits.shared_bytes // 2:
+        return None
+    return in_registers(nest, limits, 1, group // rows, rows, cluster)._replace(along=False, width=width)
+
+
 def _at_once(nest: Nest, limits: Limits, width: int) -> RowOptions | None:
     """Where the device can have every element in flight together, as for a vector times a small matrix.
 
@@ -243,39 +256,8 @@ def parts(nest: Nest, limits: Limits) -> int:
     return max(min(wanted, nest.size(nest.reduced) // (options.lanes * 16)), 1)
 
 
-def shared_rows(nest: Nest, limits: Limits) -> Schedule | None:
-    """A few results that come from each large row or column, as the three components of a force do.
-
-    Taken in turn, each would read it all from memory again. So one item computes them together.
-    """
-    large = nest.dominant
-    if large is None or nest.footprint(large) < LARGE or nest.revisits or nest.has_effects:
-        return None
-    short = [dim for dim in nest.kept if not large.strides[dim]]
-    others = [dim for dim in nest.kept if large.strides[dim]]
-    if len(short) != 1 or not others or (sharing := nest.extents[short[0]]) > MOST_SHARING:
-        return None
-    if sharing * nest.cost > UNROLL_BUDGET // 2 or any(nest.moves(out, nest.reduced) for out in nest.outputs):
-        return None
-    along, group = replace(nest, kept=others).reduces_innermost, group_size(limits)
-    rows, length = nest.size(others), nest.size(nest.reduced)
-    wanted = power_above(ceil_div(2 * limits.cores * OCCUPANCY, rows))  # two whole waves
-    lanes = min(
-        max(wanted, SECTOR_BYTES // nest.itemsize if along else 1),
-        power_below(length // 4),
-        group if along else group // 32,
-    )
-    if rows * lanes < limits.cores * OCCUPANCY // 4:
-        return None
-    options = RowOptions(along, lanes, group // lanes, 1, 0, 0, limits.warp, sharing=int(sharing))
-    return _launch(replace(nest, kept=others + short), options, [])
-
-
 def schedule(nest: Nest, limits: Limits, part_dims: Sequence[int]) -> Schedule:
-    return _launch(nest, _options(nest, limits, may_unroll=not part_dims), part_dims)
-
-
-def _launch(nest: Nest, options: RowOptions, part_dims: Sequence[int]) -> Schedule:
+    options = _options(nest, limits, may_unroll=not part_dims)
     count = nest.size(part_dims)
     step = options.lanes * options.width
     sizes = {"part_length": ceil_div(nest.size(nest.reduced), count * step) * step}

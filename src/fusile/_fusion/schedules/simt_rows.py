@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import Pointer
@@ -29,7 +29,7 @@ ROWS, REDUCED, PARTS = range(3)
 Pack = tuple[list[Coordinate], Scalar | None]
 
 #: The running state of each reduction in each of an item's rows.
-Totals = dict[tuple[Coordinate, int], Running]
+Totals = dict[tuple[Any, int], Running]
 
 #: Packs that an item has in flight in a loop, if they are single elements. Vectors get half.
 LOOP_UNROLL = 8
@@ -51,12 +51,11 @@ class RowOptions(NamedTuple):
     warp: int  #: items that can shuffle, or 0
     staged: tuple[tuple[staging.Panel, ...], tuple[staging.Panel, ...]] | None = None  #: loads and stores
     cluster: int = 1  #: groups that share a row, each with `lanes` of its own
-    sharing: int = 1  #: neighbouring rows that an item takes, because they read the same elements
 
     @property
     def row_width(self) -> int:
         """The rows that an item takes."""
-        return self.sharing * (1 if self.along else self.width)
+        return 1 if self.along else self.width
 
 
 class _Joint(NamedTuple):
@@ -85,10 +84,11 @@ def build(spec: Spec, options: RowOptions) -> Template:
 
 
 class RowKernel:
-    def __init__(self, spec: Spec, options: RowOptions) -> None:
+    def __init__(self, spec: Spec, options: RowOptions, results: Sequence[int] = (ROWS,)) -> None:
+        """`results` are the axes along which they differ."""
         self.spec = spec
         self.options = options
-        self.emitter = Emitter(spec, options.lanes * options.rows, rows=[ROWS])
+        self.emitter = Emitter(spec, options.lanes * options.rows, rows=results)
         b = self.b = self.emitter.builder
         self.item = b.position("local_id")
         fastest = options.lanes if options.along else options.rows
@@ -102,7 +102,7 @@ class RowKernel:
             self.lane += member * options.lanes
         self.part = ORIGIN
         self.exchanges: dict[object, Pointer] = {}
-        self.turn = 0
+        self.turns: dict[str, int] = {}
         self.passes, self.row_outputs = self.emitter.passes([REDUCED])
         terms = [term for each in self.passes for term in each.terms(spec)]
         #: The loads that differ from element to element, and so come from memory.
@@ -159,11 +159,8 @@ class RowKernel:
                 self._unrolled(each, totals)
             else:
                 self._loop(each, totals, backwards=number % 2 == 1)
-            for batch in self._batches(totals):
-                joint = _Joint([(totals[key].reducer, len(totals[key].state)) for key in batch])
-                state = self._across_lanes(joint, [part for key in batch for part in totals[key].state])
-                for (row, reduction), own in zip(batch, joint.split(state), strict=True):
-                    self.states[row][reduction] = own
+            for (row, reduction), state in self.combined(totals).items():
+                self.states[row][reduction] = state
         self._results(self.row_outputs, [ORIGIN], self.lane == 0)()
 
     def _unrolled(self, each: Pass, totals: Totals) -> None:
@@ -224,7 +221,18 @@ class RowKernel:
 
         return store
 
-    def _batches(self, totals: Totals) -> Iterator[list[tuple[Coordinate, int]]]:
+    def combined(self, totals: Totals) -> dict[tuple[Any, int], Sequence[Scalar]]:
+        """Gives every lane the states of its whole rows."""
+        states: dict[tuple[Any, int], Sequence[Scalar]] = {}
+        for batch in self._batches(totals):
+            joint = _Joint([(totals[key].reducer, len(totals[key].state)) for key in batch])
+            state = self._across_lanes(joint, [part for key in batch for part in totals[key].state])
+            if self.options.cluster > 1 and not self.options.along:
+                state = self._down_cluster(joint, state)
+            states.update(zip(batch, joint.split(state), strict=True))
+        return states
+
+    def _batches(self, totals: Totals) -> Iterator[list[tuple[Any, int]]]:
         """Those that are exchanged together, behind one barrier."""
         options, keys = self.options, list(totals)
         widest = max((sum(part.dtype.itemsize for part in x.state) for x in totals.values()), default=1)
@@ -243,11 +251,10 @@ class RowKernel:
         return options.lanes * options.rows // max(options.warp // self._spacing, 1)
 
     def _across_lanes(self, reducer: _Joint, state: Sequence[Scalar]) -> Sequence[Scalar]:
-        """Gives every lane the state of its whole row."""
         options = self.options
         distance = spacing = self._spacing
         end = distance * options.lanes
-        state = self._shuffled(reducer, state, distance, min(end, options.warp))
+        state = self.shuffled(reducer, state, distance, min(end, options.warp))
         distance = max(distance, options.warp)
         if options.along and 0 < options.warp < end:
             warps, warp = end // options.warp, self.item >> log2(options.warp)
@@ -257,7 +264,7 @@ class RowKernel:
                 return self._across_cluster(reducer, buffers, warps)
             self.b.barrier()
             mine = (warp & -warps) + (self.item & (warps - 1))
-            return self._shuffled(reducer, [buffer[mine] for buffer in buffers], 1, warps)
+            return self.shuffled(reducer, [buffer[mine] for buffer in buffers], 1, warps)
         if spacing < options.warp < end:
             return self._across_warps(reducer, state)
         while distance < end:
@@ -281,7 +288,7 @@ class RowKernel:
         state = [buffer[first] for buffer in buffers]
         for start in range(warp, count, warp):
             state = reducer.merge(self.b, state, [buffer[first + start] for buffer in buffers])
-        return self._shuffled(reducer, state, rows, min(count, warp))
+        return self.shuffled(reducer, state, rows, min(count, warp))
 
     def _across_cluster(self, reducer: _Joint, buffers: Sequence[Pointer], warps: int) -> Sequence[Scalar]:
         """Every warp reads the states that all warps of the cluster have published."""
@@ -295,25 +302,40 @@ class RowKernel:
         )
         for other in others:
             state = reducer.merge(self.b, state, other)
-        return self._shuffled(reducer, state, 1, lanes)
+        return self.shuffled(reducer, state, 1, lanes)
 
-    def _shuffled(
-        self, reducer: _Joint, state: Sequence[Scalar], distance: int, end: int
+    def _down_cluster(self, reducer: _Joint, state: Sequence[Scalar]) -> Sequence[Scalar]:
+        """Every item reads its column's state from each group of the cluster."""
+        b, options = self.b, self.options
+        with b.when(self.item < options.rows):
+            buffers = self._publish(state, self.place, options.rows, "cluster")
+        b.barrier(cluster=True)
+        count = min(options.cluster, options.warp // options.rows)
+        first = (self.item & (options.warp - 1)) >> log2(options.rows) & (count - 1)
+        state, *others = (
+            [x.peek(first + k, self.place) for x in buffers] for k in range(0, options.cluster, count)
+        )
+        for other in others:
+            state = reducer.merge(b, state, other)
+        return self.shuffled(reducer, state, options.rows, count * options.rows)
+
+    def shuffled(
+        self, reducer: _Joint | Reducer, state: Sequence[Scalar], distance: int, end: int
     ) -> Sequence[Scalar]:
         while distance < end:
             state = reducer.merge(self.b, state, [self.b.shuffle(part, distance) for part in state])
             distance *= 2
         return state
 
-    def _publish(self, state: Sequence[Scalar], at: Scalar, length: int) -> list[Pointer]:
+    def _publish(self, state: Sequence[Scalar], at: Scalar, length: int, scope: str = "") -> list[Pointer]:
         """Two sets of buffers take turns, so that a barrier lies between reading one and writing it again.
 
         That barrier orders the reads of the whole group or cluster before the next writes.
         """
-        self.turn ^= 1
+        turn = self.turns[scope] = self.turns.get(scope, 0) ^ 1
         buffers = []
         for number, part in enumerate(state):
-            key = (self.turn, number, part.dtype)
+            key = (scope, turn, number, part.dtype)
             if key not in self.exchanges:
                 self.exchanges[key] = self.b.shared(part.dtype, length, "exchange")
             self.exchanges[key][at] = part
