@@ -96,6 +96,14 @@ def test_attention_and_its_gradients():
     assert_close([y, *pullback(g)], [expected, *torch.autograd.grad(expected, given, tensors([g])[0])], 1e-2)
 
 
+def test_it_leaves_no_memory_in_use():
+    layer = nn.Conv(64, 64, (3, 3), padding=1, dtype=fs.float16, rng=0)
+    fs.synchronize(layer)
+    before = fs.memory_stats().used
+    fs.synchronize(layer(fs.ones((2, 64, 26, 24), fs.float16)))
+    assert fs.memory_stats().used <= before
+
+
 def test_it_keeps_its_turn_under_an_event_loop_and_in_replays():
     layer, (x,) = nn.Conv(64, 64, (3, 3), padding=1, dtype=fs.float16, rng=0), normals((2, 64, 25, 24))
     x = np.float16(x)

@@ -75,6 +75,7 @@ class Engine(_native.Core):
 
         self.cache = KernelCache.from_environment()
         self.builds: WeakValueDictionary[str, SharedBuild] = WeakValueDictionary()
+        self.adding_build = threading.Lock()  #: not the lock above, whose holder may wait for a build
         self.dropped_code: deque[DroppedCode] = deque()
         self.spare_fault_buffers: list[FaultBuffer] = []
         #: Foreign arrays may overlap, so every use of one is also ordered as a use of this.

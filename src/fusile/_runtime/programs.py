@@ -155,7 +155,7 @@ class Program(_native.Code, Gate):
         source = toolchain.translate(kernel)
         key = engine.cache.key(toolchain.identity(), source)
         fresh = SharedBuild(engine, kernel, source, key)
-        with engine.lock:  # a weak dictionary takes several steps
+        with engine.adding_build:  # a weak dictionary takes several steps
             build = self.build = engine.builds.setdefault(key, fresh)
         self.is_first = build is fresh
         if self.is_first:

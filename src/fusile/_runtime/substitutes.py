@@ -48,6 +48,11 @@ def with_substitute(
     return routine._replace(run=run, variant=(routine.variant, next(_serials)))
 
 
+def _placeholder(engine: Engine, address: int, nbytes: int) -> Memory:
+    """With an owner, the pool neither counts it nor frees it."""
+    return engine.wrap(None, address, nbytes, 0, engine)
+
+
 class _Substitute:
     """A `Recorder`. What it allocates has an offset in one block of scratch memory for an address."""
 
@@ -55,14 +60,14 @@ class _Substitute:
     assumes_success = False
 
     def __init__(self, engine: Engine, sizes: Sequence[int]) -> None:
-        self.operands = {engine.wrap(None, 0, nbytes, 0): index for index, nbytes in enumerate(sizes)}
+        self.operands = {_placeholder(engine, 0, nbytes): index for index, nbytes in enumerate(sizes)}
         self.launches: list[tuple[recorder.KernelCall, Sequence[Memory]]] = []
         self._scratch_bytes = 0
 
     def allocate(self, engine: Engine, nbytes: int, contents: Memory | None = None) -> Memory:
         assert contents is None
         offset, self._scratch_bytes = self._scratch_bytes, self._scratch_bytes + round_up(nbytes, ALIGNMENT)
-        return engine.wrap(None, offset, nbytes, 0)
+        return _placeholder(engine, offset, nbytes)
 
     def fetch(self, engine: Engine, memory: Memory) -> NoReturn:
         raise AssertionError("a substitute stays on its device")
