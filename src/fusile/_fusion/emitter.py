@@ -275,9 +275,7 @@ class Emitter:
         for number in self.needed(wanted):
             kind, dtype, op, args = self.spec.terms[number]
             if kind is TermKind.MAP and dtype is dt.float32 and op.name in batches.FUNCTIONS:
-                distinct = {
-                    self._identity(number, point): point for point in map(self._whole, points)
-                }.values()
+                distinct = list({self._identity(number, x): x for x in map(self._whole, points)}.values())
                 operands = [[b.astype(x, dtype) for x in self.values(args, point)] for point in distinct]
                 results = batches.FUNCTIONS[op.name](b, *zip(*operands, strict=True))
                 for point, result in zip(distinct, results, strict=True):
@@ -401,10 +399,8 @@ class Emitter:
 
     def _shared(self, access: int, point: Point) -> Point:
         """The first point of the packs within which the access stands still."""
-        strides = self.spec.patterns[access].strides
-        return tuple(
-            [place if row[-1] != 0 else place.first for place, row in zip(point, strides, strict=True)]
-        )
+        places = zip(point, self.spec.patterns[access].strides, strict=True)
+        return tuple([place.first if strides[-1] == 0 else place for place, strides in places])
 
     def _load(self, access: int, point: Point) -> Scalar:
         pattern = self.spec.patterns[access]

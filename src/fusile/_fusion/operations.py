@@ -75,9 +75,9 @@ class Failure:
 
 @dataclass(frozen=True, eq=False)
 class Join:
-    """Its operands, converted, end to end along an axis. They do not broadcast."""
+    """Its operands, converted, end to end along an axis. They broadcast along the others."""
 
-    axis: int
+    axis: int  #: negative, so that it holds for the whole of a batch too
     name = "join"
     cost = 8
 

@@ -238,18 +238,19 @@ class _Tracer:
 
     def _join(self, entry: Entry, walk: AxisWalk) -> _Request:
         """Each part is walked like the whole, but along the joined axis by a dimension of its own."""
-        shape, axis = entry.shape, entry.op.axis
+        shape, axis = entry.shape, len(entry.shape) + entry.op.axis
         place = self._through(entry, walk, shape, _dense_over(shape, [axis]))
         operands, picks = [], []
         for part in entry.args:
-            strides = c_strides(part.shape)
+            own = (*shape[:axis], part.shape[entry.op.axis], *shape[axis + 1 :])
+            strides = c_strides(own)
             outer = self._through(entry, walk, shape, (*strides[:axis], 0, *strides[axis + 1 :]))
             steps = outer.steps + (0,) * (len(self.extents) - len(outer.steps)) + (strides[axis],)
             picks.append((len(self.picks), place))
             self.picks.append(len(self.extents))
-            self.extents.append(part.shape[axis])
-            operands.append((part, self._operand(entry, _walk(steps, outer.start), part.shape, part)))
-            place = place._replace(start=place.start - part.shape[axis])
+            self.extents.append(own[axis])
+            operands.append((part, self._operand(entry, _walk(steps, outer.start), own, part)))
+            place = place._replace(start=place.start - own[axis])
         return _Request(operands, picks=picks)
 
     def _reduction(self, entry: Entry, walk: AxisWalk, is_member: bool) -> _Request:

@@ -167,7 +167,7 @@ def _joined(parts: Sequence[Array], axis: int, dtype: DType, shape: Shape) -> No
     for view in (as_view(part._value) for part in parts):
         *outer, step = view.strides
         runs.append(View(view.base, in_runs(view.shape), (*outer, step * unit, step), view.offset))
-    joined = pending(parts[0]._value.engine, join(axis), tuple(runs), dtype, in_runs(shape))
+    joined = pending(parts[0]._value.engine, join(axis - len(shape) - 1), tuple(runs), dtype, in_runs(shape))
     return pending_copy(View(joined, shape, c_strides(shape), 0))
 
 
