@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import threading
 import time
 
 from fusile._errors import DeviceError
@@ -44,7 +45,7 @@ def _after_fork() -> None:
     for workers in Workers.everyone:
         workers.reset()
     for engine in engines:
-        engine.lock = Lock()
+        engine.lock, engine.adding_build = Lock(), threading.Lock()
         engine.backlog.forget_helper()
         if not engine.backend.survives_fork:
             engine.lose(DeviceError(f"its driver does not survive a fork. {USE_SPAWN}"))
