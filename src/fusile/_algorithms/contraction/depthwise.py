@@ -103,9 +103,9 @@ def build(variant: tuple[str, DType, int]) -> ir.Kernel:
                 local.data[local.at(i, j)] = 0
 
     with b.range(0, pitch, _HELD, unroll=1) as first:
-        for role, (matrix, batch, *_) in zip(ROLES[::2], windows[::2], strict=True):
+        for role, window in zip(ROLES[::2], windows[::2], strict=True):
             later = top if role == unknown else top + lanes  # for this group to write, or the next to read
-            matrix.data.prefetch(matrix.at(batch, later, first * lanes), _HELD * lanes)
+            buffers[role].prefetch(window.matrix.at(window.batch, later, first * lanes), _HELD * lanes)
         held = {
             (i, h): b.variable(0 if unknown == "output" else y.data[y.at(i, first + h)], wide)
             for h, i in product(range(_HELD), range(lanes))
