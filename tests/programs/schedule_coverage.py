@@ -43,7 +43,7 @@ FORMS = {
         "columns in registers": lambda spec, options: not options.along and options.items,
         "looped columns": lambda spec, options: not options.along and not options.items,
         "columns in parts": lambda spec, options: not options.along and spec.ranks[PARTS],
-        "a group of exactly the columns": lambda spec, options: options.rows.bit_count() > 1,
+        "a group of exactly the columns": lambda spec, options: int(options.rows).bit_count() > 1,
     },
 }
 

@@ -40,8 +40,8 @@ GROUP = 128
 #: A large row's lanes take whole lines, if that leaves each this many turns to make up for their exchanges.
 TURNS = 2
 
-#: How far their loop is unrolled.
-UNROLL = 1
+#: From this many turns, more loads in flight are worth the registers of an unrolled loop.
+MANY_TURNS = 16
 
 
 class Block(NamedTuple):
@@ -131,7 +131,7 @@ def _for_large_rows(nest: Nest, limits: Limits, states: int, room: int) -> Block
         width = min(pack_width(nest, [nest.kept, nest.reduced], REDUCED), room // height)
         line = min(LINE_BYTES // (width * nest.itemsize), 16, length // (TURNS * width))
         lanes = power_below(min(max(line, min(wanted, length // (8 * width))), group))
-        block = Block(_along(limits, lanes, width), height, UNROLL)
+        block = Block(_along(limits, lanes, width), height, 2 if length >= MANY_TURNS * lanes * width else 1)
     else:
         lanes = min(wanted, power_below(length // 4), power_below(group // 32))
         block = Block(RowOptions(False, lanes, group // lanes, 1, 0, 0, limits.warp), 1, min(room, 8))
