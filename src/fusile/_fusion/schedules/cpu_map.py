@@ -31,6 +31,9 @@ PITCH = TILE_COLUMNS + 16  #: so that a column is spread over the cache's sets
 #: so many elements at a time, so far ahead.
 STRETCH, AHEAD = 64, 512
 
+#: More arrays than this keep memory busy anyway, and asking for them only takes time.
+MOST_FETCHED = 5
+
 #: Below this many elements, compiling a loop that is unrolled takes longer than it will ever save.
 LARGE = 1 << 18
 
@@ -109,7 +112,8 @@ def schedule(nest: Nest, limits: Limits) -> Schedule:
     if exact >= 8 and axes[OUTER] and nest.size(middle) <= FOLD_LIMIT:
         ahead = fetched(nest, axes[OUTER][-1], dense=False)
     else:
-        ahead = fetched(nest, inner[0]) if shares[INNER] >= 4 * STRETCH and (AHEAD or turned) else ()
+        ahead = fetched(nest, inner[0]) if shares[INNER] >= 4 * STRETCH else ()
+        ahead = ahead if len(ahead) <= MOST_FETCHED else ()
     options = LoopOptions(not nest.has_effects, exact, turned, chains(nest, shares[INNER]), ahead)
     sizes = {f"share{axis}": size for axis, size in enumerate(shares)}
     return Schedule(_build, options, *separate(nest, axes, sizes, reverses=is_large), (x, y, z))
