@@ -19,17 +19,17 @@ FIRST_CALLS = ["run.py --json build/figures.json", "run.py --peers none"]
 
 ON_A_GPU = [
     "programs.py",
-    "models.py",
-    "models.py --dtype float16",
     "networks.py --compile resnet train",
     "networks.py decode large",
     "frontier.py",
-    "run.py --table awkward --peers torch,compile,jax",
     "run.py --table patterns --peers compile,jax",
+    "run.py --table awkward --peers compile,jax",
     "waiting.py",
-    "kernels.py",
+    "models.py --dtype float16",
+    "models.py",
     "transforms.py",
     "algorithms.py",
+    "kernels.py",
     "linear_algebra.py",
     "scientific.py",
 ]

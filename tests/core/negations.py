@@ -39,6 +39,8 @@ PATTERNS = {
     "remainder of abs": lambda xp, a, b, c: abs(a) % (b & 63 | 3),
     "quotient of abs": lambda xp, a, b, c: abs(a) // (b & 63 | 3) + (abs(c) >> (b & 7)),
     "less": lambda xp, a, b, c: abs(a) < -b,
+    "sum that is zero": lambda xp, a, b, c: a + b == 0,
+    "sums that are not zero": lambda xp, a, b, c: (a + b[:, :1]).all(-1),
     "shift": lambda xp, a, b, c: -a >> (b & 7),
     "quotient": lambda xp, a, b, c: -a // (b | 1),
 }

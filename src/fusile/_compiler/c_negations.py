@@ -88,6 +88,8 @@ def _has_minus_sign(compute: ir.Compute) -> bool:
     primitive, args = compute.primitive, compute.args
     if primitive in ("neg", "not") or (primitive == "sub" and type(args[1]) is ir.Register):
         return True
+    if primitive == "add":  # `x + y == 0` becomes `x == -y`, which only the second fault gets wrong
+        return compute.target.dtype in _NARROW and ir.Literal not in map(type, args)
     if primitive not in ("mul", "div", "xor", "select", "move"):
         return False
     literals = [_as_signed(x) for x in args if type(x) is ir.Literal and x.dtype.kind in "iu"]
