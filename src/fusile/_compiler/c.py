@@ -250,7 +250,9 @@ class _Printer:
         for i, target in enumerate(targets):
             lane, place = divmod(i, len(targets) // words)
             word = f"{pack}.{'xyzw'[lane]}" if words > 1 else pack
-            self.assign(target, f"{word} >> {8 * place * buffer.dtype.itemsize}" if place else word)
+            self.assign(
+                target, self.dialect.part(word, buffer.dtype, place) if words < len(targets) else word
+            )
 
     def store(self, store: ir.Store) -> None:
         buffer, values = store.buffer, store.values

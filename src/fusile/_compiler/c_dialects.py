@@ -77,7 +77,9 @@ static __device__ inline ushort float_to_bfloat(float x) {{
 }}""",
     "bfloat_to_float": """\
 static __device__ inline float bfloat_to_float(ushort bits) {
-    return __uint_as_float((uint)bits << 16);
+    float x;
+    asm("mov.b32 %0, {0, %1};" : "=f"(x) : "h"(bits));
+    return x;
 }""",
     # One Newton step is enough for the quotient to round to the right half. The remainder is NaN where
     # an operand is special, and the estimate is then exact. Quotients with one divisor share its reciprocal.
@@ -203,6 +205,15 @@ static __device__ inline float float_{_op}(float x, float y) {{
 #endif
 }}"""
 
+# The assembler reads a half where it lies in its word. Given a shift, it moves the half out and back again.
+for _name, _pair in {"lower_half": "{%0, _}", "upper_half": "{_, %0}"}.items():
+    _CUDA_HELPERS[_name] = f"""\
+static __device__ inline ushort {_name}(uint word) {{
+    ushort bits;
+    asm("mov.b32 {_pair}, %1;" : "=h"(bits) : "r"(word));
+    return bits;
+}}"""
+
 # Naming the rounding mode keeps the assembler from contracting a product with a sum.
 for _op in c_halves.ARITHMETIC:
     _CUDA_HELPERS[f"half_{_op}"] = f"""\
@@ -301,6 +312,10 @@ class Dialect(ABC):
         """The same computation, using the helpers that only this dialect has."""
         return c_constants.concealed(c_negations.concealed(body))
 
+    def part(self, word: str, dtype: DType, place: int) -> str:
+        """One of the narrow integers that a word holds. The first is lowest."""
+        return f"{word} >> {8 * place * dtype.itemsize}" if place else word
+
     def starts_early(self, kernel: ir.Kernel) -> bool:
         """Whether the kernel may be launched while the one before it ends, and so must wait for it."""
         return False
@@ -371,6 +386,11 @@ class Cuda(Dialect):
 
     def adapted(self, body: Sequence[ir.Statement]) -> Sequence[ir.Statement]:
         return super().adapted(c_halves.narrowed(body))
+
+    def part(self, word: str, dtype: DType, place: int) -> str:
+        if dtype is not dt.uint16:
+            return super().part(word, dtype, place)
+        return f"{self.helper('upper_half' if place else 'lower_half')}({word})"
 
     def fault_recorder(self, details: int) -> str:
         word, places = self.type(dt.uint32), range(1, details + 1)
