@@ -186,12 +186,15 @@ def test_a_softmax_over_a_growing_row_needs_few_kernels(toolchain):
 
 
 @pytest.mark.parametrize("build", [passes.forward, passes.query_gradient, passes.key_gradients])
-@pytest.mark.parametrize("dtype", [dt.bfloat16, dt.float32])
-def test_attention_compiles_and_keeps_to_registers(toolchain, build, dtype):
-    kernel = build(passes.Variant(dtype, 128, 128, 1, passes.Mask(dt.bool_, True, True), True, H100))
+@pytest.mark.parametrize(
+    ("dtype", "tensor_cores"), [(dt.bfloat16, True), (dt.float32, True), (dt.float32, False)]
+)
+def test_attention_compiles_and_keeps_to_registers(toolchain, build, dtype, tensor_cores):
+    limits = replace(H100, tensor_cores=tensor_cores)
+    kernel = build(passes.Variant(dtype, 128, 128, 1, passes.Mask(dt.bool_, True, True), True, limits))
     assert ".local" not in toolchain.assembly(toolchain.translate(kernel))
     shared = sum(x.length * x.dtype.itemsize for x in kernel.scratch if x.space == "shared")
-    assert shared <= (simt.shared_bytes(dtype, 128) if dtype is dt.float32 else H100.shared_bytes)
+    assert shared <= (H100.shared_bytes if tensor_cores else simt.shared_bytes(dtype, 128))
 
 
 # Other architectures

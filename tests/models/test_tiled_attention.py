@@ -144,7 +144,7 @@ def test_an_additive_mask_may_be_huge_or_infinite():
 )
 def test_other_dtypes_and_widths(device, dtype, widths, mask, tolerance):
     thin(device)
-    if not tiled_attention.fits(device._engine.limits, np.dtype(dtype), max(widths)):
+    if not tiled_attention.fits(device._engine.limits, np.dtype(dtype), *widths):
         pytest.skip("the device has too little shared memory")
     arrays = normals((2, 2, 70, widths[0]), (2, 2, 100, widths[0]), (2, 2, 100, widths[1]))
     options = {"mask": mask, "scale": widths[0] ** -0.5}
@@ -153,9 +153,8 @@ def test_other_dtypes_and_widths(device, dtype, widths, mask, tolerance):
 
 @pytest.fixture
 def tensor_cores(device, monkeypatch):
-    """The CPU plays them, on an engine that keeps the kernels to itself."""
-    thin(device)
-    if device != "cpu":
+    """Other devices play them, on an engine that keeps the kernels to itself."""
+    if device.name.startswith("cuda"):
         yield
         return
     played_tensor_cores.play(monkeypatch)
@@ -163,9 +162,9 @@ def tensor_cores(device, monkeypatch):
     monkeypatch.setattr(
         tensor.Tensor, "unrolled", lambda s, count, step=1: s.b.range(0, count, step, unroll=1)
     )
-    played = Device("cpu", 0)
+    played = Device(device.name.partition(":")[0], 0)
     limits = played._engine.limits = dataclasses.replace(played._engine.limits, warp=32)
-    monkeypatch.setattr(tensor, "suits", lambda given, dtype, _: given is limits and dtype.itemsize == 2)
+    monkeypatch.setattr(tensor, "suits", lambda given, dtype, _: given is limits)
     with fs.default_device(played):
         yield
 
@@ -182,6 +181,7 @@ def tensor_cores(device, monkeypatch):
     ids=["plain", "padding", "unequal widths", "widest"],
 )
 def test_half_precision_in_rows_that_suit_tensor_cores(device, dtype, widths, mask):
+    thin(device)
     if device == "cpu" and widths != (24, 104):
         pytest.skip("played tensor cores are slow")
     for queries, causal in (200, False), (300, True), (391, True), (5, True):
@@ -189,6 +189,55 @@ def test_half_precision_in_rows_that_suit_tensor_cores(device, dtype, widths, ma
         options = {"mask": mask, "scale": widths[0] ** -0.5, "causal": causal}
         tolerance = 1e-2 if dtype is fs.float16 else 8e-2
         compare(partial(tiled, **options), partial(sdpa, **options), arrays, dtype, tolerance)
+
+
+@pytest.mark.usefixtures("tensor_cores")
+@pytest.mark.parametrize("widths", [(28, 20), (64, 64), (128, 128)])
+def test_float32_keeps_its_accuracy_on_tensor_cores(device, widths):
+    """With 11 bits of each operand, the errors would be a hundred times the tolerance."""
+    if not device.name.startswith("cuda") and widths != (28, 20):
+        pytest.skip("played tensor cores are slow")
+    for queries, causal in (70, False), (150, True), (5, True):
+        arrays = normals((1, 2, queries, widths[0]), (1, 1, 140, widths[0]), (1, 1, 140, widths[1]))
+        options = {"scale": widths[0] ** -0.5, "causal": causal}
+        compare(partial(tiled, **options), partial(sdpa, **options), arrays, tolerance=1e-5)
+
+
+@pytest.mark.usefixtures("tensor_cores")
+def test_long_sums_on_tensor_cores_do_not_drift(device):
+    thin(device)
+    if device.name.startswith("cuda") and not device._engine.limits.tensor_cores:
+        pytest.skip("the device has no tensor cores")
+    q, k, v = normals((5, 28), (4000, 28), (4000, 20))
+    expected = sdpa(*tensors([x[None, None] for x in (q, k, v + 9)]), scale=0.1).detach()[0, 0]
+    assert_allclose(fs.to_numpy(tiled(q, k, v + 9, scale=0.1)), expected, rtol=2e-6)
+
+
+@pytest.mark.usefixtures("tensor_cores")
+def test_float32_keeps_its_special_values_on_tensor_cores(device):
+    thin(device)
+    q, k, v = normals((1, 4, 20, 28), (1, 4, 40, 28), (1, 4, 40, 20))
+    q[..., 0], k[0, 0, 7, 0], k[0, 1, 30, 3] = abs(q[..., 0]), -np.inf, np.nan
+    v[0, 2, 5, :4] = np.inf, -np.inf, np.nan, np.finfo(np.float32).max
+    q[0, 3], k[0, 3] = 1e-30 * q[0, 3], 1e30 * k[0, 3]
+    scores = 0.1 * np.float64(q) @ k.mT
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    expected = weights / weights.sum(-1, keepdims=True) @ v
+    assert np.isfinite(expected[0, 0]).all() and np.isinf(expected[0, 2, :, :2]).all()
+    assert_allclose(fs.to_numpy(tiled(q, k, v, scale=0.1)), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.usefixtures("tensor_cores")
+def test_float32_on_tensor_cores_with_huge_scores_and_hidden_nans(device):
+    thin(device)
+    q, k, v = normals((2, 1, 40, 29), (2, 1, 70, 28), (2, 1, 70, 20))
+    q[0], k[0], mask = 1e8 * q[0], 1e8 * k[0], np.arange(70) % 9 > 0
+    spoiled = np.where(mask, 0, [[[np.nan]], [[-np.inf]]]).astype(np.float32)[..., None]
+    compare(
+        lambda q, k, v: tiled(q[..., 1:], k + spoiled, v, mask, scale=0.125),
+        lambda q, k, v: sdpa(q[..., 1:], k, v, mask, scale=0.125),
+        [q, k, v],
+    )
 
 
 def test_half_precision_with_huge_scores_hidden_nans_and_rows_that_begin_anywhere(device):

@@ -5,13 +5,19 @@ from __future__ import annotations
 HELPERS = {
     # A row of a tile is shorter than a line of the cache, and the next step wants the rest of that line.
     "start_copy": """\
-static __device__ inline void start_copy(ushort *shared, const ushort *source, bool exists) {
+static __device__ inline void start_copy(void *shared, const void *source, bool exists) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
         :: "r"((uint)__cvta_generic_to_shared(shared)), "l"(source), "r"(exists ? 16 : 0) : "memory");
 }""",
     "close_batch": """\
 static __device__ inline void close_batch() {
     asm volatile("cp.async.commit_group;" ::: "memory");
+}""",
+    # As a volatile statement it stays in its loop. Splitting an operand ahead would double its registers.
+    "split_word": """\
+static __device__ inline void split_word(uint &leading, uint &rest, uint word) {
+    asm volatile("and.b32 %0, %1, 0xffffe000;" : "=r"(leading) : "r"(word));
+    rest = __float_as_uint(__uint_as_float(word) - __uint_as_float(leading));
 }""",
     "publish": """\
 static __device__ inline void publish() {
@@ -62,7 +68,7 @@ static __device__ inline void await_batches_but_{_but}() {{
 
 for _name, _suffix in {"load_blocks": "", "load_transposed_blocks": ".trans"}.items():
     HELPERS[_name] = f"""\
-static __device__ inline void {_name}(uint &a, uint &b, uint &c, uint &d, const ushort *shared) {{
+static __device__ inline void {_name}(uint &a, uint &b, uint &c, uint &d, const void *shared) {{
     asm volatile("ldmatrix.sync.aligned.m8n8.x4{_suffix}.shared.b16 {{%0, %1, %2, %3}}, [%4];"
         : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"((uint)__cvta_generic_to_shared(shared)) : "memory");
 }}"""
@@ -79,10 +85,12 @@ static __device__ inline void finite_{_name}_word(uint &finite, uint word) {{
 }}"""
     for _square in (f"add_{_name}_square_product", f"add_{_name}_square_product_transposed"):
         HELPERS[_square] = _square_product(_square, _type, _square.endswith("transposed"))
+
+for _name, _type, _depth in ("float16", "f16", 16), ("bfloat16", "bf16", 16), ("float32", "tf32", 8):
     HELPERS[f"add_{_name}_product"] = f"""\
 static __device__ inline void add_{_name}_product(float &d0, float &d1, float &d2, float &d3,
         uint a0, uint a1, uint a2, uint a3, uint b0, uint b1, float c0, float c1, float c2, float c3) {{
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{_type}.{_type}.f32 "
+    asm volatile("mma.sync.aligned.m16n8k{_depth}.row.col.f32.{_type}.{_type}.f32 "
         "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%10, %11, %12, %13}};"
         : "=f"(d0), "=f"(d1), "=f"(d2), "=f"(d3)
         : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1), "f"(c0), "f"(c1), "f"(c2), "f"(c3));

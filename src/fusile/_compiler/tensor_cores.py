@@ -1,7 +1,8 @@
-"""The instructions that feed tensor cores and drive them, for float16 and bfloat16.
+"""The instructions that feed tensor cores and drive them, for float16, bfloat16 and float32.
 
 A *block* is 8 x 8 elements, which a warp holds in one word a lane: lane `4 * r + c` has columns `2 * c` and
 `2 * c + 1` of row `r`, the first of them in the low bits. All lanes take part in loading and multiplying.
+Of float32 a block has four columns, and that lane has column `c`.
 """
 
 from __future__ import annotations
@@ -49,7 +50,8 @@ def add_product(
 ) -> None:
     """`totals += left @ right.T`, of shapes (16, 8), (16, 16) and (8, 16), each in blocks down the columns.
 
-    The totals are float32, so each of their two blocks takes two registers.
+    The totals are float32, so each of their two blocks takes two registers. Operands of float32 have half
+    as many columns, and only the first 11 significant bits of each are read.
     """
     b, sums = totals[0].builder, tuple(ir.Register(dt.float32) for _ in totals)
     args = tuple(x.operand for x in (*left, *right, *totals))
@@ -58,11 +60,21 @@ def add_product(
         total.set(Scalar(b, dt.float32, value))
 
 
-def word_of(pair: Sequence[Scalar], dtype: DType) -> Scalar:
-    """Two neighbours, rounded to that dtype."""
-    b, word = pair[0].builder, ir.Register(dt.uint32)
-    b.add_statement(ir.Instruction(f"{dtype.name}_word", (word,), args=tuple(x.operand for x in pair)))
+def word_of(numbers: Sequence[Scalar], dtype: DType) -> Scalar:
+    """The neighbours that fill one, rounded to that dtype."""
+    b, word = numbers[0].builder, ir.Register(dt.uint32)
+    if dtype is dt.float32:
+        return b.primitive("bitcast", *numbers, dtype=dt.uint32)
+    b.add_statement(ir.Instruction(f"{dtype.name}_word", (word,), args=tuple(x.operand for x in numbers)))
     return Scalar(b, dt.uint32, word)
+
+
+def split(words: Sequence[Scalar]) -> tuple[list[Scalar], list[Scalar]]:
+    """Of float32: what a product reads of each, and the rest."""
+    b, parts = words[0].builder, [(ir.Register(dt.uint32), ir.Register(dt.uint32)) for _ in words]
+    for word, targets in zip(words, parts, strict=True):
+        b.add_statement(ir.Instruction("split_word", targets, args=(word.operand,)))
+    return [Scalar(b, dt.uint32, x) for x, _ in parts], [Scalar(b, dt.uint32, x) for _, x in parts]
 
 
 def made_finite(word: Scalar, dtype: DType) -> Scalar:

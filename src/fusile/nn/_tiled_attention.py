@@ -11,7 +11,7 @@ import fusile as fs
 from fusile import Array
 from fusile import _dtypes as dt
 from fusile._algorithms import tiled_attention as kernels
-from fusile._algorithms.tiled_attention import Problem, stored_shape, tensor
+from fusile._algorithms.tiled_attention import Problem, stored_shape
 from fusile._core import arguments, taping
 from fusile._core.array import own
 from fusile._core.primitive import Primitive, Result, Saved, bind, with_leading_axis
@@ -43,8 +43,7 @@ def suits_tiles(q: Array, k: Array, v: Array, mask: Array | None, scores: Shape)
         return False
     if any(x is not None and x.device != q.device for x in (k, v, mask)):
         return False
-    dtype, widths = fs.result_type(q, k, v), (int(q.shape[-1]), int(v.shape[-1]))
-    return tensor.suits(limits, dtype, widths) or kernels.fits(limits, dtype, max(widths))
+    return kernels.fits(limits, fs.result_type(q, k, v), int(q.shape[-1]), int(v.shape[-1]))
 
 
 def tiled(q: Array, k: Array, v: Array, mask: Array | None, seeds: Array | None, **options: Any) -> Array:

@@ -42,14 +42,16 @@ def cut(rate: float) -> int:
     return int(rate * 2**32)
 
 
-def fits(limits: Limits, dtype: DType, widest: int) -> bool:
-    needed = simt.shared_bytes(dt.widened(dtype), widest)
+def fits(limits: Limits, dtype: DType, *widths: int) -> bool:
+    if tensor.suits(limits, dtype, widths):
+        return True
+    needed = simt.shared_bytes(dt.widened(dtype), max(widths))
     return not limits.simt or (limits.group_size >= simt.ITEMS and needed <= limits.shared_bytes)
 
 
 def row_multiple(limits: Limits, dtype: DType, *widths: int) -> int:
     """The rows of `q`, `k`, `v`, `y` and its cotangent must begin at multiples of so many elements."""
-    return tensor.RUN if tensor.suits(limits, dtype, widths) else 1
+    return tensor.run_of(dtype) if tensor.suits(limits, dtype, widths) else 1
 
 
 def variant_for(q: View, v: View, mask: View | None, drops: bool) -> Variant:

@@ -17,9 +17,11 @@ import numpy as np
 
 from fusile import _dtypes as dt
 from fusile._algorithms.tiled_attention import tensor
+from fusile._algorithms.tiled_attention.halves import Halves
 from fusile._algorithms.tiled_attention.loops import Loops
 from fusile._algorithms.tiled_attention.schedule import Cell, Rows, Schedule, Span, Totals
 from fusile._algorithms.tiled_attention.simt import Simt
+from fusile._algorithms.tiled_attention.singles import Singles
 from fusile._algorithms.tiled_matmul.operands import take, tiles
 from fusile._compiler import ir
 from fusile._compiler.pointer import Pointer
@@ -47,7 +49,7 @@ class Variant(NamedTuple):
     def schedule(self, name: str = "") -> Schedule:
         wide, widest = dt.widened(self.dtype), max(self.width, self.value_width)
         if tensor.suits(self.limits, self.dtype, (self.width, self.value_width)):
-            return tensor.Tensor(name, self.dtype, widest)
+            return (Singles if self.dtype is wide else Halves)(name, self.dtype, widest)
         return (Simt if self.limits.simt else Loops)(name, wide, widest, self.limits)
 
 

@@ -1,35 +1,45 @@
-"""The schedule for half precision on tensor cores. Tiles, totals and the group's own rows stay in registers.
+"""What the schedules for tensor cores share. Tiles, totals and the group's own rows stay in registers.
 
 A warp owns 16 lanes. Four neighbouring items share two of them, 8 apart, and each has two of every 8 cells
 of those. The other side's rows are copied to shared memory a step ahead of their use.
-Weights are rounded to half precision for their products, as they are in the composed form.
 """
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import TypeAlias
 
 from fusile import _dtypes as dt
 from fusile._algorithms.tiled_attention.schedule import Cell, Combine, Lane, Rows, Schedule, Span
 from fusile._algorithms.tiled_matmul.operands import take
 from fusile._compiler import ir, tensor_cores
 from fusile._compiler.builder import Builder
-from fusile._compiler.pointer import Pointer
+from fusile._compiler.pointer import ACCESS_BYTES, Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._compiler.tensor_cores import BLOCK, WARP
 from fusile._dtypes import DType
-from fusile._integers import round_up
+from fusile._integers import power_below, round_up
 from fusile._runtime import Limits
 
-RUN = BLOCK  #: the neighbours that an item copies together
 SIDE = 2 * BLOCK  #: of the squares that a warp multiplies
 WARPS = 4
-WIDEST = 256
+LONGEST_ROW = 512  #: in bytes
+ROOM = 48 << 10  #: for two stages of two operands
+
+#: From a column to that operand of a product.
+Words: TypeAlias = Callable[[Scalar], list[Scalar]]
+
+
+def run_of(dtype: DType) -> int:
+    """The neighbours that an item copies together. They are a row of a block."""
+    return ACCESS_BYTES // dtype.itemsize
 
 
 def suits(limits: Limits, dtype: DType, widths: Sequence[int]) -> bool:
-    return limits.tensor_cores and dtype in dt.HALVES and all(n <= WIDEST and not n % RUN for n in widths)
+    is_known = limits.tensor_cores and dt.widened(dtype) is dt.float32
+    return is_known and all(n * dtype.itemsize <= LONGEST_ROW and not n % run_of(dtype) for n in widths)
 
 
 class Tensor(Schedule):
@@ -38,10 +48,10 @@ class Tensor(Schedule):
     dtype, lanes, items = dt.float32, WARPS * SIDE, WARPS * WARP
 
     def __init__(self, name: str, stored: DType, widest: int) -> None:
-        self.stored = stored
-        self.step = 64 if widest <= 80 else 32 if widest <= 176 else 16  # the stages must fit in 48 kB
+        self.stored, self.run = stored, run_of(stored)
         self.b = b = Builder(name, group=(self.items, 1, 1), warp=WARP)
-        self.pitch = round_up(widest, SIDE) + RUN  # the padding spreads a column over the banks
+        self.pitch = round_up(widest, SIDE) + self.run  # the padding spreads a column over the banks
+        self.step = min(power_below(ROOM // (4 * self.pitch * stored.itemsize)), 64)
         self.stage_length = 2 * self.step * self.pitch
         self.stages = b.shared(stored, 2 * self.stage_length, "stages")
         self.item = b.position("local_id") & (self.items - 1)
@@ -108,7 +118,8 @@ class Tensor(Schedule):
             into[lane] = combine(into[lane], part)
 
     def weight(self, behind: Scalar, share: Scalar | None = None) -> Scalar:
-        self.b.add_statement(ir.Call(power := ir.Register(self.dtype), "exp", (behind.operand,), rough=True))
+        power = ir.Register(self.dtype)
+        self.b.add_statement(ir.Call(power, "exp", (behind.operand,), rough=self.stored in dt.HALVES))
         weight = Scalar(self.b, self.dtype, power)
         return weight if share is None else weight * share
 
@@ -140,25 +151,25 @@ class Tensor(Schedule):
 
     def fetch(self, rows: Rows, first: Scalar, stop: Scalar) -> None:
         """With zeros beyond the last row and the last column."""
-        b, runs = self.b, round_up(rows.width, SIDE) // RUN
+        b, runs = self.b, round_up(rows.width, SIDE) // self.run
         with self.unrolled(self.step * runs, self.items) as done:
             row, run = take(done + self.item, b.constant(runs, b.index))
-            exists = (row < stop - first) & (run < rows.width // RUN)
-            place = self.stage + self.slots[rows.memory] + row * self.pitch + run * RUN
+            exists = (row < stop - first) & (run < rows.width // self.run)
+            place = self.stage + self.slots[rows.memory] + row * self.pitch + run * self.run
             with b.when(row < self.step):
-                source = rows.at(first + row, run * RUN)
+                source = rows.at(first + row, run * self.run)
                 tensor_cores.start_copy(self.stages, place, rows.memory, source, exists)
 
-    def blocks(self, rows: Rows, row: Scalar, column: Scalar, transposed: bool) -> list[Scalar]:
-        """A square of the step's rows, as the right operands of two products."""
+    def blocks(self, rows: Rows, row: Scalar, column: Scalar, transposed: bool = False) -> list[Scalar]:
+        """Two by two blocks of the step's rows, as the right operands of two products."""
         halves = [self.item & BLOCK, self.item >> 1 & BLOCK]
         down, across = halves if transposed else reversed(halves)
+        across = across if self.run == BLOCK else across >> 1
         own = (down + (self.item & BLOCK - 1)) * self.pitch + across + self.full + self.slots[rows.memory]
-        words = tensor_cores.load_blocks(self.stages, own + (row * self.pitch + column), transposed)
-        return [tensor_cores.made_finite(x, self.stored) for x in words] if rows.tamed else words
+        return tensor_cores.load_blocks(self.stages, own + (row * self.pitch + column), transposed)
 
     def multiply(self, into: Pointer, at: Scalar | int, left: list[Scalar], right: list[Scalar]) -> None:
-        """Adds the product of two squares to eight numbers."""
+        """Adds the product of two by two blocks to the eight numbers of a square."""
         for half in (0, 1):
             places = [at + 4 * half + i for i in range(4)]
             sums = [self.b.variable(into[place]) for place in places]
@@ -166,38 +177,30 @@ class Tensor(Schedule):
             for place, total in zip(places, sums, strict=True):
                 into[place] = total
 
-    def own_words(self, rows: Rows) -> Callable[[Scalar], list[Scalar]]:
-        """A function from a column to that square of the group's own rows."""
-        b, columns = self.b, round_up(rows.width, SIDE)
-        words = self.zeros(columns // 4, dt.uint32)
-        with self.numbers(columns) as (place, lane, column):
-            is_first = (place & 1 == 0) & (column - self.pair < rows.width)
-            with b.when(is_first):
-                pair = rows.memory.load(rows.at(lane.own, column), 2)
-                words[place >> 1] = tensor_cores.word_of(pair, self.stored)
-        return lambda column: [words[(column >> 2) + i] for i in range(4)]
-
-    def dots_with(self, own: Rows) -> Callable[[Pointer, Rows], None]:
-        square = self.own_words(own)
-
-        def dots(tile: Pointer, rows: Rows) -> None:
-            with self.numbers(self.step) as (place, _, _):
-                tile[place] = 0
-            with self.unrolled(own.width, SIDE) as column, self.unrolled(self.step, SIDE) as row:
-                self.multiply(tile, row >> 1, square(column), self.blocks(rows, row, column, False))
-
-        return dots
+    def own_words(self, rows: Rows) -> Words:
+        """Two by two blocks of the group's own rows, as the left operand of a product."""
+        b, count = self.b, round_up(rows.width, SIDE) * 2 // self.run
+        words, width = self.zeros(count, dt.uint32), self.run // 4
+        with self.unrolled(count) as place, b.when((place >> 1) * self.run < rows.width):
+            at = rows.at(self.lane(place & 1).own, (place >> 1) * self.run + (self.item & 3) * width)
+            words[place] = tensor_cores.word_of(rows.memory.load(at, width), self.stored)
+        return lambda column: [words[(column >> width) + i] for i in range(4)]
 
     def own_dots(self, into: Pointer, x: Rows, y: Rows) -> None:
         """They are the diagonal of a product."""
         b, left, right, lane = self.b, self.own_words(x), self.own_words(y), self.item >> 2 & BLOCK - 1
-        product = self.zeros(BLOCK)
-        with self.unrolled(x.width, SIDE) as column:
-            words = right(column)
-            self.multiply(product, 0, left(column), words[::2] + words[1::2])
+        square = self.product(x.width, left, lambda column: [right(column)[i] for i in (0, 2, 1, 3)])
         for half in (0, 1):
-            mine = b.select(lane & 1 == 0, product[6 * half], product[6 * half + 1])
+            mine = b.select(lane & 1 == 0, square[6 * half], square[6 * half + 1])
             into[half] = b.shuffle(mine, 4 * lane + (lane >> 1))
+
+    @abstractmethod
+    def product(self, depth: int, left: Words, right: Words) -> Pointer:
+        """A square of sums over so many columns, rounded as those of a tile are."""
+
+    @abstractmethod
+    def mix(self, sums: Pointer, columns: int, weights: Pointer, rows: Rows, decay: Pointer | None) -> None:
+        """`Totals.add`, for a matrix of so many columns."""
 
 
 class _Totals:
@@ -206,20 +209,12 @@ class _Totals:
         self.sums = schedule.zeros(self.columns // 2)
 
     def add(self, weights: Pointer, rows: Rows, decay: Pointer | None = None) -> None:
-        s, sums = self.schedule, self.sums
-        s.pad(weights, 0)
-        if decay is not None:
-            with s.numbers(self.columns) as (place, lane, _):
-                sums[place] = sums[place] * decay[lane.place]
-        with s.unrolled(s.step, SIDE) as row:
-            cells = [weights[(row >> 1) + i] for i in range(BLOCK)]
-            left = [tensor_cores.word_of(cells[i : i + 2], s.stored) for i in range(0, BLOCK, 2)]
-            with s.unrolled(self.columns, SIDE) as column:
-                s.multiply(sums, column >> 1, left, s.blocks(rows, row, column, True))
+        self.schedule.pad(weights, 0)
+        self.schedule.mix(self.sums, self.columns, weights, rows, decay)
 
     def drain(self, write: Callable[[Lane, Scalar, Scalar], None]) -> None:
         s = self.schedule
         with s.numbers(self.columns) as (place, lane, column):
-            exists = (s.top_lane + BLOCK * lane.place < s.filled) & (column - s.pair < self.width)
+            exists = (s.top_lane + BLOCK * lane.place < s.filled) & (column & -s.run < self.width)
             with s.b.when(exists):
                 write(lane, column, self.sums[place])
