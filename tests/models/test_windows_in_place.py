@@ -15,7 +15,8 @@ from test_like_pytorch import assert_close, compare, compare_further, normals, t
 import fusile as fs  # noqa: E402
 from fusile import nn  # noqa: E402
 from fusile._algorithms import depthwise  # noqa: E402
-from fusile._primitives.implicit_convolution import convolve  # noqa: E402
+from fusile._primitives.convolution import convolution  # noqa: E402
+from fusile._primitives.convolution.form import Form  # noqa: E402
 from fusile._primitives.windows import Sliding  # noqa: E402
 from fusile.nn._convolution import _copies_windows  # noqa: E402
 
@@ -35,7 +36,7 @@ def both(images, filters, stride=1, padding=0, dilation=1):
     stride, padding, dilation = (n if type(n) is tuple else (n,) * rank for n in (stride, padding, dilation))
     sliding, theirs = Sliding(filters[2:], stride, dilation, padding, padding), getattr(F, f"conv{rank}d")
     return (
-        partial(convolve, sliding=sliding, groups=groups),
+        partial(convolution, Form("output", sliding, groups, sliding.spare(images))),
         partial(theirs, stride=stride, padding=padding, dilation=dilation, groups=groups),
     )
 
@@ -83,6 +84,16 @@ DEPTHWISE = {
 }
 
 
+def play_depthwise(monkeypatch):
+    """Any device then takes the kernel for GPUs."""
+    suits = depthwise.suits
+    monkeypatch.setattr(
+        depthwise,
+        "suits",
+        lambda limits, *rest: suits(dataclasses.replace(limits, gpu=True, group_size=128), *rest),
+    )
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("name", DEPTHWISE)
 def test_the_kernel_for_depthwise_filters(device, monkeypatch, name, channels_last):
@@ -91,12 +102,7 @@ def test_the_kernel_for_depthwise_filters(device, monkeypatch, name, channels_la
         pytest.skip("only a GPU uses it, and the CPU is slow to compile it")
     dtype, images, size, options = DEPTHWISE[name]
     layer = nn.Conv(images[1], images[1], size, groups=images[1], bias=False, **options)
-    suits = depthwise.suits
-    monkeypatch.setattr(
-        depthwise,
-        "suits",
-        lambda limits, *rest: suits(dataclasses.replace(limits, gpu=True, group_size=128), *rest),
-    )
+    play_depthwise(monkeypatch)
 
     def ours(x, weight):
         layer.weight = weight
@@ -106,6 +112,22 @@ def test_the_kernel_for_depthwise_filters(device, monkeypatch, name, channels_la
     with fs.profile() as profile:
         assert_exact(ours, both(images, layer.weight.shape, **options)[1], arrays)
     assert [launch.name for launch in profile.launches].count("depthwise") == 3
+
+
+def test_depthwise_filters_with_unequal_margins_or_for_each_member(device, monkeypatch):
+    thin(device)
+    play_depthwise(monkeypatch)
+    layer = nn.Conv(3, 3, 4, padding="same", groups=3, bias=False)
+
+    def ours(x, weight):
+        layer.weight = weight
+        return layer(x)
+
+    def theirs(x, weight):
+        return F.conv1d(F.pad(x, (1, 2)), weight, groups=3)
+
+    assert_exact(ours, theirs, whole_numbers((2, 3, 11), (3, 1, 4)))
+    assert_exact(fs.vmap(ours), torch.vmap(theirs), whole_numbers((5, 2, 3, 11), (5, 3, 1, 4)))
 
 
 def test_an_infinity_reaches_only_the_taps_of_a_depthwise_filter_that_meet_it(device):

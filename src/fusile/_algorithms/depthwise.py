@@ -24,7 +24,7 @@ from fusile._fusion.layout import Shape, strides_in_order
 from fusile._fusion.operations import OperandWindow
 from fusile._integers import ceil_div, round_up
 from fusile._runtime import Engine, Limits, Memory
-from fusile._runtime.protocol import ROLES
+from fusile._runtime.protocol import ROLES, in_order
 
 ITEMS = 128
 MOST_TAPS = 81
@@ -108,10 +108,7 @@ def run(
         size, itemsize = size * share, dt.widened(variant.dtype).itemsize
     out, rank = engine.allocate(size * itemsize), len(shape)
     order = (0, *range(2, rank), 1) if variant.channels_last else tuple(range(rank))
-    arrays = [a, b]
-    arrays.insert(
-        ROLES.index(variant.unknown), OperandWindow(out, (shape, strides_in_order(shape, order), 0))
-    )
+    arrays = in_order(variant.unknown, a, b, OperandWindow(out, (shape, strides_in_order(shape, order), 0)))
     layouts = [n for x in arrays for n in (x.layout[2], *x.layout[0], *x.layout[1])]
     beyond = max(x.memory.nbytes for x in arrays) // variant.dtype.itemsize + 2 * channels * share
     variant = variant._replace(positions=position_type(beyond))

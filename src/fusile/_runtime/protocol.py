@@ -11,7 +11,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from fusile._native import Code, Mailbox
     from fusile._runtime.backlog import Gate
     from fusile._runtime.streams import Stream
+
+T = TypeVar("T")
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Extents: TypeAlias = tuple[int, int, int]
@@ -174,6 +176,17 @@ class Convolution(NamedTuple):
 
 #: The arrays of a `Convolution`.
 ROLES = "images", "filters", "output"
+
+
+def known_roles(unknown: str) -> list[str]:
+    return [role for role in ROLES if role != unknown]
+
+
+def in_order(unknown: str, *operands: T) -> tuple[T, ...]:
+    """From the order of a `Convolution`'s operands to that of `ROLES`."""
+    *known, last = operands
+    known.insert(ROLES.index(unknown), last)
+    return tuple(known)
 
 
 class HostFunction(NamedTuple):

@@ -16,7 +16,9 @@ import numpy as np
 from fusile import Array
 from fusile._core.recipes import repeatable
 from fusile._integers import round_up
-from fusile._primitives import convolution, implicit_convolution, routines
+from fusile._primitives import convolution, routines
+from fusile._primitives.convolution import depthwise
+from fusile._primitives.convolution.form import Form
 from fusile._primitives.resize import resized
 from fusile._primitives.windows import Sliding, overlap_add, windows
 from fusile._sizes import pinned
@@ -102,13 +104,10 @@ def _convolved(
     rank, depth = len(size), per_group * math.prod(size)
     x = _images(layer, x, weight, per_group * groups)
     sliding = _sliding(layer, x, size, stride, padding, dilation)
+    form = Form("output", sliding, groups, sliding.spare(x.shape))
+    if (y := _in_place(form, x, weight, channels_last)) is not None:
+        return y if bias is None else _biased(y, bias)
     batch, positions = x.shape[0], sliding.positions(x.shape)
-    shape = batch, n_out, *positions
-    if (y := _by_library("output", x, weight, shape, sliding, groups, channels_last)) is not None:
-        return y if bias is None else _biased(y, bias)
-    if not _copies_windows(x, x.shape, sliding):
-        y = implicit_convolution.convolve(x, weight, sliding, groups)
-        return y if bias is None else _biased(y, bias)
     patches = windows(x, sliding)
 
     # One product for each group: filters (outputs, depth) by columns (depth, batch * positions).
@@ -186,11 +185,7 @@ def _spread(
             f"{layer}: an input of shape {x.shape} leaves no output with a window that spans "
             f"{sliding.spans}, stride {stride} and padding {padding}"
         )
-    shape = (batch, groups * per_group, *sliding.extents(x.shape[2:], spare))
-    if (y := _by_library("images", x, weight, shape, sliding, groups, False)) is not None:
-        return y if bias is None else _biased(y, bias)
-    if not _copies_windows(x, shape, sliding):
-        y = implicit_convolution.spread(x, weight, sliding, groups, spare)
+    if (y := _in_place(Form("images", sliding, groups, spare), weight, x, False)) is not None:
         return y if bias is None else _biased(y, bias)
     filters = weight.reshape(groups, n_in // groups, per_group * math.prod(size))
     columns = filters.mT @ x.swapaxes(0, 1).reshape(groups, n_in // groups, batch * math.prod(positions))
@@ -199,46 +194,50 @@ def _spread(
     return _biased(overlap_add(patches, sliding, spare), bias)
 
 
-def _by_library(
-    unknown: str, x: Array, weight: Array, shape: _Shape, sliding: Sliding, groups: int, channels_last: bool
-) -> Array | None:
-    """The result of that shape, where a library or the depthwise kernel beats the other ways.
+def _in_place(form: Form, a: Array, b: Array, channels_last: bool) -> Array | None:
+    """The unknown, unless the windows are better copied. The depthwise kernel takes either order of axes."""
+    shapes, first, last = form.shapes(a.shape, b.shape), tuple(range(a.ndim)), (0, *range(2, a.ndim), 1)
+    if not (a.size and b.size):
+        return None
+    if a.dtype is b.dtype and depthwise.suits_a_gpu(form, a, b):
+        return convolution.convolution(form, a, b, last if channels_last else first)
+    if not _suits_a_library(form, a, b):
+        return None if _copies_windows(a, shapes[0], form.sliding) else convolution.convolution(form, a, b)
+    is_plain = form.unknown == "output" and form.groups == 1
+    if is_plain and a.dtype.itemsize == 2 and a.shape[1] > 2 and 8 * a.size < 1 << 31:
+        # With the three channels of a photograph, cuDNN's gradients take twice as long.
+        a, b = (resized(each, 1, round_up(each.shape[1], 8)) for each in (a, b))
+    return convolution.convolution(form, a, b, first if _is_depthwise(form, shapes) else last)
 
-    The latter takes either order of axes, as `channels_last` says.
-    """
-    size, stride, dilation, before, after = sliding
-    if x.dtype is not weight.dtype or x.ndim > 5 or before != after or not x.size:
-        return None
-    if convolution.is_depthwise(x, x.shape if unknown == "output" else shape, weight.shape, stride):
-        a, b = (x, weight) if unknown == "output" else (weight, x)
-        return convolution.convolution(unknown, a, b, shape, (stride, before, dilation), channels_last)
-    if not convolution.is_offered(x):
-        return None
-    is_depthwise = 1 < groups == x.shape[1] == shape[1] and max(dilation) == 1
-    batch, count, *positions = shape if unknown == "output" else x.shape
+
+def _suits_a_library(form: Form, a: Array, b: Array) -> bool:
+    """Whether the device has one, and it beats the other ways."""
+    (size, stride, _, before, after), groups = form.sliding, form.groups
+    if a.dtype is not b.dtype or a.ndim > 5 or before != after or not convolution.is_offered(a):
+        return False
+    _, filters, (batch, count, *positions) = shapes = form.shapes(a.shape, b.shape)
     places = batch * math.prod(positions)
-    n_a, n_b = count // groups, weight.shape[1]  # the channels that a group joins
+    n_a, n_b = count // groups, filters[1]  # the channels that a group joins
     if groups == 1:
         fills_tiles = not (n_a % 8 and n_b % 8) and n_b * math.prod(size) >= 16
     else:
         fills_tiles = not (n_a % 8 or n_b % 8) or n_a == n_b == 4
     has_many_windows = max(size) > 1 and places * groups * n_b * math.prod(size) > MOST_COPIED
-    suits = (
-        (is_depthwise or (fills_tiles and (x.dtype.itemsize == 2 or has_many_windows)))
+    return (
+        (_is_depthwise(form, shapes) or (fills_tiles and (a.dtype.itemsize == 2 or has_many_windows)))
         # Where windows do not overlap the product copies no more, but it would leave channels-last.
         and (any(map(operator.gt, size, stride)) or (groups == 1 and not (n_a % 8 or n_b % 8)))
-        and places * weight.size >= FEWEST_MULTIPLICATIONS
+        and places * math.prod(filters) >= FEWEST_MULTIPLICATIONS
         and places >= 2 * count  # or the filters, which are reordered, would outweigh the windows
-        and all(map(operator.lt, before, sliding.spans))
-        and all(math.prod(each) < 1 << 31 for each in (x.shape, weight.shape, shape))
+        and all(map(operator.lt, before, form.sliding.spans))
+        and convolution.fits_a_library(form, a, b)
     )
-    if not suits:
-        return None
-    if unknown == "output" and groups == 1 and x.dtype.itemsize == 2 and n_b > 2 and 8 * x.size < 1 << 31:
-        # With the three channels of a photograph, cuDNN's gradients take twice as long.
-        x, weight = (resized(each, 1, round_up(n_b, 8)) for each in (x, weight))
-    a, b = (x, weight) if unknown == "output" else (weight, x)
-    return convolution.convolution(unknown, a, b, shape, (stride, before, dilation), not is_depthwise)
+
+
+def _is_depthwise(form: Form, shapes: Sequence[_Shape]) -> bool:
+    """As a library's kernels for it need."""
+    images, _, output = shapes
+    return 1 < form.groups == images[1] == output[1] and max(form.sliding.dilation) == 1
 
 
 def _stays_channels_last(x: Any, groups: int) -> bool:
@@ -248,7 +247,7 @@ def _stays_channels_last(x: Any, groups: int) -> bool:
 def _copies_windows(x: Array, images: _Shape, sliding: Sliding) -> bool:
     """Whether to copy the windows of images of that shape for one product, or to read them in place."""
     count = math.prod((*images[:2], *sliding.positions(images), *sliding.size))
-    if not x.size or count <= math.prod(sliding.padded(images)):
+    if count <= math.prod(sliding.padded(images)):
         return True  # they are no larger than the images
     return count <= MOST_COPIED and routines.is_gpu_with_blas(x.dtype, x)
 

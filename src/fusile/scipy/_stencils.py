@@ -18,7 +18,8 @@ from fusile._core.elementwise import apply
 from fusile._numpy import creation
 from fusile._numpy.contractions import summed_product
 from fusile._numpy.windows import sliding_window_view
-from fusile._primitives import implicit_convolution
+from fusile._primitives.convolution import convolution
+from fusile._primitives.convolution.form import Form
 from fusile._primitives.windows import Sliding
 
 #: Weights that are on the host stay there, and travel as a kernel's arguments.
@@ -77,5 +78,5 @@ def correlated(name: str, x: Array, weights: Weights, skips_zeros: bool = False)
     if dt.kind(x.dtype) != "f" or factors.size <= _UNROLLED:
         return summed_product(windows, factors, axes)
     ones, zeros = (1,) * x.ndim, (0,) * x.ndim
-    sliding = Sliding(factors.shape, ones, ones, zeros, zeros)
-    return implicit_convolution.convolve(x[None, None], factors[None, None], sliding, 1).reshape(shape)
+    form = Form("output", Sliding(factors.shape, ones, ones, zeros, zeros), 1, zeros)
+    return convolution(form, x[None, None], factors[None, None]).reshape(shape)

@@ -20,7 +20,7 @@ from fusile._compiler.builder import Builder
 from fusile._dtypes import DType
 from fusile._integers import ceil_div, round_up
 from fusile._runtime import Engine, Memory
-from fusile._runtime.protocol import ROLES
+from fusile._runtime.protocol import ROLES, known_roles
 
 #: The most cells of an image or an output, and taps of a filter. More would not stay in the cache.
 MOST_CELLS, MOST_TAPS = 1 << 14, 128
@@ -85,7 +85,7 @@ def build(variant: tuple[str, DType, int]) -> ir.Kernel:
     unknown, dtype, room = variant
     b, wide, lanes = Builder("depthwise", index=dt.int64, group=(1, 1, 1)), dt.widened(dtype), count(dtype)
     table, buffers = b.buffer(dt.int32, "table"), {unknown: b.buffer(result_type(unknown, dtype), unknown)}
-    buffers |= {role: b.buffer(dtype, role) for role in ROLES if role != unknown}
+    buffers |= {role: b.buffer(dtype, role) for role in known_roles(unknown)}
     channels, cells, taps, positions = (b.parameter(b.index) for _ in range(4))
     member, block = take(b.position("group_id"), tiles(channels, lanes))
     top, zero, pitch = block * lanes, b.constant(0, b.index), tiles(positions, _HELD) * _HELD

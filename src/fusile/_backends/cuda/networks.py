@@ -19,7 +19,16 @@ from fusile._backends.cuda.cudnn import Descriptor, Graph, Note, Plan, Tensor, d
 from fusile._errors import DeviceError
 from fusile._integers import power_above, power_below, round_up
 from fusile._native import CudnnPlan
-from fusile._runtime.protocol import ROLES, Attention, Convolution, NativeCall, Refusal, Routine, Strided
+from fusile._runtime.protocol import (
+    ROLES,
+    Attention,
+    Convolution,
+    NativeCall,
+    Refusal,
+    Routine,
+    Strided,
+    in_order,
+)
 
 if TYPE_CHECKING:
     from fusile._backends.cuda.backend import CudaQueue
@@ -204,8 +213,7 @@ def _convolution(spec: Convolution) -> Graph:
         strides = (*x.strides[:2], *[x.shape[2] * x.strides[2]] * added, *x.strides[2:])
         return graph.operand(Strided(x.dtype, shape, strides)).descriptor
 
-    known = [name for name in ROLES if name != spec.unknown]
-    tensors = dict(zip([*known, spec.unknown], map(operand, spec.operands), strict=True))
+    tensors = dict(zip(ROLES, in_order(spec.unknown, *map(operand, spec.operands)), strict=True))
     padding = (0,) * added + spec.padding
     how = Descriptor(
         "convolution",

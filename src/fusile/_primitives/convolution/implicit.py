@@ -1,37 +1,35 @@
 """Convolution as a product that reads the windows where they lie, in an array with margins of zeros.
 
-As in `convolution.py`, the primitive gives any one of images, filters and output from the other two. Windows
-slide over the images, unless those are the unknown: then they slide backwards over the output.
+Windows slide over the images, unless those are the unknown: then they slide backwards over the output.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
 from fusile import _dtypes as dt
-from fusile._algorithms.contraction import Axis, Contraction, contract, depthwise, lanes, with_lanes_on
+from fusile._algorithms.contraction import Axis, Contraction, contract, lanes, with_lanes_on
 from fusile._algorithms.contraction.margins import with_margins
-from fusile._compiler import ops
 from fusile._core import filling
 from fusile._core.array import Array, own, window
-from fusile._core.elementwise import as_dtype
-from fusile._core.primitive import Primitive, Result, Saved, all_mapped, bind
+from fusile._core.primitive import Result
 from fusile._dtypes import DType
 from fusile._fusion import writes
-from fusile._fusion.evaluation import evaluate, locate
+from fusile._fusion.evaluation import locate
 from fusile._fusion.graph import View, as_view, lock
 from fusile._fusion.layout import Layout, Shape, c_strides
 from fusile._fusion.operations import OperandWindow
-from fusile._fusion.procedures import dense_node, procedure
+from fusile._fusion.procedures import procedure
 from fusile._integers import ceil_div, round_up
+from fusile._primitives.convolution.form import Form
 from fusile._primitives.windows import Sliding
 from fusile._primitives.write import finished
 from fusile._runtime import Engine, Memory
-from fusile._runtime.protocol import ROLES, Convolution
+from fusile._runtime.protocol import ROLES, Convolution, in_order, known_roles
 
 #: The axes of images and outputs, with their channels split. Those of positions follow.
 MEMBERS, GROUPS, CHANNELS = range(3)
@@ -44,60 +42,9 @@ _MATRICES = {
 }
 
 
-class Form(NamedTuple):
-    """All but the sizes, which leaves recipes and plans free to serve many."""
-
-    unknown: str
-    sliding: Sliding
-    groups: int
-    spare: Shape  #: the elements of the padded images beyond the last window
-
-    def shape(self, a: Shape, b: Shape) -> Shape:
-        """That of the unknown, from those of the other two."""
-        if self.unknown == "output":
-            return (a[0], b[0], *self.sliding.positions(a))
-        if self.unknown == "filters":
-            return (b[1], a[1] // self.groups, *self.sliding.size)
-        return (b[0], a[1] * self.groups, *self.sliding.extents(b[2:], self.spare))
-
-
-def convolve(images: Array, filters: Array, sliding: Sliding, groups: int) -> Array:
-    return _bind(Form("output", sliding, groups, sliding.spare(images.shape)), images, filters)
-
-
-def spread(output: Array, filters: Array, sliding: Sliding, groups: int, spare: Shape) -> Array:
-    """The transpose of `convolve`."""
-    return _bind(Form("images", sliding, groups, spare), filters, output)
-
-
-def _bind(form: Form, a: Array, b: Array, now: bool = False) -> Array:
-    dtype = a.dtype if a.dtype is b.dtype else ops.result_type(a.dtype, b.dtype)
-    return bind(_convolution, as_dtype(a, dtype), as_dtype(b, dtype), form=form, now=now)
-
-
-def _infer(a: Array, b: Array, form: Form, now: bool) -> Result:
-    return Result(form.shape(a.shape, b.shape), a.dtype)
-
-
-def _pullback(
-    g: Array, wanted: Sequence[bool], saved: Saved, form: Form, **params: Any
-) -> list[Array | None]:
-    """The results are launched now, as those of a product's pullback are."""
-    known = [role for role in ROLES if role != form.unknown]
-    arrays = dict(zip(known, saved.operands, strict=True)) | {form.unknown: g}
-
-    def gradient(role: str) -> Array:
-        a, b = (arrays[other] for other in ROLES if other != role)
-        return _bind(form._replace(unknown=role), a, b, now=True)
-
-    return [gradient(role) if want else None for want, role in zip(wanted, known, strict=True)]
-
-
-def _lower(result: Result, a: Array, b: Array, form: Form, now: bool) -> Array:
+def lower(result: Result, form: Form, a: Array, b: Array) -> Array:
     slid, other = (b, a) if form.unknown == "images" else (a, b)
     is_cpu = not a._value.engine.limits.simt
-    if is_cpu and _is_depthwise(form, a, b, result.shape):
-        return _lower_depthwise(result, a, b, form, now)
     axis, staging = _arrange(form, slid.shape, result.shape, lanes.count(a.dtype) * is_cpu)
     dtype = dt.widened(a.dtype) if is_cpu else a.dtype
     with lock:  # no write may come between finding the memory and becoming its reader
@@ -110,82 +57,7 @@ def _lower(result: Result, a: Array, b: Array, form: Form, now: bool) -> Array:
             source = locate([slid._value])[0] if is_transposed else as_view(slid._value)
             operands.append(_staged(_grouped(source, form.groups), staging, dtype))
         (node,) = procedure(_launch, operands, [result], form, axis, result.dtype, dense=False)
-    if now:
-        evaluate([node])
     return own(node)
-
-
-def _is_depthwise(form: Form, a: Array, b: Array, result: Shape) -> bool:
-    """And of sizes that suit the CPU's kernel for that."""
-    images, filters, output = _in_order(form.unknown, result, a.shape, b.shape)
-    return (
-        dt.kind(a.dtype) == "f"
-        and images[1] == output[1] == form.groups >= lanes.count(a.dtype) // 2
-        and math.prod(filters[2:]) <= depthwise.MOST_TAPS
-        and max(math.prod(images[2:]), math.prod(output[2:])) <= depthwise.MOST_CELLS
-    )
-
-
-def _in_order(unknown: str, result: Shape, *known: Shape) -> list[Shape]:
-    shapes = list(known)
-    shapes.insert(ROLES.index(unknown), result)
-    return shapes
-
-
-def _lower_depthwise(result: Result, a: Array, b: Array, form: Form, now: bool) -> Array:
-    shape = (a.shape[0], *result.shape) if form.unknown == "filters" else result.shape
-    with lock:
-        operands = [View(dense_node(x._value), x.shape, c_strides(x.shape), 0) for x in (a, b)]
-        made = shape, depthwise.result_type(form.unknown, a.dtype)
-        (node,) = procedure(_launch_depthwise, operands, [made], form, a.dtype, dense=False)
-    found = as_dtype(own(node).sum(0), a.dtype) if form.unknown == "filters" else own(node)
-    if now:
-        evaluate([as_view(found._value).base])
-    return found
-
-
-def _launch_depthwise(
-    engine: Engine, a: OperandWindow, b: OperandWindow, form: Form, dtype: DType
-) -> list[Memory]:
-    known = a.layout[0], b.layout[0]
-    shapes = _in_order(form.unknown, form.shape(*known), *known)
-    axes = list(map(depthwise.Slide, *[shape[2:] for shape in shapes], *form.sliding[1:4]))
-    return [depthwise.convolve(engine, form.unknown, dtype, shapes[0][:2], axes, a.memory, b.memory)]
-
-
-def in_groups(form: Form, mapped: Sequence[bool], a: Array, b: Array, now: bool) -> Array:
-    """For all members of a batch, each of which gets groups of its own."""
-    known = zip([role for role in ROLES if role != form.unknown], all_mapped(mapped, (a, b)), strict=True)
-    count = (a if mapped[0] else b).shape[0]
-    a, b = (_merged(x, 0) if role == "filters" else _merged(x.swapaxes(0, 1), 1) for role, x in known)
-    y = _bind(form._replace(groups=count * form.groups), a, b, now)
-    return _parted(y, 0, count) if form.unknown == "filters" else _parted(y, 1, count).swapaxes(0, 1)
-
-
-def in_one_batch(
-    unknown: str, mapped: Sequence[bool], a: Array, b: Array, apply: Callable[..., Array]
-) -> Any:
-    """For members that share their filters, and else None."""
-    if unknown == "filters" or mapped[unknown == "output"]:
-        return None
-    y = apply(_merged(a, 0), b) if mapped[0] else apply(a, _merged(b, 0))
-    return _parted(y, 0, (a if mapped[0] else b).shape[0])
-
-
-def _batch(primitive: Primitive, mapped: Sequence[bool], a: Array, b: Array, form: Form, now: bool) -> Array:
-    y = in_one_batch(form.unknown, mapped, a, b, partial(_bind, form, now=now))
-    return in_groups(form, mapped, a, b, now) if y is None else y
-
-
-def _merged(x: Array, axis: int) -> Array:
-    return x.reshape(*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])
-
-
-def _parted(x: Array, axis: int, count: int) -> Array:
-    return x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
-
-
-_convolution = Primitive("convolution", _infer, _lower, _pullback, ("other",), batch=_batch)
 
 
 class _Staging(NamedTuple):
@@ -265,8 +137,7 @@ def _launch(
 
 
 def as_a_library(engine: Engine, spec: Convolution, operands: list[OperandWindow]) -> None:
-    known = [role for role in ROLES if role != spec.unknown]
-    arrays = dict(zip([*known, spec.unknown], operands, strict=True))
+    arrays = dict(zip(ROLES, in_order(spec.unknown, *operands), strict=True))
     images, filters, _ = (arrays[role].layout[0] for role in ROLES)
     sliding = Sliding(filters[2:], spec.stride, spec.dilation, spec.padding, spec.padding)
     form = Form(spec.unknown, sliding, images[1] // filters[1], sliding.spare(images))
@@ -290,7 +161,7 @@ def _contractions(
     """
     (unknown, sliding, groups, _), roles = form, _MATRICES[form.unknown]
     shapes = {roles[1]: other[0], roles[2]: (slid[0][MEMBERS], groups * slid[0][CHANNELS], *slid[0][3:])}
-    shape = form.shape(*[shapes[role] for role in ROLES if role != unknown])
+    shape = form.shape(*[shapes[role] for role in known_roles(unknown)])
     plain = zip(roles, [(shape, strides or c_strides(shape), 0), other], strict=False)
     layouts = {role: _split(layout, int(role != "filters"), groups) for role, layout in plain} | {
         roles[2]: slid
