@@ -38,6 +38,8 @@ class LendingQueue(CpuQueue):
 def routine(others, refuses, spec):
     if not isinstance(spec, Attention | Convolution):
         return others(spec)
+    if isinstance(spec, Convolution) and (spec.dtype, spec.unknown) == (np.float32, "filters"):
+        return None
     name = type(spec).__name__.lower()
     return Routine(name, refuse, enqueues=True) if refuses(spec) else Routine(name, partial(run, spec))
 

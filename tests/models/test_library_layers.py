@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch", reason="the reference is missing: pip insta
 
 import played_networks  # noqa: E402
 from test_like_pytorch import assert_close, compare, normals, sdpa, tensors  # noqa: E402
+from test_windows_in_place import assert_exact, whole_numbers  # noqa: E402
 
 import fusile as fs  # noqa: E402
 from fusile import _dtypes as dt  # noqa: E402
@@ -212,12 +213,16 @@ def test_a_training_step_repeats_bit_for_bit_and_so_do_its_replays():
         (fs.bfloat16, nn.Conv, (4, 32, 41, 30), (48, 32, 3, 3), {"padding": 1}),
         (fs.float16, nn.Conv, (4, 3, 70, 71), (64, 3, 7, 7), {"stride": 2, "padding": 3}),
         (fs.float32, nn.Conv, (8, 96, 32, 32), (96, 1, 11, 9), {"padding": 4, "groups": 96}),
+        (fs.float32, nn.Conv, (8, 20, 25, 24), (50, 20, 3, 3), {"padding": 1}),
+        (fs.float16, nn.Conv, (8, 20, 25, 24), (50, 20, 5, 5), {}),
+        (fs.bfloat16, nn.Conv, (64, 1, 40, 40), (42, 1, 3, 3), {"padding": 1}),
         (fs.float16, nn.Conv, (9, 64, 700), (80, 32, 3), {"dilation": 2, "groups": 2}),
         (fs.float16, nn.Conv, (2, 16, 12, 20, 21), (24, 16, 2, 3, 3), {}),
         (fs.float16, nn.ConvTranspose, (4, 64, 21, 20), (64, 40, 3, 3), {"stride": 2, "padding": 1,
         "output_padding": 1}),
     ],
-    ids=["plain", "few channels", "depthwise", "one axis", "three axes", "transposed"],
+    ids=["plain", "few channels", "depthwise", "float32", "odd channels", "one channel", "one axis",
+    "three axes", "transposed"],
 )  # fmt: skip
 def test_convolution_and_its_gradients(dtype, kind, images, filters, options):
     is_transposed = kind is nn.ConvTranspose
@@ -232,12 +237,24 @@ def test_convolution_and_its_gradients(dtype, kind, images, filters, options):
     x, weight, bias = normals(images, filters, (n_out,))
     compare(ours, theirs, [x / 64, weight / 8, bias], dtype, 2 * TOLERANCES[dtype])
     arrays = halves(images, filters, (n_out,), dtype=dtype)
-    assert (
-        launched(fs.grad(lambda *arrays: (ours(*arrays) ** 2).sum(), (0, 1)), *arrays).count("convolution")
-        == 3
-    )
+    names = launched(fs.grad(lambda *arrays: (ours(*arrays) ** 2).sum(), (0, 1)), *arrays)
+    assert names.count("convolution") == (2 if dtype is fs.float32 else 3)
     y = ours(*arrays)
     assert y.strides == np.empty(y.shape, dtype).strides
+
+
+@pytest.mark.parametrize("dtype", [fs.float32, fs.float16])
+@pytest.mark.parametrize(("images", "size"), [((4, 64, 28, 28), 3), ((32, 32, 7, 7), 5)])
+def test_convolution_sums_plain_products(dtype, images, size):
+    """Winograd's and Fourier's methods would leave fractions."""
+    layer = nn.Conv(images[1], 128, (size, size), padding=size // 2, bias=False)
+
+    def ours(x, weight):
+        layer.weight = weight
+        return layer(x)
+
+    arrays = whole_numbers(images, layer.weight.shape, dtype=dtype)
+    assert_exact(ours, partial(F.conv2d, padding=size // 2), arrays)
 
 
 def test_convolution_has_forward_and_second_derivatives():

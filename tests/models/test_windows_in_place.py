@@ -18,7 +18,6 @@ from fusile._algorithms import depthwise  # noqa: E402
 from fusile._primitives.convolution import convolution  # noqa: E402
 from fusile._primitives.convolution.form import Form  # noqa: E402
 from fusile._primitives.windows import Sliding  # noqa: E402
-from fusile.nn._convolution import _copies_windows  # noqa: E402
 
 F = torch.nn.functional
 
@@ -31,7 +30,7 @@ def whole_numbers(*shapes, dtype=fs.float32):
 
 
 def both(images, filters, stride=1, padding=0, dilation=1):
-    """Ours and PyTorch's. A layer would give these sizes to a GPU's BLAS, so this goes below it."""
+    """Ours and PyTorch's. A layer might choose another way, so this goes below it."""
     groups, rank = images[1] // filters[1], len(images) - 2
     stride, padding, dilation = (n if type(n) is tuple else (n,) * rank for n in (stride, padding, dilation))
     sliding, theirs = Sliding(filters[2:], stride, dilation, padding, padding), getattr(F, f"conv{rank}d")
@@ -187,11 +186,23 @@ def test_gradients_repeat_bit_for_bit_and_so_do_their_replays():
             assert_array_equal(found, wanted)
 
 
-def test_only_a_gpu_with_a_blas_copies_overlapping_windows_and_only_while_they_are_small(device):
-    x, sliding = fs.ones(1), Sliding((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
-    assert _copies_windows(x, (2, 8, 32, 32), sliding) == device.name.startswith("cuda")
-    assert not _copies_windows(x, (4096, 64, 256, 256), sliding)
-    assert _copies_windows(x, (4096, 64, 256, 256), sliding._replace(stride=(3, 3)))
+@pytest.mark.parametrize(("images", "n_out"), [((2, 8, 32, 32), 8), ((16, 8, 64, 64), 16)])
+def test_a_layer_stores_no_windows(images, n_out):
+    layer, x = nn.Conv(images[1], n_out, (5, 5), padding=2, rng=0), fs.asarray(*whole_numbers(images))
+    fs.synchronize(layer, x)
+    before = fs.memory_stats(reset_peak=True).used
+    fs.synchronize(layer(x))
+    assert fs.memory_stats().peak - before < 8 * x.nbytes
+
+
+def test_a_few_small_images_of_many_channels():
+    layer = nn.Conv(24, 40, (3, 3), padding=1, bias=False)
+
+    def ours(x, weight):
+        layer.weight = weight
+        return layer(x)
+
+    assert_exact(ours, partial(F.conv2d, padding=1), whole_numbers((2, 24, 4, 5), (40, 24, 3, 3)))
 
 
 def greatest_of_25(x):

@@ -163,7 +163,7 @@ class Convolution(NamedTuple):
     """The output of a cross-correlation, or the gradient of its images or of its filters.
 
     The operands are the two known ones in the order of `ROLES`, and then the unknown one. Each has its
-    channels on axis 1. Whether a device has it depends on the dtype alone.
+    channels on axis 1. Whether a device has it depends on the dtype and the unknown alone.
     """
 
     dtype: DType

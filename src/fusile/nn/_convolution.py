@@ -40,10 +40,6 @@ _Shape: TypeAlias = tuple[int, ...]
 #: A smaller convolution takes less time than a call to a library, and is not worth a plan.
 FEWEST_MULTIPLICATIONS = 1 << 25
 
-#: On a GPU with a BLAS, windows of up to this many elements are copied for one product, which is as fast as
-#: a library in float32.
-MOST_COPIED = 1 << 24
-
 
 class Conv(Module):
     """Cross-correlates its input with n_out filters, and adds a bias for each.
@@ -196,39 +192,35 @@ def _spread(
 
 def _in_place(form: Form, a: Array, b: Array, channels_last: bool) -> Array | None:
     """The unknown, unless the windows are better copied. The depthwise kernel takes either order of axes."""
-    shapes, first, last = form.shapes(a.shape, b.shape), tuple(range(a.ndim)), (0, *range(2, a.ndim), 1)
+    first, last = tuple(range(a.ndim)), (0, *range(2, a.ndim), 1)
     if not (a.size and b.size):
         return None
     if a.dtype is b.dtype and depthwise.suits_a_gpu(form, a, b):
         return convolution.convolution(form, a, b, last if channels_last else first)
     if not _suits_a_library(form, a, b):
-        return None if _copies_windows(a, shapes[0], form.sliding) else convolution.convolution(form, a, b)
-    is_plain = form.unknown == "output" and form.groups == 1
-    if is_plain and a.dtype.itemsize == 2 and a.shape[1] > 2 and 8 * a.size < 1 << 31:
+        return None if _copies_windows(form, a, b) else convolution.convolution(form, a, b)
+    if a.dtype.itemsize > 2 or _is_depthwise(form, form.shapes(a.shape, b.shape)):
+        return convolution.convolution(form, a, b, first)  # only tensor cores want the channels last
+    if form.unknown == "output" and form.groups == 1 and a.shape[1] > 2 and 8 * a.size < 1 << 31:
         # With the three channels of a photograph, cuDNN's gradients take twice as long.
         a, b = (resized(each, 1, round_up(each.shape[1], 8)) for each in (a, b))
-    return convolution.convolution(form, a, b, first if _is_depthwise(form, shapes) else last)
+    return convolution.convolution(form, a, b, last)
 
 
 def _suits_a_library(form: Form, a: Array, b: Array) -> bool:
     """Whether the device has one, and it beats the other ways."""
     (size, stride, _, before, after), groups = form.sliding, form.groups
-    if a.dtype is not b.dtype or a.ndim > 5 or before != after or not convolution.is_offered(a):
+    if a.dtype is not b.dtype or a.ndim > 5 or before != after or not convolution.is_offered(form, a):
         return False
     _, filters, (batch, count, *positions) = shapes = form.shapes(a.shape, b.shape)
-    places = batch * math.prod(positions)
     n_a, n_b = count // groups, filters[1]  # the channels that a group joins
-    if groups == 1:
-        fills_tiles = not (n_a % 8 and n_b % 8) and n_b * math.prod(size) >= 16
-    else:
-        fills_tiles = not (n_a % 8 or n_b % 8) or n_a == n_b == 4
-    has_many_windows = max(size) > 1 and places * groups * n_b * math.prod(size) > MOST_COPIED
+    fills_tiles = a.dtype.itemsize == 2 and (not (n_a % 8 or n_b % 8) or n_a == n_b == 4)
     return (
-        (_is_depthwise(form, shapes) or (fills_tiles and (a.dtype.itemsize == 2 or has_many_windows)))
+        (groups == 1 or fills_tiles or _is_depthwise(form, shapes))
         # Where windows do not overlap the product copies no more, but it would leave channels-last.
-        and (any(map(operator.gt, size, stride)) or (groups == 1 and not (n_a % 8 or n_b % 8)))
-        and places * math.prod(filters) >= FEWEST_MULTIPLICATIONS
-        and places >= 2 * count  # or the filters, which are reordered, would outweigh the windows
+        and (any(map(operator.gt, size, stride)) or (groups == 1 and fills_tiles))
+        and batch * math.prod((*positions, *filters)) >= FEWEST_MULTIPLICATIONS
+        and not _is_mostly_filters(form, shapes)
         and all(map(operator.lt, before, form.sliding.spans))
         and convolution.fits_a_library(form, a, b)
     )
@@ -244,12 +236,22 @@ def _stays_channels_last(x: Any, groups: int) -> bool:
     return groups > 1 and type(x) is Array and convolution.is_channels_last(x)
 
 
-def _copies_windows(x: Array, images: _Shape, sliding: Sliding) -> bool:
-    """Whether to copy the windows of images of that shape for one product, or to read them in place."""
-    count = math.prod((*images[:2], *sliding.positions(images), *sliding.size))
-    if count <= math.prod(sliding.padded(images)):
-        return True  # they are no larger than the images
-    return count <= MOST_COPIED and routines.is_gpu_with_blas(x.dtype, x)
+def _copies_windows(form: Form, a: Array, b: Array) -> bool:
+    """They are copied for one product only where they are hardly larger than an operand."""
+    images, _, _ = shapes = form.shapes(a.shape, b.shape)
+    if _in_windows(form, shapes) <= math.prod(form.sliding.padded(images)):
+        return True
+    return _is_mostly_filters(form, shapes) and routines.is_gpu_with_blas(a.dtype, a)
+
+
+def _is_mostly_filters(form: Form, shapes: Sequence[_Shape]) -> bool:
+    """As with a few small images of many channels. A BLAS reads such filters fastest."""
+    return _in_windows(form, shapes) <= 2 * math.prod(shapes[1])
+
+
+def _in_windows(form: Form, shapes: Sequence[_Shape]) -> int:
+    images, _, output = shapes
+    return math.prod((*images[:2], *output[2:], *form.sliding.size))
 
 
 def _checked_filters(

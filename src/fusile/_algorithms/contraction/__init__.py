@@ -107,7 +107,7 @@ def _run(axes: list[tuple[int, int]]) -> int:
 
 def _in_tiles(limits: Limits, spec: Contraction, dtype: DType, index: DType) -> _Product:
     batch, m, n, k = spec.sizes
-    tiling = choose_tiling(limits, dtype, batch, m, n)
+    tiling = choose_tiling(limits, dtype, batch, m, n, k)
     groups = tiling.groups(batch, m, n)
     parts, span = cut_inner_axis(limits.cores, groups, max(k, 1), tiling.depth)
     result = dt.widened(dtype) if parts > 1 else dtype

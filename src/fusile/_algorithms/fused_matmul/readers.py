@@ -92,7 +92,7 @@ def _options(
     if dtype in dt.HALVES and limits.tensor_cores and has_runs(tensor.RUN):
         ways = SQUARES if limits.square_products and not gemm.a.transposed else BLOCKS
     elif not has_library:
-        alone = choose_tiling(limits, dtype, batch, m, n)
+        alone = choose_tiling(limits, dtype, batch, m, n, k)
         if cut_inner_axis(limits.cores, alone.groups(batch, m, n), k, alone.depth)[0] > 1:
             return None  # alone, it adds in another order
         ways = [SINGLE[0]._replace(tiling=alone, resident=0, step=100, tile=0)]

@@ -48,7 +48,7 @@ def _multiply_in_blocks(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: M
 
 def _multiply_in_tiles(engine: Engine, spec: Gemm, out: Memory, a: Memory, b: Memory, whole: bool) -> None:
     dtype, batch, m, n, k = spec[:5]
-    tiling = choose_tiling(engine.limits, dtype, batch, m, n)
+    tiling = choose_tiling(engine.limits, dtype, batch, m, n, k)
     groups = tiling.groups(batch, m, n)
     parts, span = cut_inner_axis(engine.limits.cores, groups, k, tiling.depth)
 
@@ -76,7 +76,7 @@ def cut_inner_axis(cores: int, groups: int, k: int, unit: int) -> tuple[int, int
     return ceil_div(k, span), span
 
 
-def choose_tiling(limits: Limits, dtype: DType, batch: int, m: int, n: int) -> Tiling:
+def choose_tiling(limits: Limits, dtype: DType, batch: int, m: int, n: int, k: int) -> Tiling:
     """The largest that the device can hold, that is not mostly padding, and that leaves no core idle."""
     has_registers = limits.gpu and dtype.itemsize <= 4
     possible = [
@@ -87,8 +87,9 @@ def choose_tiling(limits: Limits, dtype: DType, batch: int, m: int, n: int) -> T
         and (has_registers or tiling.share == RUN)
     ]
     sensible = [tiling for tiling in possible if tiling.items >= _FEWEST_ITEMS] or possible[:1]
+    parts = max(k // _SHORTEST_PART, 1)
     for tiling in sensible:
-        if 2 * min(m, n) > tiling.tile and tiling.groups(batch, m, n) >= limits.cores:
+        if 2 * min(m, n) > tiling.tile and tiling.groups(batch, m, n) * parts >= limits.cores:
             return tiling
     return sensible[-1]
 

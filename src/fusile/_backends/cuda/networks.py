@@ -77,9 +77,10 @@ class Networks:
     def _is_offered(self, spec: Attention | Convolution) -> bool:
         """What cuDNN usually takes. Its patterns for attention differ from one architecture to the next."""
         if isinstance(spec, Convolution):
-            return spec.dtype in (dt.float32, dt.float16) or (
-                spec.dtype is dt.bfloat16 and self._architecture >= AMPERE
-            )
+            if spec.dtype is dt.float32:
+                # cuDNN 9.19 finds the filters' gradient by Winograd's method, and has no note that says so.
+                return spec.unknown != "filters"
+            return spec.dtype is dt.float16 or (spec.dtype is dt.bfloat16 and self._architecture >= AMPERE)
         return self._architecture == HOPPER and spec.dtype in dt.HALVES and spec.width in range(8, 129, 8)
 
 
@@ -101,9 +102,14 @@ class _Call(CudnnPlan):
         spec, handle = self._spec, self._handle()
         try:
             if isinstance(spec, Attention):
-                return Plan(handle, (_attention_backward if spec.backward else _attention)(spec), set())
+                return Plan(
+                    handle,
+                    (_attention_backward if spec.backward else _attention)(spec),
+                    set(),
+                    cudnn.QUICK_GUESSES,
+                )
             unwanted = INEXACT | {Note.TENSOR_CORES} if spec.dtype is dt.float32 else INEXACT
-            return Plan(handle, _convolution(spec), unwanted)
+            return Plan(handle, _convolution(spec), unwanted, cudnn.CAREFUL_GUESSES)
         except DeviceError:
             return None
 

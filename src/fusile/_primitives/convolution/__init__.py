@@ -27,8 +27,8 @@ from fusile._primitives.windows import Sliding
 from fusile._runtime.protocol import Convolution, known_roles
 
 
-def is_offered(x: Array) -> bool:
-    return routines.is_offered(Convolution(x.dtype, "output", (), (), ()), x)
+def is_offered(form: Form, x: Array) -> bool:
+    return routines.is_offered(Convolution(x.dtype, form.unknown, (), (), ()), x)
 
 
 def fits_a_library(form: Form, a: Array, b: Array) -> bool:
@@ -56,8 +56,9 @@ def convolution(form: Form, a: Array, b: Array, order: Shape | None = None, now:
 
 
 def _bind(form: Form, a: Array, b: Array, order: Shape | None, now: bool) -> Array:
-    """A recipe can stand only for plain tuples."""
-    fields = form.unknown, tuple(form.sliding), form.groups, form.spare
+    if order and not (is_offered(form, a) or depthwise.suits_a_gpu(form, a, b)):
+        order = None  # a library need not solve for every unknown
+    fields = form.unknown, tuple(form.sliding), form.groups, form.spare  # a recipe takes only plain tuples
     return bind(_ordered if order else _convolution, a, b, fields=fields, order=order, now=now)
 
 
