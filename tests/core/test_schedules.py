@@ -138,6 +138,21 @@ def test_reductions_with_a_transposed_operand(device, axis, shape, dtype):
         assert_same((x + y.mT[:, ::-1]).argmax(axis), (a + b.mT[:, ::-1]).argmax(axis))
 
 
+@pytest.mark.parametrize("axis", [None, 1, 2, (0, 1), (0, 2)])
+@pytest.mark.parametrize("dtype", ["int32", "int16"])
+def test_a_map_with_a_transposed_operand_keeps_its_tiles_when_it_is_reduced_too(device, axis, dtype):
+    thin(device, keep=(axis, dtype) in [((0, 2), "int32"), (1, "int16")])
+    (a, x), (b, y) = pair((5, 203, 301), dtype), pair((5, 301, 203), dtype)
+    found, expected = x - y.mT, a - b.mT
+    total = found.sum(axis)
+    with fs.profile() as profile:
+        fs.synchronize(found, total)
+    (subtraction,) = [launch for launch in profile.launches if "subtract" in launch.name]
+    assert "tile" in subtraction.source or not device._engine.limits.simt
+    assert_same(found, expected)
+    assert_same(total, expected.sum(axis))
+
+
 @pytest.mark.parametrize("shape", [(21, 45, 37), (2, 19, 35, 41)])
 def test_a_stencil_in_three_dimensions(device, shape):
     def sides(u):

@@ -215,8 +215,10 @@ class _Linked:
     """Builds a tree in which what was one module is one module again."""
 
     def __init__(self, root: Structure, leaves: Iterator[Any]) -> None:
-        self._leaves = leaves
         self._taken: list[Any] = []
+        self._leaves = map(self._noted, leaves)
+        places = [place for link in root.links for place in (link.place, link.first)]
+        self._above_links = {place[:depth] for place in places for depth in range(len(place) + 1)}
         self._links: dict[_Place, dict[Any, _Place]] = {}
         #: They are made empty and filled later, since a module may hold a method of itself.
         self._modules: dict[_Place, Any] = {}
@@ -228,10 +230,16 @@ class _Linked:
                 node = node.children[position]
             self._modules[first] = object.__new__(node.cls)
 
+    def _noted(self, leaf: Any) -> Any:
+        self._taken.append(leaf)
+        return leaf
+
     def build(self, node: Structure, place: _Place) -> Any:
+        if place not in self._above_links:
+            return put_together(kinds, node, self._leaves, None)
         links = self._links.get(place, {})
         if node.cls is None:
-            self._taken.append(leaf := next(self._leaves))
+            leaf = next(self._leaves)
             old = dict(enumerate(references(leaf))) if type(leaf) in BINDERS else {}
             new = {n: self._modules[first] for n, first in links.items()}
             new = {n: module for n, module in new.items() if type(old.get(n)) is type(module)}

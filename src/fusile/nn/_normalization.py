@@ -135,9 +135,8 @@ class BatchNorm(Module):
         layer, running = type(self).__name__, (self.running_mean, self.running_var)
         if not self.training or self._frozen is True:
             return _by_running(layer, x, self.weight, self.bias, running, self.eps)
-        y, centre, variance = _by_batch(layer, x, self.weight, self.bias, self.eps, self.momentum)
-        self.running_mean[...] = _decayed_sum(self.running_mean, centre, self.momentum)
-        self.running_var[...] = _decayed_sum(self.running_var, variance, self.momentum)
+        y, centre, variance = _by_batch(layer, x, self.weight, self.bias, running, self.eps, self.momentum)
+        self.running_mean[...], self.running_var[...] = centre, variance
         return y
 
 
@@ -152,9 +151,9 @@ def _by_running(
 
 @repeatable
 def _by_batch(
-    layer: str, x: Any, weight: Array, bias: Array, eps: float, momentum: float
+    layer: str, x: Any, weight: Array, bias: Array, running: tuple[Array, Array], eps: float, momentum: float
 ) -> tuple[Array, Array, Array]:
-    """The result, and `momentum` times the batch's mean and its unbiased variance."""
+    """The result, and the running statistics, moved towards the batch's mean and its unbiased variance."""
     x = _channels_input(layer, x, weight)
     axes = (0, *range(2, x.ndim))
     count = math.prod(x.shape[axis] for axis in axes)
@@ -175,12 +174,12 @@ def _by_batch(
     fs.eval(gain, offset)  # or each element would repeat their divisions
     y = converted(deviation * gain + offset, weight.dtype)
     unbiased = fs.stop_gradient(variance) * count / (count - 1)
-    return y, (momentum * centre).ravel(), (momentum * unbiased / scale / scale).ravel()
-
-
-@repeatable
-def _decayed_sum(running: Array, share: Array, momentum: float) -> Array:
-    return share + weighted(1 - momentum, running)
+    kept_mean, kept_variance = (weighted(1 - momentum, each) for each in running)
+    return (
+        y,
+        kept_mean + (momentum * centre).ravel(),
+        kept_variance + (momentum * unbiased / scale / scale).ravel(),
+    )
 
 
 def _channels_input(layer: str, x: Any, weight: Array) -> Array:

@@ -32,10 +32,19 @@ def _parts(nest: Nest, limits: Limits) -> int:
 
 
 def suits(nest: Nest, limits: Limits) -> bool:
-    """A row that is walked again must belong to one group, so there must be rows enough to go round."""
+    """Whether a merged reduction has a good schedule.
+
+    A row that is walked again must belong to one group, so there must be rows enough to go round.
+    """
     if nest.crossings:
         return simt_crossing.suits(nest, limits)
-    return not nest.revisits or _parts(nest, limits) <= 2
+    if nest.revisits:
+        return _parts(nest, limits) <= 2
+    return not (_may_tile(nest, limits) and simt_tiles.stores_across_loads(nest))
+
+
+def _may_tile(nest: Nest, limits: Limits) -> bool:
+    return limits.simt and nest.size([*nest.kept, *nest.reduced]) >= TILED
 
 
 def may_cross(rows: Nest, columns: Nest, limits: Limits) -> bool:
@@ -57,8 +66,7 @@ def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[list[Schedule
         return [launch, reduce(rest, limits, [])], sizes
     if limits.simt and (blocks := simt_blocks.schedule(nest, limits)):
         return [blocks], {}
-    is_large = limits.simt and nest.size([*nest.kept, *nest.reduced]) >= TILED
-    if is_large and (
+    if _may_tile(nest, limits) and (
         stage := simt_tiles.first_stage(nest, limits, simt_map.group_size(limits), first_slot)
         or simt_blocks.first_stage(nest, limits, first_slot)
     ):

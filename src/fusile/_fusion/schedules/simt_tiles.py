@@ -71,6 +71,14 @@ def _width(nest: Nest, axes: Axes, options: Tiled) -> int:
     return width
 
 
+def stores_across_loads(nest: Nest) -> bool:
+    """Whether a reduction stores elements along another dimension than it loads some. No tile does that."""
+    loops = [*nest.kept, *nest.reduced]
+    stores = [store for store in nest.stores if any(store.strides[dim] for dim in nest.reduced)]
+    inner = {dim for store in stores for dim in loops if abs(store.strides[dim]) == 1}
+    return any(nest.loads_across(along, [dim for dim in loops if dim != along])[1] for along in inner)
+
+
 def first_stage(nest: Nest, limits: Limits, group: int, first_slot: int) -> FirstStage | None:
     """If the dimension along a tile is reduced too, that is left to the second stage."""
     if nest.revisits or any(nest.moves(output, nest.reduced) for output in nest.outputs):

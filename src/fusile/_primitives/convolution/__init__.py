@@ -15,6 +15,7 @@ from fusile._compiler import ops
 from fusile._core.array import Array, own
 from fusile._core.elementwise import as_dtype
 from fusile._core.primitive import Primitive, Result, Saved, all_mapped, bind, like_operand
+from fusile._core.taping import Need
 from fusile._fusion.evaluation import evaluate, origin, pending_copy
 from fusile._fusion.graph import Node, View, lock
 from fusile._fusion.layout import Shape, c_strides, memory_order
@@ -59,7 +60,8 @@ def _bind(form: Form, a: Array, b: Array, order: Shape | None, now: bool) -> Arr
     if order and not (is_offered(form, a) or depthwise.suits_a_gpu(form, a, b)):
         order = None  # a library need not solve for every unknown
     fields = form.unknown, tuple(form.sliding), form.groups, form.spare  # a recipe takes only plain tuples
-    return bind(_ordered if order else _convolution, a, b, fields=fields, order=order, now=now)
+    primitive = _convolution if not order else _in_c_order if order[1] == 1 else _channels_last
+    return bind(primitive, a, b, fields=fields, order=order, now=now)
 
 
 def _form(unknown: str, sliding: tuple[Shape, ...], groups: int, spare: Shape) -> Form:
@@ -156,5 +158,6 @@ def _parted(x: Array, axis: int, count: int) -> Array:
 _reorder = Primitive(
     "reorder", like_operand, _lower_reordered, lambda g, wanted, saved, order: [g], depends_on="layouts"
 )
-_convolution = Primitive("convolution", _infer, _lower, _pullback, ("other",), batch=_batch)
-_ordered = replace(_convolution, depends_on="layouts")  # it writes nothing, so a recipe can hold it
+_convolution = Primitive("convolution", _infer, _lower, _pullback, ("other",), Need.MEMORY, batch=_batch)
+_in_c_order = replace(_convolution, depends_on="layouts")  # it writes nothing, so a recipe can hold it
+_channels_last = replace(_in_c_order, need=None)  # it has no use for a cotangent in C order
