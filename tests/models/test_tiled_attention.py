@@ -153,8 +153,8 @@ def test_other_dtypes_and_widths(device, dtype, widths, mask, tolerance):
 
 @pytest.fixture
 def tensor_cores(device, monkeypatch):
-    """Other devices play them, on an engine that keeps the kernels to itself."""
-    if device.name.startswith("cuda"):
+    """The CPU and PoCL play them, on an engine that keeps the kernels to itself."""
+    if device._engine.limits.gpu:
         yield
         return
     played_tensor_cores.play(monkeypatch)
@@ -195,7 +195,8 @@ def test_half_precision_in_rows_that_suit_tensor_cores(device, dtype, widths, ma
 @pytest.mark.parametrize("widths", [(28, 20), (64, 64), (128, 128)])
 def test_float32_keeps_its_accuracy_on_tensor_cores(device, widths):
     """With 11 bits of each operand, the errors would be a hundred times the tolerance."""
-    if not device.name.startswith("cuda") and widths != (28, 20):
+    thin(device)
+    if device == "cpu" and widths != (28, 20):
         pytest.skip("played tensor cores are slow")
     for queries, causal in (70, False), (150, True), (5, True):
         arrays = normals((1, 2, queries, widths[0]), (1, 1, 140, widths[0]), (1, 1, 140, widths[1]))
@@ -206,7 +207,7 @@ def test_float32_keeps_its_accuracy_on_tensor_cores(device, widths):
 @pytest.mark.usefixtures("tensor_cores")
 def test_long_sums_on_tensor_cores_do_not_drift(device):
     thin(device)
-    if device.name.startswith("cuda") and not device._engine.limits.tensor_cores:
+    if device._engine.limits.gpu and not device._engine.limits.tensor_cores:
         pytest.skip("the device has no tensor cores")
     q, k, v = normals((5, 28), (4000, 28), (4000, 20))
     expected = sdpa(*tensors([x[None, None] for x in (q, k, v + 9)]), scale=0.1).detach()[0, 0]
@@ -214,8 +215,7 @@ def test_long_sums_on_tensor_cores_do_not_drift(device):
 
 
 @pytest.mark.usefixtures("tensor_cores")
-def test_float32_keeps_its_special_values_on_tensor_cores(device):
-    thin(device)
+def test_float32_keeps_its_special_values_on_tensor_cores():
     q, k, v = normals((1, 4, 20, 28), (1, 4, 40, 28), (1, 4, 40, 20))
     q[..., 0], k[0, 0, 7, 0], k[0, 1, 30, 3] = abs(q[..., 0]), -np.inf, np.nan
     v[0, 2, 5, :4] = np.inf, -np.inf, np.nan, np.finfo(np.float32).max

@@ -24,7 +24,7 @@ from fusile._fusion.layout import Shape, strides_in_order
 from fusile._fusion.operations import OperandWindow
 from fusile._integers import ceil_div, round_up
 from fusile._runtime import Engine, Limits, Memory
-from fusile._runtime.protocol import ROLES, in_order
+from fusile._runtime.protocol import OCCUPANCY, ROLES, in_order
 
 ITEMS = 128
 MOST_TAPS = 81
@@ -84,7 +84,7 @@ def _tile_counts(variant: Variant, shapes: Sequence[Shape], padding: Shape) -> l
 def parts(limits: Limits, variant: Variant, shapes: Sequence[Shape], padding: Shape) -> int:
     """How many items share the sums of each filter."""
     tiles = shapes[0][0] * math.prod(_tile_counts(variant, shapes, padding))
-    filling = limits.cores * min(SUMS_A_CORE // math.prod(variant.size), 2048) // shapes[0][1]
+    filling = limits.cores * min(SUMS_A_CORE // math.prod(variant.size), OCCUPANCY) // shapes[0][1]
     return max(min(filling, tiles), ceil_div(tiles, LONGEST_SUM))
 
 

@@ -23,6 +23,7 @@ from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._integers import ceil_div
 from fusile._runtime import Limits, Memory
+from fusile._runtime.protocol import OCCUPANCY
 
 #: Ops whose operands may be regrouped and reordered. Any other is applied one element after another.
 ASSOCIATIVE = frozenset(
@@ -33,7 +34,6 @@ ASSOCIATIVE = frozenset(
 _SHORT_LINE = 32  # an item of a GPU scans this much alone
 _SMALL_BLOCK = 224  # and from shared memory, lines that interleave in blocks of up to so many elements
 _RUN = 4  # of which it loads this many at a time
-_ITEMS_A_CORE = 2048
 _TASK_ELEMENTS = 1 << 16
 _TASK_COLUMNS = 256
 
@@ -109,7 +109,7 @@ def _tile(length: int, dtype: DType) -> tuple[int, int]:
 
 def _chunk(limits: Limits, lines: int, length: int) -> int:
     """Lines are cut only while there are too few of them to occupy the device."""
-    parts = limits.cores * (_ITEMS_A_CORE if limits.simt else 1) // lines
+    parts = limits.cores * (OCCUPANCY if limits.simt else 1) // lines
     if parts <= 2:  # the second pass would take back all that is gained
         return length
     return min(length, max(ceil_div(length, parts), _SHORT_LINE if limits.simt else _TASK_ELEMENTS))

@@ -20,6 +20,7 @@ from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
+from fusile._fusion.layout import broadcast_strides
 from fusile._integers import ceil_div
 from fusile._runtime import Engine, Memory
 from fusile._runtime.protocol import Attention, Routine
@@ -61,7 +62,7 @@ def _arguments(spec: Attention) -> tuple[Variant, int, int, list[float], list[in
     layouts = [
         number
         for x in (*operands, dy, *spec.operands[-3:])
-        for number in (x.offset, *[step * (n > 1) for n, step in zip(x.shape[:3], x.strides, strict=False)])
+        for number in (x.offset, *broadcast_strides(x.shape, x.strides, x.shape)[:3])
     ]
     given = [spec.scale, int(spec.causal), batch, heads, groups, queries, keys, width, *layouts[:-12]]
     rows = batch * heads * queries

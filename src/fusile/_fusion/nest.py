@@ -190,7 +190,7 @@ class Nest:
     @property
     def depends_on_order(self) -> bool:
         """Whether the order of a row's elements can change how a result rounds."""
-        inexact = [x for x in self.live_of(TermKind.REDUCE).values() if dt.kind(x.dtype) in "fc"]
+        inexact = [x for x in self.reductions if dt.kind(x.dtype) in "fc"]
         return any(term.detail not in (MIN, MAX, ARGMIN, ARGMAX) for term in inexact)
 
     @cached_property

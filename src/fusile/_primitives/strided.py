@@ -11,7 +11,7 @@ from fusile._core.array import Array, own
 from fusile._core.primitive import Result
 from fusile._fusion.evaluation import evaluate, origin, pending_copy
 from fusile._fusion.graph import Node, View
-from fusile._fusion.layout import Shape, c_strides, picked, strides_in_order
+from fusile._fusion.layout import Shape, c_strides, picked, span, strides_in_order
 from fusile._fusion.operations import OperandWindow
 from fusile._fusion.procedures import procedure
 from fusile._primitives.routines import allocate
@@ -93,7 +93,8 @@ def _routine(engine: Engine, spec: Attention | Convolution, generated: Generated
 
     routine = engine.backend.routine(spec)
     assert routine is not None
-    return with_substitute(engine, routine, [x.reach * x.dtype.itemsize for x in spec.operands], launch)
+    sizes = [(span(*x[1:])[1] + 1) * x.dtype.itemsize for x in spec.operands]
+    return with_substitute(engine, routine, sizes, launch)
 
 
 def _natively(engine: Engine, *arguments: Any) -> NativeCall | None:

@@ -34,6 +34,9 @@ Action: TypeAlias = Callable[["Queue"], None]
 #: This many multiplications take a CPU about as long as waking a thread.
 BRIEF_PRODUCT = 1 << 20
 
+#: The work-items that a multiprocessor holds at once, which keep it busy.
+OCCUPANCY = 2048
+
 #: In bytes, for the rows of a `Strided` array.
 ROW_ALIGNMENT = 16
 
@@ -134,11 +137,6 @@ class Strided(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
-
-    @property
-    def reach(self) -> int:
-        """The length of the shortest buffer that holds it."""
-        return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
 
 class Attention(NamedTuple):

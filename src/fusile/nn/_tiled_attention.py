@@ -17,7 +17,7 @@ from fusile._core.array import own
 from fusile._core.primitive import Primitive, Result, Saved, bind, with_leading_axis
 from fusile._fusion.evaluation import evaluate, origin, pending_copy
 from fusile._fusion.graph import View
-from fusile._fusion.layout import Shape, c_strides
+from fusile._fusion.layout import Shape, broadcast_strides, c_strides
 from fusile._fusion.procedures import procedure
 from fusile.nn._composed_attention import composed
 from fusile.nn._operands import converted
@@ -80,8 +80,7 @@ def _in_rows(x: Array, leading: Shape, multiple: int) -> View:
         shape = (*[n if step else 1 for n, step in zip(shape[:-1], strides, strict=False)], shape[-1])
         base = pending_copy(View(base, shape, strides, offset))
         strides, offset = c_strides(shape), 0
-    steps = [step if n > 1 else 0 for n, step in zip(shape, strides, strict=True)]
-    return View(base, (*leading, *x.shape[-2:]), tuple(steps), offset)
+    return View(base, (*leading, *x.shape[-2:]), broadcast_strides(shape, strides, shape), offset)
 
 
 def _lower(

@@ -19,13 +19,13 @@ from fusile._compiler import ir
 from fusile._dtypes import DType
 from fusile._integers import ceil_div, round_up
 from fusile._runtime import Engine, Limits, Memory
+from fusile._runtime.protocol import OCCUPANCY
 
 __all__ = ["Axis", "Contraction", "contract", "with_lanes_on"]
 
 _CACHED = 1 << 15  # elements
 _CORES = 16  # that a CPU is taken to have, so that its results do not depend on its threads
 _FEWEST_ROWS = 8  # for a tile
-_ITEMS_A_CORE = 2048  # what the flat kernel's inner axis is cut up to reach
 _SHORTEST_PART, _LONGEST_PART = 64, 4096  # of the flat kernel. A longer running sum would lose digits
 
 
@@ -118,7 +118,7 @@ def _in_tiles(limits: Limits, spec: Contraction, dtype: DType, index: DType) -> 
 
 def _flat(limits: Limits, spec: Contraction, dtype: DType, index: DType) -> _Product:
     (batch, m, n, k), items = spec.sizes, min(GROUP, limits.group_size)
-    wanted = min(_ITEMS_A_CORE * limits.cores // (batch * m * n), k // _SHORTEST_PART, _LONGEST_PART)
+    wanted = min(OCCUPANCY * limits.cores // (batch * m * n), k // _SHORTEST_PART, _LONGEST_PART)
     parts = max(wanted, ceil_div(k, _LONGEST_PART), 1)
     groups = ceil_div(batch * m * n * parts, items)
     return _Product(flat.build, (dtype, index, items, parts > 1), groups, parts, (batch,))

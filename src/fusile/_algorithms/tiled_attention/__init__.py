@@ -19,7 +19,7 @@ from fusile._algorithms.tiled_attention.passes import Mask, Variant
 from fusile._compiler import ir
 from fusile._dtypes import DType
 from fusile._fusion.graph import View
-from fusile._fusion.layout import Shape, c_strides
+from fusile._fusion.layout import Shape, broadcast_strides, c_strides
 from fusile._fusion.operations import OperandWindow
 from fusile._integers import ceil_div
 from fusile._runtime import Engine, Limits, Memory
@@ -97,8 +97,7 @@ def as_a_library(engine: Engine, spec: Attention, operands: list[OperandWindow])
 def _spread(x: OperandWindow) -> OperandWindow:
     """Its axes of one element broadcast."""
     shape, strides, offset = x.layout
-    steps = tuple([step * (n > 1) for n, step in zip(shape, strides, strict=True)])
-    return OperandWindow(x.memory, (shape, steps, offset))
+    return OperandWindow(x.memory, (shape, broadcast_strides(shape, strides, shape), offset))
 
 
 def _differentiate(

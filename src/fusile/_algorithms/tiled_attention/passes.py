@@ -24,6 +24,7 @@ from fusile._algorithms.tiled_attention.simt import Simt
 from fusile._algorithms.tiled_attention.singles import Singles
 from fusile._algorithms.tiled_matmul.operands import take, tiles
 from fusile._compiler import ir
+from fusile._compiler.builder import Builder
 from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
@@ -71,8 +72,8 @@ def forward(variant: Variant) -> ir.Kernel:
     y, notes = p.array(variant.dtype, variant.value_width), p.array(s.dtype, 2)
     tile, mixture = s.tile(), s.totals(variant.value_width)
     top, total, decay, part = (s.per_lane() for _ in range(4))
-    dots, seed = s.dots_with(p.q.rows(head)), p.own_seeds(head)
-    keys, values = p.k.rows(p.key_head), p.v.rows(p.key_head)
+    dots, seed = s.dots_with(p.q[head]), p.own_seeds(head)
+    keys, values = p.k[p.key_head], p.v[p.key_head]
     with s.each_lane() as (lane, _):
         top[lane], total[lane] = float(np.finfo(s.dtype).min), 0  # finite, so that hidden keys lie below it
 
@@ -101,7 +102,7 @@ def forward(variant: Variant) -> ir.Kernel:
         logarithm = top[lane] + b.log(total[lane]) if variant.one_note else None
         total[lane] = b.select(is_undefined, math.nan, b.select(total[lane] == 0, 0, 1 / total[lane]))
         for column, note in enumerate([top[lane], total[lane]] if logarithm is None else [logarithm]):
-            notes.write(head, query, column, note)
+            notes[head].write(query, column, note)
     p.store(mixture, y, head, lambda lane: total[lane])
     return b.finish()
 
@@ -115,12 +116,12 @@ def query_gradient(variant: Variant) -> ir.Kernel:
     means, dq = p.array(s.dtype, 1), p.array(variant.dtype, variant.width)
     scores, slopes, totals = s.tile(), s.tile(), s.totals(variant.width)
     top, share, mean = (s.per_lane() for _ in range(3))
-    dots, cotangents, seed = s.dots_with(p.q.rows(head)), s.dots_with(dy.rows(head)), p.own_seeds(head)
-    keys, values = p.k.rows(p.key_head), p.v.rows(p.key_head)
-    s.own_dots(mean, dy.rows(head), y.rows(head))  # it cancels exactly where one key has all the weight
+    dots, cotangents, seed = s.dots_with(p.q[head]), s.dots_with(dy[head]), p.own_seeds(head)
+    keys, values = p.k[p.key_head], p.v[p.key_head]
+    s.own_dots(mean, dy[head], y[head])  # it cancels exactly where one key has all the weight
     with s.each_lane() as (lane, query):
         top[lane], share[lane] = p.noted(notes, head, query)
-        means.write(head, query, 0, mean[lane])
+        means[head].write(query, 0, mean[lane])
 
     for _ in p.steps(keys, values):
         dots(scores, keys)
@@ -144,10 +145,10 @@ def key_gradients(variant: Variant) -> ir.Kernel:
     dk, dv = p.array(variant.dtype, variant.width), p.array(variant.dtype, variant.value_width)
     weights, slopes = s.tile(), s.tile()
     key_totals, value_totals = s.totals(variant.width), s.totals(variant.value_width)
-    dots, cotangents = s.dots_with(p.k.rows(key_head)), s.dots_with(p.v.rows(key_head))
+    dots, cotangents = s.dots_with(p.k[key_head]), s.dots_with(p.v[key_head])
 
     with b.range(p.head, p.head + p.sharing, unroll=1) as head:
-        seed, queries, given = p.own_seeds(head), p.q.rows(head), dy.rows(head)
+        seed, queries, given = p.own_seeds(head), p.q[head], dy[head]
         for _ in p.steps(queries, given):
             dots(weights, queries)
             cotangents(slopes, given)
@@ -156,7 +157,7 @@ def key_gradients(variant: Variant) -> ir.Kernel:
                 top, share = p.noted(notes, head, cell.other)
                 weight = s.weight(b.lead(score(cell, weights[cell.place]), top), share)
                 cotangent = p.dropped(slopes[cell.place], head, cell, seed)
-                slopes[cell.place] = _slope(weight, cotangent, means.read(head, cell.other, 0))
+                slopes[cell.place] = _slope(weight, cotangent, means[head].read(cell.other, 0))
                 weights[cell.place] = p.dropped(weight, head, cell, seed)
             key_totals.add(slopes, p.tamed(queries))
             value_totals.add(weights, given)
@@ -173,25 +174,15 @@ def _slope(weight: Scalar, cotangent: Scalar, mean: Scalar) -> Scalar:
 class _Array:
     """The next argument, of shape (*batch, heads, rows, width). The elements of a row are neighbours."""
 
-    def __init__(self, s: Schedule, member: Sequence[Scalar], dtype: DType, width: int) -> None:
-        b = s.b
-        self.memory, self.width, self.wide = b.buffer(dtype), width, s.dtype
+    def __init__(self, b: Builder, member: Sequence[Scalar], dtype: DType, width: int) -> None:
+        self.memory, self.width = b.buffer(dtype), width
         offset, *strides, self.head_stride, self.stride = (
             b.parameter(dt.int64) for _ in range(len(member) + 3)
         )
         self.start = sum((i * stride for i, stride in zip(member, strides, strict=True)), offset)
 
-    def at(self, head: Scalar, row: Scalar | int, column: Scalar | int) -> Scalar:
-        return self.start + head * self.head_stride + row * self.stride + column
-
-    def read(self, head: Scalar, row: Scalar | int, column: Scalar | int) -> Scalar:
-        return self.memory[self.at(head, row, column)].astype(self.wide)
-
-    def write(self, head: Scalar, row: Scalar, column: Scalar | int, value: Scalar) -> None:
-        self.memory[self.at(head, row, column)] = value
-
-    def rows(self, head: Scalar) -> Rows:
-        return Rows(self.memory, self.at(head, 0, 0), self.stride, self.width)
+    def __getitem__(self, head: Scalar) -> Rows:
+        return Rows(self.memory, self.start + head * self.head_stride, self.stride, self.width)
 
 
 class _Pass:
@@ -226,12 +217,12 @@ class _Pass:
         self.seeds = self.array(dt.uint32, 0) if variant.drops else None
 
     def array(self, dtype: DType, width: int) -> _Array:
-        return _Array(self.s, self.member, dtype, width)
+        return _Array(self.b, self.member, dtype, width)
 
     def noted(self, notes: _Array, head: Scalar, query: Scalar) -> tuple[Scalar, Scalar]:
         """What its scores are lessened by, and what their exponentials are then multiplied by."""
-        share = self.b.constant(1, notes.wide) if self.variant.one_note else notes.read(head, query, 1)
-        return notes.read(head, query, 0), share
+        share = self.b.constant(1, self.s.dtype) if self.variant.one_note else notes[head].read(query, 1)
+        return notes[head].read(query, 0), share
 
     def steps(self, *operands: Rows) -> Iterator[None]:
         """Those in which a query sees a key. In a *clear* one, no key comes too late for any query."""
@@ -257,7 +248,8 @@ class _Pass:
 
             def read(own: Scalar, other: Scalar) -> Scalar:
                 query, key = self._query_and_key(own, other)
-                x = mask.read(head, query if kind.by_query else 0, key if kind.by_key else 0)
+                place = query if kind.by_query else 0, key if kind.by_key else 0
+                x = mask[head].read(*place).astype(self.s.dtype)
                 return b.select(x != 0, 0, b.constant(-math.inf, x.dtype)) if kind.dtype == dt.bool_ else x
 
             biases = self.s.staged(read, self.owns_queries and kind.by_query)
@@ -292,9 +284,9 @@ class _Pass:
 
     def _seed(self, head: Scalar, position: Scalar, is_query: bool) -> Scalar:
         assert self.seeds is not None
-        return self.seeds.memory[self.seeds.at(head, 0, position if is_query else self.queries + position)]
+        return self.seeds[head].read(0, position if is_query else self.queries + position)
 
     def store(
         self, totals: Totals, out: _Array, head: Scalar, factor: Callable[[Scalar], Scalar | int]
     ) -> None:
-        totals.drain(lambda lane, column, x: out.write(head, lane.own, column, x * factor(lane.place)))
+        totals.drain(lambda lane, column, x: out[head].write(lane.own, column, x * factor(lane.place)))

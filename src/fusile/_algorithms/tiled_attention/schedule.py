@@ -35,12 +35,15 @@ class Rows(NamedTuple):
     #: A row that is hidden may hold anything, which a weight of 0 would not cancel. This makes it finite.
     tamed: bool = False
 
-    def at(self, row: Scalar, column: Scalar | int) -> Scalar:
+    def at(self, row: Scalar | int, column: Scalar | int) -> Scalar:
         return self.start + row * self.stride + column
 
-    def read(self, row: Scalar, column: Scalar | int) -> Scalar:
+    def read(self, row: Scalar | int, column: Scalar | int) -> Scalar:
         x = self.memory[self.at(row, column)].astype(dt.widened(self.memory.dtype))
         return x.builder.select(abs(x) < math.inf, x, 0) if self.tamed else x
+
+    def write(self, row: Scalar, column: Scalar | int, value: Scalar) -> None:
+        self.memory[self.at(row, column)] = value
 
 
 class Lane(NamedTuple):

@@ -56,9 +56,8 @@ class Networks:
     def __init__(self, architecture: int) -> None:
         self._architecture = architecture
         self._call = lru_cache(MOST_PLANS)(partial(_Call, cache(cudnn.new_handle)))
-        self.routine = lru_cache(MOST_PLANS)(self._routine)
 
-    def _routine(self, spec: Attention | Convolution) -> Routine | None:
+    def routine(self, spec: Attention | Convolution) -> Routine | None:
         if not self._is_offered(spec):
             return None
         calls = []

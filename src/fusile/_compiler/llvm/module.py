@@ -19,6 +19,7 @@ from fusile._compiler.llvm.instructions import TYPES, Instructions, libm_name
 from fusile._compiler.llvm.work_items import serialize
 from fusile._compiler.pointer import CACHE_LINE
 from fusile._dtypes import DType
+from fusile._integers import round_up
 
 ENTRY = "entry"
 
@@ -130,7 +131,7 @@ def _allocate(code: Function, scratch: Sequence[ir.Buffer]) -> list[str]:
             code.do(f"{name} = alloca [{buffer.length} x {TYPES[buffer.dtype]}], align {CACHE_LINE}")
         else:
             code.declarations["declare noalias ptr @aligned_alloc(i64, i64)\ndeclare void @free(ptr)"] = None
-            code.do(f"{name} = call ptr @aligned_alloc(i64 {CACHE_LINE}, i64 {size + -size % CACHE_LINE})")
+            code.do(f"{name} = call ptr @aligned_alloc(i64 {CACHE_LINE}, i64 {round_up(size, CACHE_LINE)})")
             heap.append(name)
     return heap
 

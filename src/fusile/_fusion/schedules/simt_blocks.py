@@ -19,11 +19,12 @@ from fusile._fusion.operations import FOLD_LIMIT
 from fusile._fusion.schedules.decision import FirstStage, Schedule
 from fusile._fusion.schedules.running import Running
 from fusile._fusion.schedules.simt_map import LARGE, UNROLL_BUDGET, group_size, pack_width
-from fusile._fusion.schedules.simt_reduce import LINE_BYTES, OCCUPANCY, words
+from fusile._fusion.schedules.simt_reduce import LINE_BYTES, words
 from fusile._fusion.schedules.simt_rows import PARTS, REDUCED, ROWS, RowKernel, RowOptions, Totals
 from fusile._fusion.spec import Spec, separate
 from fusile._integers import ceil_div, log2, power_above, power_below
 from fusile._runtime import Limits
+from fusile._runtime.protocol import OCCUPANCY
 
 #: The rows of a block. Points so small that each takes up to `SMALL_POINT` registers get twice as many.
 HEIGHT = 4

@@ -20,9 +20,7 @@ from fusile._fusion.schedules.simt_rows import REDUCED, ROWS, RowOptions, build,
 from fusile._fusion.spec import separate
 from fusile._integers import ceil_div, power_above, power_below
 from fusile._runtime import Limits
-
-#: Work-items that keep one multiprocessor busy.
-OCCUPANCY = 2048
+from fusile._runtime.protocol import OCCUPANCY
 
 #: The most elements of a row that one item keeps in registers.
 REGISTER_ELEMENTS = 32

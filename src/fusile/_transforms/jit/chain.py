@@ -16,6 +16,7 @@ from fusile._compiler import chaining, ir
 from fusile._integers import ceil_div
 from fusile._runtime import Limits
 from fusile._runtime.programs import Program
+from fusile._runtime.protocol import OCCUPANCY
 from fusile._runtime.recorder import KernelCall
 from fusile._transforms.jit.graph_plan import dependencies
 from fusile._transforms.jit.launch_list import LaunchList, ListedStep
@@ -23,9 +24,6 @@ from fusile._transforms.jit.steps import Link, Loop
 
 #: With fewer small kernels, a replay takes the host longer than the device.
 FEWEST_LINKS = 16
-
-#: The work-items that a multiprocessor holds at once. A kernel is small if the device holds all of its.
-OCCUPANCY = 2048
 
 #: The most kernels in one launch, and how many launches ahead of its place one may go.
 MOST_SHARING, REACH = 4, 8
@@ -92,6 +90,7 @@ def _grid(calls: list[KernelCall]) -> tuple[int, int, int]:
 
 
 def _is_small(stage: list[ListedStep]) -> bool:
+    """Whether the device holds all of its work-items at once."""
     if not all(type(step.work) is KernelCall and step.work.program.kernel.early for step in stage):
         return False
     items = sum(math.prod(call.grid + call.group) for call in _calls(stage))
