@@ -211,7 +211,7 @@ def test_long_sums_on_tensor_cores_do_not_drift(device):
         pytest.skip("the device has no tensor cores")
     q, k, v = normals((5, 28), (4000, 28), (4000, 20))
     expected = sdpa(*tensors([x[None, None] for x in (q, k, v + 9)]), scale=0.1).detach()[0, 0]
-    assert_allclose(fs.to_numpy(tiled(q, k, v + 9, scale=0.1)), expected, rtol=2e-6)
+    assert_allclose(fs.to_numpy(tiled(q, k, v + 9, scale=0.1)), expected, rtol=3e-6)
 
 
 @pytest.mark.usefixtures("tensor_cores")

@@ -1,7 +1,7 @@
 """The schedule for float32 on tensor cores, which read only 11 significant bits of a number.
 
 So each is split into those bits and the rest, and `x * y` is the sum of three products: that of the leading
-parts, and two corrections. It is off by less than 2**-19 of itself, and on average by two roundings.
+parts, and two corrections. It is off by less than 2**-19 of itself, and on average by 2**-22.
 
 Tensor cores round their sums towards zero, and over a long sum those errors would add up. So the corrections
 have sums of their own, and each step's sums begin at 0 (Ootomo and Yokota 2022, "Recovering single precision
