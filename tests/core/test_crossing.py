@@ -18,16 +18,17 @@ def run(device, results, crosses=True):
         fs.synchronize(results)
     if device._engine.limits.simt:
         assert sum("running" in launch.source for launch in profile.launches) == crosses
-        assert len(profile.launches) == 2 or not crosses
+        assert len(profile.launches) <= 3 or not crosses
     return results
 
 
 @pytest.mark.parametrize(
     ("width", "dtype"),
-    [(32, "float32"), (77, "int16"), (300, "float16"), (1024, "float64"), (1023, "int8"), (260, "complex64")],
-)
+    [(32, "float32"), (77, "int16"), (300, "float16"), (1024, "float64"), (1023, "int8"), (260, "complex64"),
+     (96, "float16"), (576, "float16")],
+)  # fmt: skip
 def test_row_sums_and_column_sums(device, width, dtype):
-    thin(device, keep=width in (32, 77))
+    thin(device, keep=width in (32, 77, 96))
     host, x = pair(tall(device, width), dtype)
     rows, columns = run(device, [x.sum(1), x.sum(0)])
     exact = host.astype(np.result_type(host, np.float64))

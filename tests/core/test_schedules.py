@@ -153,6 +153,17 @@ def test_a_map_with_a_transposed_operand_keeps_its_tiles_when_it_is_reduced_too(
     assert_same(total, expected.sum(axis))
 
 
+@pytest.mark.parametrize("shape", [(83, 50_777), (3, 701, 2049)])
+def test_long_odd_rows_with_several_numbers_of_their_own(device, shape):
+    thin(device, keep=len(shape) == 3)
+    (a, x), (b, y), (c, z) = (
+        pair(shape, "float16"),
+        pair((3, *shape[:-1], 1), "float16"),
+        pair(shape[-1:], "float16"),
+    )
+    assert_same((x - y[0]) * y[1] + y[2] * z, (a - b[0]) * b[1] + b[2] * c)
+
+
 @pytest.mark.parametrize("shape", [(21, 45, 37), (2, 19, 35, 41)])
 def test_a_stencil_in_three_dimensions(device, shape):
     def sides(u):

@@ -167,6 +167,24 @@ def test_normalization_takes_any_size(device, kind, eps):
         assert_allclose(np.float64(fs.to_numpy(found) / largest), np.float64(rows / largest), atol=1e-5)
 
 
+def test_group_norm_takes_channels_of_unlike_sizes(device):
+    thin(device)
+    rng = np.random.default_rng(0)
+    sizes = np.array([[1e-30, 1e-28], [0, 1e-25], [1, 1e30], [1e-20, 2e38]])[:, :, None]
+    x, g = np.float32(rng.uniform(-1, 1.5, (4, 2, 20)) * sizes), np.float32(rng.standard_normal((4, 40)))
+    expected, pullback = standardized(x.reshape(4, 40), 1, 0, centred=True)
+    y, pull = fs.vjp(lambda x: nn.GroupNorm(4, 8, eps=0)(x).reshape(4, 40), fs.asarray(x.reshape(1, 8, 20)))
+    for found, rows in [(y, expected), (pull(g)[0].reshape(4, 40), pullback(g))]:
+        largest = abs(rows).max(1, keepdims=True)
+        assert_allclose(np.float64(fs.to_numpy(found) / largest), np.float64(rows / largest), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 3), (2, 4, 0)])
+def test_group_norm_of_nothing(shape):
+    grads = fs.grad(lambda layer: layer(fs.zeros(shape, fs.float32)).sum())(nn.GroupNorm(2, 4))
+    assert grads.weight.tolist() == grads.bias.tolist() == [0] * 4
+
+
 def test_a_huge_constant_row_normalizes_to_zero():
     assert nn.LayerNorm(4)(fs.full((1, 4), 2.0**120, fs.float32)).tolist() == [[0] * 4]
 

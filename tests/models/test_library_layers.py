@@ -15,7 +15,7 @@ from test_windows_in_place import assert_exact, whole_numbers  # noqa: E402
 import fusile as fs  # noqa: E402
 from fusile import _dtypes as dt  # noqa: E402
 from fusile import nn  # noqa: E402
-from fusile._primitives import routines  # noqa: E402
+from fusile._primitives import routines, strided  # noqa: E402
 from fusile._runtime.protocol import Attention  # noqa: E402
 
 F = torch.nn.functional
@@ -216,14 +216,16 @@ def test_a_training_step_repeats_bit_for_bit_and_so_do_its_replays():
         (fs.float32, nn.Conv, (8, 20, 25, 24), (50, 20, 3, 3), {"padding": 1}),
         (fs.float16, nn.Conv, (8, 20, 25, 24), (50, 20, 5, 5), {}),
         (fs.bfloat16, nn.Conv, (64, 1, 40, 40), (42, 1, 3, 3), {"padding": 1}),
+        (fs.float16, nn.Conv, (4, 32, 31, 30), (48, 32, 4, 3), {"padding": "same"}),
         (fs.float16, nn.Conv, (9, 64, 700), (80, 32, 3), {"dilation": 2, "groups": 2}),
         (fs.float16, nn.Conv, (2, 16, 12, 20, 21), (24, 16, 2, 3, 3), {}),
         (fs.float16, nn.ConvTranspose, (4, 64, 21, 20), (64, 40, 3, 3), {"stride": 2, "padding": 1,
         "output_padding": 1}),
     ],
-    ids=["plain", "few channels", "depthwise", "float32", "odd channels", "one channel", "one axis",
-    "three axes", "transposed"],
+    ids=["plain", "few channels", "depthwise", "float32", "odd channels", "one channel",
+    "unequal margins", "one axis", "three axes", "transposed"],
 )  # fmt: skip
+@pytest.mark.filterwarnings("ignore:Using padding=.same.")
 def test_convolution_and_its_gradients(dtype, kind, images, filters, options):
     is_transposed = kind is nn.ConvTranspose
     n_out = filters[is_transposed]
@@ -281,6 +283,43 @@ def test_a_network_stays_channels_last_between_its_convolutions():
     layers = [nn.Conv(64, 64, (3, 3), nn.relu, padding=1, dtype=fs.float16, rng=0) for _ in range(3)]
     names = launched(nn.Chain(*layers), *halves((2, 64, 24, 24)))
     assert names.count("convolution") == 3 and len(names) <= 3 * 3 + 1
+
+
+def test_a_group_norm_and_a_join_of_what_lies_channels_last():
+    norm, conv = nn.GroupNorm(4, 64, dtype=fs.float16), nn.Conv(64, 64, (1, 1), bias=False)
+
+    def ours(x, weight):
+        conv.weight = weight
+        y = conv(x)
+        return conv(fs.concat([nn.silu(norm(y))[:, :40], y[:, 40:]], 1))
+
+    def theirs(x, weight):
+        y = F.conv2d(x, weight)
+        return F.conv2d(torch.cat([F.silu(F.group_norm(y, 4))[:, :40], y[:, 40:]], 1), weight)
+
+    x, weight = normals((8, 64, 32, 32), (64, 64, 1, 1))
+    compare(ours, theirs, [x, weight / 8], fs.float16, 0.1)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2, 3])
+def test_joined_images_stay_channels_last(axis):
+    hosts = [np.float16(x).transpose(0, 3, 1, 2) for x in normals(*[(4, 30, 20, 24)] * 2)]
+    a, b = (fs.asarray(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2) for x in hosts)
+    joined = fs.concat([2 * a, b], axis)
+    assert strided.is_channels_last(joined)
+    joined[0] = 0
+    expected = np.concatenate([2 * hosts[0], hosts[1]], axis)
+    expected[0] = 0
+    assert_array_equal(joined, expected)
+    assert joined.strides == np.empty(joined.shape, np.float16).strides
+
+
+def test_upsampling_what_lies_channels_last():
+    compare(
+        lambda x: nn.Upsample((2, 3), "linear")(2 * x.transpose(0, 3, 1, 2)),
+        lambda x: F.interpolate(2 * x.permute(0, 3, 1, 2), scale_factor=(2, 3), mode="bilinear"),
+        normals((2, 5, 7, 8)),
+    )
 
 
 @pytest.mark.parametrize(("pool", "theirs"), [(nn.MaxPool, F.max_pool2d), (nn.AvgPool, F.avg_pool2d)])

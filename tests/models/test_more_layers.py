@@ -81,11 +81,17 @@ def test_one_hot():
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "tolerance"), [((3, 6, 5, 4), fs.float32, 1e-4), ((3, 6), fs.float16, 3e-2)]
+    ("shape", "dtype", "tolerance"),
+    [
+        ((3, 6, 5, 4), fs.float32, 1e-4),
+        ((3, 6), fs.float16, 3e-2),
+        ((2, 2, 9), fs.float32, 1e-4),
+        ((2, 40, 3), fs.bfloat16, 0.1),
+    ],
 )
 def test_group_norm(shape, dtype, tolerance):
-    ours = called(nn.GroupNorm(2, 6), "weight bias")
-    compare(ours, lambda x, *rest: F.group_norm(x, 2, *rest), normals(shape, 6, 6), dtype, tolerance)
+    ours, arrays = called(nn.GroupNorm(2, shape[1]), "weight bias"), normals(shape, shape[1], shape[1])
+    compare(ours, lambda x, *rest: F.group_norm(x, 2, *rest), arrays, dtype, tolerance)
     with pytest.raises(ValueError, match="6 channels do not divide into 4 groups"):
         nn.GroupNorm(4, 6)
 

@@ -49,6 +49,6 @@ def test_new_sizes_are_not_rehearsed_anew(name, monkeypatch):
             run(*sizes)
         assert len(begun) == len(ended)
         begun.clear()
-        for sizes in [(39, 62), (47, 64), (45, 68)]:
+        for sizes in [(39, 62), (47, 64), (45, 60)]:
             run(*sizes)
     assert begun == []

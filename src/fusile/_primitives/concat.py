@@ -2,6 +2,7 @@
 
 On a GPU, a few parts that interleave finely are instead a pending choice among them, which fuses.
 Their separate kernels would each write a piece of every line of memory.
+Images that lie with their channels last are joined so.
 """
 
 from __future__ import annotations
@@ -24,10 +25,11 @@ from fusile._core.primitive import Primitive, Result, Saved, bind, with_leading_
 from fusile._dtypes import DType
 from fusile._fusion import writes
 from fusile._fusion.evaluation import pending, pending_copy
-from fusile._fusion.graph import Node, Operand, View, as_view
-from fusile._fusion.layout import Shape, c_strides
+from fusile._fusion.graph import Node, Operand, View, as_view, base_of
+from fusile._fusion.layout import Shape, c_strides, picked
 from fusile._fusion.operations import Procedure, Reduction, Sibling, Special, join
 from fusile._fusion.tracer import COSTLY
+from fusile._primitives import strided
 from fusile._primitives.write import finished
 
 #: Every element of a choice computes all the parts, so they must be few.
@@ -95,9 +97,18 @@ def _places(shapes: Sequence[Shape], axis: int) -> list[tuple[slice, ...]]:
 
 
 def _lower(result: Result, *parts: Array, axis: int, dtype: DType) -> Array:
+    if _are_images_with_channels_last(parts, dtype):
+        order = strided.channels_last(len(result.shape))
+        turned = [views.permuted(part, order) for part in parts]
+        joined = _in_c_order(turned, order.index(axis), dtype, picked(result.shape, order))
+        return strided.in_c_order(base_of(joined._value), result.shape, order)
+    return _in_c_order(parts, axis, dtype, result.shape)
+
+
+def _in_c_order(parts: Sequence[Array], axis: int, dtype: DType, shape: Shape) -> Array:
     if _interleave(parts, axis):
-        return own((_chosen if _are_few_and_equal(parts) else _joined)(parts, axis, dtype, result.shape))
-    joined = filling.empty(parts[0]._value.engine, result.shape, dtype)
+        return own((_chosen if _are_few_and_equal(parts) else _joined)(parts, axis, dtype, shape))
+    joined = filling.empty(parts[0]._value.engine, shape, dtype)
     for place, part in zip(_places([part.shape for part in parts], axis), parts, strict=True):
         writes.write(as_view(joined[place]._value), part._value)
     return finished(joined)
@@ -118,6 +129,12 @@ def _choice(b: Builder, which: Scalar, *parts: Any, dtype: DType) -> Scalar:
     for number, part in enumerate(others, start=1):
         chosen = b.select(which == number, part, chosen)
     return chosen
+
+
+def _are_images_with_channels_last(parts: Sequence[Array], dtype: DType) -> bool:
+    """As a GPU's convolutions leave and want them in half precision."""
+    is_large = parts[0].ndim > 2 and sum(part.size for part in parts) >= LARGE
+    return dtype in dt.HALVES and is_large and all(map(strided.is_channels_last, parts))
 
 
 def _interleave(parts: Sequence[Array], axis: int) -> bool:

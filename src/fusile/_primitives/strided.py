@@ -11,7 +11,7 @@ from fusile._core.array import Array, own
 from fusile._core.primitive import Result
 from fusile._fusion.evaluation import evaluate, origin, pending_copy
 from fusile._fusion.graph import Node, View
-from fusile._fusion.layout import Shape, c_strides, picked, span, strides_in_order
+from fusile._fusion.layout import Shape, c_strides, memory_order, picked, span, strides_in_order
 from fusile._fusion.operations import OperandWindow
 from fusile._fusion.procedures import procedure
 from fusile._primitives.routines import allocate
@@ -49,6 +49,20 @@ def packed(x: Array, order: Shape) -> View:
         return View(base, shape, wanted, offset)
     source = View(base, picked(shape, order), picked(strides, order), offset)
     return View(pending_copy(source), shape, wanted, 0)
+
+
+def channels_last(rank: int) -> Shape:
+    """That order of the axes (batch, channels, *extents)."""
+    return (0, *range(2, rank), 1)
+
+
+def is_channels_last(x: Array) -> bool:
+    """Whether `x` lies so, or is being computed from an array that does."""
+    value: Any = x._value
+    while type(value) is Node:
+        arrays = [arg for arg in value.args if isinstance(arg, Node | View) and arg.shape == x.shape]
+        value = arrays[-1] if arrays else None
+    return type(value) is View and memory_order(x.shape, value.strides) == channels_last(x.ndim)
 
 
 def call(

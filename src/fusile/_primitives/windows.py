@@ -49,6 +49,11 @@ class Sliding(NamedTuple):
         none = (0,) * len(self.size)
         return self._replace(before=none, after=none)
 
+    @property
+    def unequal_margins(self) -> Sliding:
+        """With only the padding by which the end exceeds the start."""
+        return self.unpadded._replace(after=tuple(map(operator.sub, self.after, self.before)))
+
     def padded(self, shape: Shape) -> Shape:
         return (*shape[:2], *map(sum, zip(self.before, shape[2:], self.after, strict=True)))
 

@@ -16,11 +16,11 @@ import numpy as np
 from fusile import Array
 from fusile._core.recipes import repeatable
 from fusile._integers import round_up
-from fusile._primitives import convolution, routines
+from fusile._primitives import convolution, routines, strided
 from fusile._primitives.convolution import depthwise
 from fusile._primitives.convolution.form import Form
 from fusile._primitives.resize import resized
-from fusile._primitives.windows import Sliding, overlap_add, windows
+from fusile._primitives.windows import Sliding, overlap_add, padded, windows
 from fusile._sizes import pinned
 from fusile.nn._layers import Activation
 from fusile.nn._module import Module
@@ -192,13 +192,15 @@ def _spread(
 
 def _in_place(form: Form, a: Array, b: Array, channels_last: bool) -> Array | None:
     """The unknown, unless the windows are better copied. The depthwise kernel takes either order of axes."""
-    first, last = tuple(range(a.ndim)), (0, *range(2, a.ndim), 1)
+    first, last = tuple(range(a.ndim)), strided.channels_last(a.ndim)
     if not (a.size and b.size):
         return None
     if a.dtype is b.dtype and depthwise.suits_a_gpu(form, a, b):
         return convolution.convolution(form, a, b, last if channels_last else first)
     if not _suits_a_library(form, a, b):
         return None if _copies_windows(form, a, b) else convolution.convolution(form, a, b)
+    if (extra := form.sliding.unequal_margins).is_padded:  # a library pads both sides alike
+        a, form = padded(a, extra, 0), form._replace(sliding=form.sliding._replace(after=form.sliding.before))
     if a.dtype.itemsize > 2 or _is_depthwise(form, form.shapes(a.shape, b.shape)):
         return convolution.convolution(form, a, b, first)  # only tensor cores want the channels last
     if form.unknown == "output" and form.groups == 1 and a.shape[1] > 2 and 8 * a.size < 1 << 31:
@@ -209,8 +211,8 @@ def _in_place(form: Form, a: Array, b: Array, channels_last: bool) -> Array | No
 
 def _suits_a_library(form: Form, a: Array, b: Array) -> bool:
     """Whether the device has one, and it beats the other ways."""
-    (size, stride, _, before, after), groups = form.sliding, form.groups
-    if a.dtype is not b.dtype or a.ndim > 5 or before != after or not convolution.is_offered(form, a):
+    (size, stride, _, before, _), groups = form.sliding, form.groups
+    if a.dtype is not b.dtype or a.ndim > 5 or not convolution.is_offered(form, a):
         return False
     _, filters, (batch, count, *positions) = shapes = form.shapes(a.shape, b.shape)
     n_a, n_b = count // groups, filters[1]  # the channels that a group joins
@@ -233,7 +235,7 @@ def _is_depthwise(form: Form, shapes: Sequence[_Shape]) -> bool:
 
 
 def _stays_channels_last(x: Any, groups: int) -> bool:
-    return groups > 1 and type(x) is Array and convolution.is_channels_last(x)
+    return groups > 1 and type(x) is Array and strided.is_channels_last(x)
 
 
 def _copies_windows(form: Form, a: Array, b: Array) -> bool:
@@ -290,7 +292,7 @@ class _Pool(Module):
             )
 
     def _pool(self, reduce: Callable[[Array, Sliding], Array], x: Any) -> Array:
-        settings = self.size, self.stride, self.padding, type(x) is Array and convolution.is_channels_last(x)
+        settings = self.size, self.stride, self.padding, type(x) is Array and strided.is_channels_last(x)
         return _pooled(type(self).__name__, reduce, x, *settings)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,9 @@ class LayerNorm(Module):
 @repeatable
 def _layer_norm(layer: str, x: Any, weight: Array, bias: Array | None, eps: float) -> Array:
     x = layer_input(layer, x, weight, (..., weight.shape[0]))
-    y = _to_unit_size(*_deviations(x, (-1,), eps), eps) * weight
+    scale, wide = scale_for_squares(x, (-1,), eps), widened(x)
+    deviation = times(wide, scale) - times(mean(wide, (-1,), keepdims=True), scale)
+    y = _to_unit_size(deviation, scale, eps) * weight
     return converted(y if bias is None else y + bias, weight.dtype)
 
 
@@ -84,21 +87,12 @@ class GroupNorm(Module):
 @repeatable
 def _group_norm(layer: str, x: Any, weight: Array, bias: Array, groups: int, eps: float) -> Array:
     x = _channels_input(layer, x, weight)
-    rows = x.reshape(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
-    y = _to_unit_size(*_deviations(rows, (2, 3), eps), eps, (2, 3))
-    y = y * weight.reshape(groups, -1, 1) + bias.reshape(groups, -1, 1)
-    return converted(y, weight.dtype).reshape(x.shape)
+    return _standardized(x, tuple(range(2, x.ndim)), x.shape[1] // groups, weight, bias, eps)[0]
 
 
-def _deviations(x: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Scale]:
-    """From the mean, times a scale at which their squares can be summed. And that scale."""
-    scale, wide = scale_for_squares(x, axes, eps), widened(x)
-    return times(wide, scale) - times(mean(wide, axes, keepdims=True), scale), scale
-
-
-def _to_unit_size(x: Array, scale: Scale, eps: float, axes: tuple[int, ...] = (-1,)) -> Array:
+def _to_unit_size(x: Array, scale: Scale, eps: float) -> Array:
     """Of an `x` that has been multiplied by `scale`."""
-    variance = (x * x).sum(axes, keepdims=True) / math.prod([x.shape[axis] for axis in axes])
+    variance = (x * x).sum(-1, keepdims=True) / x.shape[-1]
     return x * (1 / _padded_root(variance, scale, eps))  # one division for a row
 
 
@@ -162,17 +156,7 @@ def _by_batch(
             f"{layer}: an input of shape {x.shape} has too few values in a channel for a variance. "
             "Use a larger batch, or nn.inference_mode(model)."
         )
-    # Measured from a constant, the gradient needs one pass for its sums and not two.
-    scale, centre = scale_for_squares(x, axes, eps), mean(fs.stop_gradient(x), axes, keepdims=True)
-    fs.eval(scale, origin := times(centre, scale))
-    deviation = times(widened(x), scale) - origin
-    drift, squares = (each.sum(axes, keepdims=True) / count for each in (deviation, deviation**2))
-    variance, noise = squares - drift**2, (fs.stop_gradient(drift) / 1024) ** 2
-    variance = fs.where(variance < noise, noise, variance)  # rounding may have made it negative
-    gain = _along_channels(weight, x) / _padded_root(variance, scale, eps)
-    offset = _along_channels(bias, x) - drift * gain
-    fs.eval(gain, offset)  # or each element would repeat their divisions
-    y = converted(deviation * gain + offset, weight.dtype)
+    y, centre, variance, scale = _standardized(x, axes, 1, weight, bias, eps)
     unbiased = fs.stop_gradient(variance) * count / (count - 1)
     kept_mean, kept_variance = (weighted(1 - momentum, each) for each in running)
     return (
@@ -180,6 +164,36 @@ def _by_batch(
         kept_mean + (momentum * centre).ravel(),
         kept_variance + (momentum * unbiased / scale / scale).ravel(),
     )
+
+
+def _standardized(
+    x: Array, axes: tuple[int, ...], neighbours: int, weight: Array, bias: Array, eps: float
+) -> tuple[Array, Array, Array, Scale]:
+    """Over `axes` and groups of neighbouring channels. Also the mean, and the variance at a scale.
+
+    Each channel is summed by itself first, which suits any order in memory, and stores nothing large.
+    """
+
+    def shared(values: Array, reduce: Callable[..., Array] = mean) -> Array:
+        if neighbours == 1:
+            return values
+        groups = values.reshape(values.shape[0], values.shape[1] // neighbours, neighbours)
+        return fs.broadcast_to(reduce(groups, (2,), keepdims=True), groups.shape).copy().reshape(values.shape)
+
+    count, scale = math.prod(x.shape[axis] for axis in axes), scale_for_squares(x, axes, eps)
+    scale = shared(scale, fs.min) if isinstance(scale, Array) else scale
+    # Measured from a constant, the gradient needs one pass for its sums and not two.
+    centre = shared(mean(fs.stop_gradient(x), axes, keepdims=True))
+    fs.eval(scale, origin := times(centre, scale))
+    deviation = times(widened(x), scale) - origin
+    drift, squares = (shared(each.sum(axes, keepdims=True) / count) for each in (deviation, deviation**2))
+    variance, noise = squares - drift**2, (fs.stop_gradient(drift) / 1024) ** 2
+    variance = fs.where(variance < noise, noise, variance)  # rounding may have made it negative
+    gain = _along_channels(weight, x) / _padded_root(variance, scale, eps)
+    offset = _along_channels(bias, x) - drift * gain
+    # Or each element would repeat the divisions, and the backward pass the sums over a group.
+    fs.eval(gain, offset, drift, squares)
+    return converted(deviation * gain + offset, weight.dtype), centre, variance, scale
 
 
 def _channels_input(layer: str, x: Any, weight: Array) -> Array:

@@ -11,6 +11,7 @@ from fusile import Array
 from fusile import _dtypes as dt
 from fusile._core import filling
 from fusile._core.recipes import repeatable
+from fusile._primitives import strided
 from fusile.nn._activations import weighted
 from fusile.nn._module import Module
 from fusile.nn._operands import as_array, as_floating, check_sizes, converted, widened
@@ -43,7 +44,9 @@ class Upsample(Module):
                 f"Upsample: expected an input of shape (batch, channels{', extent' * len(scales)}), "
                 f"got {x.shape}"
             )
-        return _nearest(x, scales) if self.mode == "nearest" else _linear(x, scales)
+        if self.mode == "nearest":
+            return _nearest(x, scales)
+        return _linear(x, scales, strided.is_channels_last(x))
 
 
 @repeatable
@@ -55,12 +58,14 @@ def _nearest(x: Array, scales: tuple[int, ...]) -> Array:
 
 
 @repeatable
-def _linear(x: Array, scales: tuple[int, ...]) -> Array:
+def _linear(x: Array, scales: tuple[int, ...], channels_last: bool) -> Array:
+    """What is stored between the axes lies as `x` does."""
     x = as_floating(x)
-    y = widened(x)
-    for axis, scale in reversed(list(enumerate(scales, 2))):
+    y = widened(x.transpose(strided.channels_last(x.ndim)) if channels_last else x)
+    for axis, scale in reversed(list(enumerate(scales, 1 if channels_last else 2))):
         y = _stretched(y, axis, scale)
-    return converted(y, x.dtype)
+    y = converted(y, x.dtype)
+    return y.transpose(0, -1, *range(1, x.ndim - 1)).copy() if channels_last else y
 
 
 def _stretched(x: Array, axis: int, scale: int) -> Array:

@@ -264,7 +264,7 @@ def build_sum(variant: tuple[DType, DType, int, bool]) -> ir.Kernel:
     batch, place = take(b.global_id(), m * n)
     with b.when(batch < batches):
         total = b.variable(0, partial.dtype, "total")
-        with b.range(0, parts) as part:
+        with b.range(0, parts, unroll=16) as part:  # few items have many parts, and wait for each load
             total.set(total + partial[(batch * parts + part) * (m * n) + place])
         out.data[out.at(batch, *take(place, n))] = total
     return b.finish()

@@ -16,7 +16,7 @@ from fusile._fusion.schedules import (
     simt_reduce,
     simt_tiles,
 )
-from fusile._fusion.schedules.decision import SMALL, Schedule
+from fusile._fusion.schedules.decision import SMALL, FirstStage, Schedule
 from fusile._runtime import Limits
 
 __all__ = ["Schedule", "may_cross", "schedule", "suits"]
@@ -62,16 +62,14 @@ def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[list[Schedule
         return [(simt_map if limits.simt else cpu_map).schedule(nest, limits)], {}
     reduce = (simt_reduce if limits.simt else cpu_reduce).schedule
     if nest.crossings:
-        launch, rest, sizes = simt_crossing.first_stage(nest, limits, first_slot)
-        return [launch, reduce(rest, limits, [])], sizes
+        return _staged(simt_crossing.first_stage(nest, limits, first_slot), limits, first_slot)
     if limits.simt and (blocks := simt_blocks.schedule(nest, limits)):
         return [blocks], {}
     if _may_tile(nest, limits) and (
         stage := simt_tiles.first_stage(nest, limits, simt_map.group_size(limits), first_slot)
         or simt_blocks.first_stage(nest, limits, first_slot)
     ):
-        launches, sizes = schedule(stage.rest, limits, first_slot + len(stage.sizes))
-        return [stage.launch, *launches], stage.sizes | sizes
+        return _staged(stage, limits, first_slot)
     parts = 1 if nest.revisits else _parts(nest, limits)
     if parts == 1:
         return [reduce(nest, limits, [])], {}
@@ -79,3 +77,8 @@ def schedule(nest: Nest, limits: Limits, first_slot: int) -> tuple[list[Schedule
         parts, first_slot, nest.reduces_innermost or parts > nest.size(nest.kept)
     )
     return [reduce(first, limits, second.reduced), reduce(second, limits, [])], sizes
+
+
+def _staged(stage: FirstStage, limits: Limits, first_slot: int) -> tuple[list[Schedule], dict[int, int]]:
+    launches, sizes = schedule(stage.rest, limits, first_slot + len(stage.sizes))
+    return [stage.launch, *launches], stage.sizes | sizes

@@ -34,6 +34,7 @@ FEWEST_ITEMS = 384
 #: With fewer rows to a part, writing the parts and reading them again would cost about what is saved.
 FEWEST_ROWS = 8
 
+NARROW_PACK = 4
 SHORTEST_ROW = 32
 SMALLEST_GROUP = 32
 
@@ -55,18 +56,25 @@ def _wave(nest: Nest, limits: Limits) -> Wave | None:
     loads = [load for load in nest.loads if any(load.strides[dim] for dim in nest.reduced)]
     held = [load.dtype for load in loads + nest.streaming(loads)]
     held += [nest.terms[arg].dtype for crossing in nest.crossings for arg in crossing.args]
-    for share in (16, 8, 4) if length > 256 else (8, 4):
+    widest = pack_width(nest, [nest.kept, nest.reduced], REDUCED)
+    for share in (16, 8, 4) if length > 64 else (8, 4):
         lanes = power_above(length) // share
         group = max(lanes, SMALLEST_GROUP)
-        resident = min(REGISTERS // (group * (words(held) * share + WORKING_REGISTERS)), MOST_GROUPS)
+        # Narrower packs may leave fewer places beyond the end of a row, and arithmetic is the limit.
+        widths = min(widest, share), min(widest, NARROW_PACK)
+        ways = [in_registers(nest, limits, width, lanes, group // lanes) for width in widths]
+        options = min(ways, key=lambda way: way.items * way.width)
+        if (elements := options.items * options.width) == 16 and length <= 256:
+            continue
+        resident = min(REGISTERS // (group * (words(held) * elements + WORKING_REGISTERS)), MOST_GROUPS)
         # With no warps, the compiler may not fit a large group's registers.
-        if resident * group >= FEWEST_ITEMS and group <= group_size(limits, 512 if limits.warp else 256):
-            width = min(pack_width(nest, [nest.kept, nest.reduced], REDUCED), share)
-            options = in_registers(nest, limits, width, lanes, group // lanes)
-            if fits_registers(nest, options):
-                # A multiprocessor's four quarters each have their own registers.
-                wave = Wave(options, resident * group // 128 * 128 // group)
-                return wave if nest.size(nest.kept) >= FEWEST_ROWS * wave.parts(limits) else None
+        may_fit = resident * group >= FEWEST_ITEMS and group <= group_size(
+            limits, 512 if limits.warp else 256
+        )
+        if may_fit and fits_registers(nest, options):
+            # A multiprocessor's four quarters each have their own registers.
+            wave = Wave(options, resident * group // 128 * 128 // group)
+            return wave if nest.size(nest.kept) >= FEWEST_ROWS * wave.parts(limits) else None
     return None
 
 

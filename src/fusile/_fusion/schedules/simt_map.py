@@ -39,6 +39,9 @@ PRODUCT_ROWS = 4
 #: Such an item has many registers, which a large group would keep until its slowest warp had ended.
 PRODUCT_GROUP = 64
 
+#: With fewer loads that are a row's own, it is better that warps stay aligned and cross the rows' ends.
+FEWEST_OWN = 3
+
 #: A row this long has left the nearest cache by the time that the next one begins.
 LONG_ROW = 1 << 15
 
@@ -107,6 +110,7 @@ def schedule(nest: Nest, limits: Limits) -> Schedule:
             special = special or _product_strips(nest, min(group, PRODUCT_GROUP), width)
         else:
             special = special or _staged(nest, limits, min(group, STAGED_GROUP)) or _strips(nest, group)
+            special = special or _along_odd_rows(nest, group)
         if special:
             return special
     in_flight = width * nest.itemsize
@@ -152,6 +156,16 @@ def _strips(nest: Nest, group: int) -> Schedule | None:
     deep = is_stencil and down and nest.extents[kept[down - 1]] >= 4 * PLANES and group >= 32 * PLANES
     items = STRIP // 2 if deep and nest.itemsize >= 4 else STRIP
     return _strip_launch(nest, down, StripOptions(group, items, is_stencil, 1, PLANES if deep else 1))
+
+
+def _along_odd_rows(nest: Nest, group: int) -> Schedule | None:
+    """Rows that are aligned for no vector. An item stays in one, and so reads what is the row's own once."""
+    *outer, columns = nest.kept
+    own = sum(not a.strides[columns] and any(a.strides[dim] for dim in outer) for a in nest.loads)
+    is_long = nest.extents[columns] >= STRIP * group and nest.size(nest.kept) >= LARGE
+    if own < FEWEST_OWN or not is_long or STRIP * nest.cost > UNROLL_BUDGET:
+        return None
+    return _strip_launch(nest, len(outer), StripOptions(group, STRIP, False, 1, 1))
 
 
 def _long_rows(nest: Nest, group: int, width: int) -> Schedule | None:

@@ -38,6 +38,9 @@ GROUP_ELEMENTS = 512 * REGISTER_ELEMENTS
 #: Lanes for a row that is read again from the cache. The more there are, the fewer rows compete for it.
 LONG_ROW_LANES = 1024
 
+#: While each multiprocessor walks two rows of this size, most of them stay in the cache.
+CACHED_ROW_BYTES = 256 << 10
+
 #: A nest this small waits for latency, not bandwidth, so it gets narrow groups with many lanes.
 CACHED_ELEMENTS = 1 << 22
 
@@ -147,6 +150,9 @@ def _clustered(nest: Nest, limits: Limits, width: int) -> RowOptions | None:
     length = power_above(nest.size(nest.reduced))
     if limits.cluster == 1 or length <= GROUP_ELEMENTS or not nest.revisits:
         return None
+    is_cached = length * nest.itemsize <= CACHED_ROW_BYTES and nest.size(nest.kept) >= 2 * limits.cores
+    if is_cached and width * nest.itemsize >= 4 and not nest.streaming(nest.stores):
+        return None  # with nothing to write, reading a row again takes less time than a cluster's barriers
     lanes = length // REGISTER_ELEMENTS
     cluster = min(lanes // group_size(limits), limits.cluster)
     return in_registers(nest, limits, width, min(lanes // cluster, LONG_ROW_LANES), 1, cluster)

@@ -18,7 +18,7 @@ from fusile._core.primitive import Primitive, Result, Saved, all_mapped, bind, l
 from fusile._core.taping import Need
 from fusile._fusion.evaluation import evaluate, origin, pending_copy
 from fusile._fusion.graph import Node, View, lock
-from fusile._fusion.layout import Shape, c_strides, memory_order
+from fusile._fusion.layout import Shape, c_strides
 from fusile._fusion.operations import cast
 from fusile._fusion.twins import note_reordered
 from fusile._primitives import routines, strided
@@ -34,15 +34,6 @@ def is_offered(form: Form, x: Array) -> bool:
 
 def fits_a_library(form: Form, a: Array, b: Array) -> bool:
     return all(math.prod(shape) < 1 << 31 for shape in form.shapes(a.shape, b.shape))
-
-
-def is_channels_last(x: Array) -> bool:
-    """Whether `x` lies so, or is being computed from an array that does."""
-    value: Any = x._value
-    while type(value) is Node:
-        arrays = [arg for arg in value.args if isinstance(arg, Node | View) and arg.shape == x.shape]
-        value = arrays[-1] if arrays else None
-    return type(value) is View and memory_order(x.shape, value.strides) == (0, *range(2, x.ndim), 1)
 
 
 def convolution(form: Form, a: Array, b: Array, order: Shape | None = None, now: bool = False) -> Array:
