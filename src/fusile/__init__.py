@@ -7,7 +7,7 @@ import importlib as _importlib
 import math as _math
 import typing as _typing
 
-from fusile import _missing, _stored_names
+from fusile import _edition, _missing, _stored_names  # noqa: F401 (`_edition` must come first)
 from fusile import aio as aio
 from fusile import lib as lib
 from fusile import simt as simt

@@ -14,6 +14,7 @@ from fusile._backends.cpu import toolchain
 from fusile._compiler import llvm
 from fusile._compiler.builder import Builder
 from fusile._compiler.llvm.routines import ROUTINES
+from fusile._runtime.protocol import Outline
 
 FUNCTIONS = [(name, dtype) for name, dtype in ROUTINES if "_to_" not in name]
 HIGHER = {dt.float32: np.float64, dt.float64: np.longdouble}
@@ -31,7 +32,7 @@ def map_kernel(function, result, *dtypes):
 
 def apply(function, result, *arrays):
     kernel = map_kernel(function, result, *[dt.canonical(array.dtype) for array in arrays])
-    loaded = toolchain.load(toolchain.compile(toolchain.translate(kernel)), kernel)
+    loaded = toolchain.load(toolchain.compile(toolchain.translate(kernel)), Outline.of(kernel))
     out = np.empty(arrays[0].shape, result)
     args = np.array([*[array.ctypes.data for array in (out, *arrays)], out.size], np.uint64)
     entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_uint64, ctypes.c_uint64)

@@ -72,10 +72,10 @@ class PlayedEngine(Engine):
         super().__init__(device, backend)
         self.launches, self.builders = [], {}
 
-    def program(self, kernel):
+    def program(self, *kernel_and_keeper):
         """It is never loaded, so each of its launches takes the slow path."""
         with patch.object(compilers, "submit"):
-            return super().program(kernel)
+            return super().program(*kernel_and_keeper)
 
     def launch_slowly(self, program, grid, group, memories, scalars, overwritten):
         argument_bytes = 8 * len(memories) + len(scalars)

@@ -28,6 +28,7 @@ from fusile._fusion.graph import base_of
 from fusile._fusion.operations import OperandWindow
 from fusile._native import flatten
 from fusile._primitives import product
+from fusile._runtime.protocol import Outline
 from fusile._sizes import Cases
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "programs"))
@@ -50,13 +51,14 @@ class Collector:
     """Stands in for an engine while a plan is made."""
 
     limits = H100
+    cache = Mock(read=lambda key: None)
 
     def __init__(self):
         self.kernels = []
 
-    def program(self, kernel):
+    def program(self, kernel, keep):
         self.kernels.append(kernel)
-        return Mock(kernel=kernel)
+        return Mock(outline=Outline.of(kernel), faults=kernel.faults)
 
 
 def kernels_for(result, collector=None):

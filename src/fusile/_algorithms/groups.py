@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
+from struct import Struct
 from typing import TypeVar
 
 from fusile import _dtypes as dt
@@ -11,6 +12,7 @@ from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
+from fusile._fusion.recall import program_of
 from fusile._fusion.tracer import NARROW_LIMIT
 from fusile._runtime import Engine, Limits, Memory, Program
 
@@ -50,7 +52,7 @@ def launch(
     A complex parameter takes two scalars.
     """
     program, pack = _program(engine, build, variant)
-    group = program.kernel.group
+    group = program.outline.group
     assert group is not None
     engine.launch(program, (groups, 1, 1), group, memories, pack(*scalars), program.written if whole else 0)
 
@@ -59,8 +61,8 @@ def launch(
 def _program(
     engine: Engine, build: Callable[[Variant], ir.Kernel], variant: Variant
 ) -> tuple[Program, Callable[..., bytes]]:
-    kernel = build(variant)
-    return engine.program(kernel), kernel.packer().pack
+    program, _, _ = program_of(engine, build, variant)
+    return program, Struct(program.outline.letters).pack
 
 
 def scan_group(b: Builder, op: str, value: Scalar) -> Callable[[Scalar | int], Scalar]:

@@ -37,15 +37,16 @@ def translate(kernel: ir.Kernel, dialect: str) -> str:
     return _Printer(kernel, DIALECTS[dialect]()).source()
 
 
-def entry_name(kernel: ir.Kernel) -> str:
-    """The name of the function that `translate` defines."""
-    return f"fs_{text.identifier(kernel.name) or 'kernel'}"
+def entry_name(name: str) -> str:
+    """The name of the function that `translate` defines for a kernel of this name."""
+    return f"fs_{text.identifier(name) or 'kernel'}"
 
 
 class _Printer:
     def __init__(self, kernel: ir.Kernel, dialect: Dialect) -> None:
         self.kernel = kernel
         self.dialect = dialect
+        self.is_early = kernel.early and dialect.starts_early
         self.type = cache(dialect.type)
         self.names = text.Names()
         self.lines: list[str] = []
@@ -57,8 +58,8 @@ class _Printer:
     def source(self) -> str:
         kernel, dialect = self.kernel, self.dialect
         body = flow.pruned(dialect.adapted(kernel.body))
-        self.lines += dialect.signature(kernel, entry_name(kernel), self.parameters(body), self.names)
-        if dialect.starts_early(kernel):
+        self.lines += dialect.signature(kernel, entry_name(kernel.name), self.parameters(body), self.names)
+        if self.is_early:
             first = "admit_next_kernel" if flow.contains(body, ir.Await) else "await_earlier_kernels"
             self.line(f"{dialect.helper(first)}();")
         for buffer in kernel.scratch:
@@ -76,7 +77,7 @@ class _Printer:
         # Compilers move accesses through a restricted pointer across barriers.
         cooperates = ir.Barrier in map(type, statements)
         # They also take restricted memory to be constant from the start, and so load it ahead of any wait.
-        waits = self.dialect.starts_early(self.kernel)
+        waits = self.is_early
         parameters = []
         for buffer in self.kernel.buffers:
             constant = not self.kernel.aliased and buffer not in written
@@ -143,7 +144,7 @@ class _Printer:
             case ir.LoadHint():
                 self.line(self.dialect.fence)
             case ir.Await():
-                if self.dialect.starts_early(self.kernel):
+                if self.is_early:
                     self.line(f"{self.dialect.helper('await_earlier_kernels')}();")
             case ir.Print():
                 self.print(statement)

@@ -286,6 +286,8 @@ class Dialect(ABC):
     fence: ClassVar[str]
     #: Lines that open a loop which may never end, so that the compiler does not take it that it will.
     keep_loop: ClassVar[tuple[str, ...]]
+    #: An `early` kernel is launched while the one before it ends, and so must wait for it.
+    starts_early: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self.preamble: dict[str, None] = {}  #: what the code so far needs ahead of it, in order
@@ -300,10 +302,6 @@ class Dialect(ABC):
     def adapted(self, body: Sequence[ir.Statement]) -> Sequence[ir.Statement]:
         """The same computation, using the helpers that only this dialect has."""
         return c_constants.concealed(c_negations.concealed(body))
-
-    def starts_early(self, kernel: ir.Kernel) -> bool:
-        """Whether the kernel may be launched while the one before it ends, and so must wait for it."""
-        return False
 
     def fault_recorder(self, details: int) -> str | None:
         """A function that does what a `FaultBlock` does, given the table, the record and its numbers."""
@@ -432,8 +430,7 @@ class Cuda(Dialect):
 class Hopper(Cuda):
     """For compute capability 9.0 and up."""
 
-    def starts_early(self, kernel: ir.Kernel) -> bool:
-        return kernel.early
+    starts_early = True
 
 
 class OpenCL(Dialect):

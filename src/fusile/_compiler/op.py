@@ -64,6 +64,9 @@ class Typed:
     def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
         return builder.emit(self, operands)
 
+    def made_of(self) -> tuple[object, ...]:
+        return self.op, self.inputs, self.output
+
 
 class OwnOp:
     """The op of one primitive, which is in no table and has no slopes."""
@@ -73,6 +76,9 @@ class OwnOp:
 
     def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar | None:
         return self._code(builder, *operands)
+
+    def made_of(self) -> tuple[object, ...]:
+        return self.name, self.cost, self._code
 
 
 def own_op(name: str, cost: int) -> Callable[[Callable[..., Scalar | None]], Callable[..., OwnOp]]:

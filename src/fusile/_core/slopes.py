@@ -37,7 +37,7 @@ class _SlopeProduct:
 
     def __init__(self, typed: Typed, place: int, slope: Slope) -> None:
         self.name, self.cost = f"d{typed.name}", typed.cost + 2
-        self.slope = slope
+        self.slope, self._origin = slope, (typed, place)
         self.dtype = typed.inputs[place]
         dtypes = (typed.output, *typed.inputs)
         self.needs = tuple((i, dtypes[i]) for i in map(_NAMES.index, slope.values))
@@ -48,6 +48,9 @@ class _SlopeProduct:
             _NAMES[i]: builder.astype(x, dtype) for (i, dtype), x in zip(self.needs, values, strict=True)
         }
         return builder.astype(self.slope.times(builder, g, named), self.dtype)
+
+    def made_of(self) -> tuple[object, ...]:
+        return self._origin
 
 
 class _Pull(NamedTuple):

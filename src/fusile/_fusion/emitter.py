@@ -66,12 +66,16 @@ class Patch(NamedTuple):
     value: int
 
 
+#: Gives an argument from a geometry: a number or a `Patch`. It is pickled, so its function is no lambda.
+Recipe: TypeAlias = partial[Any]
+
+
 class Template(NamedTuple):
     """A kernel, and how its arguments follow from a geometry."""
 
     kernel: ir.Kernel
     buffers: list[int]
-    scalars: list[Callable[[Geometry], int | Patch]]
+    scalars: list[Recipe]
 
 
 class Window(NamedTuple):
@@ -141,7 +145,7 @@ class Emitter:
 
     # Arguments
 
-    def _argument(self, name: str, dtype: DType, *recipes: Callable[[Geometry], int | Patch]) -> Scalar:
+    def _argument(self, name: str, dtype: DType, *recipes: Recipe) -> Scalar:
         if name not in self._arguments:
             self._arguments[name] = self.builder.parameter(dtype, name)
             self._template.scalars.extend(recipes)
@@ -149,10 +153,10 @@ class Emitter:
 
     def size(self, name: str) -> Scalar:
         """A number that the schedule chose for the launch."""
-        return self._argument(name, self.builder.index, lambda g: g.sizes[name])
+        return self._argument(name, self.builder.index, partial(_size, name))
 
     def extent(self, axis: int) -> Scalar:
-        return self._argument(f"extent{axis}", self.builder.index, lambda g: g.size(axis))
+        return self._argument(f"extent{axis}", self.builder.index, partial(Geometry.size, axis=axis))
 
     def pointer(self, access: int) -> Pointer:
         pattern = self.spec.patterns[access]
@@ -164,11 +168,8 @@ class Emitter:
         return self._arguments[name]
 
     def _constant(self, number: int, dtype: DType) -> Scalar:
-        def recipe(part: int, geometry: Geometry) -> Patch:
-            return Patch(geometry.nest.constants[number] + part)
-
         parts = range(2 if dtype in dt.COMPLEX else 1)
-        return self._argument(f"scalar{number}", dtype, *[partial(recipe, part) for part in parts])
+        return self._argument(f"scalar{number}", dtype, *[partial(_patch, number, part) for part in parts])
 
     # Addresses
 
@@ -179,22 +180,19 @@ class Emitter:
             coordinates.append(rest)
         return [flat, *reversed(coordinates)]
 
-    def divide(self, n: Scalar, name: str, divisor: Callable[[Geometry], int]) -> tuple[Scalar, Scalar]:
-        """Quotient and remainder of n >= 0, by multiplying and shifting (Granlund and Montgomery, 1994)."""
-        b = self.builder
+    def divide(self, n: Scalar, name: str, divisor: partial[int] | None = None) -> tuple[Scalar, Scalar]:
+        """Quotient and remainder of n >= 0, by multiplying and shifting (Granlund and Montgomery, 1994).
+
+        By default the divisor is the `size` of that name.
+        """
+        b, divisor = self.builder, divisor or partial(_size, name)
         unsigned = dt.uint64 if b.index is dt.int64 else dt.uint32
-        bits = 8 * unsigned.itemsize
-
-        def magic(geometry: Geometry) -> int:
-            d = divisor(geometry)
-            return ((power_above(d) - d) << bits) // d + 1
-
-        multiplier = self._argument(f"magic{name}", unsigned, magic)
-        shift = self._argument(f"shift{name}", unsigned, lambda g: (divisor(g) - 1).bit_length())
+        multiplier = self._argument(f"magic{name}", unsigned, partial(_magic, divisor, 8 * unsigned.itemsize))
+        shift = self._argument(f"shift{name}", unsigned, partial(_shift, divisor))
         wide = n.astype(unsigned)
         quotient = b.primitive("shr", b.primitive("mulhi", wide, multiplier) + wide, shift).astype(b.index)
         # A subtraction would count as a negation, which `c_negations` hides at the cost of an instruction.
-        return quotient, n + quotient * self._argument(f"negated{name}", b.index, lambda g: -divisor(g))
+        return quotient, n + quotient * self._argument(f"negated{name}", b.index, partial(_negated, divisor))
 
     def divide_by(self, n: Scalar, divisor: int) -> tuple[Scalar, Scalar]:
         """The same for a known divisor, and n below 2**32."""
@@ -207,7 +205,7 @@ class Emitter:
         if known is not None:
             return known
         name = f"stride{access}_{axis}_{dim}"
-        return self._argument(name, self.builder.index, lambda g: g.strides[access][axis][dim])
+        return self._argument(name, self.builder.index, partial(_stride_of, access, axis, dim))
 
     def _along(self, access: int, axis: int, position: Coordinate) -> Any:
         """How far a position along one axis takes an access."""
@@ -231,7 +229,7 @@ class Emitter:
         b, pattern = self.builder, self.spec.patterns[access]
         parts = [self._along(pattern.like, a, point[a]) for a in self._moving[access] if a < len(point)]
         if pattern.has_offset:
-            parts.append(self._argument(f"offset{access}", b.index, lambda g: g.nest.accesses[access].offset))
+            parts.append(self._argument(f"offset{access}", b.index, partial(_offset_of, access)))
         return b.astype(_total(parts), b.index)
 
     def _place(self, access: int, point: Point, windows: dict[int, Window]) -> tuple[Pointer, Scalar]:
@@ -494,6 +492,35 @@ class Emitter:
         dtypes = [self.spec.terms[arg].dtype for arg in term.args]
         values = term.detail.identity(dtypes)
         return [self.builder.constant(value, dtype) for value, dtype in zip(values, dtypes, strict=True)]
+
+
+def _size(name: str, geometry: Geometry) -> int:
+    return geometry.sizes[name]
+
+
+def _patch(number: int, part: int, geometry: Geometry) -> Patch:
+    return Patch(geometry.nest.constants[number] + part)
+
+
+def _stride_of(access: int, axis: int, dim: int, geometry: Geometry) -> int:
+    return geometry.strides[access][axis][dim]
+
+
+def _offset_of(access: int, geometry: Geometry) -> int:
+    return geometry.nest.accesses[access].offset
+
+
+def _magic(divisor: partial[int], bits: int, geometry: Geometry) -> int:
+    d = divisor(geometry)
+    return ((power_above(d) - d) << bits) // d + 1
+
+
+def _shift(divisor: partial[int], geometry: Geometry) -> int:
+    return (divisor(geometry) - 1).bit_length()
+
+
+def _negated(divisor: partial[int], geometry: Geometry) -> int:
+    return -divisor(geometry)
 
 
 def _extent_of(axis: int, dim: int, geometry: Geometry) -> int:

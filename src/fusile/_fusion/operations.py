@@ -28,7 +28,11 @@ FEW_ROWS = 16
 
 
 class ElementOp(Protocol):
-    """Computes one element from one element of each operand. It must be hashable, as part of a key."""
+    """Computes one element from one element of each operand. It must be hashable, as part of a key.
+
+    One that compares by identity may have a method `made_of`, which gives all that its code depends on.
+    Its kernels are then found on disk without being built: see `recall.py`.
+    """
 
     @property
     def name(self) -> str: ...
@@ -56,6 +60,9 @@ class Cast:
 
     def emit(self, builder: Builder, operands: Sequence[Any]) -> Scalar:
         return builder.astype(operands[0], self.dtype)
+
+    def made_of(self) -> tuple[object, ...]:
+        return (self.dtype,)
 
 
 cast = cache(Cast)

@@ -14,13 +14,14 @@ from functools import lru_cache, partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
-from fusile._fusion.emitter import Patch, Template
+from fusile._fusion.emitter import Patch, Recipe, Template
 from fusile._fusion.flat import Entry, Purpose, parse, take_apart
 from fusile._fusion.keeping import kept
 from fusile._fusion.layout import Layout, Shape
 from fusile._fusion.nest import Nest, TermKind
 from fusile._fusion.operations import OperandWindow, Procedure, Sibling, Special, check_of
 from fusile._fusion.partition import Results, partition
+from fusile._fusion.recall import program_of
 from fusile._fusion.schedules import Schedule, schedule
 from fusile._fusion.spec import Spec
 from fusile._fusion.tracer import GraphFacts
@@ -182,14 +183,15 @@ def _kernel_step(
     """It allocates the slots that it is the first to use. It overwrites those whole, and `replaced` too."""
     spec, options = launch.spec, pinned(launch.options)
     spec = spec._replace(patterns=pinned(spec.patterns), folds=pinned(spec.folds))
-    program, (kernel, buffers, recipes) = _kernel(engine, launch.build, options, spec)
-    assert kernel.group is not None
+    program, buffers, recipes = _kernel(engine, launch.build, options, spec)
+    outline = program.outline
+    assert outline.group is not None
     nest, slots = launch.geometry.nest, tuple([launch.geometry.slots[buffer] for buffer in buffers])
     return KernelStep(
         program,
-        with_registers((launch.grid, kernel.group)),
+        with_registers((launch.grid, outline.group)),
         slots,
-        *_packed(kernel.packer().format[1:], [recipe(launch.geometry) for recipe in recipes]),
+        *_packed(outline.letters, [recipe(launch.geometry) for recipe in recipes]),
         overwritten=sum(1 << i for i, slot in enumerate(slots) if slot in unallocated or slot == replaced),
         allocate=with_registers(
             tuple([(slot, unallocated.pop(slot)) for slot in slots if slot in unallocated])
@@ -201,12 +203,11 @@ def _kernel_step(
 @lru_cache(maxsize=1024)
 def _kernel(
     engine: Engine, build: Callable[[Spec, Any], Template], options: Hashable, spec: Spec
-) -> tuple[Program, Template]:
-    template = build(spec, options)
-    program = engine.program(template.kernel)
+) -> tuple[Program, list[int], list[Recipe]]:
+    program, buffers, recipes = program_of(engine, build, spec, options)
     if len(spec.outputs) > 1:
-        _separate_faults(program, spec, template.buffers)
-    return program, template
+        _separate_faults(program, spec, buffers)
+    return program, buffers, recipes
 
 
 def _is_brief(nest: Nest, limits: Limits) -> bool:
@@ -231,7 +232,7 @@ def _packed(letters: str, arguments: Sequence[Any]) -> tuple[bytes, list[Any], l
 
 def _separate_faults(program: Program, spec: Spec, buffers: list[int]) -> None:
     """Sharing a kernel with a faulty result must not spoil a sound one."""
-    own_fault = 1 << len(buffers) if program.kernel.faults else 0
+    own_fault = 1 << len(buffers) if program.faults else 0
     bits: dict[int | None, int] = {buffer: 1 << index for index, buffer in enumerate(buffers)}
     sources: list[int] = []
     for kind, _, detail, args in spec.terms:

@@ -35,17 +35,19 @@ class KernelCache:
         return hashlib.sha256(f"{identity}\0{source}".encode(errors="surrogatepass")).hexdigest()
 
     def read(self, key: str) -> bytes | None:
+        path = f"{self.folder}/{key}"  # a `Path` and a buffered file would take longer than the reading
         try:
             if not self._is_private():
                 return None
-            contents = (self.folder / key).read_bytes()
+            with open(path, "rb", buffering=0) as file:
+                contents = file.read()
         except OSError:
             return None
         digest, binary = contents[:DIGEST_BYTES], contents[DIGEST_BYTES:]
         if digest != _digest(key, binary):
             return None
         with suppress(OSError):
-            os.utime(self.folder / key)  # pruning goes by last use
+            os.utime(path)  # pruning goes by last use
         return binary
 
     def write(self, key: str, binary: bytes) -> None:

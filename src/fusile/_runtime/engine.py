@@ -29,7 +29,7 @@ from fusile._runtime.interrupts import Lock, scoped
 from fusile._runtime.lanes import Lane
 from fusile._runtime.memory import Allocator, Staging
 from fusile._runtime.profiling import Label
-from fusile._runtime.programs import DroppedCode, LaunchAction, Program, SharedBuild
+from fusile._runtime.programs import DroppedCode, LaunchAction, Program, Recalled, SharedBuild, Translation
 from fusile._runtime.protocol import Action, Backend, Extents, Queue, Routine
 from fusile._runtime.streams import Stream, current_stream
 from fusile._runtime.waiting import submitting
@@ -125,9 +125,11 @@ class Engine(_native.Core):
 
     # Kernels and libraries
 
-    def program(self, kernel: Kernel) -> Program:
+    def program(
+        self, kernel: Kernel | Recalled, keep: Callable[[Translation], None] | None = None
+    ) -> Program:
         self.raise_if_lost()
-        program = Program(self, kernel)
+        program = Program(self, kernel, keep)
         for report in profiling.active:
             report._programs.append(program)
         return program
@@ -152,8 +154,8 @@ class Engine(_native.Core):
             step = recorder.KernelCall(program, grid, group, scalars, overwritten)
             return notes.note(self, step, memories, reads, writes)
         launch = LaunchAction(program, grid, group, [memory.address for memory in memories], scalars, nbytes)
-        label = Label(program.kernel.name, nbytes, program) if profiling.active else None
-        checker = launch.add_fault_record if program.kernel.faults else None
+        label = Label(program.outline.name, nbytes, program) if profiling.active else None
+        checker = launch.add_fault_record if program.faults else None
         narrower = (
             partial(narrower_marks, memories, overwritten, program.sources) if program.sources else None
         )

@@ -123,7 +123,7 @@ class Lane(_native.Lane):
         """For the next launch, which can fault: its check, an address, and its first word there."""
         fault_buffer = self.fault_buffer or self._new_fault_buffer()
         check = check or Check(stream_stack()[-1]._checks)
-        fault_buffer.entries.append((check, program.kernel.faults))
+        fault_buffer.entries.append((check, program.faults))
         return check, fault_buffer.address, RECORD_WORDS * (len(fault_buffer.entries) - 1)
 
     def return_record(self) -> None:

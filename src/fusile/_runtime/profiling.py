@@ -102,7 +102,7 @@ class Profile:
             program.job.block()
             build = program.build
             if program.is_first and build is not None and build.compile_seconds is not None:
-                found.append(Compile(program.kernel.name, build.compile_seconds, build.source))
+                found.append(Compile(program.outline.name, build.compile_seconds, build.source))
         return found
 
     def __str__(self) -> str:

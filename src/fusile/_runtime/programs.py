@@ -14,6 +14,7 @@ from __future__ import annotations
 import os
 import struct
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,7 +22,7 @@ from fusile import _native
 from fusile._runtime.backlog import Gate
 from fusile._runtime.faults import Check
 from fusile._runtime.interrupts import uninterrupted
-from fusile._runtime.protocol import Extents, Loaded, Queue
+from fusile._runtime.protocol import Extents, Loaded, Outline, Queue
 from fusile._runtime.workers import Job, Workers
 
 if TYPE_CHECKING:
@@ -72,9 +73,9 @@ def _has_run(lane: Lane, ticket: int) -> bool:
 class SharedBuild:
     """The compiled code of one source text on one device, for all the programs that have that source."""
 
-    def __init__(self, engine: Engine, kernel: Kernel, source: str, key: str) -> None:
+    def __init__(self, engine: Engine, outline: Outline, source: str, key: str) -> None:
         self._engine = engine
-        self._kernel = kernel
+        self._outline = outline
         self._key = key
         self.source = source
         self.job: Job[None] = Job()
@@ -94,11 +95,11 @@ class SharedBuild:
             _unload_dropped_code(self._engine)
             toolchain = self._engine.backend.toolchain()
             try:
-                loaded = toolchain.load(self._binary, self._kernel)
+                loaded = toolchain.load(self._binary, self._outline)
             except Exception:
                 if self.compile_seconds is not None:
                     raise
-                loaded = toolchain.load(self._compile(), self._kernel)  # the cached binary was bad
+                loaded = toolchain.load(self._compile(), self._outline)  # the cached binary was bad
             self._lease, self._binary = CodeLease(self._engine, loaded), b""
         return self._lease
 
@@ -110,22 +111,49 @@ class SharedBuild:
         return binary
 
 
+class Translation(NamedTuple):
+    outline: Outline
+    toolchain: str  #: its identity
+    source: str
+
+
+class Recalled(NamedTuple):
+    """Stands for a kernel that cannot fault, and that an earlier process has translated."""
+
+    translation: Translation
+    build: Callable[[], Kernel]
+
+
 class Program(_native.Code, Gate):
     """A kernel on a device. Its launches wait in the backlog until it is loaded."""
 
-    def __init__(self, engine: Engine, kernel: Kernel) -> None:
+    def __init__(
+        self, engine: Engine, kernel: Kernel | Recalled, keep: Callable[[Translation], None] | None = None
+    ) -> None:
+        """`keep` is called on a helper thread."""
         self.engine = engine
-        self.kernel = kernel
+        self._kernel = kernel
+        self.outline = kernel.translation.outline if isinstance(kernel, Recalled) else Outline.of(kernel)
+        self.faults = [] if isinstance(kernel, Recalled) else kernel.faults
         self.is_open = False
-        self.can_fault = bool(kernel.faults)
+        self.can_fault = bool(self.faults)
         self.address = 0
         self.build: SharedBuild | None = None
         self.is_first = False  #: no earlier program had the same source
-        supplied = kernel.buffers[:-1] if kernel.faults else kernel.buffers
-        self.writes = [buffer.written for buffer in supplied]
+        self.brief_bytes = 0 if self.outline.open_ended else BRIEF_BYTES
+        self.writes = self.outline.writes
         self.written = sum(1 << index for index, written in enumerate(self.writes[:64]) if written)
         self.sources: dict[int, int] = {}
-        self.job = compilers.submit(self._make)
+        self.job = compilers.submit(lambda: self._make(keep))
+
+    @property
+    def kernel(self) -> Kernel:
+        """One that was recalled is built when it is first asked for. Threads that race get the same one."""
+        while isinstance(kernel := self._kernel, Recalled):
+            built = kernel.build()
+            if self._kernel is kernel:
+                self._kernel = built
+        return kernel
 
     def limit_sources(self, index: int, sources: int) -> None:
         """Says that one output is computed from only some buffers, so that it takes no other's fault.
@@ -148,13 +176,18 @@ class Program(_native.Code, Gate):
         self.entry = self.address = lease.loaded.address
         self.is_open = True
 
-    def _make(self) -> SharedBuild:
-        engine, kernel = self.engine, self.kernel
-        self.brief_bytes = 0 if kernel.open_ended() else BRIEF_BYTES
+    def _make(self, keep: Callable[[Translation], None] | None) -> SharedBuild:
+        engine, kernel = self.engine, self._kernel
         toolchain = engine.backend.toolchain()
-        source = toolchain.translate(kernel)
-        key = engine.cache.key(toolchain.identity(), source)
-        fresh = SharedBuild(engine, kernel, source, key)
+        identity = toolchain.identity()
+        if isinstance(kernel, Recalled) and kernel.translation.toolchain == identity:
+            source = kernel.translation.source
+        else:
+            source = toolchain.translate(self.kernel)
+        if keep:
+            keep(Translation(self.outline, identity, source))
+        key = engine.cache.key(identity, source)
+        fresh = SharedBuild(engine, self.outline, source, key)
         with engine.adding_build:  # a weak dictionary takes several steps
             build = self.build = engine.builds.setdefault(key, fresh)
         self.is_first = build is fresh

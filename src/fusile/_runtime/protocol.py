@@ -290,9 +290,26 @@ class Toolchain(Protocol):
 
     def compile(self, source: str) -> bytes: ...
 
-    def load(self, binary: bytes, kernel: Kernel) -> Loaded: ...
+    def load(self, binary: bytes, outline: Outline) -> Loaded: ...
 
     def assembly(self, source: str) -> str: ...
+
+
+class Outline(NamedTuple):
+    """What it takes to load and launch a kernel. See `Kernel`."""
+
+    name: str
+    group: Extents | None
+    early: bool
+    open_ended: bool
+    writes: list[bool]  #: for each buffer that the caller supplies
+    letters: str  #: for each such scalar, as `struct` has them
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> Outline:
+        writes = [buffer.written for buffer in (kernel.buffers[:-1] if kernel.faults else kernel.buffers)]
+        letters = kernel.packer().format[1:]
+        return cls(kernel.name, kernel.group, kernel.early, kernel.open_ended(), writes, letters)
 
 
 class Loaded(NamedTuple):

@@ -18,7 +18,7 @@ from fusile._compiler import ir
 from fusile._compiler.scalar import Scalar
 from fusile._fusion.emitter import ORIGIN, Coordinate, Emitter, Pass, Point, Template, pack
 from fusile._fusion.schedules.running import Running
-from fusile._fusion.spec import Spec
+from fusile._fusion.spec import Geometry, Spec
 from fusile._integers import ceil_div
 
 ROWS, COLUMNS = range(2)
@@ -63,8 +63,8 @@ class _Kernel:
         (each,), row_outputs = emitter.passes([COLUMNS])
         group = column = b.position("group_id")
         if not each.reductions:
-            group, column = emitter.divide(group, "across", lambda g: ceil_div(g.size(COLUMNS), width))
-        self.matrix, row = emitter.divide(group, "down", lambda g: ceil_div(g.sizes["m"], height))
+            group, column = emitter.divide(group, "across", partial(_tiles_across, width))
+        self.matrix, row = emitter.divide(group, "down", partial(_tiles_down, height))
         self.top = row * height
 
         totals = [[Running(emitter, reduction) for reduction in each.reductions] for _ in tile.rows]
@@ -163,3 +163,11 @@ def exchanged(tiling: simt.Tiling | tensor.Tiling, warp: int) -> int:
     """How many states of each reduction pass through shared memory."""
     rows = tiling.shape[0] << len(tiling.lane_bits)
     return sum(max(rows >> step, tiling.items) for step, bit in enumerate(tiling.lane_bits, 1) if bit >= warp)
+
+
+def _tiles_across(width: int, geometry: Geometry) -> int:
+    return ceil_div(geometry.size(COLUMNS), width)
+
+
+def _tiles_down(height: int, geometry: Geometry) -> int:
+    return ceil_div(geometry.sizes["m"], height)

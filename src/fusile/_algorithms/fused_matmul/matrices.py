@@ -15,8 +15,12 @@ from fusile._runtime import Gemm, Matrix
 #: The code of a nest is repeated for each of an item's elements, so it must be short.
 MOST_COST = 128
 
-#: A kernel supplies its values. Its operands say what it reads, and so whose faults it inherits.
-PRODUCT = OwnOp("matmul", 0, lambda *_: None)
+
+def _supplied(*_: object) -> None:
+    """A kernel supplies its values. Its operands say what it reads, and so whose faults it inherits."""
+
+
+PRODUCT = OwnOp("matmul", 0, _supplied)
 
 _NUMBERS = ("offset", "batch_stride", "leading")
 

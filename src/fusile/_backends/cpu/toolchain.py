@@ -15,7 +15,7 @@ from typing import Any
 import llvmlite.binding as binding
 
 from fusile._compiler import ir, llvm
-from fusile._runtime.protocol import Loaded
+from fusile._runtime.protocol import Loaded, Outline
 
 #: The time to optimize a kernel grows with the square of its checks, and is some seconds for this many.
 #: One with more is only tidied, which takes linear time.
@@ -79,11 +79,11 @@ def assembly(source: str) -> str:
         return _machine_for(source).emit_assembly(module)
 
 
-def load(binary: bytes, kernel: ir.Kernel) -> Loaded:
+def load(binary: bytes, outline: Outline) -> Loaded:
     builder = binding.JITLibraryBuilder().add_object_img(binary).add_current_process()
     number = next(_library_numbers)
     linker = _linker(number // LIBRARIES_PER_LINKER)
-    library = builder.export_symbol(llvm.ENTRY).link(linker, f"{kernel.name!a} {number}")
+    library = builder.export_symbol(llvm.ENTRY).link(linker, f"{outline.name!a} {number}")
     library.linker = linker
     return Loaded(library[llvm.ENTRY], library)
 

@@ -10,7 +10,7 @@ from fusile._backends.cuda.driver import call, loading
 from fusile._compiler import c
 from fusile._compiler.c_dialects import DIALECTS
 from fusile._errors import CompileError
-from fusile._runtime.protocol import Loaded
+from fusile._runtime.protocol import Loaded, Outline
 
 if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
@@ -56,11 +56,13 @@ class CudaToolchain:
     def assembly(self, source: str) -> str:
         return self._build(source, "PTX").rstrip(b"\0").decode()
 
-    def load(self, binary: bytes, kernel: Kernel) -> Loaded:
+    def load(self, binary: bytes, outline: Outline) -> Loaded:
         with self._context:
             module = call(driver.cuModuleLoadData, binary)
-            function = int(call(driver.cuModuleGetFunction, module, c.entry_name(kernel).encode()))
-        return Loaded(function | STARTS_EARLY * DIALECTS[self._dialect]().starts_early(kernel), module)
+            function = int(call(driver.cuModuleGetFunction, module, c.entry_name(outline.name).encode()))
+        return Loaded(
+            function | STARTS_EARLY * (outline.early and DIALECTS[self._dialect].starts_early), module
+        )
 
     def _build(self, source: str, product: str) -> bytes:
         program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))

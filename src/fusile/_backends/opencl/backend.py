@@ -14,7 +14,7 @@ import pyopencl as cl
 from fusile import _native
 from fusile._compiler import c
 from fusile._errors import CompileError, DeviceError, OutOfMemoryError
-from fusile._runtime.protocol import Bytes, DeviceType, Limits, Loaded, RoutineSpec
+from fusile._runtime.protocol import Bytes, DeviceType, Limits, Loaded, Outline, RoutineSpec
 
 if TYPE_CHECKING:
     from fusile._compiler.ir import Kernel
@@ -233,10 +233,10 @@ class OpenClToolchain:
         with _driver_errors():
             return _binary_of(self._build(cl._cl._Program(self._context, source)))
 
-    def load(self, binary: bytes, kernel: Kernel) -> Loaded:
+    def load(self, binary: bytes, outline: Outline) -> Loaded:
         with _driver_errors():
             program = self._build(cl._cl._Program(self._context, [self._device], [binary]))
-            function = cl._cl.Kernel(program, c.entry_name(kernel))
+            function = cl._cl.Kernel(program, c.entry_name(outline.name))
         # pyopencl would release it with the GIL held, and a driver may then wait for running kernels.
         _loader().clRetainKernel(handle := ctypes.c_void_p(function.int_ptr))
         return Loaded(function.int_ptr, handle)

@@ -302,7 +302,7 @@ def _build_along(spec: Spec, options: Along) -> Template:
         totals = {
             row: Totals(emitter, passes, options.totals, FAST if options.depth == 1 else None) for row in rows
         }
-        fast_part, slow_part = emitter.divide(number, "parts", lambda g: g.sizes["slow_parts"])
+        fast_part, slow_part = emitter.divide(number, "slow_parts")
         slow, (start, stop) = part_of(emitter, SLOW, slow_part), part_of(emitter, FAST, fast_part)
         kept = _Kept(emitter, passes, options.room)
         ahead = b.variable(0, b.index)

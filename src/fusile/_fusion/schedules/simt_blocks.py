@@ -165,7 +165,7 @@ class _BlockKernel(RowKernel):
         number, blocks = self.group * self.options.rows + self.place, emitter.size("blocks")
         strip = b.minimum(number, blocks - 1)
         if self.spec.ranks[PARTS]:
-            member, strip = emitter.divide(strip, "strips", lambda g: g.sizes["strips"])
+            member, strip = emitter.divide(strip, "strips")
             self.part = Coordinate(member)
         top, count = strip * height, emitter.extent(ROWS)
         totals = self._totals([Coordinate(b.minimum(top + k, count - 1)) for k in range(height)])

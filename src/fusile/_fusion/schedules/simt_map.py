@@ -210,10 +210,10 @@ def _build_strips(spec: Spec, options: StripOptions) -> Template:
     b, rows, run = emitter.builder, emitter.extent(1), group // planes
     local = b.position("local_id")
     item = b.position("group_id") * run + (local & (run - 1))
-    strip, column = emitter.divide(item, "packs", lambda g: g.sizes["packs"])
+    strip, column = emitter.divide(item, "packs")
     before, after, exists = ORIGIN, pack(column * width, width), item < emitter.size("count")
     if spec.ranks[0]:
-        outer, strip = emitter.divide(strip, "strips", lambda g: g.sizes["strips"])
+        outer, strip = emitter.divide(strip, "strips")
         if planes > 1:
             outer = outer * planes + (local >> log2(run))
             exists &= outer < emitter.extent(0)

@@ -133,7 +133,7 @@ class _Tile:
         self.emitter, b = emitter, emitter.builder
         b.kernel.early = True
         b.kernel.resident = 4 if side > 32 else 0  # or half of the loads wait for registers until the barrier
-        self.row, column = emitter.divide(b.position("group_id"), "tiles", lambda g: g.sizes["tiles"])
+        self.row, column = emitter.divide(b.position("group_id"), "tiles")
         self.left = column * side
         item = b.position("local_id")
         across = side // self.width

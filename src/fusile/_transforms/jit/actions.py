@@ -47,8 +47,9 @@ class Place(NamedTuple):
 
 def fault_sites(works: Sequence[Work]) -> list[Sequence[FaultSite]]:
     """Those of each kernel that can fault. Any fault may end a loop early, and so spoils its results."""
-    kernels = [work.program.kernel for work in within(works) if type(work) is KernelCall]
-    found = [kernel.faults for kernel in kernels if kernel.faults]
+    found = [
+        work.program.faults for work in within(works) if type(work) is KernelCall and work.program.faults
+    ]
     if Loop in map(type, works):
         return [[partial(_spoiling, site) for site in sites] for sites in found]
     return [*found]
@@ -107,7 +108,7 @@ class Actions:
         for call in calls:
             buffers += islice(addresses, len(call.program.writes))
             scalars += bytes(-len(scalars) % 8) + call.scalars
-            if call.program.kernel.faults:
+            if call.program.faults:
                 buffers.append(self._records)
                 scalars += struct.pack("I", RECORD_WORDS * self._taken)
                 self._taken += 1

@@ -92,7 +92,7 @@ def _grid(calls: list[KernelCall]) -> tuple[int, int, int]:
 
 
 def _is_small(stage: list[ListedStep]) -> bool:
-    if not all(type(step.work) is KernelCall and step.work.program.kernel.early for step in stage):
+    if not all(type(step.work) is KernelCall and step.work.program.outline.early for step in stage):
         return False
     items = sum(math.prod(call.grid + call.group) for call in _calls(stage))
     return items <= stage[0].engine.limits.cores * OCCUPANCY
