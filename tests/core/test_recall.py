@@ -216,7 +216,7 @@ import importlib, fusile as fs
 from fusile._edition import edition
 before = edition()
 for name in ("_compiler/c.py", "_integers.py"):
-    edit(name, "import", "import")
+    edit(name, "def ", "def ")
 print(before is not None, edition() == before)
 {load}
 print(edition())
