@@ -79,6 +79,12 @@ def toolchain():
     return cuda.CudaToolchain(90)
 
 
+def test_packs_that_cannot_be_ragged_have_their_code_once(toolchain):
+    x, bias = (fs.empty(shape, "float32", device="cpu") for shape in ((999, 1024), 1024))
+    (whole,), (ragged,) = kernels_for(fs.tanh(x + bias)), kernels_for(fs.tanh(x))
+    assert [toolchain.translate(kernel).count("tanhf(") for kernel in (whole, ragged)] == [4, 5]
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_workloads_compile_and_keep_to_registers(toolchain, name):
     kernels = kernels_of_case(name)

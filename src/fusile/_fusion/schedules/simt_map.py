@@ -128,7 +128,10 @@ def _build_flat(spec: Spec, options: FlatOptions) -> Template:
     with b.when(start + (step * (items - 1) + width) <= count) as whole:
         packs = [pack(start + step * item if item else start, width) for item in range(items)]
         emitter.compute_and_store(spec.outputs, [[(position,) for position in each] for each in packs])
-    if width * items > 1:
+    # `pack_width` allows a ragged pack only in an even walk. Code for one would be a fifth of the compile.
+    # Folds keep it all the same: without it, CUDA 13.0 gives an 8 by 8 product 34 registers instead of 32.
+    is_even = all(len(pattern.strides[0]) == 1 for pattern in spec.patterns)
+    if items > 1 or (width > 1 and (is_even or spec.folds)):
         with b.otherwise(whole), b.range(0, width * items, unroll=1) as k:
             flat = start + (k >> log2(width)) * step + (k & (width - 1))
             with b.when(flat < count):
