@@ -3,9 +3,11 @@
 from fusile import _dtypes as dt
 from fusile._compiler import tensor_cores
 from fusile._compiler.scalar import Scalar
+from fusile._fusion import recall
 
 
 def play(monkeypatch):
+    monkeypatch.setattr(recall, "_key", lambda *_: None)  # what is built from now on is not the library's
     for function in (start_copy, close_batch, await_batches, load_blocks, add_product, word_of, made_finite):
         monkeypatch.setattr(tensor_cores, function.__name__, function)
 

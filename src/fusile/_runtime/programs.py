@@ -1,7 +1,7 @@
 """From a kernel to something that can be launched, without keeping the caller waiting.
 
-Translating, the disk cache and compiling happen on a pool of threads. The first launch of a program passes
-through the backlog, which waits for them.
+Translating, reading binaries from disk and compiling happen on a pool of threads. The first launch of a
+program passes through the backlog, which waits for them.
 
 Whatever may launch a program holds it: a plan, a recording, a graph, an entry of the backlog. Only the
 queues have bare addresses. So code that has lost its last program is unloaded once the lanes have run all
@@ -130,7 +130,7 @@ class Program(_native.Code, Gate):
     def __init__(
         self, engine: Engine, kernel: Kernel | Recalled, keep: Callable[[Translation], None] | None = None
     ) -> None:
-        """`keep` is called on a helper thread."""
+        """`keep` is given the translation, on a helper thread, for a later process to recall."""
         self.engine = engine
         self._kernel = kernel
         self.outline = kernel.translation.outline if isinstance(kernel, Recalled) else Outline.of(kernel)

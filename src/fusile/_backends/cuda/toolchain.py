@@ -60,9 +60,8 @@ class CudaToolchain:
         with self._context:
             module = call(driver.cuModuleLoadData, binary)
             function = int(call(driver.cuModuleGetFunction, module, c.entry_name(outline.name).encode()))
-        return Loaded(
-            function | STARTS_EARLY * (outline.early and DIALECTS[self._dialect].starts_early), module
-        )
+        is_early = outline.early and DIALECTS[self._dialect].starts_early
+        return Loaded(function | STARTS_EARLY * is_early, module)
 
     def _build(self, source: str, product: str) -> bytes:
         program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
