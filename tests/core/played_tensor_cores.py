@@ -5,12 +5,14 @@ import math
 from fusile import _dtypes as dt
 from fusile._compiler import tensor_cores
 from fusile._compiler.scalar import Scalar
+from fusile._fusion import recall
 
 #: The bits of a float32 that a product reads.
 READ = 0xFFFFE000
 
 
 def play(monkeypatch):
+    monkeypatch.setattr(recall, "_key", lambda *_: None)  # what is built from now on is not the library's
     copying = start_copy, close_batch, await_batches, load_blocks
     for function in (*copying, add_product, word_of, split, made_finite):
         monkeypatch.setattr(tensor_cores, function.__name__, function)

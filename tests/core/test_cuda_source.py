@@ -28,6 +28,7 @@ from fusile._fusion.graph import base_of
 from fusile._fusion.operations import OperandWindow
 from fusile._native import flatten
 from fusile._primitives import product
+from fusile._runtime.protocol import Outline
 from fusile._sizes import Cases
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "programs"))
@@ -50,13 +51,14 @@ class Collector:
     """Stands in for an engine while a plan is made."""
 
     limits = H100
+    cache = Mock(read=lambda key: None)
 
     def __init__(self):
         self.kernels = []
 
-    def program(self, kernel):
+    def program(self, kernel, keep):
         self.kernels.append(kernel)
-        return Mock(kernel=kernel)
+        return Mock(outline=Outline.of(kernel), faults=kernel.faults)
 
 
 def kernels_for(result, collector=None):
@@ -75,6 +77,12 @@ def kernels_of_case(name):
 @pytest.fixture(scope="module")
 def toolchain():
     return cuda.CudaToolchain(90)
+
+
+def test_packs_that_cannot_be_ragged_have_their_code_once(toolchain):
+    x, bias = (fs.empty(shape, "float32", device="cpu") for shape in ((999, 1024), 1024))
+    (whole,), (ragged,) = kernels_for(fs.tanh(x + bias)), kernels_for(fs.tanh(x))
+    assert [toolchain.translate(kernel).count("tanhf(") for kernel in (whole, ragged)] == [4, 5]
 
 
 @pytest.mark.parametrize("name", CASES)
