@@ -432,6 +432,9 @@ def take_apart(
 def split_module(module: Any, /) -> tuple[Sequence[Any], Any]: ...
 def join_module(cls: type, data: Any, values: list[Any], /) -> Any: ...
 def put_together(kinds: Any, structure: Any, leaves: Iterable[Any], modules: list[Any] | None, /) -> Any: ...
+def name_leaves(kinds: Any, structure: Any, /) -> list[str]:
+    """Their dotted paths."""
+
 def objects_among(leaves: list[Any], /) -> list[Any]:
     """Those that are no arrays, numbers, strings or None."""
 

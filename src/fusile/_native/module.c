@@ -13,7 +13,7 @@
     X(bytes_at_hand) X(checked_at_hand) X(oldest_part) X(behind_copies) X(through_copies)                    \
     X(call_at_hand) X(pick_at_hand) X(put_at_hand) X(run_for_room) X(download_at_hand) X(upload_at_hand)     \
     /* trees */                                                                                              \
-    X(join_module) X(objects_among) X(put_together) X(referents) X(split_module) X(take_apart)               \
+    X(join_module) X(name_leaves) X(objects_among) X(put_together) X(referents) X(split_module) X(take_apart) \
     /* jit */                                                                                                \
     X(addresses_of) X(array_on) X(attributes_of) X(check) X(fetch) X(is_same) X(keys_of) X(locate) X(pick)   \
     X(signature_of) X(watch)

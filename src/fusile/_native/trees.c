@@ -85,6 +85,34 @@ FUNCTION(put_together) {
     return leaves ? put_together(args[0], args[1], leaves, args[3]) : NULL;
 }
 
+/* The `path` of the root is NULL. */
+static int name_leaves(PyObject *kinds, PyObject *structure, PyObject *path, PyObject *found) {
+    PyObject *cls = AT(structure, CLS), *parts = AT(structure, CHILDREN);
+    if (cls == Py_None) {
+        OWNED PyObject *name = path ? Py_NewRef(path) : PyUnicode_New(0, 0);
+        return name ? PyList_Append(found, name) : -1;
+    }
+    OWNED PyObject *kind = entry(kinds, cls);
+    OWNED PyObject *given =
+        kind ? PyObject_CallFunction(AT(kind, KEYS), "OOn", cls, AT(structure, DATA), Py_SIZE(parts)) : NULL;
+    OWNED PyObject *keys = given ? PySequence_Tuple(given) : NULL;
+    if (!keys) return -1;
+    if (Py_SIZE(keys) != Py_SIZE(parts))
+        return PyErr_Format(PyExc_ValueError, "%R has %zd keys for %zd children", cls, Py_SIZE(keys), Py_SIZE(parts)), -1;
+    OWNED PyObject *prefix = path ? PyUnicode_FromFormat("%U.", path) : PyUnicode_New(0, 0);
+    EACH(i, parts) {
+        OWNED PyObject *key = prefix ? PyObject_Str(AT(keys, i)) : NULL;
+        OWNED PyObject *longer = key ? PyUnicode_Concat(prefix, key) : NULL;
+        if (!longer || name_leaves(kinds, AT(parts, i), longer, found) < 0) return -1;
+    }
+    return prefix ? 0 : -1;
+}
+
+FUNCTION(name_leaves) {
+    OWNED PyObject *found = TAKES(&PyDict_Type, &PyTuple_Type) ? PyList_New(0) : NULL;
+    return found && name_leaves(args[0], args[1], NULL, found) == 0 ? Py_NewRef(found) : NULL;
+}
+
 /* The `split` and `join` of modules. The two modes are data, and every other attribute is a child. */
 
 FUNCTION(split_module) {

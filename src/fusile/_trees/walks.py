@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from fusile._native import objects_among, put_together, take_apart
+from fusile._native import name_leaves, objects_among, put_together, take_apart
 from fusile._trees.functions import BINDERS, rebound, references
 from fusile._trees.kinds import Role, children, kinds
 
@@ -89,7 +89,7 @@ class Walk(NamedTuple):
 
     def named(self) -> dict[str, Any]:
         """The leaves by their dotted paths, such as "layers.0.weight"."""
-        names = [""] if self.structure.cls is None else _name_each(self.structure, "", [])
+        names = name_leaves(kinds, self.structure)
         found = dict(zip(names, self.leaves, strict=True))
         if len(found) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
@@ -130,15 +130,6 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
 def named(tree: Any) -> dict[str, Any]:
     return walk(tree).named()
-
-
-def _name_each(node: Structure, prefix: str, names: list[str]) -> list[str]:
-    for key, child in zip(node.keys(), node.children, strict=True):
-        if child is LEAF:
-            names.append(f"{prefix}{key!s}")
-        else:
-            _name_each(child, f"{prefix}{key!s}.", names)
-    return names
 
 
 def leaves_of(tree: Any) -> list[Any]:

@@ -37,11 +37,9 @@ POINTWISE_MODES = {
 }
 REDUCTION_MODES = {"sum": 0, "max": 3}
 CROSS_CORRELATION = 1
+BEST_GUESSES, FALLBACKS = 3, 2
 ALLOCATION_FAILED = 4003, 4004
 MOST_CHOICES, MOST_NOTES, MOST_ADDRESSES = 64, 16, 64
-
-#: How cuDNN ranks its kernels. The quick way can put one first that is nine times as slow as the best.
-QUICK_GUESSES, CAREFUL_GUESSES, FALLBACKS = 3, 1, 2
 
 
 class Note(enum.IntEnum):
@@ -223,9 +221,9 @@ class Plan:
     Plans share no kernel cache: with one, cuDNN 9.19 runs attention with the shapes of an earlier plan.
     """
 
-    def __init__(self, handle: c_void_p, graph: Graph, unwanted: Set[Note], guesses: int) -> None:
+    def __init__(self, handle: c_void_p, graph: Graph, unwanted: Set[Note], preferred: Set[Note]) -> None:
         self._handle, self._steps = handle, Descriptor("graph", handle=handle, steps=graph.steps)
-        for choice in self._choices(unwanted, guesses):
+        for choice in self._choices(unwanted, preferred):
             with suppress(DeviceError):
                 self._descriptor = Descriptor("plan", handle=handle, choice=choice)
                 break
@@ -245,16 +243,20 @@ class Plan:
         addresses = list(map(ctypes.addressof, constants.values()))
         code.hold(library()._name, *pointers, self.workspace_bytes, numbers, addresses)
 
-    def _choices(self, unwanted: Set[Note], guesses: int) -> Iterator[Descriptor]:
-        for mode in dict.fromkeys([guesses, QUICK_GUESSES, FALLBACKS]):
-            try:
-                heuristics = Descriptor("heuristics", graph=self._steps, mode=mode)
-            except DeviceError:
-                continue
+    def _choices(self, unwanted: Set[Note], preferred: Set[Note]) -> Iterator[Descriptor]:
+        for mode in BEST_GUESSES, FALLBACKS:
+            heuristics = Descriptor("heuristics", graph=self._steps, mode=mode)
+            others = []
             for choice in heuristics.get("choices", [Descriptor("choice") for _ in range(MOST_CHOICES)]):
                 (engine,) = choice.get("engine", [Descriptor("engine")])
-                if unwanted.isdisjoint(engine.get("notes", [0] * MOST_NOTES)):
+                notes = set(engine.get("notes", [0] * MOST_NOTES))
+                if not unwanted.isdisjoint(notes):
+                    continue
+                if preferred <= notes:
                     yield choice
+                else:
+                    others.append(choice)
+            yield from others
 
     def run(self, stream: int, workspace: int, *addresses: int) -> None:
         cudnn, given = library(), self._addresses(workspace, *addresses)

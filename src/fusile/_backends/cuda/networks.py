@@ -102,13 +102,15 @@ class _Call(CudnnPlan):
         try:
             if isinstance(spec, Attention):
                 return Plan(
-                    handle,
-                    (_attention_backward if spec.backward else _attention)(spec),
-                    set(),
-                    cudnn.QUICK_GUESSES,
+                    handle, (_attention_backward if spec.backward else _attention)(spec), set(), set()
                 )
-            unwanted = INEXACT | {Note.TENSOR_CORES} if spec.dtype is dt.float32 else INEXACT
-            return Plan(handle, _convolution(spec), unwanted, cudnn.CAREFUL_GUESSES)
+            if spec.dtype is dt.float32:
+                return Plan(handle, _convolution(spec), INEXACT | {Note.TENSOR_CORES}, set())
+            # For some strided shapes cuDNN's first guess uses no tensor cores, and takes nine times as long.
+            _, filters, _ = in_order(spec.unknown, *spec.operands)
+            return Plan(
+                handle, _convolution(spec), INEXACT, {Note.TENSOR_CORES} if filters.shape[1] > 1 else set()
+            )
         except DeviceError:
             return None
 
