@@ -1,6 +1,7 @@
-"""Runs, one after the other, every benchmark that docs/performance.md quotes for the default device.
+"""Runs, one after the other, the benchmarks of docs/performance.md for the default device.
 
-It fails if one finds a wrong result. On a GPU, torch.compile takes several minutes the first time.
+It fails if one finds a wrong result. On a GPU it takes a quarter of an hour, and longer while torch.compile's
+cache is empty. If OpenCL has that GPU too, it is then compared with CUDA.
 """
 
 import os
@@ -8,6 +9,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import fusile as fs
@@ -23,7 +25,7 @@ ON_A_GPU = [
     "networks.py decode large",
     "frontier.py",
     "run.py --table patterns --peers compile,jax",
-    "run.py --table awkward --peers compile,jax",
+    "run.py --table awkward",
     "waiting.py",
     "models.py --dtype float16",
     "models.py",
@@ -33,11 +35,16 @@ ON_A_GPU = [
     "linear_algebra.py",
     "scientific.py",
 ]
+THROUGH_OPENCL = [
+    "waiting.py --device opencl",
+    "run.py --device opencl --peers cuda,pyopencl",
+    "run.py --device opencl --peers cuda --table matmul",
+]
 ON_THE_CPU = ["programs.py", "simulations.py", "frontier.py"]
 
 
 def fails(command, **variables):
-    print(f"\n== {command}", flush=True)
+    print(f"\n== {command}, at {time.strftime('%X')}", flush=True)
     words = shlex.split(f"benchmarks/{command}")
     return subprocess.run([sys.executable, *words], cwd=ROOT, env=os.environ | variables).returncode != 0
 
@@ -46,7 +53,11 @@ def main():
     (ROOT / "build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as kernels:
         failed = [command for command in FIRST_CALLS if fails(command, FUSILE_CACHE_DIR=kernels)]
-    failed += filter(fails, ON_THE_CPU if fs.device(None).name.startswith("cpu") else ON_A_GPU)
+    if fs.device(None) == "cpu":
+        failed += filter(fails, ON_THE_CPU)
+    else:
+        has_opencl = any(str(device).startswith("opencl") for device in fs.devices())
+        failed += filter(fails, ON_A_GPU + THROUGH_OPENCL * has_opencl)
     return f"These failed: {', '.join(failed)}" if failed else 0
 
 

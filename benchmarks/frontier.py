@@ -195,6 +195,10 @@ def measure_torch(call):
     return seconds, torch.cuda.max_memory_allocated() - before, [x.float().cpu().numpy() for x in results]
 
 
+def distances(found, expected):
+    return [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
+
+
 def main(words):
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
@@ -210,10 +214,11 @@ def main(words):
         peers = {way: measure_torch(call) for way, call in theirs.items()}
         way = min(peers, key=lambda way: peers[way][0])
         best, their_peak, expected = peers[way]
-        if "dropout" in name:  # the two draw differently
-            found, expected = ([np.linalg.norm(x) for x in results] for results in (found, expected))
-        errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
-        agrees = all(error < 0.01 for error in errors)
+        errors = distances(found, expected)
+        if "dropout" in name:  # our draw must lie as far from PyTorch's as another of its own does
+            agrees = np.allclose(errors, distances(measure_torch(theirs[way])[2], expected), rtol=0.1)
+        else:
+            agrees = all(error < 0.01 for error in errors)
         wrong |= not agrees
         row = f"{name:<46}{1e6 * seconds:>8.0f}{peak / 1e6:>6.0f}{1e6 * best:>13.0f}{their_peak / 1e6:>6.0f}"
         ways = ", ".join(f"{way}: {1e6 * seconds:.0f}" for way, (seconds, *_) in peers.items())
