@@ -2,44 +2,51 @@
 
 Each function launches its work and takes the current stream when it is called, and returns a coroutine that
 only waits. So it does not matter which task awaits it, and cancelling ends the wait and not the work.
+Where launching would have to wait for memory, another thread does that part.
 """
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fusile import _dtypes as dt
 from fusile import _runtime, tree
-from fusile._core import arguments, taping, transfer
+from fusile._core import arguments, host_data, taping, transfer
 from fusile._core.arguments import DeviceLike
-from fusile._core.array import Array, own
+from fusile._core.array import Array
 from fusile._core.host_data import Host
-from fusile._fusion.evaluation import check_dtype
-from fusile._fusion.graph import stored
-from fusile._native import download_at_hand, launched, upload_at_hand
+from fusile._native import download_at_hand, launched
 from fusile._numpy import creation
+from fusile._runtime import Memory, Stream, submitting
 from fusile._runtime.lanes import Fence
-from fusile._runtime.transfers import INLINE_BYTES, start_upload
+from fusile._runtime.streams import hand_over
+from fusile._runtime.workers import Job
 
 __all__ = ["asarray", "synchronize", "to_numpy"]
 
 
 def synchronize(*trees: Any) -> Coroutine[Any, Any, None]:
     """Launches the pending work of the trees. The coroutine waits for it and for the current stream."""
-    return _runtime.wait_later(launched(trees))
+    memories = submitting.attempt(launched, trees) if trees else []
+    if memories is not None:
+        return _runtime.wait_later(memories)
+    launching = hand_over(partial(launched, tuple(tree.leaves(trees))))
+    return _wait_once_launched(launching, _runtime.current_stream())
 
 
 def to_numpy(tree_: Any, /) -> Coroutine[Any, Any, Any]:
     """Starts copying each array of the tree, as it is now. The coroutine gives the tree with NumPy arrays."""
     if type(tree_) is Array:  # the usual case needs no walk
         taping.refuse_tracked(tree_, "to_numpy")
-        started = download_at_hand(tree_)
-        return _copy_later(*started) if started else _only_result(transfer.start_download([tree_]))
+        started = submitting.attempt(download_at_hand, tree_)
+        return _copy_later(*started) if started else _only_result(_start_download([tree_]))
     arrays = transfer.arrays_to_download(tree_)
-    keys, arrival = list(map(id, arrays)), transfer.start_download(arrays)
+    keys, arrival = list(map(id, arrays)), _start_download(arrays)
     frozen = tree.map(lambda leaf: leaf, tree_)  # the caller may change its containers meanwhile
 
     async def collect() -> Any:
@@ -51,22 +58,31 @@ def to_numpy(tree_: Any, /) -> Coroutine[Any, Any, Any]:
 
 def asarray(host: Any, /, dtype: Any = None, *, device: DeviceLike = None) -> Coroutine[Any, Any, Array]:
     """`fs.asarray`, which takes its snapshot now. The coroutine waits where that would block."""
-    is_plain = dtype is None and type(host) is np.ndarray
-    if is_plain and (x := upload_at_hand(host, arguments.engine_of(device))) is not None:
-        return _ready(x)
-    if type(host) is not np.ndarray or host.nbytes <= INLINE_BYTES:
-        return _ready(creation.asarray(host, dtype, device=device))
+    if dtype is not None or type(host) is not np.ndarray:
+        convert = partial(creation.asarray, dtype=dtype, device=device)
+        if creation.holds_arrays(host):
+            if (x := submitting.attempt(convert, host)) is not None:
+                return transfer.ready(x)
+            return hand_over(partial(convert, tree.map(_snapshot, host))).result_later()
+        if (foreign := creation.on_a_device(host, None)) is not None:
+            return transfer.ready(convert(foreign))
+        host = host_data.as_numpy("asarray", host, None if dtype is None else dt.canonical(dtype))
+    return transfer.start_upload(host, arguments.engine_of(device))
 
-    engine, shape = arguments.engine_of(device), host.shape
-    dtype = dt.canonical(host.dtype if dtype is None else dtype)
-    check_dtype(engine, dtype)
-    with np.errstate(all="ignore"):
-        upload = start_upload(engine, host.astype(dtype, copy=False))
 
-    async def wrap() -> Array:
-        return own(stored(await upload(), dtype, shape))
+def _snapshot(leaf: Any) -> Any:
+    return transfer.snapshot(leaf) if type(leaf) is Array else copy.deepcopy(leaf)
 
-    return wrap()
+
+def _start_download(arrays: list[Array]) -> transfer.Arrival | transfer.LateArrival:
+    return submitting.attempt(transfer.start_download, arrays) or transfer.LateArrival(arrays)
+
+
+async def _wait_once_launched(launching: Job[list[Memory]], stream: Stream) -> None:
+    memories = await launching.result_later()
+    with stream:
+        waiting = _runtime.wait_later(memories)
+    await waiting
 
 
 async def _copy_later(fence: Fence, pinned: Host) -> Host:
@@ -74,12 +90,8 @@ async def _copy_later(fence: Fence, pinned: Host) -> Host:
     return pinned.copy()
 
 
-async def _only_result(arrival: transfer.Arrival) -> Any:
+async def _only_result(arrival: transfer.Arrival | transfer.LateArrival) -> Any:
     return (await arrival.results_later())[0]
-
-
-async def _ready(x: Array) -> Array:
-    return x
 
 
 def __dir__() -> list[str]:

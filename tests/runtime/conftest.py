@@ -1,6 +1,9 @@
-import pytest
-from runtime_rig import mock_rig, rig_for
+import gc
 
+import pytest
+from runtime_rig import MIB, mock_rig, rig_for
+
+import fusile as fs
 from fusile import _runtime as rt
 
 
@@ -10,6 +13,15 @@ def rig(device):
     with rt.Stream():
         yield rig_for(device)
     device._engine.drain()
+
+
+@pytest.fixture
+def small(rig, monkeypatch):
+    """The engine, with room for 10 MiB more."""
+    gc.collect()
+    fs.reclaim()
+    monkeypatch.setattr(rig.engine.allocator, "capacity", rig.engine.used + 10 * MIB)
+    return rig.engine
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ from fusile._runtime.profiling import Label
 from fusile._runtime.transfers import Download
 
 LENGTH = 4
+MIB = 1 << 20
 ONE = (1, 1, 1)
 PATIENCE = 20  # seconds after which a test that waits for something has failed
 
@@ -137,6 +138,23 @@ class Rig:
             yield let_go
         finally:
             let_go()
+
+
+@contextmanager
+def busy_block(rig, nbytes, count=1):
+    """A stalled stream has yet to write a block that is back in the pool, and then to read it."""
+    x, result = rig.full(1), rig.full(0)
+    with rt.Stream():
+        let_go = rig.hold()
+        for block in [rig.engine.allocate(nbytes) for _ in range(count)]:
+            rig.add(rig.add(x, 1, out=block), 1, out=result)
+        del block
+        stalled = rt.current_stream().record()
+    try:
+        yield stalled, let_go
+    finally:
+        let_go()
+    assert rig.read(result) == 3
 
 
 def _only_value(raw):

@@ -1,6 +1,7 @@
 """A thread that has to wait holds nothing that other threads need."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import numpy as np
@@ -99,7 +100,7 @@ def test_waiting_for_room_in_another_devices_backlog(mock, monkeypatch):
     assert mock.read(x) == 500
 
 
-def test_only_the_outermost_holder_starts_again_and_only_once():
+def test_only_the_outermost_holder_starts_again_and_not_for_ever():
     events = []
 
     def work(name):
@@ -110,7 +111,28 @@ def test_only_the_outermost_holder_starts_again_and_only_once():
     assert submitting.restartably(lambda name: submitting.restartably(work, name), "outer") == "outer"
     with submitting:
         assert submitting.restartably(work, "inner") == "inner"
-    assert events == ["outer", "wait", "outer", "wait", "inner", "wait"]
+    assert events == ["outer", "wait"] * 4 + ["inner", "wait"]
+
+
+def test_an_attempt_gives_up_where_it_or_the_holder_would_wait():
+    found = []
+
+    def work(_):
+        submitting.wait_first(lambda: found.append(in_thread(lambda: submitting.attempt(str, 1))))
+        return "waited"
+
+    assert submitting.attempt(lambda _: submitting.restartably(work, None), None) is None and not found
+    with submitting:
+        assert submitting.attempt(work, None) == "waited" and found == [None]
+    assert in_thread(lambda: submitting.attempt(str, 1)) == "1"
+
+
+def test_an_attempt_that_waits_for_the_lock_gives_up_once_the_holder_stalls():
+    with ThreadPoolExecutor(1) as pool, submitting:
+        attempt = pool.submit(submitting.attempt, str, 1)
+        assert not wait([attempt], 0.02).done
+        submitting.wait_first(lambda: attempt.result(PATIENCE))
+    assert attempt.result() is None
 
 
 def test_what_is_put_off_runs_in_order_after_the_last_release():

@@ -5,12 +5,11 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from runtime_rig import PATIENCE, in_thread, rig_for
+from runtime_rig import MIB, PATIENCE, busy_block, in_thread, rig_for
 
 import fusile as fs
 from fusile import _dtypes as dt
@@ -19,17 +18,6 @@ from fusile._errors import OutOfMemoryError
 from fusile._native import size_class
 from fusile._runtime.backlog import Gate
 from fusile._runtime.transfers import Download
-
-MIB = 1 << 20
-
-
-@pytest.fixture
-def small(rig, monkeypatch):
-    """The engine, with room for 10 MiB more."""
-    gc.collect()
-    fs.reclaim()
-    monkeypatch.setattr(rig.engine.allocator, "capacity", rig.engine.used + 10 * MIB)
-    return rig.engine
 
 
 def test_size_classes_waste_at_most_an_eighth():
@@ -87,21 +75,6 @@ def test_out_of_memory_first_collects_garbage(small):
         assert small.allocate(6 * MIB).nbytes == 6 * MIB
     finally:
         gc.enable()
-
-
-@contextmanager
-def busy_block(rig, nbytes):
-    """A stalled stream has yet to write a block that is back in the pool, and then to read it."""
-    x, result = rig.full(1), rig.full(0)
-    with rt.Stream():
-        let_go = rig.hold()
-        rig.add(rig.add(x, 1, out=rig.engine.allocate(nbytes)), 1, out=result)
-        stalled = rt.current_stream().record()
-    try:
-        yield stalled, let_go
-    finally:
-        let_go()
-    assert rig.read(result) == 3
 
 
 @pytest.mark.parametrize("nbytes", [8 * MIB, 5 * MIB, 9 * MIB])
@@ -173,11 +146,26 @@ def test_an_allocation_that_no_wait_could_help_fails_without_one(small, rig):
         assert not stalled.done()
 
 
-def test_memory_for_the_host_to_write_is_waited_for(small, rig):
+def test_idle_memory_of_a_gpu_is_waited_for(small, rig):
+    if small.backend.host_memory:
+        pytest.skip("the host has new memory at once")
     with busy_block(rig, 8 * MIB) as (stalled, let_go):
         threading.Timer(0.02, let_go).start()
         assert small.allocator.allocate(8 * MIB, None).nbytes == 8 * MIB
         assert stalled.done()
+
+
+@pytest.mark.parametrize("nbytes", [8 * MIB, 5 * MIB])
+def test_an_upload_does_not_wait_for_a_busy_block_or_spoil_it(small, rig, nbytes):
+    host = np.full(nbytes, 7, np.uint8)
+    small.staging.take(nbytes, grow=True)
+    with busy_block(rig, 8 * MIB) as (stalled, _):
+        with rt.submitting:
+            x = fs.asarray(host)
+        host[:] = 0
+        assert not stalled.done()
+    assert (fs.to_numpy(x) == 7).all()
+    assert small.used + small.cached <= small.allocator.capacity
 
 
 def test_a_lazy_gpu_gets_no_launch_on_new_memory_until_the_old_is_free(mock):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 from fusile import _dtypes as dt
@@ -14,12 +16,13 @@ from fusile._core.host_data import Host
 from fusile._core.shortcuts import shortcut
 from fusile._dtypes import DType
 from fusile._fusion import members
-from fusile._fusion.evaluation import check_dtype, evaluate, locate, pending, through_copies
-from fusile._fusion.graph import Constant, View, as_view, lock, stored
+from fusile._fusion.evaluation import check_dtype, evaluate, locate, pending, pending_copy, through_copies
+from fusile._fusion.graph import Constant, Node, View, as_view, base_of, lock, stored
 from fusile._fusion.layout import Shape, is_contiguous
 from fusile._fusion.operations import cast
 from fusile._native import download_at_hand, launch, launched, upload_at_hand, wait_if_idle
-from fusile._runtime import Engine, Memory
+from fusile._runtime import Engine, Memory, transfers
+from fusile._runtime.streams import hand_over
 from fusile._runtime.transfers import Download
 
 __all__ = ["eval", "synchronize", "to_numpy"]
@@ -74,6 +77,41 @@ def _start_download(arrays: Sequence[Array]) -> Arrival:
     return Arrival(Download(*map(_span, views)), [(view.dtype, view.shape) for view in views])
 
 
+class LateArrival:
+    """`start_download` for an event loop that cannot wait for memory. Another thread launches the rest."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        is_stored = [_is_dense_in_memory(through_copies(x._value)) for x in arrays]
+        self._early = lock.attempt(start_download, list(compress(arrays, is_stored)))
+        self._is_early = is_stored if self._early else [False] * len(arrays)
+        late = [x for x, is_early in zip(arrays, self._is_early, strict=True) if not is_early]
+        snapshots = [snapshot(x) for x in late]
+        dense = [x for x in late if is_contiguous(x.shape, as_view(x._value).strides)]
+
+        def start() -> Arrival:
+            launch(*dense)  # their snapshots then take no memory, unless they have been written
+            return start_download(snapshots)
+
+        self._late = hand_over(start)
+
+    async def results_later(self) -> list[Host]:
+        late = iter(await (await self._late.result_later()).results_later())
+        early = iter(await self._early.results_later() if self._early else ())
+        return [next(early if is_early else late) for is_early in self._is_early]
+
+
+def snapshot(x: Array) -> Array:
+    """A pending copy that does not count towards the bounds on graphs, so that making it launches nothing."""
+    value = x._value
+    if base_of(value).exposed or not x.size:  # neither can stay pending
+        return own(pending_copy(value))
+    return own(Node(value.engine, cast(x.dtype), (value,), x.dtype, x.shape))
+
+
+def _is_dense_in_memory(view: View) -> bool:
+    return view.base.memory is not None and is_contiguous(view.shape, view.strides)
+
+
 def _span(view: View) -> tuple[Memory, int, int]:
     memory, size, itemsize = view.base.memory, math.prod(view.shape), view.dtype.itemsize
     assert memory is not None
@@ -84,7 +122,7 @@ def _contiguous(x: Array) -> View:
     view = as_view(x._value)
     members.refuse(view.base, "reading a value", _INSTEAD_OF_READING)
     source = through_copies(view)
-    if source.base.memory is not None and is_contiguous(source.shape, source.strides):
+    if _is_dense_in_memory(source):
         return source
     return view if is_contiguous(view.shape, view.strides) else as_view(taping.detached(x)._value)
 
@@ -148,8 +186,31 @@ def to_numpy(tree_: Any, /) -> Any:
 def upload(host: Host, engine: Engine) -> Array:
     if (x := upload_at_hand(host, engine)) is not None:
         return x
-    dtype = dt.canonical(host.dtype)
-    check_dtype(engine, dtype)
+    dtype = _dtype_on(engine, host)
     if not host.shape:  # one number travels as an argument of whichever kernel reads it
         return own(pending(engine, cast(dtype), (Constant(host.item(), dtype),), dtype, ()))
     return own(stored(engine.upload(host), dtype, host.shape))
+
+
+def start_upload(host: Host, engine: Engine) -> Coroutine[Any, Any, Array]:
+    """`upload` for an event loop. It takes the snapshot now."""
+    if not host.shape:
+        return ready(upload(host, engine))
+    if (x := lock.attempt(partial(upload_at_hand, host), engine)) is not None:
+        return ready(x)
+    dtype = _dtype_on(engine, host)
+    return _stored_later(transfers.start_upload(engine, host.astype(dtype, copy=False)), dtype, host.shape)
+
+
+def _dtype_on(engine: Engine, host: Host) -> DType:
+    dtype = dt.canonical(host.dtype)
+    check_dtype(engine, dtype)
+    return dtype
+
+
+async def ready(x: Array) -> Array:
+    return x
+
+
+async def _stored_later(finish: Callable[[], Awaitable[Memory]], dtype: DType, shape: Shape) -> Array:
+    return own(stored(await finish(), dtype, shape))

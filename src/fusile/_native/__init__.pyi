@@ -18,6 +18,8 @@ _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 FENCE_INTERVAL: int
+INLINE_BYTES: int
+SMALLEST_STAGED: int
 LONGEST_RUN: int
 MAX_LANES: int
 MAX_ARGUMENT_BYTES: int
@@ -163,8 +165,14 @@ class Lock:
     def restartably(self, function: Callable[[Any], _T], argument: object, /) -> _T:
         """Calls it with the lock held. Unless that was held already, it may be cut short and called again."""
 
+    def attempt(self, function: Callable[[Any], _T], argument: object, /) -> _T | None:
+        """Calls it with the lock held. Gives None rather than wait in `wait_first`, or for a holder that does."""
+
+    def end_attempt(self) -> None:
+        """Cuts the holder short if it is making an attempt."""
+
     def wait_first(self, wait: Callable[[], object], /) -> None:
-        """For a wait that cannot be put off. If the holder can start again after it, this ends the holder."""
+        """For a wait that cannot be put off. It cuts short a holder that can start again, or give up."""
 
     def reset(self) -> None:
         """For a forked child."""

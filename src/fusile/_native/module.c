@@ -65,7 +65,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     bool failed = !module || PyModule_AddObjectRef(module, "ABSENT", absent) ||
                   PyModule_AddIntMacro(module, MAX_LANES) || PyModule_AddIntMacro(module, MAX_ARGUMENT_BYTES) ||
                   add_shown_type(module, "Handle", &HandleType) || add_shown_type(module, "Shortcut", &ShortcutType) ||
-                  PyModule_AddIntMacro(module, LONGEST_RUN) || PyModule_AddIntMacro(module, FENCE_INTERVAL);
+                  PyModule_AddIntMacro(module, LONGEST_RUN) || PyModule_AddIntMacro(module, FENCE_INTERVAL) ||
+                  PyModule_AddIntMacro(module, INLINE_BYTES) || PyModule_AddIntMacro(module, SMALLEST_STAGED);
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);
     return failed ? NULL : Py_NewRef(module);
 }

@@ -4,7 +4,8 @@ The pool itself, with the warm path through it, is in the C extension.
 
 An allocation is mostly made with the submitting lock held, and maybe on an event loop's thread. So when it
 fails and queued work still uses the cached blocks, the caller's lane waits for that work, and not the host.
-Where the driver cannot do that, the host waits: without the lock, if its holder can start again.
+Where the driver cannot do that, the host waits: without the lock, if its holder can start again. `fs.aio`
+only makes an attempt, which ends there, and hands the work over to a thread that can wait.
 """
 
 from __future__ import annotations
@@ -16,10 +17,11 @@ from typing import TYPE_CHECKING
 
 from fusile._errors import OutOfMemoryError
 from fusile._integers import power_above
-from fusile._native import Memory, PinnedLoan, size_class, take_loan
+from fusile._native import SMALLEST_STAGED, Memory, PinnedLoan, size_class, take_loan
 from fusile._runtime.backlog import Gate
 from fusile._runtime.interrupts import uninterrupted
 from fusile._runtime.protocol import Backend, Bytes, Queue
+from fusile._runtime.streams import current_stream
 from fusile._runtime.waiting import submitting
 
 if TYPE_CHECKING:
@@ -29,7 +31,6 @@ if TYPE_CHECKING:
 #: From this size it pays to ask what is left. CUDA takes up to 200 ms to refuse an allocation.
 LARGE_BYTES = 64 << 20
 
-SMALLEST_STAGED = 4 << 10
 SLAB_BYTES = 1 << 20
 LARGEST_STAGED = 256 << 20
 MAX_PINNED_BYTES = 1 << 30
@@ -72,11 +73,13 @@ class Allocator:
         # Cached memory that `trim` could not free is used by queued work, so wait for the device. That is
         # put off until the submitting lock is free, and a long replay holds the lock throughout.
         if engine.cached > 2 * engine.threshold:
+            submitting.end_attempt()
             submitting.outside(self._let_device_catch_up)
-        if engine.cached > 3 * engine.threshold and not (lane and self._free_in_order(lane)):
-            self._let_device_catch_up()
+        if engine.cached > 3 * engine.threshold and not self._free_in_order(lane):
+            submitting.wait_first(self._let_device_catch_up)
         size = min(size_class(nbytes), largest)
-        if memory := self._grow(nbytes, size) or self._recover(nbytes, size, lane):
+        recover = partial(self._recover, nbytes, size)
+        if memory := self._grow(nbytes, size) or submitting.restartably(recover, lane):
             return memory
         raise self._refusal(
             nbytes, f"arrays hold {format_bytes(engine.used)} of its {format_bytes(self.capacity)}"
@@ -85,37 +88,49 @@ class Allocator:
     def _recover(self, nbytes: int, size: int, lane: Lane | None) -> Memory | None:
         """Tries each remedy that could make enough room, those that hold up other tasks last."""
         engine = self._engine
-        for remedy in (engine.catch_up, gc.collect, partial(submitting.wait_first, engine.drain)):
+        for remedy in (engine.catch_up, self._wait_for_queued_work, gc.collect, self._wait_for_queued_work):
             if nbytes + (0 if remedy is gc.collect else engine.used) > self._room():
                 continue
             remedy()
             self.release(0)
-            if memory := self._grow_at_least(nbytes, size) or (lane and self._take_over(nbytes, size, lane)):
+            if memory := self._grow_at_least(nbytes, size) or self._take_over(nbytes, size, lane):
                 return memory
         return None
 
-    def _take_over(self, nbytes: int, size: int, lane: Lane) -> Memory | None:
+    def _wait_for_queued_work(self) -> None:
+        engine = self._engine
+        if not all(lane.fence().poll(0) for lane in engine.lanes):
+            submitting.wait_first(engine.drain)
+
+    def _take_over(self, nbytes: int, size: int, lane: Lane | None) -> Memory | None:
         """Memory that queued work has yet to let go of. The lane waits for that work."""
         engine = self._engine
         with engine.lock:
+            if lane is None:
+                return self._exchange(nbytes, size, None)
             if memory := engine.reuse_busy(nbytes) or self._exchange(nbytes, size, lane):
                 lane.order([], [memory])
             return memory
 
-    def _exchange(self, nbytes: int, size: int, lane: Lane) -> Memory | None:
+    def _exchange(self, nbytes: int, size: int, lane: Lane | None) -> Memory | None:
         engine = self._engine
         # A driver that maps memory at once can split a busy block, but not join two. And it is slow to fail.
         piece = max(engine.largest_cached, self._remnant_bytes)
         may_fit = engine.backend.allocates_lazily or nbytes <= piece
         if not (may_fit and engine.used + nbytes <= self.capacity and self._free_in_order(lane)):
             return None
-        memory = self._grow_at_least(nbytes, size, lane.queue)
+        memory = self._grow_at_least(nbytes, size, lane and lane.queue)
         self._remnant_bytes = piece - size if memory else 0
         return memory
 
-    def _free_in_order(self, lane: Lane) -> bool:
+    def _free_in_order(self, lane: Lane | None) -> bool:
         """Has the lane free all cached blocks after their uses, if that makes room for allocations now."""
         engine, backend = self._engine, self._engine.backend
+        if lane is None:
+            if not backend.host_memory:
+                return False
+            # An upload gets new memory beside the old meanwhile, as its snapshot does for any other device.
+            lane = current_stream()._lanes[engine]
         with engine.lock:
             if engine.backlog.entries and not backend.allocates_lazily:
                 return False

@@ -14,21 +14,24 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fusile._native import Mark, Memory, sole_fence, stream_stack
 from fusile._runtime.faults import Check, PendingChecks, before_raising
 from fusile._runtime.interrupts import scoped, uninterrupted
 from fusile._runtime.lanes import Fence, InputThrottle, Lane, borrow_lane
 from fusile._runtime.waiting import Waitable
-from fusile._runtime.workers import Signal
+from fusile._runtime.workers import Job, Signal, Workers
 
 if TYPE_CHECKING:
     from asyncio import Task
 
     from fusile._runtime.engine import Engine
 
+T = TypeVar("T")
+
 _numbers = itertools.count()
+_deputies = Workers("deputy", 4)
 
 
 class _Lanes(dict["Engine", Lane]):
@@ -112,6 +115,17 @@ def current_stream() -> Stream:
 def task_number() -> int:
     """A positive number for this task or thread, which no other will ever have."""
     return stream_stack()[0]._number + 1
+
+
+def hand_over(function: Callable[[], T]) -> Job[T]:
+    """Calls it on a thread that can wait for memory, with the caller's stream and settings."""
+    stream = current_stream()
+
+    def on_stream() -> T:
+        with stream:
+            return function()
+
+    return _deputies.submit(partial(contextvars.copy_context().run, on_stream))
 
 
 @scoped

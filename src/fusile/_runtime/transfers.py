@@ -15,19 +15,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fusile._native import Mark, Memory, PinnedLoan, copy_in_parallel
+from fusile._native import INLINE_BYTES, Mark, Memory, PinnedLoan, copy_in_parallel
 from fusile._runtime import profiling, recorder
 from fusile._runtime.backlog import Gate
 from fusile._runtime.interrupts import scoped, uninterrupted
 from fusile._runtime.protocol import Bytes, Queue
-from fusile._runtime.streams import Event, Stream, current_stream
+from fusile._runtime.streams import Event, Stream, current_stream, hand_over
+from fusile._runtime.waiting import submitting
 from fusile._runtime.workers import Job, Workers
 
 if TYPE_CHECKING:
     from fusile._runtime.engine import Engine
 
-#: An event loop copies this much itself, in the time that handing it to a thread would take.
-INLINE_BYTES = 512 << 10
 #: From this size, a snapshot for a GPU is taken by several threads.
 PARALLEL_BYTES, SNAPSHOT_THREADS = 2 << 20, min(8, os.cpu_count() or 1)
 
@@ -63,17 +62,24 @@ def _snapshot(target: Bytes, host: NDArray[Any]) -> None:
 
 
 def upload(engine: Engine, host: NDArray[Any], stream: Stream) -> Memory:
-    nbytes = host.nbytes
+    return _fill(_allocate_target(engine, stream, host.nbytes), host, stream)
+
+
+def _allocate_target(engine: Engine, stream: Stream, nbytes: int) -> Memory:
+    is_copied_by_queue = nbytes and not engine.backend.host_memory
+    return engine.allocator.allocate(nbytes, stream._lanes[engine] if is_copied_by_queue else None)
+
+
+def _fill(memory: Memory, host: NDArray[Any], stream: Stream) -> Memory:
+    engine, nbytes = memory.engine, host.nbytes
     label = profiling.Label("upload", nbytes, transfer=True)
     if engine.backend.host_memory or not nbytes:
-        memory = engine.allocator.allocate(nbytes, None)
         if nbytes:
             _snapshot(memory.handle, host)
         if profiling.active:
             engine.submit(stream, label, lambda queue: None, [], [memory])
         return memory
 
-    memory = engine.allocator.allocate(nbytes, stream._lanes[engine])
     staged = engine.staging.take(nbytes, grow=True)
     source = np.empty(nbytes, np.uint8) if staged is None else staged.array
     if nbytes >= PARALLEL_BYTES and host.flags.c_contiguous:
@@ -113,18 +119,21 @@ class _CountedGate(Gate):
 
 def start_upload(engine: Engine, host: NDArray[Any]) -> Callable[[], Awaitable[Memory]]:
     """Takes the snapshot now, and gives a coroutine function that waits for the rest."""
-    stream = current_stream()
-    job: Job[Memory] | None = None
-    if engine.backend.host_memory or engine.staging.has_spare(host.nbytes):
-        memory = upload(engine, host, stream)
+    stream, nbytes = current_stream(), host.nbytes
+    memory = submitting.attempt(partial(_allocate_target, engine, stream), nbytes)
+    outcome: Memory | Job[Memory]
+    if memory is None:
+        outcome = hand_over(partial(upload, engine, host.copy(), stream))
+    elif nbytes <= INLINE_BYTES or engine.backend.host_memory or engine.staging.has_spare(nbytes):
+        outcome = _fill(memory, host, stream)
     else:  # pinning takes much longer than a second copy
-        job = _copiers.submit(partial(upload, engine, host.copy(), stream))
-    behind = stream._throttle.take_in(stream._lanes[engine], host.nbytes)
+        outcome = _copiers.submit(partial(_fill, memory, host.copy(), stream))
+    behind = stream._throttle.take_in(stream._lanes[engine], nbytes)
 
     async def finish() -> Memory:
         if behind is not None:
             await behind.suspend()
-        return memory if job is None else await job.result_later()
+        return outcome if isinstance(outcome, Memory) else await outcome.result_later()
 
     return finish
 

@@ -63,7 +63,7 @@ class Job(Signal, Generic[T]):
         try:
             self._value = function()
         except Exception as error:
-            self._error = error
+            self._error = error.with_traceback(None)  # or its frames, and their arrays, would be in a cycle
         self.set()
 
     def result(self) -> T:

@@ -3,10 +3,6 @@
  * Each gives None where `_runtime/transfers.py` has something to decide. */
 #include "warm.h"
 
-/* As in `transfers.py` and `memory.py`. */
-#define INLINE_BYTES (512 << 10)
-#define SMALLEST_STAGED (4 << 10)
-
 static bool may_copy_on(PyObject *engine) {
     Core *core = (Core *)engine;
     return !diversions && !core->diverted && core->lane_count && !core->lanes[0]->queue->has_run_all;
@@ -57,7 +53,7 @@ FUNCTION(upload_at_hand) {
 }
 
 /* With the graph's lock held, since a pending copy is read from its source. */
-static PyObject *start_download(PyObject *value) {
+static PyObject *start_download(PyObject *value, PyObject *Py_UNUSED(nothing)) {
     OWNED PyObject *source = origin(value);
     OWNED PyObject *size = source ? PyObject_GetAttr(((Operand *)value)->dtype, names.itemsize) : NULL;
     if (!size) return NULL;
@@ -87,7 +83,6 @@ FUNCTION(download_at_hand) {
     if (!may_copy_on(engine_of(x)) || is_member(x->value) || is_recording()) Py_RETURN_NONE;
     OWNED PyObject *is_in_jit = PyObject_GetAttr(settings.jit_state, names.runs_plain);
     if (is_in_jit != Py_False) return is_in_jit ? Py_NewRef(Py_None) : NULL;
-    if (lock_graph() < 0) return NULL;
-    OWNED PyObject *started = start_download(x->value);
-    return unlock_graph(started ? 0 : -1) < 0 ? NULL : Py_NewRef(started);
+    OWNED PyObject *value = Py_NewRef(x->value);
+    return call_restartably((Lock *)settings.lock, start_download, value, NULL);
 }

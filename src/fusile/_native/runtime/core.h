@@ -12,6 +12,8 @@
 #define MAX_ARGUMENT_BYTES 32764
 #define SIZE_CLASSES 448
 #define FENCE_INTERVAL 64
+#define INLINE_BYTES (512 << 10) /* an event loop copies this much in the time that handing it to a thread takes */
+#define SMALLEST_STAGED (4 << 10) /* pinned memory comes in powers of two, from this size */
 
 typedef struct Core Core;
 

@@ -3,13 +3,24 @@
  * The GIL guards the fields. */
 #include "native.h"
 
+/* After that the holder keeps the lock while it waits. Others may take what it waited for each time, and starting
+ * again repeats the steps whose results no node keeps, which may be the very work that it waits for. */
+#define MOST_RESTARTS 3
+
+/* An attempt that finds the lock taken looks this often whether the holder has stalled. */
+#define LOOK_MICROSECONDS 200
+
+/* What `wait_first` does for the holder. */
+typedef enum { STALL, RESTART, GIVE_UP } Way;
+
 struct Lock {
     PyObject_HEAD
     PyThread_type_lock mutex;
     unsigned long holder;
     Py_ssize_t depth;
     PyObject *postponed; /* a list, or NULL */
-    bool may_restart;    /* its holder is in the first call that `call_restartably` makes */
+    Way way;
+    bool is_stalled; /* its holder waits for a device */
 };
 
 static PyObject *Restart;
@@ -18,20 +29,26 @@ bool is_held(const Lock *self) { return self->depth; }
 
 static bool is_mine(const Lock *self) { return self->depth && self->holder == PyThread_get_thread_ident(); }
 
-PyObject *lock_enter(Lock *self, PyObject *Py_UNUSED(args)) {
+/* Returns 1 once it has the lock, and 0 if it `gives_up` because the holder has stalled. */
+static int acquire(Lock *self, bool gives_up) {
     if (!is_mine(self)) {
         PyLockStatus status = PyThread_acquire_lock_timed(self->mutex, 0, 0);
         while (status != PY_LOCK_ACQUIRED) {
+            if (gives_up && self->is_stalled) return 0;
             Py_BEGIN_ALLOW_THREADS
-            status = PyThread_acquire_lock_timed(self->mutex, -1, 1);
+            status = PyThread_acquire_lock_timed(self->mutex, gives_up ? LOOK_MICROSECONDS : -1, 1);
             Py_END_ALLOW_THREADS
-            if (status == PY_LOCK_INTR && PyErr_CheckSignals() < 0) return NULL;
+            if (status == PY_LOCK_INTR && PyErr_CheckSignals() < 0) return -1;
         }
         self->holder = PyThread_get_thread_ident();
         hold_signals();
     }
     self->depth++;
-    Py_RETURN_NONE;
+    return 1;
+}
+
+PyObject *lock_enter(Lock *self, PyObject *Py_UNUSED(args)) {
+    return acquire(self, false) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *lock_exit(Lock *self, PyObject *const *args, Py_ssize_t count) {
@@ -67,16 +84,21 @@ static PyObject *lock_outside(Lock *self, PyObject *function) {
     return PyList_Append(self->postponed, function) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+/* Calls it with the lock held. Gives NULL with no error set if it was cut short, which only the outermost call is. */
+static PyObject *call_held(Lock *self, Way way, PyObject *(*work)(PyObject *, PyObject *), PyObject *a, PyObject *b) {
+    if (acquire(self, way == GIVE_UP) <= 0) return NULL;
+    bool is_outermost = self->depth == 1;
+    if (is_outermost) self->way = way;
+    OWNED PyObject *result = work(a, b);
+    if (is_outermost) self->way = STALL;
+    if (!result && is_outermost && PyErr_Occurred() == Restart) PyErr_Clear();
+    return lock_leave(self, PyErr_Occurred() ? -1 : 0) < 0 ? NULL : Py_XNewRef(result);
+}
+
 PyObject *call_restartably(Lock *self, PyObject *(*work)(PyObject *, PyObject *), PyObject *a, PyObject *b) {
-    for (bool is_first = !is_mine(self);; is_first = false) {
-        if (status_of(lock_enter(self, NULL)) < 0) return NULL;
-        self->may_restart |= is_first;
-        OWNED PyObject *result = work(a, b);
-        self->may_restart &= !is_first;
-        bool restarts = !result && is_first && PyErr_Occurred() == Restart;
-        if (restarts) PyErr_Clear();
-        if (lock_leave(self, result || restarts ? 0 : -1) < 0) return NULL;
-        if (result) return Py_NewRef(result);
+    for (int left = MOST_RESTARTS;; left--) {
+        PyObject *result = call_held(self, left ? RESTART : STALL, work, a, b);
+        if (result || PyErr_Occurred()) return result;
     }
 }
 
@@ -84,11 +106,28 @@ static PyObject *lock_restartably(Lock *self, PyObject *const *args, Py_ssize_t 
     return TAKES(ANYTHING, ANYTHING) ? call_restartably(self, PyObject_CallOneArg, args[0], args[1]) : NULL;
 }
 
-static PyObject *lock_wait_first(Lock *self, PyObject *function) {
-    if (!is_mine(self) || !self->may_restart) return PyObject_CallNoArgs(function);
-    if (!Restart && !(Restart = PyErr_NewException("fusile.Restart", PyExc_BaseException, NULL))) return NULL;
-    if (status_of(lock_outside(self, function)) == 0) PyErr_SetNone(Restart);
+static PyObject *lock_attempt(Lock *self, PyObject *const *args, Py_ssize_t count) {
+    PyObject *result = TAKES(ANYTHING, ANYTHING) ? call_held(self, GIVE_UP, PyObject_CallOneArg, args[0], args[1]) : NULL;
+    return result || PyErr_Occurred() ? result : Py_NewRef(Py_None);
+}
+
+static PyObject *cut_short(void) {
+    if (Restart || (Restart = PyErr_NewException("fusile.Restart", PyExc_BaseException, NULL))) PyErr_SetNone(Restart);
     return NULL;
+}
+
+static PyObject *lock_end_attempt(Lock *self, PyObject *Py_UNUSED(args)) {
+    return is_mine(self) && self->way == GIVE_UP ? cut_short() : Py_NewRef(Py_None);
+}
+
+static PyObject *lock_wait_first(Lock *self, PyObject *function) {
+    if (!is_mine(self)) return PyObject_CallNoArgs(function);
+    if (self->way == GIVE_UP) return cut_short();
+    if (self->way == RESTART) return status_of(lock_outside(self, function)) < 0 ? NULL : cut_short();
+    self->is_stalled = true;
+    PyObject *result = PyObject_CallNoArgs(function);
+    self->is_stalled = false;
+    return result;
 }
 
 static PyObject *lock_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords)) {
@@ -102,7 +141,8 @@ static PyObject *lock_reset(Lock *self, PyObject *Py_UNUSED(args)) {
     PyThread_type_lock mutex = PyThread_allocate_lock();
     if (!mutex) return PyErr_NoMemory();
     self->mutex = mutex;
-    self->depth = self->may_restart = 0;
+    self->depth = self->is_stalled = 0;
+    self->way = STALL;
     Py_CLEAR(self->postponed);
     Py_RETURN_NONE;
 }
@@ -122,6 +162,8 @@ PyTypeObject LockType = {
         {"__exit__", (PyCFunction)(void (*)(void))lock_exit, METH_FASTCALL, NULL},
         {"outside", (PyCFunction)lock_outside, METH_O, NULL},
         {"restartably", (PyCFunction)(void (*)(void))lock_restartably, METH_FASTCALL, NULL},
+        {"attempt", (PyCFunction)(void (*)(void))lock_attempt, METH_FASTCALL, NULL},
+        {"end_attempt", (PyCFunction)lock_end_attempt, METH_NOARGS, NULL},
         {"wait_first", (PyCFunction)lock_wait_first, METH_O, NULL},
         {"reset", (PyCFunction)lock_reset, METH_NOARGS, NULL},
         {0},

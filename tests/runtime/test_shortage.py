@@ -1,0 +1,274 @@
+"""An event loop stays free while its calls wait for memory that only the host can wait for."""
+
+import asyncio
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from runtime_rig import MIB, PATIENCE, busy_block, until
+
+import fusile as fs
+from fusile import _runtime as rt
+from fusile._runtime.backlog import Gate
+
+#: Four MiB of float32. That fits in none of the three blocks of 3 MiB that fill the device.
+LENGTH = MIB
+
+
+class Shortage:
+    """The device has CUDA's habit of mapping memory at once, so it cannot join busy blocks."""
+
+    def __init__(self, rig, monkeypatch):
+        self.rig, self.waits = rig, 0
+        self.seed, self.other = fs.asarray(np.float32([1])), fs.asarray(np.float32([5]))
+        fs.synchronize(self.large()), fs.synchronize(self.other * 2), fs.reclaim()
+        drain = rig.engine.drain
+
+        def counted():
+            self.waits += 1
+            drain()
+
+        monkeypatch.setattr(rig.engine.backend, "allocates_lazily", False)
+        monkeypatch.setattr(rig.engine.allocator, "_remnant_bytes", 0)
+        monkeypatch.setattr(rig.engine, "drain", counted)
+
+    def large(self, length=LENGTH):
+        return fs.broadcast_to(self.seed, (length,)) + 1
+
+    def full_device(self):
+        return busy_block(self.rig, 3 * MIB, 3)
+
+    async def lets_others_go_on(self, stalled, waits=1):
+        """Somebody waits for memory, and meanwhile the loop turns and the submitting lock is free."""
+        while self.waits < waits and not stalled.done():
+            await asyncio.sleep(0.001)
+        fs.eval(self.other * 2)
+        assert not stalled.done()
+
+    def outcome(self, call, then=lambda: None):
+        """What a function of `fs.aio` gives if it is called on the full device."""
+
+        async def main():
+            with self.full_device() as (stalled, _):
+                task = asyncio.create_task(call())
+                then()
+                await self.lets_others_go_on(stalled)
+                assert not task.done()
+            return await task
+
+        return asyncio.run(main())
+
+
+@pytest.fixture
+def short(small, rig, monkeypatch):
+    return Shortage(rig, monkeypatch)
+
+
+def test_synchronize_launches_what_its_trees_held_at_the_call(short):
+    arrays = [y := short.large()]
+    short.outcome(lambda: fs.aio.synchronize({"arrays": arrays}), arrays.clear)
+    assert y._value.memory.pending_write is None
+    assert (fs.to_numpy(y) == 2).all()
+
+
+@pytest.mark.parametrize("way", [lambda y: y, lambda y: y.reshape(2, -1).T, lambda y: y[:3]], ids=list("abc"))
+def test_to_numpy_of_any_view(short, way):
+    y = short.large()
+    host = short.outcome(lambda: fs.aio.to_numpy(way(y)))
+    np.testing.assert_array_equal(host, way(np.full(LENGTH, 2, np.float32)), strict=True)
+
+
+def test_a_snapshot_takes_no_memory_of_its_own(short):
+    assert (short.outcome(lambda: fs.aio.to_numpy(short.large(2 * LENGTH))) == 2).all()
+
+
+def test_to_numpy_of_a_tree_does_not_see_later_writes(short):
+    stored = fs.asarray(np.float32([[1, 2], [3, 4]]))
+    arrays = {"stored": stored, "large": short.large(), "turned": stored.T, "none": stored[:0], "name": "a"}
+    found = short.outcome(lambda: fs.aio.to_numpy(arrays), lambda: stored.fill(0))
+    assert found["stored"].tolist() == [[1, 2], [3, 4]] and found["turned"].tolist() == [[1, 3], [2, 4]]
+    assert (found["large"] == 2).all() and found["none"].shape == (0, 2) and found["name"] == "a"
+    assert stored.tolist() == [[0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("target", ["operand", "array"])
+def test_a_write_comes_after_the_download_that_still_waits_for_memory(short, target):
+    async def main():
+        with short.full_device() as (stalled, let_go):
+            download = fs.aio.to_numpy(y := short.large())
+            await short.lets_others_go_on(stalled)
+            threading.Timer(0.02, let_go).start()
+            (short.seed if target == "operand" else y).fill(9)
+        return await download, y
+
+    host, y = asyncio.run(main())
+    assert (host == 2).all() and (fs.to_numpy(y) == (2 if target == "operand" else 9)).all()
+
+
+@pytest.mark.parametrize("dtype", [None, fs.int32])
+def test_asarray_has_its_snapshot_when_the_call_returns(short, dtype):
+    host = np.full(LENGTH, 7, np.float32)
+    x = short.outcome(lambda: fs.aio.asarray(host, dtype), lambda: host.fill(0))
+    np.testing.assert_array_equal(fs.to_numpy(x), np.full(LENGTH, 7, dtype or np.float32), strict=True)
+
+
+@pytest.mark.parametrize("kind", [np.array, list])
+def test_a_small_upload_awaits_memory_too(short, monkeypatch, kind):
+    host, allocator = kind(range(3000)), short.rig.engine.allocator
+
+    def call():
+        monkeypatch.setattr(allocator, "capacity", allocator.capacity - MIB + 8192)
+        monkeypatch.setattr(allocator, "_free_in_order", lambda lane: False)
+        return fs.aio.asarray(host)
+
+    assert short.outcome(call, host.reverse if kind is list else lambda: host.fill(0)).tolist() == [
+        *range(3000)
+    ]
+
+
+def test_a_copy_from_another_device_has_its_snapshot_too(short, device):
+    if device == "cpu":
+        pytest.skip("it needs two devices")
+    source = fs.asarray(np.full(LENGTH, 7, np.float32), device="cpu")
+    x = short.outcome(lambda: fs.aio.asarray(source, device=device), lambda: source.fill(0))
+    assert x.device is device and (fs.to_numpy(x) == 7).all()
+
+
+def test_a_block_that_the_backlog_has_yet_to_use_is_awaited(short):
+    engine, opened = short.rig.engine, threading.Event()
+
+    async def main():
+        with busy_block(short.rig, 8 * MIB) as (stalled, _):
+            engine.submit(rt.Stream(), None, lambda queue: None, [], [], gate=Gate(opened.wait))
+            try:
+                download = fs.aio.to_numpy(short.large())
+                await short.lets_others_go_on(stalled)
+            finally:
+                opened.set()
+        return await download
+
+    assert (asyncio.run(main()) == 2).all()
+
+
+def test_memory_that_others_take_meanwhile_is_awaited_again(short, monkeypatch):
+    counted, blocks, stalls = short.rig.engine.drain, ExitStack(), []
+
+    def overtaken():
+        counted()
+        if len(stalls) < 3:
+            stalls.append(blocks.enter_context(short.full_device()))
+
+    async def main():
+        stalls.append(blocks.enter_context(short.full_device()))
+        download = fs.aio.to_numpy(short.large())
+        for turn in range(3):
+            until(lambda: short.waits > turn)  # noqa: B023
+            await short.lets_others_go_on(stalls[turn][0])
+            stalls[turn][1]()
+        return await download
+
+    monkeypatch.setattr(short.rig.engine, "drain", overtaken)
+    with blocks:
+        assert (asyncio.run(main()) == 2).all()
+
+
+def test_a_pool_that_has_grown_too_large_is_awaited(short, monkeypatch):
+    async def main():
+        with short.full_device() as (stalled, _):
+            monkeypatch.setattr(short.rig.engine.allocator, "capacity", 1 << 40)
+            monkeypatch.setattr(short.rig.engine, "threshold", 4 * MIB)
+            download = fs.aio.to_numpy(short.large())
+            until(lambda: short.waits)
+            assert not stalled.done()
+        return await download
+
+    assert (asyncio.run(main()) == 2).all()
+
+
+def test_no_call_waits_for_a_thread_that_waits_within_a_write(short):
+    y, stored, host = short.large(), fs.asarray(np.float32([1, 2])), np.float32([3, 4])
+
+    async def main():
+        with ThreadPoolExecutor(1) as pool, short.full_device() as (stalled, _):
+            write = pool.submit(short.seed.fill, 9)
+            until(lambda: short.waits)
+            calls = (
+                fs.aio.to_numpy([stored, stored + 1]),
+                fs.aio.asarray(host),
+                fs.aio.synchronize(stored * 2),
+            )
+            host.fill(0)
+            assert not stalled.done() and not write.done()
+        return await asyncio.gather(*calls)
+
+    hosts, x, _ = asyncio.run(main())
+    assert [each.tolist() for each in (*hosts, x)] == [[1, 2], [2, 3], [3, 4]]
+    assert (fs.to_numpy(y) == 2).all() and short.seed.tolist() == [9]
+
+
+def test_cancelling_ends_the_wait_and_not_the_work(short):
+    async def main():
+        with short.full_device() as (stalled, _):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(fs.aio.synchronize(y := short.large()), 0.01)
+            assert not stalled.done()
+        return y
+
+    y = asyncio.run(main())
+    until(lambda: y._value.memory is not None)
+    assert (fs.to_numpy(y) == 2).all()
+
+
+def test_a_fault_is_raised_by_the_await(short):
+    table, position = fs.asarray(np.float32([1, 2])), fs.asarray(np.int32([5]))
+
+    def call():
+        with fs.Stream():
+            return fs.aio.synchronize(short.large() + table[position])
+
+    with fs.profile(), pytest.raises(IndexError, match="index 5 is out of bounds"):  # no index is at hand
+        short.outcome(call)
+
+
+def test_the_await_raises_if_the_memory_is_gone_by_then(short):
+    taken = []
+
+    def take():
+        with rt.submitting:
+            taken.extend(short.rig.engine.allocate(3 * MIB) for _ in range(3))
+
+    async def main():
+        with short.full_device() as (stalled, _):
+            waiting = fs.aio.synchronize(y := short.large())
+            await short.lets_others_go_on(stalled)
+            take()
+        with pytest.raises(fs.OutOfMemoryError, match="cannot allocate 4 MiB"):
+            await waiting
+        taken.clear()
+        return await fs.aio.to_numpy(y)
+
+    assert (asyncio.run(main()) == 2).all()
+
+
+def test_no_garbage_is_collected_where_waiting_is_enough(short, monkeypatch):
+    collections = []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(None))
+    assert (short.outcome(lambda: fs.aio.to_numpy(short.large())) == 2).all()
+    assert not collections
+
+
+def test_a_small_download_waits_without_the_lock(short):
+    def small_result():
+        return short.large()[:3]
+
+    assert fs.to_numpy(small_result()).tolist() == [2] * 3
+    short.rig.engine.drain(), short.rig.engine.allocator.release(0)  # this keeps the pinned memory
+    short.waits = 0
+    with ThreadPoolExecutor(1) as pool:
+        with short.full_device() as (stalled, _):
+            download = pool.submit(fs.to_numpy, small_result())
+            asyncio.run(short.lets_others_go_on(stalled))
+        assert download.result(PATIENCE).tolist() == [2] * 3
