@@ -6,13 +6,13 @@ the axes that are taken whole. A `start` of `NOWHERE` stands for a bad index, an
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal, TypeAlias
 
 from fusile import _dtypes as dt
+from fusile._algorithms.index_sites import line_and_axis
 from fusile._compiler.builder import Builder
 from fusile._compiler.ir import FaultSite
 from fusile._compiler.op import own_op
@@ -21,7 +21,6 @@ from fusile._compiler.pointer import Pointer
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
 from fusile._errors import KernelIndexError
-from fusile._frames import users_frame
 from fusile._runtime import Limits
 
 NOWHERE = -1
@@ -30,21 +29,6 @@ NOWHERE = -1
 #: write, which is left out and so spoils no array.
 Bounds: TypeAlias = Literal["raise", "drop", "wrap", "clip", "trust"]
 
-_site_numbers: dict[tuple[str, int, int], int] = {}
-_sites: list[tuple[str, int, int]] = []
-_sites_lock = threading.Lock()
-
-
-def calling_site(axis: int) -> int:
-    """A number for the user's present line and an axis. It travels as an argument, so lines share kernels."""
-    frame, _ = users_frame()
-    site = frame.f_code.co_filename, frame.f_lineno, axis
-    if site not in _site_numbers:
-        with _sites_lock:
-            _sites.append(site)
-            _site_numbers[site] = len(_sites) - 1
-    return _site_numbers[site]
-
 
 def out_of_bounds(index: int, axis: int, extent: int) -> str:
     return f"index {index} is out of bounds for axis {axis} with size {extent}"
@@ -52,8 +36,11 @@ def out_of_bounds(index: int, axis: int, extent: int) -> str:
 
 def _index_error(details: Sequence[int]) -> KernelIndexError:
     site, index, extent = details[:3]
-    filename, lineno, axis = _sites[site]
-    return KernelIndexError(f"{filename}:{lineno}: {out_of_bounds(index, axis, extent)}", filename, lineno)
+    line, axis = line_and_axis(site)
+    message = out_of_bounds(index, axis, extent)
+    if line is None:
+        return KernelIndexError(message)
+    return KernelIndexError(f"{line.filename}:{line.number}: {message}", *line)
 
 
 def _dropped_write_error(details: Sequence[int]) -> KernelIndexError:

@@ -166,7 +166,7 @@ class Lock:
         """Calls it with the lock held. Unless that was held already, it may be cut short and called again."""
 
     def attempt(self, function: Callable[[Any], _T], argument: object, /) -> _T | None:
-        """Calls it with the lock held. Gives None rather than wait in `wait_first`, or for a holder that does."""
+        """Calls it with the lock held. Gives None if it, or the lock's holder, comes to `wait_first`."""
 
     def end_attempt(self) -> None:
         """Cuts the holder short if it is making an attempt."""

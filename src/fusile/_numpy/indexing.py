@@ -15,6 +15,7 @@ from fusile import _dtypes as dt
 from fusile._algorithms import addressing
 from fusile._algorithms.addressing import Bounds
 from fusile._algorithms.groups import position_type
+from fusile._algorithms.index_sites import calling_site
 from fusile._compiler import ops
 from fusile._core import batching, borrowing, host_data, mirrors
 from fusile._core.array import Array, Mode, check_writable
@@ -66,7 +67,7 @@ def get(x: Array, index: Any) -> Array:
     parts = tuple(index) if isinstance(index, tuple) else (index,)
     if any(map(_is_array, parts)):
         if _may_repeat(x, parts):
-            return _get_by_recipe(x, parts, addressing.calling_site(0))
+            return _get_by_recipe(x, parts, calling_site(0))
         return _get_selected(x, parts)
     result = indexed(as_mutable(x), parts)
     if result.shape or any(part is Ellipsis for part in parts):
@@ -81,7 +82,7 @@ def put(x: Array, index: Any, value: Any) -> None:
     if not any(map(_is_array, parts)):
         assignment.assign(indexed(x, parts), value)
     elif type(value) is Array and _may_repeat(x, parts):
-        _put_by_recipe(x, parts, value, addressing.calling_site(0))
+        _put_by_recipe(x, parts, value, calling_site(0))
     else:
         _put_selected(x, parts, value)
 
@@ -294,7 +295,7 @@ def checked(
         if bounds != "raise":
             return Index(axis, positions, bounds)
         if not is_few or (good := checked_at_hand(positions, extent)) is None:
-            return Index(axis, positions, bounds, site=addressing.calling_site(shown))
+            return Index(axis, positions, bounds, site=calling_site(shown))
         found = bytes_at_hand(good) if seeks_repeats else None
         return Index(
             axis, good, distinct=bool(found and _are_distinct(np.frombuffer(found, good.dtype), extent))
