@@ -7,7 +7,8 @@ python benchmarks/levelling.py --count 50000 --bound 256 --distinct 500
 
 It fails if memory grows in the second half, so the first must be well past the bound of 4,096 expressions.
 Nearly all the time goes on compiling. With `--distinct`, expressions come round again after they have been
-forgotten: each is planned, loaded and unloaded as before, but its code comes from the disk.
+forgotten: each is planned, loaded and unloaded as before, but its code comes from the disk. Without it,
+the CPU shows the 1.5 kB that llvmlite keeps of each compile.
 """
 
 import argparse

@@ -54,4 +54,4 @@ def _numbered(line: Line) -> _Numbered:
 def line_and_axis(site: int) -> tuple[Line | None, int]:
     """The line is None if it has been forgotten."""
     numbered = _by_number.get(site // _AXES)
-    return numbered and numbered.line, site % _AXES
+    return numbered.line if numbered else None, site % _AXES

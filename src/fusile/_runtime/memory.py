@@ -119,7 +119,7 @@ class Allocator:
         may_fit = engine.backend.allocates_lazily or nbytes <= piece
         if not (may_fit and engine.used + nbytes <= self.capacity and self._free_in_order(lane)):
             return None
-        memory = self._grow_at_least(nbytes, size, lane and lane.queue)
+        memory = self._grow_at_least(nbytes, size, lane.queue if lane else None)
         self._remnant_bytes = piece - size if memory else 0
         return memory
 
