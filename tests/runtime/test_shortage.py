@@ -1,4 +1,4 @@
-"""An event loop stays free while its calls wait for memory that only the host can wait for."""
+"""Other tasks and threads go on while a call waits for memory that only the host can wait for."""
 
 import asyncio
 import gc
@@ -60,6 +60,14 @@ class Shortage:
             return await task
 
         return asyncio.run(main())
+
+    def in_thread(self, work):
+        """What a blocking call gives on the full device. While it waits, other threads launch."""
+        with ThreadPoolExecutor(1) as pool:
+            with self.full_device() as (stalled, _):
+                working = pool.submit(work)
+                asyncio.run(self.lets_others_go_on(stalled))
+            return working.result(PATIENCE)
 
 
 @pytest.fixture
@@ -188,12 +196,16 @@ def test_a_pool_that_has_grown_too_large_is_awaited(short, monkeypatch):
     assert (asyncio.run(main()) == 2).all()
 
 
-def test_no_call_waits_for_a_thread_that_waits_within_a_write(short):
+def test_no_call_waits_for_a_thread_that_waits_with_the_lock(short):
     y, stored, host = short.large(), fs.asarray(np.float32([1, 2])), np.float32([3, 4])
+
+    def stall():
+        with rt.submitting:
+            short.seed.fill(9)
 
     async def main():
         with ThreadPoolExecutor(1) as pool, short.full_device() as (stalled, _):
-            write = pool.submit(short.seed.fill, 9)
+            write = pool.submit(stall)
             until(lambda: short.waits)
             calls = (
                 fs.aio.to_numpy([stored, stored + 1]),
@@ -267,8 +279,32 @@ def test_a_small_download_waits_without_the_lock(short):
     assert fs.to_numpy(small_result()).tolist() == [2] * 3
     short.rig.engine.drain(), short.rig.engine.allocator.release(0)  # this keeps the pinned memory
     short.waits = 0
-    with ThreadPoolExecutor(1) as pool:
-        with short.full_device() as (stalled, _):
-            download = pool.submit(fs.to_numpy, small_result())
-            asyncio.run(short.lets_others_go_on(stalled))
-        assert download.result(PATIENCE).tolist() == [2] * 3
+    assert short.in_thread(lambda: fs.to_numpy(small_result())).tolist() == [2] * 3
+
+
+@pytest.mark.parametrize(
+    "write", [lambda x: x.__iadd__(8), lambda x: x.__setitem__(..., x + 8)], ids=["+=", "="]
+)
+def test_a_write_waits_for_its_readers_without_the_lock_and_happens_once(short, write):
+    reader = short.large()
+    short.in_thread(lambda: write(short.seed))
+    assert short.seed.tolist() == [9] and (fs.to_numpy(reader) == 2).all()
+
+
+def test_a_write_to_a_pending_array_waits_without_the_lock(short):
+    y = short.large()
+    short.in_thread(lambda: y.__iadd__(8))
+    assert (fs.to_numpy(y) == 10).all()
+
+
+def test_a_product_waits_for_its_operands_without_the_lock(short):
+    a, b = short.large().reshape(-1, 128), fs.asarray(np.ones((128, 64), np.float32))
+    assert (fs.to_numpy(short.in_thread(lambda: a @ b)) == 256).all()
+
+
+def test_a_write_that_waits_with_the_lock_happens_once(short):
+    total = fs.asarray(np.float32([1]))
+    with short.full_device() as (_, let_go):
+        threading.Timer(0.05, let_go).start()
+        total += fs.cumsum(short.large(LENGTH - 8))[-1]
+    assert short.waits and total.tolist() == [1 + 2 * (LENGTH - 8)]

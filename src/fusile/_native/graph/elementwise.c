@@ -192,21 +192,24 @@ WAY(apply_own) {
 
 WAY(apply_reflected) { return count == 2 ? way_apply(detail, (PyObject *[]){args[1], args[0]}, 2, NULL) : NULL; }
 
+/* The context is an op, a target and an operand. */
+static PyObject *apply_in_place_locked(void *context) {
+    PyObject **args = context;
+    Handle *target = (Handle *)args[1];
+    OWNED PyObject *result = way_apply(args[0], args + 1, 2, NULL);
+    Node *value = result ? (Node *)((Handle *)result)->value : NULL;
+    if (!value || value->dtype != dtype_of(target)) return NULL;
+    value->owner = NULL;
+    OWNED PyObject *window = as_view(target->value);
+    return window && write_window((View *)window, (PyObject *)value) == 0 ? Py_NewRef(target) : NULL;
+}
+
 /* Another thread's write between the reading and the writing would be lost, so the lock is held over both. */
 WAY(apply_in_place) {
     Handle *target = (Handle *)args[0];
     if (count != 2 || !is_array(args[0])) return NULL;
     if (stands_for_scalar(target)) return way_apply(detail, args, count, NULL);
     bool is_wider = is_array(args[1]) && !broadcasts_to(shape_of((Handle *)args[1]), shape_of(target));
-    if (is_wider || !is_plain_write(target, args[1]) || lock_graph() < 0) return NULL;
-    OWNED PyObject *result = way_apply(detail, args, count, NULL);
-    Node *value = result ? (Node *)((Handle *)result)->value : NULL;
-    int status = PyErr_Occurred() ? -1 : 0;
-    bool fits = value && value->dtype == dtype_of(target);
-    if (fits) {
-        value->owner = NULL;
-        OWNED PyObject *window = as_view(target->value);
-        status = window ? write_window((View *)window, (PyObject *)value) : -1;
-    }
-    return unlock_graph(status) == 0 && fits ? Py_NewRef(target) : NULL;
+    if (is_wider || !is_plain_write(target, args[1])) return NULL;
+    return with_graph_locked(apply_in_place_locked, (PyObject *[]){detail, args[0], args[1]});
 }

@@ -151,6 +151,7 @@ static int call(Following *following, Py_ssize_t target, PyObject **field) {
 }
 
 static int perform(Following *following, PyObject **field) {
+    commit();
     OWNED PyObject *operands = gathered(following, field[0]);
     OWNED PyObject *args = operands ? PySequence_Concat(field[2], operands) : NULL;
     return args ? status_of(PyObject_Call(field[1], args, NULL)) : -1;
@@ -320,6 +321,7 @@ static PyObject *repeat(Found found, const Operands *operands, PyObject *origins
     Following following = {engine_of(operands->arrays[0]), found.registers, slots};
     OWNED PyObject *arrays = follow(&following, script, operands);
     OWNED PyObject *residuals = NULL;
+    if (backward != Py_None) commit();
     if (arrays && backward != Py_None) residuals = record_repeated(&following, backward, arrays, operands, tape);
     Py_CLEAR(slots);
     if (PyErr_Occurred() || bound_all(arrays) < 0 || (residuals && bound_all(residuals) < 0)) return NULL;
@@ -347,7 +349,15 @@ static int learn(PyObject *detail, PyObject *const *args, Py_ssize_t count, PyOb
     return made ? open_case(made, missing, found) : -1;
 }
 
-static PyObject *repeat_locked(PyObject *detail, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+typedef struct {
+    PyObject *detail, *const *args, *keywords;
+    Py_ssize_t count;
+} Call;
+
+static PyObject *repeat_locked(void *context) {
+    const Call *call = context;
+    PyObject *detail = call->detail, *const *args = call->args, *keywords = call->keywords;
+    Py_ssize_t count = call->count;
     bool locates = AT(detail, LOCATES) == Py_True;
     OWNED PyObject *origins = locates ? origins_among(args, count) : NULL, *tf32 = NULL;
     if ((locates && !origins) || PyContextVar_Get(settings.tf32, NULL, &tf32) < 0) return NULL;
@@ -385,8 +395,4 @@ static PyObject *repeat_locked(PyObject *detail, PyObject *const *args, Py_ssize
 }
 
 /* The lock keeps writes from coming between finding an operand's origin and becoming its reader. */
-WAY(repeat) {
-    if (lock_graph() < 0) return NULL;
-    OWNED PyObject *result = repeat_locked(detail, args, count, keywords);
-    return unlock_graph(PyErr_Occurred() ? -1 : 0) < 0 ? NULL : Py_XNewRef(result);
-}
+WAY(repeat) { return with_graph_locked(repeat_locked, &(Call){detail, args, keywords, count}); }

@@ -182,7 +182,7 @@ static PyObject *with_wholes(PyObject *nodes) {
 }
 
 /* Each step of a plan leaves a graph that can be evaluated, so this may be cut short and begun again. */
-static PyObject *evaluate_locked(PyObject *nodes, PyObject *Py_UNUSED(nothing)) {
+static PyObject *evaluate_locked(void *nodes) {
     OWNED PyObject *wholes = with_wholes(nodes);
     return wholes && run_all(wholes) == 0 ? Py_NewRef(Py_None) : NULL;
 }
@@ -190,7 +190,7 @@ static PyObject *evaluate_locked(PyObject *nodes, PyObject *Py_UNUSED(nothing)) 
 int evaluate(PyObject *nodes) {
     if (PyList_GET_SIZE(nodes) && Py_IS_TYPE(AT(nodes, 0), &NodeType) && log_of(((Node *)AT(nodes, 0))->engine))
         return status_of(PyObject_CallMethodOneArg(((Node *)AT(nodes, 0))->engine, names.evaluate, nodes));
-    return status_of(call_restartably((Lock *)settings.lock, evaluate_locked, nodes, NULL));
+    return status_of(call_restartably((Lock *)settings.lock, evaluate_locked, nodes));
 }
 
 int evaluate_one(Node *node) {
@@ -214,6 +214,16 @@ FUNCTION(run_for_room) {
 int lock_graph(void) { return status_of(lock_enter((Lock *)settings.lock, NULL)); }
 
 int unlock_graph(int status) { return lock_leave((Lock *)settings.lock, status); }
+
+/* A recording and `fs.checkpoint` note each node that is made, so under them nothing is done twice. */
+PyObject *with_graph_locked(Work *work, void *context) {
+    if (!is_recording() && !is_twinning()) return call_restartably((Lock *)settings.lock, work, context);
+    if (lock_graph() < 0) return NULL;
+    OWNED PyObject *result = work(context);
+    return unlock_graph(PyErr_Occurred() ? -1 : 0) < 0 ? NULL : Py_XNewRef(result);
+}
+
+void commit(void) { forbid_restart((Lock *)settings.lock); }
 
 /* While `fs.jit` records it has a trace hook, under which planning would take three times as long. */
 PyObject *call_unwatched(PyObject *function, PyObject *const *args, size_t count) {

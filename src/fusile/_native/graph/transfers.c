@@ -53,7 +53,8 @@ FUNCTION(upload_at_hand) {
 }
 
 /* With the graph's lock held, since a pending copy is read from its source. */
-static PyObject *start_download(PyObject *value, PyObject *Py_UNUSED(nothing)) {
+static PyObject *start_download(void *context) {
+    PyObject *value = context;
     OWNED PyObject *source = origin(value);
     OWNED PyObject *size = source ? PyObject_GetAttr(((Operand *)value)->dtype, names.itemsize) : NULL;
     if (!size) return NULL;
@@ -84,5 +85,5 @@ FUNCTION(download_at_hand) {
     OWNED PyObject *is_in_jit = PyObject_GetAttr(settings.jit_state, names.runs_plain);
     if (is_in_jit != Py_False) return is_in_jit ? Py_NewRef(Py_None) : NULL;
     OWNED PyObject *value = Py_NewRef(x->value);
-    return call_restartably((Lock *)settings.lock, start_download, value, NULL);
+    return call_restartably((Lock *)settings.lock, start_download, value);
 }

@@ -278,6 +278,10 @@ int save_readers(Node *node, Node *spare);
 int write_window(View *target, PyObject *value);
 int lock_graph(void);
 int unlock_graph(int status); /* which it passes on */
+
+/* Work that must wait for memory lets go of the lock and begins again, unless it has called `commit`. */
+PyObject *with_graph_locked(Work *work, void *context);
+void commit(void);
 PyObject *call_unwatched(PyObject *function, PyObject *const *args, size_t count);
 
 /* ---- Gradients ---- */

@@ -49,6 +49,7 @@ FUNCTION(save_readers) {
 
 /* Launches a root that changes memory. It is no reader of its operands, or a later write might run it again. */
 static int run_root(Node *target, PyObject *op, PyObject *args, PyObject *shape) {
+    commit();
     if (is_recording() && status_of(PyObject_CallOneArg(settings.touch, args)) < 0) return -1;
     OWNED PyObject *nothing = PyTuple_New(0);
     OWNED PyObject *root = (PyObject *)new_node(target->engine, op, nothing, target->dtype, shape);
@@ -134,12 +135,17 @@ static int write_locked(View *target, PyObject *given) {
     return base->exposed ? evaluate_one(stale) : 0;
 }
 
+static PyObject *write_pair(void *context) {
+    PyObject **pair = context;
+    return write_locked((View *)pair[0], pair[1]) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 int write_window(View *target, PyObject *value) {
     if (log_of(target->base->engine)) return status_of(PyObject_CallMethodNoArgs(target->base->engine, names.refuse));
     if (is_empty(target->shape)) return 0;
     if (target->base->whole || is_member(value))
         return status_of(PyObject_CallFunctionObjArgs(settings.write_members, target, value, NULL));
-    return lock_graph() < 0 ? -1 : unlock_graph(write_locked(target, value));
+    return status_of(with_graph_locked(write_pair, (PyObject *[]){(PyObject *)target, value}));
 }
 
 FUNCTION(write) {

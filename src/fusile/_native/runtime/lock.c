@@ -1,5 +1,6 @@
 /* A re-entrant lock whose holder can put off a wait until it lets go. Signal handlers wait for that too.
  *
+ * Where a wait cannot be put off, an exception cuts the holder short if it can start again afterwards, or give up.
  * The GIL guards the fields. */
 #include "native.h"
 
@@ -84,30 +85,42 @@ static PyObject *lock_outside(Lock *self, PyObject *function) {
     return PyList_Append(self->postponed, function) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-/* Calls it with the lock held. Gives NULL with no error set if it was cut short, which only the outermost call is. */
-static PyObject *call_held(Lock *self, Way way, PyObject *(*work)(PyObject *, PyObject *), PyObject *a, PyObject *b) {
+/* Calls it with the lock held. Only the outermost call is cut short, and then gives NULL with no error set. */
+static PyObject *call_held(Lock *self, Way way, Work *work, void *context, bool *is_cut) {
     if (acquire(self, way == GIVE_UP) <= 0) return NULL;
     bool is_outermost = self->depth == 1;
     if (is_outermost) self->way = way;
-    OWNED PyObject *result = work(a, b);
+    OWNED PyObject *result = work(context);
     if (is_outermost) self->way = STALL;
-    if (!result && is_outermost && PyErr_Occurred() == Restart) PyErr_Clear();
-    return lock_leave(self, PyErr_Occurred() ? -1 : 0) < 0 ? NULL : Py_XNewRef(result);
+    PyObject *error = result ? NULL : PyErr_Occurred();
+    if ((*is_cut = error && error == Restart && is_outermost)) PyErr_Clear();
+    return lock_leave(self, error && !*is_cut ? -1 : 0) < 0 ? NULL : Py_XNewRef(result);
 }
 
-PyObject *call_restartably(Lock *self, PyObject *(*work)(PyObject *, PyObject *), PyObject *a, PyObject *b) {
+PyObject *call_restartably(Lock *self, Work *work, void *context) {
     for (int left = MOST_RESTARTS;; left--) {
-        PyObject *result = call_held(self, left ? RESTART : STALL, work, a, b);
-        if (result || PyErr_Occurred()) return result;
+        bool is_cut = false;
+        PyObject *result = call_held(self, left ? RESTART : STALL, work, context, &is_cut);
+        if (!is_cut || PyErr_Occurred()) return result;
     }
 }
 
+void forbid_restart(Lock *self) {
+    if (self->way == RESTART) self->way = STALL;
+}
+
+static PyObject *call_with_argument(void *context) {
+    PyObject **pair = context;
+    return PyObject_CallOneArg(pair[0], pair[1]);
+}
+
 static PyObject *lock_restartably(Lock *self, PyObject *const *args, Py_ssize_t count) {
-    return TAKES(ANYTHING, ANYTHING) ? call_restartably(self, PyObject_CallOneArg, args[0], args[1]) : NULL;
+    return TAKES(ANYTHING, ANYTHING) ? call_restartably(self, call_with_argument, (void *)args) : NULL;
 }
 
 static PyObject *lock_attempt(Lock *self, PyObject *const *args, Py_ssize_t count) {
-    PyObject *result = TAKES(ANYTHING, ANYTHING) ? call_held(self, GIVE_UP, PyObject_CallOneArg, args[0], args[1]) : NULL;
+    if (!TAKES(ANYTHING, ANYTHING)) return NULL;
+    PyObject *result = call_held(self, GIVE_UP, call_with_argument, (void *)args, &(bool){false});
     return result || PyErr_Occurred() ? result : Py_NewRef(Py_None);
 }
 

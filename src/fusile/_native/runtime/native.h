@@ -111,7 +111,9 @@ typedef struct Lock Lock;
 PyObject *lock_enter(Lock *self, PyObject *unused);
 bool is_held(const Lock *self); /* by any thread */
 int lock_leave(Lock *self, int status); /* which is negative if an exception is set, and so is the result */
-PyObject *call_restartably(Lock *self, PyObject *(*work)(PyObject *, PyObject *), PyObject *a, PyObject *b);
+typedef PyObject *Work(void *context);
+PyObject *call_restartably(Lock *self, Work *work, void *context);
+void forbid_restart(Lock *self); /* the holder is about to do what must not be done twice */
 
 /* ---- Threads and libraries ---- */
 
