@@ -305,6 +305,6 @@ def test_a_product_waits_for_its_operands_without_the_lock(short):
 def test_a_write_that_waits_with_the_lock_happens_once(short):
     total = fs.asarray(np.float32([1]))
     with short.full_device() as (_, let_go):
-        threading.Timer(0.05, let_go).start()
+        threading.Thread(target=lambda: (until(lambda: short.waits), let_go())).start()
         total += fs.cumsum(short.large(LENGTH - 8))[-1]
     assert short.waits and total.tolist() == [1 + 2 * (LENGTH - 8)]
