@@ -19,7 +19,9 @@ class Pretending(SimpleNamespace):
     __hash__ = object.__hash__
 
     def __init__(self, engine, **limits):
-        super().__init__(program=engine.program, launch=engine.launch, allocate=engine.allocate)
+        super().__init__(
+            program=engine.program, launch=engine.launch, allocate=engine.allocate, cache=engine.cache
+        )
         self.limits = dataclasses.replace(engine.limits, **limits)
 
 
