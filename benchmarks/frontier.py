@@ -181,22 +181,22 @@ def measure_fusile(call):
     seconds = harness.seconds_per_call(call, fs.synchronize, **REPEATS)
     before = fs.memory_stats(reset_peak=True).used
     results = call()
-    return seconds, fs.memory_stats().peak - before, [np.float32(x) for x in fs.to_numpy(results)]
+    return seconds, fs.memory_stats().peak - before, [torch.from_dlpack(x).float() for x in results]
 
 
 def measure_torch(call):
     if not ON_GPU:
         seconds = harness.seconds_per_call(call, lambda _: None, **REPEATS)
-        return seconds, math.nan, [x.float().numpy() for x in call()]
+        return seconds, math.nan, list(call())
     seconds = harness.seconds_per_call(call, lambda _: torch.cuda.synchronize())
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     results = call()
-    return seconds, torch.cuda.max_memory_allocated() - before, [x.float().cpu().numpy() for x in results]
+    return seconds, torch.cuda.max_memory_allocated() - before, [x.float() for x in results]
 
 
 def distances(found, expected):
-    return [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
+    return [((a - b).norm() / b.norm()).item() for a, b in zip(found, expected, strict=True)]
 
 
 def main(words):
