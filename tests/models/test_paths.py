@@ -1,5 +1,6 @@
 """Choosing, freezing, saving and raveling parameters by their paths."""
 
+import gc
 import pickle
 
 import numpy as np
@@ -176,3 +177,15 @@ def test_scipy_minimizes_a_raveled_model():
     found = unravel(optimize.minimize(objective, np.asarray(start), jac=True, method="L-BFGS-B").x)
     assert found.weight.dtype == fs.float32
     assert_allclose(fs.to_numpy(found.weight), np.eye(4), atol=1e-3)
+
+
+def test_a_tree_with_a_module_twice_frees_its_leaves_without_the_collector():
+    layer, large = nn.Dense(4, 4), np.ones(1 << 16, np.float32)
+    fs.synchronize(layer), gc.collect(), gc.disable()
+    try:
+        before = fs.memory_stats().used
+        tree.map(lambda leaf: fs.asarray(large), [layer, layer])
+        fs.synchronize()
+        assert fs.memory_stats().used == before
+    finally:
+        gc.enable()

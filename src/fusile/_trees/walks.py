@@ -202,12 +202,18 @@ def _links(tree: Any) -> tuple[_Link, ...]:
     return tuple(_Link(place, n, firsts[id(x)]) for place, n, x in uses if firsts.get(id(x), place) != place)
 
 
+def _noted(leaves: Iterator[Any], taken: list[Any]) -> Iterator[Any]:
+    for leaf in leaves:
+        taken.append(leaf)
+        yield leaf
+
+
 class _Linked:
     """Builds a tree in which what was one module is one module again."""
 
     def __init__(self, root: Structure, leaves: Iterator[Any]) -> None:
         self._taken: list[Any] = []
-        self._leaves = map(self._noted, leaves)
+        self._leaves = _noted(leaves, self._taken)
         places = [place for link in root.links for place in (link.place, link.first)]
         self._above_links = {place[:depth] for place in places for depth in range(len(place) + 1)}
         self._links: dict[_Place, dict[Any, _Place]] = {}
@@ -220,10 +226,6 @@ class _Linked:
             for position in first:
                 node = node.children[position]
             self._modules[first] = object.__new__(node.cls)
-
-    def _noted(self, leaf: Any) -> Any:
-        self._taken.append(leaf)
-        return leaf
 
     def build(self, node: Structure, place: _Place) -> Any:
         if place not in self._above_links:
