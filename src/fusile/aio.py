@@ -63,11 +63,21 @@ def asarray(host: Any, /, dtype: Any = None, *, device: DeviceLike = None) -> Co
         if creation.holds_arrays(host):
             if (x := submitting.attempt(convert, host)) is not None:
                 return transfer.ready(x)
+            if _needs_no_change(host, dtype, device) or taping.is_tracked(*tree.leaves(host)):
+                return transfer.ready(convert(host))  # a snapshot would be another array, with no gradient
             return hand_over(partial(convert, tree.map(_snapshot, host))).result_later()
         if (foreign := creation.on_a_device(host, None)) is not None:
             return transfer.ready(convert(foreign))
         host = host_data.as_numpy("asarray", host, None if dtype is None else dt.canonical(dtype))
     return transfer.start_upload(host, arguments.engine_of(device))
+
+
+def _needs_no_change(x: Any, dtype: Any, device: DeviceLike) -> bool:
+    return (
+        type(x) is Array
+        and (dtype is None or dt.canonical(dtype) is x.dtype)
+        and (device is None or arguments.engine_of(device) is x._value.engine)
+    )
 
 
 def _snapshot(leaf: Any) -> Any:

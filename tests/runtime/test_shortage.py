@@ -4,7 +4,8 @@ import asyncio
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -308,3 +309,51 @@ def test_a_write_that_waits_with_the_lock_happens_once(short):
         threading.Thread(target=lambda: (until(lambda: short.waits), let_go())).start()
         total += fs.cumsum(short.large(LENGTH - 8))[-1]
     assert short.waits and total.tolist() == [1 + 2 * (LENGTH - 8)]
+
+
+@contextmanager
+def holder_that_waits(seconds=PATIENCE):
+    """Another thread waits with the submitting lock, until the block ends or for that long."""
+    began, ended = threading.Event(), threading.Event()
+
+    def hold():
+        with rt.submitting:
+            rt.submitting.wait_first(lambda: (began.set(), ended.wait(seconds)))
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(hold)
+        assert began.wait(PATIENCE)
+        try:
+            yield
+        finally:
+            ended.set()
+
+
+@pytest.mark.parametrize("dtype", [None, fs.float32])
+def test_an_array_that_needs_no_conversion_stays_itself_while_another_thread_waits(device, dtype):
+    x = fs.asarray(np.float32([1, 2]))
+    with holder_that_waits():
+        waiting = fs.aio.asarray(x, dtype, device=device)
+    assert asyncio.run(waiting) is x
+
+
+def test_a_gradient_passes_through_asarray_while_another_thread_waits(device):
+    def loss(x):
+        parts = [x * 2, x * 3]
+        with holder_that_waits(0.05):
+            waiting = fs.aio.asarray(parts)
+        return asyncio.run(waiting).sum()
+
+    assert fs.grad(loss)(fs.asarray(np.float32([1, 2]))).tolist() == [5, 5]
+
+
+def test_nothing_is_handed_over_from_inside_jit(device, monkeypatch):
+    @fs.jit
+    def launches(x):
+        fs.aio.synchronize(y := x * 2).close()
+        return y + 1
+
+    monkeypatch.setattr(fs.aio, "submitting", SimpleNamespace(attempt=lambda function, argument: None))
+    assert [launches(fs.asarray(np.float32([n]))).item() for n in range(4)] == [1, 3, 5, 7]
+    with pytest.raises(RuntimeError, match=r"inside fs\.jit"):
+        fs.jit(lambda x: fs.aio.to_numpy(x * 2).close())(fs.ones(2))

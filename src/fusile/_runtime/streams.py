@@ -17,6 +17,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fusile._native import Mark, Memory, sole_fence, stream_stack
+from fusile._runtime import recorder
 from fusile._runtime.faults import Check, PendingChecks, before_raising
 from fusile._runtime.interrupts import scoped, uninterrupted
 from fusile._runtime.lanes import Fence, InputThrottle, Lane, borrow_lane
@@ -119,6 +120,8 @@ def task_number() -> int:
 
 def hand_over(function: Callable[[], T]) -> Job[T]:
     """Calls it on a thread that can wait for memory, with the caller's stream and settings."""
+    if recorder.is_inside_jit():  # a recording would miss what another thread launches
+        return Job.done(function())
     stream = current_stream()
 
     def on_stream() -> T:

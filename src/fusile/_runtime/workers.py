@@ -59,6 +59,12 @@ class Job(Signal, Generic[T]):
     _value: T
     _error: Exception | None = None
 
+    @classmethod
+    def done(cls, value: T) -> Job[T]:
+        job = cls()
+        job.run(lambda: value)
+        return job
+
     def run(self, function: Callable[[], T]) -> None:
         try:
             self._value = function()
