@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fusile as fs
-from fusile._runtime import lanes
+from fusile._runtime import lanes, submitting
 
 BATCH = np.ones((1024, 1024), np.float32)  # 4 MiB
 
@@ -29,6 +29,20 @@ KEPT = {
 @pytest.mark.parametrize("name", KEPT)
 def test_a_list_of_numbers_does_not_keep_their_batches(device, name):
     growth, kept = growth_in_mib(lambda: [KEPT[name](fs.asarray(BATCH * step)) for step in range(50)])
+    assert growth < 100
+    assert [float(number) for number in kept] == pytest.approx(range(50), rel=1e-4)
+
+
+def test_batches_are_freed_even_if_running_their_readers_waits_for_memory(device, monkeypatch):
+    allocator = device._engine.allocator
+    allocate = allocator.allocate
+
+    def after_a_wait(nbytes, lane):
+        submitting.wait_first(lambda: None)
+        return allocate(nbytes, lane)
+
+    monkeypatch.setattr(allocator, "allocate", after_a_wait)
+    growth, kept = growth_in_mib(lambda: [fs.asarray(BATCH * step).mean() for step in range(50)])
     assert growth < 100
     assert [float(number) for number in kept] == pytest.approx(range(50), rel=1e-4)
 

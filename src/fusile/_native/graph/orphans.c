@@ -62,6 +62,7 @@ static int credit_readers(Node *orphan, PyObject *credited, PyObject *worthy) {
 
 int bound_orphans(void) {
     if (bytes - least_bytes <= Py_MAX(MOST_ORPHAN_BYTES, least_bytes / 4)) return 0;
+    Py_ssize_t before = least_bytes;
     least_bytes = bytes;
 
     int collecting = PyGC_Disable(); /* a finalizer could change the lists */
@@ -75,5 +76,6 @@ int bound_orphans(void) {
     if (collecting) PyGC_Enable();
 
     if (status == 0 && PyList_GET_SIZE(worthy)) status = status_of(PyObject_CallOneArg(settings.run_early, worthy));
+    if (status < 0) least_bytes = Py_MIN(least_bytes, before); /* a caller that begins again must look again */
     return status;
 }
