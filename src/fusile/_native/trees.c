@@ -97,8 +97,10 @@ static int name_leaves(PyObject *kinds, PyObject *structure, PyObject *path, PyO
         kind ? PyObject_CallFunction(AT(kind, KEYS), "OOn", cls, AT(structure, DATA), Py_SIZE(parts)) : NULL;
     OWNED PyObject *keys = given ? PySequence_Tuple(given) : NULL;
     if (!keys) return -1;
-    if (Py_SIZE(keys) != Py_SIZE(parts))
-        return PyErr_Format(PyExc_ValueError, "%R has %zd keys for %zd children", cls, Py_SIZE(keys), Py_SIZE(parts)), -1;
+    if (Py_SIZE(keys) != Py_SIZE(parts)) {
+        PyErr_Format(PyExc_ValueError, "%R has %zd keys for %zd children", cls, Py_SIZE(keys), Py_SIZE(parts));
+        return -1;
+    }
     OWNED PyObject *prefix = path ? PyUnicode_FromFormat("%U.", path) : PyUnicode_New(0, 0);
     EACH(i, parts) {
         OWNED PyObject *key = prefix ? PyObject_Str(AT(keys, i)) : NULL;
