@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 torch = pytest.importorskip("torch", reason="the reference is missing: pip install 'fusile[reference]'")
 
 import played_networks  # noqa: E402
-from test_like_pytorch import assert_close, compare, normals, sdpa, tensors  # noqa: E402
+from test_like_pytorch import assert_close, called, compare, normals, sdpa, tensors  # noqa: E402
 from test_windows_in_place import assert_exact, whole_numbers  # noqa: E402
 
 import fusile as fs  # noqa: E402
@@ -230,11 +230,7 @@ def test_convolution_and_its_gradients(dtype, kind, images, filters, options):
     is_transposed = kind is nn.ConvTranspose
     n_out = filters[is_transposed]
     layer = kind(images[1], n_out, filters[2:], **options)
-
-    def ours(x, weight, bias):
-        layer.weight, layer.bias = weight, bias
-        return layer(x)
-
+    ours = called(layer, "weight bias")
     theirs = partial(getattr(F, f"conv{'_transpose' * is_transposed}{len(images) - 2}d"), **options)
     x, weight, bias = normals(images, filters, (n_out,))
     compare(ours, theirs, [x / 64, weight / 8, bias], dtype, 2 * TOLERANCES[dtype])
@@ -250,22 +246,14 @@ def test_convolution_and_its_gradients(dtype, kind, images, filters, options):
 def test_convolution_sums_plain_products(dtype, images, size):
     """Winograd's and Fourier's methods would leave fractions."""
     layer = nn.Conv(images[1], 128, (size, size), padding=size // 2, bias=False)
-
-    def ours(x, weight):
-        layer.weight = weight
-        return layer(x)
-
+    ours = called(layer, "weight")
     arrays = whole_numbers(images, layer.weight.shape, dtype=dtype)
     assert_exact(ours, partial(F.conv2d, padding=size // 2), arrays)
 
 
 def test_convolution_has_forward_and_second_derivatives():
     layer = nn.Conv(96, 96, (7, 7), padding=3, groups=96, bias=False)
-
-    def ours(x, weight):
-        layer.weight = weight
-        return layer(x)
-
+    ours = called(layer, "weight")
     arrays = [x / 8 for x in normals((8, 96, 32, 32), (96, 1, 7, 7))]
     steps = [x / 8 for x in normals((8, 96, 32, 32), (96, 1, 7, 7), seed=1)]
     given, along = (tuple(torch.tensor(x) for x in each) for each in (arrays, steps))

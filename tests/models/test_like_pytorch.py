@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusile as fs
-from fusile import nn
+from fusile import nn, tree
 
 torch = pytest.importorskip("torch", reason="the reference is missing: pip install 'fusile[reference]'")
 F = torch.nn.functional
@@ -28,6 +28,11 @@ def assert_close(found, expected, tolerance=1e-4):
     for ours, theirs in zip(fs.to_numpy(found), expected, strict=True):
         assert ours.shape == theirs.shape
         assert_allclose(np.float64(ours), theirs.detach(), rtol=tolerance, atol=tolerance)
+
+
+def called(layer, names):
+    """The layer as a function of its input and of the named parameters."""
+    return lambda x, *arrays: tree.join(layer, dict(zip(names.split(), arrays, strict=True)))(x)
 
 
 def compare(ours, theirs, arrays, dtype=fs.float32, tolerance=1e-4):
@@ -174,11 +179,7 @@ def test_the_layer_shares_key_heads_and_drops_weights_only_in_training():
 def both_convolutions(kind, channels, size, **options):
     """Functions of the input, the weight and the bias."""
     layer = kind(*channels, size, **options)
-
-    def ours(x, weight, bias):
-        layer.weight, layer.bias = weight, bias
-        return layer(x)
-
+    ours = called(layer, "weight bias")
     name = f"conv{'_transpose' * (kind is nn.ConvTranspose)}{len(size)}d"
     return ours, partial(getattr(F, name), **options), [layer.weight.shape, layer.bias.shape]
 

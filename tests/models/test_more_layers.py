@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from checks import launches
 from numpy.testing import assert_allclose, assert_array_equal
-from test_like_pytorch import F, compare, compare_further, normals, torch
+from test_like_pytorch import F, called, compare, compare_further, normals, torch
 from thinning import thin
 
 import fusile as fs
@@ -19,11 +19,6 @@ WEIGHT = np.float32([1, 2, 0.5, 3, 0])
 @pytest.fixture(autouse=True)
 def thinned(device, request):
     thin(device, keep="one_hot" in request.node.name)
-
-
-def called(layer, names):
-    """The layer as a function of its input and of the named parameters."""
-    return lambda x, *arrays: tree.join(layer, dict(zip(names.split(), arrays, strict=True)))(x)
 
 
 @pytest.mark.parametrize(

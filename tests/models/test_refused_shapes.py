@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 torch = pytest.importorskip("torch", reason="the reference is missing: pip install 'fusile[reference]'")
 
 import played_networks  # noqa: E402
-from test_like_pytorch import assert_close, compare, normals, sdpa, tensors  # noqa: E402
+from test_like_pytorch import assert_close, called, compare, normals, sdpa, tensors  # noqa: E402
 
 import fusile as fs  # noqa: E402
 from fusile import nn  # noqa: E402
@@ -74,11 +74,7 @@ def library(device, refuses, monkeypatch):
 def test_convolution_and_its_gradients(dtype, kind, images, filters, options):
     is_transposed = kind is nn.ConvTranspose
     layer = kind(images[1], filters[is_transposed], filters[2:], bias=False, **options)
-
-    def ours(x, weight):
-        layer.weight = weight
-        return layer(x)
-
+    ours = called(layer, "weight")
     theirs = partial(getattr(F, f"conv{'_transpose' * is_transposed}{len(images) - 2}d"), **options)
     x, weight = normals(images, filters)
     compare(ours, theirs, [x / 64, weight / 8], dtype, 2e-4 if dtype is fs.float32 else 2e-2)

@@ -10,7 +10,7 @@ from thinning import thin
 
 torch = pytest.importorskip("torch", reason="the reference is missing: pip install 'fusile[reference]'")
 
-from test_like_pytorch import assert_close, compare, compare_further, normals, tensors  # noqa: E402
+from test_like_pytorch import assert_close, called, compare, compare_further, normals, tensors  # noqa: E402
 
 import fusile as fs  # noqa: E402
 from fusile import nn  # noqa: E402
@@ -117,10 +117,7 @@ def test_depthwise_filters_with_unequal_margins_or_for_each_member(device, monke
     thin(device)
     play_depthwise(monkeypatch)
     layer = nn.Conv(3, 3, 4, padding="same", groups=3, bias=False)
-
-    def ours(x, weight):
-        layer.weight = weight
-        return layer(x)
+    ours = called(layer, "weight")
 
     def theirs(x, weight):
         return F.conv1d(F.pad(x, (1, 2)), weight, groups=3)
@@ -197,11 +194,7 @@ def test_a_layer_stores_no_windows(images, n_out):
 
 def test_a_few_small_images_of_many_channels():
     layer = nn.Conv(24, 40, (3, 3), padding=1, bias=False)
-
-    def ours(x, weight):
-        layer.weight = weight
-        return layer(x)
-
+    ours = called(layer, "weight")
     assert_exact(ours, partial(F.conv2d, padding=1), whole_numbers((2, 24, 4, 5), (40, 24, 3, 3)))
 
 

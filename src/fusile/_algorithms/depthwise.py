@@ -20,7 +20,7 @@ from fusile._compiler import ir
 from fusile._compiler.builder import Builder
 from fusile._compiler.scalar import Scalar
 from fusile._dtypes import DType
-from fusile._fusion.layout import Shape, strides_in_order
+from fusile._fusion.layout import Shape, channels_last, strides_in_order
 from fusile._fusion.operations import OperandWindow
 from fusile._integers import ceil_div, round_up
 from fusile._runtime import Engine, Limits, Memory
@@ -107,7 +107,7 @@ def run(
         share = parts(engine.limits, variant, shapes, padding)
         size, itemsize = size * share, dt.widened(variant.dtype).itemsize
     out, rank = engine.allocate(size * itemsize), len(shape)
-    order = (0, *range(2, rank), 1) if variant.channels_last else tuple(range(rank))
+    order = channels_last(rank) if variant.channels_last else tuple(range(rank))
     arrays = in_order(variant.unknown, a, b, OperandWindow(out, (shape, strides_in_order(shape, order), 0)))
     layouts = [n for x in arrays for n in (x.layout[2], *x.layout[0], *x.layout[1])]
     beyond = max(x.memory.nbytes for x in arrays) // variant.dtype.itemsize + 2 * channels * share

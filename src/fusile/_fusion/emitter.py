@@ -67,7 +67,7 @@ class Patch(NamedTuple):
 
 
 #: Gives an argument from a geometry: a number or a `Patch`. It is pickled, so its function is no lambda.
-Recipe: TypeAlias = partial[Any]
+Formula: TypeAlias = partial[Any]
 
 
 class Template(NamedTuple):
@@ -75,7 +75,7 @@ class Template(NamedTuple):
 
     kernel: ir.Kernel
     buffers: list[int]
-    scalars: list[Recipe]
+    scalars: list[Formula]
 
 
 class Window(NamedTuple):
@@ -145,10 +145,10 @@ class Emitter:
 
     # Arguments
 
-    def _argument(self, name: str, dtype: DType, *recipes: Recipe) -> Scalar:
+    def _argument(self, name: str, dtype: DType, *formulas: Formula) -> Scalar:
         if name not in self._arguments:
             self._arguments[name] = self.builder.parameter(dtype, name)
-            self._template.scalars.extend(recipes)
+            self._template.scalars.extend(formulas)
         return self._arguments[name]
 
     def size(self, name: str) -> Scalar:

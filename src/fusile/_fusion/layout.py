@@ -133,9 +133,18 @@ def picked(numbers: Shape, order: Shape) -> Shape:
     return tuple([numbers[axis] for axis in order])
 
 
+def channels_last(rank: int) -> Shape:
+    """That order of the axes (batch, channels, *extents)."""
+    return (0, *range(2, rank), 1)
+
+
+def inverse(order: Shape) -> Shape:
+    """The order that puts the axes back."""
+    return tuple([order.index(axis) for axis in range(len(order))])
+
+
 def strides_in_order(shape: Shape, order: Shape) -> Shape:
-    steps = c_strides(picked(shape, order))
-    return tuple([steps[order.index(axis)] for axis in range(len(shape))])
+    return picked(c_strides(picked(shape, order)), inverse(order))
 
 
 def memory_order(shape: Shape, strides: Shape) -> Shape | None:

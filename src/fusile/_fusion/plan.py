@@ -14,7 +14,7 @@ from functools import lru_cache, partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
-from fusile._fusion.emitter import Patch, Recipe, Template
+from fusile._fusion.emitter import Formula, Patch, Template
 from fusile._fusion.flat import Entry, Purpose, parse, take_apart
 from fusile._fusion.keeping import kept
 from fusile._fusion.layout import Layout, Shape
@@ -183,7 +183,7 @@ def _kernel_step(
     """It allocates the slots that it is the first to use. It overwrites those whole, and `replaced` too."""
     spec, options = launch.spec, pinned(launch.options)
     spec = spec._replace(patterns=pinned(spec.patterns), folds=pinned(spec.folds))
-    program, buffers, recipes = _kernel(engine, launch.build, options, spec)
+    program, buffers, formulas = _kernel(engine, launch.build, options, spec)
     outline = program.outline
     assert outline.group is not None
     nest, slots = launch.geometry.nest, tuple([launch.geometry.slots[buffer] for buffer in buffers])
@@ -191,7 +191,7 @@ def _kernel_step(
         program,
         with_registers((launch.grid, outline.group)),
         slots,
-        *_packed(outline.letters, [recipe(launch.geometry) for recipe in recipes]),
+        *_packed(outline.letters, [formula(launch.geometry) for formula in formulas]),
         overwritten=sum(1 << i for i, slot in enumerate(slots) if slot in unallocated or slot == replaced),
         allocate=with_registers(
             tuple([(slot, unallocated.pop(slot)) for slot in slots if slot in unallocated])
@@ -203,11 +203,11 @@ def _kernel_step(
 @lru_cache(maxsize=1024)
 def _kernel(
     engine: Engine, build: Callable[[Spec, Any], Template], options: Hashable, spec: Spec
-) -> tuple[Program, list[int], list[Recipe]]:
-    program, buffers, recipes = program_of(engine, build, spec, options)
+) -> tuple[Program, list[int], list[Formula]]:
+    program, buffers, formulas = program_of(engine, build, spec, options)
     if len(spec.outputs) > 1:
         _separate_faults(program, spec, buffers)
-    return program, buffers, recipes
+    return program, buffers, formulas
 
 
 def _is_brief(nest: Nest, limits: Limits) -> bool:

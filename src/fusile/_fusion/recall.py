@@ -24,7 +24,7 @@ from fusile._compiler.op import Op
 from fusile._compiler.ops import table
 from fusile._edition import edition
 from fusile._fusion import operations
-from fusile._fusion.emitter import Recipe, Template
+from fusile._fusion.emitter import Formula, Template
 from fusile._runtime import Engine, Limits, Program
 from fusile._runtime.programs import Recalled, Translation
 
@@ -43,7 +43,7 @@ class _Foreign(Exception):
 
 def program_of(
     engine: Engine, build: Callable[..., ir.Kernel | Template], *arguments: Hashable
-) -> tuple[Program, list[int], list[Recipe]]:
+) -> tuple[Program, list[int], list[Formula]]:
     """The program of what `build(*arguments)` gives, and the rest of its template."""
 
     def built() -> Template:

@@ -26,7 +26,7 @@ from fusile._dtypes import DType
 from fusile._fusion import writes
 from fusile._fusion.evaluation import pending, pending_copy
 from fusile._fusion.graph import Node, Operand, View, as_view, base_of
-from fusile._fusion.layout import Shape, c_strides, picked
+from fusile._fusion.layout import Shape, c_strides, channels_last, picked
 from fusile._fusion.operations import Procedure, Reduction, Sibling, Special, join
 from fusile._fusion.tracer import COSTLY
 from fusile._primitives import strided
@@ -98,7 +98,7 @@ def _places(shapes: Sequence[Shape], axis: int) -> list[tuple[slice, ...]]:
 
 def _lower(result: Result, *parts: Array, axis: int, dtype: DType) -> Array:
     if _are_images_with_channels_last(parts, dtype):
-        order = strided.channels_last(len(result.shape))
+        order = channels_last(len(result.shape))
         turned = [views.permuted(part, order) for part in parts]
         joined = _in_c_order(turned, order.index(axis), dtype, picked(result.shape, order))
         return strided.in_c_order(base_of(joined._value), result.shape, order)

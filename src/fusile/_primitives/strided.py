@@ -11,7 +11,15 @@ from fusile._core.array import Array, own
 from fusile._core.primitive import Result
 from fusile._fusion.evaluation import evaluate, origin, pending_copy
 from fusile._fusion.graph import Node, View
-from fusile._fusion.layout import Shape, c_strides, memory_order, picked, span, strides_in_order
+from fusile._fusion.layout import (
+    Shape,
+    c_strides,
+    channels_last,
+    memory_order,
+    picked,
+    span,
+    strides_in_order,
+)
 from fusile._fusion.operations import OperandWindow
 from fusile._fusion.procedures import procedure
 from fusile._primitives.routines import allocate
@@ -49,11 +57,6 @@ def packed(x: Array, order: Shape) -> View:
         return View(base, shape, wanted, offset)
     source = View(base, picked(shape, order), picked(strides, order), offset)
     return View(pending_copy(source), shape, wanted, 0)
-
-
-def channels_last(rank: int) -> Shape:
-    """That order of the axes (batch, channels, *extents)."""
-    return (0, *range(2, rank), 1)
 
 
 def is_channels_last(x: Array) -> bool:

@@ -144,7 +144,7 @@ class Engine(_native.Core):
         overwritten: int,
     ) -> None:
         reads, writes, nbytes = [], [], 0
-        for index, (memory, written) in enumerate(zip(memories, program.writes, strict=True)):
+        for index, (memory, written) in enumerate(zip(memories, program.outline.writes, strict=True)):
             if written:
                 writes.append(memory)
             if not overwritten >> index & 1:

@@ -141,8 +141,7 @@ class Program(_native.Code, Gate):
         self.build: SharedBuild | None = None
         self.is_first = False  #: no earlier program had the same source
         self.brief_bytes = 0 if self.outline.open_ended else BRIEF_BYTES
-        self.writes = self.outline.writes
-        self.written = sum(1 << index for index, written in enumerate(self.writes[:64]) if written)
+        self.written = sum(1 << index for index, written in enumerate(self.outline.writes[:64]) if written)
         self.sources: dict[int, int] = {}
         self.job = compilers.submit(lambda: self._make(keep))
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from fusile import Array
 from fusile._core.recipes import repeatable
+from fusile._fusion import layout
 from fusile._integers import round_up
 from fusile._primitives import convolution, routines, strided
 from fusile._primitives.convolution import depthwise
@@ -192,16 +193,17 @@ def _spread(
 
 def _in_place(form: Form, a: Array, b: Array, channels_last: bool) -> Array | None:
     """The unknown, unless the windows are better copied. The depthwise kernel takes either order of axes."""
-    first, last = tuple(range(a.ndim)), strided.channels_last(a.ndim)
+    first, last = tuple(range(a.ndim)), layout.channels_last(a.ndim)
     if not (a.size and b.size):
         return None
-    if a.dtype is b.dtype and depthwise.suits_a_gpu(form, a, b):
+    shapes = form.shapes(a.shape, b.shape)
+    if a.dtype is b.dtype and depthwise.suits_a_gpu(form, a, shapes):
         return convolution.convolution(form, a, b, last if channels_last else first)
-    if not _suits_a_library(form, a, b):
-        return None if _copies_windows(form, a, b) else convolution.convolution(form, a, b)
+    if a.dtype is not b.dtype or not _suits_a_library(form, a, shapes):
+        return None if _copies_windows(form, a, shapes) else convolution.convolution(form, a, b)
     if (extra := form.sliding.unequal_margins).is_padded:  # a library pads both sides alike
         a, form = padded(a, extra, 0), form._replace(sliding=form.sliding._replace(after=form.sliding.before))
-    if a.dtype.itemsize > 2 or _is_depthwise(form, form.shapes(a.shape, b.shape)):
+    if a.dtype.itemsize > 2 or _is_depthwise(form, shapes):
         return convolution.convolution(form, a, b, first)  # only tensor cores want the channels last
     if form.unknown == "output" and form.groups == 1 and a.shape[1] > 2 and 8 * a.size < 1 << 31:
         # With the three channels of a photograph, cuDNN's gradients take twice as long.
@@ -209,12 +211,12 @@ def _in_place(form: Form, a: Array, b: Array, channels_last: bool) -> Array | No
     return convolution.convolution(form, a, b, last)
 
 
-def _suits_a_library(form: Form, a: Array, b: Array) -> bool:
+def _suits_a_library(form: Form, a: Array, shapes: Sequence[_Shape]) -> bool:
     """Whether the device has one, and it beats the other ways."""
     (size, stride, _, before, _), groups = form.sliding, form.groups
-    if a.dtype is not b.dtype or a.ndim > 5 or not convolution.is_offered(form, a):
+    if a.ndim > 5 or not convolution.is_offered(form, a):
         return False
-    _, filters, (batch, count, *positions) = shapes = form.shapes(a.shape, b.shape)
+    _, filters, (batch, count, *positions) = shapes
     n_a, n_b = count // groups, filters[1]  # the channels that a group joins
     fills_tiles = a.dtype.itemsize == 2 and (not (n_a % 8 or n_b % 8) or n_a == n_b == 4)
     return (
@@ -224,7 +226,7 @@ def _suits_a_library(form: Form, a: Array, b: Array) -> bool:
         and batch * math.prod((*positions, *filters)) >= FEWEST_MULTIPLICATIONS
         and not _is_mostly_filters(form, shapes)
         and all(map(operator.lt, before, form.sliding.spans))
-        and convolution.fits_a_library(form, a, b)
+        and convolution.fits_a_library(shapes)
     )
 
 
@@ -238,10 +240,9 @@ def _stays_channels_last(x: Any, groups: int) -> bool:
     return groups > 1 and type(x) is Array and strided.is_channels_last(x)
 
 
-def _copies_windows(form: Form, a: Array, b: Array) -> bool:
+def _copies_windows(form: Form, a: Array, shapes: Sequence[_Shape]) -> bool:
     """They are copied for one product only where they are hardly larger than an operand."""
-    images, _, _ = shapes = form.shapes(a.shape, b.shape)
-    if _in_windows(form, shapes) <= math.prod(form.sliding.padded(images)):
+    if _in_windows(form, shapes) <= math.prod(form.sliding.padded(shapes[0])):
         return True
     return _is_mostly_filters(form, shapes) and routines.is_gpu_with_blas(a.dtype, a)
 
@@ -337,8 +338,8 @@ def _pooled(
         return reduce(x, sliding)
     # The channels become one more axis, along which a window has length 1.
     sliding = Sliding(*[(*each, more) for each, more in zip(sliding, (1, 1, 1, 0, 0), strict=True)])
-    y = reduce(x.transpose(0, *range(2, x.ndim), 1)[:, None], sliding)[:, 0]
-    return y.transpose(0, -1, *range(1, 1 + rank)).copy()
+    order = layout.channels_last(x.ndim)
+    return reduce(x.transpose(order)[:, None], sliding)[:, 0].transpose(layout.inverse(order)).copy()
 
 
 def _sliding(

@@ -11,6 +11,7 @@ from fusile import Array
 from fusile import _dtypes as dt
 from fusile._core import filling
 from fusile._core.recipes import repeatable
+from fusile._fusion import layout
 from fusile._primitives import strided
 from fusile.nn._activations import weighted
 from fusile.nn._module import Module
@@ -60,12 +61,12 @@ def _nearest(x: Array, scales: tuple[int, ...]) -> Array:
 @repeatable
 def _linear(x: Array, scales: tuple[int, ...], channels_last: bool) -> Array:
     """What is stored between the axes lies as `x` does."""
-    x = as_floating(x)
-    y = widened(x.transpose(strided.channels_last(x.ndim)) if channels_last else x)
+    x, order = as_floating(x), layout.channels_last(x.ndim)
+    y = widened(x.transpose(order) if channels_last else x)
     for axis, scale in reversed(list(enumerate(scales, 1 if channels_last else 2))):
         y = _stretched(y, axis, scale)
     y = converted(y, x.dtype)
-    return y.transpose(0, -1, *range(1, x.ndim - 1)).copy() if channels_last else y
+    return y.transpose(layout.inverse(order)).copy() if channels_last else y
 
 
 def _stretched(x: Array, axis: int, scale: int) -> Array:

@@ -26,7 +26,7 @@ from fusile._runtime import Limits
 SIDE = 2 * BLOCK  #: of the squares that a warp multiplies
 WARPS = 4
 LONGEST_ROW = 512  #: in bytes
-ROOM = 48 << 10  #: for two stages of two operands
+ROOM = 48 << 10  #: for two stages of two operands: the shared memory that every CUDA device gives a group
 
 #: From a column to that operand of a product.
 Words: TypeAlias = Callable[[Scalar], list[Scalar]]

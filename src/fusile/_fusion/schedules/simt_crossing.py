@@ -34,7 +34,9 @@ FEWEST_ITEMS = 384
 #: With fewer rows to a part, writing the parts and reading them again would cost about what is saved.
 FEWEST_ROWS = 8
 
+#: Packs of this width may leave fewer places beyond the end of a row, and arithmetic is the limit.
 NARROW_PACK = 4
+
 SHORTEST_ROW = 32
 SMALLEST_GROUP = 32
 
@@ -60,12 +62,11 @@ def _wave(nest: Nest, limits: Limits) -> Wave | None:
     for share in (16, 8, 4) if length > 64 else (8, 4):
         lanes = power_above(length) // share
         group = max(lanes, SMALLEST_GROUP)
-        # Narrower packs may leave fewer places beyond the end of a row, and arithmetic is the limit.
         widths = min(widest, share), min(widest, NARROW_PACK)
         ways = [in_registers(nest, limits, width, lanes, group // lanes) for width in widths]
         options = min(ways, key=lambda way: way.items * way.width)
         if (elements := options.items * options.width) == 16 and length <= 256:
-            continue
+            continue  # so short a row gets the largest share only where narrow packs cut it down
         resident = min(REGISTERS // (group * (words(held) * elements + WORKING_REGISTERS)), MOST_GROUPS)
         # With no warps, the compiler may not fit a large group's registers.
         may_fit = resident * group >= FEWEST_ITEMS and group <= group_size(

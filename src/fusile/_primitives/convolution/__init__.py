@@ -25,15 +25,15 @@ from fusile._primitives import routines, strided
 from fusile._primitives.convolution import depthwise, implicit
 from fusile._primitives.convolution.form import Form
 from fusile._primitives.windows import Sliding
-from fusile._runtime.protocol import Convolution, known_roles
+from fusile._runtime.protocol import Convolution, in_order, known_roles
 
 
 def is_offered(form: Form, x: Array) -> bool:
     return routines.is_offered(Convolution(x.dtype, form.unknown, (), (), ()), x)
 
 
-def fits_a_library(form: Form, a: Array, b: Array) -> bool:
-    return all(math.prod(shape) < 1 << 31 for shape in form.shapes(a.shape, b.shape))
+def fits_a_library(shapes: Sequence[Shape]) -> bool:
+    return all(math.prod(shape) < 1 << 31 for shape in shapes)
 
 
 def convolution(form: Form, a: Array, b: Array, order: Shape | None = None, now: bool = False) -> Array:
@@ -48,7 +48,7 @@ def convolution(form: Form, a: Array, b: Array, order: Shape | None = None, now:
 
 
 def _bind(form: Form, a: Array, b: Array, order: Shape | None, now: bool) -> Array:
-    if order and not (is_offered(form, a) or depthwise.suits_a_gpu(form, a, b)):
+    if order and not (is_offered(form, a) or depthwise.suits_a_gpu(form, a, form.shapes(a.shape, b.shape))):
         order = None  # a library need not solve for every unknown
     fields = form.unknown, tuple(form.sliding), form.groups, form.spare  # a recipe takes only plain tuples
     primitive = _convolution if not order else _in_c_order if order[1] == 1 else _channels_last
@@ -86,14 +86,15 @@ def _infer(a: Array, b: Array, fields: Any, order: Shape | None, now: bool) -> R
 
 def _lower(result: Result, a: Array, b: Array, fields: Any, order: Shape | None, now: bool) -> Array:
     form = _form(*fields)
-    if depthwise.suits_a_gpu(form, a, b):
+    shapes = in_order(form.unknown, a.shape, b.shape, result.shape)
+    if depthwise.suits_a_gpu(form, a, shapes):
         y = depthwise.on_a_gpu(result, form, a, b, order or tuple(range(a.ndim)))
     elif order:
         _, stride, dilation, padding, _ = form.sliding
         spec = Convolution(result.dtype, form.unknown, stride, padding, dilation)
         operands = [strided.packed(x, order) for x in (a, b)]
         (y,) = strided.call(spec, operands, [(result, order)], False, implicit.as_a_library)
-    elif depthwise.suits_a_cpu(form, a, b):
+    elif depthwise.suits_a_cpu(form, a, shapes):
         y = depthwise.on_a_cpu(result, form, a, b)
     else:
         y = implicit.lower(result, form, a, b)
@@ -131,7 +132,8 @@ def _batch(
     form, count = _form(*fields), (a if mapped[0] else b).shape[0]
     if form.unknown != "filters" and not mapped[form.unknown == "output"]:
         a, b = (_merged(a, 0), b) if mapped[0] else (a, _merged(b, 0))
-        return _parted(_bind(form, a, b, order if fits_a_library(form, a, b) else None, now), 0, count)
+        order = order if fits_a_library(form.shapes(a.shape, b.shape)) else None
+        return _parted(_bind(form, a, b, order, now), 0, count)
     known = zip(known_roles(form.unknown), all_mapped(mapped, (a, b)), strict=True)
     a, b = (_merged(x, 0) if role == "filters" else _merged(x.swapaxes(0, 1), 1) for role, x in known)
     y = _bind(form._replace(groups=count * form.groups), a, b, None, now)

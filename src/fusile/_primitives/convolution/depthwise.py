@@ -6,6 +6,7 @@ Both give the filters' gradient in wide parts, which a reduction then adds up.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from fusile import _dtypes as dt
 from fusile._algorithms import depthwise as gpu
@@ -27,8 +28,8 @@ from fusile._runtime.protocol import known_roles
 from fusile._sizes import pinned
 
 
-def suits_a_gpu(form: Form, a: Array, b: Array) -> bool:
-    images, filters, _ = form.shapes(a.shape, b.shape)
+def suits_a_gpu(form: Form, a: Array, shapes: Sequence[Shape]) -> bool:
+    images, filters, _ = shapes
     return gpu.suits(a._value.engine.limits, a.dtype, images, filters, form.sliding.stride)
 
 
@@ -54,8 +55,8 @@ def on_a_gpu(result: Result, form: Form, a: Array, b: Array, order: Shape) -> Ar
     return strided.in_c_order(as_view(as_dtype(sums, a.dtype)._value).base, result.shape, by_tap)
 
 
-def suits_a_cpu(form: Form, a: Array, b: Array) -> bool:
-    images, filters, output = form.shapes(a.shape, b.shape)
+def suits_a_cpu(form: Form, a: Array, shapes: Sequence[Shape]) -> bool:
+    images, filters, output = shapes
     return (
         not a._value.engine.limits.simt
         and dt.kind(a.dtype) == "f"

@@ -106,7 +106,7 @@ class Actions:
         addresses, scalars = (place.address for place in places), b""
         buffers: list[int] = []
         for call in calls:
-            buffers += islice(addresses, len(call.program.writes))
+            buffers += islice(addresses, len(call.program.outline.writes))
             scalars += bytes(-len(scalars) % 8) + call.scalars
             if call.program.faults:
                 buffers.append(self._records)
