@@ -61,6 +61,7 @@ CONVOLUTIONS = {
     "a filter for each channel": ((2, 19, 7, 7), (19, 1, 3, 3), {"padding": 1}),
     "the same, uneven": ((3, 9, 30, 23), (9, 1, 5, 2), {"stride": (2, 3), "padding": 2, "dilation": (1, 2)}),
     "the same, short": ((2, 32, 5), (32, 1, 4), {"padding": 1}),
+    "the same, dilated": ((2, 17, 9, 6), (17, 1, 2, 3), {"padding": (4, 1), "dilation": (3, 2)}),
     "large batch": ((33, 2, 5, 4), (2, 2, 3, 2), {"stride": (1, 3)}),
     "long sums": ((2, 2, 5000), (3, 2, 4), {"stride": 3, "padding": 5, "dilation": 2}),
     "elements that no tap meets": ((2, 4, 30), (6, 2, 3), {"stride": 4, "dilation": 2}),

@@ -47,6 +47,10 @@ def convolve(
 
     For unknown filters, the result has those of each member, and is widened.
     """
+    if unknown == "images" and all(axis.stride == 1 for axis in axes):
+        # Windows then slide backwards over the output. Sums in registers are twice as fast as those in cells.
+        back = [Slide(x.positions, x.taps, x.cells, 1, -x.dilation, -x.padding) for x in axes]
+        return convolve(engine, "output", dtype, planes, back, *reversed(known))
     (members, channels), (cells, taps, positions) = planes, map(math.prod, list(zip(*axes, strict=True))[:3])
     table = engine.allocate(taps * round_up(positions, _HELD) * dt.int32.itemsize)
     numbers = [number for axis in reversed(axes) for number in axis]
