@@ -18,10 +18,21 @@ def floats(rng, n):
     return rng.standard_normal(n, fs.float32)
 
 
-def normals(xp, n):
+def draws(xp):
     # CuPy's older interface is the faster of its two.
-    source = np.random.default_rng() if xp is np else xp.random
-    return source.standard_normal(n, dtype=np.float32)
+    return np.random.default_rng() if xp is np else xp.random
+
+
+def normals(xp, n):
+    return draws(xp).standard_normal(n, dtype=np.float32)
+
+
+def integers(xp, n):
+    return draws(xp).integers(1000, size=n) if xp is np else xp.random.randint(1000, size=n)
+
+
+def sum_of_neighbours(xp, x):
+    return sum(xp.roll(xp.roll(x, i, 0), j, 1) for i in (-1, 0, 1) for j in (-1, 0, 1))
 
 
 def argsort(xp, x):
@@ -60,6 +71,16 @@ def alike_in_moments(ours, theirs):
     return all(abs(float((ours**k).mean()) - float((theirs**k).mean())) < 0.02 * k for k in (1, 2, 4))
 
 
+def alike_in_thousandths(ours, theirs):
+    return alike_in_moments(ours / 1000, theirs / 1000)
+
+
+def equal_once_sorted(ours, theirs):
+    ours.sort()
+    theirs.sort()
+    return equal(ours, theirs)
+
+
 #: The function, its arguments for a size, and how results are compared.
 CASES = {
     "cumsum": (lambda xp, x: xp.cumsum(x), lambda rng, n: [floats(rng, n)], close),
@@ -70,6 +91,10 @@ CASES = {
     "bincount": (lambda xp, x: xp.bincount(x), lambda rng, n: [rng.integers(1000, size=n)], equal),
     "bincount_many": (lambda xp, x: xp.bincount(x), lambda rng, n: [rng.integers(1 << 20, size=n)], equal),
     "normals": (normals, lambda rng, n: [n], alike_in_moments),
+    "integers": (integers, lambda rng, n: [n], alike_in_thousandths),
+    "permutation": (lambda xp, n: draws(xp).permutation(n), lambda rng, n: [n], equal_once_sorted),
+    "argmax_bytes": (lambda xp, x: x.argmax(), lambda rng, n: [rng.integers(256, size=n, dtype="u1")], equal),
+    "rolls_of_rolls": (sum_of_neighbours, rows_of(512), close),
     "sort": (lambda xp, x: xp.sort(x), lambda rng, n: [floats(rng, n)], equal),
     "sort_rows": (lambda xp, x: xp.sort(x), lambda rng, n: [floats(rng, (n // 256, 256))], equal),
     "argsort": (argsort, lambda rng, n: [floats(rng, n)], equal),

@@ -1,7 +1,6 @@
 """Runs, one after the other, the benchmarks of docs/performance.md for the default device.
 
-It fails if one finds a wrong result. On a GPU it takes a quarter of an hour, and longer while torch.compile's
-cache is empty. If OpenCL has that GPU too, it is then compared with CUDA.
+It fails if one finds a wrong result. If an NVIDIA GPU is also OpenCL's first device, the two are compared.
 """
 
 import os
@@ -40,13 +39,18 @@ THROUGH_OPENCL = [
     "run.py --device opencl --peers cuda,pyopencl",
     "run.py --device opencl --peers cuda --table matmul",
 ]
-ON_THE_CPU = ["programs.py", "simulations.py", "frontier.py"]
+ON_THE_CPU = ["programs.py", "simulations.py", "frontier.py", "algorithms.py"]
 
 
 def fails(command, **variables):
     print(f"\n== {command}, at {time.strftime('%X')}", flush=True)
     words = shlex.split(f"benchmarks/{command}")
     return subprocess.run([sys.executable, *words], cwd=ROOT, env=os.environ | variables).returncode != 0
+
+
+def is_also_opencl(device):
+    first = next((each for each in fs.devices() if each == "opencl:0"), device)
+    return first is not device and first._description.model == device._description.model
 
 
 def main():
@@ -56,8 +60,7 @@ def main():
     if fs.device(None) == "cpu":
         failed += filter(fails, ON_THE_CPU)
     else:
-        has_opencl = any(str(device).startswith("opencl") for device in fs.devices())
-        failed += filter(fails, ON_A_GPU + THROUGH_OPENCL * has_opencl)
+        failed += filter(fails, ON_A_GPU + THROUGH_OPENCL * is_also_opencl(fs.device(None)))
     return f"These failed: {', '.join(failed)}" if failed else 0
 
 
