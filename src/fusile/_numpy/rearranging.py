@@ -103,7 +103,8 @@ def roll(x: Any, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
         return _roll_by_array(creation.operand("roll", x), step.ravel(), axis)
     if type(step) is not int and isinstance(step, Array | np.integer) and not step.ndim:
         (step,) = arguments.integers("roll", step)
-    return (_near_roll if type(step) is int and abs(step) <= primitive.NEAR else _roll)(x, step, axis)
+    is_repeatable = type(step) is int and abs(step) <= primitive.NEAR and not primitive.is_pending_roll(x)
+    return (_near_roll if is_repeatable else _roll)(x, step, axis)
 
 
 def _roll(x: Any, shift: int | Sequence[int], axis: Axes) -> Array:
