@@ -1,5 +1,6 @@
 """Joining, splitting, rearranging, padding, diagonals and grids, line by line against NumPy."""
 
+import numpy as np
 import pytest
 from parity import agrees, refuses
 
@@ -111,3 +112,17 @@ test_bad_input = refuses("""
 def test_sizes_do_not_wrap(device, source):
     with pytest.raises((ValueError, OverflowError, MemoryError), match=r"too big|not fit|largest"):
         eval(source, {"fs": fs, "x": fs.arange(4.0)})
+
+
+@pytest.mark.parametrize("name", ["tril_indices", "triu_indices"])
+def test_the_indices_of_a_triangle_read_nothing_back(device, name):
+    ours, theirs = getattr(fs, name), getattr(np, name)
+    for n, m in (0, 3), (3, 0), (1, None), (5, None), (3, 7), (7, 3):
+        for k in -9, -2, 0, 1, 6, 2**40:
+            with fs.forbid_transfers():
+                found = ours(n, k, m)
+            np.testing.assert_array_equal(fs.to_numpy(found), theirs(n, k, m), strict=True)
+    host = np.arange(16, dtype=np.float32).reshape(4, 4)
+    picked = fs.jit(lambda x: x[ours(4, 1)])
+    for scale in range(3):
+        assert picked(fs.asarray(scale * host)).tolist() == (scale * host)[theirs(4, 1)].tolist()

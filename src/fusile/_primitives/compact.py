@@ -32,10 +32,16 @@ def true_positions(x: Array, what: str) -> Array:
             return found
         positions = _search(transfer.peek(x, what))
         return own(stored(engine.upload(positions), dt.canonical(positions.dtype), positions.shape))
-    mask = converted(x, dt.bool_)  # a copy keeps what was counted from other threads' writes
+    return compacted(converted(x, dt.bool_))  # a copy keeps what was counted from other threads' writes
+
+
+def compacted(mask: Array, count: int | None = None) -> Array:
+    """`true_positions` of a mask that nobody writes. It reads nothing back if it is told their `count`."""
+    if count == 0:
+        return filling.empty(mask._value.engine, (0,), position_type(0))
     with lock:
         ends = compaction.count_tiles(_launched(mask), mask.size)
-    return bind(_compact, mask, ends=ends, count=compaction.total(ends, mask.size))
+    return bind(_compact, mask, ends=ends, count=count or compaction.total(ends, mask.size))
 
 
 def _search(flags: Host) -> Host:
