@@ -443,6 +443,10 @@ def test_a_query_that_sees_nothing_gives_zeros_and_no_nan():
             r"attention: a mask of shape \(2, 2, 3\) does not broadcast .*\(4, 2, 3\)",
         ),
         (lambda: nn.attention(*normal(3, 2, 2), dropout=1), r"attention: dropout must be in \[0, 1\), not 1"),
+        (
+            lambda: nn.attention(normal(1, 3, 4), normal(2, 3, 4), normal(4, 3, 4)),
+            "attention: the 4 heads of the values must divide the 2 of the keys",
+        ),
         (lambda: nn.MultiHeadAttention(8, 3), "MultiHeadAttention: heads=3 must divide size=8"),
         (lambda: nn.MultiHeadAttention(8, 4, key_heads=3), "MultiHeadAttention: key_heads=3 .* heads=4"),
         (

@@ -102,11 +102,12 @@ def _check_shapes(q: Shape, k: Shape, v: Shape) -> None:
     if min(len(q), len(k), len(v)) < 2 or q[-1] != k[-1] or k[-2] != v[-2]:
         refuse("needs q (..., queries, d), k (..., keys, d) and v (..., keys, e)")
     heads, *shared = (shape[-3] if len(shape) > 2 else 1 for shape in (q, k, v))
-    heads = shared[0] if heads == 1 else heads
+    whose, heads = ("keys", shared[0]) if heads == 1 else ("queries", heads)
     for count in shared:
         divides = count in (1, heads) or (0 < count < heads and heads % count == 0)
         if not divides and heads != 1:
-            refuse(f"the {count} heads of the keys or values must divide the {heads} of the queries")
+            sharers = "values" if whose == "keys" else "keys or values"
+            refuse(f"the {count} heads of the {sharers} must divide the {heads} of the {whose}")
     for extents in zip_longest(*[shape[-4::-1] for shape in (q, k, v)], fillvalue=1):
         if any(a != b and 1 not in (a, b) for a, b in combinations(extents, 2)):
             refuse("the axes before the heads must broadcast")
