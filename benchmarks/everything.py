@@ -26,6 +26,7 @@ ON_A_GPU = [
     "run.py --table patterns --peers compile,jax",
     "run.py --table awkward",
     "waiting.py",
+    "waiting.py --device opencl",
     "models.py --dtype float16",
     "models.py",
     "transforms.py",
@@ -33,9 +34,6 @@ ON_A_GPU = [
     "kernels.py",
     "linear_algebra.py",
     "scientific.py",
-]
-THROUGH_OPENCL = [
-    "waiting.py --device opencl",
     "run.py --device opencl --peers cuda,pyopencl",
     "run.py --device opencl --peers cuda --table matmul",
 ]
@@ -60,7 +58,8 @@ def main():
     if fs.device(None) == "cpu":
         failed += filter(fails, ON_THE_CPU)
     else:
-        failed += filter(fails, ON_A_GPU + THROUGH_OPENCL * is_also_opencl(fs.device(None)))
+        has_both = is_also_opencl(fs.device(None))
+        failed += filter(fails, [command for command in ON_A_GPU if has_both or "opencl" not in command])
     return f"These failed: {', '.join(failed)}" if failed else 0
 
 

@@ -103,7 +103,8 @@ def roll(x: Any, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
         return _roll_by_array(creation.operand("roll", x), step.ravel(), axis)
     if type(step) is not int and isinstance(step, Array | np.integer) and not step.ndim:
         (step,) = arguments.integers("roll", step)
-    is_repeatable = type(step) is int and abs(step) <= primitive.NEAR and not primitive.is_pending_roll(x)
+    is_rolled = type(x) is Array and getattr(x._value, "op", None) is primitive.ROLLED
+    is_repeatable = type(step) is int and abs(step) <= primitive.NEAR and not is_rolled
     return (_near_roll if is_repeatable else _roll)(x, step, axis)
 
 

@@ -33,13 +33,13 @@ Shifts: TypeAlias = tuple[tuple[int, int], ...]
 def roll(x: Array, shifts: dict[int, int]) -> Array:
     """The shifts are by axis."""
     is_near = all(abs(shift) <= NEAR for shift in shifts.values())
-    return bind(_near_roll if is_near and not is_pending_roll(x) else _roll, x, shifts=tuple(shifts.items()))
+    return bind(_near_roll if is_near and not _is_pending_roll(x) else _roll, x, shifts=tuple(shifts.items()))
 
 
-def is_pending_roll(x: Any) -> bool:
+def _is_pending_roll(x: Array) -> bool:
     """Whether a roll of `x` can read what `x` itself would. A recipe cannot tell."""
-    node = x._value if type(x) is Array else None
-    if type(node) is not Node or node.op is not _rolled() or node.memory is not None or node.batches:
+    node = x._value
+    if type(node) is not Node or node.op is not ROLLED or node.memory is not None or node.batches:
         return False
     # A recording must read an array from outside as it is at each replay, whatever it was made of.
     return boundary.is_mine(node) if boundary.current() else not node.recorded
@@ -53,9 +53,12 @@ def _rolled(b: Builder, table: Any, position: Scalar, offset: Scalar, *axes: Sca
     return table[(position + offset).astype(b.index)]
 
 
+ROLLED = _rolled()
+
+
 def _source(x: Array) -> tuple[Node, int, Counter[int]]:
     """A stored node, the position where the elements of `x` start in it, and the shifts that they need."""
-    if is_pending_roll(x):
+    if _is_pending_roll(x):
         table, _, offset, *axes = cast("Any", x._value).args
         pairs = zip(axes[::3], axes[1::3], strict=True)
         shifts = Counter({x.ndim - len(index.shape): shift.real for index, shift in pairs})
@@ -84,7 +87,7 @@ def _lower(result: Result, x: Array, shifts: Shifts) -> Array:
             axes += [index, Constant(shift % extent, dtype), Constant(extent * units[axis], dtype)]
         position = pending(engine, Special.IOTA, (), dtype, shape)
         args = Table(base), position, Constant(start - _distance(shape, totals), dtype), *axes
-        return own(pending(engine, _rolled(), args, x.dtype, shape))
+        return own(pending(engine, ROLLED, args, x.dtype, shape))
 
 
 def _pullback(g: Array, wanted: Sequence[bool], saved: Saved, shifts: Shifts) -> list[Array]:
