@@ -118,7 +118,7 @@ def test_sizes_do_not_wrap(device, source):
 def test_the_indices_of_a_triangle_read_nothing_back(device, name):
     ours, theirs = getattr(fs, name), getattr(np, name)
     for n, m in (0, 3), (3, 0), (1, None), (5, None), (3, 7), (7, 3):
-        for k in -9, -2, 0, 1, 6, 2**40:
+        for k in -9, -2, 0, 1, 6, 2**40, 2**63 - 3, 2**63 - 1:
             with fs.forbid_transfers():
                 found = ours(n, k, m)
             np.testing.assert_array_equal(fs.to_numpy(found), theirs(n, k, m), strict=True)

@@ -139,6 +139,7 @@ def triu_indices(n: int, k: int = 0, m: int | None = None, *, device: DeviceLike
 
 def _count_up_to(k: int, rows: int, columns: int) -> int:
     """The elements on and below the `k`-th diagonal."""
+    k = min(max(operator.index(k), -rows), columns)  # or the sums could overflow
     return int((np.arange(1, rows + 1) + k).clip(0, columns).sum())
 
 
