@@ -127,6 +127,15 @@ def test_depthwise_filters_with_unequal_margins_or_for_each_member(device, monke
     assert_exact(fs.vmap(ours), torch.vmap(theirs), whole_numbers((5, 2, 3, 11), (5, 3, 1, 4)))
 
 
+def test_an_infinite_depthwise_weight_reaches_only_the_elements_that_it_meets(device):
+    if device != "cpu":
+        pytest.skip("it tests the CPU's depthwise kernel")
+    ours, _ = both((1, 16, 6), (16, 1, 3), padding=1)
+    weight = fs.asarray(np.tile(np.float32([np.inf, 1, 1]), (16, 1, 1)))
+    slope = fs.grad(lambda x: ours(x, weight).sum())(fs.ones((1, 16, 6), fs.float32))
+    assert slope.tolist() == [[[np.inf] * 5 + [2]] * 16]
+
+
 def test_an_infinity_reaches_only_the_taps_of_a_depthwise_filter_that_meet_it(device):
     thin(device)
     layer, x = nn.Conv(2, 2, 3, groups=2, bias=False, rng=0), np.ones((1, 2, 7), np.float32)

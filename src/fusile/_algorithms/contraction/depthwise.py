@@ -47,17 +47,17 @@ def convolve(
 
     For unknown filters, the result has those of each member, and is widened.
     """
-    if unknown == "images" and all(axis.stride == 1 for axis in axes):
+    if is_backwards := unknown == "images" and all(axis.stride == 1 for axis in axes):
         # Windows then slide backwards over the output. Sums in registers are twice as fast as those in cells.
-        back = [Slide(x.positions, x.taps, x.cells, 1, -x.dilation, -x.padding) for x in axes]
-        return convolve(engine, "output", dtype, planes, back, *reversed(known))
+        axes = [Slide(x.positions, x.taps, x.cells, 1, -x.dilation, -x.padding) for x in axes]
+        unknown, known = "output", known[::-1]
     (members, channels), (cells, taps, positions) = planes, map(math.prod, list(zip(*axes, strict=True))[:3])
     table = engine.allocate(taps * round_up(positions, _HELD) * dt.int32.itemsize)
     numbers = [number for axis in reversed(axes) for number in axis]
     launch(engine, build_table, len(axes), taps, [table], cells, positions, *numbers)
     length = (cells, taps, positions)[ROLES.index(unknown)]
     out = engine.allocate(members * channels * length * result_type(unknown, dtype).itemsize)
-    variant = unknown, dtype, _FEW_CELLS if max(cells, positions) <= _FEW_CELLS else MOST_CELLS
+    variant = unknown, dtype, _FEW_CELLS if max(cells, positions) <= _FEW_CELLS else MOST_CELLS, is_backwards
     groups = members * ceil_div(channels, count(dtype))
     launch(engine, build, variant, groups, [table, out, *known], channels, cells, taps, positions, whole=True)
     return out
@@ -84,9 +84,9 @@ def build_table(rank: int) -> ir.Kernel:
     return b.finish()
 
 
-def build(variant: tuple[str, DType, int]) -> ir.Kernel:
+def build(variant: tuple[str, DType, int, bool]) -> ir.Kernel:
     """Takes the table, the unknown and the other two arrays. A group has a block of channels."""
-    unknown, dtype, room = variant
+    unknown, dtype, room, is_backwards = variant
     b, wide, lanes = Builder("depthwise", index=dt.int64, group=(1, 1, 1)), dt.widened(dtype), count(dtype)
     table, buffers = b.buffer(dt.int32, "table"), {unknown: b.buffer(result_type(unknown, dtype), unknown)}
     buffers |= {role: b.buffer(dtype, role) for role in known_roles(unknown)}
@@ -118,6 +118,11 @@ def build(variant: tuple[str, DType, int]) -> ir.Kernel:
             weights = [b.variable(w.data[w.at(i, tap)]) for i in range(lanes)]
             for h in range(_HELD):
                 cell = table[tap * pitch + first + h].astype(b.index)
+                if (
+                    is_backwards
+                ):  # nothing lies beyond the output, so not even an infinite weight counts there
+                    taken = b.select(cell == cells, taps, tap)  # zeros follow the weights
+                    weights = [b.variable(w.data[w.at(i, taken)]) for i in range(lanes)]
                 for i, value in enumerate([x.data[x.at(i, cell)] for i in range(lanes)]):
                     if unknown == "output":
                         held[i, h].set(b.multiply_add(weights[i], value, held[i, h]))
