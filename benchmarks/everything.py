@@ -47,8 +47,8 @@ def fails(command, **variables):
 
 
 def is_also_opencl(device):
-    first = next((each for each in fs.devices() if each == "opencl:0"), device)
-    return first is not device and first._description.model == device._description.model
+    others = [each for each in fs.devices() if each is not device]
+    return any(each == "opencl:0" and each._description.model == device._description.model for each in others)
 
 
 def main():

@@ -11,12 +11,11 @@ from fusile import _dtypes as dt
 from fusile._core import arguments
 from fusile._core.arguments import DeviceLike
 from fusile._core.array import Array, Mode, window
-from fusile._core.elementwise import as_dtype
 from fusile._core.recipes import repeatable
 from fusile._fusion.graph import as_view
 from fusile._numpy import assignment, creation, ranges, views
-from fusile._numpy.indexing import unravelled
 from fusile._numpy.pointwise import choose_by
+from fusile._numpy.searching import as_indices
 from fusile._primitives.compact import compacted
 from fusile._primitives.write import finished
 
@@ -128,23 +127,19 @@ def diag_indices_from(arr: Any) -> tuple[Array, ...]:
 def tril_indices(n: int, k: int = 0, m: int | None = None, *, device: DeviceLike = None) -> tuple[Array, ...]:
     """The rows and columns of the lower triangle of an `n` by `m` matrix."""
     lower = tri(n, m, k, bool, device=device)
-    return _indices(lower, _count_up_to(k, *lower.shape))
+    return as_indices(compacted(lower, _count_up_to(k, *lower.shape)), lower.shape)
 
 
 def triu_indices(n: int, k: int = 0, m: int | None = None, *, device: DeviceLike = None) -> tuple[Array, ...]:
     """The rows and columns of the upper triangle of an `n` by `m` matrix."""
     lower = tri(n, m, k - 1, bool, device=device)
-    return _indices(~lower, lower.size - _count_up_to(k - 1, *lower.shape))
+    return as_indices(compacted(~lower, lower.size - _count_up_to(k - 1, *lower.shape)), lower.shape)
 
 
 def _count_up_to(k: int, rows: int, columns: int) -> int:
     """The elements on and below the `k`-th diagonal."""
     k = min(max(operator.index(k), -rows), columns)  # or the sums could overflow
     return int((np.arange(1, rows + 1) + k).clip(0, columns).sum())
-
-
-def _indices(mask: Array, count: int) -> tuple[Array, ...]:
-    return tuple([as_dtype(along, dt.int64) for along in unravelled(compacted(mask, count), mask.shape)])
 
 
 def _matrix(name: str, arr: Any) -> Array:

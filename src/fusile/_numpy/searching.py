@@ -30,7 +30,12 @@ def nonzero(x: Any, /) -> tuple[Array, ...]:
     x = creation.operand("nonzero", x)
     if not x.shape:
         raise ValueError("nonzero: a 0-d array has no indices. Use x.reshape(1).")
-    return tuple([as_dtype(along, dt.int64) for along in unravelled(true_positions(x, "nonzero"), x.shape)])
+    return as_indices(true_positions(x, "nonzero"), x.shape)
+
+
+def as_indices(positions: Array, shape: tuple[int, ...]) -> tuple[Array, ...]:
+    """Positions in C order, as NumPy gives them: an int64 array for each axis."""
+    return tuple([as_dtype(along, dt.int64) for along in unravelled(positions, shape)])
 
 
 def flatnonzero(a: Any) -> Array:

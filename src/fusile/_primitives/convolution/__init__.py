@@ -88,14 +88,14 @@ def _lower(result: Result, a: Array, b: Array, fields: Any, order: Shape | None,
     form = _form(*fields)
     shapes = in_order(form.unknown, a.shape, b.shape, result.shape)
     if depthwise.suits_a_gpu(form, a, shapes):
-        y = depthwise.on_a_gpu(result, form, a, b, order or tuple(range(a.ndim)))
+        y = depthwise.on_a_gpu(result, form, a, b, shapes, order or tuple(range(a.ndim)))
     elif order:
         _, stride, dilation, padding, _ = form.sliding
         spec = Convolution(result.dtype, form.unknown, stride, padding, dilation)
         operands = [strided.packed(x, order) for x in (a, b)]
         (y,) = strided.call(spec, operands, [(result, order)], False, implicit.as_a_library)
     elif depthwise.suits_a_cpu(form, a, shapes):
-        y = depthwise.on_a_cpu(result, form, a, b)
+        y = depthwise.on_a_cpu(result, form, a, b, shapes)
     else:
         y = implicit.lower(result, form, a, b)
     if now:

@@ -33,9 +33,11 @@ def suits_a_gpu(form: Form, a: Array, shapes: Sequence[Shape]) -> bool:
     return gpu.suits(a._value.engine.limits, a.dtype, images, filters, form.sliding.stride)
 
 
-def on_a_gpu(result: Result, form: Form, a: Array, b: Array, order: Shape) -> Array:
+def on_a_gpu(
+    result: Result, form: Form, a: Array, b: Array, shapes: tuple[Shape, ...], order: Shape
+) -> Array:
     """The images and the output lie in that order, with their channels first or last."""
-    (size, stride, dilation, padding, _), shapes = form.sliding, pinned(form.shapes(a.shape, b.shape))
+    (size, stride, dilation, padding, _), shapes = form.sliding, pinned(shapes)
     variant = gpu.Variant(a.dtype, form.unknown, size, stride, dilation, order[-1] == 1)
     channels, by_tap = shapes[0][1], (*range(2, a.ndim), 0, 1)
     operands = [  # neighbouring items read neighbouring elements
@@ -66,9 +68,9 @@ def suits_a_cpu(form: Form, a: Array, shapes: Sequence[Shape]) -> bool:
     )
 
 
-def on_a_cpu(result: Result, form: Form, a: Array, b: Array) -> Array:
+def on_a_cpu(result: Result, form: Form, a: Array, b: Array, shapes: tuple[Shape, ...]) -> Array:
     shape = (a.shape[0], *result.shape) if form.unknown == "filters" else result.shape
-    made, shapes = (shape, cpu.result_type(form.unknown, a.dtype)), form.shapes(a.shape, b.shape)
+    made = shape, cpu.result_type(form.unknown, a.dtype)
     (node,) = procedure(_launch_on_a_cpu, [a._value, b._value], [made], form, shapes, a.dtype)
     return as_dtype(own(node).sum(0), a.dtype) if form.unknown == "filters" else own(node)
 

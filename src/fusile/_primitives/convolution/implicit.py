@@ -21,7 +21,7 @@ from fusile._dtypes import DType
 from fusile._fusion import writes
 from fusile._fusion.evaluation import locate
 from fusile._fusion.graph import View, as_view, lock
-from fusile._fusion.layout import Layout, Shape, c_strides
+from fusile._fusion.layout import Layout, Shape, c_strides, strides_in_order
 from fusile._fusion.operations import OperandWindow
 from fusile._fusion.procedures import procedure
 from fusile._integers import ceil_div, round_up
@@ -78,9 +78,7 @@ def _arrange(form: Form, slid: Shape, result: Shape, width: int) -> tuple[int | 
         before = tuple([max((span - 1 - pad) // step, 0) for span, step, pad, _, _ in axes])
         after = tuple([max((pad + extent - 1) // step + 1 - n, 0) for _, step, pad, extent, n in axes])
     padded = (*shape[:3], *map(sum, zip(before, slid[2:], after, strict=True)))
-    order = sorted(range(len(shape)), key=lambda each: each == axis)
-    steps = c_strides(tuple([padded[each] for each in order]))
-    strides = tuple([steps[order.index(each)] for each in range(len(shape))])
+    strides = strides_in_order(padded, tuple(sorted(range(len(shape)), key=lambda each: each == axis)))
     offset = sum([n * step for n, step in zip(before, strides[3:], strict=True)])
     return axis, _Staging(math.prod(padded) + (0 if axis is None else 2 * width), (shape, strides, offset))
 
