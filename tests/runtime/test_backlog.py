@@ -11,7 +11,7 @@ from runtime_rig import PATIENCE, add_kernel, novel_kernel, until
 
 import fusile as fs
 from fusile import _runtime as rt
-from fusile._runtime import backlog, memory, programs
+from fusile._runtime import backlog, programs, staging
 from fusile._runtime.protocol import Routine
 from fusile._runtime.transfers import Download
 
@@ -170,7 +170,7 @@ def test_the_copies_of_a_tree_list_the_backlog_once(device):
 
 
 def test_copies_that_cannot_be_pinned_return_too(rig, monkeypatch):
-    monkeypatch.setattr(memory, "LARGEST_STAGED", 0)
+    monkeypatch.setattr(staging, "LARGEST_STAGED", 0)
     fs.reclaim()
     host = np.arange(1 << 20, dtype=np.int32)
 

@@ -27,10 +27,11 @@ from fusile._runtime.backlog import Backlog, Gate
 from fusile._runtime.faults import Check, FaultBuffer, narrower_marks, pass_marks
 from fusile._runtime.interrupts import Lock, scoped
 from fusile._runtime.lanes import Lane
-from fusile._runtime.memory import Allocator, Staging
+from fusile._runtime.memory import Allocator
 from fusile._runtime.profiling import Label
 from fusile._runtime.programs import DroppedCode, LaunchAction, Program, Recalled, SharedBuild, Translation
 from fusile._runtime.protocol import Action, Backend, Extents, Queue, Routine
+from fusile._runtime.staging import Staging
 from fusile._runtime.streams import Stream, current_stream
 from fusile._runtime.waiting import submitting
 

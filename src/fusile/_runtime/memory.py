@@ -11,16 +11,14 @@ only makes an attempt, which ends there, and hands the work over to a thread tha
 from __future__ import annotations
 
 import gc
-from collections import defaultdict
 from functools import partial
 from typing import TYPE_CHECKING
 
 from fusile._errors import OutOfMemoryError
-from fusile._integers import power_above
-from fusile._native import SMALLEST_STAGED, Memory, PinnedLoan, size_class, take_loan
+from fusile._native import Memory, size_class
 from fusile._runtime.backlog import Gate
 from fusile._runtime.interrupts import uninterrupted
-from fusile._runtime.protocol import Backend, Bytes, Queue
+from fusile._runtime.protocol import Queue
 from fusile._runtime.streams import current_stream
 from fusile._runtime.waiting import submitting
 
@@ -30,10 +28,6 @@ if TYPE_CHECKING:
 
 #: From this size it pays to ask what is left. CUDA takes up to 200 ms to refuse an allocation.
 LARGE_BYTES = 64 << 20
-
-SLAB_BYTES = 1 << 20
-LARGEST_STAGED = 256 << 20
-MAX_PINNED_BYTES = 1 << 30
 
 
 def format_bytes(nbytes: float) -> str:
@@ -181,39 +175,3 @@ class Allocator:
     @uninterrupted
     def release(self, keep_bytes: int) -> None:
         self._engine.backend.free(self._engine.evict(keep_bytes))
-
-
-def _staged_size(nbytes: int) -> int:
-    return max(power_above(nbytes), SMALLEST_STAGED)
-
-
-class Staging:
-    """Pinned host memory for copies. Pinning is slow, so it is kept until `clear`."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self.clear()
-
-    def clear(self) -> None:
-        self.spares_by_size: defaultdict[int, list[Bytes]] = defaultdict(list)
-        self.pinned_bytes = 0
-
-    def has_spare(self, nbytes: int) -> bool:
-        return bool(self.spares_by_size.get(_staged_size(nbytes)))
-
-    @uninterrupted
-    def take(self, nbytes: int, *, grow: bool) -> PinnedLoan | None:
-        size = _staged_size(nbytes)
-        spares = self.spares_by_size[size]
-        if loan := take_loan(spares, nbytes):
-            return loan
-        slab_bytes = max(size, SLAB_BYTES)
-        if not grow or size > LARGEST_STAGED or self.pinned_bytes + slab_bytes > MAX_PINNED_BYTES:
-            return None
-        try:
-            pieces = self._backend.pin(slab_bytes).reshape(-1, size)
-        except MemoryError:
-            return None
-        self.pinned_bytes += slab_bytes
-        spares.extend(pieces)
-        return take_loan(spares, nbytes)
