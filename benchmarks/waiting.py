@@ -29,7 +29,7 @@ REQUESTS = [(8, 1024, False), (16, 256, False), (16, 256, True), (2048, 1024, Fa
 
 
 def report(what, value, unit, goal=""):
-    print(f"{what:<58}{value:>12,.2f} {unit:<7}{goal}", flush=True)
+    print(f"{what:<62}{value:>12,.2f} {unit:<7}{goal}", flush=True)
 
 
 @asynccontextmanager
@@ -152,6 +152,30 @@ async def long_work():
     report("worst ticker lag with 5,000 launches behind long work", max(lags), "ms", "goal: 10")
 
 
+async def full_device(device):
+    """Queued work still uses four dropped arrays that fill the device, and a new one fits in none of them."""
+    long_kernel, seed = five_millisecond_kernel(), fs.asarray(np.float32([1]))
+    fifth = device._engine.limits.memory_bytes // seed.itemsize // 5
+
+    def twos(length):
+        fs.eval(x := fs.broadcast_to(seed, (length,)) + 1)
+        return x
+
+    for _ in range(2):  # the first round loads the kernels
+        parts = [twos(fifth) for _ in range(4)]
+        for _ in range(200):
+            fs.eval(long_kernel())
+        while parts:
+            fs.eval(parts.pop().max())
+        async with ticker() as lags:
+            large = twos(2 * fifth)
+            await fs.aio.synchronize()
+        assert large.min() == large.max() == 2
+        del large
+        fs.reclaim()
+    report("worst ticker lag across a failed allocation behind long work", max(lags), "ms", "goal: 10")
+
+
 def model(xp, x, *weights):
     for w in weights:
         x = xp.tanh(x @ w) * 0.5 + x
@@ -222,6 +246,8 @@ async def serving(peers, most_rows):
 async def measure(device, peer_names):
     await cold_compiles()
     await long_work()  # before the peers' threads can add to the process's time
+    if device.name.startswith("cuda"):
+        await full_device(device)
     peers = {name: libraries.make(name, on_gpu=device != "cpu") for name in peer_names}
     await latency(peers.pop("cupy", None))
     await serving(peers, 2048 if device != "cpu" else 64)

@@ -48,6 +48,17 @@ def test_a_copy_waits_for_its_source_and_a_write_for_the_copy(device, peer):
     assert [np.unique(each).tolist() for each in fs.to_numpy(copies)] == [[n + 1] for n in range(20)]
 
 
+def test_a_copy_to_a_device_with_no_idle_room_goes_through_the_host(device, peer, monkeypatch):
+    x, engine = fs.asarray(host := draw((300, 1000))), peer._engine
+    engine.drain(), engine.allocator.release(0)
+    engine.allocate(2 * x.nbytes)
+    monkeypatch.setattr(engine.allocator, "capacity", engine.used + engine.cached)
+    with fs.profile() as profile:
+        fs.synchronize(moved := x.to_device(peer))
+    assert [each.name for each in profile.transfers] == ["download", "upload"]
+    assert_same(moved, host)
+
+
 def test_a_fault_goes_along(device, peer):
     moved = fs.ones(3)[fs.asarray([0, 7])].to_device(peer)
     with pytest.raises(IndexError):

@@ -41,6 +41,18 @@ def test_freed_memory_is_cached_reused_and_reclaimed(small):
     assert fs.memory_stats() == start
 
 
+def test_the_rounding_of_arrays_takes_room_on_a_device_that_maps_memory_at_once(mock, monkeypatch):
+    engine, nbytes = mock.engine, 8 * MIB + 1
+    held, start = engine.allocate(nbytes), engine.rounding
+    monkeypatch.setattr(engine.backend, "allocates_lazily", False)
+    monkeypatch.setattr(engine.backend, "reachable_bytes", lambda: 80 * MIB + MIB // 2)
+    with pytest.raises(OutOfMemoryError):
+        engine.allocate(72 * MIB)
+    del held
+    assert start - engine.rounding == size_class(nbytes) - nbytes
+    assert engine.allocate(72 * MIB).nbytes == 72 * MIB
+
+
 def test_a_wait_releases_what_is_cached_above_the_threshold(small, monkeypatch):
     memories = [small.allocate(MIB) for _ in range(6)]
     del memories

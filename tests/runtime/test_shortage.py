@@ -1,8 +1,9 @@
-"""Other tasks and threads go on while a call waits for memory that only the host can wait for."""
+"""Other tasks and threads go on while a call needs memory that its stream cannot wait for."""
 
 import asyncio
 import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -19,6 +20,20 @@ from fusile._runtime.backlog import Gate
 LENGTH = MIB
 
 
+class PlayedReservations:
+    """For a device that has none. On the CPU, backing a block spoils what was written to it too early."""
+
+    def __init__(self, backend):
+        self.reserve, self.blocks = backend.allocate, {}
+
+    def give_up(self, handles):
+        return 0
+
+    def back(self, handle):
+        if isinstance(handle, np.ndarray):
+            handle.fill(255)
+
+
 class Shortage:
     """The device has CUDA's habit of mapping memory at once, so it cannot join busy blocks."""
 
@@ -32,7 +47,9 @@ class Shortage:
             self.waits += 1
             drain()
 
-        monkeypatch.setattr(rig.engine.backend, "allocates_lazily", False)
+        backend = rig.engine.backend
+        monkeypatch.setattr(backend, "allocates_lazily", False)
+        monkeypatch.setattr(backend, "reservations", backend.reservations or PlayedReservations(backend))
         monkeypatch.setattr(rig.engine.allocator, "_remnant_bytes", 0)
         monkeypatch.setattr(rig.engine, "drain", counted)
 
@@ -74,6 +91,11 @@ class Shortage:
 @pytest.fixture
 def short(small, rig, monkeypatch):
     return Shortage(rig, monkeypatch)
+
+
+@pytest.fixture
+def no_reservations(short, monkeypatch):
+    monkeypatch.setattr(short.rig.engine.backend, "reservations", None)
 
 
 def test_synchronize_launches_what_its_trees_held_at_the_call(short):
@@ -197,7 +219,7 @@ def test_a_pool_that_has_grown_too_large_is_awaited(short, monkeypatch):
     assert (asyncio.run(main()) == 2).all()
 
 
-def test_no_call_waits_for_a_thread_that_waits_with_the_lock(short):
+def test_no_call_waits_for_a_thread_that_waits_with_the_lock(short, no_reservations):
     y, stored, host = short.large(), fs.asarray(np.float32([1, 2])), np.float32([3, 4])
 
     def stall():
@@ -303,12 +325,161 @@ def test_a_product_waits_for_its_operands_without_the_lock(short):
     assert (fs.to_numpy(short.in_thread(lambda: a @ b)) == 256).all()
 
 
-def test_a_write_that_waits_with_the_lock_happens_once(short):
+def test_a_write_that_waits_with_the_lock_happens_once(short, no_reservations):
     total = fs.asarray(np.float32([1]))
     with short.full_device() as (_, let_go):
         threading.Thread(target=lambda: (until(lambda: short.waits), let_go())).start()
         total += fs.cumsum(short.large(LENGTH - 8))[-1]
     assert short.waits and total.tolist() == [1 + 2 * (LENGTH - 8)]
+
+
+def write(short):
+    total = fs.zeros(1)
+    total += fs.cumsum(short.large(LENGTH - 8))[-1]
+    return total
+
+
+def backward_pass(short):
+    return fs.grad(lambda x: x[::2].sum())(short.large())
+
+
+def product(short):
+    return short.large().reshape(-1, 512) @ short.large(512 * 64).reshape(512, 64)
+
+
+def upload(short):
+    return fs.asarray(np.arange(LENGTH, dtype=np.float32))
+
+
+@fs.jit
+def spread(seed):
+    return fs.cumsum(fs.broadcast_to(seed, (LENGTH,)) + 1)
+
+
+@fs.jit
+def counted(seed):
+    start = fs.zeros(()), fs.broadcast_to(seed, (3 * LENGTH // 4 + 1,)) + 1
+    return fs.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1] * 2), start)[1]
+
+
+CALLS = {
+    "eval": (Shortage.large, 2),
+    "write": (write, 2 * (LENGTH - 8)),
+    "backward pass": (backward_pass, 1 - np.arange(LENGTH) % 2),
+    "product": (product, 2048),
+    "upload": (upload, np.arange(LENGTH)),
+    "replay": (lambda short: spread(short.seed), 2 * np.arange(1, LENGTH + 1)),
+    "loop": (lambda short: counted(short.seed), 16),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_no_call_in_a_coroutine_waits_for_memory(short, name):
+    (call, expected), engine = CALLS[name], short.rig.engine
+    if name == "upload" and engine.backend.host_memory:
+        pytest.skip("the host has new memory at once")
+    for _ in range(4):
+        fs.synchronize(call(short))
+    engine.allocator.release(0)
+    short.waits = 0
+
+    async def main():
+        with short.full_device() as (stalled, _):
+            fs.eval(result := call(short))
+            assert engine.allocator.unbacked and not short.waits and not stalled.done()
+        return await fs.aio.to_numpy(result)
+
+    assert (asyncio.run(main()) == expected).all()
+    assert not engine.allocator.unbacked and engine.used + engine.cached <= engine.allocator.capacity
+
+
+def test_a_thread_that_cannot_let_go_of_the_lock_does_not_wait(short):
+    with short.full_device() as (stalled, _):
+        with rt.submitting:
+            fs.eval(y := short.large())
+        assert not short.waits and not stalled.done()
+    assert (fs.to_numpy(y) == 2).all()
+
+
+def test_blocks_are_reserved_and_given_up_many_times_behind_one_stall(short):
+    lengths, sums = [LENGTH + step * LENGTH // 4 for step in (0, 2, 1, 4, 0, 3, 3, 1)], []
+    with short.full_device() as (stalled, _):
+        for length in lengths:
+            with fs.Stream(), rt.submitting:
+                fs.eval(y := short.large(length))
+                fs.eval(total := y.sum())
+                sums.append(total)
+                del y
+        assert len(short.rig.engine.allocator.unbacked) > 2 and not stalled.done()
+    assert [each.item() for each in sums] == [2 * length for length in lengths]
+    fs.reclaim()
+    assert not short.rig.engine.backend.reservations.blocks
+
+
+def test_no_more_is_reserved_than_there_is_room_for(short):
+    with short.full_device() as (stalled, _), rt.submitting:
+        fs.eval(first := short.large(), second := short.large() * 2)
+        with pytest.raises(fs.OutOfMemoryError, match="cannot allocate 4 MiB"):
+            fs.eval(short.large() * 3)
+        assert not stalled.done()
+    assert (fs.to_numpy(first) == 2).all() and (fs.to_numpy(second) == 4).all()
+
+
+def test_memory_that_may_lie_in_fragments_is_waited_for(short, monkeypatch):
+    backend, freed = short.rig.engine.backend, []
+
+    def slowly(handles, free=backend.free):
+        time.sleep(0.02 * len(handles))
+        freed.extend(map(id, handles))
+        free(handles)
+
+    monkeypatch.setattr(backend.reservations, "give_up", lambda handles: 1 << 50)
+    monkeypatch.setattr(backend, "free", slowly)
+    with short.full_device() as (stalled, let_go), rt.submitting:
+        threading.Thread(target=lambda: (until(lambda: short.waits), let_go())).start()
+        fs.eval(y := short.large())
+        assert stalled.done() and len(freed) >= 3 and not backend.reservations.blocks
+    assert (fs.to_numpy(y) == 2).all()
+
+
+@pytest.mark.parametrize("size", [MIB, 8 * MIB, 48 * MIB, 100 * MIB])
+def test_the_driver_keeps_no_more_of_a_pool_than_is_foreseen(rig, size):
+    if rig.kind != "cuda":
+        pytest.skip("only CUDA has reservations")
+    from fusile._backends.cuda.backend import CudaBackend, _bytes_in
+
+    backend = CudaBackend(rig.engine.device._index)
+    handles = [backend.allocate(size)[0] for _ in range(24)]
+    freed, kept = handles[:12:2] + handles[13:], handles[1:12:2] + handles[12:13]
+    foreseen = backend.reservations.give_up(freed)
+    backend.free(freed)
+    with backend.context:
+        assert 7 * size <= _bytes_in(backend._pool) <= foreseen <= 7 * (size + 64 * MIB)
+    backend.free(kept)
+
+
+def test_memory_that_another_program_takes_from_a_reservation_comes_from_the_host(short, monkeypatch, caplog):
+    if short.rig.kind != "cuda":
+        pytest.skip("only CUDA has reservations")
+    from fusile._backends.cuda import reservations
+
+    create, asked = reservations.driver.cuMemCreate, []
+
+    def cuMemCreate(*arguments):
+        asked.append(arguments)
+        is_refused = len(asked) == 2
+        return (
+            (reservations.driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY, 0) if is_refused else create(*arguments)
+        )
+
+    short.rig.engine.staging.take(4 * LENGTH, grow=True)
+    monkeypatch.setattr(reservations, "PIECE_BYTES", 2 * MIB)
+    monkeypatch.setattr(reservations.driver, "cuMemCreate", cuMemCreate)
+    with short.full_device(), rt.submitting:
+        x = upload(short)
+    x += 1
+    assert (fs.to_numpy(x) == np.arange(LENGTH) + 1).all()
+    assert "2 MiB of an array are in the host's" in caplog.text
 
 
 @contextmanager

@@ -130,6 +130,7 @@ class Core:
     peak: int
     threshold: int
     used: Final[int]
+    rounding: Final[int]  # what the blocks in use have beyond `used`
     cached: Final[int]
     largest_cached: Final[int]
     has_chores: Final[bool]  # a wait may have memory to release, or the device may be lost
@@ -157,6 +158,8 @@ class Core:
 class Lock:
     """Re-entrant. While the main thread holds it, signal handlers are held back."""
 
+    can_start_again: Final[bool]  # this thread holds it within `restartably`, and may still be cut short
+    can_give_up: Final[bool]  # this thread holds it within `attempt`
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
     def outside(self, function: Callable[[], None], /) -> None:

@@ -4,21 +4,22 @@ The pool itself, with the warm path through it, is in the C extension.
 
 An allocation is mostly made with the submitting lock held, and maybe on an event loop's thread. So when it
 fails and queued work still uses the cached blocks, the caller's lane waits for that work, and not the host.
-Where the driver cannot do that, the host waits: without the lock, if its holder can start again. `fs.aio`
-only makes an attempt, which ends there, and hands the work over to a thread that can wait.
+Where the driver cannot do that, a thread waits if that holds up nobody else: one with no event loop, which
+can let go of the lock and start again. `fs.aio` only makes an attempt, and hands the work over to such a
+thread. Any other caller gets reserved addresses, and launches wait in the backlog until those have memory.
 """
 
 from __future__ import annotations
 
 import gc
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fusile._errors import OutOfMemoryError
-from fusile._native import Memory, size_class
+from fusile._native import Memory, running_loop, size_class
 from fusile._runtime.backlog import Gate
 from fusile._runtime.interrupts import uninterrupted
-from fusile._runtime.protocol import Queue
+from fusile._runtime.protocol import Action, Queue, Reservations
 from fusile._runtime.streams import current_stream
 from fusile._runtime.waiting import submitting
 
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 #: From this size it pays to ask what is left. CUDA takes up to 200 ms to refuse an allocation.
 LARGE_BYTES = 64 << 20
+#: Under this size a block would waste most of the page that a reservation takes.
+SMALL_BYTES = 1 << 20
 
 
 def format_bytes(nbytes: float) -> str:
@@ -36,6 +39,11 @@ def format_bytes(nbytes: float) -> str:
             return f"{nbytes:.4g} {unit}"
         nbytes /= 1024
     return f"{nbytes:.4g} PiB"
+
+
+def _waits_alone() -> bool:
+    """Whether a wait by the holder of the submitting lock would hold up no other thread or task."""
+    return submitting.can_give_up or (submitting.can_start_again and running_loop() is None)
 
 
 class Allocator:
@@ -49,6 +57,8 @@ class Allocator:
         #: Stands for all the blocks that have been given up while they were in use.
         self._heir = engine.wrap(None, 0, 0, 0)
         self._remnant_bytes = 0  # of the largest of those
+        self.unbacked: set[int] = set()  #: the addresses of the reserved blocks that have no memory yet
+        self._last_reachable = limits.memory_bytes
 
     def allocate(self, nbytes: int, lane: Lane | None) -> Memory:
         """Memory that `lane` can write without waiting for another. With no lane, memory that is idle."""
@@ -79,11 +89,21 @@ class Allocator:
             nbytes, f"arrays hold {format_bytes(engine.used)} of its {format_bytes(self.capacity)}"
         )
 
+    def idle_at_once(self, nbytes: int) -> Memory | None:
+        """Memory that is idle, if there is room for it now."""
+        engine = self._engine
+        engine.raise_if_lost()
+        engine.catch_up()
+        if memory := engine.reuse(nbytes, None):
+            return memory
+        self.trim()
+        return self._grow(nbytes, size_class(nbytes))
+
     def _recover(self, nbytes: int, size: int, lane: Lane | None) -> Memory | None:
         """Tries each remedy that could make enough room, those that hold up other tasks last."""
         engine = self._engine
         for remedy in (engine.catch_up, self._wait_for_queued_work, gc.collect, self._wait_for_queued_work):
-            if nbytes + (0 if remedy is gc.collect else engine.used) > self._room():
+            if nbytes > (self._reachable() if remedy is gc.collect else self._room_beside_arrays()):
                 continue
             remedy()
             self.release(0)
@@ -92,9 +112,11 @@ class Allocator:
         return None
 
     def _wait_for_queued_work(self) -> None:
-        engine = self._engine
-        if not all(lane.fence().poll(0) for lane in engine.lanes):
-            submitting.wait_first(engine.drain)
+        if self._has_queued_work():
+            submitting.wait_first(self._engine.drain)
+
+    def _has_queued_work(self) -> bool:
+        return not all(lane.fence().poll(0) for lane in self._engine.lanes)
 
     def _take_over(self, nbytes: int, size: int, lane: Lane | None) -> Memory | None:
         """Memory that queued work has yet to let go of. The lane waits for that work."""
@@ -102,7 +124,10 @@ class Allocator:
         with engine.lock:
             if lane is None:
                 return self._exchange(nbytes, size, None)
-            if memory := engine.reuse_busy(nbytes) or self._exchange(nbytes, size, lane):
+            memory = engine.reuse_busy(nbytes) or self._exchange(nbytes, size, lane)
+            if not memory and (reservations := engine.backend.reservations) and not _waits_alone():
+                memory = self._reserve(reservations, nbytes, size, lane)
+            if memory:
                 lane.order([], [memory])
             return memory
 
@@ -117,6 +142,27 @@ class Allocator:
         self._remnant_bytes = piece - size if memory else 0
         return memory
 
+    def _reserve(self, reservations: Reservations, nbytes: int, size: int, lane: Lane) -> Memory | None:
+        """Addresses that the backlog's thread backs with memory, once it has freed all cached blocks."""
+        engine, room = self._engine, self._room_beside_arrays()
+        if nbytes > room or not self._has_queued_work():
+            return None
+        handles = self._bequeath(lane)
+        room = min(room, self._last_reachable - reservations.give_up(handles))
+        self._hold_launches_for(lane, lambda queue: engine.backend.free(handles))
+        if nbytes > room:  # the freed memory lies between blocks in use, so only the driver can tell
+            return None
+        size = size if size <= room else max(nbytes, 1)
+        handle, address = reservations.reserve(size)
+
+        def back(queue: Queue) -> None:
+            reservations.back(handle)
+            self.unbacked.remove(address)
+
+        self.unbacked.add(address)
+        engine.backlog.defer(lane, 0, back, Gate(), None)
+        return engine.wrap(handle, address, nbytes, size)
+
     def _free_in_order(self, lane: Lane | None) -> bool:
         """Has the lane free all cached blocks after their uses, if that makes room for allocations now."""
         engine, backend = self._engine, self._engine.backend
@@ -128,19 +174,36 @@ class Allocator:
         with engine.lock:
             if engine.backlog.entries and not backend.allocates_lazily:
                 return False
-            handles = engine.evict(0, self._heir)
-            lane.kept.append(handles)
-            lane.order([], [self._heir])
-            free = partial(backend.free, handles)
+            if backend.reservations and backend.reservations.blocks:  # no queue can free those
+                return False
+            free = partial(backend.free, self._bequeath(lane))
             if backend.allocates_lazily and engine.limits.gpu:
-                # Its driver wants the memory as soon as it gets a launch, so launches wait in the backlog.
-                engine.backlog.defer(lane, 0, free, Gate(lane.fence().block), None)
+                self._hold_launches_for(lane, free)  # its driver wants the memory as soon as it gets a launch
             else:
                 engine.backlog.send(lane, free)
             return True
 
-    def _room(self) -> int:
-        return min(self.capacity, self._engine.backend.reachable_bytes())
+    def _bequeath(self, lane: Lane) -> list[Any]:
+        """The handles of all cached blocks. What the lane does from now on comes after their uses."""
+        handles = self._engine.evict(0, self._heir)
+        lane.kept.append(handles)
+        lane.order([], [self._heir])
+        return handles
+
+    def _hold_launches_for(self, lane: Lane, action: Action) -> None:
+        """Later launches wait in the backlog for an action, which runs once the lane has caught up."""
+        self._engine.backlog.defer(lane, 0, action, Gate(lane.fence().block), None)
+        lane.order([], [self._heir])  # a new ticket, so that a wait for the lane covers the action
+
+    def _room_beside_arrays(self) -> int:
+        engine = self._engine
+        rounding = 0 if engine.backend.allocates_lazily else engine.rounding
+        return min(self.capacity, self._reachable() - rounding) - engine.used
+
+    def _reachable(self) -> int:
+        if not self.unbacked:  # or the backlog's thread may be moving memory from one count to another
+            self._last_reachable = self._engine.backend.reachable_bytes()
+        return self._last_reachable
 
     def _let_device_catch_up(self) -> None:
         self._engine.drain()
@@ -152,7 +215,10 @@ class Allocator:
     @uninterrupted
     def _grow(self, nbytes: int, size: int, queue: Queue | None = None) -> Memory | None:
         engine = self._engine
-        if engine.used + engine.cached + size > (self._room() if size >= LARGE_BYTES else self.capacity):
+        if self.unbacked and size >= SMALL_BYTES:  # what is free now is promised to those blocks
+            return None
+        room = self._room_beside_arrays() if size >= LARGE_BYTES else self.capacity - engine.used
+        if engine.cached + size > room:
             return None
         try:
             handle, address = engine.backend.allocate(size, queue)

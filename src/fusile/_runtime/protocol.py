@@ -348,6 +348,9 @@ class Backend(Protocol):
     @property
     def foreign_streams(self) -> ForeignStreams | None: ...
 
+    @property
+    def reservations(self) -> Reservations | None: ...
+
     def versions(self) -> dict[str, str]:
         """The driver and the libraries, for people."""
 
@@ -461,6 +464,21 @@ class GraphMaker(Protocol):
     def copy(self, queue: Any, target: int, source: int, nbytes: int) -> None: ...
 
     def clear(self, queue: Any, address: int, nbytes: int) -> None: ...
+
+
+class Reservations(Protocol):
+    """Blocks that get their addresses before their memory. `Backend.free` takes them, but with no queue."""
+
+    blocks: dict[Any, int]  #: the sizes of those that have not been freed, by handle
+
+    def give_up(self, handles: list[Any]) -> int:
+        """Notes that these blocks will be freed. Gives the most that all others can keep taken after that."""
+
+    def reserve(self, nbytes: int) -> tuple[Any, int]:
+        """A handle and an address, which the driver must not be given before `back`."""
+
+    def back(self, handle: Any) -> None:
+        """Gives the block its memory. It may be slow."""
 
 
 class ForeignStreams(Protocol):

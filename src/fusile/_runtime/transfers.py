@@ -226,15 +226,16 @@ def count_later(memory: Memory) -> Callable[[], int]:
 
 
 def fetch(engine: Engine, source: Memory) -> Memory:
-    """A copy of another device's memory, made directly if that device can."""
+    """A copy of another device's memory, made directly if that device can, and this one has room now."""
     copy = source.engine.backend.peer_copy(engine.backend) if source.nbytes else None
-    return _fetch_through_host(engine, source) if copy is None else _fetch_directly(engine, source, copy)
+    if copy and (memory := engine.allocator.idle_at_once(source.nbytes)):
+        return _fetch_directly(memory, source, copy)
+    return _fetch_through_host(engine, source)
 
 
-def _fetch_directly(engine: Engine, source: Memory, copy: Callable[[Queue, Any, Any, int], None]) -> Memory:
+def _fetch_directly(memory: Memory, source: Memory, copy: Callable[[Queue, Any, Any, int], None]) -> Memory:
     """The source's queue writes to memory that is idle, and the target's queue waits for that."""
-    stream, origin, nbytes = current_stream(), source.engine, source.nbytes
-    memory = engine.allocator.allocate(nbytes, None)
+    stream, engine, origin, nbytes = current_stream(), memory.engine, source.engine, source.nbytes
     handles = memory.handle, source.handle
     label = profiling.Label("peer copy", nbytes, transfer=True)
     mark = origin.submit(

@@ -40,7 +40,7 @@ class CpuBackend:
     queue_depth = 4096
     host_memory = allocates_lazily = True
     loads_when_idle = False
-    graph_maker = foreign_streams = None
+    graph_maker = foreign_streams = reservations = None
     calls_later = True
     survives_fork = True
     dlpack_type = DeviceType.CPU

@@ -23,6 +23,7 @@ from fusile._backends.cuda.driver import call, error
 from fusile._backends.cuda.fourier import Fourier
 from fusile._backends.cuda.nccl import Nccl
 from fusile._backends.cuda.networks import Networks
+from fusile._backends.cuda.reservations import CudaReservations, access_for
 from fusile._backends.cuda.scratch import Scratch
 from fusile._backends.cuda.solver import Solver, is_brief
 from fusile._backends.cuda.toolchain import CudaToolchain
@@ -48,6 +49,8 @@ NON_BLOCKING = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
 SLEEPING = int(driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC | driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 RESERVED = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
 ADDS_WAITS = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES
+
+TRIM_STEP_BYTES = 1 << 30
 
 #: The largest cluster that a kernel may have without asking.
 PORTABLE_CLUSTER = 8
@@ -103,6 +106,8 @@ class CudaBackend:
             if self._pool is not None:  # or that stream could be made to wait for a queue that has freed
                 call(driver.cuMemPoolSetAttribute, self._pool, ADDS_WAITS, 0)
             self._pool_stream = call(driver.cuStreamCreate, NON_BLOCKING)
+            can_reserve = self._pool is not None and attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED")
+            self.reservations = CudaReservations(self.context, index) if can_reserve else None
         self._index = index
         self.graph_maker = self.foreign_streams = self
 
@@ -199,11 +204,7 @@ class CudaBackend:
         with peer.context:
             driver.cuCtxEnablePeerAccess(self._context_handle, 0)
             if self._pool is not None:
-                access = driver.CUmemAccessDesc()
-                access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-                access.location.id = peer._index
-                access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-                driver.cuMemPoolSetAccess(self._pool, [access], 1)
+                driver.cuMemPoolSetAccess(self._pool, [access_for(peer._index)], 1)
 
     def _copy_to(self, peer: CudaBackend, queue: CudaQueue, target: int, source: int, nbytes: int) -> None:
         theirs, ours = peer._context_handle, self._context_handle
@@ -223,22 +224,29 @@ class CudaBackend:
             else:
                 pointer = int(call(driver.cuMemAllocFromPoolAsync, nbytes, self._pool, self._pool_stream))
                 call(driver.cuStreamSynchronize, self._pool_stream)  # now every stream may use it
-            return pointer, pointer
+        if self.reservations:
+            self.reservations.wanted[pointer] = nbytes
+        return pointer, pointer
 
     def reachable_bytes(self) -> int:
         if self._pool is None:
             return self.limits.memory_bytes
         pools = [self._pool, self.scratch.pool] if "scratch" in vars(self) else [self._pool]
+        reserved = sum(self.reservations.blocks.values()) if self.reservations else 0
         with self.context:
-            status, free, _ = driver.cuMemGetInfo()
-            if status:
-                raise error("cuMemGetInfo", int(status))
-            return free + sum(int(call(driver.cuMemPoolGetAttribute, pool, RESERVED)) for pool in pools)
+            pooled = sum(map(_bytes_in, pools))
+            status, free, _ = driver.cuMemGetInfo()  # last, or it would miss what is freed meanwhile
+        if status:
+            raise error("cuMemGetInfo", int(status))
+        return reserved + pooled + free
 
     def adopt(self, address: int, nbytes: int) -> int:
         return address
 
     def free(self, handles: list[int], queue: CudaQueue | None = None) -> None:
+        if self.reservations:
+            for pointer in handles:
+                self.reservations.wanted.pop(pointer, None)
         with self.context:
             if self._pool is None:
                 if queue is not None:
@@ -250,9 +258,12 @@ class CudaBackend:
                     call(driver.cuMemFreeAsync, pointer, queue.stream)
             else:
                 for pointer in handles:
-                    call(driver.cuMemFreeAsync, pointer, self._pool_stream)
+                    if self.reservations and pointer in self.reservations.blocks:
+                        self.reservations.free(pointer)
+                    else:
+                        call(driver.cuMemFreeAsync, pointer, self._pool_stream)
                 call(driver.cuStreamSynchronize, self._pool_stream)
-                call(driver.cuMemPoolTrimTo, self._pool, 0)
+                _trim(self._pool)
             if "scratch" in vars(self):
                 self.scratch.trim()
 
@@ -332,6 +343,21 @@ def _new_pool(index: int) -> Any:
     properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     properties.location.id = index
     return call(driver.cuMemPoolCreate, properties)
+
+
+def _bytes_in(pool: Any) -> int:
+    return int(call(driver.cuMemPoolGetAttribute, pool, RESERVED))
+
+
+def _trim(pool: Any) -> None:
+    """In steps, so that other threads' calls of the driver get their turn."""
+    held = _bytes_in(pool)
+    while held > TRIM_STEP_BYTES:
+        call(driver.cuMemPoolTrimTo, pool, held - TRIM_STEP_BYTES)
+        before, held = held, _bytes_in(pool)
+        if held >= before:
+            break
+    call(driver.cuMemPoolTrimTo, pool, 0)
 
 
 class CudaQueue(_native.CudaQueue):

@@ -55,7 +55,7 @@ class OpenClBackend:
     host_memory = False
     allocates_lazily = True
     loads_when_idle = False
-    graph_maker = foreign_streams = None
+    graph_maker = foreign_streams = reservations = None
     calls_later = False
     survives_fork = False
     dlpack_type = DeviceType.OPENCL

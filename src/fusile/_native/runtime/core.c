@@ -349,6 +349,7 @@ PyTypeObject CoreType = {
         {"log", T_OBJECT_EX, offsetof(Core, log), 0, NULL},
         {"diverted", T_BOOL, offsetof(Core, diverted), 0, NULL},
         {"used", T_PYSSIZET, offsetof(Core, used), READONLY, NULL},
+        {"rounding", T_PYSSIZET, offsetof(Core, rounding), READONLY, NULL},
         {"cached", T_PYSSIZET, offsetof(Core, cached), READONLY, NULL},
         {"threshold", T_PYSSIZET, offsetof(Core, threshold), 0, NULL},
         {"peak", T_PYSSIZET, offsetof(Core, peak), 0, NULL},

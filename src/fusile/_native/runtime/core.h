@@ -93,6 +93,7 @@ struct Core {
     int lane_count;
     char diverted; /* launches must go through Python */
     Py_ssize_t used, cached, peak;
+    Py_ssize_t rounding;  /* what the blocks in use have beyond `used` */
     Py_ssize_t threshold; /* a wait leaves at most this much cached */
     Block *newest[SIZE_CLASSES], *oldest[SIZE_CLASSES]; /* class 0 is never reused */
 };

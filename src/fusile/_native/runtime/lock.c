@@ -143,6 +143,10 @@ static PyObject *lock_wait_first(Lock *self, PyObject *function) {
     return result;
 }
 
+static PyObject *lock_has_way(Lock *self, void *way) {
+    return PyBool_FromLong(is_mine(self) && self->way == (Way)(uintptr_t)way);
+}
+
 static PyObject *lock_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords)) {
     Lock *self = (Lock *)type->tp_alloc(type, 0);
     if (self && !(self->mutex = PyThread_allocate_lock())) return Py_DECREF(self), PyErr_NoMemory();
@@ -170,6 +174,11 @@ PyTypeObject LockType = {
     TYPE_HEAD(Lock),
     .tp_new = lock_new,
     .tp_dealloc = (destructor)lock_dealloc,
+    .tp_getset = (PyGetSetDef[]){
+        {"can_start_again", (getter)lock_has_way, NULL, NULL, (void *)RESTART},
+        {"can_give_up", (getter)lock_has_way, NULL, NULL, (void *)GIVE_UP},
+        {0},
+    },
     .tp_methods = (PyMethodDef[]){
         {"__enter__", (PyCFunction)lock_enter, METH_NOARGS, NULL},
         {"__exit__", (PyCFunction)(void (*)(void))lock_exit, METH_FASTCALL, NULL},

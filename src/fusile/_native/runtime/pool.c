@@ -52,6 +52,12 @@ static void unshelve(Core *core, int class, Block *block) {
     core->cached -= (Py_ssize_t)block->size;
 }
 
+static void count_use(const Memory *memory, Py_ssize_t sign) {
+    if (memory->block->owner) return;
+    memory->core->used += sign * memory->nbytes;
+    memory->core->rounding += sign * ((Py_ssize_t)memory->block->size - memory->nbytes);
+}
+
 static PyObject *new_memory(Core *core, Block *block, size_t nbytes) {
     Memory *memory = PyObject_New(Memory, &MemoryType);
     if (!memory) {
@@ -64,13 +70,13 @@ static PyObject *new_memory(Core *core, Block *block, size_t nbytes) {
     memory->mark = Py_NewRef(Py_None);
     memory->shared = false;
     block->writer = NULL; /* the old contents are of no interest */
-    if (!block->owner) core->used += memory->nbytes;
+    count_use(memory, 1);
     core->peak = Py_MAX(core->peak, core->used);
     return (PyObject *)memory;
 }
 
 static void memory_dealloc(Memory *self) {
-    if (!self->block->owner) self->core->used -= self->nbytes;
+    count_use(self, -1);
     shelve(self->core, self->block);
     Py_XDECREF(self->mark);
     Py_DECREF(self->core);

@@ -179,7 +179,7 @@ class _Driver:
         self.is_ready = self._graph is not None
         with engine.lock:
             # Libraries take one call at a time, and any call of theirs may be such a wait.
-            if self.is_ready or not engine.in_library.acquire(blocking=False):
+            if self.is_ready or engine.allocator.unbacked or not engine.in_library.acquire(blocking=False):
                 return
             try:
                 action = Actions(self._records.address, maker.repeater()).of(loop, self._places)
