@@ -23,6 +23,8 @@ LENGTH = MIB
 class PlayedReservations:
     """For a device that has none. On the CPU, backing a block spoils what was written to it too early."""
 
+    page_bytes = 2 * MIB
+
     def __init__(self, backend):
         self.reserve, self.blocks = backend.allocate, {}
 
@@ -414,6 +416,26 @@ def test_blocks_are_reserved_and_given_up_many_times_behind_one_stall(short):
     assert [each.item() for each in sums] == [2 * length for length in lengths]
     fs.reclaim()
     assert not short.rig.engine.backend.reservations.blocks
+
+
+def test_a_reservation_leaves_other_blocks_to_the_driver_as_far_as_it_can_spare_the_room(short, monkeypatch):
+    engine, backend = short.rig.engine, short.rig.engine.backend
+    monkeypatch.setattr(backend, "reachable_bytes", lambda: 1 << 40)
+    monkeypatch.setattr(backend.reservations, "give_up", lambda handles: (1 << 40) - 7 * MIB)
+    with short.full_device() as (stalled, let_go), rt.submitting:
+        blocks = [engine.allocate(nbytes) for nbytes in (4 * MIB, 2 * MIB, MIB)]
+        assert list(engine.allocator.unbacked) == [blocks[0].address] and not short.waits
+        threading.Thread(target=lambda: (until(lambda: short.waits), let_go())).start()
+        engine.allocate(MIB)
+        assert stalled.done()
+
+
+def test_a_reserved_block_counts_its_whole_pages(short):
+    engine = short.rig.engine
+    with short.full_device(), rt.submitting:
+        before = engine.rounding
+        block = engine.allocate(3 * MIB + 1)
+        assert engine.rounding - before == 4 * MIB - block.nbytes
 
 
 def test_no_more_is_reserved_than_there_is_room_for(short):

@@ -12,10 +12,12 @@ thread. Any other caller gets reserved addresses, and launches wait in the backl
 from __future__ import annotations
 
 import gc
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fusile._errors import OutOfMemoryError
+from fusile._integers import round_up
 from fusile._native import Memory, running_loop, size_class
 from fusile._runtime.backlog import Gate
 from fusile._runtime.interrupts import uninterrupted
@@ -29,8 +31,6 @@ if TYPE_CHECKING:
 
 #: From this size it pays to ask what is left. CUDA takes up to 200 ms to refuse an allocation.
 LARGE_BYTES = 64 << 20
-#: Under this size a block would waste most of the page that a reservation takes.
-SMALL_BYTES = 1 << 20
 
 
 def format_bytes(nbytes: float) -> str:
@@ -46,6 +46,15 @@ def _waits_alone() -> bool:
     return submitting.can_give_up or (submitting.can_start_again and running_loop() is None)
 
 
+@dataclass
+class _Promise:
+    """What a reserved block counts on, in bytes."""
+
+    reachable: int
+    freed_first: int
+    spare: int  #: what other blocks may take meanwhile
+
+
 class Allocator:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -57,8 +66,7 @@ class Allocator:
         #: Stands for all the blocks that have been given up while they were in use.
         self._heir = engine.wrap(None, 0, 0, 0)
         self._remnant_bytes = 0  # of the largest of those
-        self.unbacked: set[int] = set()  #: the addresses of the reserved blocks that have no memory yet
-        self._last_reachable = limits.memory_bytes
+        self.unbacked: dict[int, _Promise] = {}  #: the reserved blocks that have no memory yet, by address
 
     def allocate(self, nbytes: int, lane: Lane | None) -> Memory:
         """Memory that `lane` can write without waiting for another. With no lane, memory that is idle."""
@@ -102,8 +110,10 @@ class Allocator:
     def _recover(self, nbytes: int, size: int, lane: Lane | None) -> Memory | None:
         """Tries each remedy that could make enough room, those that hold up other tasks last."""
         engine = self._engine
+        if nbytes > engine.backend.reachable_bytes():
+            return None
         for remedy in (engine.catch_up, self._wait_for_queued_work, gc.collect, self._wait_for_queued_work):
-            if nbytes > (self._reachable() if remedy is gc.collect else self._room_beside_arrays()):
+            if remedy is not gc.collect and nbytes > self._room_beside_arrays():
                 continue
             remedy()
             self.release(0)
@@ -144,22 +154,25 @@ class Allocator:
 
     def _reserve(self, reservations: Reservations, nbytes: int, size: int, lane: Lane) -> Memory | None:
         """Addresses that the backlog's thread backs with memory, once it has freed all cached blocks."""
-        engine, room = self._engine, self._room_beside_arrays()
-        if nbytes > room or not self._has_queued_work():
+        engine, page = self._engine, reservations.page_bytes
+        if not (page <= nbytes <= self._room_beside_arrays() and self._has_queued_work()):
             return None
+        # The driver may count twice what is being freed for an earlier reservation.
+        earlier = [promise.reachable for promise in list(self.unbacked.values())]
+        reachable, cached = min([*earlier, engine.backend.reachable_bytes()]), engine.cached
         handles = self._bequeath(lane)
-        room = min(room, self._last_reachable - reservations.give_up(handles))
+        room = reachable - reservations.give_up(handles)
         self._hold_launches_for(lane, lambda queue: engine.backend.free(handles))
-        if nbytes > room:  # the freed memory lies between blocks in use, so only the driver can tell
+        size = round_up(size if size <= min(room, self.capacity - engine.used) else nbytes, page)
+        if size > room:  # the freed memory lies between blocks in use, so only the driver can tell
             return None
-        size = size if size <= room else max(nbytes, 1)
         handle, address = reservations.reserve(size)
 
         def back(queue: Queue) -> None:
             reservations.back(handle)
-            self.unbacked.remove(address)
+            del self.unbacked[address]
 
-        self.unbacked.add(address)
+        self.unbacked[address] = _Promise(reachable, cached, room - size)
         engine.backlog.defer(lane, 0, back, Gate(), None)
         return engine.wrap(handle, address, nbytes, size)
 
@@ -198,12 +211,7 @@ class Allocator:
     def _room_beside_arrays(self) -> int:
         engine = self._engine
         rounding = 0 if engine.backend.allocates_lazily else engine.rounding
-        return min(self.capacity, self._reachable() - rounding) - engine.used
-
-    def _reachable(self) -> int:
-        if not self.unbacked:  # or the backlog's thread may be moving memory from one count to another
-            self._last_reachable = self._engine.backend.reachable_bytes()
-        return self._last_reachable
+        return min(self.capacity, engine.backend.reachable_bytes() - rounding) - engine.used
 
     def _let_device_catch_up(self) -> None:
         self._engine.drain()
@@ -214,16 +222,18 @@ class Allocator:
 
     @uninterrupted
     def _grow(self, nbytes: int, size: int, queue: Queue | None = None) -> Memory | None:
-        engine = self._engine
-        if self.unbacked and size >= SMALL_BYTES:  # what is free now is promised to those blocks
-            return None
-        room = self._room_beside_arrays() if size >= LARGE_BYTES else self.capacity - engine.used
-        if engine.cached + size > room:
+        engine, promises = self._engine, list(self.unbacked.values())
+        room = self.capacity - engine.used
+        if size >= LARGE_BYTES:
+            room = self._room_beside_arrays() - sum(promise.freed_first for promise in promises)
+        if engine.cached + size > room or any(size > promise.spare for promise in promises):
             return None
         try:
             handle, address = engine.backend.allocate(size, queue)
         except MemoryError:
             return None
+        for promise in promises:
+            promise.spare -= size
         return engine.wrap(handle, address, nbytes, size)
 
     def _refusal(self, nbytes: int, reason: str) -> OutOfMemoryError:

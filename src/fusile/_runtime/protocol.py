@@ -469,6 +469,7 @@ class GraphMaker(Protocol):
 class Reservations(Protocol):
     """Blocks that get their addresses before their memory. `Backend.free` takes them, but with no queue."""
 
+    page_bytes: int  #: every size is a multiple of this
     blocks: dict[Any, int]  #: the sizes of those that have not been freed, by handle
 
     def give_up(self, handles: list[Any]) -> int:

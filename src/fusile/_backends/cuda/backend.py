@@ -107,7 +107,9 @@ class CudaBackend:
                 call(driver.cuMemPoolSetAttribute, self._pool, ADDS_WAITS, 0)
             self._pool_stream = call(driver.cuStreamCreate, NON_BLOCKING)
             can_reserve = self._pool is not None and attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED")
-            self.reservations = CudaReservations(self.context, index) if can_reserve else None
+            self.reservations = (
+                CudaReservations(self.context, index, self._scratch_bytes) if can_reserve else None
+            )
         self._index = index
         self.graph_maker = self.foreign_streams = self
 
@@ -231,14 +233,19 @@ class CudaBackend:
     def reachable_bytes(self) -> int:
         if self._pool is None:
             return self.limits.memory_bytes
-        pools = [self._pool, self.scratch.pool] if "scratch" in vars(self) else [self._pool]
-        reserved = sum(self.reservations.blocks.values()) if self.reservations else 0
+        # In this order, memory that another thread is freeing or mapping is never missed.
+        mapped = self.reservations.on_device if self.reservations else {}
+        before = mapped.copy()
         with self.context:
-            pooled = sum(map(_bytes_in, pools))
-            status, free, _ = driver.cuMemGetInfo()  # last, or it would miss what is freed meanwhile
+            pooled = _bytes_in(self._pool) + self._scratch_bytes()
+            status, free, _ = driver.cuMemGetInfo()
         if status:
             raise error("cuMemGetInfo", int(status))
-        return reserved + pooled + free
+        return pooled + free + sum((before | mapped).values())
+
+    def _scratch_bytes(self) -> int:
+        with self.context:
+            return _bytes_in(self.scratch.pool) if "scratch" in vars(self) else 0
 
     def adopt(self, address: int, nbytes: int) -> int:
         return address

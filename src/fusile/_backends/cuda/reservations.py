@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
 from fusile._backends.cuda.driver import call
-from fusile._integers import round_up
 from fusile._native import CudaContext
 
 #: A block is backed piece by piece, so that only what the device lacks has to come from the host.
@@ -37,26 +37,27 @@ def _memory_at(kind: Any, index: int) -> Any:
 
 
 class CudaReservations:
-    def __init__(self, context: CudaContext, index: int) -> None:
-        self._context, self._access = context, access_for(index)
+    def __init__(self, context: CudaContext, index: int, scratch_bytes: Callable[[], int]) -> None:
+        self._context, self._access, self._scratch_bytes = context, access_for(index), scratch_bytes
         self._on_device, self._on_host = _memory_at(DEVICE, index), _memory_at(HOST, 0)
         smallest = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        self._page_bytes: int = call(driver.cuMemGetAllocationGranularity, self._on_device, smallest)
+        self.page_bytes: int = call(driver.cuMemGetAllocationGranularity, self._on_device, smallest)
         self.blocks: dict[int, int] = {}  #: the size of each, by its address
         self.wanted: dict[int, int] = {}  #: the same for the pool's blocks too, until they are given up
+        self.on_device: dict[int, int] = {}  #: how much of the device's memory each has
 
     def give_up(self, handles: list[int]) -> int:
         for handle in handles:
             self.wanted.pop(handle, None)
         starts, sizes = np.array(sorted(self.wanted.copy().items()), np.int64).reshape(-1, 2).T
         gaps = np.diff(starts) - sizes[:-1]
-        return int(sizes.sum() + np.minimum(gaps, 2 * CHUNK_BYTES).sum()) + 2 * CHUNK_BYTES
+        margins = np.minimum(gaps, 2 * CHUNK_BYTES).sum() + 2 * CHUNK_BYTES
+        return int(sizes.sum() + margins) + self._scratch_bytes()
 
     def reserve(self, nbytes: int) -> tuple[int, int]:
-        size = round_up(nbytes, self._page_bytes)
         with self._context:
-            address = int(call(driver.cuMemAddressReserve, size, 0, 0, 0))
-        self.blocks[address] = self.wanted[address] = size
+            address = int(call(driver.cuMemAddressReserve, nbytes, 0, 0, 0))
+        self.blocks[address] = self.wanted[address] = nbytes
         return address, address
 
     def back(self, handle: int) -> None:
@@ -64,11 +65,13 @@ class CudaReservations:
         with self._context:
             for offset in range(0, size, PIECE_BYTES):
                 nbytes = min(PIECE_BYTES, size - offset)
+                self.on_device[handle] = offset - on_host + nbytes  # first, so that it is never missed
                 try:
                     piece = call(driver.cuMemCreate, nbytes, self._on_device, 0)
                 except MemoryError:  # it is too late to refuse, since launches have been given the addresses
                     piece = call(driver.cuMemCreate, nbytes, self._on_host, 0)
                     on_host += nbytes
+                    self.on_device[handle] -= nbytes
                 call(driver.cuMemMap, handle + offset, nbytes, 0, piece, 0)
                 call(driver.cuMemRelease, piece)  # the mapping keeps it
             call(driver.cuMemSetAccess, handle, size, [self._access], 1)
@@ -84,5 +87,5 @@ class CudaReservations:
         size = self.blocks[handle]
         for offset in range(0, size, PIECE_BYTES):
             call(driver.cuMemUnmap, handle + offset, min(PIECE_BYTES, size - offset))
-        del self.blocks[handle]
+        del self.blocks[handle], self.on_device[handle]
         call(driver.cuMemAddressFree, handle, size)
