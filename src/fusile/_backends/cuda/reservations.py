@@ -39,9 +39,9 @@ def _memory_at(kind: Any, index: int) -> Any:
 class CudaReservations:
     def __init__(self, context: CudaContext, index: int, scratch_bytes: Callable[[], int]) -> None:
         self._context, self._access, self._scratch_bytes = context, access_for(index), scratch_bytes
-        self._on_device, self._on_host = _memory_at(DEVICE, index), _memory_at(HOST, 0)
+        self._device_memory, self._host_memory = _memory_at(DEVICE, index), _memory_at(HOST, 0)
         smallest = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        self.page_bytes: int = call(driver.cuMemGetAllocationGranularity, self._on_device, smallest)
+        self.page_bytes: int = call(driver.cuMemGetAllocationGranularity, self._device_memory, smallest)
         self.blocks: dict[int, int] = {}  #: the size of each, by its address
         self.wanted: dict[int, int] = {}  #: the same for the pool's blocks too, until they are given up
         self.on_device: dict[int, int] = {}  #: how much of the device's memory each has
@@ -67,9 +67,9 @@ class CudaReservations:
                 nbytes = min(PIECE_BYTES, size - offset)
                 self.on_device[handle] = offset - on_host + nbytes  # first, so that it is never missed
                 try:
-                    piece = call(driver.cuMemCreate, nbytes, self._on_device, 0)
+                    piece = call(driver.cuMemCreate, nbytes, self._device_memory, 0)
                 except MemoryError:  # it is too late to refuse, since launches have been given the addresses
-                    piece = call(driver.cuMemCreate, nbytes, self._on_host, 0)
+                    piece = call(driver.cuMemCreate, nbytes, self._host_memory, 0)
                     on_host += nbytes
                     self.on_device[handle] -= nbytes
                 call(driver.cuMemMap, handle + offset, nbytes, 0, piece, 0)
