@@ -73,6 +73,19 @@ def test_all_pairs(device, name):
     assert_close(found, f(np, a, b))
 
 
+def test_components_that_share_no_loads_do_not_each_repeat_a_costly_factor(device):
+    """Each point has neighbours of its own, so no block of results shares the distances."""
+    host, x = pair((4099, 347, 3))
+
+    def pull(xp, d):
+        r2 = (d * d).sum(-1) + 1
+        return (d / (r2 * xp.sqrt(r2))[..., None]).sum(1)
+
+    found = pull(fs, x)
+    assert len(launches(found)) == 2
+    assert_close(found, pull(np, host))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_small_whole_and_half_powers(device, dtype):
     """On CUDA they are products, whether alone or four at a time."""

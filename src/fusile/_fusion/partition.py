@@ -325,7 +325,9 @@ class _Partitioner:
     def _group(self, members: list[Entry], columnar: frozenset[Entry] = frozenset()) -> Group:
         if len(members) > (1 if self.facts.effect in members else MOST_MEMBERS):
             raise Cut(members[0])
-        traced = trace(members, columnar, self.facts)
+        traced = trace(members, columnar, self.facts, may_share=self.limits.simt)
+        if traced.counts_on_sharing and schedules.repeats_components(traced.nest):
+            traced = trace(members, columnar, self.facts, may_share=False)
         if len(members) > 1:
             nest = traced.nest
             if self._too_large(nest) or (

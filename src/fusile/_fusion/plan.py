@@ -90,7 +90,7 @@ def _plan(
     take_apart(entries)
     wanted = kept(entries, roots, spare, purpose)
     effect = root if is_effect and root.op is not Special.WRITE else None
-    facts = GraphFacts(set(), {}, effect, engine.limits.simt)
+    facts = GraphFacts(set(), {}, effect)
     units, results = partition(entries, wanted.keys(), facts, engine)
     if is_effect:
         results.discard(root)

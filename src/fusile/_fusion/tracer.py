@@ -30,7 +30,7 @@ RECOMPUTE_LIMIT = 1 << 24
 #: Fewer instructions than this are hidden by the time that an element takes to move.
 COSTLY = 16
 
-#: On a GPU, up to this many results of a row share what is computed for each element, as a force's do.
+#: On a GPU, up to this many results of a row can share what is computed for each element, as a force's do.
 COMPONENTS = 4
 
 
@@ -56,16 +56,16 @@ class GraphFacts:
     stored: Set[Entry]  #: pending nodes that get memory of their own
     costs: dict[Entry, int]  #: instructions to compute one element from what is in memory
     effect: Entry | None  #: the root that is run for its effect
-    simt: bool
 
 
 class Traced(NamedTuple):
     nest: Nest  #: its outputs are the members, in order
     reads: set[Entry]
     inlined: list[Entry]
+    counts_on_sharing: bool  #: something is inlined only because a row's `COMPONENTS` would share it
 
 
-def trace(members: Sequence[Entry], columnar: Set[Entry], facts: GraphFacts) -> Traced:
+def trace(members: Sequence[Entry], columnar: Set[Entry], facts: GraphFacts, may_share: bool) -> Traced:
     """Raises `Cut` if the members cannot share a kernel as things stand.
 
     The `columnar` ones have an element for each column of the others' rows.
@@ -73,7 +73,7 @@ def trace(members: Sequence[Entry], columnar: Set[Entry], facts: GraphFacts) -> 
     dims = _domain([member for member in members if member not in columnar])
     while True:
         try:
-            return _Tracer(members, columnar, facts, dims).run()
+            return _Tracer(members, columnar, facts, dims, may_share).run()
         except Misfit as misfit:
             extent, reduced = dims[misfit.dim]
             dims[misfit.dim : misfit.dim + 1] = [(extent // misfit.inner, reduced), (misfit.inner, reduced)]
@@ -115,6 +115,7 @@ class _Tracer:
         columnar: Set[Entry],
         facts: GraphFacts,
         dims: Sequence[tuple[int, bool]],
+        may_share: bool,
     ) -> None:
         self.members = members
         self.columnar = columnar
@@ -123,6 +124,9 @@ class _Tracer:
         self.rank = len(dims)
         self.kept = [dim for dim, (_, reduced) in enumerate(dims) if not reduced]
         self.reduced = [dim for dim, (_, reduced) in enumerate(dims) if reduced]
+        short = [dim for dim in self.kept if self.extents[dim] <= COMPONENTS]
+        self.shared = short if may_share and self.reduced and len(short) == 1 else []
+        self.counts_on_sharing = False
         self.full = self._dense(range(self.rank))
         self.row = self._dense(self.kept)
         self.folds: list[int] = []
@@ -166,7 +170,8 @@ class _Tracer:
             wide=wide,
             picks=self.picks,
         )
-        return Traced(nest, self.reads, [entry for entry in entries if entry not in own])
+        inlined = [entry for entry in entries if entry not in own]
+        return Traced(nest, self.reads, inlined, self.counts_on_sharing)
 
     # From consumers to producers
 
@@ -207,10 +212,15 @@ class _Tracer:
             return walks != [self.full] or bool(self.reduced)
         if walks == [self.full] and not isinstance(entry.op, Reduction):
             return False
-        size, cost = entry.size, self.facts.costs[entry]
-        short = [dim for dim in self.kept if self.extents[dim] <= COMPONENTS]
-        shared = short if self.facts.simt and self.reduced and len(short) == 1 else []
-        work = 0
+        is_too_costly = self._is_too_costly(entry, walks, [])
+        if is_too_costly and self.shared and not self._is_too_costly(entry, walks, self.shared):
+            self.counts_on_sharing = True
+            return False
+        return is_too_costly
+
+    def _is_too_costly(self, entry: Entry, walks: Sequence[AxisWalk], shared: Sequence[int]) -> bool:
+        """To compute again at each use, where the results along the `shared` dimensions make one use."""
+        size, cost, work = entry.size, self.facts.costs[entry], 0
         for walk in walks:
             moving = [dim for dim, step in enumerate(walk.steps) if step and dim not in self.picks]
             per_row = not any(dim in self.reduced for dim in moving)

@@ -19,7 +19,7 @@ from fusile._fusion.schedules import (
 from fusile._fusion.schedules.decision import SMALL, FirstStage, Schedule
 from fusile._runtime import Limits
 
-__all__ = ["Schedule", "may_cross", "schedule", "suits"]
+__all__ = ["Schedule", "may_cross", "repeats_components", "schedule", "suits"]
 
 #: From this many, scattered reads cost more than the further launch of a tiled reduction.
 TILED = 1 << 18
@@ -41,6 +41,13 @@ def suits(nest: Nest, limits: Limits) -> bool:
     if nest.revisits:
         return _parts(nest, limits) <= 2
     return not (_may_tile(nest, limits) and simt_tiles.stores_across_loads(nest))
+
+
+def repeats_components(nest: Nest) -> bool:
+    """Whether a GPU would compute each of a row's few results on its own, at a size where that matters."""
+    if nest.size([*nest.kept, *nest.reduced]) < simt_map.LARGE:
+        return False
+    return not ((axes := simt_blocks.block_axes(nest.simplified())) and axes.columns)
 
 
 def _may_tile(nest: Nest, limits: Limits) -> bool:

@@ -77,20 +77,36 @@ def _is_paired(nest: Nest, dim: int) -> bool:
     return bool(moving) and nest.extents[dim] > FOLD_LIMIT and not any(load.strides[dim] for load in moving)
 
 
-def schedule(nest: Nest, limits: Limits) -> Schedule | None:
-    if nest.size([*nest.kept, *nest.reduced]) < LARGE or nest.revisits or nest.has_effects:
-        return None
-    if not nest.reductions or nest.dominant is None or _writes_rows(nest):
+class BlockAxes(NamedTuple):
+    columns: list[int]  #: one dimension at most
+    down: int
+    is_paired: bool
+
+
+def block_axes(nest: Nest) -> BlockAxes | None:
+    """The dimensions that a block would span, if the results share their loads."""
+    if (
+        nest.revisits
+        or nest.has_effects
+        or not nest.reductions
+        or nest.dominant is None
+        or _writes_rows(nest)
+    ):
         return None
     short = [dim for dim in nest.kept if nest.extents[dim] <= FOLD_LIMIT]
     if paired := [dim for dim in nest.kept if _is_paired(nest, dim)]:
-        columns, down = short[-1:], paired[-1]
-    else:
-        columns = [dim for dim in nest.kept if not nest.dominant.strides[dim]]
-        is_skinny = len(columns) == 1 < len(nest.kept) and columns[0] in short
-        if not is_skinny or nest.footprint(nest.dominant) < LARGE:
-            return None
-        down = next(dim for dim in reversed(nest.kept) if dim not in columns)
+        return BlockAxes(short[-1:], paired[-1], True)
+    columns = [dim for dim in nest.kept if not nest.dominant.strides[dim]]
+    is_skinny = len(columns) == 1 < len(nest.kept) and columns[0] in short
+    if not is_skinny or nest.footprint(nest.dominant) < LARGE:
+        return None
+    return BlockAxes(columns, next(dim for dim in reversed(nest.kept) if dim not in columns), False)
+
+
+def schedule(nest: Nest, limits: Limits) -> Schedule | None:
+    if nest.size([*nest.kept, *nest.reduced]) < LARGE or not (axes := block_axes(nest)):
+        return None
+    columns, down, paired = axes
     batch = [dim for dim in nest.kept if dim not in (*columns, down)]
     nest = replace(nest, kept=[*batch, down], folds=[*nest.folds, *columns])
     count = nest.size(columns)
