@@ -61,6 +61,9 @@ class Shortage:
     def full_device(self):
         return busy_block(self.rig, 3 * MIB, 3)
 
+    def at_the_first_wait(self, call):
+        threading.Thread(target=lambda: (until(lambda: self.waits), call())).start()
+
     async def lets_others_go_on(self, stalled, waits=1):
         """Somebody waits for memory, and meanwhile the loop turns and the submitting lock is free."""
         while self.waits < waits and not stalled.done():
@@ -330,7 +333,7 @@ def test_a_product_waits_for_its_operands_without_the_lock(short):
 def test_a_write_that_waits_with_the_lock_happens_once(short, no_reservations):
     total = fs.asarray(np.float32([1]))
     with short.full_device() as (_, let_go):
-        threading.Thread(target=lambda: (until(lambda: short.waits), let_go())).start()
+        short.at_the_first_wait(let_go)
         total += fs.cumsum(short.large(LENGTH - 8))[-1]
     assert short.waits and total.tolist() == [1 + 2 * (LENGTH - 8)]
 
@@ -425,7 +428,7 @@ def test_a_reservation_leaves_other_blocks_to_the_driver_as_far_as_it_can_spare_
     with short.full_device() as (stalled, let_go), rt.submitting:
         blocks = [engine.allocate(nbytes) for nbytes in (4 * MIB, 2 * MIB, MIB)]
         assert list(engine.allocator.unbacked) == [blocks[0].address] and not short.waits
-        threading.Thread(target=lambda: (until(lambda: short.waits), let_go())).start()
+        short.at_the_first_wait(let_go)
         engine.allocate(MIB)
         assert stalled.done()
 
@@ -458,7 +461,7 @@ def test_memory_that_may_lie_in_fragments_is_waited_for(short, monkeypatch):
     monkeypatch.setattr(backend.reservations, "give_up", lambda handles: 1 << 50)
     monkeypatch.setattr(backend, "free", slowly)
     with short.full_device() as (stalled, let_go), rt.submitting:
-        threading.Thread(target=lambda: (until(lambda: short.waits), let_go())).start()
+        short.at_the_first_wait(let_go)
         fs.eval(y := short.large())
         assert stalled.done() and len(freed) >= 3 and not backend.reservations.blocks
     assert (fs.to_numpy(y) == 2).all()

@@ -71,17 +71,12 @@ class Allocator:
     def allocate(self, nbytes: int, lane: Lane | None) -> Memory:
         """Memory that `lane` can write without waiting for another. With no lane, memory that is idle."""
         engine = self._engine
-        engine.raise_if_lost()
-        if memory := engine.reuse(nbytes, lane):
+        if memory := self._reuse_or_trim(nbytes, lane):
             return memory
         largest = min(engine.limits.allocation_bytes, self.capacity)
         if nbytes > largest:
             raise self._refusal(nbytes, f"its largest possible array is {format_bytes(largest)}")
 
-        engine.catch_up()
-        if memory := engine.reuse(nbytes, lane):
-            return memory
-        self.trim()
         # Cached memory that `trim` could not free is used by queued work, so wait for the device. That is
         # put off until the submitting lock is free, and a long replay holds the lock throughout.
         if engine.cached > 2 * engine.threshold:
@@ -99,13 +94,19 @@ class Allocator:
 
     def idle_at_once(self, nbytes: int) -> Memory | None:
         """Memory that is idle, if there is room for it now."""
+        return self._reuse_or_trim(nbytes, None) or self._grow(nbytes, size_class(nbytes))
+
+    def _reuse_or_trim(self, nbytes: int, lane: Lane | None) -> Memory | None:
+        """A cached block. If none fits, the cache is trimmed, since the pool is about to grow."""
         engine = self._engine
         engine.raise_if_lost()
+        if memory := engine.reuse(nbytes, lane):
+            return memory
         engine.catch_up()
-        if memory := engine.reuse(nbytes, None):
+        if memory := engine.reuse(nbytes, lane):
             return memory
         self.trim()
-        return self._grow(nbytes, size_class(nbytes))
+        return None
 
     def _recover(self, nbytes: int, size: int, lane: Lane | None) -> Memory | None:
         """Tries each remedy that could make enough room, those that hold up other tasks last."""

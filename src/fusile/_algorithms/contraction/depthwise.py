@@ -118,9 +118,8 @@ def build(variant: tuple[str, DType, int, bool]) -> ir.Kernel:
             weights = [b.variable(w.data[w.at(i, tap)]) for i in range(lanes)]
             for h in range(_HELD):
                 cell = table[tap * pitch + first + h].astype(b.index)
-                if (
-                    is_backwards
-                ):  # nothing lies beyond the output, so not even an infinite weight counts there
+                if is_backwards:
+                    # Nothing lies beyond the output, so not even an infinite weight counts there.
                     taken = b.select(cell == cells, taps, tap)  # zeros follow the weights
                     weights = [b.variable(w.data[w.at(i, taken)]) for i in range(lanes)]
                 for i, value in enumerate([x.data[x.at(i, cell)] for i in range(lanes)]):
