@@ -233,6 +233,9 @@ static __device__ inline ushort bfloat_{_op}(ushort x, ushort y) {{
 
 _ON_NVIDIA = "#ifdef cl_nv_pragma_unroll"
 
+#: OpenCL C has no word for `Kernel.resident`, so a comment carries it to the toolchain.
+RESIDENT_COMMENT = "// resident groups: "
+
 _OPENCL_HELPERS = {
     "float_to_half": """\
 ushort float_to_half(float x) {
@@ -490,7 +493,8 @@ class OpenCL(Dialect):
         size = (
             f"__attribute__((reqd_work_group_size{tuple(map(int, kernel.group))})) " if kernel.group else ""
         )
-        return [f"__kernel {size}void {entry}({_listed(buffers)}) {{", *unpack]
+        hint = [f"{RESIDENT_COMMENT}{kernel.resident}"] if kernel.resident else []
+        return [*hint, f"__kernel {size}void {entry}({_listed(buffers)}) {{", *unpack]
 
     def vector(self, dtype: DType, count: int) -> str:
         return f"{self.type(dtype)}{count}"

@@ -365,7 +365,7 @@ class Kernel:
     aliased: bool = False
     #: A hint to launch it while the kernel before it ends. That costs it `restrict`, so it should load first.
     early: bool = False
-    resident: int = 0  #: a hint that this many groups on a multiprocessor will do, which frees registers
+    resident: int = 0  #: a hint to divide a multiprocessor's registers among this many groups
 
     def packer(self) -> struct.Struct:
         """Packs the scalars that the caller supplies."""

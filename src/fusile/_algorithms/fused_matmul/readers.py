@@ -95,7 +95,7 @@ def _options(
         alone = choose_tiling(limits, dtype, batch, m, n, k)
         if cut_inner_axis(limits.cores, alone.groups(batch, m, n), k, alone.depth)[0] > 1:
             return None  # alone, it adds in another order
-        ways = [SINGLE[0]._replace(tiling=alone, resident=0, step=100, tile=0)]
+        ways = [SINGLE[0]._replace(tiling=alone, resident=alone.resident, step=100, tile=0)]
     else:
         ways = SINGLE if dtype is dt.float32 and not gemm.tf32 and aligned else []
     reductions = nest.live_of(TermKind.REDUCE).values()

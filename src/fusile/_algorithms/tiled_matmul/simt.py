@@ -48,6 +48,11 @@ class Tiling(NamedTuple):
         return self.tile + RUN
 
     @property
+    def resident(self) -> int:
+        """As in `ir.Kernel`. Two of the largest tiles just fit, and one alone takes a quarter longer."""
+        return 2 if self.tile >= 128 else 0
+
+    @property
     def lane_bits(self) -> list[int]:
         """The bits of an item's number that choose its columns. The others choose its rows."""
         return list(LANE_BITS[: log2(self.side)])
@@ -84,6 +89,7 @@ def build(variant: Variant) -> ir.Kernel:
     tiling, dtype, aligned = variant.tiling, variant.dtype, variant.aligned
     name = "contraction" if any(variant.tabled) else "matmul"
     b = Builder(name, index=variant.index_type, group=(tiling.items, 1, 1))
+    b.kernel.resident = tiling.resident
     tables = b.buffer(b.index, "tables") if any(variant.tabled) else None
     out = matrices(b, variant.result, "out", tables if variant.tabled[0] else None)
     left = matrices(b, dtype, "a", tables, variant.a_transposed)
