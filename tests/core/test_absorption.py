@@ -100,7 +100,7 @@ def test_random_programs(device, eager, seed):
     check_program(seed, np.float32, 4)
 
 
-@pytest.mark.parametrize(("seed", "dtype"), [(0, "int32"), (1, "int64"), (2, "int16"), (9, "int32")])
+@pytest.mark.parametrize(("seed", "dtype"), [(0, "int64"), (1, "int32"), (2, "int16"), (9, "int32")])
 def test_random_programs_at_odd_sizes(device, eager, seed, dtype):
     thin(device, keep=seed == 1)
     check_program(seed, ["float64", "complex64", "float32"][min(seed, 2)] if device == "cpu" else dtype, 1)
@@ -231,7 +231,7 @@ def test_results_repeat_with_and_without_jit(device, eager, dtype):
         y = x @ w + b
         return y, y.sum(-1), x + fs.nn.relu(x @ w + b) @ u, (x @ w * b).sum(-1)
 
-    replayed, expected = fs.jit(f), [fs.to_numpy(each) for each in f(x)]
+    replayed, expected = fs.jit(f), fs.to_numpy(f(x))
     for call in (f, replayed, replayed):
         for ours, first in zip(fs.to_numpy(call(x)), expected, strict=True):
             assert_same(ours, first)
