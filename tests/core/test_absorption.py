@@ -235,6 +235,9 @@ def test_results_repeat_with_and_without_jit(device, eager, dtype):
     for call in (f, replayed, replayed):
         for ours, first in zip(fs.to_numpy(call(x)), expected, strict=True):
             assert_same(ours, first)
+    # Read one by one, they are cut into other kernels. Only the sum of what is never stored may then differ.
+    for ours, first in zip(f(x)[:3], expected[:3], strict=True):
+        assert_same(ours, first)
 
 
 def test_gradients(device, eager):
