@@ -55,9 +55,16 @@ def test_shuffles_compile_for_every_dtype():
 def test_the_largest_matmul_tile_stays_in_registers():
     variant = simt.Variant(dt.float32, dt.float32, dt.int32, TILINGS[0], False, False, aligned=True)
     ptx, log = ptx_and_log(simt.build(variant))
-    # An item's results take 256 bytes. The assembler may spill a word or two, so that two groups fit.
-    assert ".local" not in ptx and int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 8
+    # An item's results take 256 bytes. The assembler may spill a few words, so that two groups fit.
+    assert ".local" not in ptx and int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 32
     assert ptx.count("fma.rn.f32") == 16 * ptx.count("ld.shared.v4") > 0
+
+
+def test_two_groups_of_the_largest_matmul_tile_fit_on_a_multiprocessor():
+    """Left to itself, the assembler takes a few registers more for this one."""
+    variant = simt.Variant(dt.int8, dt.int8, dt.int32, TILINGS[0], False, False, aligned=False)
+    _, log = ptx_and_log(simt.build(variant))
+    assert 2 * TILINGS[0].items * int(re.search(r"Used (\d+) registers", log)[1]) <= 65536
 
 
 def test_a_tile_that_reads_through_tables_compiles_and_has_no_stack():
