@@ -100,9 +100,14 @@ def test_random_programs(device, eager, seed):
     check_program(seed, np.float32, 4)
 
 
-@pytest.mark.parametrize(("seed", "dtype"), [(0, "int64"), (1, "int32"), (2, "int16"), (9, "int32")])
+@pytest.mark.parametrize(
+    ("seed", "dtype"), [(0, "int32"), (1, "int32"), (1, "int64"), (2, "int16"), (9, "int32")]
+)
 def test_random_programs_at_odd_sizes(device, eager, seed, dtype):
     thin(device, keep=seed == 1)
+    limits = device._engine.limits
+    if dtype == "int64" and limits.gpu and not limits.warp:
+        pytest.skip("with no warps, this argmin takes more shared memory than a GPU has, and is not fused")
     check_program(seed, ["float64", "complex64", "float32"][min(seed, 2)] if device == "cpu" else dtype, 1)
 
 
